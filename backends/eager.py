@@ -1,0 +1,7 @@
+"""The backend that compiles nothing."""
+
+from stepfn._backend import Backend
+
+
+class Eager(Backend):
+    """Runs every stage as it is written. The other backends must agree with it."""

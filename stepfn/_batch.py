@@ -1,0 +1,102 @@
+"""Batches: their markers, and how one is handed to a loss function."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from . import _pytree, _torch
+from ._errors import ArgumentError, BatchError
+from ._stack import Batch
+
+
+@attrs.frozen(init=False, eq=False)
+class Microbatches:
+    """A batch that is split already. `accumulate` takes its parts as they come."""
+
+    parts: tuple[Batch, ...]
+
+    def __init__(self, parts: Iterable[Batch]) -> None:
+        if isinstance(parts, (Tensor, Mapping, str)) or not hasattr(parts, "__iter__"):
+            raise ArgumentError(
+                f"Microbatches takes a list of batches, not {_pytree.summary(parts)}. To split "
+                "one batch into n, use accumulate(grads, n)."
+            )
+        object.__setattr__(self, "parts", tuple(parts))
+
+
+_torch.register_pytree(
+    Microbatches,
+    lambda batch: ({"parts": batch.parts}, None),
+    lambda children, _: Microbatches(children["parts"]),
+)
+
+
+@attrs.frozen(init=False, eq=False)
+class Shared:
+    """Marks a part of a batch, such as a causal mask, that every microbatch gets whole.
+
+    The loss function sees the value itself.
+    """
+
+    value: Any
+
+    def __init__(self, value: Any) -> None:
+        object.__setattr__(self, "value", value)
+
+
+def count_examples(batch: Batch) -> int:
+    """The weight of a bare mean: the first tensor's first dimension, or the first list's length."""
+    for leaf in _pytree.leaves(batch):
+        if isinstance(leaf, PackedSequence):
+            return int(leaf.batch_sizes[0])
+        if getattr(leaf, "shape", ()) and not isinstance(leaf, Shared):
+            return leaf.shape[0]  # type: ignore[no-any-return]
+    lengths = _list_lengths(batch)
+    return lengths[0] if lengths else 1
+
+
+def _list_lengths(node: Any) -> list[int]:
+    if isinstance(node, list):
+        return [len(node)]
+    return [n for _, child in _pytree.children(node) or () for n in _list_lengths(child)]
+
+
+def is_empty(batch: Batch) -> bool:
+    if batch is None:
+        return True
+    sizes = [leaf.shape[0] for leaf in _pytree.tensors(batch) if leaf.ndim] or _list_lengths(batch)
+    return len(sizes) > 0 and all(size == 0 for size in sizes)
+
+
+def unmark(batch: Batch) -> Batch:
+    """The batch without its `Shared` markers."""
+    return _pytree.map_leaves(lambda x: unmark(x.value) if isinstance(x, Shared) else x, batch)
+
+
+def private_copy(batch: Batch) -> Batch:
+    """A batch that the loss function may write to, or mark as requiring grad."""
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, PackedSequence):
+            return leaf._replace(data=leaf.data.clone())
+        if not isinstance(leaf, Tensor):
+            return leaf
+        return leaf.clone() if torch.is_grad_enabled() else leaf.detach().clone()
+
+    return _pytree.map_leaves(copy, batch)
+
+
+def check_devices(batch: Batch, device: torch.device, *, host_allowed: bool = True) -> None:
+    """Refuse a tensor that is not with the state. Some models want lengths on the host."""
+    for path, leaf in _pytree.walk(batch):
+        if not isinstance(leaf, Tensor) or leaf.device == device:
+            continue
+        if not (leaf.device.type == "cpu" and host_allowed):
+            raise BatchError(
+                f"{_pytree.describe('batch', path)} is on {leaf.device}, but the state is on "
+                f"{device}. Move it with .to({str(device)!r})."
+            )

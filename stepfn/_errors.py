@@ -1,0 +1,76 @@
+"""What stepfn raises and warns with, and the checks of plain arguments."""
+
+import math
+import numbers
+import warnings
+
+
+class StepfnError(Exception):
+    """The base of every error that stepfn raises."""
+
+
+class ArgumentError(StepfnError, ValueError):
+    """An argument has the wrong type or lies outside its range."""
+
+
+class CompositionError(StepfnError):
+    """Combinators stand in an order that cannot compute what it says."""
+
+
+class ModelError(StepfnError):
+    """The model cannot be trained as a function of its tensors."""
+
+
+class BatchError(StepfnError):
+    """The batch cannot be split, or does not suit the state."""
+
+
+class LossError(StepfnError):
+    """The loss function returned something that cannot be trained on."""
+
+
+class StateError(StepfnError):
+    """The state belongs to another step or another model."""
+
+
+class DonatedStateError(StateError):
+    """The state was consumed by a step compiled with `donate=True`."""
+
+
+class BackendError(StepfnError):
+    """The backend cannot run this step here."""
+
+
+class RankError(StepfnError):
+    """The ranks cannot be reduced: one has failed, or they disagree."""
+
+
+class StepfnWarning(UserWarning):
+    """The step runs, but not in the way that you may expect."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, StepfnWarning, stacklevel=3)
+
+
+def check_count(name: str, value: object, *, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ArgumentError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_number(
+    name: str, value: object, *, above: float | None = None, below: float = math.inf
+) -> None:
+    """Require a number that is at least 0 (or more than `above`) and less than `below`."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = float(value)
+        if (number >= 0 if above is None else number > above) and number < below:
+            return
+    lower = "at least 0" if above is None else f"above {above}"
+    upper = "" if below == math.inf else f" and below {below}"
+    raise ArgumentError(f"{name} must be a finite number, {lower}{upper}, not {value!r}.")
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise ArgumentError(f"{name} must be True or False, not {value!r}.")

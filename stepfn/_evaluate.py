@@ -1,0 +1,88 @@
+"""Running a stack forward only."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import attrs
+from torch import Tensor
+
+from . import _pytree, _random, _tree
+from ._errors import BatchError, CompositionError
+from ._peers import Peers, peers_of
+from ._stack import Batch, GradFn, Metrics, Step, contains, name_of, require_grad_fn
+from ._state import TrainState, check_state
+from ._tally import Tally
+from .combinators._all_reduce import AllReduce
+
+_SHARE = "\0"  # before a metric's name, the key of its weight on the way to `evaluate`
+
+
+def eval_step(grads: GradFn) -> Step:
+    """A step that runs the gradient function forward only, with the model in eval mode.
+
+    Its metrics are `loss`, `weight` and the loss's own. In the state only `carry` and `rng` move.
+    """
+    require_grad_fn(grads, "eval_step", "Give it the step's gradient function: step.grads.")
+    return EvalStep(grads)
+
+
+@attrs.frozen(repr=False, eq=False)
+class EvalStep(Step):
+    inner: GradFn
+
+    _name = "eval_step"
+
+    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        grads = self.inner(state._under(training=False), batch)
+        loss = _tree.divide(grads.total, grads.weight)
+        metrics = {"loss": loss, "weight": grads.weight, **grads.metrics}
+        if state._plan.merging:
+            metrics.update({_SHARE + name: share for name, share in grads._shares.items()})
+        return state._with(carry=grads.carry, rng=_random.advance(state.rng)), metrics
+
+
+def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> dict[str, Any]:
+    """The metrics of a whole pass as Python numbers, merged by their weights.
+
+    Under `all_reduce` every rank gets the result of all, and may hold any number of batches.
+    """
+    if not isinstance(eval_step, Step) or not contains(eval_step, "eval_step"):
+        raise CompositionError(
+            f"evaluate() takes an evaluation step, but got "
+            f"{getattr(eval_step, '_name', name_of(eval_step))}(...).\n"
+            "Make one with eval_step(grads) or eval_step(step.grads)."
+        )
+    if isinstance(batches, Tensor | Mapping | str) or not (
+        isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    ):
+        raise BatchError(
+            f"batches is {_pytree.summary(batches)}, not an iterable of batches. For one batch, "
+            "pass [batch]."
+        )
+    check_state(state)
+    groups = [layer.group for layer in eval_step._layers() if isinstance(layer, AllReduce)]
+    state, tally, weight = state._under(merging=True), Tally(), None
+    state = state._with(opt_state=None, claim=state._claim)  # or a CUDA graph would copy it
+    for batch in _in_step(iter(batches), peers_of(groups[0]) if groups else None):
+        state, metrics = eval_step(state, batch)
+        metrics = _tree.map(lambda x: x.detach().to(_tree.precise(x.device)), metrics)
+        shares = {key[1:]: metrics.pop(key) for key in list(metrics) if key.startswith(_SHARE)}
+        part = metrics.pop("weight")
+        tally.add(metrics, part, shares)
+        weight = part if weight is None else weight + part
+    if weight is None:
+        raise BatchError("evaluate() got no batches. A generator is used up after one pass.")
+    means = {name: mean.tolist() for name, mean in tally.means().items()}
+    return {**means, "weight": int(weight) if weight == weight.round() else float(weight)}
+
+
+def _in_step(batches: Iterator[Batch], peers: Peers | None) -> Iterator[Batch]:
+    """This rank's batches, and then empty ones for as long as another rank has any."""
+    done = object()
+    while True:
+        with peers.reporting_failure() if peers else nullcontext():
+            batch = next(batches, done)
+        if not (peers.anyone(batch is not done) if peers else batch is not done):
+            return
+        yield None if batch is done else batch

@@ -1,0 +1,178 @@
+"""`grad`: from a loss function to a gradient function."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+
+from . import _autodiff, _batch, _pytree, _torch, _tree
+from ._errors import (
+    ArgumentError,
+    BatchError,
+    CompositionError,
+    LossError,
+    StateError,
+)
+from ._forward import Outcome, forward
+from ._grads import Grads, empty_grads
+from ._loss import Context, negative_weight
+from ._pytree import Tree
+from ._stack import Batch, GradFn, Layer, name_of
+from ._state import INITIAL_CARRY, TrainState
+
+
+def grad(loss_fn: Callable[..., Any]) -> GradFn:
+    """Differentiate `loss_fn(model, batch)` with respect to the state's parameters.
+
+    `model` is what `init` was given, holding the state's values. With a third parameter the
+    function also gets a `Context`. It returns a `Loss`, or a bare mean over the batch's examples.
+
+    >>> import stepfn as sf
+    >>> grads = sf.grad(lambda w, x: sf.Loss((w * x).sum(), weight=len(x)))
+    >>> grads(grads.init(torch.zeros(())), torch.tensor([2.0, 4.0])).mean()
+    tensor(3.)
+    """
+    if isinstance(loss_fn, Layer):
+        raise CompositionError(
+            f"grad() takes a loss function, but got {loss_fn._name}(...), which has a grad() "
+            "inside already.\nUse it as it is."
+        )
+    return Grad(loss_fn, _wants_context(loss_fn))
+
+
+@attrs.frozen(repr=False, eq=False)
+class Grad(GradFn):
+    loss_fn: Callable[..., Any]
+    wants_context: bool
+
+    _name = "grad"
+
+    def _arguments(self) -> list[str]:
+        return [name_of(self.loss_fn)]
+
+    def _user_code(self) -> list[Any]:
+        return [self.loss_fn]
+
+    def _run(self, state: TrainState, batch: Batch) -> Grads:
+        _check(state, batch)
+        if _batch.is_empty(batch):
+            return empty_grads(state)
+        plan, device = state._plan, state._device
+        count = _batch.count_examples(batch) if plan.examples is None else plan.examples
+        examples = torch.full((), count, dtype=torch.int64, device=device)
+        batch = _batch.unmark(batch)
+        _batch.check_devices(batch, device)
+        params = state._skeleton.layout.params(state._params)
+        attached = _torch.tracing() or _tree.needs_grad(params, batch, state.carry, state.buffers)
+        scale = state.scaler.scale if state.scaler is not None and state.training else None
+
+        def differentiate(stage: Callable[..., Outcome]) -> _autodiff.Result:
+            def loss(model: Any) -> Outcome:
+                context = None
+                if self.wants_context:
+                    updates, carry = _tree.clone((state.counters.updates, state.carry))
+                    context = Context(updates, state.training, carry)
+                copy = _batch.private_copy(batch) if attached else _detached_copy(batch)
+                return stage(self.loss_fn, model, copy, context, examples, scale, attached)
+
+            return _autodiff.run(self, loss, state, params, attached)
+
+        try:
+            if attached:  # compiled graphs cannot be differentiated twice
+                result = differentiate(forward)
+            else:
+                key = (self, state._skeleton, state.training)
+                shapes = tuple(leaf.shape for leaf in _pytree.tensors(batch))
+                result = plan.backend.run(forward, key, differentiate, shapes)
+        except RuntimeError as error:
+            if "device" in str(error):
+                _batch.check_devices(batch, device, host_allowed=False)
+            raise
+        return _as_grads(state, result)
+
+
+def _detached_copy(batch: Batch) -> Batch:
+    with torch.no_grad():
+        return _batch.private_copy(batch)
+
+
+def _as_grads(state: TrainState, result: _autodiff.Result) -> Grads:
+    outcome, used = result.outcome, result.used
+    weight = outcome.weight
+    if _tree.readable(weight):
+        if weight.item() < 0:
+            raise negative_weight(weight.item())
+        if used is not None and weight.item() == 0:
+            used = _tree.map(torch.zeros_like, used)
+    elif used is not None:
+        used = _tree.map(lambda flag: flag & (weight != 0), used)
+    return Grads(
+        raw=result.gradients,
+        factor=outcome.factor,
+        used=used,
+        total=outcome.total,
+        weight=weight,
+        metrics=outcome.metrics,
+        buffers=result.buffers,
+        carry=_next_carry(state, outcome),
+        shares={},
+    )
+
+
+def _next_carry(state: TrainState, outcome: Outcome) -> Tree:
+    """The new carry, or the initial one after a loss or a carry that is not finite."""
+    if state.carry is None or INITIAL_CARRY not in state.extras:
+        if state.carry is None and outcome.carry is None:
+            return None
+        raise LossError(
+            "The loss carries a value on, but the state was made without one. Give its first "
+            "value to step.init(model, carry=...)."
+        )
+    carry = state.carry
+    if outcome.carry is not None:
+        if fault := _pytree.mismatch("Loss.carry", outcome.carry, carry, dtypes=False):
+            raise LossError(f"{fault}. A carry keeps the form that step.init() was given.")
+        # Autocast may have narrowed it.
+        carry = _tree.map(lambda old, new: new.to(old.dtype), carry, outcome.carry)
+    sound = outcome.total.isfinite()
+    for leaf in _pytree.tensors(carry):
+        sound = sound & leaf.isfinite().all()
+    return _tree.select(sound, carry, state.extras[INITIAL_CARRY])
+
+
+def _check(state: TrainState, batch: Batch) -> None:
+    if isinstance(batch, _batch.Microbatches):
+        raise BatchError(
+            "Got Microbatches, but the stack has no accumulate() to take them.\n"
+            "Add one: accumulate(grads)."
+        )
+    state._skeleton.check(state.buffers)
+    rule = None if state.scaler is None else state.scaler.rule
+    if state.training and rule is not state._plan.loss_scale and rule != state._plan.loss_scale:
+        raise StateError(
+            f"state.scaler follows {rule}, but this step's loss scale is {state._plan.loss_scale}: "
+            "the state is from another step. Make one with this step's init()."
+        )
+
+
+def _wants_context(loss_fn: object) -> bool:
+    """Whether there is a third parameter. One with a default other than `None` is the user's."""
+    if not callable(loss_fn):
+        raise ArgumentError(f"loss_fn must be a function, not {_pytree.summary(loss_fn)}.")
+    try:
+        signature = inspect.signature(getattr(loss_fn, "forward", loss_fn))
+    except ValueError:  # some builtins have none
+        return False
+    positional = [p for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    wants = len(positional) > 2 and any(
+        positional[2].default is default for default in (inspect.Parameter.empty, None)
+    )
+    try:
+        signature.bind(*[None] * (3 if wants else 2))
+    except TypeError:
+        raise ArgumentError(
+            f"loss_fn must take (model, batch) or (model, batch, context), but takes {signature}."
+        ) from None
+    return wants

@@ -1,0 +1,149 @@
+"""`optimize`: from a gradient function to a step."""
+
+from typing import Any
+
+import attrs
+import torch
+
+from . import _pytree, _random, _scaler, _torch, _tree
+from ._errors import CompositionError, StateError
+from ._packed import Layout, Packed, unpack
+from ._pytree import Tree
+from ._stack import Batch, GradFn, Metrics, Step, require_grad_fn
+from ._state import TrainState
+from ._update import Summed, update
+from .optim._chain import only_clips
+from .optim._transform import Optimizer, Transform, as_transform
+
+
+def optimize(grads: GradFn, optimizer: Optimizer) -> Step:
+    """Divide the summed gradients by their weight and apply the optimizer.
+
+    A total weight of zero is a skip, with loss 0.
+
+    >>> import stepfn as sf
+    >>> step = sf.optimize(sf.grad(lambda w, x: (w * x).mean()), sf.optim.sgd(0.5))
+    >>> state, metrics = step(step.init(torch.zeros(())), torch.tensor([2.0, 4.0]))
+    >>> state.params, metrics["grad_norm"]
+    (tensor(-1.5000), tensor(3.))
+    """
+    require_grad_fn(grads, "optimize", "For several optimizers: optimize(grads, chain(a, b)).")
+    transform = as_transform(optimizer)
+    if only_clips(transform):
+        raise CompositionError(
+            f"{transform} alone would add the gradient to the parameters, and so climb the loss.\n"
+            f"Put an optimizer after it: chain({transform}, sgd(0.1))."
+        )
+    return Optimize(grads, transform)
+
+
+@attrs.frozen(repr=False, eq=False)
+class Optimize(Step):
+    inner: GradFn
+    optimizer: Transform
+    _forms: dict[Layout, Tree] = attrs.field(init=False, factory=dict)  # opt_state, on meta
+
+    _name = "optimize"
+
+    def _arguments(self) -> list[str]:
+        return [repr(self.optimizer)]
+
+    def _user_code(self) -> list[Any]:
+        return self.optimizer._user_code()
+
+    def _setup(self, state: TrainState) -> TrainState:
+        state = self.inner._setup(state)
+        _require_guard(state)
+        params = state._skeleton.layout.params(state._params)
+        opt_state = self.optimizer.init(params)
+        self._remember(params.layout, opt_state)
+        return state._with(params=params, opt_state=opt_state)
+
+    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        _require_guard(state)
+        plan, params = state._plan, state._skeleton.layout.params(state._params)
+        opt_state = self._packed_state(state._opt_state, params)
+        if params is not state._params:
+            state = state._with(params=params)
+
+        grads = self.inner(state, batch)
+        assert grads._raw is not None and grads._used is not None
+        summed = Summed(grads._raw, grads._factor, grads._used, grads.total, grads.weight)
+        settings = self.optimizer._settings(params, state.counters.updates)
+        attached = _torch.tracing() or _tree.needs_grad(params, opt_state, summed, settings)
+        in_place = plan.donated and not attached
+
+        def apply(stage: Any) -> Any:
+            trained = params, opt_state, state.counters, state.scaler
+            return stage(self.optimizer, settings, summed, *trained, plan.guarded, in_place)
+
+        if attached:
+            new = apply(update)
+        else:
+            with torch.no_grad():
+                new = plan.backend.run(update, (self, params.layout), apply)
+
+        metrics = dict(new.metrics)
+        if (rate := self.optimizer._rate(settings)) is not None:
+            metrics["lr"] = rate
+        state = state._with(
+            params=new.params,
+            opt_state=new.opt_state,
+            buffers=_tree.select(metrics["applied"], grads.buffers, state.buffers),
+            scaler=new.scaler,
+            rng=_random.advance(state.rng),
+            carry=grads.carry,
+            counters=new.counters,
+        )
+        return state, {**metrics, **grads.metrics}
+
+    def _remember(self, layout: Layout, opt_state: Tree) -> Tree:
+        if _torch.tracing():
+            return opt_state
+        self._forms[layout] = _tree.map(lambda x: torch.empty_like(x, device="meta"), opt_state)
+        return self._forms[layout]
+
+    def _packed_state(self, opt_state: Tree, params: Packed) -> Tree:
+        """`opt_state` packed as `init` packs it, after a check that it is this optimizer's."""
+        form = None if torch.compiler.is_compiling() else self._forms.get(params.layout)
+        if form is None:
+            form = self._remember(params.layout, self.optimizer.init(params))
+        packed = _pack_like(form, opt_state)
+        if packed is _MISFIT:
+            fault = _pytree.mismatch("state.opt_state", unpack(opt_state), unpack(form))
+            raise StateError(
+                f"{fault or 'state.opt_state has another form'}: the state is not from a step with "
+                f"{self.optimizer}. Make one with this step's init(); to keep the weights, "
+                "step.init(to_module(state))."
+            )
+        return packed
+
+
+_MISFIT = object()
+
+
+def _pack_like(form: Tree, tree: Tree) -> Tree:
+    if isinstance(form, Packed):
+        if isinstance(tree, Packed) and tree.layout is form.layout and tree.scalars == form.scalars:
+            return tree.current()
+        if _pytree.mismatch("", unpack(tree), form.tree()):
+            return _MISFIT
+        return form.refill(form.layout.flatten(unpack(tree)))
+    wanted, tree = _pytree.children(form), tree.tree() if isinstance(tree, Packed) else tree
+    if wanted is None:
+        return _MISFIT if _pytree.mismatch("", tree, form) else tree
+    found = _pytree.children(tree)
+    if found is None or len(found) != len(wanted):
+        return _MISFIT
+    by_key = dict(found)
+    parts = [_pack_like(part, by_key[key]) if key in by_key else _MISFIT for key, part in wanted]
+    return _MISFIT if any(part is _MISFIT for part in parts) else _pytree.rebuild(form, parts)
+
+
+def _require_guard(state: TrainState) -> None:
+    if state.scaler is None or state._plan.guarded or _scaler.is_fixed(state.scaler.rule):
+        return
+    raise CompositionError(
+        "A dynamic loss scale overflows on purpose, and this step would apply those gradients.\n"
+        "Skip them: skip_nonfinite(optimize(grads, optimizer))."
+    )

@@ -1,0 +1,237 @@
+"""Trees shaped like the parameters, held as one flat buffer per dtype.
+
+Each parameter fills whole rows of `ROW` elements, padded with zeros. A tree with one scalar per
+parameter (Adam's step count, "was it used?") has the same rows and one column. Elementwise code
+therefore reads the same on a leaf and on a buffer, and costs the same for 10 tensors or 1,000.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeVar
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from . import _pytree, _torch
+from ._errors import StateError
+from ._pytree import Tree
+
+ROW = 256
+_MOST_CONSTANTS = 64
+
+T = TypeVar("T")
+
+
+class Slot(NamedTuple):
+    """Where one parameter lies in its buffer."""
+
+    leaf: int
+    rows: int
+    size: int
+    shape: tuple[int, ...]  # in memory order
+    order: tuple[int, ...] | None  # the dimensions in memory order, if the leaf is not contiguous
+
+
+def _slot(index: int, leaf: Tensor) -> Slot:
+    order = None
+    if not leaf.is_contiguous():
+        order = tuple(sorted(range(leaf.ndim), key=lambda dim: -leaf.stride()[dim]))
+    shape = tuple(leaf.shape if order is None else leaf.permute(order).shape)
+    return Slot(index, max(1, -(-leaf.numel() // ROW)), leaf.numel(), shape, order)
+
+
+class Layout:
+    """How a tree of parameters maps to buffers. Equal trees share one, through `layout_of`."""
+
+    def __init__(self, params: Tree) -> None:
+        self.like = _pytree.map_leaves(lambda leaf: torch.empty_like(leaf, device="meta"), params)
+        self.paths = [path for path, _ in _pytree.walk(params)]
+        self.names = [".".join(map(str, path)) for path in self.paths]
+        groups: dict[torch.dtype, list[Slot]] = {}
+        for index, leaf in enumerate(_pytree.leaves(params)):
+            groups.setdefault(leaf.dtype, []).append(_slot(index, leaf))
+        self.dtypes = list(groups)
+        self.groups = list(groups.values())
+        self._constants: dict[Hashable, object] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return layout_of, (self.like,)
+
+    def unflatten(self, leaves: Sequence[object]) -> Tree:
+        remaining = iter(leaves)
+        return _pytree.map_leaves(lambda _: next(remaining), self.like)
+
+    def flatten(self, tree: Tree) -> list[Tensor]:
+        """The tree's leaves in this layout's order, whatever the order of its dicts."""
+        found = dict(_pytree.walk(tree))
+        return [found[path] for path in self.paths]
+
+    def matches(self, tree: Tree) -> bool:
+        """Whether the tree has the parameters' structure."""
+        if isinstance(tree, Packed):
+            return True
+        found = dict(_pytree.walk(tree))
+        return len(found) == len(self.paths) and all(
+            isinstance(found.get(path), Tensor) for path in self.paths
+        )
+
+    def params(self, tree: Tree) -> "Packed":
+        """A state's parameters, packed, after a check that they are this layout's."""
+        if isinstance(tree, Packed) and tree.layout is self:
+            return tree.current()
+        tree = unpack(tree)
+        if fault := _pytree.mismatch("state.params", tree, self.like):
+            raise StateError(f"{fault}: these are the parameters of another model.")
+        leaves = self.flatten(tree)
+        for path, leaf in zip(self.paths, leaves, strict=True):
+            if leaf.device != leaves[0].device:
+                name = _pytree.describe("state.params", path)
+                raise StateError(f"{name} is on {leaf.device}, but others on {leaves[0].device}.")
+        return self.pack(leaves, leaves[0].device)
+
+    def pack(self, leaves: Sequence[Tensor | None], device: torch.device) -> "Packed":
+        """Copy leaves with the parameters' shapes into new buffers. `None` stands for zeros."""
+        buffers = []
+        for slots, pads in zip(self.groups, self._padding(device), strict=True):
+            pieces = []
+            for slot, pad in zip(slots, pads, strict=True):
+                leaf = leaves[slot.leaf]
+                if leaf is None:
+                    pieces.append(pad.new_zeros(slot.size))
+                else:
+                    pieces.append((leaf.permute(slot.order) if slot.order else leaf).flatten())
+                if slot.size < slot.rows * ROW:
+                    pieces.append(pad)
+            buffers.append(torch.cat(pieces).view(-1, ROW))
+        return Packed(self, buffers)
+
+    def pack_scalars(self, leaves: Sequence[Tensor]) -> "Packed":
+        """Copy one scalar per parameter into new buffers."""
+        columns = [
+            torch.cat([leaves[slot.leaf].expand(slot.rows, 1) for slot in slots])
+            for slots in self.groups
+        ]
+        return Packed(self, columns)
+
+    def zeros(self, device: torch.device) -> "Packed":
+        return self.pack([None] * len(self.paths), device)
+
+    def flags(self, values: tuple[bool, ...], device: torch.device) -> "Packed":
+        """One bool per parameter, as a constant that must not be written."""
+
+        def build() -> Packed:
+            no, yes = (torch.full((), value, device=device) for value in (False, True))
+            return self.pack_scalars([yes if value else no for value in values])
+
+        return self._constant((values, device), build)
+
+    def _padding(self, device: torch.device) -> list[list[Tensor]]:
+        def build() -> list[list[Tensor]]:
+            rows = [torch.zeros(ROW, dtype=dtype, device=device) for dtype in self.dtypes]
+            return [
+                [row[: slot.rows * ROW - slot.size] for slot in slots]
+                for row, slots in zip(rows, self.groups, strict=True)
+            ]
+
+        return self._constant(device, build)
+
+    def _constant(self, key: Hashable, build: Callable[[], T]) -> T:
+        if _torch.tracing():
+            return build()
+        if key not in self._constants:
+            if len(self._constants) >= _MOST_CONSTANTS:
+                return build()  # Nothing is evicted: a captured graph may point at it.
+            self._constants[key] = build()
+        return self._constants[key]  # type: ignore[return-value]
+
+
+_layouts: WeakValueDictionary[Hashable, Layout] = WeakValueDictionary()
+
+
+def layout_of(params: Tree) -> Layout:
+    key = _signature(params)
+    return _layouts.get(key) or _layouts.setdefault(key, Layout(params))
+
+
+def _signature(tree: Tree) -> Any:
+    items = _pytree.children(tree)
+    if items is None:
+        return _slot(0, tree), tree.dtype
+    return type(tree), tuple((key, _signature(child)) for key, child in items)
+
+
+class Packed:
+    """A tree shaped like the parameters. Its leaves are views, made only when asked for."""
+
+    def __init__(self, layout: Layout, buffers: Sequence[Tensor]) -> None:
+        self.layout = layout
+        self.buffers = tuple(buffers)
+        self._views: list[Tensor] | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Packed, (self.layout, self.buffers)
+
+    @property
+    def device(self) -> torch.device:
+        return self.buffers[0].device
+
+    @property
+    def scalars(self) -> bool:
+        return self.buffers[0].shape[-1] == 1
+
+    def current(self) -> "Packed":
+        """This tree, packed anew if someone has called `requires_grad_()` on one of its views."""
+        if torch.compiler.is_compiling() or not any(v.requires_grad for v in self._views or ()):
+            return self
+        return self.refill(self.leaves())
+
+    def refill(self, leaves: Sequence[Tensor]) -> "Packed":
+        """Other leaves, packed as these are."""
+        if self.scalars:
+            return self.layout.pack_scalars(leaves)
+        return self.layout.pack(leaves, leaves[0].device)
+
+    def leaves(self) -> list[Tensor]:
+        if _torch.tracing() or any(buffer.requires_grad for buffer in self.buffers):
+            return self._split()
+        if self._views is None:
+            with torch.inference_mode(False):
+                self._views = self._split()
+        return self._views
+
+    def tree(self) -> Tree:
+        return self.layout.unflatten(self.leaves())
+
+    def _split(self) -> list[Tensor]:
+        views: dict[int, Tensor] = {}
+        scalars = self.scalars
+        for buffer, slots in zip(self.buffers, self.layout.groups, strict=True):
+            flat = buffer.flatten()
+            starts = itertools.accumulate([0] + [slot.rows for slot in slots[:-1]])
+            for slot, start in zip(slots, starts, strict=True):
+                views[slot.leaf] = flat[start] if scalars else _view(flat, start * ROW, slot)
+        return [views[index] for index in range(len(views))]
+
+
+def _view(flat: Tensor, start: int, slot: Slot) -> Tensor:
+    view = flat.narrow(0, start, slot.size).view(slot.shape)
+    if slot.order is None:
+        return view
+    return view.permute([slot.order.index(dim) for dim in range(len(slot.order))])
+
+
+def unpack(tree: Tree) -> Tree:
+    """The tree as users see it: ordinary containers all the way down."""
+    return _pytree.map_leaves(lambda leaf: leaf.tree() if isinstance(leaf, Packed) else leaf, tree)
+
+
+def storage(tree: Tree) -> list[Tensor]:
+    """The tensors that hold a tree's values: buffers where it is packed, leaves elsewhere."""
+    found: list[Tensor] = []
+    for leaf in _pytree.leaves(tree):
+        if isinstance(leaf, Packed):
+            found.extend(leaf.buffers)
+        elif isinstance(leaf, Tensor):
+            found.append(leaf)
+    return found

@@ -1,0 +1,134 @@
+"""Talking to the other ranks of a process group."""
+
+import contextlib
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import _pytree
+from ._errors import RankError
+from ._pytree import Tree
+
+T = TypeVar("T")
+
+_FINE, _FAILED, _POLL = range(3)
+_WIRE = {torch.bool: torch.uint8, torch.int16: torch.int32}  # dtypes that collectives lack
+
+_host_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+
+
+def peers_of(group: dist.ProcessGroup | None) -> "Peers | None":
+    """The group's ranks, or `None` if this process is alone."""
+    if dist.is_available() and dist.is_initialized():
+        return Peers(group) if dist.get_world_size(group) > 1 else None
+    if (size := os.environ.get("WORLD_SIZE", "1")) not in ("", "1"):
+        raise RankError(
+            f"This is one of {size} processes (WORLD_SIZE), but there is no process group, so each "
+            "would train alone. Call torch.distributed.init_process_group() first."
+        )
+    return None
+
+
+class Peers:
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.group = group
+        self.rank: int = dist.get_rank(group)
+        self.size: int = dist.get_world_size(group)
+
+    # On the host. Collectives add whatever they are given, so the ranks first agree on what it is.
+
+    def meet(self, position: tuple[int, int], form: T) -> list[T]:
+        """Check that all ranks are at this step of this model, and get each one's `form`."""
+        rows = self._exchange(_FINE, *position, zlib.crc32(repr(form).encode()))
+        steps, models, forms = zip(*rows, strict=True)
+        if len(set(models)) > 1:
+            raise RankError(
+                "The ranks hold different models, or some train while others evaluate. Build the "
+                "same model and make the same calls on every rank."
+            )
+        if len(set(steps)) > 1:
+            raise RankError(
+                f"The ranks are at different steps: {list(steps)}. Every rank must make every "
+                "call; one that has run out of data passes None as its batch."
+            )
+        if len(set(forms)) == 1:
+            return [form]
+        gathered: list[Any] = [None] * self.size
+        dist.all_gather_object(gathered, form, group=self._host_group())
+        return gathered
+
+    def anyone(self, flag: bool) -> bool:
+        return any(row[0] for row in self._exchange(_POLL, int(flag), 0, 0))
+
+    @contextlib.contextmanager
+    def reporting_failure(self) -> Iterator[None]:
+        """If the block raises, make the other ranks raise at their next meeting, and not hang."""
+        try:
+            yield
+        except Exception:
+            with contextlib.suppress(RankError, RuntimeError):
+                self._exchange(_FAILED, 0, 0, 0)
+            raise
+
+    def first_ranks(self, tensor: Tensor) -> Tensor:
+        """The first rank's value of a tensor on the host."""
+        tensor = tensor.clone()
+        dist.broadcast(tensor, group=self._host_group(), group_src=0)
+        return tensor
+
+    def _exchange(self, status: int, *values: int) -> list[list[int]]:
+        rows = torch.zeros(self.size, 1 + len(values), dtype=torch.int64, device="cpu")
+        rows[self.rank] = torch.tensor([status, *values], device="cpu")
+        dist.all_reduce(rows, group=self._host_group())
+        statuses = rows[:, 0].tolist()
+        if _FAILED in statuses:
+            raise RankError(
+                f"Rank {statuses.index(_FAILED)} raised an error in this step; see its output. "
+                "No rank's state has changed."
+            )
+        if len(set(statuses)) > 1:
+            raise RankError("Some ranks are in evaluate() and others are not. Call it on all.")
+        return rows[:, 1:].tolist()
+
+    def _host_group(self) -> dist.ProcessGroup:
+        """A group for tensors on the host. Through NCCL, reading them would stall the device."""
+        group = self.group or dist.group.WORLD
+        assert group is not None
+        if "cpu:" in dist.get_backend_config(group):
+            return group
+        if group not in _host_groups:
+            ranks = dist.get_process_group_ranks(group)
+            _host_groups[group] = dist.new_group(
+                ranks, backend="gloo", use_local_synchronization=True
+            )
+        return _host_groups[group]
+
+    # On the state's device.
+
+    def sum(self, tree: Tree, in_place: Sequence[Tensor] = ()) -> Tree:
+        """The tree summed over ranks, in one bucket per dtype. `in_place` is summed with it."""
+        by_dtype: dict[torch.dtype, list[Tensor]] = {}
+        for leaf in _pytree.tensors(tree):
+            by_dtype.setdefault(leaf.dtype, []).append(leaf.flatten())
+        buckets = [torch.cat(xs).to(_WIRE.get(dtype, dtype)) for dtype, xs in by_dtype.items()]
+        for bucket in (*buckets, *in_place):
+            dist.all_reduce(bucket, group=self.group)
+        pieces = {
+            dtype: iter(bucket.to(dtype).split([x.numel() for x in xs]))
+            for (dtype, xs), bucket in zip(by_dtype.items(), buckets, strict=True)
+        }
+        return _pytree.map_tensors(lambda leaf: next(pieces[leaf.dtype]).view(leaf.shape), tree)
+
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
+        """Overwrite tensors with the first rank's."""
+        for tensor in tensors:
+            wire = tensor.to(_WIRE.get(tensor.dtype, tensor.dtype)).contiguous()
+            dist.broadcast(wire, group=self.group, group_src=0)
+            if wire is not tensor:
+                tensor.copy_(wire)

@@ -1,0 +1,214 @@
+"""The training state."""
+
+import functools
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+
+from . import _pytree, _random, _torch, _tree
+from ._donation import Claim, unshare
+from ._errors import ArgumentError, StateError, check_count
+from ._packed import Packed, storage, unpack
+from ._plan import Plan
+from ._pytree import Tree
+from ._scaler import Scaler
+from ._skeleton import Skeleton, take_apart
+
+INITIAL_CARRY = "initial_carry"  # the slot in `extras` that a carry is reset from
+
+_FIELDS = ("params", "buffers", "opt_state", "scaler", "rng", "carry", "counters", "extras")
+
+
+class Counters(NamedTuple):
+    steps: Tensor
+    updates: Tensor
+    skipped: Tensor
+
+
+@attrs.frozen(init=False, eq=False, repr=False, slots=False)
+class TrainState:
+    """Everything that training changes, as an immutable pytree of tensors. `step.init` makes one.
+
+    `params` is what is trained. `buffers` holds a module's buffers and frozen parameters.
+    `counters` counts `steps` (calls), `updates` (applied) and `skipped`. `extras` has named slots
+    for combinators.
+    """
+
+    _params: Tree  # usually packed
+    buffers: dict[str, Tensor]
+    _opt_state: Tree
+    scaler: Scaler | None
+    rng: Tensor
+    carry: Tree
+    counters: Counters
+    extras: dict[str, Tree]
+    _skeleton: Skeleton
+    _plan: Plan
+    _claim: Claim
+
+    def __init__(
+        self, *, skeleton: Skeleton, plan: Plan, claim: Claim | None = None, **fields: Tree
+    ) -> None:
+        if claim is not None:  # from attrs.evolve
+            claim.check()
+        trained, claim = (fields["params"], fields["opt_state"]), Claim()
+        claim.file(trained)
+        object.__setattr__(self, "_params", trained[0])
+        object.__setattr__(self, "_opt_state", trained[1])
+        object.__setattr__(self, "_skeleton", skeleton)
+        object.__setattr__(self, "_plan", plan)
+        object.__setattr__(self, "_claim", claim)
+        for name in ("scaler", "rng", "counters"):
+            object.__setattr__(self, name, fields[name])
+        for name in ("buffers", "carry", "extras"):
+            object.__setattr__(self, name, unshare(fields[name]))
+
+    @property
+    def params(self) -> Tree:
+        """A dict by `named_parameters()` name, or the pytree that `init` was given."""
+        self._expose()
+        return unpack(self._params)
+
+    @property
+    def opt_state(self) -> Tree:
+        self._expose()
+        return unpack(self._opt_state)
+
+    @property
+    def training(self) -> bool:
+        """False while the state passes through `eval_step`."""
+        return self._plan.training
+
+    def replace(self, **changes: Tree) -> "TrainState":
+        """A state with these fields changed, which shares all other tensors with this one."""
+        self._expose()
+        for name, value in changes.items():
+            if name not in _FIELDS:
+                raise ArgumentError(f"A state has no field {name!r}; it has {', '.join(_FIELDS)}.")
+            check_tensors(name, value)
+        # New containers, so that changing the caller's own cannot change the state.
+        changes = {name: _tree.map(lambda leaf: leaf, value) for name, value in changes.items()}
+        fields = {**self._fields(), **changes}
+        return TrainState(skeleton=self._skeleton, plan=self._plan, **fields)
+
+    def with_extra(self, name: str, value: Tree) -> "TrainState":
+        """A state with `extras[name]` set to a pytree of tensors."""
+        return self.replace(extras={**self.extras, name: value})
+
+    def clone(self) -> "TrainState":
+        """A state with a copy of every tensor."""
+        self._claim.check()
+        return self._with(**_tree.clone(self._fields()))
+
+    def __repr__(self) -> str:
+        if self._claim.spent:
+            return "TrainState(donated)"
+        sizes = [leaf.numel() for leaf in _pytree.leaves(self._skeleton.layout.like)]
+        parts = [self._skeleton.name, f"params={sum(sizes):,} in {len(sizes)} tensors"]
+        if not _torch.tracing() and all(isinstance(n, Tensor) for n in self.counters):
+            parts += [f"{name}={n.tolist()}" for name, n in self.counters._asdict().items()]
+        if self.extras:
+            parts.append(f"extras={list(self.extras)}")
+        return f"TrainState({', '.join(parts)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._expose()
+        return functools.partial(_restore, plan=Plan()), (self._fields(), self._skeleton)
+
+    # The rest is for stepfn's own layers, which keep trees packed and skip the checks.
+
+    @property
+    def _device(self) -> torch.device:
+        params = self._params
+        return params.device if isinstance(params, Packed) else storage(params)[0].device
+
+    def _fields(self) -> dict[str, Tree]:
+        hidden = {"params": self._params, "opt_state": self._opt_state}
+        return {name: hidden[name] if name in hidden else getattr(self, name) for name in _FIELDS}
+
+    def _expose(self) -> None:
+        self._claim.check()
+        self._claim.file((self._params, self._opt_state))
+
+    def _with(self, **changes: Any) -> "TrainState":
+        """Like `replace`. New `params` or `opt_state` must share nothing with a live state."""
+        if "params" in changes or "opt_state" in changes:
+            changes.setdefault("claim", Claim())
+        twin = object.__new__(TrainState)
+        if torch.compiler.is_compiling():
+            for alias, name in _ATTRIBUTES.items():
+                object.__setattr__(twin, name, changes.get(alias, getattr(self, name)))
+        else:
+            vars(twin).update(vars(self))
+            for alias, value in changes.items():
+                vars(twin)[_ATTRIBUTES[alias]] = value
+        return twin
+
+    def _under(self, **changes: Any) -> "TrainState":
+        """This state, asking something else of the layers below."""
+        return self._with(plan=self._plan._replace(**changes))
+
+
+_ATTRIBUTES = {field.name.lstrip("_"): field.name for field in attrs.fields(TrainState)}
+
+
+def _restore(fields: dict[str, Tree], skeleton: Skeleton, plan: Plan) -> TrainState:
+    return TrainState(skeleton=skeleton, plan=plan, **{**dict.fromkeys(_FIELDS), **fields})
+
+
+def _flatten(state: TrainState) -> tuple[dict[str, Tree], tuple[Skeleton, Plan]]:
+    state._expose()
+    # To torch `None` is a leaf, and a state's leaves are all tensors.
+    fields = {name: unpack(tree) for name, tree in state._fields().items() if tree is not None}
+    return fields, (state._skeleton, state._plan)
+
+
+_torch.register_pytree(TrainState, _flatten, lambda fields, static: _restore(fields, *static))
+
+
+def new_state(model: Any, seed: int, carry: Tree) -> TrainState:
+    check_count("seed", seed, least=-(2**63))
+    check_tensors("carry", carry)
+    skeleton, params, buffers = take_apart(model)
+    carry = _tree.map(lambda leaf: leaf.detach().to(params.device, copy=True), carry)
+    zero = torch.zeros((), dtype=torch.int64, device=params.device)
+    return TrainState(
+        params=params,
+        buffers=buffers,
+        opt_state=None,
+        scaler=None,
+        rng=_random.initial(int(seed)),
+        carry=carry,
+        counters=Counters(zero, zero.clone(), zero.clone()),
+        extras={} if carry is None else {INITIAL_CARRY: _tree.clone(carry)},
+        skeleton=skeleton,
+        plan=Plan(),
+    )
+
+
+def check_state(state: object) -> None:
+    if not isinstance(state, TrainState):
+        raise StateError(
+            f"Expected a TrainState, but got {_pytree.summary(state)}. Make one with "
+            "state = step.init(model), and go on with state, metrics = step(state, batch)."
+        )
+    state._claim.check()
+
+
+def check_tensors(name: str, tree: Tree) -> None:
+    for path, leaf in _pytree.walk(tree):
+        if leaf is not None and not isinstance(leaf, Tensor):
+            raise ArgumentError(
+                f"{_pytree.describe(name, path)} is {_pytree.summary(leaf)}, but a state holds "
+                "only tensors. Wrap a number in torch.tensor()."
+            )
+
+
+def to_module(state: TrainState) -> Any:
+    """An ordinary module with a copy of the state's values (for a pytree model, a copy of it)."""
+    check_state(state)
+    skeleton = state._skeleton
+    skeleton.check(state.buffers)
+    return skeleton.rebuild(skeleton.layout.params(state._params).leaves(), state.buffers)

@@ -1,0 +1,198 @@
+"""Every private PyTorch API that stepfn touches, so that a new release breaks only this file."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+# Tracing
+
+
+def transforming() -> bool:
+    """Whether a `torch.func` transform is active."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def tracing() -> bool:
+    """Whether tensors may be stand-ins, with no memory or value to look at."""
+    return torch.compiler.is_compiling() or transforming()
+
+
+# Tensors and autograd
+
+
+def version(tensor: Tensor) -> int:
+    """A count that every in-place write raises."""
+    return tensor._version
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Any]]:
+    return list((parameter._backward_hooks or {}).values())
+
+
+def has_accumulation_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
+
+
+def is_reentrant_checkpoint(node: object) -> bool:
+    from torch.utils.checkpoint import CheckpointFunction
+
+    return getattr(node, "_forward_cls", None) is CheckpointFunction
+
+
+# Modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside a `torch.compile` wrapper, or the module itself."""
+    inner: nn.Module = module._modules.get("_orig_mod") or module
+    return inner
+
+
+def is_dropout(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
+
+
+def refresh_derived(module: nn.Module) -> None:
+    """Recompute the attributes that a module derives from its parameters."""
+    from torch.nn.utils.prune import BasePruningMethod
+    from torch.nn.utils.weight_norm import WeightNorm
+
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, WeightNorm | BasePruningMethod):
+            hook(module, ())
+    if isinstance(module, nn.RNNBase):
+        module._init_flat_weights()
+
+
+# Attributes that torch's own modules rebuild when their parameters are swapped.
+CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})
+
+# Pytrees
+
+
+def registered_children(node: object) -> list[tuple[Any, Any]] | None:
+    """The keys and children of a node whose class is registered as a torch pytree."""
+    if type(node) not in _pytree.SUPPORTED_NODES:
+        return None
+    children, _ = _pytree.SUPPORTED_NODES[type(node)].flatten_fn(node)
+    return list(enumerate(children))
+
+
+def registered_rebuild(node: object, children: Sequence[Any]) -> Any:
+    rule = _pytree.SUPPORTED_NODES[type(node)]
+    return rule.unflatten_fn(list(children), rule.flatten_fn(node)[1])
+
+
+def register_pytree(
+    cls: type,
+    flatten: Callable[[Any], tuple[dict[str, Any], Any]],
+    unflatten: Callable[[dict[str, Any], Any], Any],
+) -> None:
+    """Register a class that flattens into a dict of named children and some static data."""
+
+    def flatten_plain(node: Any) -> tuple[list[Any], Any]:
+        children, static = flatten(node)
+        return list(children.values()), (tuple(children), static)
+
+    def flatten_with_keys(node: Any) -> tuple[list[Any], Any]:
+        children, context = flatten_plain(node)
+        return list(zip(map(_pytree.GetAttrKey, context[0]), children, strict=True)), context
+
+    _pytree.register_pytree_node(
+        cls,
+        flatten_plain,
+        lambda children, context: unflatten(
+            dict(zip(context[0], children, strict=True)), context[1]
+        ),
+        serialized_type_name=f"stepfn.{cls.__name__}",
+        flatten_with_keys_fn=flatten_with_keys,
+    )
+
+
+# The compiler
+
+
+def missing_compiler(device: torch.device) -> str | None:
+    """What inductor lacks to build kernels for the device, if anything."""
+    if device.type == "cpu":
+        from torch._inductor.cpp_builder import get_cpp_compiler
+
+        try:
+            get_cpp_compiler()
+        except RuntimeError:
+            return "no C++ compiler was found (install g++ or clang++, or set CXX)"
+        return None
+    from torch.utils._triton import has_triton
+
+    return None if has_triton() else f"Triton is missing or does not support {device}"
+
+
+def compile_graph(
+    compiler: str, graph: torch.fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]
+) -> Callable[..., Any]:
+    """Compile a graph that Dynamo has traced, for a backward pass outside autocast."""
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx
+
+    compiled: Any
+    with config.patch(backward_pass_autocast="off"):
+        if compiler == "inductor":
+            compiled = compile_fx(graph, inputs, config_patches=options)
+        else:
+            compiled = torch._dynamo.lookup_backend(compiler)(graph, list(inputs))
+    return compiled  # type: ignore[no-any-return]
+
+
+def is_compiler_error(error: BaseException) -> bool:
+    exceptions = sys.modules.get("torch._dynamo.exc")
+    return exceptions is not None and isinstance(error, exceptions.TorchDynamoException)
+
+
+def is_backend_failure(error: BaseException) -> bool:
+    """Whether a traced graph failed to compile. Errors in tracing are often the user's own."""
+    from torch._dynamo.exc import BackendCompilerFailed
+
+    return isinstance(error, BackendCompilerFailed)
+
+
+def traced_needs_grad(node: torch.fx.Node) -> bool:
+    """Whether a value in a Dynamo graph carries a gradient."""
+    values = _pytree.tree_leaves(node.meta.get("example_value"))
+    return any(isinstance(value, Tensor) and value.requires_grad for value in values)
+
+
+def is_whole(graph: torch.fx.GraphModule, function: str) -> bool:
+    """Whether the graph that Dynamo is compiling covers all of `function`, with no break."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    reason: Any = graph.compile_subgraph_reason
+    return not reason.graph_break and InstructionTranslator.current_tx().f_code.co_name == function
+
+
+def side_effect() -> str | None:
+    """A change to a Python object in the function that Dynamo is compiling, if there is one."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+
+    for variable in InstructionTranslator.current_tx().output.side_effects._get_modified_vars():
+        if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
+            source = str(getattr(variable.source, "name", "an object"))
+            if not source.startswith(("L['model']", "L['batch']")):  # these end with the call
+                return f"it changes {source}"
+    return None

@@ -1,0 +1,133 @@
+"""Arithmetic on trees of tensors, packed or not."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _pytree, _torch
+from ._packed import ROW, Packed, storage, unpack
+from ._pytree import Tree
+
+# Devices whose values Python can read without waiting for anything.
+HOST_DEVICES = {"cpu"}
+
+
+def readable(tensor: Tensor) -> bool:
+    """Whether branching on the value is free. Elsewhere code must select on the device."""
+    return not _torch.tracing() and tensor.device.type in HOST_DEVICES
+
+
+def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    """Apply an elementwise function to matching leaves. It must keep a packed padding at zero."""
+    if isinstance(tree, Packed):
+        if all(isinstance(other, Packed) for other in rest):
+            columns = zip(tree.buffers, *[other.buffers for other in rest], strict=True)
+            return Packed(tree.layout, [fn(*column) for column in columns])
+        tree = tree.tree()
+    rest = tuple(other.tree() if isinstance(other, Packed) else other for other in rest)
+    items = _pytree.children(tree)
+    if items is None:
+        return fn(tree, *rest) if isinstance(tree, Tensor) else tree
+    others = [dict(_pytree.children(other) or ()) for other in rest]
+    mapped = [map(fn, child, *[other[key] for other in others]) for key, child in items]
+    return _pytree.rebuild(tree, mapped)
+
+
+def clone(tree: Tree) -> Tree:
+    return map(torch.clone, tree)
+
+
+def select(condition: Tensor, new: Tree, old: Tree) -> Tree:
+    """`new` if the condition holds, else `old`, bit for bit. The result may share tensors."""
+    if readable(condition):
+        return new if condition else old
+    return map(lambda a, b: a if a is b else torch.where(condition, a, b), new, old)
+
+
+def needs_grad(*trees: Tree) -> bool:
+    """Whether the caller may want to differentiate what is computed from these."""
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in storage(trees))
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """The tensor in fp32 or wider."""
+    dtype = wide(tensor.dtype)
+    return tensor if dtype == tensor.dtype else tensor.to(dtype)
+
+
+def precise(device: torch.device) -> torch.dtype:
+    """The dtype for scalars whose rounding would show, such as rates and bias corrections."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def zeros(params: Tree) -> Tree:
+    return map(lambda leaf: torch.zeros_like(leaf, dtype=wide(leaf.dtype)), params)
+
+
+def counts(params: Tree) -> Tree:
+    """An int64 zero per parameter."""
+    packed = isinstance(params, Packed)
+    return map(lambda x: x.new_zeros((len(x), 1) if packed else (), dtype=torch.int64), params)
+
+
+def names(params: Tree) -> list[str]:
+    if isinstance(params, Packed):
+        return params.layout.names
+    return [".".join(str(key) for key in path) for path, _ in _pytree.walk(params)]
+
+
+def flags(params: Tree, values: tuple[bool, ...]) -> Tree:
+    """A bool per parameter, given in the order of `names`."""
+    if isinstance(params, Packed):
+        return params.layout.flags(values, params.device)
+    remaining = iter(values)
+    return map(lambda leaf: leaf.new_full((), next(remaining), dtype=torch.bool), unpack(params))
+
+
+def global_norm(tree: Tree) -> Tensor:
+    """The Euclidean norm of all leaves together."""
+    norms = []
+    for tensor in storage(tree):
+        tensor = widen(tensor)
+        if tensor.ndim == 2 and tensor.shape[1] == ROW:
+            # Row by row first: one long fp32 sum on the CPU loses digits.
+            tensor = torch.linalg.vector_norm(tensor, dim=1)
+        norms.append(torch.linalg.vector_norm(tensor))
+    norm: Tensor = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+    return norm
+
+
+def hoist(factor: Tensor) -> Tensor:
+    """Make a compiler compute a small factor once, not for each element that it multiplies."""
+    if torch.compiler.is_compiling() and not _torch.transforming():
+        return factor.as_strided(factor.shape, factor.stride())
+    return factor
+
+
+def times(tensor: Tensor, factor: Tensor) -> Tensor:
+    """`tensor * factor` in the tensor's dtype, for a scalar per tree or per parameter."""
+    return tensor * factor.to(tensor.dtype)
+
+
+def add_times(total: Tensor, tensor: Tensor, factor: Tensor) -> Tensor:
+    """`total + tensor * factor` in the total's dtype."""
+    return torch.addcmul(total, tensor, hoist(factor.to(total.dtype)))
+
+
+def divide(total: Tensor, weight: Tensor) -> Tensor:
+    """`total / weight` in the total's dtype, and `total` itself where the weight is zero."""
+    return total / (weight + (weight == 0)).to(total.dtype)
+
+
+def weigh(value: Tensor, weight: Tensor) -> Tensor:
+    """`value * weight` in fp32 or wider, and zero for a zero weight even if the value is NaN."""
+    value = widen(value)
+    if readable(weight):
+        return value * weight.to(value.dtype) if weight else torch.zeros_like(value)
+    return torch.where(weight == 0, 0, value * weight.to(value.dtype))

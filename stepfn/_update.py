@@ -1,0 +1,110 @@
+"""The stage that a backend compiles for the update: from summed gradients to the next state."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _pytree, _scaler, _tree
+from ._packed import Layout, Packed
+from ._pytree import Tree
+from ._scaler import Scaler
+from ._stack import Metrics
+from ._state import Counters
+from .optim._transform import Settings, Transform
+
+
+class Summed(NamedTuple):
+    """The part of `Grads` that an update reads. The sums are `raw * factor`."""
+
+    raw: Packed
+    factor: Tensor
+    used: Packed
+    total: Tensor
+    weight: Tensor
+
+
+class Updated(NamedTuple):
+    params: Packed
+    opt_state: Tree
+    counters: Counters
+    scaler: Scaler | None
+    metrics: Metrics
+
+
+def update(
+    optimizer: Transform,
+    settings: Settings,
+    summed: Summed,
+    params: Packed,
+    opt_state: Tree,
+    counters: Counters,
+    scaler: Scaler | None,
+    guarded: bool,
+    in_place: bool,
+) -> Updated:
+    """A skip is a select at the very end, where it fuses with the arithmetic."""
+    has_data = summed.weight != 0
+    factor = _tree.hoist(_tree.divide(summed.factor, summed.weight))
+    grads = _tree.map(lambda raw: _tree.times(_tree.widen(raw), factor), summed.raw)
+    loss = _tree.divide(summed.total, summed.weight)
+    norm = torch.where(has_data, _tree.global_norm(grads), 0)
+    finite = loss.isfinite() & norm.isfinite()
+    applied = has_data & finite if guarded else has_data
+
+    updates, new_state = optimizer._update(grads, opt_state, params, counters.updates, settings)
+    new_params = _tree.map(lambda p, u: (p + u).to(p.dtype), params, updates)
+
+    moves = _tree.map(lambda used: _tree.hoist(used & applied), summed.used)
+    new_params = _tree.map(_choose, new_params, params, moves)
+    new_state = _choose_state(new_state, opt_state, params.layout, moves, applied)
+    if in_place:
+        new_params, new_state = _write(params, new_params), _write(opt_state, new_state)
+
+    metrics = {
+        "loss": loss,
+        "weight": summed.weight.clone(),
+        "grad_norm": norm,
+        "finite": finite,
+        "applied": applied.clone(),
+        "skipped": ~applied,
+    }
+    if scaler is not None:
+        metrics["loss_scale"] = scaler.scale.clone()
+        scaler = _scaler.adjust(scaler, clean=has_data & finite, overflow=has_data & ~finite)
+    counters = Counters(counters.steps + 1, counters.updates + applied, counters.skipped + ~applied)
+    return Updated(new_params, new_state, counters, scaler, metrics)
+
+
+def _choose(new: Tensor, old: Tensor, moves: Tensor) -> Tensor:
+    """Never `old` itself: two states that shared it could not be donated apart."""
+    if new is not old and _tree.readable(moves) and moves.all():
+        return new
+    return torch.where(moves, new, old)
+
+
+def _choose_state(new: Tree, old: Tree, layout: Layout, moves: Packed, applied: Tensor) -> Tree:
+    """A part shaped like the parameters stands still with them; any other only on a skip."""
+    if isinstance(old, Packed):
+        return _tree.map(_choose, new, old, moves)
+    if layout.matches(old):
+        return _tree.map(lambda a, b, move: torch.where(move, a, b), new, old, moves)
+    items = _pytree.children(old)
+    if items is None:
+        return None if old is None else torch.where(applied, new, old)
+    by_key = dict(_pytree.children(new) or ())
+    parts = [_choose_state(by_key[key], part, layout, moves, applied) for key, part in items]
+    return _pytree.rebuild(old, parts)
+
+
+def _write(old: Tree, new: Tree) -> Tree:
+    """`new`, in the memory of `old` wherever that is packed and so known to be the state's own."""
+    if isinstance(old, Packed):
+        for target, source in zip(old.buffers, new.buffers, strict=True):
+            target.copy_(source)
+        return old
+    items = _pytree.children(old)
+    if items is None:
+        return new
+    pairs = zip(items, _pytree.children(new) or (), strict=True)
+    return _pytree.rebuild(old, [_write(target, source) for (_, target), (_, source) in pairs])

@@ -1,0 +1,1 @@
+"""The combinators, one to a file. Import them from `stepfn`."""

@@ -1,0 +1,109 @@
+"""`wrap`: a user's own combinator."""
+
+from collections.abc import Callable
+from typing import Any, overload
+
+import attrs
+
+from .. import _pytree, _random
+from .._errors import ArgumentError, CompositionError, StateError
+from .._grads import Grads
+from .._stack import Batch, GradFn, Layer, Metrics, Step, name_of, require_step
+from .._state import TrainState
+
+Init = Callable[[TrainState], TrainState]
+
+
+@overload
+def wrap(
+    inner: GradFn, fn: Callable[[GradFn, TrainState, Batch], Grads], init: Init | None = None
+) -> GradFn: ...
+
+
+@overload
+def wrap(
+    inner: Step,
+    fn: Callable[[Step, TrainState, Batch], tuple[TrainState, Metrics]],
+    init: Init | None = None,
+) -> Step: ...
+
+
+def wrap(inner: GradFn | Step, fn: Callable[..., Any], init: Init | None = None) -> GradFn | Step:
+    """A combinator that runs `fn(inner, state, batch)` and returns what `inner` would.
+
+    `init(state) -> state` adds the slots that `fn` needs, with `state.with_extra`. The incoming
+    state stays valid until `fn` returns, under donation too.
+    """
+    if not callable(fn) or not (init is None or callable(init)):
+        name, value = ("init", init) if callable(fn) else ("fn", fn)
+        raise ArgumentError(f"wrap() takes a function as {name}, not {_pytree.summary(value)}.")
+    if isinstance(inner, GradFn):
+        return WrappedGradFn(inner, fn, init)
+    require_step(inner, "wrap")
+    return WrappedStep(inner, fn, init)
+
+
+@attrs.frozen(repr=False, eq=False, slots=False)
+class Wrapped(Layer[Any]):
+    inner: Layer[Any]
+    fn: Callable[..., Any]
+    init_fn: Init | None
+
+    _name = "wrap"
+
+    def _call(self, state: TrainState, batch: Batch) -> Any:
+        try:
+            return self.fn(self.inner, state, batch)
+        except KeyError as error:
+            slot = error.args[0] if error.args else None
+            if slot not in state.extras and slot in self._add_slots(state).extras:
+                raise StateError(
+                    f"state.extras[{slot!r}] is missing: the state is from another step. Make one "
+                    "with this step's init()."
+                ) from error
+            raise
+
+    def _setup(self, state: TrainState) -> TrainState:
+        return self._add_slots(self.inner._setup(state))
+
+    def _add_slots(self, state: TrainState) -> TrainState:
+        if self.init_fn is None:
+            return state
+        with _random.borrow(state, "init"):
+            result = self.init_fn(state)
+        if not isinstance(result, TrainState):
+            raise self._misreturned(self.init_fn, result, "a state, as state.with_extra() does")
+        return result
+
+    def _misreturned(self, function: object, result: object, wanted: str) -> CompositionError:
+        return CompositionError(
+            f"{name_of(function)}(), given to wrap(), returned {_pytree.summary(result)}.\n"
+            f"Return {wanted}."
+        )
+
+    def _arguments(self) -> list[str]:
+        return [name_of(self.fn)] + ([f"init={name_of(self.init_fn)}"] if self.init_fn else [])
+
+    def _user_code(self) -> list[Any]:
+        return [self.fn]
+
+
+class WrappedGradFn(Wrapped, GradFn):
+    def _run(self, state: TrainState, batch: Batch) -> Grads:
+        grads = self._call(state, batch)
+        if not isinstance(grads, Grads):
+            raise self._misreturned(self.fn, grads, "Grads, as the gradient function inside does")
+        return grads
+
+
+class WrappedStep(Wrapped, Step):
+    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        result = self._call(state._under(donated=False), batch)
+        if not (
+            isinstance(result, tuple)
+            and len(result) == 2
+            and isinstance(result[0], TrainState)
+            and isinstance(result[1], dict)
+        ):
+            raise self._misreturned(self.fn, result, "(state, metrics), as the step inside does")
+        return result[0]._with(plan=state._plan), result[1]

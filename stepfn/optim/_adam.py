@@ -1,0 +1,152 @@
+"""Adam and AdamW."""
+
+from collections.abc import Callable, Collection
+from typing import TypeAlias
+
+import attrs
+import torch
+from torch import Tensor
+
+from .. import _tree
+from .._errors import ArgumentError, check_flag, check_number
+from .._pytree import Tree
+from ._schedules import Rate, check_rate, rate_at
+from ._transform import Optimizer, Settings, Transform, call_repr
+
+Mask: TypeAlias = Callable[[str], bool] | Collection[str]
+
+
+def adam(
+    lr: Rate = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0,
+    amsgrad: bool = False,
+    *,
+    maximize: bool = False,
+    mask: Mask | None = None,
+) -> Optimizer:
+    """`torch.optim.Adam`, whose weight decay is added to the gradient. See `adamw` for `mask`."""
+    return Adam(lr, betas, eps, weight_decay, amsgrad, maximize, mask, decoupled=False)
+
+
+def adamw(
+    lr: Rate = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 1e-2,
+    amsgrad: bool = False,
+    *,
+    maximize: bool = False,
+    mask: Mask | None = None,
+) -> Optimizer:
+    """`torch.optim.AdamW`. `lr` is a number or a function of the count of applied updates.
+
+    `mask` says which parameters decay: a collection of names, or a function from a name to a bool.
+    """
+    return Adam(lr, betas, eps, weight_decay, amsgrad, maximize, mask, decoupled=True)
+
+
+def _frozen_mask(mask: Mask | None) -> Mask | None:
+    if mask is None or callable(mask):
+        return mask
+    if isinstance(mask, str | dict) or not isinstance(mask, Collection):
+        raise ArgumentError(
+            f"mask must be a function of a parameter's name, or a list of names, not {mask!r}."
+        )
+    return frozenset(mask)
+
+
+@attrs.frozen(repr=False, eq=False)
+class Adam(Transform):
+    lr: Rate
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+    amsgrad: bool
+    maximize: bool
+    mask: Mask | None = attrs.field(converter=_frozen_mask)
+    decoupled: bool
+
+    def __attrs_post_init__(self) -> None:
+        check_rate("lr", self.lr)
+        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
+            raise ArgumentError(f"betas must be a pair of numbers, not {self.betas!r}.")
+        check_number("betas[0]", self.betas[0], below=1)
+        check_number("betas[1]", self.betas[1], below=1)
+        check_number("eps", self.eps)
+        check_number("weight_decay", self.weight_decay)
+        check_flag("amsgrad", self.amsgrad)
+        check_flag("maximize", self.maximize)
+
+    def __repr__(self) -> str:
+        return call_repr(adamw if self.decoupled else adam, self)
+
+    def init(self, params: Tree) -> Tree:
+        if isinstance(self.mask, frozenset) and (unknown := self.mask - set(_tree.names(params))):
+            raise ArgumentError(f"mask names {min(unknown)!r}, which is no trained parameter.")
+        moments = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * self.amsgrad]
+        return {"step": _tree.counts(params), **{name: _tree.zeros(params) for name in moments}}
+
+    def _settings(self, params: Tree, count: Tensor) -> Settings:
+        mask, names = self.mask, _tree.names(params)
+        if mask is None:
+            decays = (True,) * len(names)
+        else:
+            decays = tuple(bool(mask(name)) if callable(mask) else name in mask for name in names)
+        return {"lr": rate_at(self.lr, count), "decays": _tree.flags(params, decays)}
+
+    def _update(
+        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
+    ) -> tuple[Tree, Tree]:
+        lr, (beta1, beta2) = settings["lr"], self.betas
+        decay = _tree.map(lambda flag: flag.to(lr.dtype) * self.weight_decay, settings["decays"])
+        if self.maximize:
+            grads = _tree.map(torch.neg, grads)
+        if self.weight_decay and not self.decoupled:
+            grads = _tree.map(_tree.add_times, grads, params, decay)
+
+        step = _tree.map(lambda n: n + 1, opt_state["step"])
+        mean = _tree.map(lambda m, g: m.lerp(g.to(m.dtype), 1 - beta1), opt_state["exp_avg"], grads)
+        square = _tree.map(_by_parts(self._square), opt_state["exp_avg_sq"], grads)
+        new_state = {"step": step, "exp_avg": mean, "exp_avg_sq": square}
+        if self.amsgrad:
+            square = _tree.map(_by_parts(torch.maximum), opt_state["max_exp_avg_sq"], square)
+            new_state["max_exp_avg_sq"] = square
+
+        def descend(mean: Tensor, square: Tensor, step: Tensor) -> Tensor:
+            # lr * (mean / bias1) / (sqrt(square / bias2) + eps), with the scalars gathered.
+            bias1, root2 = 1 - beta1 ** step.to(lr.dtype), (1 - beta2 ** step.to(lr.dtype)).sqrt()
+            size = _tree.hoist((-lr * root2 / bias1).to(mean.dtype))
+            # The floor keeps 0 / 0 out of a packed tree's padding when eps is 0.
+            eps = (self.eps * root2).to(mean.dtype).clamp(min=torch.finfo(mean.dtype).tiny)
+            return mean / (_sqrt(square) + _tree.hoist(eps)) * size
+
+        updates = _tree.map(_by_parts(descend), mean, square, step)
+        if self.weight_decay and self.decoupled:
+            updates = _tree.map(
+                _tree.add_times, updates, params, _tree.map(lambda d: -lr * d, decay)
+            )
+        return updates, new_state
+
+    def _square(self, square: Tensor, grad: Tensor) -> Tensor:
+        return torch.addcmul(square * self.betas[1], grad, grad, value=1 - self.betas[1])
+
+
+def _sqrt(square: Tensor) -> Tensor:
+    """A square root whose derivative at zero is zero, for differentiating through a step."""
+    if not square.requires_grad:
+        return square.sqrt()
+    zero = square == 0
+    return torch.where(zero, 0, torch.where(zero, 1, square).sqrt())
+
+
+def _by_parts(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Treat a complex number as two real ones, as `torch.optim` does."""
+
+    def apply(first: Tensor, second: Tensor, *rest: Tensor) -> Tensor:
+        if not first.is_complex():
+            return fn(first, second, *rest)
+        return torch.complex(fn(first.real, second.real, *rest), fn(first.imag, second.imag, *rest))
+
+    return apply

@@ -1,0 +1,133 @@
+"""Learning rates as functions of the count of applied updates, which starts at 0."""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import attrs
+import torch
+from torch import Tensor
+
+from .. import _pytree, _tree
+from .._errors import ArgumentError, check_count, check_number
+from ._transform import call_repr
+
+Schedule: TypeAlias = Callable[[Tensor], Tensor | float]
+Rate: TypeAlias = float | Tensor | Schedule
+
+
+def linear(start: float, end: float, updates: int) -> Schedule:
+    """A straight line from `start` to `end` over so many updates, and `end` from then on."""
+    check_number("start", start)
+    check_number("end", end)
+    check_count("updates", updates)
+    return Linear(start, end, updates)
+
+
+def cosine(start: float, updates: int, end: float = 0.0) -> Schedule:
+    """Half a cosine wave from `start` to `end` over so many updates, and `end` from then on."""
+    check_number("start", start)
+    check_number("end", end)
+    check_count("updates", updates)
+    return Cosine(start, updates, end)
+
+
+def step_decay(start: float, every: int, gamma: float = 0.1) -> Schedule:
+    """`start`, multiplied by `gamma` after every so many updates."""
+    check_number("start", start)
+    check_count("every", every)
+    check_number("gamma", gamma)
+    return StepDecay(start, every, gamma)
+
+
+def warmup(lr: Rate, updates: int) -> Schedule:
+    """Climb in equal steps to the first value of `lr`, then follow `lr` from its beginning.
+
+    >>> schedule = warmup(linear(1.0, 0.0, updates=2), updates=4)
+    >>> [float(schedule(torch.tensor(count))) for count in range(7)]
+    [0.25, 0.5, 0.75, 1.0, 1.0, 0.5, 0.0]
+    """
+    check_rate("lr", lr)
+    check_count("updates", updates, least=0)
+    return Warmup(lr, updates)
+
+
+@attrs.frozen(repr=False)
+class Linear:
+    start: float
+    end: float
+    updates: int
+
+    def __call__(self, count: Tensor) -> Tensor:
+        done = _progress(count, self.updates)
+        return self.start * (1 - done) + self.end * done
+
+    def __repr__(self) -> str:
+        return call_repr(linear, self)
+
+
+@attrs.frozen(repr=False)
+class Cosine:
+    start: float
+    updates: int
+    end: float
+
+    def __call__(self, count: Tensor) -> Tensor:
+        wave = torch.cos(math.pi * _progress(count, self.updates))
+        return self.end + (self.start - self.end) / 2 * (1 + wave)
+
+    def __repr__(self) -> str:
+        return call_repr(cosine, self)
+
+
+@attrs.frozen(repr=False)
+class StepDecay:
+    start: float
+    every: int
+    gamma: float
+
+    def __call__(self, count: Tensor) -> Tensor:
+        rate: Tensor = self.start * self.gamma ** _as_float(count // self.every)
+        return rate
+
+    def __repr__(self) -> str:
+        return call_repr(step_decay, self)
+
+
+@attrs.frozen(repr=False, eq=False)
+class Warmup:
+    lr: Rate
+    updates: int
+
+    def __call__(self, count: Tensor) -> Tensor:
+        count = torch.as_tensor(count)
+        rate = rate_at(self.lr, (count - self.updates).clamp(min=0))
+        return rate * _progress(count + 1, max(self.updates, 1))
+
+    def __repr__(self) -> str:
+        return call_repr(warmup, self)
+
+
+def _as_float(count: Tensor) -> Tensor:
+    count = torch.as_tensor(count)
+    return count.to(_tree.precise(count.device))
+
+
+def _progress(count: Tensor, updates: int) -> Tensor:
+    return (_as_float(count) / updates).clamp(max=1)
+
+
+def check_rate(name: str, lr: object) -> None:
+    if not callable(lr) and not (isinstance(lr, Tensor) and lr.numel() == 1):
+        check_number(name, lr)
+
+
+def rate_at(lr: Rate, count: Tensor) -> Tensor:
+    """The rate for this update, as a new scalar tensor beside `count`."""
+    rate = lr(count.clone()) if callable(lr) else lr
+    dtype = _tree.precise(count.device)
+    if isinstance(rate, Tensor) and rate.numel() == 1:
+        return rate.reshape(()).to(count.device, dtype, copy=True)
+    if isinstance(rate, (int, float)):
+        return torch.full((), rate, dtype=dtype, device=count.device)
+    raise ArgumentError(f"The schedule given as lr returned {_pytree.summary(rate)}, not a scalar.")

@@ -1,0 +1,75 @@
+"""Stochastic gradient descent."""
+
+import attrs
+import torch
+from torch import Tensor
+
+from .. import _tree
+from .._errors import ArgumentError, check_flag, check_number
+from .._pytree import Tree
+from ._schedules import Rate, check_rate, rate_at
+from ._transform import Optimizer, Settings, Transform, call_repr
+
+
+def sgd(
+    lr: Rate = 1e-3,
+    momentum: float = 0,
+    dampening: float = 0,
+    weight_decay: float = 0,
+    nesterov: bool = False,
+    *,
+    maximize: bool = False,
+) -> Optimizer:
+    """`torch.optim.SGD`. `lr` is a number or a function of the count of applied updates."""
+    check_rate("lr", lr)
+    check_number("momentum", momentum)
+    check_number("dampening", dampening)
+    check_number("weight_decay", weight_decay)
+    check_flag("nesterov", nesterov)
+    check_flag("maximize", maximize)
+    if nesterov and (momentum == 0 or dampening != 0):
+        raise ArgumentError("nesterov=True needs a momentum above 0 and no dampening.")
+    return Sgd(lr, momentum, dampening, weight_decay, nesterov, maximize)
+
+
+@attrs.frozen(repr=False, eq=False)
+class Sgd(Transform):
+    lr: Rate
+    momentum: float
+    dampening: float
+    weight_decay: float
+    nesterov: bool
+    maximize: bool
+
+    def __repr__(self) -> str:
+        return call_repr(sgd, self)
+
+    def init(self, params: Tree) -> Tree:
+        if not self.momentum:
+            return {}
+        return {"step": _tree.counts(params), "momentum_buffer": _tree.zeros(params)}
+
+    def _settings(self, params: Tree, count: Tensor) -> Settings:
+        return {"lr": rate_at(self.lr, count)}
+
+    def _update(
+        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
+    ) -> tuple[Tree, Tree]:
+        if self.maximize:
+            grads = _tree.map(torch.neg, grads)
+        if self.weight_decay:
+            grads = _tree.map(lambda g, p: g.add(p, alpha=self.weight_decay), grads, params)
+        if self.momentum:
+            step = opt_state["step"]
+            velocity = _tree.map(self._accelerate, opt_state["momentum_buffer"], grads, step)
+            opt_state = {"step": _tree.map(lambda n: n + 1, step), "momentum_buffer": velocity}
+            if self.nesterov:
+                grads = _tree.map(lambda g, v: g.add(v, alpha=self.momentum), grads, velocity)
+            else:
+                grads = velocity
+        return _tree.map(lambda g: _tree.times(g, -settings["lr"]), grads), opt_state
+
+    def _accelerate(self, velocity: Tensor, grad: Tensor, step: Tensor) -> Tensor:
+        if self.dampening:  # which spares a parameter's first gradient
+            grad = torch.where(step == 0, grad, grad * (1 - self.dampening))
+        return grad.add(velocity, alpha=self.momentum)
