@@ -7,7 +7,7 @@ therefore reads the same on a leaf and on a buffer, and costs the same for 10 te
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
