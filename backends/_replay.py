@@ -39,7 +39,8 @@ def signature(state: TrainState, batch: Batch) -> Hashable | None:
     except Unreplayable:
         check_devices(batch, state._device)
         raise
-    return state._skeleton, state._plan, *forms
+    # By identity, since each skeleton is audited once, and an audit reads values on the host.
+    return id(state._skeleton), state._skeleton, state._plan, *forms
 
 
 class _NoForm(Exception):

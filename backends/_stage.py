@@ -18,6 +18,9 @@ from stepfn import _pytree, _torch
 from stepfn._audit import graph_nodes
 from stepfn._backend import Stage
 
+# Operations that turn a gradient of zero into zero, whatever their input holds.
+_SUMMARIES = {"mean", "sum", "abs", "float", "view", "reshape", "flatten", "squeeze"}
+
 _serial = itertools.count()
 
 
@@ -96,11 +99,18 @@ def _with_own_code(stage: Any) -> Any:
 
 
 def _sources(graph: fx.GraphModule) -> dict[int, set[int]]:
-    """For each output, the outputs that its gradient flows through."""
+    """For each output, the outputs that may go unused, with no harm, if this one is used.
+
+    They are those that its gradient flows through, and plain summaries of such values.
+    """
     outputs: Any = graph.graph.output_node().args[0]
-    through: dict[fx.Node, set[int]] = {}
+    through: dict[fx.Node, set[int]] = {node: set() for node in graph.graph.nodes}
+    for index, node in enumerate(outputs):
+        while isinstance(node, fx.Node):
+            through[node].add(index)
+            plain = getattr(node.target, "__name__", node.target) in _SUMMARIES
+            node = node.all_input_nodes[0] if plain and len(node.all_input_nodes) == 1 else None
     for node in graph.graph.nodes:
-        through[node] = {index for index, output in enumerate(outputs) if output is node}
         if _torch.traced_needs_grad(node):
             through[node].update(*(through[parent] for parent in node.all_input_nodes))
     return {index: through.get(output, set()) for index, output in enumerate(outputs)}

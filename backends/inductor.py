@@ -101,4 +101,5 @@ def _describe(stage: Any) -> str:
 
 
 def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    cause = getattr(error, "inner_exception", error)
+    return f"{type(cause).__name__}: {cause}".partition("\n")[0]

@@ -46,7 +46,7 @@ def forward(
 
     # The mean is differentiated, as in a plain loop: a sum would overflow in fp16, and hooks and
     # custom backward passes would see gradients of another size.
-    objective, factor = _tree.divide(total, weight), weight.to(_tree.precise(total.device))
+    objective, factor = _tree.divide(total, weight), weight.to(total.dtype, copy=True)
     if scale is not None:
         objective, factor = objective * scale, factor / scale
 

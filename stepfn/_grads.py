@@ -94,11 +94,12 @@ _ATTRIBUTES = {field.name.lstrip("_"): field.name for field in attrs.fields(Grad
 def empty_grads(state: TrainState) -> Grads:
     """What a batch without examples gives."""
     layout, device = state._skeleton.layout, state._device
+    zero = torch.zeros((), dtype=_tree.wide(layout.dtypes[0]).to_real(), device=device)
     return Grads(
         raw=layout.zeros(device) if state.training else None,
-        factor=torch.zeros((), dtype=_tree.precise(device), device=device),
+        factor=zero.clone(),
         used=layout.flags((False,) * len(layout.names), device) if state.training else None,
-        total=torch.zeros((), dtype=_tree.wide(layout.dtypes[0]).to_real(), device=device),
+        total=zero,
         weight=torch.zeros((), dtype=torch.int64, device=device),
         metrics={},
         buffers=state.buffers,

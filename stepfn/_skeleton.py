@@ -227,7 +227,7 @@ class ModuleSkeleton(Skeleton):
             table = _torch.own_buffers(module)
             unknown = [item for item in table.items() if (id(table), item[0]) not in known]
             for key, value in (*_own_attributes(module), *unknown):
-                if key not in _torch.CACHES:
+                if not _torch.is_derived(module, key):
                     found[f"{prefix}.{key}".lstrip(".")] = value
         return found
 

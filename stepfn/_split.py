@@ -6,7 +6,7 @@ not tell which, the batch is refused: a wrong guess would train on the wrong tar
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -22,18 +22,26 @@ Path = tuple[Any, ...]
 _OR_PRESPLIT = "or split the batch yourself and pass Microbatches([...])"
 
 
+class Size(NamedTuple):
+    """A batch's count of examples, and where it was read: from a tensor's rows or from a list."""
+
+    examples: int
+    path: Path
+    has_rows: bool
+
+
 def split(batch: Batch, count: int) -> list[tuple[Batch, int]]:
     """At most `count` non-empty microbatches with their sizes, which differ by one at most."""
-    size, source = _size(batch)
-    parts, start = [], 0
+    source = _size(batch)
+    size, parts, start = source.examples, [], 0
     for index in range(count):
         if index >= size:
             break
         length = size // count + (1 if index < size % count else 0)
-        parts.append((_cut(batch, (), start, start + length, size, source), length))
+        parts.append((_cut(batch, (), start, start + length, source), length))
         start += length
     if not parts:
-        _cut(batch, (), 0, 0, size, source)  # an empty batch is checked all the same
+        _cut(batch, (), 0, 0, source)  # an empty batch is checked all the same
     return parts
 
 
@@ -70,40 +78,44 @@ def _outline(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
             yield from _outline(child, (*path, key))
 
 
-def _size(batch: Batch) -> tuple[int, Path]:
-    """The count of examples, and where it was read."""
+def _size(batch: Batch) -> Size:
     outline = list(_outline(batch, ()))
     for path, node in outline:
         if _has_rows(node):
-            return node.shape[0], path
+            return Size(node.shape[0], path, True)
     for path, node in outline:
         if _is_record(node):
-            return node[0].shape[0], (*path, 0)
+            return Size(node[0].shape[0], (*path, 0), True)
     for path, node in outline:
-        return len(node), path
+        if len(node) > 1 and len(set(_rows(batch))) == 1:
+            raise _ambiguous(node, path)
+        return Size(len(node), path, False)
     raise BatchError(
         f"The batch ({_pytree.summary(batch)}) holds no tensor or list to split. Use dicts, "
         f"tuples or dataclasses of tensors, {_OR_PRESPLIT}."
     )
 
 
-def _cut(node: Any, path: Path, start: int, stop: int, size: int, source: Path) -> Any:
+def _cut(node: Any, path: Path, start: int, stop: int, source: Size) -> Any:
+    size = source.examples
     if _has_rows(node):
         if node.shape[0] != size:
             raise BatchError(
                 f"{_pytree.describe('batch', path)} has {node.shape[0]} rows, but "
-                f"{_pytree.describe('batch', source)} has {size}, so the batch cannot be split. "
-                f"Mark a value that all microbatches need whole as Shared(value), {_OR_PRESPLIT}."
+                f"{_pytree.describe('batch', source.path)} has {size}, so the batch cannot be "
+                "split. Mark a value that all microbatches need whole as Shared(value), "
+                f"{_OR_PRESPLIT}."
             )
         return node[start:stop]
     if _may_list_examples(node, path) and len(node) == size and not _is_tuple_of_rows(node, size):
-        _check_unambiguous(node, path, size, source)
+        if size > 1 and set(_rows(node)) == {size} and source.has_rows:
+            raise _ambiguous(node, path)
         return node[start:stop]
     items = _pytree.children(node)
     if items is None:
         _check_opaque(node, path)
         return node
-    cuts = [_cut(child, (*path, key), start, stop, size, source) for key, child in items]
+    cuts = [_cut(child, (*path, key), start, stop, source) for key, child in items]
     part = _pytree.rebuild(node, cuts)
     if getattr(node, "_encodings", None) is not None:  # a BatchEncoding keeps one per example
         part._encodings = node._encodings[start:stop]
@@ -114,16 +126,12 @@ def _is_tuple_of_rows(node: Any, size: int) -> bool:
     return _is_record(node) and node[0].shape[0] == size
 
 
-def _check_unambiguous(node: Any, path: Path, size: int, source: Path) -> None:
-    rows = set(_rows(node))
-    # Against a tensor's count of rows, only that same count reads both ways. A list that is
-    # itself the measure does so whenever its tensors agree.
-    if size > 1 and len(rows) == 1 and (size in rows or path == source):
-        raise BatchError(
-            f"{_pytree.describe('batch', path)} could be {size} examples, or {size} fields that "
-            f"each have a row per example. Put fields in a dict, stack examples in a tensor, "
-            f"{_OR_PRESPLIT}."
-        )
+def _ambiguous(node: Any, path: Path) -> BatchError:
+    return BatchError(
+        f"{_pytree.describe('batch', path)} could be {len(node)} examples, or {len(node)} fields "
+        f"that each have a row per example. Put fields in a dict, stack examples in a tensor, "
+        f"{_OR_PRESPLIT}."
+    )
 
 
 def _check_opaque(leaf: Any, path: Path) -> None:

@@ -1,6 +1,5 @@
 """The training state."""
 
-import functools
 from typing import Any, NamedTuple
 
 import attrs
@@ -115,7 +114,7 @@ class TrainState:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._expose()
-        return functools.partial(_restore, plan=Plan()), (self._fields(), self._skeleton)
+        return _restore, (self._fields(), self._skeleton)
 
     # The rest is for stepfn's own layers, which keep trees packed and skip the checks.
 
@@ -154,8 +153,9 @@ class TrainState:
 _ATTRIBUTES = {field.name.lstrip("_"): field.name for field in attrs.fields(TrainState)}
 
 
-def _restore(fields: dict[str, Tree], skeleton: Skeleton, plan: Plan) -> TrainState:
-    return TrainState(skeleton=skeleton, plan=plan, **{**dict.fromkeys(_FIELDS), **fields})
+def _restore(fields: dict[str, Tree], skeleton: Skeleton, plan: Plan | None = None) -> TrainState:
+    fields = {**dict.fromkeys(_FIELDS), **fields}
+    return TrainState(skeleton=skeleton, plan=Plan() if plan is None else plan, **fields)
 
 
 def _flatten(state: TrainState) -> tuple[dict[str, Tree], tuple[Skeleton, Plan]]:

@@ -80,8 +80,11 @@ def refresh_derived(module: nn.Module) -> None:
         module._init_flat_weights()
 
 
-# Attributes that torch's own modules rebuild when their parameters are swapped.
-CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})
+def is_derived(module: nn.Module, attribute: str) -> bool:
+    """Whether torch rebuilds the attribute from parameters, as for an RNN, a norm or pruning."""
+    sources = {f"{attribute}_v", f"{attribute}_orig"}
+    return attribute.startswith("_flat_weight") or not sources.isdisjoint(module._parameters)
+
 
 # Pytrees
 

@@ -67,10 +67,9 @@ class Accumulate(GradFn):
 
 
 def _add(total: Grads | None, grads: Grads, state: TrainState) -> Grads:
-    """The running sum, in buffers of its own that later parts are added into."""
-    factor = torch.ones_like(grads._factor)
+    """The running sum, with its factor multiplied out into buffers that later parts add into."""
     if total is None:
-        return grads._with(raw=grads._raw and grads._times(grads._factor), factor=factor)
+        return grads._with(raw=grads._raw and grads._times(grads._factor))
     raw, used = total._raw, total._used
     if raw is not None and grads._raw is not None:
         used = _tree.map(torch.logical_or, used, grads._used)
@@ -81,10 +80,8 @@ def _add(total: Grads | None, grads: Grads, state: TrainState) -> Grads:
         else:  # a select for each element, which is worth compiling
             sums, part = raw, (grads._raw, grads._factor)
             state._plan.backend.run(_add_into, (raw.layout,), lambda add: add(sums, *part))
-    weight = total.weight + grads.weight
-    return grads._with(
-        raw=raw, factor=factor, used=used, total=total.total + grads.total, weight=weight
-    )
+    loss, weight = total.total + grads.total, total.weight + grads.weight
+    return grads._with(raw=raw, factor=torch.ones_like(loss), used=used, total=loss, weight=weight)
 
 
 def _add_into(sums: Packed, raw: Packed, factor: Tensor) -> None:

@@ -120,7 +120,7 @@ def _reduce(grads: Grads, form: Form, state: TrainState, peers: Peers) -> Grads:
     changed = dict(zip(names, small["moved"], strict=False))
     return grads._with(
         raw=raw,
-        factor=torch.ones_like(grads._factor),
+        factor=torch.ones((), dtype=form.total, device=device),
         used=raw and Packed(raw.layout, [count > 0 for count in small["used"]]),
         total=small["total"].to(form.total),
         weight=small["weight"].to(form.weight),

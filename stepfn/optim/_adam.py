@@ -94,12 +94,12 @@ class Adam(Transform):
             decays = (True,) * len(names)
         else:
             decays = tuple(bool(mask(name)) if callable(mask) else name in mask for name in names)
-        return {"lr": rate_at(self.lr, count), "decays": _tree.flags(params, decays)}
+        return {"lr": rate_at(self.lr, count)[None], "decays": _tree.flags(params, decays)}
 
     def _update(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
-        lr, (beta1, beta2) = settings["lr"], self.betas
+        lr, (beta1, beta2) = settings["lr"][0], self.betas
         decay = _tree.map(lambda flag: flag.to(lr.dtype) * self.weight_decay, settings["decays"])
         if self.maximize:
             grads = _tree.map(torch.neg, grads)

@@ -50,7 +50,7 @@ class Sgd(Transform):
         return {"step": _tree.counts(params), "momentum_buffer": _tree.zeros(params)}
 
     def _settings(self, params: Tree, count: Tensor) -> Settings:
-        return {"lr": rate_at(self.lr, count)}
+        return {"lr": rate_at(self.lr, count)[None]}
 
     def _update(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
@@ -67,7 +67,7 @@ class Sgd(Transform):
                 grads = _tree.map(lambda g, v: g.add(v, alpha=self.momentum), grads, velocity)
             else:
                 grads = velocity
-        return _tree.map(lambda g: _tree.times(g, -settings["lr"]), grads), opt_state
+        return _tree.map(lambda g: _tree.times(g, -settings["lr"][0]), grads), opt_state
 
     def _accelerate(self, velocity: Tensor, grad: Tensor, step: Tensor) -> Tensor:
         if self.dampening:  # which spares a parameter's first gradient

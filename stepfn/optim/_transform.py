@@ -35,6 +35,9 @@ class Transform:
 
     Its work has two parts. `_settings` calls the user's schedules and masks, which may do anything
     that Python can. `_update` is arithmetic on tensors, and is what a backend compiles.
+
+    The rate passes between them with shape (1,): Dynamo takes an fp64 scalar on the CPU for a
+    Python float, and traces everything a second time when it finds out otherwise.
     """
 
     def init(self, params: Tree) -> Tree:
@@ -56,8 +59,7 @@ class Transform:
 
     def _rate(self, settings: Settings) -> Tensor | None:
         """The learning rate to report."""
-        rate: Tensor | None = settings.get("lr")
-        return rate
+        return settings["lr"][0] if "lr" in settings else None
 
     def _user_code(self) -> list[Any]:
         return [rate] if callable(rate := getattr(self, "lr", None)) else []

@@ -1,0 +1,57 @@
+"""The demo's command line."""
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import stepfn as sf
+
+from . import text, world
+from .train import train
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        _demo(options.text, options.updates, options.backend, options.precision)
+    except (text.TextError, sf.StepfnError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _demo(path: Path | None, updates: int, backend: str, precision: str) -> None:
+    training, held_out = text.hold_out(text.read(path))
+    with world.join() as here:
+        model, loss = train(
+            training, held_out, here, updates=updates, backend=backend, precision=precision
+        )
+        sample = model.continue_text(bytes(held_out[:24].tolist()), 300).decode(errors="replace")
+        here.say("\n" + "".join(c for c in sample if c.isprintable() or c == "\n") + "\n")
+        here.say(f"validation bits per byte: {loss / math.log(2):.3f}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m stepfn")
+    commands = parser.add_subparsers(required=True, metavar="demo")
+    add = commands.add_parser("demo", help="train a small byte-level GPT").add_argument
+    add("--text", type=Path, metavar="FILE", help="default: Python's own help topics")
+    add("--updates", type=_positive, default=600, metavar="N", help="default: %(default)s")
+    add(
+        "--backend",
+        default="auto",
+        metavar="B",
+        help="auto (default), eager, inductor, cuda_graphs",
+    )
+    add("--precision", default="fp32", choices=["fp32", "bf16", "fp16"], help="default: fp32")
+    return parser
+
+
+def _positive(value: str) -> int:
+    if not value.isdecimal() or int(value) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {value!r}")
+    return int(value)

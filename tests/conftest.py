@@ -1,0 +1,30 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from support import CPU_BACKENDS, running_on
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=CPU_BACKENDS)
+def backend(request):
+    """A name for `compile`. Tests narrow the choice with `support.on`."""
+    with running_on(request.param) as name:
+        yield name

@@ -1,0 +1,251 @@
+"""Checks that each rank of a real process group runs. `test_ranks.py` starts the processes."""
+
+import datetime
+import json
+import sys
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from strategies import Net, loss_fn
+from support import (
+    assert_holds,
+    assert_same,
+    dot,
+    mse,
+    plain_loop,
+    run,
+    running_on,
+    t,
+    values,
+    weight,
+)
+from torch import nn
+from zoo import mlp, pairs
+
+import stepfn as sf
+from stepfn import optim
+
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def gather(value):
+    gathered = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, value)
+    return gathered
+
+
+def assert_agree(tree):
+    everyone = gather(values(tree))
+    for other in everyone[1:]:
+        assert_same(other, everyone[0])
+
+
+def mine(rank, *batches):
+    """The ranks after those listed have no data."""
+    return batches[rank] if rank < len(batches) else None
+
+
+@check
+def uneven_ranks_are_weighed(rank, size):
+    step = sf.make_step(dot, optim.sgd(1.0))
+    state, metrics = step(step.init(weight()), mine(rank, t(4), t(0, 0, 0)))
+    assert (state.params["w"], metrics["weight"]) == (-1, 4)
+
+
+@check
+def any_split_over_ranks_is_the_single_process_result(rank, size):
+    for seed, name in enumerate(["eager"] * 6 + ["blind"] * 3 + ["aot_eager"]):
+        torch.manual_seed(seed)
+        model, batches, parts = Net(5, ["tanh"], frozen=True, tied=True).double(), [], []
+        for _ in range(3):
+            x, y = torch.randn(2, 7, 4, 3, dtype=torch.float64)
+            batches.append({"x": x, "y": y, "mask": torch.arange(4) < torch.randint(5, (7, 1))})
+            owner = torch.randint(size + 2, (7,)).clamp(max=size - 1)
+            parts.append({key: value[owner == rank] for key, value in batches[-1].items()})
+        with running_on(name) as backend:
+            step = sf.make_step(loss_fn, optim.adamw(0.01), microbatches=rank + 1, clip=0.5)
+            state, history = run(sf.compile(step, backend, donate=True), step.init(model), parts)
+        expected, losses = plain_loop(
+            model, loss_fn, batches, lambda p: torch.optim.AdamW(p, 0.01), clip=0.5
+        )
+        assert_holds(state, expected)
+        assert [m["loss"].item() for m in history] == pytest.approx(losses)
+        assert_agree((state, history))
+
+
+@check
+def init_gives_every_rank_the_first_ranks_values(rank, size):
+    def build(seed):
+        torch.manual_seed(seed)
+        model = mlp(nn.BatchNorm1d(5))
+        model[0].requires_grad_(False), model[1].running_mean.normal_()
+        model.register_buffer("mask", torch.rand(9) > 0.5)
+        return model
+
+    def anchor(state):
+        return state.with_extra("anchor", (state.params, torch.rand(3)))
+
+    grads = sf.all_reduce(sf.wrap(sf.grad(mse), lambda inner, *args: inner(*args), anchor))
+    state = grads.init(build(rank), seed=rank)
+    assert_holds(state, build(0))
+    assert_agree(state)
+
+
+@check
+def an_empty_rank_gets_the_same_metrics(rank, size):
+    def loss_fn(model, x):
+        return sf.Loss(dot(model, x).total, 0.5 * len(x), {"pair": x[:2], f"rank{rank}": 5.0})
+
+    step = sf.make_step(loss_fn, optim.sgd(1.0))
+    _, metrics = step(step.init(weight()), mine(rank, None, t(1, 2, 3)))
+    assert (metrics["pair"].tolist(), metrics["rank1"], metrics["weight"]) == ([1, 2], 5, 1.5)
+    assert_agree(metrics)
+    assert step(step.init(weight()), None)[1]["skipped"]
+
+
+@check
+def a_parameter_moves_if_any_rank_used_it(rank, size):
+    def loss_fn(model, x):
+        return sf.Loss(model["ab"[rank]] * x.sum(), 1)
+
+    step = sf.make_step(loss_fn, optim.sgd(1.0, weight_decay=0.5))
+    state = step.init({name: torch.tensor(2.0) for name in "abc"})
+    assert step(state, mine(rank, t(2), t(4)))[0].params == {"a": 0, "b": -1, "c": 2}
+
+
+@check
+def buffers_come_from_the_ranks_with_data(rank, size):
+    for name in ("eager", "blind"):
+        model = nn.BatchNorm1d(1, momentum=1.0)
+        model.register_buffer("constant", t(0.1, -torch.inf))
+        step = sf.make_step(lambda m, x: m(x[:, None]).mean(), optim.sgd(0.1))
+        twice = sf.Microbatches([t(9, 9), t(0, 2)])
+        batch = [twice, t(3, 7)][rank] if size == 2 else [None, twice, t(3, 7)][rank]
+        with running_on(name):
+            state, _ = step(step.init(model), batch)
+        expected = {"running_mean": t(3), "running_var": t(5), "constant": model.constant}
+        assert_same(state.buffers, {**expected, "num_batches_tracked": torch.tensor(2)})
+
+
+@check
+def a_nan_on_one_rank_is_a_skip_on_all(rank, size):
+    step = sf.make_step(dot, optim.adam(0.1), precision="fp16")
+    state, metrics = step(step.init(weight()), t(torch.nan if rank == 1 else 1))
+    assert metrics["skipped"] and state.params["w"] == 0 and state.scaler.scale == 2**15
+    assert_agree(state)
+
+
+@check
+def an_error_on_one_rank_is_an_error_on_all(rank, size):
+    def loss_fn(model, x):
+        if x[0] < 0:
+            raise torch.OutOfMemoryError
+        return dot(model, x)
+
+    step = sf.compile(sf.make_step(loss_fn, optim.sgd(1.0)), "eager", donate=True)
+    state = step.init(weight())
+    with pytest.raises(torch.OutOfMemoryError if rank == 1 else sf.RankError):
+        step(state, t(-1 if rank == 1 else 1))
+    assert step(state, t(2))[0].params["w"] == -2
+
+
+@check
+def ranks_that_disagree_are_refused(rank, size):
+    step = sf.make_step(dot, optim.sgd(1.0))
+    with pytest.raises(sf.RankError, match="different models"):
+        step.init({"w": torch.zeros(rank + 1)})
+    first = step.init(weight())
+    second, _ = step(first, t(1))
+    with pytest.raises(sf.RankError, match=r"different steps: \[0, 1"):
+        step(second if rank else first, t(1))
+    with pytest.raises(sf.RankError, match="differentiated"):
+        step(first, t(1).requires_grad_())
+    with pytest.raises(sf.ModelError, match=r"DistributedDataParallel.*\.module"):
+        step.init(nn.parallel.DistributedDataParallel(mlp()))
+
+
+@check
+def dropout_differs_by_rank_step_and_microbatch_and_repeats(rank, size):
+    def masks():
+        seen = []
+
+        def loss_fn(model, x):
+            seen.append(tuple(nn.functional.dropout(torch.ones(64)).tolist()))
+            return dot(model, x)
+
+        step = sf.make_step(loss_fn, optim.sgd(1.0), microbatches=2)
+        state, _ = run(step, step.init(weight()), [t(1, 1)] * 2)
+        with sf.seeded(state, "noise"):
+            assert_agree(torch.rand(3))
+        return seen
+
+    assert masks() == masks()
+    assert len({mask for seen in gather(masks()) for mask in seen}) == 4 * size
+
+
+@check
+def the_traffic_does_not_grow_with_microbatches_or_tensors(rank, size):
+    def calls(depth, microbatches):
+        step = sf.make_step(mse, optim.sgd(0.1), microbatches=microbatches)
+        state = step.init(mlp(*(nn.Linear(5, 5) for _ in range(depth))))
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+            step(state, pairs())
+        return spy.call_count
+
+    assert calls(1, 1) == calls(1, 6) == calls(20, 1) == 3  # the meeting, scalars, gradients
+
+
+@check
+def evaluation_takes_any_number_of_batches_per_rank(rank, size):
+    grads = sf.all_reduce(sf.grad(dot))
+    batches = mine(rank, [t(1), t(2), t(3, 4)], [t(5), t(9)]) or []
+    result = sf.evaluate(sf.eval_step(grads), grads.init(weight(1.0)), batches)
+    assert result == {"loss": 4, "weight": 6}
+
+
+@check
+def a_subgroup_reduces_among_its_own(rank, size):
+    members = [size - 2, size - 1]
+    group = dist.new_group(members)
+    if rank in members:
+        step = sf.optimize(sf.all_reduce(sf.grad(dot), group), optim.sgd(1.0))
+        # As with NCCL, the ranks meet in a gloo group of their own.
+        with mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"):
+            state, _ = step(step.init(weight(float(rank))), t(2 if rank == size - 1 else 4))
+        assert state.params["w"] == members[0] - 3
+
+
+@check
+def a_users_own_compiled_loop(rank, size):
+    step = sf.make_step(dot, optim.sgd(1.0))
+    loop = torch.compile(lambda s, x: run(step, s, [x, x])[0], fullgraph=True, backend="aot_eager")
+    assert loop(step.init(weight()), t(rank)).params["w"] == 1 - size
+
+
+def main(rank, size, folder):
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=90)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, size, rank)
+    results = {}
+    for name, function in CHECKS.items():
+        try:
+            function(rank, size)
+            results[name] = None
+        except (Exception, pytest.fail.Exception):
+            results[name] = traceback.format_exc()
+        Path(folder, f"{rank}.json").write_text(json.dumps(results))
+        dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

@@ -1,0 +1,158 @@
+"""Generated models, batches, splits and stacks.
+
+A new combinator or optimizer joins the law tests through `GRAD_LAYERS`, `STEP_LAYERS` or
+`OPTIMIZERS`, and a new backend through `BACKENDS`.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from hypothesis import strategies as st
+from torch import nn
+
+import stepfn as sf
+from stepfn import optim
+
+BACKENDS = ["eager", "blind", "aot_eager", "blind_aot_eager", "inductor", "replayed"]
+
+OPTIMIZERS = {
+    "sgd": (optim.sgd, torch.optim.SGD, {"lr": 0.1}),
+    "nesterov": (optim.sgd, torch.optim.SGD, {"lr": 0.1, "momentum": 0.9, "nesterov": True}),
+    "adam": (optim.adam, torch.optim.Adam, {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}),
+    "adamw": (optim.adamw, torch.optim.AdamW, {"lr": 0.01, "eps": 1e-3, "amsgrad": True}),
+}
+SCHEDULES = {
+    "constant": lambda lr: lr,
+    "warmup": lambda lr: optim.warmup(optim.cosine(lr, 5), 2),
+    "linear": lambda lr: optim.linear(lr, 0, 5),
+    "step_decay": lambda lr: optim.step_decay(lr, 1, 0.5),
+}
+
+
+def through(inner, state, batch):
+    return inner(state, batch)
+
+
+def rewrite_sums(inner, state, batch):
+    grads = inner(state, batch)
+    return grads.replace(sums=grads.sums, used=grads.used)
+
+
+GRAD_LAYERS = {
+    "precision": lambda grads, stack: sf.precision(grads, stack.policy, stack.loss_scale),
+    "accumulate": lambda grads, stack: sf.accumulate(grads, stack.microbatches),
+    "all_reduce": lambda grads, stack: sf.all_reduce(grads),
+    "wrap": lambda grads, stack: sf.wrap(grads, rewrite_sums),
+}
+STEP_LAYERS = {
+    "skip_nonfinite": sf.skip_nonfinite,
+    "wrap": lambda step: sf.wrap(step, through),
+}
+
+
+class Net(nn.Module):
+    def __init__(self, width, kinds, frozen, tied):
+        super().__init__()
+        makers = {
+            "linear": lambda: nn.Linear(width, width),
+            "tanh": nn.Tanh,
+            "layer_norm": lambda: nn.LayerNorm(width),
+            "batch_norm": lambda: nn.BatchNorm1d(width),
+            "dropout": lambda: nn.Dropout(0.4),
+        }
+        self.first, self.last = nn.Linear(3, width), nn.Linear(width, 3)
+        self.body = nn.Sequential(*(makers[kind]() for kind in kinds))
+        self.mix, self.unused = nn.Linear(width, width), nn.Linear(2, 2)
+        self.again = self.mix if tied else nn.Identity()
+        self.first.bias.requires_grad_(not frozen)
+
+    def forward(self, x):
+        hidden = self.body(self.mix(self.first(x)).flatten(0, 1))
+        return self.last(self.again(hidden)).view(x.shape)
+
+
+def loss_fn(model, batch):
+    """A mean over unmasked positions, which is NaN if there are none."""
+    errors, mask = (model(batch["x"]) - batch["y"]).square().mean(-1), batch["mask"]
+    count = mask.sum()
+    small = ((errors < 1) * mask).sum() / count
+    return sf.Loss.from_mean((errors * mask).sum() / count, count, metrics={"small": small})
+
+
+@st.composite
+def models(draw, *, dropout=True, batch_norm=True, dtype=torch.float32):
+    kinds = ["linear", "tanh", "layer_norm"] + ["dropout"] * dropout + ["batch_norm"] * batch_norm
+    layers = draw(st.lists(st.sampled_from(kinds), max_size=3))
+    width, frozen, tied = draw(st.sampled_from([3, 17])), draw(st.booleans()), draw(st.booleans())
+    torch.manual_seed(draw(st.integers(0, 99)))
+    return Net(width, layers, frozen, tied).to(dtype)
+
+
+@st.composite
+def batches(draw, *, sizes=(1, 7), dtype=torch.float32, may_be_empty=True):
+    lengths = draw(st.lists(st.integers(0, 4), min_size=sizes[0], max_size=sizes[1]))
+    lengths[0] = max(lengths[0], not may_be_empty)
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
+    x, y = torch.randn(2, len(lengths), 4, 3, generator=generator, dtype=dtype)
+    return {"x": x, "y": y, "mask": torch.arange(4) < torch.tensor(lengths)[:, None]}
+
+
+@st.composite
+def splits(draw, batch):
+    """The batch as microbatches of any sizes, empty ones among them."""
+    size = len(batch["x"])
+    cuts = [0, *sorted(draw(st.lists(st.integers(0, size), max_size=4))), size]
+    parts = [{k: v[a:b] for k, v in batch.items()} for a, b in pairwise(cuts)]
+    return sf.Microbatches(draw(st.permutations(parts + [None] * draw(st.integers(0, 1)))))
+
+
+def poisoned(batch, value):
+    x, mask = batch["x"].clone(), batch["mask"].clone()
+    x[-1, 0, 0], mask[-1, 0] = value, True
+    return {**batch, "x": x, "mask": mask}
+
+
+class Stack(NamedTuple):
+    grad_layers: list
+    step_layers: list
+    optimizer: str
+    schedule: str
+    clip: float | None
+    policy: str
+    loss_scale: object
+    microbatches: int
+
+    def build(self):
+        grads = sf.grad(loss_fn)
+        for name in self.grad_layers:
+            grads = GRAD_LAYERS[name](grads, self)
+        ours, _, options = OPTIMIZERS[self.optimizer]
+        optimizer = ours(**{**options, "lr": SCHEDULES[self.schedule](options["lr"])})
+        if self.clip:
+            optimizer = optim.chain(optim.clip_by_global_norm(self.clip), optimizer)
+        step = sf.optimize(grads, optimizer)
+        for name in self.step_layers:
+            step = STEP_LAYERS[name](step)
+        return step
+
+
+def _is_legal(order):
+    return order.index("accumulate") < order.index("all_reduce")
+
+
+def stacks(**fixed):
+    scales = [None, 8.0, sf.DynamicScale(64, growth_interval=2, hysteresis=2)]
+    step_layers = st.permutations(list(STEP_LAYERS)) | st.just(["skip_nonfinite"])
+    fields = {
+        "grad_layers": st.permutations(list(GRAD_LAYERS)).filter(_is_legal)
+        | st.just(["precision", "accumulate", "all_reduce"]),
+        "step_layers": step_layers,
+        "optimizer": st.sampled_from(list(OPTIMIZERS)),
+        "schedule": st.sampled_from(list(SCHEDULES)),
+        "clip": st.sampled_from([None, 0.5]),
+        "policy": st.sampled_from(["fp32", "bf16", "fp16"]),
+        "loss_scale": st.sampled_from(scales),
+        "microbatches": st.integers(1, 9),
+    }
+    return st.builds(Stack, **{**fields, **{name: st.just(v) for name, v in fixed.items()}})

@@ -1,0 +1,111 @@
+"""References in plain PyTorch, and comparisons."""
+
+import copy
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from emulation import emulated_graphs
+from stepfn_backends.inductor import Inductor
+from torch.utils import _pytree as pytree
+
+import stepfn as sf
+from stepfn import _tree
+
+# "blind" is eager with no value readable on the host, which takes the code paths of a GPU.
+# "aot_eager" is the inductor backend, tracing and all, short of generating kernels.
+# "replayed" is the cuda_graphs backend, on the stand-in for CUDA in emulation.py.
+CPU_BACKENDS = ["eager", "blind", "aot_eager"]
+_REAL_NAMES = {
+    "blind": "eager",
+    "aot_eager": "inductor",
+    "blind_aot_eager": "inductor",
+    "replayed": "cuda_graphs",
+}
+
+
+def on(*backends):
+    return pytest.mark.parametrize("backend", backends, indirect=True)
+
+
+@contextmanager
+def running_on(name):
+    with ExitStack() as stack:
+        if name.startswith("blind") or name == "replayed":
+            stack.enter_context(mock.patch.object(_tree, "HOST_DEVICES", set()))
+        if name.endswith("aot_eager") or name == "replayed":
+            stack.enter_context(mock.patch.object(Inductor, "compiler", "aot_eager"))
+        if name == "replayed":
+            stack.enter_context(emulated_graphs())
+        yield _REAL_NAMES.get(name, name)
+
+
+def t(*values):
+    return torch.tensor(values, dtype=torch.float32)
+
+
+def weight(value=0.0):
+    return {"w": torch.tensor(value)}
+
+
+def dot(model, x):
+    """The sum of w * x, weighted by the count of x."""
+    return sf.Loss((model["w"] * x).sum(), weight=len(x))
+
+
+def mse(model, batch):
+    return (model(batch[0]) - batch[1]).square().mean()
+
+
+def run(step, state, batches):
+    history = []
+    for batch in batches:
+        state, metrics = step(state, batch)
+        history.append(metrics)
+    return state, history
+
+
+def plain_loop(model, loss_fn, batches, make_optimizer, *, clip=None, autocast=None):
+    """Train a copy of the model as the PyTorch tutorials do. Returns it and its losses."""
+    model, losses = copy.deepcopy(model), []
+    optimizer = make_optimizer([p for p in model.parameters() if p.requires_grad])
+    device = next(model.parameters()).device.type
+    for batch in batches:
+        optimizer.zero_grad()
+        with torch.autocast(device, autocast, enabled=autocast is not None):
+            loss = loss_fn(model, copy.deepcopy(batch))
+        loss = loss.total / loss.weight if isinstance(loss, sf.Loss) else loss
+        loss.backward()
+        for p in model.parameters():
+            if p.grad is not None and p.grad.is_sparse:
+                p.grad = p.grad.to_dense()
+        if clip is not None:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+        losses.append(loss.item())
+    return model, losses
+
+
+def values(tree):
+    """A copy of every leaf by its path, to compare later."""
+    flat, _ = pytree.tree_flatten_with_path(tree)
+    return {pytree.keystr(path): x.detach().clone() for path, x in flat if torch.is_tensor(x)}
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(values(actual), values(expected), rtol=0, atol=0, equal_nan=True)
+
+
+def assert_near(actual, expected, **tolerances):
+    torch.testing.assert_close(values(actual), values(expected), **tolerances)
+
+
+def assert_holds(state, module, **tolerances):
+    """The state has the module's parameters and buffers."""
+    expected = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    assert_near({**state.params, **state.buffers}, expected, **tolerances)
+
+
+def graphs_compiled():
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]

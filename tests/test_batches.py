@@ -1,0 +1,129 @@
+"""What a loss function is handed, whole or split."""
+
+import dataclasses
+from collections import namedtuple
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from support import assert_same, dot, t, values, weight
+
+import stepfn as sf
+from stepfn import optim
+
+X = torch.arange(5.0)
+
+
+def parts_of(batch, microbatches):
+    seen = []
+
+    def loss_fn(model, part):
+        seen.append(part)
+        return sf.Loss(model["w"] * 1, 1)
+
+    grads = sf.accumulate(sf.grad(loss_fn), microbatches)
+    grads(grads.init(weight()), batch)
+    return seen
+
+
+@pytest.mark.parametrize(("count", "sizes"), [(2, [3, 2]), (4, [2, 1, 1, 1]), (10**9, [1] * 5)])
+def test_a_split_is_as_even_as_it_can_be(count, sizes):
+    parts = parts_of(X, count)
+    assert [len(part) for part in parts] == sizes
+    assert torch.equal(torch.cat(parts), X)
+
+
+def test_containers_keep_their_types_and_other_leaves_pass_through():
+    @dataclasses.dataclass(frozen=True)
+    class Example:
+        x: torch.Tensor
+        task: str
+
+    Pair = namedtuple("Pair", "left right")
+    batch = [Example(X, "qa"), Pair(X, None), {"t": torch.tensor(0.5), "n": np.arange(5)}, [X, X]]
+    example, pair, rest, views = parts_of(batch, 2)[1]
+    assert (example.x.tolist(), example.task) == ([3, 4], "qa")
+    assert (pair.left.tolist(), pair.right) == ([3, 4], None)
+    assert (rest["t"], rest["n"].tolist()) == (0.5, [3, 4])
+    assert [view.tolist() for view in views] == [[3, 4]] * 2
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_shared_value_comes_whole_and_unwrapped(microbatches):
+    for part in parts_of({"mask": sf.Shared(torch.eye(5)), "x": X}, microbatches):
+        assert torch.equal(part["mask"], torch.eye(5))
+
+
+def boxes(*counts):
+    return [{"boxes": torch.full((n, 4), float(i))} for i, n in enumerate(counts)]
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_list_of_examples_is_split_with_the_tensors(kind):
+    batch = {"texts": kind("abc"), "targets": kind(boxes(3, 1, 0)), "x": X[:3]}
+    first, second = parts_of(batch, 2)
+    assert (first["texts"], second["texts"]) == (kind("ab"), kind("c"))
+    assert_same([first["targets"], second["targets"]], [boxes(3, 1), boxes(3, 1, 0)[2:]])
+
+
+def test_a_batch_of_lists_alone():
+    images = [torch.zeros(3, n, n) for n in (2, 4, 6)]
+    parts = parts_of((boxes(1, 2, 5), images), 3)
+    assert [(len(b[0]["boxes"]), i[0].shape[-1]) for b, i in parts] == [(1, 2), (2, 4), (5, 6)]
+    assert parts_of(["a", "b", "c"], 2) == [["a", "b"], ["c"]]
+
+
+def test_a_tuple_of_tensors_is_a_record_even_if_it_is_as_long_as_the_batch():
+    first, _ = parts_of({"views": (t(1, 2), t(3, 4)), "y": t(5, 6)}, 2)
+    assert first["views"] == (1, 3)
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        ({"x": X, "y": X[:3]}, r"batch\['y'\] has 3 rows, but batch\['x'\] has 5.*Shared"),
+        ({"x": X[:0], "y": X}, r"batch\['y'\] has 5 rows"),
+        ({"x": X[:2], "targets": boxes(2, 2)}, r"batch\['targets'\] could be 2 examples"),
+        ({"x": X, "graph": SimpleNamespace(edges=X)}, r"batch\['graph'\].*cannot be split"),
+        ({"x": X.to("meta")}, r"batch\['x'\] is on meta.*cpu"),
+        (3.0, "no tensor or list"),
+    ],
+)
+def test_a_bad_batch_names_its_leaf(batch, message):
+    with pytest.raises(sf.BatchError, match=message):
+        parts_of(batch, 2)
+
+
+def test_only_a_split_needs_the_rows_to_agree():
+    batch = {"x": X, "y": X[:3]}
+    assert len(parts_of(batch, 1)) == 1
+    assert len(parts_of(sf.Microbatches([batch, batch, None]), 7)) == 2
+
+
+def test_microbatches_need_accumulate():
+    grads = sf.grad(dot)
+    with pytest.raises(sf.BatchError, match=r"accumulate\(grads\)"):
+        grads(grads.init(weight()), sf.Microbatches([X]))
+
+
+def test_a_bare_mean_is_weighted_by_its_examples():
+    grads = sf.accumulate(sf.grad(lambda m, b: (m["w"] * b["x"]).mean()), 2)
+    result = grads(grads.init(weight()), {"mask": sf.Shared(torch.eye(9)), "x": t(4, 0, 2)})
+    assert (result.weight, result.sums["w"], result.mean()["w"]) == (3, 6, 2)
+
+
+@pytest.mark.parametrize("batch", [None, t(), {"x": t(), "t": t(1)[0]}, sf.Microbatches([])])
+@pytest.mark.parametrize("microbatches", [1, 3])
+def test_an_empty_batch_never_reaches_the_loss(batch, microbatches):
+    assert parts_of(batch, microbatches) == []
+
+
+def test_a_loss_may_write_to_its_batch(backend):
+    def loss_fn(model, batch):
+        return dot(model, batch.pop("x").mul_(2))
+
+    step, batch = sf.compile(sf.make_step(loss_fn, optim.sgd(1.0)), backend), {"x": t(1, 2)}
+    before = values(batch)
+    assert step(step.init(weight()), batch)[0].params["w"] == -3
+    assert_same(values(batch), before)

@@ -1,0 +1,180 @@
+"""Optimizers and schedules against `torch.optim`."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import assert_holds, assert_near, assert_same, dot, mse, on, plain_loop, run, t, values
+from torch import nn
+from torch.optim import lr_scheduler as schedulers
+from torch.utils._pytree import tree_map
+from zoo import Net
+
+import stepfn as sf
+from stepfn import optim
+
+SGD, ADAM, ADAMW = torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW
+TABLE = [
+    (optim.sgd, SGD, {}),
+    (optim.sgd, SGD, {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.1}),
+    (optim.sgd, SGD, {"lr": 0.05, "momentum": 0.9, "nesterov": True}),
+    (optim.sgd, SGD, {"lr": 0.001, "momentum": 0.5, "dampening": 0.3, "maximize": True}),
+    (optim.adam, ADAM, {}),
+    (optim.adam, ADAM, {"lr": 0.01, "betas": (0.0, 0.9), "eps": 1e-3, "weight_decay": 0.1}),
+    (optim.adam, ADAM, {"lr": 0.01, "amsgrad": True, "maximize": True, "eps": 0.0}),
+    (optim.adamw, ADAMW, {}),
+    (optim.adamw, ADAMW, {"lr": 0.01, "betas": (0.8, 0.95), "weight_decay": 0.3, "amsgrad": True}),
+]
+each_optimizer = pytest.mark.parametrize(("ours", "theirs", "options"), TABLE)
+
+
+def problem(dtype=torch.float64, steps=100):
+    """One layer sits out the first steps and some later ones, so its own step count matters."""
+
+    def loss_fn(model, batch):
+        x, y, side = batch
+        return mse(model.main, (x, y)) + (mse(model.side, (x, y)) if side else 0)
+
+    model = Net(None, main=nn.Linear(3, 2), side=nn.Linear(3, 2)).to(dtype)
+    data = [torch.randn(steps, 4, width, dtype=dtype) for width in (3, 2)]
+    return model, loss_fn, [(x, y, n % 3 == 2) for n, (x, y) in enumerate(zip(*data, strict=True))]
+
+
+@each_optimizer
+def test_100_steps_match_torch(ours, theirs, options, backend):
+    model, loss_fn, batches = problem()
+    step = sf.compile(sf.make_step(loss_fn, ours(**options), clip=1.0), backend, donate=True)
+    state, _ = run(step, step.init(model), batches)
+    expected, _ = plain_loop(model, loss_fn, batches, lambda p: theirs(p, **options), clip=1.0)
+    assert_holds(state, expected, rtol=1e-10, atol=1e-12)
+
+
+@on("eager", "inductor")
+def test_100_steps_match_torch_in_fp32(backend):
+    model, loss_fn, batches = problem(torch.float32)
+    step = sf.compile(sf.make_step(loss_fn, optim.adamw(0.01), clip=1.0), backend, donate=True)
+    state, _ = run(step, step.init(model), batches)
+    assert_holds(state, plain_loop(model, loss_fn, batches, lambda p: ADAMW(p, 0.01), clip=1.0)[0])
+
+
+@each_optimizer
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_an_optimizer_works_alone_on_plain_trees(ours, theirs, options, dtype):
+    optimizer, params = ours(**options), [torch.randn(3, dtype=dtype), torch.randn((), dtype=dtype)]
+    twins = [p.clone().requires_grad_() for p in params]
+    opt_state, reference = optimizer.init(params), theirs(twins, **options)
+    for count in range(10):
+        grads = [torch.randn_like(p) for p in params]
+        before = values((grads, opt_state, params))
+        updates, new_state = optimizer.update(grads, opt_state, params, torch.tensor(count))
+        assert_same(values((grads, opt_state, params)), before)
+        params, opt_state = tree_map(torch.add, params, updates), new_state
+        for twin, grad in zip(twins, grads, strict=True):
+            twin.grad = grad
+        reference.step()
+    assert_near(params, twins)
+
+
+def test_complex_parameters_train():
+    model, batches = nn.Linear(2, 1, dtype=torch.cfloat), list(torch.randn(5, 4, 2) * (1 + 2j))
+
+    def loss_fn(model, x):
+        return model(x).abs().mean()
+
+    step = sf.make_step(loss_fn, optim.adamw(0.1), clip=0.5)
+    expected, _ = plain_loop(model, loss_fn, batches, lambda p: ADAMW(p, 0.1), clip=0.5)
+    assert_holds(run(step, step.init(model), batches)[0], expected)
+
+
+@pytest.mark.parametrize("mask", [lambda name: "bias" not in name, ["main.weight", "side.weight"]])
+@pytest.mark.parametrize(("ours", "theirs"), [(optim.adam, ADAM), (optim.adamw, ADAMW)])
+def test_the_decay_mask_is_torchs_parameter_groups(ours, theirs, mask):
+    def grouped(params):
+        exempt = {"params": [p for p in params if p.ndim == 1], "weight_decay": 0}
+        return theirs([{"params": [p for p in params if p.ndim > 1]}, exempt], 0.01, weight_decay=1)
+
+    model, loss_fn, batches = problem()
+    step = sf.make_step(loss_fn, ours(0.01, weight_decay=1, mask=mask))
+    expected, _ = plain_loop(model, loss_fn, batches, grouped)
+    assert_holds(run(step, step.init(model), batches)[0], expected)
+
+
+def test_a_mask_with_an_unknown_name_is_refused():
+    with pytest.raises(sf.ArgumentError, match="'wieght'"):
+        sf.make_step(mse, optim.adamw(mask=["wieght"])).init(nn.Linear(1, 1))
+
+
+def warm_then_cosine(optimizer):
+    parts = schedulers.LinearLR(optimizer, 0.1, 1, 9), schedulers.CosineAnnealingLR(optimizer, 90)
+    return schedulers.SequentialLR(optimizer, parts, [10])
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (optim.linear(0.5, 0.1, 60), lambda o: schedulers.LinearLR(o, 1, 0.2, 60)),
+        (optim.cosine(0.5, 100, end=0.01), lambda o: schedulers.CosineAnnealingLR(o, 100, 0.01)),
+        (optim.step_decay(0.5, 30, gamma=0.3), lambda o: schedulers.StepLR(o, 30, 0.3)),
+        (optim.warmup(0.5, 20), lambda o: schedulers.LinearLR(o, 1 / 20, 1, 19)),
+        (optim.warmup(optim.cosine(0.5, 90), 10), warm_then_cosine),
+    ],
+)
+def test_schedules_match_torch(ours, theirs):
+    optimizer, rates = SGD([torch.zeros(1)], 0.5), []
+    scheduler = theirs(optimizer)
+    for _ in range(100):
+        rates.append(scheduler.get_last_lr()[0])
+        optimizer.step(), scheduler.step()
+    step = sf.make_step(dot, optim.sgd(ours))
+    state, history = run(step, step.init({"w": torch.zeros((), dtype=torch.float64)}), [t(1)] * 100)
+    assert [m["lr"].item() for m in history] == pytest.approx(rates, rel=1e-9)
+    assert state.params["w"].item() == pytest.approx(-sum(rates))
+
+
+def test_cosine_stays_at_its_end():
+    assert optim.cosine(1.0, 10, end=0.25)(torch.tensor(17)) == 0.25
+
+
+class Trace:
+    """A user's own momentum, with a count of its own beside the part per parameter."""
+
+    def init(self, params):
+        return {"trace": tree_map(torch.zeros_like, params), "calls": torch.tensor(0)}
+
+    def update(self, grads, opt_state, params, count):
+        trace = tree_map(lambda m, g: 0.9 * m + g, opt_state["trace"], grads)
+        return trace, {"trace": trace, "calls": opt_state["calls"] + 1}
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_users_own_transform(backend, donate):
+    model, loss_fn, batches = problem(steps=12)
+    stateless = SimpleNamespace(init=lambda params: None, update=lambda g, s, p, n: (g, None))
+    optimizer = optim.chain(stateless, Trace(), optim.sgd(0.05))
+    step = sf.compile(sf.make_step(loss_fn, optimizer), backend, donate=donate)
+    state, _ = run(step, step.init(model), [*batches, None])
+    assert_holds(state, plain_loop(model, loss_fn, batches, lambda p: SGD(p, 0.05, 0.9))[0])
+    assert state.opt_state[1]["calls"] == 12
+
+
+def test_a_transform_that_remembers_the_parameters_survives_donation(backend):
+    def update(grads, _, params, count):
+        return tree_map(torch.neg, grads), params
+
+    step = sf.optimize(sf.grad(dot), SimpleNamespace(init=lambda params: params, update=update))
+    step = sf.compile(step, backend, donate=True)
+    state, _ = run(step, step.init({"w": torch.tensor(5.0)}), [t(1), t(2)])
+    assert (state.opt_state["w"], state.params["w"]) == (4, 2)
+
+
+def test_a_transform_that_changes_its_state_is_refused():
+    growing = SimpleNamespace(init=lambda p: {}, update=lambda g, s, p, n: (g, {"new": n}))
+    step = sf.optimize(sf.grad(dot), growing)
+    with pytest.raises(sf.ArgumentError, match=r"opt_state\['new'\] is not expected"):
+        step(step.init({"w": t(0)}), t(1))
+
+
+def test_the_norm_of_a_large_gradient_keeps_its_digits():
+    step = sf.make_step(lambda w, x: (w * x).sum(), optim.sgd(0.0))
+    _, metrics = step(step.init(torch.zeros(9_000_000)), t(0.1))
+    assert metrics["grad_norm"].item() == pytest.approx(300, rel=1e-4)
