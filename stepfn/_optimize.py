@@ -68,7 +68,8 @@ class Optimize(Step):
 
         grads = self.inner(state, batch)
         assert grads._raw is not None and grads._used is not None
-        summed = Summed(grads._raw, grads._factor, grads._used, grads.total, grads.weight)
+        scalars = grads._factor, grads.total, grads.weight
+        summed = Summed(grads._raw, grads._used, *[scalar.view(1) for scalar in scalars])
         settings = self.optimizer._settings(params, state.counters.updates)
         attached = _torch.tracing() or _tree.needs_grad(params, opt_state, summed, settings)
         in_place = plan.donated and not attached

@@ -117,14 +117,17 @@ class Layout:
     def zeros(self, device: torch.device) -> "Packed":
         return self.pack([None] * len(self.paths), device)
 
-    def flags(self, values: tuple[bool, ...], device: torch.device) -> "Packed":
-        """One bool per parameter, as a constant that must not be written."""
+    def flags(self, values: tuple[bool, ...], device: torch.device, use: str = "") -> "Packed":
+        """One bool per parameter, as a constant that must not be written.
+
+        Each `use` gets its own: a compiled stage is tied to which of its inputs are the same.
+        """
 
         def build() -> Packed:
             no, yes = (torch.full((), value, device=device) for value in (False, True))
             return self.pack_scalars([yes if value else no for value in values])
 
-        return self._constant((values, device), build)
+        return self._constant((values, device, use), build)
 
     def _padding(self, device: torch.device) -> list[list[Tensor]]:
         def build() -> list[list[Tensor]]:

@@ -85,7 +85,7 @@ def names(params: Tree) -> list[str]:
 def flags(params: Tree, values: tuple[bool, ...]) -> Tree:
     """A bool per parameter, given in the order of `names`."""
     if isinstance(params, Packed):
-        return params.layout.flags(values, params.device)
+        return params.layout.flags(values, params.device, "mask")
     remaining = iter(values)
     return map(lambda leaf: leaf.new_full((), next(remaining), dtype=torch.bool), unpack(params))
 

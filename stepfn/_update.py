@@ -15,11 +15,15 @@ from .optim._transform import Settings, Transform
 
 
 class Summed(NamedTuple):
-    """The part of `Grads` that an update reads. The sums are `raw * factor`."""
+    """The part of `Grads` that an update reads. The sums are `raw * factor`.
+
+    Scalars enter this stage with shape (1,). Dynamo takes an fp64 scalar on the CPU for a Python
+    float: it would trace everything twice, and compile again at the first NaN.
+    """
 
     raw: Packed
-    factor: Tensor
     used: Packed
+    factor: Tensor
     total: Tensor
     weight: Tensor
 
@@ -44,10 +48,11 @@ def update(
     in_place: bool,
 ) -> Updated:
     """A skip is a select at the very end, where it fuses with the arithmetic."""
-    has_data = summed.weight != 0
-    factor = _tree.hoist(_tree.divide(summed.factor, summed.weight))
+    weight = summed.weight[0]
+    has_data = weight != 0
+    factor = _tree.hoist(_tree.divide(summed.factor[0], weight))
     grads = _tree.map(lambda raw: _tree.times(_tree.widen(raw), factor), summed.raw)
-    loss = _tree.divide(summed.total, summed.weight)
+    loss = _tree.divide(summed.total[0], weight)
     norm = torch.where(has_data, _tree.global_norm(grads), 0)
     finite = loss.isfinite() & norm.isfinite()
     applied = has_data & finite if guarded else has_data
@@ -63,7 +68,7 @@ def update(
 
     metrics = {
         "loss": loss,
-        "weight": summed.weight.clone(),
+        "weight": weight.clone(),
         "grad_norm": norm,
         "finite": finite,
         "applied": applied.clone(),

@@ -35,9 +35,7 @@ class Transform:
 
     Its work has two parts. `_settings` calls the user's schedules and masks, which may do anything
     that Python can. `_update` is arithmetic on tensors, and is what a backend compiles.
-
-    The rate passes between them with shape (1,): Dynamo takes an fp64 scalar on the CPU for a
-    Python float, and traces everything a second time when it finds out otherwise.
+    The rate passes between them with shape (1,), for the reason that `Summed` gives.
     """
 
     def init(self, params: Tree) -> Tree:
