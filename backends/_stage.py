@@ -6,22 +6,21 @@ zeros back from an output that the loss ignores, so that unused parameters seem 
 In both the stage raises `Unfit`, and is run uncompiled instead.
 """
 
-import itertools
-import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, fx
 
 from stepfn import _pytree, _torch
 from stepfn._audit import graph_nodes
 from stepfn._backend import Stage
 
+from ._lower import compile_anew, lower
+
 # Operations that turn a gradient of zero into zero, whatever their input holds.
 _SUMMARIES = {"mean", "sum", "abs", "float", "view", "reshape", "flatten", "squeeze"}
 
-_serial = itertools.count()
+_OWN_ARGUMENTS = r"L\['(model|question)'\](?!\[0\]|\.loss_fn)"  # whose changes end with the call
 
 
 class Unfit(Exception):
@@ -42,9 +41,8 @@ class CompiledStage:
         self.left_over: str | None = None  # what the last call did in Python, if anything
         self._compiler = compiler
         self._pieces: list[_Piece] | None = None
-        twin = _with_own_code(stage)
-        self._name = twin.__name__
-        self._compiled = torch.compile(twin, backend=self._compile_piece)
+        self._compiled = compile_anew(stage, self._compile_piece)
+        self._name = self._compiled.__name__
 
     def __call__(self, *args: Any) -> Any:
         self.left_over, self.raised = "Dynamo did not compile it", True
@@ -62,9 +60,9 @@ class CompiledStage:
     def _compile_piece(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self.graphs += 1
         whole = _torch.is_whole(graph, self._name)
-        left_over = _torch.side_effect() if whole else "it has a graph break"
+        left_over = _torch.side_effect(but=_OWN_ARGUMENTS) if whole else "it has a graph break"
         sources = {} if whole else _sources(graph)
-        compiled = _torch.compile_graph(self._compiler, graph, inputs, {})
+        compiled = lower(self._compiler, graph, inputs)
 
         def run(*args: Any) -> Any:
             outputs = compiled(*args)
@@ -89,13 +87,6 @@ class CompiledStage:
     def _refuse_inner_backward(self, _: object) -> None:
         if self._pieces is not None:
             raise Unfit("a gradient is taken inside it")
-
-
-def _with_own_code(stage: Any) -> Any:
-    """A copy that Dynamo has never seen. It keeps graphs, and its limit on them, by code object."""
-    name = f"{stage.__name__}_{next(_serial)}"
-    code = stage.__code__.replace(co_name=name)
-    return types.FunctionType(code, stage.__globals__, name, stage.__defaults__, stage.__closure__)
 
 
 def _sources(graph: fx.GraphModule) -> dict[int, set[int]]:

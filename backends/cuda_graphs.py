@@ -28,8 +28,9 @@ _IDLE_CALLS = 200  # before a graph makes room; evicting sooner would capture ov
 class CudaGraphs(Inductor):
     recorder_type = Recorder
 
-    def __init__(self, strict: bool = True) -> None:
-        super().__init__(strict)
+    def __init__(self, device: torch.device, strict: bool) -> None:
+        super().__init__(device, strict)
+        self.fuses = False
         self._recorder: Recorder | None = None
         self._refusal: str | None = None
         self._snapshot: Snapshot | None = None
@@ -40,8 +41,8 @@ class CudaGraphs(Inductor):
         self._stream: _random.Stream | None = None  # that of this call's first block that draws
         self._capturing = False
 
-    def obstacle(self, device: torch.device) -> str | None:
-        return self.recorder_type.obstacle(device) or super().obstacle(device)
+    def obstacle(self) -> str | None:
+        return self.recorder_type.obstacle(self.device) or super().obstacle()
 
     def on_host(self, reason: str) -> None:
         self._refusal = self._refusal or reason

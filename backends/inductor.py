@@ -7,7 +7,9 @@ import torch
 
 from stepfn import _torch
 from stepfn._backend import Backend, Key, Stage
+from stepfn._errors import BackendError
 
+from ._fused import FusedStage
 from ._stage import CompiledStage, Unfit
 
 T = TypeVar("T")
@@ -25,62 +27,78 @@ class _Family:
     def __init__(self, key: Key, shapes: object) -> None:
         self.key = key
         self.first_shapes = shapes
-        self.forms: dict[bool, CompiledStage] = {}
-        self.plain = False
+        self.forms: dict[bool, Any] = {}
+        self.given_up = False
+
+    def form(self, shapes: object, build: Callable[[], T]) -> T:
+        usual = shapes == self.first_shapes
+        if usual not in self.forms:
+            self.forms[usual] = build()
+        form: T = self.forms[usual]
+        return form
+
+    def forget(self, shapes: object) -> None:
+        del self.forms[shapes == self.first_shapes]
 
 
 class Inductor(Backend):
     compiler = "inductor"
 
-    def __init__(self, strict: bool = True) -> None:
-        super().__init__(strict)
+    def __init__(self, device: torch.device, strict: bool) -> None:
+        super().__init__(device, strict)
         self._families: dict[tuple[Stage, Key], _Family] = {}
+        # On a GPU a CUDA graph hides the same overhead, and a separate backward graph lets
+        # inductor recompute activations to save memory.
+        self.fuses = device.type == "cpu" and _torch.CAN_TRACE_AUTOGRAD
 
-    def obstacle(self, device: torch.device) -> str | None:
-        return _torch.missing_compiler(device)
+    def obstacle(self) -> str | None:
+        return _torch.missing_compiler(self.device)
+
+    def fuse(
+        self,
+        stage: Stage,
+        key: Key,
+        work: Callable[[Stage], T],
+        shapes: object,
+        otherwise: Callable[[], T],
+    ) -> T:
+        if not self.fuses or (family := self._family(stage, key, shapes)).given_up:
+            return otherwise()
+        try:
+            return work(family.form(shapes, lambda: FusedStage(stage, self.compiler)))
+        except Exception as error:
+            if not _torch.is_compiler_error(error):
+                raise
+        result = otherwise()  # which raises, if the fault was the user's own
+        family.given_up = True
+        return result
 
     def run(self, stage: Stage, key: Key, work: Callable[[Stage], T], shapes: object = ()) -> T:
         family = self._family(stage, key, shapes)
-        if family.plain:
+        if family.given_up:
             return work(stage)
-        usual = shapes == family.first_shapes
-        if usual not in family.forms:
-            family.forms[usual] = CompiledStage(stage, self.compiler)
-        compiled, failure = family.forms[usual], None
+        compiled = family.form(shapes, lambda: CompiledStage(stage, self.compiler))
+        name = "The loss" if stage.__name__ == "forward" else "The update"
         try:
             result = work(compiled)
         except Unfit as unfit:
-            problem = str(unfit)
+            problem = f"{name} cannot be compiled, as {unfit}"
         except Exception as error:
             if compiled.raised and not isinstance(error, torch.OutOfMemoryError):
-                del family.forms[usual]  # Dynamo may have given up on it for good
+                family.forget(shapes)  # Dynamo may have given up on it for good.
             if not _torch.is_compiler_error(error):
                 raise
-            failure, problem = error, f"it could not be compiled ({_first_line(error)})"
+            problem = f"{name} could not be compiled ({_first_line(error)})"
+            if self.strict and _torch.is_backend_failure(error):
+                raise BackendError(f"{problem}. With backend='auto' it runs uncompiled.") from error
         else:
             if compiled.left_over:
-                self.on_host(f"{_describe(stage)} is more than its kernels: {compiled.left_over}")
+                self.on_host(f"{name.lower()} is more than its kernels: {compiled.left_over}")
             return result
-        self.on_host(f"{_describe(stage)} runs uncompiled")
-        return self._run_plain(family, stage, work, problem, failure)
-
-    def _run_plain(
-        self,
-        family: _Family,
-        stage: Stage,
-        work: Callable[[Stage], T],
-        problem: str,
-        failure: Exception | None,
-    ) -> T:
-        message = f"For {_describe(stage)}, {problem}"
-        if failure is not None and self.strict and _torch.is_backend_failure(failure):
-            try:
-                self.fall_back(message, "it runs uncompiled")
-            except Exception as error:
-                raise error from failure
+        self.on_host(f"{name.lower()} runs uncompiled")
         result = work(stage)  # An error in the user's own code shows here, as itself.
-        family.plain = True
-        self.warn_once(f"{message}, so it runs uncompiled.")
+        family.given_up = True
+        self.warn_once(f"{problem}. It runs uncompiled.")
         return result
 
     def _family(self, stage: Stage, key: Key, shapes: object) -> _Family:
@@ -94,10 +112,6 @@ class Inductor(Backend):
         if len(self._families) > _MOST_FAMILIES:
             del self._families[next(iter(self._families))]
         return family
-
-
-def _describe(stage: Any) -> str:
-    return "the loss" if stage.__name__ == "forward" else "the update"
 
 
 def _first_line(error: Exception) -> str:

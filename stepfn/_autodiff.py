@@ -1,21 +1,33 @@
-"""One forward and backward pass over a state's tensors."""
+"""One forward and backward pass over a state's tensors.
 
-from collections.abc import Callable, Sequence
+`torch.autograd.grad` takes every model, so it is the default. A backend may trace it into one
+graph with the forward pass. `torch.func` takes over where the caller is tracing the whole step.
+"""
+
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import _random, _torch, _tree
+from . import _pytree, _random, _torch, _tree
 from ._audit import Audit, reaches_nothing
+from ._backend import Stage
 from ._errors import ModelError
-from ._forward import Outcome
+from ._forward import Outcome, Question, forward
 from ._packed import Packed
-from ._skeleton import Buffers
+from ._skeleton import Buffers, Skeleton
 from ._state import TrainState
 
-LossOf = Callable[[Any], Outcome]
+
+class Model(NamedTuple):
+    """What a pass needs of the state."""
+
+    skeleton: Skeleton
+    params: Packed
+    buffers: Buffers
+    autocast: torch.dtype | None
 
 
 class Result(NamedTuple):
@@ -25,39 +37,52 @@ class Result(NamedTuple):
     used: Packed | None = None
 
 
-def run(owner: object, loss: LossOf, state: TrainState, params: Packed, attached: bool) -> Result:
-    """Evaluate `loss(model)` and, in training, its gradient.
-
-    `attached` keeps the results differentiable. `owner` is who remembers what has been checked.
-    """
+def run(owner: object, question: Question, state: TrainState) -> Result:
+    """Evaluate the loss and, in training, its gradient. `owner` keys what is cached."""
+    skeleton, backend = state._skeleton, state._plan.backend
+    model = Model(
+        skeleton, skeleton.layout.params(state._params), state.buffers, state._plan.autocast
+    )
     if _torch.tracing():
-        return _with_func(loss, state, params) if state.training else _traced(loss, state, params)
-    audit = Audit(owner, state)
-    if state.training:
-        return _with_autograd(loss, state, params, attached, audit)
-    try:
-        return _evaluate(loss, state, params, attached or audit.differentiates_in_eval, audit)
-    except RuntimeError as error:
-        if "does not require grad" not in str(error) or audit.differentiates_in_eval:
-            raise
-    # The loss takes a gradient of its own, as a gradient penalty does.
-    audit.differentiates_in_eval = True
-    return _evaluate(loss, state, params, True, audit)
+        return _with_func(question, model) if state.training else _forward_only(question, model)
+
+    def work(stage: Stage) -> Result:
+        with _random.borrow(state):
+            run_pass = _with_autograd if state.training else _evaluate
+            return run_pass(stage, question, model, Audit(owner, state))
+
+    if _tree.needs_grad(model.params, model.buffers, question.batch, state.carry):
+        question = question._replace(attached=True)
+        return work(forward)  # Compiled graphs cannot be differentiated twice.
+
+    def fused_work(stage: Stage) -> Result:
+        with _random.borrow(state), torch.enable_grad():
+            outcome, moved, gradients, used = stage(question, model)
+        return _result(model, Outcome(*outcome), {**model.buffers, **moved}, gradients, used)
+
+    key = owner, skeleton, state.training
+    shapes = [leaf.shape for leaf in _pytree.tensors(question.batch)]
+    if state.training and skeleton.traceable:
+        return backend.fuse(
+            forward_and_backward,
+            key,
+            fused_work,
+            shapes,
+            otherwise=lambda: backend.run(forward, key, work, shapes),
+        )
+    return backend.run(forward, key, work, shapes)
 
 
-def _with_autograd(
-    loss: LossOf, state: TrainState, params: Packed, attached: bool, audit: Audit
-) -> Result:
-    skeleton = state._skeleton
+def _with_autograd(stage: Stage, question: Question, model: Model, audit: Audit) -> Result:
+    skeleton, params, attached = model.skeleton, model.params, question.attached
     if not attached and any(buffer.requires_grad for buffer in params.buffers):
         params = _tree.map(Tensor.detach, params)
-    leaves = skeleton.trainable(audit.protect(params).leaves())
-    buffers = _scratch_buffers(state)
+    leaves, buffers = skeleton.trainable(audit.protect(params).leaves()), _scratch_buffers(model)
     # The tensors stay bound through the backward pass, where checkpointed blocks run again.
-    with _random.borrow(state), torch.enable_grad(), skeleton.bound(leaves, buffers, True) as model:
-        with audit.watch(leaves, buffers), _autocast(state):
-            outcome = loss(model)
-        moved = _settle(state, buffers, outcome, attached)
+    with torch.enable_grad(), skeleton.bound(leaves, buffers, True) as bound:
+        with audit.watch(leaves, buffers), _autocast(model):
+            outcome = stage(bound, question.private_copy())
+        moved = {**model.buffers, **_moved_buffers(model, buffers, outcome, attached)}
         try:
             gradients = _gradients(outcome.objective, leaves, attached)
         except RuntimeError:
@@ -65,10 +90,21 @@ def _with_autograd(
             raise
     used = tuple(gradient is not None for gradient in gradients)
     audit.check_graph(outcome.objective, used)
-    if not any(used) and outcome.weight != 0:
-        raise reaches_nothing()
-    layout, device = skeleton.layout, params.device
-    return Result(outcome, moved, layout.pack(gradients, device), layout.flags(used, device))
+    return _result(model, outcome, moved, skeleton.layout.pack(gradients, params.device), used)
+
+
+def forward_and_backward(question: Question, model: Model) -> tuple[Any, ...]:
+    """The same pass as one stage, for a backend that can trace `torch.autograd.grad`."""
+    leaves = [leaf.detach().requires_grad_() for leaf in model.params.leaves()]
+    buffers = _scratch_buffers(model)
+    with model.skeleton.bound(leaves, buffers, True) as bound:
+        with _autocast(model):
+            outcome = forward(bound, question.private_copy())
+        moved = _moved_buffers(model, buffers, outcome, False)
+    gradients = _gradients(outcome.objective, leaves, False)
+    packed = model.skeleton.layout.pack(gradients, model.params.device)
+    used = tuple(gradient is not None for gradient in gradients)
+    return (None, *outcome[1:]), moved, packed, used
 
 
 def _gradients(objective: Tensor, leaves: list[Tensor], attached: bool) -> list[Tensor | None]:
@@ -81,46 +117,60 @@ def _gradients(objective: Tensor, leaves: list[Tensor], attached: bool) -> list[
     return [g.to_dense() if g is not None and g.is_sparse else g for g in gradients]
 
 
-def _evaluate(loss: LossOf, state: TrainState, params: Packed, taped: bool, audit: Audit) -> Result:
-    leaves = [x if x.requires_grad else x.detach() for x in audit.protect(params).leaves()]
-    buffers = _scratch_buffers(state)
-    with (
-        _random.borrow(state),
-        torch.set_grad_enabled(taped),
-        state._skeleton.bound(leaves, buffers, False) as model,
-        audit.watch(leaves, buffers),
-        _autocast(state),
-    ):
-        return Result(loss(model), state.buffers)
+def _result(
+    model: Model, outcome: Outcome, buffers: Buffers, gradients: Packed, used: tuple[bool, ...]
+) -> Result:
+    if not any(used) and outcome.weight != 0:
+        raise reaches_nothing()
+    return Result(outcome, buffers, gradients, model.skeleton.layout.flags(used, gradients.device))
 
 
-def _traced(loss: LossOf, state: TrainState, params: Packed) -> Result:
-    buffers = _scratch_buffers(state)
-    with state._skeleton.bound(params.leaves(), buffers, False) as model, _autocast(state):
-        return Result(loss(model), state.buffers)
+def _evaluate(stage: Stage, question: Question, model: Model, audit: Audit) -> Result:
+    leaves = [x if x.requires_grad else x.detach() for x in audit.protect(model.params).leaves()]
+    buffers, taped = _scratch_buffers(model), question.attached or audit.differentiates_in_eval
+    try:
+        with (
+            torch.set_grad_enabled(taped),
+            model.skeleton.bound(leaves, buffers, False) as bound,
+            audit.watch(leaves, buffers),
+            _autocast(model),
+        ):
+            return Result(stage(bound, question.private_copy()), model.buffers)
+    except RuntimeError as error:
+        if taped or "does not require grad" not in str(error):
+            raise
+    audit.differentiates_in_eval = True  # as a gradient penalty does
+    return _evaluate(stage, question, model, audit)
 
 
-def _with_func(loss: LossOf, state: TrainState, params: Packed) -> Result:
+def _forward_only(question: Question, model: Model) -> Result:
+    leaves, buffers = model.params.leaves(), _scratch_buffers(model)
+    with model.skeleton.bound(leaves, buffers, False) as bound, _autocast(model):
+        return Result(
+            forward(bound, question._replace(attached=True).private_copy()), model.buffers
+        )
+
+
+def _with_func(question: Question, model: Model) -> Result:
     """The pass under `torch.func` transforms and a user's own `torch.compile`."""
-    skeleton, leaves = state._skeleton, params.leaves()
+    skeleton, leaves, device = model.skeleton, model.params.leaves(), model.params.device
 
     # torch.func gives an unused parameter a gradient of zeros. To tell it from a used one, each
     # gets sqrt(probe) added at probe = 0: no change in value, but an infinite slope, so the
     # probe's gradient is finite only if the backward pass never came by.
     def objective(leaves: Sequence[Tensor], probes: Sequence[Tensor]) -> tuple[Tensor, Any]:
         probed = [leaf + probe.sqrt() for leaf, probe in zip(leaves, probes, strict=True)]
-        buffers = _scratch_buffers(state)
-        with skeleton.bound(skeleton.hooked(probed), buffers, True) as model:
-            with _autocast(state):
-                outcome = loss(model)
-            moved = _settle(state, buffers, outcome, True)
+        buffers = _scratch_buffers(model)
+        with skeleton.bound(skeleton.hooked(probed), buffers, True) as bound:
+            with _autocast(model):
+                outcome = forward(bound, question._replace(attached=True).private_copy())
+            moved = _moved_buffers(model, buffers, outcome, True)
         if not outcome.objective.requires_grad:
             raise reaches_nothing()
         carry = () if outcome.carry is None else (outcome.carry,)  # torch.func takes no `None`
-        moved = {name: moved[name] for name in moved if name not in skeleton.frozen}
         return outcome.objective, (tuple(outcome[:-1]), carry, moved)
 
-    probes = [torch.zeros((), dtype=torch.float32, device=params.device) for _ in leaves]
+    probes = [torch.zeros((), dtype=torch.float32, device=device) for _ in leaves]
     try:
         (gradients, slopes), aux = torch.func.grad(objective, (0, 1), has_aux=True)(leaves, probes)
     except RuntimeError as error:
@@ -133,41 +183,39 @@ def _with_func(loss: LossOf, state: TrainState, params: Packed) -> Result:
     fields, carry, moved = aux
     return Result(
         Outcome._make((*fields, carry[0] if carry else None)),
-        {**state.buffers, **moved},
-        skeleton.layout.pack(gradients, params.device),
+        {**model.buffers, **moved},
+        skeleton.layout.pack(gradients, device),
         skeleton.layout.pack_scalars([~slope.detach().isfinite() for slope in slopes]),
     )
 
 
-def _scratch_buffers(state: TrainState) -> Buffers:
+def _scratch_buffers(model: Model) -> Buffers:
     """Buffers that a forward pass may write to. Frozen parameters are not copied."""
-    frozen = state._skeleton.frozen
+    frozen = model.skeleton.frozen
     return {
         name: (x if x.requires_grad else x.detach()) if name in frozen else x.clone()
-        for name, x in state.buffers.items()
+        for name, x in model.buffers.items()
     }
 
 
-def _settle(state: TrainState, buffers: Buffers, outcome: Outcome, attached: bool) -> Buffers:
-    """Copy the moved buffers out before a recomputation moves them again.
-
-    A part of weight zero moves nothing.
-    """
-    if not buffers:
-        return state.buffers
-    skeleton, counted = state._skeleton, outcome.weight != 0
-    moved = skeleton.buffers_after(buffers)
+def _moved_buffers(model: Model, scratch: Buffers, outcome: Outcome, attached: bool) -> Buffers:
+    """Copies of the buffers, before a recomputation moves them again. Weight zero moves nothing."""
+    if len(scratch) == len(model.skeleton.frozen):
+        return {}
+    counted = outcome.weight != 0
     return {
-        name: old
-        if name in skeleton.frozen
-        else torch.where(counted, moved[name] if attached else moved[name].detach(), old)
-        for name, old in state.buffers.items()
+        name: torch.where(counted, new if attached else new.detach(), model.buffers[name])
+        for name, new in model.skeleton.buffers_after(scratch).items()
+        if name not in model.skeleton.frozen
     }
 
 
-def _autocast(state: TrainState) -> AbstractContextManager[Any]:
-    dtype, device = state._plan.autocast, state._device
-    return _no_autocast(device) if dtype is None else torch.autocast(device.type, dtype)
+def _autocast(model: Model) -> AbstractContextManager[Any]:
+    dtype, device = model.autocast, model.params.device
+    if dtype is None:
+        return _no_autocast(device)
+    # With the cache, a weight that is used twice would have its gradients added in half precision.
+    return torch.autocast(device.type, dtype, cache_enabled=False)
 
 
 def _no_autocast(device: torch.device) -> AbstractContextManager[Any]:

@@ -24,11 +24,12 @@ class Backend:
     `strict` is true when the user asked for this backend by name.
     """
 
-    def __init__(self, strict: bool = True) -> None:
+    def __init__(self, device: torch.device, strict: bool) -> None:
+        self.device = device
         self.strict = strict
         self._warned = False
 
-    def obstacle(self, device: torch.device) -> str | None:
+    def obstacle(self) -> str | None:
         """Why this backend cannot run on the device, if it cannot."""
         return None
 
@@ -45,6 +46,20 @@ class Backend:
         inputs that may vary. `work` may be run again if the faster function fails.
         """
         return work(stage)
+
+    def fuse(
+        self,
+        stage: Stage,
+        key: Key,
+        work: Callable[[Stage], T],
+        shapes: object,
+        otherwise: Callable[[], T],
+    ) -> T:
+        """Like `run`, for a stage that calls autograd and is valid only as one whole graph.
+
+        Where it cannot be that, `otherwise()` gives the same result in another way.
+        """
+        return otherwise()
 
     def seed_device(
         self, device: torch.device, rng: torch.Tensor, stream: _random.Stream

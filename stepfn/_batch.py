@@ -74,24 +74,15 @@ def is_empty(batch: Batch) -> bool:
 
 def unmark(batch: Batch) -> Batch:
     """The batch without its `Shared` markers."""
+    if not any(isinstance(leaf, Shared) for leaf in _pytree.leaves(batch)):
+        return batch
     return _pytree.map_leaves(lambda x: unmark(x.value) if isinstance(x, Shared) else x, batch)
-
-
-def private_copy(batch: Batch) -> Batch:
-    """A batch that the loss function may write to, or mark as requiring grad."""
-
-    def copy(leaf: Any) -> Any:
-        if isinstance(leaf, PackedSequence):
-            return leaf._replace(data=leaf.data.clone())
-        if not isinstance(leaf, Tensor):
-            return leaf
-        return leaf.clone() if torch.is_grad_enabled() else leaf.detach().clone()
-
-    return _pytree.map_leaves(copy, batch)
 
 
 def check_devices(batch: Batch, device: torch.device, *, host_allowed: bool = True) -> None:
     """Refuse a tensor that is not with the state. Some models want lengths on the host."""
+    if all(leaf.device == device for leaf in _pytree.tensors(batch)):
+        return
     for path, leaf in _pytree.walk(batch):
         if not isinstance(leaf, Tensor) or leaf.device == device:
             continue

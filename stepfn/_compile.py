@@ -61,7 +61,8 @@ class Compiled(Step):
                 state._claim.spend(trained)
             raise
         state._claim.spend(trained)
-        return new._with(plan=state._plan, claim=Claim()), metrics
+        claim = Claim() if new._claim.spent else new._claim  # A wrap may hand the tensors back.
+        return new._with(plan=state._plan, claim=claim), metrics
 
     def _arguments(self) -> list[str]:
         backend = [] if self.backend == "auto" else [f"backend={self.backend!r}"]
@@ -77,13 +78,13 @@ def _installed() -> set[str]:
     return entry_points(group=_GROUP).names
 
 
-def _load(name: str) -> Callable[[bool], Backend]:
+def _load(name: str) -> Callable[[torch.device, bool], Backend]:
     if name not in _installed():
         raise BackendError(
             f"The backend {name!r} is not registered. Install stepfn with pip; putting its "
             "folder on the path is not enough."
         )
-    factory: Callable[[bool], Backend] = entry_points(group=_GROUP)[name].load()
+    factory: Callable[[torch.device, bool], Backend] = entry_points(group=_GROUP)[name].load()
     return factory
 
 
@@ -91,11 +92,11 @@ def _choose(name: str, device: torch.device) -> Backend:
     strict = name != "auto"
     if not strict:
         name = "cuda_graphs" if device.type == "cuda" else "inductor"
-    backend = _load(name)(strict)
-    if (obstacle := backend.obstacle(device)) is None:
+    backend = _load(name)(device, strict)
+    if (obstacle := backend.obstacle()) is None:
         return backend
     problem = f"The {name} backend cannot run on {device}: {obstacle}"
     if strict:
         raise BackendError(f"{problem}. Use backend='auto' or backend='eager'.")
     warn(f"{problem}. The step runs on the eager backend.")
-    return _load("eager")(strict)
+    return _load("eager")(device, strict)

@@ -5,12 +5,40 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from . import _pytree, _tree
 from ._errors import LossError
 from ._loss import Context, as_loss, as_metrics, as_weight
 from ._pytree import Tree
 from ._stack import Batch
+
+
+class Question(NamedTuple):
+    """All that a microbatch's loss depends on, besides the model."""
+
+    loss_fn: Callable[..., Any]
+    batch: Batch
+    context: Context | None
+    examples: Tensor  # the weight of a bare mean
+    scale: Tensor | None
+    attached: bool = False  # whether the caller may differentiate the results
+
+    def private_copy(self) -> "Question":
+        """One whose tensors the loss function may write to, or mark as requiring grad."""
+
+        def copy(leaf: Any) -> Any:
+            if isinstance(leaf, PackedSequence):
+                return leaf._replace(data=copy(leaf.data))
+            if not isinstance(leaf, Tensor):
+                return leaf
+            return (leaf.detach() if leaf.requires_grad and not self.attached else leaf).clone()
+
+        context = self.context
+        if context is not None:
+            carry = _pytree.map_leaves(copy, context.carry)
+            context = Context(copy(context.updates), context.training, carry)
+        return self._replace(batch=_pytree.map_leaves(copy, self.batch), context=context)
 
 
 class Outcome(NamedTuple):
@@ -24,16 +52,8 @@ class Outcome(NamedTuple):
     carry: Tree
 
 
-def forward(
-    loss_fn: Callable[..., Any],
-    model: Any,
-    batch: Batch,
-    context: Context | None,
-    examples: Tensor,
-    scale: Tensor | None,
-    attached: bool,
-) -> Outcome:
-    """With `attached`, the total and the carry stay differentiable."""
+def forward(model: Any, question: Question) -> Outcome:
+    loss_fn, batch, context, examples, scale, attached = question
     result = loss_fn(model, batch) if context is None else loss_fn(model, batch, context)
     loss = as_loss(result, examples)
     if loss.total.is_meta:

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import torch
 
-from . import _autodiff, _batch, _pytree, _torch, _tree
+from . import _autodiff, _batch, _pytree, _tree
 from ._errors import (
     ArgumentError,
     BatchError,
@@ -15,7 +15,7 @@ from ._errors import (
     LossError,
     StateError,
 )
-from ._forward import Outcome, forward
+from ._forward import Outcome, Question
 from ._grads import Grads, empty_grads
 from ._loss import Context, negative_weight
 from ._pytree import Tree
@@ -59,43 +59,23 @@ class Grad(GradFn):
         _check(state, batch)
         if _batch.is_empty(batch):
             return empty_grads(state)
-        plan, device = state._plan, state._device
-        count = _batch.count_examples(batch) if plan.examples is None else plan.examples
-        examples = torch.full((), count, dtype=torch.int64, device=device)
+        count, device = state._plan.examples, state._device
+        count = _batch.count_examples(batch) if count is None else count
         batch = _batch.unmark(batch)
         _batch.check_devices(batch, device)
-        params = state._skeleton.layout.params(state._params)
-        attached = _torch.tracing() or _tree.needs_grad(params, batch, state.carry, state.buffers)
+        context = None
+        if self.wants_context:
+            context = Context(state.counters.updates, state.training, state.carry)
+        examples = torch.full((), count, dtype=torch.int64, device=device)
         scale = state.scaler.scale if state.scaler is not None and state.training else None
-
-        def differentiate(stage: Callable[..., Outcome]) -> _autodiff.Result:
-            def loss(model: Any) -> Outcome:
-                context = None
-                if self.wants_context:
-                    updates, carry = _tree.clone((state.counters.updates, state.carry))
-                    context = Context(updates, state.training, carry)
-                copy = _batch.private_copy(batch) if attached else _detached_copy(batch)
-                return stage(self.loss_fn, model, copy, context, examples, scale, attached)
-
-            return _autodiff.run(self, loss, state, params, attached)
-
+        question = Question(self.loss_fn, batch, context, examples, scale)
         try:
-            if attached:  # compiled graphs cannot be differentiated twice
-                result = differentiate(forward)
-            else:
-                key = (self, state._skeleton, state.training)
-                shapes = tuple(leaf.shape for leaf in _pytree.tensors(batch))
-                result = plan.backend.run(forward, key, differentiate, shapes)
+            result = _autodiff.run(self, question, state)
         except RuntimeError as error:
             if "device" in str(error):
                 _batch.check_devices(batch, device, host_allowed=False)
             raise
         return _as_grads(state, result)
-
-
-def _detached_copy(batch: Batch) -> Batch:
-    with torch.no_grad():
-        return _batch.private_copy(batch)
 
 
 def _as_grads(state: TrainState, result: _autodiff.Result) -> Grads:

@@ -164,7 +164,7 @@ def _signature(tree: Tree) -> Any:
     return type(tree), tuple((key, _signature(child)) for key, child in items)
 
 
-class Packed:
+class Packed(_pytree.Opaque):
     """A tree shaped like the parameters. Its leaves are views, made only when asked for."""
 
     def __init__(self, layout: Layout, buffers: Sequence[Tensor]) -> None:

@@ -11,7 +11,7 @@ from ._scaler import DynamicScale
 class Plan(NamedTuple):
     """What the outer layers ask of `grad` and `optimize`, which do the work."""
 
-    backend: Backend = Backend()
+    backend: Backend = Backend(torch.device("cpu"), strict=True)  # eager, which serves any device
     training: bool = True
     autocast: torch.dtype | None = None
     loss_scale: DynamicScale | None = None

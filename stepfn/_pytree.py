@@ -7,7 +7,7 @@ This knows all that torch's pytrees know, and also dataclasses and dict-like cla
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -19,9 +19,16 @@ from . import _torch
 Tree: TypeAlias = Any
 
 
+class Opaque:
+    """A base for stepfn's own classes that are leaves, to spare them the checks below."""
+
+
+_LEAVES = (Tensor, Opaque, PackedSequence, torch.Size, type(None))
+
+
 def children(node: Tree) -> list[tuple[Any, Tree]] | None:
     """A container's keys and children, or `None` for a leaf."""
-    if isinstance(node, (Tensor, PackedSequence, torch.Size)):
+    if isinstance(node, _LEAVES):
         return None
     if isinstance(node, (dict, UserDict)):
         return list(node.items())
@@ -67,8 +74,22 @@ def map_tensors(fn: Callable[[Tensor], Any], tree: Tree) -> Tree:
 
 
 def leaves(tree: Tree) -> list[Any]:
-    items = children(tree)
-    return [tree] if items is None else [leaf for _, child in items for leaf in leaves(child)]
+    found: list[Any] = []
+    _collect((tree,), found)
+    return found
+
+
+def _collect(nodes: Iterable[Tree], found: list[Any]) -> None:
+    for node in nodes:
+        kind = type(node)
+        if kind is Tensor:
+            found.append(node)
+        elif kind is tuple or kind is list or kind is dict:
+            _collect(node.values() if kind is dict else node, found)
+        elif (items := children(node)) is None:
+            found.append(node)
+        else:
+            _collect([child for _, child in items], found)
 
 
 def tensors(tree: Tree) -> list[Tensor]:

@@ -27,6 +27,7 @@ class Skeleton:
         self.buffers_like: Buffers = {}
         self.frozen: frozenset[str] = frozenset()
         self.structure: object = None
+        self.traceable = True  # whether `bound` does all its work under a compiler too
         self.digest = _digest(layout.like)
         # The parameters of the user's own model, which no loss may train by mistake.
         self.originals: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
@@ -131,6 +132,7 @@ class ModuleSkeleton(Skeleton):
             for key, value in _own_attributes(module)
             if any(id(leaf) in self._names for leaf in _pytree.leaves(value))
         ]
+        self.traceable = not (self._marked or self._holders)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ModuleSkeleton, (self._fill(self._holes),)

@@ -1,5 +1,6 @@
 """Every private PyTorch API that stepfn touches, so that a new release breaks only this file."""
 
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,6 +32,12 @@ def version(tensor: Tensor) -> int:
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
+
+
+def fused_adam(decoupled: bool, tensors: Sequence[list[Tensor]], **settings: Any) -> None:
+    """torch's in-place kernel, on parameters, gradients, three moments and step counts."""
+    kernel: Any = torch._fused_adamw_ if decoupled else torch._fused_adam_
+    kernel(*tensors, **settings)
 
 
 def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Any]]:
@@ -164,7 +171,9 @@ def compile_graph(
 
 def is_compiler_error(error: BaseException) -> bool:
     exceptions = sys.modules.get("torch._dynamo.exc")
-    return exceptions is not None and isinstance(error, exceptions.TorchDynamoException)
+    return exceptions is not None and isinstance(
+        error, exceptions.TorchDynamoException | exceptions.FailOnRecompileLimitHit
+    )
 
 
 def is_backend_failure(error: BaseException) -> bool:
@@ -174,9 +183,14 @@ def is_backend_failure(error: BaseException) -> bool:
     return isinstance(error, BackendCompilerFailed)
 
 
+def traced_value(node: torch.fx.Node) -> Any:
+    """The stand-in that Dynamo computed for a node."""
+    return node.meta.get("example_value")
+
+
 def traced_needs_grad(node: torch.fx.Node) -> bool:
     """Whether a value in a Dynamo graph carries a gradient."""
-    values = _pytree.tree_leaves(node.meta.get("example_value"))
+    values = _pytree.tree_leaves(traced_value(node))
     return any(isinstance(value, Tensor) and value.requires_grad for value in values)
 
 
@@ -188,14 +202,38 @@ def is_whole(graph: torch.fx.GraphModule, function: str) -> bool:
     return not reason.graph_break and InstructionTranslator.current_tx().f_code.co_name == function
 
 
-def side_effect() -> str | None:
-    """A change to a Python object in the function that Dynamo is compiling, if there is one."""
+def side_effect(but: str) -> str | None:
+    """A change to a Python object in the function that Dynamo is compiling, if there is one.
+
+    Objects whose source matches the pattern `but` do not count.
+    """
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
     for variable in InstructionTranslator.current_tx().output.side_effects._get_modified_vars():
         if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
             source = str(getattr(variable.source, "name", "an object"))
-            if not source.startswith(("L['model']", "L['batch']")):  # these end with the call
+            if not re.match(but, source):
                 return f"it changes {source}"
     return None
+
+
+CAN_TRACE_AUTOGRAD = torch.__version__ >= "2.13"
+
+
+def tracing_autograd() -> Any:
+    """A context in which Dynamo traces `torch.autograd.grad`, and replays no side effect."""
+    return torch._dynamo.config.patch(trace_autograd_ops=True, replay_side_effects=False)
+
+
+def has_subgraphs(graph: torch.fx.GraphModule) -> bool:
+    return any(isinstance(n.target, torch._ops.HigherOrderOperator) for n in graph.graph.nodes)
+
+
+def writes_to_inputs(graph: torch.fx.GraphModule) -> bool:
+    """Whether the graph that Dynamo is compiling may write to one of its inputs."""
+    # A write through `.data` leaves no trace, so any use of it counts.
+    if any(getattr(node.target, "__name__", "") == "_get_data_attr" for node in graph.graph.nodes):
+        return True
+    values = [traced_value(node) for node in graph.graph.find_nodes(op="placeholder")]
+    return any(isinstance(x, Tensor) and x._version > 0 for x in values)

@@ -110,9 +110,11 @@ def hoist(factor: Tensor) -> Tensor:
     return factor
 
 
-def times(tensor: Tensor, factor: Tensor) -> Tensor:
-    """`tensor * factor` in the tensor's dtype, for a scalar per tree or per parameter."""
-    return tensor * factor.to(tensor.dtype)
+def scale(tree: Tree, factor: Tensor) -> Tree:
+    """Each leaf times a scalar, in the leaf's dtype. The result may be the tree itself."""
+    if readable(factor) and not factor.requires_grad and factor.item() == 1:
+        return tree
+    return map(lambda leaf: leaf * factor.to(leaf.dtype), tree)
 
 
 def add_times(total: Tensor, tensor: Tensor, factor: Tensor) -> Tensor:

@@ -51,20 +51,27 @@ def update(
     weight = summed.weight[0]
     has_data = weight != 0
     factor = _tree.hoist(_tree.divide(summed.factor[0], weight))
-    grads = _tree.map(lambda raw: _tree.times(_tree.widen(raw), factor), summed.raw)
+    grads = _tree.scale(_tree.map(_tree.widen, summed.raw), factor)
     loss = _tree.divide(summed.total[0], weight)
     norm = torch.where(has_data, _tree.global_norm(grads), 0)
     finite = loss.isfinite() & norm.isfinite()
     applied = has_data & finite if guarded else has_data
 
-    updates, new_state = optimizer._update(grads, opt_state, params, counters.updates, settings)
-    new_params = _tree.map(lambda p, u: (p + u).to(p.dtype), params, updates)
-
-    moves = _tree.map(lambda used: _tree.hoist(used & applied), summed.used)
-    new_params = _tree.map(_choose, new_params, params, moves)
-    new_state = _choose_state(new_state, opt_state, params.layout, moves, applied)
-    if in_place:
-        new_params, new_state = _write(params, new_params), _write(opt_state, new_state)
+    if _tree.readable(applied) and not torch.is_grad_enabled() and optimizer._can_write(params):
+        new_params, new_state = (
+            (params, opt_state) if in_place else _tree.clone((params, opt_state))
+        )
+        if applied:
+            torch.autograd.graph.increment_version(new_params.buffers)
+            optimizer._write(grads, new_state, new_params, summed.used, settings)
+    else:
+        updates, new_state = optimizer._update(grads, opt_state, params, counters.updates, settings)
+        new_params = _tree.map(lambda p, u: (p + u).to(p.dtype), params, updates)
+        moves = _tree.map(lambda used: _tree.hoist(used & applied), summed.used)
+        new_params = _tree.map(_choose, new_params, params, moves)
+        new_state = _choose_state(new_state, opt_state, params.layout, moves, applied)
+        if in_place:
+            new_params, new_state = _write(params, new_params), _write(opt_state, new_state)
 
     metrics = {
         "loss": loss,
@@ -109,7 +116,7 @@ def _write(old: Tree, new: Tree) -> Tree:
             target.copy_(source)
         return old
     items = _pytree.children(old)
-    if items is None:
+    if not items:
         return new
     pairs = zip(items, _pytree.children(new) or (), strict=True)
     return _pytree.rebuild(old, [_write(target, source) for (_, target), (_, source) in pairs])

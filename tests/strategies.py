@@ -14,7 +14,7 @@ from torch import nn
 import stepfn as sf
 from stepfn import optim
 
-BACKENDS = ["eager", "blind", "aot_eager", "blind_aot_eager", "inductor", "replayed"]
+BACKENDS = ["eager", "blind", "aot_eager", "staged", "inductor", "replayed"]
 
 OPTIMIZERS = {
     "sgd": (optim.sgd, torch.optim.SGD, {"lr": 0.1}),

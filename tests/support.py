@@ -6,21 +6,22 @@ from unittest import mock
 
 import pytest
 import torch
-from emulation import emulated_graphs
-from stepfn_backends.inductor import Inductor
 from torch.utils import _pytree as pytree
 
 import stepfn as sf
-from stepfn import _tree
+from emulation import emulated_graphs
+from stepfn import _torch, _tree
+from stepfn_backends.inductor import Inductor
 
 # "blind" is eager with no value readable on the host, which takes the code paths of a GPU.
 # "aot_eager" is the inductor backend, tracing and all, short of generating kernels.
+# "staged" is that too, as on a GPU: blind, with forward and backward compiled apart.
 # "replayed" is the cuda_graphs backend, on the stand-in for CUDA in emulation.py.
 CPU_BACKENDS = ["eager", "blind", "aot_eager"]
 _REAL_NAMES = {
     "blind": "eager",
     "aot_eager": "inductor",
-    "blind_aot_eager": "inductor",
+    "staged": "inductor",
     "replayed": "cuda_graphs",
 }
 
@@ -32,10 +33,12 @@ def on(*backends):
 @contextmanager
 def running_on(name):
     with ExitStack() as stack:
-        if name.startswith("blind") or name == "replayed":
+        if name in ("blind", "staged", "replayed"):
             stack.enter_context(mock.patch.object(_tree, "HOST_DEVICES", set()))
-        if name.endswith("aot_eager") or name == "replayed":
+        if name in ("aot_eager", "staged", "replayed"):
             stack.enter_context(mock.patch.object(Inductor, "compiler", "aot_eager"))
+        if name == "staged":
+            stack.enter_context(mock.patch.object(_torch, "CAN_TRACE_AUTOGRAD", False))
         if name == "replayed":
             stack.enter_context(emulated_graphs())
         yield _REAL_NAMES.get(name, name)

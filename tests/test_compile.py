@@ -6,13 +6,13 @@ import sys
 
 import pytest
 import torch
-from support import assert_near, dot, graphs_compiled, mse, on, run, t, weight
 from torch import nn
 from torch.utils import _pytree as pytree
-from zoo import ZOO, mlp, pairs
 
 import stepfn as sf
 from stepfn import _torch, optim
+from support import assert_near, dot, graphs_compiled, mse, on, run, t, weight
+from zoo import ZOO, mlp, pairs
 
 
 @pytest.fixture
@@ -74,6 +74,32 @@ def test_an_error_in_the_users_code_shows_as_itself_and_costs_no_speed(backend, 
         step(state, (x[:, :3], y))
     state, _ = step(state, (x, y))
     assert state.counters.updates == 1 and len(graphs) == 2
+
+
+@on("aot_eager", "staged")
+def test_python_values_that_the_loss_or_the_model_reads_are_not_baked_in(backend):
+    gains = {"loss": 1.0, "model": 1.0}
+    model = nn.Linear(1, 1, bias=False)
+    model.register_forward_hook(lambda module, inputs, output: output * gains["model"])
+    step = sf.make_step(lambda m, x: m(x).mean() * gains["loss"], optim.sgd(1.0))
+    step, norms = sf.compile(step, backend), []
+    state = step.init(model)
+    for change in ({}, {"loss": 2.0}, {"model": 3.0}):
+        gains.update(change)
+        norms.append(step(state, t(1)[None])[1]["grad_norm"])
+    assert norms == [1, 2, 6]
+
+
+@on("aot_eager")
+def test_an_ordinary_loss_and_its_gradient_are_one_graph(backend):
+    if not _torch.CAN_TRACE_AUTOGRAD:
+        pytest.skip("needs torch 2.13")
+    step = sf.make_step(mse, optim.sgd(0.1), precision="bf16")
+    step = sf.compile(step, backend)
+    state, _ = step(step.init(mlp(nn.BatchNorm1d(5), nn.Dropout())), pairs())
+    with torch.profiler.profile() as profile:
+        step(state, pairs())
+    assert not any("CompiledFunctionBackward" in event.name for event in profile.events())
 
 
 @on("aot_eager")
@@ -177,8 +203,12 @@ def test_the_users_own_compile_with_a_graph_break():
 def test_a_model_that_the_users_own_compile_cannot_run_is_an_error(name):
     model, loss_fn, make_batch = ZOO[name]()
     step = sf.make_step(loss_fn, optim.sgd(0.1))
-    with pytest.raises(RuntimeError, match=r"functorch|torch\.func"):
-        torch.compile(lambda s, b: step(s, b), backend="aot_eager")(step.init(model), make_batch())
+    compiled = torch.compile(lambda s, b: step(s, b), backend="aot_eager")
+    try:
+        with pytest.raises(RuntimeError, match=r"functorch|torch\.func"):
+            compiled(step.init(model), make_batch())
+    finally:
+        torch._C._autograd._saved_tensors_hooks_enable()  # which a failed trace leaves off
 
 
 def square(model, x):

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from emulation import Recorder
-from stepfn_backends import cuda_graphs
-from support import assert_near, assert_same, dot, mse, on, run, t, values, weight
 from torch import nn
-from zoo import Net, mlp, pairs
 
 import stepfn as sf
+from emulation import Recorder
 from stepfn import optim
+from stepfn_backends import cuda_graphs
+from support import assert_near, assert_same, dot, mse, on, run, t, values, weight
+from zoo import Net, mlp, pairs
 
 pytestmark = on("replayed")
 
@@ -25,7 +25,7 @@ def replays():
 def lenient(step, donate=True):
     """The step as `backend="auto"` runs it on a GPU."""
     step = sf.compile(step, donate=donate)
-    step._chosen[torch.device("cpu")] = cuda_graphs.CudaGraphs(strict=False)
+    step._chosen[torch.device("cpu")] = cuda_graphs.CudaGraphs(torch.device("cpu"), strict=False)
     return step
 
 

@@ -8,6 +8,10 @@ import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from torch.utils import _pytree as pytree
+
+import stepfn as sf
+from stepfn import optim
 from strategies import (
     BACKENDS,
     OPTIMIZERS,
@@ -28,12 +32,8 @@ from support import (
     running_on,
     values,
 )
-from torch.utils import _pytree as pytree
 
-import stepfn as sf
-from stepfn import optim
-
-EXAMPLES = {"eager": 40, "blind": 20, "aot_eager": 3, "blind_aot_eager": 2, "replayed": 3}
+EXAMPLES = {"eager": 40, "blind": 20, "aot_eager": 3, "staged": 2, "replayed": 3}
 
 
 def law(*, inductor=0, **strategies):

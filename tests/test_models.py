@@ -7,13 +7,13 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_holds, assert_near, assert_same, mse, on, plain_loop, run, values
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from zoo import ZOO, Net, mlp, pairs
 
 import stepfn as sf
-from stepfn import optim
+from stepfn import _torch, optim
+from support import assert_holds, assert_near, assert_same, mse, on, plain_loop, run, values
+from zoo import ZOO, Net, mlp, pairs
 
 SETTINGS = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
 UNCOMPILED = {"gradient_penalty": "gradient is taken", "ignored_head_across_a_break": "never uses"}
@@ -28,7 +28,8 @@ def check_against_plain_loop(name, backend):
         warnings.simplefilter("always", sf.StepfnWarning)
         state, history = run(step, step.init(model), batches)
     caught = [str(w.message) for w in caught if w.category is sf.StepfnWarning]
-    if backend != "eager" and name in UNCOMPILED:
+    traced_whole = name == "gradient_penalty" and _torch.CAN_TRACE_AUTOGRAD
+    if backend != "eager" and name in UNCOMPILED and not traced_whole:
         assert len(caught) == 1 and UNCOMPILED[name] in caught[0]
     else:
         assert caught == []
@@ -41,7 +42,7 @@ def check_against_plain_loop(name, backend):
 
 
 @pytest.mark.parametrize("name", ZOO)
-@on("eager", "aot_eager")
+@on("eager", "aot_eager", "staged")
 def test_training_matches_the_plain_loop(name, backend):
     state, expected, loss_fn, batch = check_against_plain_loop(name, backend)
 
@@ -70,7 +71,7 @@ def test_real_batches_can_be_split(name):
 
 
 @pytest.mark.parametrize(("policy", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
-@on("eager", "aot_eager")
+@on("eager", "aot_eager", "staged")
 def test_autocast_matches_the_plain_loop(policy, dtype, backend):
     def run_net(self, x):
         hidden = self.body(x)
@@ -105,7 +106,7 @@ def test_weights_keep_their_dtypes_and_sums_are_wide():
     assert_holds(step(step.init(model), batch)[0], expected, rtol=1e-2, atol=1e-6)
 
 
-@on("eager", "aot_eager")
+@on("eager", "aot_eager", "staged")
 def test_a_recomputed_block_moves_buffers_once_and_keeps_its_dropout(backend):
     body, batch = mlp(nn.BatchNorm1d(5), nn.Dropout(0.5)), pairs()
     step = sf.compile(sf.make_step(mse, optim.sgd(0.1)), backend)
@@ -181,16 +182,16 @@ def test_modes_are_kept_with_one_warning():
     assert_holds(run(step, state, batches)[0], expected)
 
 
-def test_a_changing_attribute_is_reported_and_does_not_last():
+def test_a_changing_attribute_is_reported_and_does_not_last(backend):
     def run_net(self, x):
         self.calls += 1
         return self.body(x) * self.calls
 
-    grads, batch = sf.grad(mse), pairs()
-    state = grads.init(Net(run_net, body=mlp(), calls=0))
+    step, batch = sf.compile(sf.make_step(mse, optim.sgd(0.1)), backend), pairs()
+    state = step.init(Net(run_net, body=mlp(), calls=0))
     with pytest.warns(sf.StepfnWarning, match="'calls'.*buffer"):
-        first = grads(state, batch)
-    assert_same(grads(state, batch).sums, first.sums)
+        first = step(state, batch)
+    assert_same(step(state, batch), first)
 
 
 def with_lock():
@@ -231,17 +232,18 @@ def test_reentrant_checkpointing_is_refused(reached):
 
 
 @pytest.mark.parametrize("write", [lambda p: p.detach().mul_(2), lambda p: p.data.mul_(2)])
-def test_writing_to_a_parameter_is_refused_and_the_state_is_whole(write):
+@on("eager", "aot_eager")
+def test_writing_to_a_parameter_is_refused_and_the_state_is_whole(write, backend):
     def loss_fn(model, batch):
         write(model[0].weight)
         return mse(model, batch)
 
-    grads = sf.grad(loss_fn)
-    state = grads.init(mlp())
+    step = sf.compile(sf.make_step(loss_fn, optim.sgd(0.1)), backend)
+    state = step.init(mlp())
     before = values(state)
     for _ in range(2):
         with pytest.raises(sf.ModelError, match=r"'0\.weight'.*buffer"):
-            grads(state, pairs())
+            step(state, pairs())
     assert_same(values(state), before)
 
 

@@ -3,13 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import mse
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 import stepfn as sf
+from support import mse
 
 ZOO = {}
 
@@ -173,6 +173,33 @@ def parameters_in_a_plain_list():
     model = Net(lambda s, x: s.body(x) * s.alias[0], body=mlp())
     model.alias = [model.body[-1].bias]
     return model, mse, pairs
+
+
+@entry
+def tanh_gelu():
+    return mlp(nn.GELU("tanh"), nn.Linear(5, 5), nn.GELU()), mse, pairs
+
+
+@entry
+def hook_on_an_activation():
+    def run(self, x):
+        out = self.body(x)
+        if out.requires_grad:
+            out.register_hook(lambda grad: grad.clamp(-0.05, 0.05))
+        return out
+
+    return Net(run, body=mlp()), mse, pairs
+
+
+@entry
+def stopped_gradients():
+    def run(self, x):
+        with torch.no_grad():
+            target = self.teacher(x)
+        out = self.body(x)
+        return out + (out.round() - out).detach() + target
+
+    return Net(run, body=mlp(), teacher=mlp()), mse, pairs
 
 
 @entry

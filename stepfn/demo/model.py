@@ -23,8 +23,8 @@ class Block(nn.Module):
         )
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
-        hidden: Tensor = self.down(F.gelu(self.up(self.mlp_norm(x))))
-        return x + hidden
+        out: Tensor = x + self.down(F.gelu(self.up(self.mlp_norm(x))))
+        return out
 
 
 class GPT(nn.Module):

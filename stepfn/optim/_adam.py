@@ -7,13 +7,17 @@ import attrs
 import torch
 from torch import Tensor
 
-from .. import _tree
+from .. import _torch, _tree
 from .._errors import ArgumentError, check_flag, check_number
+from .._packed import Packed
 from .._pytree import Tree
 from ._schedules import Rate, check_rate, rate_at
 from ._transform import Optimizer, Settings, Transform, call_repr
 
 Mask: TypeAlias = Callable[[str], bool] | Collection[str]
+
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_DECAYS = 2**62  # a flag above any step count
 
 
 def adam(
@@ -85,7 +89,7 @@ class Adam(Transform):
     def init(self, params: Tree) -> Tree:
         if isinstance(self.mask, frozenset) and (unknown := self.mask - set(_tree.names(params))):
             raise ArgumentError(f"mask names {min(unknown)!r}, which is no trained parameter.")
-        moments = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * self.amsgrad]
+        moments = _MOMENTS if self.amsgrad else _MOMENTS[:2]
         return {"step": _tree.counts(params), **{name: _tree.zeros(params) for name in moments}}
 
     def _settings(self, params: Tree, count: Tensor) -> Settings:
@@ -128,6 +132,37 @@ class Adam(Transform):
                 _tree.add_times, updates, params, _tree.map(lambda d: -lr * d, decay)
             )
         return updates, new_state
+
+    def _can_write(self, params: Packed) -> bool:
+        return self.eps > 0 and set(params.layout.dtypes) <= {torch.float32, torch.float64}
+
+    def _write(
+        self, grads: Packed, opt_state: Tree, params: Packed, used: Packed, settings: Settings
+    ) -> None:
+        trees = [params, grads, *(opt_state.get(name) for name in _MOMENTS)]
+        for group, steps in enumerate(opt_state["step"].buffers):
+            moves, decays = used.buffers[group], settings["decays"].buffers[group]
+            steps += moves
+            # The kernel takes one step count and one decay, so it gets runs of rows that agree.
+            kinds, lengths = (
+                (steps * moves).add(decays, alpha=_DECAYS).unique_consecutive(False, True)
+            )
+            start = 0
+            for kind, length in zip(kinds.tolist(), lengths.tolist(), strict=True):
+                rows, start = slice(start, start + length), start + length
+                if step := kind % _DECAYS:
+                    tensors = [[tree.buffers[group][rows]] if tree else [] for tree in trees]
+                    _torch.fused_adam(
+                        self.decoupled,
+                        [*tensors, [torch.full((), step, dtype=torch.float32, device="cpu")]],
+                        lr=settings["lr"].item(),
+                        beta1=self.betas[0],
+                        beta2=self.betas[1],
+                        weight_decay=self.weight_decay * (kind // _DECAYS),
+                        eps=self.eps,
+                        amsgrad=self.amsgrad,
+                        maximize=self.maximize,
+                    )
 
     def _square(self, square: Tensor, grad: Tensor) -> Tensor:
         return torch.addcmul(square * self.betas[1], grad, grad, value=1 - self.betas[1])

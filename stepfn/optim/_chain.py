@@ -3,9 +3,11 @@
 from typing import Any
 
 import attrs
+import torch
 from torch import Tensor
 
 from .._errors import ArgumentError, CompositionError
+from .._packed import Packed
 from .._pytree import Tree
 from ._adam import Adam
 from ._clip import ClipByGlobalNorm
@@ -62,6 +64,16 @@ class Chain(Transform):
             grads, state = link._update(grads, state, params, count, own)
             states.append(state)
         return grads, tuple(states)
+
+    def _can_write(self, params: Packed) -> bool:
+        return all(map(only_clips, self.links[:-1])) and self.links[-1]._can_write(params)
+
+    def _write(
+        self, grads: Packed, opt_state: Tree, params: Packed, used: Packed, settings: Settings
+    ) -> None:
+        for clip, state, own in zip(self.links[:-1], opt_state, settings, strict=False):
+            grads, _ = clip._update(grads, state, params, torch.zeros(()), own)
+        self.links[-1]._write(grads, opt_state[-1], params, used, settings[-1])
 
     def _rate(self, settings: Settings) -> Tensor | None:
         rates = [link._rate(own) for link, own in zip(self.links, settings, strict=True)]

@@ -26,4 +26,4 @@ class ClipByGlobalNorm(Transform):
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
         factor = _tree.hoist((self.max_norm / (_tree.global_norm(grads) + 1e-6)).clamp(max=1))
-        return _tree.map(lambda grad: _tree.times(grad, factor), grads), opt_state
+        return _tree.scale(grads, factor), opt_state

@@ -67,7 +67,7 @@ class Sgd(Transform):
                 grads = _tree.map(lambda g, v: g.add(v, alpha=self.momentum), grads, velocity)
             else:
                 grads = velocity
-        return _tree.map(lambda g: _tree.times(g, -settings["lr"][0]), grads), opt_state
+        return _tree.scale(grads, -settings["lr"][0]), opt_state
 
     def _accelerate(self, velocity: Tensor, grad: Tensor, step: Tensor) -> Tensor:
         if self.dampening:  # which spares a parameter's first gradient

@@ -55,6 +55,15 @@ class Transform:
     ) -> tuple[Tree, Tree]:
         raise NotImplementedError
 
+    def _can_write(self, params: Packed) -> bool:
+        return False
+
+    def _write(
+        self, grads: Packed, opt_state: Tree, params: Packed, used: Packed, settings: Settings
+    ) -> None:
+        """Apply the update in place, by a fused kernel. For uncompiled steps on the host."""
+        raise NotImplementedError
+
     def _rate(self, settings: Settings) -> Tensor | None:
         """The learning rate to report."""
         return settings["lr"][0] if "lr" in settings else None

@@ -1,0 +1,40 @@
+"""A stage that takes its own gradient, compiled as one graph.
+
+Forward, backward and the packing of gradients then run with no Python and no autograd engine in
+between, which is a third of a small step on a CPU. Nothing audits such a pass as it runs, so the
+graph must show that there is nothing to audit; otherwise the stage is `Unfit`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from stepfn import _torch
+from stepfn._backend import Stage
+
+from ._lower import compile_anew, lower
+from ._stage import Unfit
+
+
+class FusedStage:
+    def __init__(self, stage: Stage, compiler: str) -> None:
+        self.graphs = 0
+        self._compiler = compiler
+        self._compiled = compile_anew(stage, self._compile, fullgraph=True)
+
+    def __call__(self, *args: Any) -> Any:
+        with _torch.tracing_autograd():
+            return self._compiled(*args)
+
+    def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+            raise Unfit("it reaches a tensor outside the state that requires grad")
+        if _torch.has_subgraphs(graph):
+            raise Unfit("it has a checkpoint or a backward pass of its own")
+        if _torch.writes_to_inputs(graph):
+            raise Unfit("it writes to a parameter or to a tensor outside the state")
+        if effect := _torch.side_effect(but=r".*_sites\[\d+\](\.table|\[0\])$"):
+            raise Unfit(effect)
+        self.graphs += 1
+        return lower(self._compiler, graph, inputs)

@@ -1,0 +1,1 @@
+"""Races stepfn against its peers. From the checkout: `python -m benchmarks --help`."""
