@@ -14,7 +14,7 @@ import stepfn as sf
 from .workloads import BETAS, CLIP, EPS, LR, WEIGHT_DECAY, Batch
 
 Window = list[Batch]
-# Takes a model and the windows; returns a function that trains on the nth window and gives its loss.
+# Takes a model and the windows, and gives a function from a window's index to its loss.
 Entrant = Callable[[nn.Module, list[Window]], Callable[[int], Any]]
 
 
@@ -49,7 +49,7 @@ def _adamw(model: nn.Module, capturable: bool = False) -> torch.optim.AdamW:
 
 
 def _skip_unless_finite(optimizer: Any, norm: Tensor) -> None:
-    """The fused kernel takes the flag that `GradScaler` gives it, so nothing waits for the device."""
+    """The fused kernel takes the flag that `GradScaler` gives it, so the host never waits."""
     optimizer.grad_scale, optimizer.found_inf = None, (~norm.isfinite()).float()
 
 

@@ -1,6 +1,7 @@
 """The models and data that every entrant trains. Each model maps `(x, y)` to a mean loss."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -37,8 +38,8 @@ class Block(nn.Module):
         q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
-        hidden: Tensor = self.down(F.gelu(self.up(self.norm2(x)), approximate="tanh"))
-        return x + hidden
+        out: Tensor = x + self.down(F.gelu(self.up(self.norm2(x)), approximate="tanh"))
+        return out
 
 
 class GPT(nn.Module):
@@ -79,17 +80,22 @@ def bert_base() -> nn.Module:
     return HuggingFace(BertForMaskedLM(config))
 
 
-def vectors(width: int) -> Callable[[int], Batch]:
-    return lambda size: (torch.randn(size, width), torch.randint(16, (size,)))
+@dataclass(frozen=True)
+class Vectors:
+    width: int
+
+    def __call__(self, size: int) -> Batch:
+        return torch.randn(size, self.width), torch.randint(16, (size,))
 
 
-def tokens(context: int, vocabulary: int) -> Callable[[int], Batch]:
-    def draw(size: int) -> Batch:
-        return torch.randint(vocabulary, (size, context)), torch.randint(
-            vocabulary, (size, context)
-        )
+@dataclass(frozen=True)
+class Tokens:
+    context: int
+    vocabulary: int
 
-    return draw
+    def __call__(self, size: int) -> Batch:
+        x, y = (torch.randint(self.vocabulary, (size, self.context)) for _ in range(2))
+        return x, y
 
 
 def images(size: int) -> Batch:
@@ -98,14 +104,15 @@ def images(size: int) -> Batch:
 
 
 class Workload(NamedTuple):
-    build: Callable[[], nn.Module]
+    build: Callable[..., nn.Module]
+    sizes: tuple[int, ...]
     draw: Callable[[int], Batch]
     batch_size: int  # of one microbatch
     microbatches: int = 1
 
     def model(self) -> nn.Module:
         torch.manual_seed(0)
-        return self.build()
+        return self.build(*self.sizes)
 
     def windows(self, device: torch.device, count: int = 16) -> list[list[Batch]]:
         """The microbatches of `count` steps, which a race goes through again and again."""
@@ -117,11 +124,11 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "mlp": Workload(lambda: MLP(4, 512), vectors(512), 256),
-    "tiny-gpt": Workload(lambda: GPT(2, 64, 2, 32, 256), tokens(32, 256), 8),
-    "gpt-11m": Workload(lambda: GPT(6, 384, 6, 256, 512), tokens(256, 512), 16),
-    "gpt2": Workload(lambda: GPT(12, 768, 12, 1024, 50304), tokens(1024, 50304), 8),
-    "gpt2x4": Workload(lambda: GPT(12, 768, 12, 1024, 50304), tokens(1024, 50304), 8, 4),
-    "resnet50": Workload(resnet50, images, 64),
-    "bert-base": Workload(bert_base, tokens(128, 30522), 32),
+    "mlp": Workload(MLP, (4, 512), Vectors(512), 256),
+    "tiny-gpt": Workload(GPT, (2, 64, 2, 32, 256), Tokens(32, 256), 8),
+    "gpt-11m": Workload(GPT, (6, 384, 6, 256, 512), Tokens(256, 512), 16),
+    "gpt2": Workload(GPT, (12, 768, 12, 1024, 50304), Tokens(1024, 50304), 8),
+    "gpt2x4": Workload(GPT, (12, 768, 12, 1024, 50304), Tokens(1024, 50304), 8, 4),
+    "resnet50": Workload(resnet50, (), images, 64),
+    "bert-base": Workload(bert_base, (), Tokens(128, 30522), 32),
 }

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
 from support import CPU_BACKENDS, running_on
 
 settings.register_profile(

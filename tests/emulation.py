@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
-from stepfn_backends.cuda_graphs import CudaGraphs
-from stepfn_backends.inductor import Inductor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stepfn import _random, _torch
+from stepfn_backends.cuda_graphs import CudaGraphs
+from stepfn_backends.inductor import Inductor
 
 
 class Tape(TorchDispatchMode):

@@ -10,6 +10,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+
+import stepfn as sf
+from stepfn import optim
 from strategies import Net, loss_fn
 from support import (
     assert_holds,
@@ -23,11 +27,7 @@ from support import (
     values,
     weight,
 )
-from torch import nn
 from zoo import mlp, pairs
-
-import stepfn as sf
-from stepfn import optim
 
 CHECKS = {}
 

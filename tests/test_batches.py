@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import assert_same, dot, t, values, weight
 
 import stepfn as sf
 from stepfn import optim
+from support import assert_same, dot, t, values, weight
 
 X = torch.arange(5.0)
 

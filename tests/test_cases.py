@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from support import assert_same, dot, graphs_compiled, on, run, t, values, weight
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stepfn as sf
 from stepfn import optim
+from support import assert_same, dot, graphs_compiled, on, run, t, values, weight
 
 pytestmark = on("eager", "blind", "inductor")
 

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import assert_same, dot, mse, run, t, values, weight
 from torch import nn
-from zoo import mlp, pairs
 
 import stepfn as sf
 from stepfn import optim
+from support import assert_same, dot, mse, run, t, values, weight
+from zoo import mlp, pairs
 
 NAN = float("nan")
 

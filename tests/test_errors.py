@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support import assert_same, dot, mse, on, t, values, weight
 from torch import nn
 
 import stepfn as sf
 from stepfn import optim
+from support import assert_same, dot, mse, on, t, values, weight
 
 GRADS, SGD = sf.grad(dot), optim.sgd(1.0)
 STEP = sf.optimize(GRADS, SGD)

@@ -4,14 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import assert_holds, assert_near, assert_same, dot, mse, on, plain_loop, run, t, values
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
 from torch.utils._pytree import tree_map
-from zoo import Net
 
 import stepfn as sf
 from stepfn import optim
+from support import assert_holds, assert_near, assert_same, dot, mse, on, plain_loop, run, t, values
+from zoo import Net
 
 SGD, ADAM, ADAMW = torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW
 TABLE = [

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+
 import rank_checks
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}

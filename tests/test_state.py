@@ -6,13 +6,13 @@ import pickle
 import attrs
 import pytest
 import torch
-from support import assert_same, dot, mse, on, run, t, weight
 from torch import nn
 from torch.utils import _pytree as pytree
-from zoo import mlp, pairs
 
 import stepfn as sf
 from stepfn import optim
+from support import assert_same, dot, mse, on, run, t, weight
+from zoo import mlp, pairs
 
 STEP = sf.make_step(mse, optim.adam(0.1), precision="fp16")
 

@@ -1,0 +1,91 @@
+"""How a step's costs grow: `python -m benchmarks.scaling`.
+
+Each line compares a case with one that is ten or a hundred times larger, in turns, in one process.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+import stepfn as sf
+from stepfn_backends._replay import Replay, addresses, signature
+from stepfn_backends._snapshot import Snapshot
+
+from .worker import Runner
+from .workloads import MLP, Vectors, Workload
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def in_turns(*timers: Callable[[], float], rounds: int = 15) -> list[float]:
+    times = [[timer() for timer in timers] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def seconds(work: Callable[[], object], repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def growth(label: str, small: Workload, large: Workload) -> None:
+    first = Runner(small, "stepfn", DEVICE)
+    first.start()
+    memory = [first.peak_memory()]
+    idle = first.held_memory()
+    second = Runner(large, "stepfn", DEVICE)
+    second.start()
+    memory.append(second.peak_memory() - idle)
+    times = in_turns(lambda: first.time(10), lambda: second.time(2))
+    print(f"{label}: {times[1] / times[0]:.1f}x the time, {memory[1] / memory[0]:.1f}x the memory")
+
+
+def cost_of_keeping_the_state(workload: Workload) -> None:
+    donated, kept = (Runner(workload, name, DEVICE) for name in ("stepfn", "stepfn-kept"))
+    donated.start()
+    kept.start()
+    state = sf.make_step(lambda m, b: m(*b), sf.optim.adamw()).init(workload.model().to(DEVICE))
+    a, b, copy = in_turns(
+        lambda: donated.time(3), lambda: kept.time(3), lambda: seconds(state.clone, 3)
+    )
+    print(f"donate=False: {(b - a) / copy:.1f} copies of the state ({1e3 * copy:.1f} ms each)")
+
+
+def host_cost(tensors: int) -> Callable[[], float]:
+    """What Python does around a donated replay. The launch itself is left out."""
+
+    def loss_fn(model: nn.ParameterList, x: Tensor) -> Tensor:
+        return torch.stack(list(model)).sum() * x.mean()
+
+    step = sf.make_step(loss_fn, sf.optim.adamw(), clip=1.0)
+    model = nn.ParameterList(torch.zeros(4) for _ in range(tensors)).to(DEVICE)
+    state, x = step.init(model)._under(donated=True), torch.ones(8, device=DEVICE)
+    recorder = mock.Mock(record=lambda work: (lambda: None, work()))
+    replay, snapshot = Replay(recorder, step, state, x, []), Snapshot(step, state)
+
+    def call() -> object:
+        return snapshot.change(), hash((signature(state, x), addresses(state))), replay(state, x)
+
+    return lambda: seconds(call, 200)
+
+
+def main() -> None:
+    def mlp(depth: int, width: int, microbatches: int = 1) -> Workload:
+        return Workload(MLP, (depth, width), Vectors(width), 64, microbatches)
+
+    growth("10x the parameters", mlp(4, 512), mlp(4, 1619))
+    growth("10x the microbatches", mlp(4, 512, 2), mlp(4, 512, 20))
+    cost_of_keeping_the_state(mlp(4, 1619))
+    few, many = in_turns(host_cost(10), host_cost(1000))
+    print(f"Python around a replay: {1e6 * few:.0f} µs for 10 tensors, {1e6 * many:.0f} for 1,000")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+"""The race runs and checks its entrants. No test depends on how long anything takes."""
+
+import pytest
+
+from test_demo import ROOT, python
+
+
+def test_a_race_prints_a_row_for_each_entrant():
+    options = ["--entrants", "stepfn-eager", "eager", "--rounds", "2", "--microbatches", "2"]
+    output = python("-m", "benchmarks", "tiny-gpt", *options, cwd=ROOT)
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in output.splitlines()[-2:]]
+    assert [row[0] for row in rows] == ["stepfn-eager", "eager"]
+    assert rows[0][2] == "1.00 (1.00 to 1.00)"
+    parameters = 118_528
+    assert all(float(row[3]) * 2**20 > 4 * 4 * parameters for row in rows)
+
+
+def test_entrants_that_do_other_work_are_caught(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.race import check_losses
+
+    with pytest.raises(SystemExit, match="b and a do not do the same work"):
+        check_losses({"a": [1.0, 0.9], "b": [1.0, 0.8]}, tolerance=1e-4)

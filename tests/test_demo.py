@@ -1,0 +1,110 @@
+"""The demo, from the checkout, under torchrun, and from an installed copy."""
+
+import math
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import torch
+
+from stepfn.demo import text
+from stepfn.demo.cli import main
+from test_ranks import LOOPBACK
+
+ROOT = Path(__file__).parent.parent
+QUICK = ["demo", "--updates", "5", "--backend", "eager"]
+
+
+def bits(output):
+    label, value = output.splitlines()[-1].split(": ")
+    assert label == "validation bits per byte"
+    return float(value)
+
+
+def python(*arguments, cwd=None, **env):
+    command, env = [sys.executable, *map(str, arguments)], {**os.environ, **env}
+    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_the_default_run_beats_byte_pairs(capsys):
+    held_out = text.hold_out(text.read(None))[1].tolist()
+    pairs, firsts = Counter(pairwise(held_out)), Counter(held_out[:-1])
+    best_pairs = -sum(n * math.log2(n / firsts[a]) for (a, _), n in pairs.items()) / len(held_out)
+    assert main(["demo"]) == 0
+    output = capsys.readouterr()
+    assert bits(output.out) < min(3.0, best_pairs)
+    assert "600/600" in output.err
+
+
+def test_two_ranks_give_the_single_process_result(capsys):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
+    launcher += ["--master-addr", "127.0.0.1", "--master-port", port]
+    output = python(*launcher, "-m", "stepfn", *QUICK, **LOOPBACK)
+    assert output.count("validation bits") == 1
+    main(QUICK)
+    assert bits(output) == pytest.approx(bits(capsys.readouterr().out), abs=2e-3)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_any_bytes_will_do(precision, tmp_path, capsys):
+    (tmp_path / "data").write_bytes(bytes(range(250)) * 4)
+    options = ["--text", str(tmp_path / "data"), "--precision", precision, "--updates", "1"]
+    assert main([*QUICK, *options]) == 0
+    assert 0 < bits(capsys.readouterr().out) < 10
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "cannot read"), (b"", "is empty"), (b"short", "only 5 bytes")]
+)
+def test_a_bad_file_gets_one_line(content, message, tmp_path, capsys):
+    path = tmp_path / "text.txt"
+    if content is not None:
+        path.write_bytes(content)
+    assert main(["demo", "--text", str(path)]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and str(path) in line
+
+
+@pytest.mark.parametrize("length", [9, 10, 11, 12])
+def test_each_held_out_byte_is_predicted_once(length):
+    batches = text.every_window(torch.arange(length), length=4, batch_size=2)
+    assert torch.cat([b[:, 1:].flatten() for b in batches]).tolist() == list(range(1, length))
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_copy_runs_outside_the_checkout(route, tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for folder in ("stepfn", "backends"):
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("*.pyc"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
+    if route == "wheel":
+        python("-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, source)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for command in (["init"], ["add", "."], [*author, "commit", "-m", "Add all"]):
+            subprocess.run(["git", *command], cwd=source, check=True, capture_output=True)
+        package = f"git+{source.as_uri()}"
+    python("-m", "pip", "install", *offline, "--target", site, package)
+
+    script = (
+        "import runpy, stepfn, stepfn_backends.cuda_graphs as backend; "
+        "print(stepfn.__file__, backend.__file__); runpy.run_module('stepfn', run_name='__main__')"
+    )
+    output = python("-c", script, *QUICK, cwd=tmp_path, PYTHONPATH=str(site))
+    assert output.splitlines()[0].count(str(site)) == 2
+    assert bits(output) < 8
+    assert (site / "stepfn" / "py.typed").exists()

@@ -1,0 +1,121 @@
+"""What only a GPU can show. Run these alone with `pytest -m gpu`."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+import stepfn as sf
+from stepfn import _peers, optim
+from support import assert_holds, assert_near, assert_same, dot, mse, on, plain_loop, run, t
+from zoo import ZOO, mlp, pairs
+
+pytestmark = pytest.mark.gpu
+every_backend = on("eager", "inductor", "cuda_graphs")
+
+
+def cuda(batch):
+    return batch.to("cuda") if hasattr(batch, "to") else tree_map_only(torch.Tensor, cuda, batch)
+
+
+def graphs_of(step):
+    return sum(len(backend._replays) for backend in step._chosen.values())
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_auto_matches_the_plain_loop(name):
+    model, loss_fn, make_batch = ZOO[name]()
+    model, batches = model.cuda(), [cuda(make_batch()) for _ in range(6)]
+    step = sf.compile(sf.make_step(loss_fn, optim.sgd(0.1, 0.9, weight_decay=0.1)), donate=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", sf.StepfnWarning)  # Not all of them can be captured.
+        state, _ = run(step, step.init(model), batches)
+    expected, _ = plain_loop(
+        model, loss_fn, batches, lambda p: torch.optim.SGD(p, 0.1, 0.9, weight_decay=0.1)
+    )
+    assert_holds(state, expected, rtol=1e-2, atol=1e-3)  # cuDNN computes in TF32
+
+
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@every_backend
+def test_a_warm_step_agrees_with_eager_and_never_waits(backend, precision, donate):
+    model, batches = mlp(nn.BatchNorm1d(5)).cuda(), [cuda(pairs()) for _ in range(8)]
+    batches[5][0][0, 0] = torch.nan
+    optimizer = optim.adamw(optim.cosine(0.01, 8), eps=1e-2)
+    plain = sf.make_step(mse, optimizer, precision=precision, microbatches=2, clip=1.0)
+    step = sf.compile(plain, backend, donate=donate)
+    state, _ = run(step, step.init(model), batches[:4])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        state, history = run(step, state, batches[4:])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert history[1]["skipped"]
+    assert backend != "cuda_graphs" or graphs_of(step) == 1
+    tolerance = 1e-4 if precision == "fp32" else 3e-2
+    expected, _ = run(plain, plain.init(model), batches)
+    assert_near(state.params, expected.params, rtol=tolerance, atol=tolerance)
+
+
+@every_backend
+def test_draws_repeat_and_differ_by_step_and_microbatch(backend):
+    def loss_fn(model, slot):
+        return sf.Loss((model * slot.T * torch.rand(64, device="cuda")).sum(), 1)
+
+    step = sf.compile(sf.make_step(loss_fn, optim.sgd(1.0), microbatches=2), backend)
+    state, slots = step.init(torch.zeros(2, 64, device="cuda")), torch.eye(2, device="cuda")
+    before, (first, _) = torch.cuda.get_rng_state(), step(state, slots)
+    for _ in range(4):
+        assert_same(step(state, slots)[0], first)
+    second = step(first, slots)[0].params - first.params
+    assert not torch.allclose(*first.params) and not torch.allclose(second, first.params)
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+def test_a_read_on_the_host_is_not_captured():
+    seen = []
+
+    def log(inner, state, batch):
+        state, metrics = inner(state, batch)
+        seen.append(metrics["loss"].item())
+        return state, metrics
+
+    step = sf.compile(sf.wrap(sf.make_step(dot, optim.sgd(1.0)), log), donate=True)
+    with pytest.warns(sf.StepfnWarning, match="on the host"):
+        run(step, step.init({"w": torch.zeros((), device="cuda")}), [t(1).cuda()] * 5)
+    assert seen == [0, -1, -2, -3, -4]
+
+
+def test_changing_shapes():
+    model = mlp().cuda()
+    batches = [cuda((torch.randn(n, 4), torch.randn(n, 2))) for n in range(2, 14)] * 4
+    plain = sf.make_step(mse, optim.sgd(0.01))
+    step = sf.compile(plain, "cuda_graphs", donate=True)
+    assert_near(run(step, step.init(model), batches), run(plain, plain.init(model), batches))
+    assert graphs_of(step) == 8
+
+
+def test_a_batch_left_on_the_host_is_named():
+    step = sf.make_step(mse, optim.sgd(0.1))
+    with pytest.raises(sf.BatchError, match=r"batch\[0\] is on cpu"):
+        step(step.init(mlp().cuda()), pairs())
+
+
+def test_the_reduction_runs_on_nccl(tmp_path, monkeypatch):
+    """One rank that is made to go through every collective, which must then change nothing."""
+    model, batches = mlp(nn.BatchNorm1d(5)).cuda(), [cuda(pairs()), None, cuda(pairs())]
+    step = sf.make_step(mse, optim.sgd(0.1))
+    expected = run(step, step.init(copy.deepcopy(model)), batches)
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(variable, "lo")
+    monkeypatch.setattr("stepfn.combinators._all_reduce.peers_of", _peers.Peers)
+    dist.init_process_group("nccl", (tmp_path / "store").as_uri(), world_size=1, rank=0)
+    try:
+        assert_near(run(step, step.init(model), batches), expected)
+    finally:
+        dist.destroy_process_group()
