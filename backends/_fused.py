@@ -34,6 +34,11 @@ class FusedStage:
             raise Unfit("it has a checkpoint or a backward pass of its own")
         if _torch.writes_to_inputs(graph):
             raise Unfit("it writes to a parameter or to a tensor outside the state")
+        marked = [
+            n.args[0] for n in graph.graph.find_nodes(op="call_method", target="requires_grad_")
+        ]
+        if len(set(marked)) < len(marked):  # Dynamo records switching it off as switching it on.
+            raise Unfit("it freezes a parameter as it goes")
         if effect := _torch.side_effect(but=r".*_sites\[\d+\](\.table|\[0\])$"):
             raise Unfit(effect)
         self.graphs += 1

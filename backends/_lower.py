@@ -8,13 +8,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import fx
+from torch import Tensor, fx
 
 from stepfn import _torch
 
-# Dynamo's guards have checked the inputs already; these would check every buffer on every call.
-_OPTIONS = {"size_asserts": False, "alignment_asserts": False}
+_OPTIONS = {
+    # Dynamo's guards have checked the inputs already; these would check every buffer on every call.
+    "size_asserts": False,
+    "alignment_asserts": False,
+    # It would put off all weight gradients to the end, and keep every activation until then.
+    "reorder_for_locality": False,
+}
 
 
 # Guards on what cannot change: stepfn's own code, and the tables that a stage's key has fixed.
@@ -40,22 +44,31 @@ def compile_anew(stage: Any, backend: Callable[..., Any], fullgraph: bool = Fals
 
 
 def lower(compiler: str, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    _gelu_by_sigmoid(graph)
-    return _torch.compile_graph(compiler, graph, inputs, _OPTIONS)
+    aten = torch.ops.aten
+    rewrites: dict[Any, Any] = {
+        aten.gelu.default: _gelu,
+        aten.gelu_backward.default: _gelu_backward,
+    }
+    return _torch.compile_graph(compiler, graph, inputs, _OPTIONS, rewrites)
 
 
-def _gelu_by_sigmoid(graph: fx.GraphModule) -> None:
-    """Use (1 + tanh(u)) / 2 = sigmoid(2u). On a CPU a sigmoid costs a third of a tanh."""
-    for node in graph.graph.find_nodes(op="call_function", target=F.gelu):
-        value = _torch.traced_value(node)
-        if node.kwargs.get("approximate") != "tanh" or not node.args:
-            continue
-        if value.device.type == "cpu" and value.dtype == torch.float32:
-            with graph.graph.inserting_before(node):
-                x: Any = fx.Proxy(node.args[0])
-                inner = 2 * math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))
-                result = (x * inner.sigmoid()).node
-            result.meta.update(node.meta)
-            node.replace_all_uses_with(result)
-            graph.graph.erase_node(node)
-            graph.recompile()
+# GELU's tanh form, by (1 + tanh(u)) / 2 = sigmoid(2u). On a CPU a sigmoid is much the cheaper.
+
+_SLOPE, _CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+
+
+def _gate(x: Tensor, approximate: str) -> Tensor | None:
+    if approximate == "tanh" and x.is_cpu and x.dtype == torch.float32:
+        return torch.sigmoid(_SLOPE * x * (1 + _CUBIC * x * x))
+    return None
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor | None:
+    gate = _gate(x, approximate)
+    return None if gate is None else x * gate
+
+
+def _gelu_backward(grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor | None:
+    if (gate := _gate(x, approximate)) is None:
+        return None
+    return grad * (gate + x * gate * (1 - gate) * _SLOPE * (1 + 3 * _CUBIC * x * x))

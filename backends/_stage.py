@@ -7,6 +7,7 @@ In both the stage raises `Unfit`, and is run uncompiled instead.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx
@@ -16,6 +17,7 @@ from stepfn._audit import graph_nodes
 from stepfn._backend import Stage
 
 from ._lower import compile_anew, lower
+from ._writes import compile_without_writes
 
 # Operations that turn a gradient of zero into zero, whatever their input holds.
 _SUMMARIES = {"mean", "sum", "abs", "float", "view", "reshape", "flatten", "squeeze"}
@@ -62,7 +64,7 @@ class CompiledStage:
         whole = _torch.is_whole(graph, self._name)
         left_over = _torch.side_effect(but=_OWN_ARGUMENTS) if whole else "it has a graph break"
         sources = {} if whole else _sources(graph)
-        compiled = lower(self._compiler, graph, inputs)
+        compiled = compile_without_writes(partial(lower, self._compiler), graph, inputs)
 
         def run(*args: Any) -> Any:
             outputs = compiled(*args)

@@ -1,6 +1,7 @@
 """`python -m benchmarks`"""
 
 import argparse
+import os
 import platform
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from .workloads import WORKLOADS
 
 
 def main() -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The entrants' profilers are talkative.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     gpu = device.type == "cuda"
     parser = argparse.ArgumentParser(

@@ -78,7 +78,6 @@ def serve(pipe: Connection, workload: Workload, entrant: str, device: str, cache
     """Answer `(method, *arguments)` messages until the pipe closes."""
     if cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     try:
         runner = Runner(workload, entrant, torch.device(device))
         while True:

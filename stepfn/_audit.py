@@ -4,11 +4,11 @@ Those that cost time run once per loss function and model.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import _torch, _tree
 from ._errors import LossError, ModelError, warn
@@ -36,17 +36,25 @@ class Audit:
         return params if self._mode in self._passed else _tree.clone(params)
 
     @contextmanager
-    def watch(self, params: Sequence[Tensor], buffers: Buffers) -> Iterator[None]:
+    def watch(self, params: Sequence[Tensor], buffers: Buffers, compiled: bool) -> Iterator[None]:
         """Refuse a pass that writes to a parameter, and warn of one that sets an attribute."""
         skeleton, first = self._skeleton, self._mode not in self._passed
         weights = [*params, *(buffers[name] for name in skeleton.frozen)]
         marks = _thorough_marks if first else _quick_marks
         attributes = _marked_attributes(skeleton.attributes()) if first else {}
         before = marks(weights)
-        yield
+        names = [*skeleton.layout.names, *skeleton.frozen]
+        with _data_guarded(names, weights) if first and not compiled else nullcontext():
+            yield
         if (after := marks(weights)) != before:
-            changed = zip([*skeleton.layout.names, *skeleton.frozen], before, after, strict=True)
-            raise _written([(name, old, new) for name, old, new in changed if old != new])
+            changed = zip(names, before, after, strict=True)
+            # Parameters that share a buffer share a version, which so cannot tell which it was.
+            raise _written([name for name, old, new in changed if old[::2] != new[::2]])
+        if any(param.is_leaf and param.grad is not None for param in params):
+            raise LossError(
+                "The loss function called backward(), whose gradient a step does not use. Add that "
+                "term to the loss that you return, or use torch.autograd.grad()."
+            )
         if first:
             _warn_of_changes(attributes, _marked_attributes(skeleton.attributes()))
             self._passed.add(self._mode)
@@ -73,6 +81,32 @@ class Audit:
             self._passed.add(used)
 
 
+@contextmanager
+def _data_guarded(names: list[str], aliases: list[Tensor]) -> Iterator[None]:
+    """Make `.data` hand out copies, to see a write to it even if that changes no value yet."""
+    lent: list[tuple[Tensor, Tensor]] = []
+
+    def lend(alias: Tensor) -> Tensor:
+        lent.append((alias, alias.detach().clone()))
+        return lent[-1][1]
+
+    def refuse(alias: Tensor, _: object = None) -> None:
+        raise _written([name for name, x in zip(names, aliases, strict=True) if x is alias])
+
+    guarded = type("Parameter", (nn.Parameter,), {"data": property(lend, refuse)})
+    classes = [(x, type(x)) for x in aliases if type(x) in (Tensor, nn.Parameter) and x.is_leaf]
+    for alias, _ in classes:
+        alias.__class__ = guarded
+    try:
+        yield
+    finally:
+        for alias, cls in classes:
+            alias.__class__ = cls
+    for alias, copy in lent:
+        if _torch.version(copy):
+            refuse(alias)
+
+
 def reaches_nothing() -> LossError:
     return LossError(
         "The loss reaches none of the state's parameters. Compute it from the loss function's "
@@ -93,7 +127,7 @@ def graph_nodes(output: Tensor) -> list[Any]:
 
 
 def _quick_marks(tensors: list[Tensor]) -> list[Any]:
-    return [_torch.version(tensor) for tensor in tensors]
+    return [(None, _torch.version(tensor), _address(tensor)) for tensor in tensors]
 
 
 def _thorough_marks(tensors: list[Tensor]) -> list[Any]:
@@ -107,12 +141,15 @@ def _thorough_marks(tensors: list[Tensor]) -> list[Any]:
             torch.linalg.vector_norm(tensor.detach(), dtype=_tree.wide(tensor.dtype)).item()
         )
 
-    return [(checksum(tensor), _torch.version(tensor)) for tensor in tensors]
+    return [(checksum(tensor), _torch.version(tensor), _address(tensor)) for tensor in tensors]
 
 
-def _written(changes: list[tuple[str, Any, Any]]) -> ModelError:
-    # Parameters that share a buffer share a version, so only a checksum tells which it was.
-    names = [name for name, old, new in changes if isinstance(old, tuple) and old[0] != new[0]]
+def _address(tensor: Tensor) -> int:
+    """Which an assignment to `.data` changes."""
+    return tensor.data_ptr() if tensor.layout == torch.strided else 0
+
+
+def _written(names: list[str]) -> ModelError:
     which = f"the parameter {names[0]!r}" if names else "a parameter"
     return ModelError(
         f"The forward pass wrote to {which}. What a forward pass changes must be a buffer "
@@ -136,6 +173,7 @@ def _warn_of_changes(before: dict[str, tuple[Any, int]], after: dict[str, tuple[
         return old is not new or version != new_version
 
     names = [name for name in before if name in after and changed(*before[name], *after[name])]
+    names += [n for n in after.keys() - before.keys() if type(after[n][0]) in (int, float)]
     if names:
         warn(
             f"The forward pass changes the attribute {', '.join(map(repr, names[:5]))}, which is "

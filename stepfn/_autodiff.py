@@ -80,14 +80,19 @@ def _with_autograd(stage: Stage, question: Question, model: Model, audit: Audit)
     leaves, buffers = skeleton.trainable(audit.protect(params).leaves()), _scratch_buffers(model)
     # The tensors stay bound through the backward pass, where checkpointed blocks run again.
     with torch.enable_grad(), skeleton.bound(leaves, buffers, True) as bound:
-        with audit.watch(leaves, buffers), _autocast(model):
+        with audit.watch(leaves, buffers, stage is not forward), _autocast(model):
             outcome = stage(bound, question.private_copy())
         moved = {**model.buffers, **_moved_buffers(model, buffers, outcome, attached)}
+        unmoved = [name for name, x in buffers.items() if not _torch.version(x)]
         try:
             gradients = _gradients(outcome.objective, leaves, attached)
         except RuntimeError:
             audit.check_graph(outcome.objective, None)
             raise
+        # A recomputation repeats the forward pass's writes. Any other write is a backward hook's.
+        if hooked := {name for name in unmoved if _torch.version(buffers[name])}:
+            late = _moved_buffers(model, buffers, outcome, attached)
+            moved.update({name: late[name] for name in hooked & late.keys()})
     used = tuple(gradient is not None for gradient in gradients)
     audit.check_graph(outcome.objective, used)
     return _result(model, outcome, moved, skeleton.layout.pack(gradients, params.device), used)
@@ -132,7 +137,7 @@ def _evaluate(stage: Stage, question: Question, model: Model, audit: Audit) -> R
         with (
             torch.set_grad_enabled(taped),
             model.skeleton.bound(leaves, buffers, False) as bound,
-            audit.watch(leaves, buffers),
+            audit.watch(leaves, buffers, stage is not forward),
             _autocast(model),
         ):
             return Result(stage(bound, question.private_copy()), model.buffers)

@@ -6,7 +6,6 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
 from . import _pytree, _torch
 from ._errors import ArgumentError, BatchError
@@ -46,30 +45,6 @@ class Shared:
 
     def __init__(self, value: Any) -> None:
         object.__setattr__(self, "value", value)
-
-
-def count_examples(batch: Batch) -> int:
-    """The weight of a bare mean: the first tensor's first dimension, or the first list's length."""
-    for leaf in _pytree.leaves(batch):
-        if isinstance(leaf, PackedSequence):
-            return int(leaf.batch_sizes[0])
-        if getattr(leaf, "shape", ()) and not isinstance(leaf, Shared):
-            return leaf.shape[0]  # type: ignore[no-any-return]
-    lengths = _list_lengths(batch)
-    return lengths[0] if lengths else 1
-
-
-def _list_lengths(node: Any) -> list[int]:
-    if isinstance(node, list):
-        return [len(node)]
-    return [n for _, child in _pytree.children(node) or () for n in _list_lengths(child)]
-
-
-def is_empty(batch: Batch) -> bool:
-    if batch is None:
-        return True
-    sizes = [leaf.shape[0] for leaf in _pytree.tensors(batch) if leaf.ndim] or _list_lengths(batch)
-    return len(sizes) > 0 and all(size == 0 for size in sizes)
 
 
 def unmark(batch: Batch) -> Batch:

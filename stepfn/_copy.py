@@ -1,6 +1,8 @@
 """Deep-copying a module with other tensors in it."""
 
 import copy
+import functools
+import inspect
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from . import _pytree, _torch
 from ._errors import ModelError
 
 
@@ -24,6 +27,7 @@ def placeholder(tensor: Tensor) -> Tensor:
 def copy_module(module: nn.Module, swaps: Iterable[tuple[Tensor, Tensor]]) -> nn.Module:
     """A deep copy in which the second tensor of each pair stands wherever the first stood."""
     memo: dict[int, Any] = {id(old): new for old, new in swaps}
+    memo = {id(helper): helper for helper in _outside_helpers(module)} | memo
     try:
         with _DropDerivedTensors():
             twin = copy.deepcopy(module, memo)
@@ -35,6 +39,27 @@ def copy_module(module: nn.Module, swaps: Iterable[tuple[Tensor, Tensor]]) -> nn
     for submodule in twin.modules():
         _redirect_closures(vars(submodule), memo, depth=2)
     return twin
+
+
+def _outside_helpers(model: nn.Module) -> list[Any]:
+    """The objects that hooks report to and the model does not own. A copy would not be heard."""
+    owned: set[int] = set()
+    helpers = []
+    for module in model.modules():
+        attributes = [value for key, value in vars(module).items() if "_hooks" not in key]
+        owned.update(map(id, [module, *attributes, *_pytree.leaves(attributes)]))
+        for hook in _torch.module_hooks(module):
+            parts = [hook]
+            if isinstance(hook, functools.partial):
+                parts = [hook.func, *hook.args, *hook.keywords.values()]
+            helpers += [part.__self__ if inspect.ismethod(part) else part for part in parts]
+    return [
+        helper
+        for helper in helpers
+        if id(helper) not in owned
+        and not inspect.isfunction(helper)
+        and not type(helper).__module__.startswith("torch.nn.utils")
+    ]
 
 
 class _DropDerivedTensors(TorchFunctionMode):

@@ -19,6 +19,7 @@ from ._forward import Outcome, Question
 from ._grads import Grads, empty_grads
 from ._loss import Context, negative_weight
 from ._pytree import Tree
+from ._split import count_examples
 from ._stack import Batch, GradFn, Layer, name_of
 from ._state import INITIAL_CARRY, TrainState
 
@@ -57,10 +58,10 @@ class Grad(GradFn):
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
         _check(state, batch)
-        if _batch.is_empty(batch):
-            return empty_grads(state)
         count, device = state._plan.examples, state._device
-        count = _batch.count_examples(batch) if count is None else count
+        count = count_examples(batch) if count is None else count
+        if count == 0:
+            return empty_grads(state)
         batch = _batch.unmark(batch)
         _batch.check_devices(batch, device)
         context = None

@@ -6,7 +6,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from . import _pytree, _tree
+from . import _pytree, _torch, _tree
 from ._errors import ArgumentError
 from ._loss import as_metrics, as_weight
 from ._packed import Layout, Packed, unpack
@@ -34,15 +34,24 @@ class Grads:
     buffers: dict[str, Tensor]
     carry: Tree
     _shares: dict[str, Tensor]  # the weights of metrics that only some of the parts reported
+    _lent: list[tuple[Tree, object]]  # the sums, once asked for, and marks that show an edit
 
     def __init__(self, **fields: Any) -> None:
+        fields.setdefault("lent", [])
         for alias, name in _ATTRIBUTES.items():
             object.__setattr__(self, name, fields[alias])
 
     @property
     def sums(self) -> Tree:
         """The gradient of `total`, shaped like the parameters: fp32 or wider, never scaled."""
-        return {} if self._raw is None else self._times(self._factor).tree()
+        if self._raw is None:
+            return {}
+        if _torch.tracing():
+            return self._times(self._factor).tree()
+        if not self._lent:
+            sums = self._times(self._factor).tree()
+            self._lent.append((sums, _marks(sums)))
+        return self._lent[0][0]
 
     @property
     def used(self) -> Tree:
@@ -80,7 +89,13 @@ class Grads:
 
     def _with(self, **changes: Any) -> "Grads":
         fields = {alias: getattr(self, name) for alias, name in _ATTRIBUTES.items()}
+        if "raw" in changes:
+            fields["lent"] = []
         return Grads(**{**fields, **changes})
+
+    def _edited(self) -> bool:
+        """Whether someone has written to `sums`, which is only a copy."""
+        return any(_marks(sums) != marks for sums, marks in self._lent)
 
     def _times(self, factor: Tensor) -> Packed:
         """`_raw * factor`, in new buffers."""
@@ -89,6 +104,10 @@ class Grads:
 
 
 _ATTRIBUTES = {field.name.lstrip("_"): field.name for field in attrs.fields(Grads)}
+
+
+def _marks(tree: Tree) -> object:
+    return [(x.data_ptr(), _torch.version(x)) for x in _pytree.tensors(tree)]
 
 
 def empty_grads(state: TrainState) -> Grads:

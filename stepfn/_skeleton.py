@@ -14,6 +14,7 @@ from ._copy import copy_module, placeholder
 from ._errors import ModelError, StateError
 from ._fingerprint import fingerprint
 from ._packed import Layout, Packed, layout_of
+from ._tables import Tables
 
 Buffers = dict[str, Tensor]
 
@@ -121,11 +122,13 @@ class ModuleSkeleton(Skeleton):
         self._patches = [patch for name in self._modules for patch in self._patch(name)]
         self._param_sites = self._sites(_torch.own_parameters)
         self._buffer_sites = self._sites(_torch.own_buffers)
-        self._tables = [
-            table
-            for module in self._modules.values()
-            for table in (vars(module), _torch.own_parameters(module), _torch.own_buffers(module))
-        ]
+        self._tables = Tables(self.root)
+        self._unset_buffers = {
+            f"{prefix}.{key}".lstrip(".")
+            for prefix, module in self._modules.items()
+            for key, value in _torch.own_buffers(module).items()
+            if value is None
+        }
         self._holders = [
             (vars(module), key, value)
             for module in self._modules.values()
@@ -174,9 +177,7 @@ class ModuleSkeleton(Skeleton):
             with self._bound_while_compiling(tensors, training):
                 yield self.root
             return
-        # Putting whole tables back also undoes whatever the forward pass assigned.
-        before = [table.copy() for table in self._tables]
-        try:
+        with self._tables.restored():
             for table, key, name in self._param_sites + self._buffer_sites:
                 table[key] = tensors[name]
             for table, key, holder in self._holders:
@@ -187,11 +188,6 @@ class ModuleSkeleton(Skeleton):
                 for module in self._modules.values():
                     vars(module)["training"] = False
             yield self.root
-        finally:
-            for table, saved in zip(self._tables, before, strict=True):
-                if len(table) != len(saved):
-                    table.clear()
-                table.update(saved)
 
     @contextmanager
     def _bound_while_compiling(self, tensors: Buffers, training: bool) -> Iterator[None]:
@@ -223,14 +219,14 @@ class ModuleSkeleton(Skeleton):
         return moved
 
     def attributes(self) -> dict[str, Any]:
-        known = {(id(site.table), site.key) for site in self._buffer_sites}
-        found = {}
+        found = self._tables.contents()
         for prefix, module in self._modules.items():
-            table = _torch.own_buffers(module)
-            unknown = [item for item in table.items() if (id(table), item[0]) not in known]
-            for key, value in (*_own_attributes(module), *unknown):
-                if not _torch.is_derived(module, key):
-                    found[f"{prefix}.{key}".lstrip(".")] = value
+            for key, value in (*_own_attributes(module), *_torch.own_buffers(module).items()):
+                name = f"{prefix}.{key}".lstrip(".")
+                if _torch.is_derived(module, key):
+                    found = {k: v for k, v in found.items() if not f"{k}.".startswith(f"{name}.")}
+                elif name in self._unset_buffers:
+                    found[name] = value
         return found
 
     def rebuild(self, params: Sequence[Tensor], buffers: Buffers) -> nn.Module:
@@ -269,11 +265,8 @@ def _do_nothing() -> None:
     pass
 
 
-_BASE_ATTRIBUTES = frozenset(vars(nn.Module()))
-
-
 def _own_attributes(module: nn.Module) -> list[tuple[str, Any]]:
-    return [item for item in vars(module).items() if item[0] not in _BASE_ATTRIBUTES]
+    return [item for item in vars(module).items() if item[0] not in _torch.MODULE_ATTRIBUTES]
 
 
 def _named_tensors(model: nn.Module) -> tuple[Buffers, Buffers]:

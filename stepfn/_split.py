@@ -1,4 +1,4 @@
-"""Cutting a batch into microbatches.
+"""Counting a batch's examples, and cutting it into microbatches.
 
 Tensors and arrays are cut along their first dimension. A list is either a record (`[x, y]`) or a
 sequence with an entry per example (texts, detection targets). Where its length and contents do
@@ -23,25 +23,41 @@ _OR_PRESPLIT = "or split the batch yourself and pass Microbatches([...])"
 
 
 class Size(NamedTuple):
-    """A batch's count of examples, and where it was read: from a tensor's rows or from a list."""
+    """A batch's count of examples, and where it was read."""
 
     examples: int
     path: Path
-    has_rows: bool
+    ambiguous: bool = False
+
+
+def count_examples(batch: Batch) -> int:
+    """The weight of a bare mean. It is zero only for a batch without data."""
+    if batch is None:
+        return 0
+    size = _size(batch)
+    if size is not None and size.examples > 0 and not size.ambiguous:
+        return size.examples
+    rows = _rows(batch)
+    fallback = 0 if rows else 1 if size is None else size.examples
+    return next((count for count in rows if count > 0), fallback)
 
 
 def split(batch: Batch, count: int) -> list[tuple[Batch, int]]:
-    """At most `count` non-empty microbatches with their sizes, which differ by one at most."""
-    source = _size(batch)
-    size, parts, start = source.examples, [], 0
+    """At most `count` microbatches with their sizes, which differ by one at most."""
+    if (size := _size(batch)) is None:
+        raise BatchError(
+            f"The batch ({_pytree.summary(batch)}) holds no tensor or list to split. Use dicts, "
+            f"tuples or dataclasses of tensors, {_OR_PRESPLIT}."
+        )
+    if size.ambiguous:
+        raise _ambiguous(size.examples, size.path)
+    parts, start = [], 0
     for index in range(count):
-        if index >= size:
+        if index >= max(size.examples, 1):
             break
-        length = size // count + (1 if index < size % count else 0)
-        parts.append((_cut(batch, (), start, start + length, source), length))
+        length = size.examples // count + (1 if index < size.examples % count else 0)
+        parts.append((_cut(batch, (), start, start + length, size), length))
         start += length
-    if not parts:
-        _cut(batch, (), 0, 0, source)  # an empty batch is checked all the same
     return parts
 
 
@@ -53,83 +69,96 @@ def _rows(node: Any) -> list[int]:
     return [leaf.shape[0] for leaf in _pytree.leaves(node) if _has_rows(leaf)]
 
 
+def _is_list(node: Any) -> bool:
+    return isinstance(node, (list, tuple)) and not hasattr(node, "_fields")
+
+
+def _is_flat(node: Any) -> bool:
+    """A list of strings, numbers or scalars: it has no other reading than one per example."""
+    return _is_list(node) and all(_pytree.children(x) is None and not _has_rows(x) for x in node)
+
+
 def _may_list_examples(node: Any, path: Path) -> bool:
-    if not isinstance(node, (list, tuple)) or hasattr(node, "_fields"):
-        return False
-    if path:
-        return True
+    if not _is_list(node) or path:
+        return _is_list(node)
     # The outermost one is a record, as a DataLoader makes it, unless it looks uncollated.
-    if all(isinstance(entry, Mapping) for entry in node):
-        return len(node) > 1 and all(entry.keys() == node[0].keys() for entry in node)
-    return all(_pytree.children(entry) is None for entry in node) and not _rows(node)
+    if len(node) > 1 and all(isinstance(entry, Mapping) for entry in node):
+        return all(entry.keys() == node[0].keys() for entry in node)
+    return _is_flat(node) and not any(isinstance(entry, PackedSequence) for entry in node)
 
 
-def _is_record(node: Any) -> bool:
-    """A tuple of tensors with equally many rows, such as `(h, c)`."""
-    return isinstance(node, tuple) and all(map(_has_rows, node)) and len(set(_rows(node))) == 1
+def _inner_sizes(node: Any) -> set[int]:
+    """The counts of examples that a list's entries would have, if they were fields."""
+    sizes: set[int] = set()
+    for _, child in _pytree.children(node) or ():
+        if _has_rows(child) or _is_flat(child):
+            sizes.add(len(child))
+        else:
+            sizes |= _inner_sizes(child)
+    return sizes
 
 
 def _outline(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     """The leaves with rows, and the lists, that lie in no list of possible examples."""
-    if _has_rows(node) or _may_list_examples(node, path):
+    if _has_rows(node) or isinstance(node, PackedSequence) or _may_list_examples(node, path):
         yield path, node
     else:
         for key, child in _pytree.children(node) or ():
             yield from _outline(child, (*path, key))
 
 
-def _size(batch: Batch) -> Size:
-    outline = list(_outline(batch, ()))
-    for path, node in outline:
+def _size(batch: Batch) -> Size | None:
+    lists = []
+    for path, node in _outline(batch, ()):
         if _has_rows(node):
-            return Size(node.shape[0], path, True)
-    for path, node in outline:
-        if _is_record(node):
-            return Size(node[0].shape[0], (*path, 0), True)
-    for path, node in outline:
-        if len(node) > 1 and len(set(_rows(batch))) == 1:
-            raise _ambiguous(node, path)
-        return Size(len(node), path, False)
-    raise BatchError(
-        f"The batch ({_pytree.summary(batch)}) holds no tensor or list to split. Use dicts, "
-        f"tuples or dataclasses of tensors, {_OR_PRESPLIT}."
-    )
+            return Size(node.shape[0], path)
+        if isinstance(node, PackedSequence):
+            return Size(int(node.batch_sizes[0]), path)
+        lists.append((path, node))
+    for path, node in lists:
+        if _is_flat(node):
+            return Size(len(node), path)
+    for path, node in lists:
+        inner = {size for _, other in lists for size in _inner_sizes(other)}
+        return Size(len(node), path, ambiguous=len(inner) == 1 and len(node) > 1)
+    return None
 
 
-def _cut(node: Any, path: Path, start: int, stop: int, source: Size) -> Any:
-    size = source.examples
+def _cut(node: Any, path: Path, start: int, stop: int, size: Size) -> Any:
     if _has_rows(node):
-        if node.shape[0] != size:
+        if node.shape[0] != size.examples:
             raise BatchError(
                 f"{_pytree.describe('batch', path)} has {node.shape[0]} rows, but "
-                f"{_pytree.describe('batch', source.path)} has {size}, so the batch cannot be "
-                "split. Mark a value that all microbatches need whole as Shared(value), "
+                f"{_pytree.describe('batch', size.path)} has {size.examples}, so the batch cannot "
+                "be split. Mark a value that all microbatches need whole as Shared(value), "
                 f"{_OR_PRESPLIT}."
             )
         return node[start:stop]
-    if _may_list_examples(node, path) and len(node) == size and not _is_tuple_of_rows(node, size):
-        if size > 1 and set(_rows(node)) == {size} and source.has_rows:
-            raise _ambiguous(node, path)
-        return node[start:stop]
+    if _may_list_examples(node, path) and len(node) == size.examples:
+        if size.examples == 1 or _inner_sizes(node) != {size.examples}:
+            return node[start:stop]
+        if not _is_pair_of_tensors(node):
+            raise _ambiguous(len(node), path)
     items = _pytree.children(node)
     if items is None:
         _check_opaque(node, path)
         return node
-    cuts = [_cut(child, (*path, key), start, stop, source) for key, child in items]
+    cuts = [_cut(child, (*path, key), start, stop, size) for key, child in items]
     part = _pytree.rebuild(node, cuts)
     if getattr(node, "_encodings", None) is not None:  # a BatchEncoding keeps one per example
         part._encodings = node._encodings[start:stop]
     return part
 
 
-def _is_tuple_of_rows(node: Any, size: int) -> bool:
-    return _is_record(node) and node[0].shape[0] == size
+def _is_pair_of_tensors(node: Any) -> bool:
+    """Such as `(h, c)`, which must not stop being a record when a batch has two examples."""
+    return isinstance(node, tuple) and len(node) == 2 and all(map(_has_rows, node))
 
 
-def _ambiguous(node: Any, path: Path) -> BatchError:
+def _ambiguous(length: int, path: Path) -> BatchError:
     return BatchError(
-        f"{_pytree.describe('batch', path)} could be {len(node)} examples, or {len(node)} fields "
-        f"that each have a row per example. Put fields in a dict, stack examples in a tensor, "
+        f"{_pytree.describe('batch', path)} could be {length} examples, or {length} fields that "
+        "each have an entry per example. Put fields in a dict, stack examples in a tensor, "
         f"{_OR_PRESPLIT}."
     )
 

@@ -99,6 +99,9 @@ class TrainState:
     def clone(self) -> "TrainState":
         """A state with a copy of every tensor."""
         self._claim.check()
+        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():  # or it could not be trained on
+                return self.clone()
         return self._with(**_tree.clone(self._fields()))
 
     def __repr__(self) -> str:

@@ -27,7 +27,7 @@ def tracing() -> bool:
 
 def version(tensor: Tensor) -> int:
     """A count that every in-place write raises."""
-    return tensor._version
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -55,6 +55,14 @@ def is_reentrant_checkpoint(node: object) -> bool:
 
 
 # Modules
+
+
+MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+
+
+def module_hooks(module: nn.Module) -> list[Any]:
+    forward = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    return [*forward, *module._backward_pre_hooks.values(), *module._backward_hooks.values()]
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -154,18 +162,40 @@ def missing_compiler(device: torch.device) -> str | None:
 
 
 def compile_graph(
-    compiler: str, graph: torch.fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]
+    compiler: str,
+    graph: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    options: dict[str, Any],
+    rewrites: dict[Any, Callable[..., Tensor | None]],
 ) -> Callable[..., Any]:
-    """Compile a graph that Dynamo has traced, for a backward pass outside autocast."""
+    """Compile a graph that Dynamo has traced, for a backward pass outside autocast.
+
+    A rewrite replaces inductor's decomposition of an operator wherever it returns a tensor.
+    """
     from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.decomposition import select_decomp_table
 
+    def rewritten(operator: Any) -> Callable[..., Any]:
+        def decompose(*args: Any, **kwargs: Any) -> Any:
+            result = rewrites[operator](*args, **kwargs)
+            return usual[operator](*args, **kwargs) if result is None else result
+
+        return decompose
+
+    # Inductor's own table is changed for the moment, since passing one in turns its cache off.
+    table = select_decomp_table()
+    usual = {operator: table[operator] for operator in rewrites}
+    table.update({operator: rewritten(operator) for operator in rewrites})
     compiled: Any
-    with config.patch(backward_pass_autocast="off"):
-        if compiler == "inductor":
-            compiled = compile_fx(graph, inputs, config_patches=options)
-        else:
-            compiled = torch._dynamo.lookup_backend(compiler)(graph, list(inputs))
+    try:
+        with config.patch(backward_pass_autocast="off"):
+            if compiler == "inductor":
+                compiled = compile_fx(graph, inputs, config_patches=options)
+            else:
+                compiled = torch._dynamo.lookup_backend(compiler)(graph, list(inputs))
+    finally:
+        table.update(usual)
     return compiled  # type: ignore[no-any-return]
 
 
@@ -186,6 +216,11 @@ def is_backend_failure(error: BaseException) -> bool:
 def traced_value(node: torch.fx.Node) -> Any:
     """The stand-in that Dynamo computed for a node."""
     return node.meta.get("example_value")
+
+
+def is_buffer(placeholder: torch.fx.Node) -> bool:
+    """Whether an input of a Dynamo graph was read from a module's buffers."""
+    return "_buffers_" in placeholder.name
 
 
 def traced_needs_grad(node: torch.fx.Node) -> bool:

@@ -95,10 +95,14 @@ def global_norm(tree: Tree) -> Tensor:
     norms = []
     for tensor in storage(tree):
         tensor = widen(tensor)
-        if tensor.ndim == 2 and tensor.shape[1] == ROW:
-            # Row by row first: one long fp32 sum on the CPU loses digits.
-            tensor = torch.linalg.vector_norm(tensor, dim=1)
-        norms.append(torch.linalg.vector_norm(tensor))
+        # In parts first, because one long fp32 sum on the CPU loses digits.
+        if readable(tensor) and not (tensor.requires_grad or tensor.is_complex()):
+            parts = tensor.flatten().split(2**17)  # BLAS is several times faster than a norm
+            norms += [torch.dot(part, part).sqrt() for part in parts]
+        elif tensor.ndim == 2 and tensor.shape[1] == ROW:
+            norms.append(torch.linalg.vector_norm(torch.linalg.vector_norm(tensor, dim=1)))
+        else:
+            norms.append(torch.linalg.vector_norm(tensor))
     norm: Tensor = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
     return norm
 

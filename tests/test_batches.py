@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import default_collate
 
 import stepfn as sf
 from stepfn import optim
@@ -68,13 +69,34 @@ def test_a_list_of_examples_is_split_with_the_tensors(kind):
 
 
 def test_a_batch_of_lists_alone():
-    images = [torch.zeros(3, n, n) for n in (2, 4, 6)]
-    parts = parts_of((boxes(1, 2, 5), images), 3)
-    assert [(len(b[0]["boxes"]), i[0].shape[-1]) for b, i in parts] == [(1, 2), (2, 4), (5, 6)]
+    images = [torch.zeros(3, n, n) for n in (2, 4)]
+    parts = parts_of((images, boxes(1, 2)), 3)
+    assert [(i[0].shape, len(b[0]["boxes"])) for i, b in parts] == [((3, 2, 2), 1), ((3, 4, 4), 2)]
     assert parts_of(["a", "b", "c"], 2) == [["a", "b"], ["c"]]
 
 
-def test_a_tuple_of_tensors_is_a_record_even_if_it_is_as_long_as_the_batch():
+def test_examples_that_were_only_zipped_are_not_cut_along_their_channels():
+    batch = tuple(zip(*[(torch.zeros(3, 2, 2), label) for label in range(4)], strict=True))
+    for (images, labels), expected in zip(parts_of(batch, 2), [(0, 1), (2, 3)], strict=True):
+        assert labels == expected and [image.shape for image in images] == [(3, 2, 2)] * 2
+    grads = sf.grad(lambda model, batch: model["w"] * 1)
+    assert grads(grads.init(weight()), batch).weight == 4
+
+
+def test_collated_lists_of_texts_are_cut_inside():
+    batch = default_collate([{"x": float(n), "choices": [f"{n}a", f"{n}b"]} for n in range(4)])
+    assert parts_of(batch, 2)[1]["choices"] == [("2a", "3a"), ("2b", "3b")]
+
+
+@pytest.mark.parametrize(
+    "batch", [(["a", "b"], [torch.zeros(0, 4)] * 2), {"found": t(), "x": t(1, 2)}]
+)
+def test_an_empty_tensor_does_not_make_a_batch_empty(batch):
+    grads = sf.grad(lambda model, batch: model["w"] * 1)
+    assert grads(grads.init(weight()), batch).weight == 2
+
+
+def test_a_pair_of_tensors_is_a_record_even_in_a_batch_of_two():
     first, _ = parts_of({"views": (t(1, 2), t(3, 4)), "y": t(5, 6)}, 2)
     assert first["views"] == (1, 3)
 
@@ -87,6 +109,9 @@ def test_a_tuple_of_tensors_is_a_record_even_if_it_is_as_long_as_the_batch():
         ({"x": X[:2], "targets": boxes(2, 2)}, r"batch\['targets'\] could be 2 examples"),
         ({"x": X, "graph": SimpleNamespace(edges=X)}, r"batch\['graph'\].*cannot be split"),
         ({"x": X.to("meta")}, r"batch\['x'\] is on meta.*cpu"),
+        ({"x": X[:2], "choices": [("a", "b"), ("c", "d")]}, r"batch\['choices'\] could be"),
+        ({"pair": [tuple("abcd"), tuple("efgh")]}, r"batch\['pair'\] could be 2 examples"),
+        (((torch.zeros(3, 2, 2),) * 3, (0, 1, 2)), r"batch\[0\] could be 3 examples"),
         (3.0, "no tensor or list"),
     ],
 )

@@ -113,6 +113,7 @@ def test_the_callers_modes_change_nothing(mode):
     step, batch, model = sf.make_step(mse, optim.adam(0.1)), pairs(), mlp(nn.BatchNorm1d(5))
     with mode():
         inside, _ = step(step.init(model), (batch[0].clone(), batch[1]))
+        inside = inside.clone()
     assert_same(step(inside, batch)[0], run(step, step.init(model), [batch] * 2)[0])
 
 

@@ -160,6 +160,26 @@ def test_a_wrap_must_return_what_its_inner_layer_does(inner):
         wrapped(wrapped.init(weight()), t(1))
 
 
+@pytest.mark.parametrize(
+    "edit", [lambda sums: sums["w"].zero_(), lambda sums: sums.update(w=t(0)[0])]
+)
+def test_an_edit_of_the_sums_is_not_lost_in_silence(edit):
+    def fn(inner, state, batch):
+        edit((grads := inner(state, batch)).sums)
+        return grads.replace(sums=grads.sums) if batch[0] > 1 else grads
+
+    wrapped = sf.wrap(GRADS, fn)
+    assert wrapped(wrapped.init(weight()), t(2)).sums == {"w": 0}
+    with pytest.raises(sf.CompositionError, match=r"replace\(sums"):
+        wrapped(wrapped.init(weight()), t(1))
+
+
+def test_a_schedule_that_is_not_finite_is_refused():
+    step = sf.make_step(dot, optim.sgd(lambda count: count**-0.5))
+    with pytest.raises(sf.ArgumentError, match=r"lr gives.*inf"):
+        step(step.init(weight()), t(1))
+
+
 def test_a_launcher_without_a_process_group(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(sf.RankError, match="init_process_group"):

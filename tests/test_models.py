@@ -3,6 +3,7 @@
 import copy
 import threading
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -55,7 +56,17 @@ def test_training_matches_the_plain_loop(name, backend):
     assert result["loss"] == pytest.approx(score(expected), rel=1e-3)
 
 
-@pytest.mark.parametrize("name", ["batch_norm", "gradient_penalty", "hugging_face_gpt2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "batch_norm",
+        "tanh_gelu",
+        "gradient_penalty",
+        "hugging_face_gpt2",
+        "eval_pass_then_training_pass",
+        "spectral_norm_twice",
+    ],
+)
 def test_training_on_inductor(name):
     check_against_plain_loop(name, "inductor")
 
@@ -145,6 +156,75 @@ def test_closures_over_the_module_follow_the_state():
     state = grads.init(Hooked()).replace(params={"gain": torch.tensor(3.0)})
     assert grads(state, torch.ones(1)).mean() == {"gain": 6}
     assert sf.to_module(state)(torch.ones(())) == 9
+
+
+class Tap:
+    def hook(self, module, inputs, output):
+        self.output = output
+
+    __call__ = hook
+
+
+@pytest.mark.parametrize(
+    "as_hook", [lambda tap: tap, lambda tap: tap.hook, lambda tap: partial(Tap.hook, tap)]
+)
+@pytest.mark.parametrize("owned", [False, True])
+def test_a_hooks_helper_is_the_one_that_the_loss_reads(as_hook, owned):
+    model, tap = nn.Linear(1, 1, bias=False), Tap()
+    model.register_forward_hook(as_hook(tap))
+    if owned:
+        model.tap = tap
+    grads = sf.grad(lambda m, x: (m(x) + (m.tap if owned else tap).output).mean())
+    assert grads(grads.init(model), torch.ones(1, 1)).mean()["weight"] == 2
+
+
+def test_hugging_face_hidden_states_do_not_pile_up():
+    def loss_fn(model, batch):
+        states = model(**batch, output_hidden_states=True).hidden_states
+        return sf.Loss(states[-1].sum(), 1, {"states": len(states)})
+
+    model, _, make_batch = ZOO["hugging_face_gpt2"]()
+    step = sf.make_step(loss_fn, optim.sgd(0.1))
+    assert [m["states"] for m in run(step, step.init(model), [make_batch()] * 3)[1]] == [2] * 3
+
+
+@pytest.mark.parametrize("count", [lambda m: m.stats, lambda m: vars(m.meter), vars])
+def test_a_count_in_any_container_is_reported_and_does_not_last(count):
+    def run_net(self, x):
+        count(self)["n"] = count(self).get("n", 0) + 1
+        return self.body(x) * count(self)["n"]
+
+    grads, batch = sf.grad(mse), pairs()
+    state = grads.init(Net(run_net, body=mlp(), stats={"n": 0}, meter=Tap()))
+    with pytest.warns(sf.StepfnWarning, match="n'.*buffer"):
+        first = grads(state, batch)
+    assert grads(state, batch).total == first.total
+
+
+@pytest.mark.parametrize(
+    "follow",
+    [
+        lambda key, query: key.data.lerp_(query.data + 1, 0.1),
+        lambda key, query: key.data.lerp_(query.data, 0.1),
+        lambda key, query: setattr(key, "data", 0.9 * key.data + 0.1 * query.data),
+    ],
+)
+def test_a_momentum_encoder_in_the_forward_pass_is_refused(follow):
+    def run_net(self, x):
+        follow(self.key.bias, self.query.bias)
+        return self.query(x)
+
+    query, grads = nn.Linear(4, 2), sf.grad(mse)
+    state = grads.init(Net(run_net, query=query, key=copy.deepcopy(query).requires_grad_(False)))
+    with pytest.raises(sf.ModelError, match=r"'key\.bias'"):
+        grads(state, pairs())
+    assert torch.equal(state.buffers["key.bias"], query.bias)
+
+
+def test_a_backward_call_inside_the_loss_is_refused():
+    grads = sf.grad(lambda m, b: mse(m, b).backward() or mse(m, b))
+    with pytest.raises(sf.LossError, match=r"backward\(\)"):
+        grads(grads.init(mlp()), pairs())
 
 
 def test_a_compiled_module_is_unwrapped():

@@ -203,6 +203,76 @@ def stopped_gradients():
 
 
 @entry
+def frozen_for_one_term():
+    def loss_fn(model, batch):
+        model.critic.requires_grad_(False)
+        fooled = model.critic(model.maker(batch[0])).mean()
+        model.critic.requires_grad_(True)
+        return model.critic(batch[1]).square().mean() - fooled
+
+    return Net(None, maker=mlp(), critic=nn.Linear(2, 1)), loss_fn, pairs
+
+
+@entry
+def frozen_by_assignment():
+    def loss_fn(model, batch):
+        model.critic.bias.requires_grad = False
+        fooled = model.critic(batch[0]).mean()
+        model.critic.bias.requires_grad = True
+        return model.critic(batch[0]).square().mean() - fooled
+
+    return Net(None, critic=nn.Linear(4, 1)), loss_fn, pairs
+
+
+@entry
+def eval_pass_then_training_pass():
+    def loss_fn(model, batch):
+        training = model.training
+        with torch.no_grad():
+            target = model.eval()(batch[0])
+        return (model.train(training)(2 * batch[0]) - target).square().mean()
+
+    return nn.Sequential(nn.Linear(4, 3, bias=False), nn.BatchNorm1d(3)), loss_fn, pairs
+
+
+@entry
+def spectral_norm_twice():
+    def loss_fn(model, batch):
+        return mse(model, batch) + model(2 * batch[0]).square().mean()
+
+    return nn.utils.spectral_norm(nn.Linear(4, 2)), loss_fn, pairs
+
+
+@entry
+def buffer_written_in_backward():
+    def run(self, x):
+        def record(grad):
+            self.seen.add_(grad.abs().sum())
+
+        out = self.body(x)
+        if out.requires_grad:
+            out.register_hook(record)
+        return out
+
+    model = Net(run, body=mlp())
+    model.register_buffer("seen", torch.zeros(()))
+    return model, mse, pairs
+
+
+@entry
+def hook_installed_on_first_use():
+    """As Hugging Face models do for `output_hidden_states`."""
+
+    def run(self, x):
+        if not hasattr(self, "installed"):
+            self.installed = True
+            self.body.register_forward_hook(lambda module, inputs, output: 2 * output)
+        return self.body(x)
+
+    return Net(run, body=mlp()), mse, pairs
+
+
+@entry
 def transformer():
     layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
     model = nn.Sequential(layer, nn.Linear(4, 1))

@@ -93,7 +93,12 @@ class WrappedGradFn(Wrapped, GradFn):
         grads = self._call(state, batch)
         if not isinstance(grads, Grads):
             raise self._misreturned(self.fn, grads, "Grads, as the gradient function inside does")
-        return grads
+        if grads._edited():
+            raise CompositionError(
+                f"{name_of(self.fn)}() wrote to grads.sums, which does not change the gradients.\n"
+                "Return grads.replace(sums=...)."
+            )
+        return grads._with(lent=[])
 
 
 class WrappedStep(Wrapped, Step):

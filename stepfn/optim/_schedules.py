@@ -127,7 +127,11 @@ def rate_at(lr: Rate, count: Tensor) -> Tensor:
     rate = lr(count.clone()) if callable(lr) else lr
     dtype = _tree.precise(count.device)
     if isinstance(rate, Tensor) and rate.numel() == 1:
+        if _tree.readable(rate):
+            check_number("The rate that lr gives", rate.item())
         return rate.reshape(()).to(count.device, dtype, copy=True)
     if isinstance(rate, (int, float)):
+        if callable(lr) and not torch.compiler.is_compiling():
+            check_number("The rate that lr gives", rate)
         return torch.full((), rate, dtype=dtype, device=count.device)
     raise ArgumentError(f"The schedule given as lr returned {_pytree.summary(rate)}, not a scalar.")
