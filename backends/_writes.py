@@ -1,4 +1,4 @@
-"""Keeping a compiled backward pass from reading a buffer that the forward pass has since written.
+"""Keeping a compiled backward pass from reading a tensor that the forward pass has since written.
 
 Inductor may recompute a value from a graph's input in the backward pass, even if the graph wrote to
 that input afterwards. A BatchNorm run in eval mode and then in training, or a spectral norm applied
@@ -27,7 +27,7 @@ def compile_without_writes(
         for index, node in enumerate(nodes)
         if _is_written(node) and sharers[_memory(inputs[index])] == 1
     ]
-    if not written:
+    if not written or not any(map(_torch.traced_needs_grad, nodes)):
         return compile(graph, inputs)
 
     output, first = graph.graph.output_node(), nodes[-1].next
@@ -59,7 +59,7 @@ def _memory(value: Any) -> int | None:
 
 def _is_written(node: fx.Node) -> bool:
     value = _torch.traced_value(node)
-    if not isinstance(value, Tensor) or value.requires_grad or not _torch.is_buffer(node):
+    if not isinstance(value, Tensor) or value.requires_grad:
         return False
     # Normalisation layers write their statistics without raising the version.
     norms = [getattr(user.target, "__name__", "") for user in node.users]

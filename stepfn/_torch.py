@@ -218,11 +218,6 @@ def traced_value(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
-def is_buffer(placeholder: torch.fx.Node) -> bool:
-    """Whether an input of a Dynamo graph was read from a module's buffers."""
-    return "_buffers_" in placeholder.name
-
-
 def traced_needs_grad(node: torch.fx.Node) -> bool:
     """Whether a value in a Dynamo graph carries a gradient."""
     values = _pytree.tree_leaves(traced_value(node))

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import stepfn as sf
-from stepfn import optim
+from stepfn import _torch, optim
 from support import assert_same, dot, mse, on, run, t, weight
 from zoo import mlp, pairs
 
@@ -109,6 +109,17 @@ def test_donation_writes_in_place(backend):
     state, _ = run(step, state, [t(1), t(1)])
     assert addresses(state) == before
     assert view.item() == pytest.approx(-1)
+
+
+def test_a_compiled_donated_step_allocates_only_the_gradient():
+    step, size = donating("inductor"), 2**18
+    state, x = step.init({"w": torch.zeros(size)}), torch.ones(1, size)
+    state, _ = step(state, x)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step(state, x)
+    events = profile.profiler.kineto_results.events()
+    large = [event.nbytes() for event in events if event.nbytes() >= 4 * size]
+    assert 1 <= len(large) <= (1 if _torch.CAN_TRACE_AUTOGRAD else 3)
 
 
 @pytest.mark.parametrize(
