@@ -1,5 +1,6 @@
 """Every private PyTorch API that stepfn touches, so that a new release breaks only this file."""
 
+import functools
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -251,6 +252,7 @@ def side_effect(but: str) -> str | None:
 CAN_TRACE_AUTOGRAD = torch.__version__ >= "2.13"
 
 
+@functools.cache  # building it costs a small step 1%
 def tracing_autograd() -> Any:
     """A context in which Dynamo traces `torch.autograd.grad`, and replays no side effect."""
     return torch._dynamo.config.patch(trace_autograd_ops=True, replay_side_effects=False)
