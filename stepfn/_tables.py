@@ -35,6 +35,8 @@ class Tables:
     def _collect(self, name: str, value: Any) -> None:
         if id(value) in self._seen or isinstance(value, (nn.Module, *_OPAQUE)):
             return
+        if type(value).__module__.startswith("torch."):  # such as a compiled submodule's caches
+            return
         self._seen.add(id(value))
         table = value if isinstance(value, dict | list | set) else getattr(value, "__dict__", None)
         if isinstance(table, dict | list | set):

@@ -227,6 +227,14 @@ def test_a_backward_call_inside_the_loss_is_refused():
         grads(grads.init(mlp()), pairs())
 
 
+def test_a_compiled_submodule_trains():
+    model, batches = mlp(), [pairs()] * 2
+    step = sf.make_step(mse, optim.sgd(0.1))
+    state, _ = run(step, step.init(nn.Sequential(torch.compile(model, backend="eager"))), batches)
+    expected, _ = plain_loop(model, mse, batches, lambda p: torch.optim.SGD(p, 0.1))
+    assert_near(list(state.params.values()), list(expected.parameters()))
+
+
 def test_a_compiled_module_is_unwrapped():
     model = mlp()
     state = sf.grad(mse).init(torch.compile(model, backend="eager"))
