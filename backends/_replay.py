@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfn import _pytree, _random, _torch
+from stepfn import _pytree, _random, _tally, _torch
 from stepfn._batch import Shared, check_devices
-from stepfn._packed import Packed, storage
+from stepfn._packed import Packed, restock, storage
 from stepfn._pytree import Tree
 from stepfn._stack import Batch, Metrics, Step
 from stepfn._state import TrainState
@@ -55,7 +55,7 @@ def _form(node: Any, device: torch.device) -> Any:
             raise Unreplayable(f"a tensor of the batch or the state is on {node.device}")
         return node.shape, node.dtype
     if isinstance(node, Packed):
-        if node.current() is not node or any(buffer.requires_grad for buffer in node.buffers):
+        if node.marked() or any(buffer.requires_grad for buffer in node.buffers):
             raise _NoForm
         return node.layout, node.scalars
     if isinstance(node, Shared):
@@ -101,11 +101,7 @@ def _refill(tree: Tree, tensors: Iterable[Tensor]) -> Tree:
     def swap(leaf: Any) -> Any:
         if isinstance(leaf, Shared):
             return Shared(_refill(leaf.value, remaining))
-        if isinstance(leaf, Packed):
-            buffers = [next(remaining) for _ in leaf.buffers]
-            same = all(a is b for a, b in zip(buffers, leaf.buffers, strict=True))
-            return leaf if same else Packed(leaf.layout, buffers)
-        return next(remaining) if isinstance(leaf, Tensor) else leaf
+        return restock(leaf, remaining)
 
     return _pytree.map_leaves(swap, tree)
 
@@ -160,9 +156,8 @@ class Replay:
         new, metrics = step(state, batch)
         if _form(_fields(new), state._device) != self._form:
             raise Unreplayable("it changes the structure of the state")
-        self._advance = new.rng - state.rng
-        before, outputs = _flatten(_fields(state)), _flatten((_fields(new), metrics))
-        self._metrics = metrics
+        self._advance, self._metrics = new.rng - state.rng, _tally.recall(metrics)
+        before, outputs = _flatten(_fields(state)), _flatten((_fields(new), self._metrics))
         donated = {id(tensor) for tensor in self._donated}
         # An output that a layer computed apart goes home, after all that may view it are safe.
         late = [i for i, x in enumerate(before) if id(x) in donated and outputs[i] is not x]
@@ -208,7 +203,7 @@ class Replay:
             fields["claim"] = (
                 state._claim
             )  # It shares its trained tensors, so it shares their fate.
-        return state._with(**fields, rng=state.rng + self._advance), metrics
+        return state._with(**fields, rng=state.rng + self._advance), _tally.publish(metrics)
 
 
 class Outbox:

@@ -22,7 +22,9 @@ from ._writes import compile_without_writes
 # Operations that turn a gradient of zero into zero, whatever their input holds.
 _SUMMARIES = {"mean", "sum", "abs", "float", "view", "reshape", "flatten", "squeeze"}
 
-_OWN_ARGUMENTS = r"L\['(model|question)'\](?!\[0\]|\.loss_fn)"  # whose changes end with the call
+_OWN_ARGUMENTS = (
+    r"L\['(model|question|state)'\](?!\[0\]|\.loss_fn)"  # whose changes end with the call
+)
 
 
 class Unfit(Exception):

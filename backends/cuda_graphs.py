@@ -129,7 +129,7 @@ class CudaGraphs(Inductor):
         self, device: torch.device, rng: Tensor, stream: _random.Stream
     ) -> Iterator[None]:
         """A graph can be seeded only as a whole, so later microbatches draw on from the first."""
-        if stream.tag is not None:
+        if isinstance(stream.tag, str | int):
             self.on_host("seeded() reseeds the device in the middle of the step")
         if self._refusal is not None and not self._capturing:
             with super().seed_device(device, rng, stream):

@@ -15,6 +15,7 @@ from ._stage import CompiledStage, Unfit
 T = TypeVar("T")
 
 _MOST_FAMILIES = 32
+_NAMES = {"forward": "The loss", "mapped": "The mapped function"}
 
 
 class _Family:
@@ -78,7 +79,7 @@ class Inductor(Backend):
         if family.given_up:
             return work(stage)
         compiled = family.form(shapes, lambda: CompiledStage(stage, self.compiler))
-        name = "The loss" if stage.__name__ == "forward" else "The update"
+        name = _NAMES.get(stage.__name__, "The update")
         try:
             result = work(compiled)
         except Unfit as unfit:

@@ -21,15 +21,31 @@ from ._grad import grad
 from ._grads import Grads
 from ._loss import Context, Loss
 from ._make_step import make_step
+from ._members import stack, unstack
+from ._metrics import Concat, Max, Mean, Sum
 from ._optimize import optimize
 from ._random import seeded
 from ._scaler import DynamicScale
 from ._stack import GradFn, Step
 from ._state import TrainState, to_module
+from ._terms import Term, Terms
 from .combinators._accumulate import accumulate
+from .combinators._accumulate_calls import accumulate_calls
+from .combinators._add_noise import add_noise
 from .combinators._all_reduce import all_reduce
+from .combinators._clip_per_example import clip_per_example
+from .combinators._derive import derive
+from .combinators._drop_nonfinite import drop_nonfinite
+from .combinators._ema import averaged, ema
 from .combinators._precision import precision
+from .combinators._project import project
+from .combinators._prune import prune
+from .combinators._report_norms import report_norms
 from .combinators._skip_nonfinite import skip_nonfinite
+from .combinators._skip_spikes import skip_spikes
+from .combinators._split_on_oom import split_on_oom
+from .combinators._vmap import vmap
+from .combinators._with_totals import with_totals
 from .combinators._wrap import wrap
 
 __all__ = [
@@ -37,6 +53,7 @@ __all__ = [
     "BackendError",
     "BatchError",
     "CompositionError",
+    "Concat",
     "Context",
     "DonatedStateError",
     "DynamicScale",
@@ -44,6 +61,8 @@ __all__ = [
     "Grads",
     "Loss",
     "LossError",
+    "Max",
+    "Mean",
     "Microbatches",
     "ModelError",
     "RankError",
@@ -52,10 +71,20 @@ __all__ = [
     "Step",
     "StepfnError",
     "StepfnWarning",
+    "Sum",
+    "Term",
+    "Terms",
     "TrainState",
     "accumulate",
+    "accumulate_calls",
+    "add_noise",
     "all_reduce",
+    "averaged",
+    "clip_per_example",
     "compile",
+    "derive",
+    "drop_nonfinite",
+    "ema",
     "eval_step",
     "evaluate",
     "grad",
@@ -63,8 +92,17 @@ __all__ = [
     "optim",
     "optimize",
     "precision",
+    "project",
+    "prune",
+    "report_norms",
     "seeded",
     "skip_nonfinite",
+    "skip_spikes",
+    "split_on_oom",
+    "stack",
     "to_module",
+    "unstack",
+    "vmap",
+    "with_totals",
     "wrap",
 ]

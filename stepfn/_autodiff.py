@@ -16,7 +16,7 @@ from ._audit import Audit, reaches_nothing
 from ._backend import Stage
 from ._errors import ModelError
 from ._forward import Outcome, Question, forward
-from ._packed import Packed
+from ._packed import Packed, restock, storage
 from ._skeleton import Buffers, Skeleton
 from ._state import TrainState
 
@@ -44,7 +44,8 @@ def run(owner: object, question: Question, state: TrainState) -> Result:
         skeleton, skeleton.layout.params(state._params), state.buffers, state._plan.autocast
     )
     if _torch.tracing():
-        return _with_func(question, model) if state.training else _forward_only(question, model)
+        with _random.borrow(state):
+            return (_with_func if state.training else _forward_only)(question, model)
 
     def work(stage: Stage) -> Result:
         with _random.borrow(state):
@@ -172,9 +173,10 @@ def _with_func(question: Question, model: Model) -> Result:
             moved = _moved_buffers(model, buffers, outcome, True)
         if not outcome.objective.requires_grad:
             raise reaches_nothing()
-        carry = () if outcome.carry is None else (outcome.carry,)  # torch.func takes no `None`
-        return outcome.objective, (tuple(outcome[:-1]), carry, moved)
+        results.append((outcome, moved))
+        return outcome.objective, storage(results)  # torch.func hands on nothing but tensors
 
+    results: list[tuple[Outcome, Buffers]] = []
     probes = [torch.zeros((), dtype=torch.float32, device=device) for _ in leaves]
     try:
         (gradients, slopes), aux = torch.func.grad(objective, (0, 1), has_aux=True)(leaves, probes)
@@ -185,9 +187,9 @@ def _with_func(question: Question, model: Model) -> Result:
                 f"{error}\nCall the step directly, or through stepfn.compile()."
             ) from error
         raise
-    fields, carry, moved = aux
+    outcome, moved = restock(results[0], aux)
     return Result(
-        Outcome._make((*fields, carry[0] if carry else None)),
+        outcome,
         {**model.buffers, **moved},
         skeleton.layout.pack(gradients, device),
         skeleton.layout.pack_scalars([~slope.detach().isfinite() for slope in slopes]),

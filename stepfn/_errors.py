@@ -74,3 +74,8 @@ def check_number(
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise ArgumentError(f"{name} must be True or False, not {value!r}.")
+
+
+def check_function(caller: str, name: str, value: object) -> None:
+    if not callable(value):
+        raise ArgumentError(f"{caller}() takes a function as {name}, not a {type(value).__name__}.")

@@ -7,15 +7,13 @@ from typing import Any
 import attrs
 from torch import Tensor
 
-from . import _pytree, _random, _tree
+from . import _pytree, _random, _tally, _tree
 from ._errors import BatchError, CompositionError
-from ._peers import Peers, peers_of
+from ._peers import Peers
 from ._stack import Batch, GradFn, Metrics, Step, contains, name_of, require_grad_fn
 from ._state import TrainState, check_state
-from ._tally import Tally
-from .combinators._all_reduce import AllReduce
-
-_SHARE = "\0"  # before a metric's name, the key of its weight on the way to `evaluate`
+from ._tally import Tally, note_terms
+from .combinators._all_reduce import peers_in
 
 
 def eval_step(grads: GradFn) -> Step:
@@ -36,14 +34,13 @@ class EvalStep(Step):
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         grads = self.inner(state._under(training=False), batch)
         loss = _tree.divide(grads.total, grads.weight)
-        metrics = {"loss": loss, "weight": grads.weight, **grads.metrics}
-        if state._plan.merging:
-            metrics.update({_SHARE + name: share for name, share in grads._shares.items()})
+        metrics = {"loss": loss, "weight": grads.weight, **_tally.publish(grads._parts)}
+        note_terms(metrics)
         return state._with(carry=grads.carry, rng=_random.advance(state.rng)), metrics
 
 
 def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> dict[str, Any]:
-    """The metrics of a whole pass as Python numbers, merged by their weights.
+    """The metrics of a whole pass as Python numbers, merged by their rules.
 
     Under `all_reduce` every rank gets the result of all, and may hold any number of batches.
     """
@@ -61,20 +58,14 @@ def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> di
             "pass [batch]."
         )
     check_state(state)
-    groups = [layer.group for layer in eval_step._layers() if isinstance(layer, AllReduce)]
-    state, tally, weight = state._under(merging=True), Tally(), None
     state = state._with(opt_state=None, claim=state._claim)  # or a CUDA graph would copy it
-    for batch in _in_step(iter(batches), peers_of(groups[0]) if groups else None):
+    tally = Tally()
+    for batch in _in_step(iter(batches), peers_in(eval_step)):
         state, metrics = eval_step(state, batch)
-        metrics = _tree.map(lambda x: x.detach().to(_tree.precise(x.device)), metrics)
-        shares = {key[1:]: metrics.pop(key) for key in list(metrics) if key.startswith(_SHARE)}
-        part = metrics.pop("weight")
-        tally.add(metrics, part, shares)
-        weight = part if weight is None else weight + part
-    if weight is None:
+        tally.add(metrics)
+    if not tally:
         raise BatchError("evaluate() got no batches. A generator is used up after one pass.")
-    means = {name: mean.tolist() for name, mean in tally.means().items()}
-    return {**means, "weight": int(weight) if weight == weight.round() else float(weight)}
+    return {name: value.tolist() for name, value in tally.result().items()}
 
 
 def _in_step(batches: Iterator[Batch], peers: Peers | None) -> Iterator[Batch]:

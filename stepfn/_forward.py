@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from . import _pytree, _tree
+from . import _metrics, _pytree, _terms, _tree
 from ._errors import LossError
-from ._loss import Context, as_loss, as_metrics, as_weight
+from ._loss import Context, as_loss, as_weight
+from ._metrics import Part, Parts
 from ._pytree import Tree
 from ._stack import Batch
+from ._terms import Counts, Terms
 
 
 class Question(NamedTuple):
@@ -22,6 +24,8 @@ class Question(NamedTuple):
     context: Context | None
     examples: Tensor  # the weight of a bare mean
     scale: Tensor | None
+    counts: Counts  # of this microbatch, under `with_totals`
+    totals: Counts  # and of the whole step
     attached: bool = False  # whether the caller may differentiate the results
 
     def private_copy(self) -> "Question":
@@ -36,8 +40,10 @@ class Question(NamedTuple):
 
         context = self.context
         if context is not None:
-            carry = _pytree.map_leaves(copy, context.carry)
-            context = Context(copy(context.updates), context.training, carry)
+            updates, carry, totals = _pytree.map_leaves(
+                copy, (context.updates, context.carry, context.totals)
+            )
+            context = Context(updates, context.training, carry, totals)
         return self._replace(batch=_pytree.map_leaves(copy, self.batch), context=context)
 
 
@@ -48,13 +54,15 @@ class Outcome(NamedTuple):
     factor: Tensor  # what turns its gradient into that of the total
     total: Tensor
     weight: Tensor
-    metrics: dict[str, Tensor]
+    metrics: Parts
     carry: Tree
 
 
 def forward(model: Any, question: Question) -> Outcome:
-    loss_fn, batch, context, examples, scale, attached = question
+    loss_fn, batch, context, examples, scale, counts, totals, attached = question
     result = loss_fn(model, batch) if context is None else loss_fn(model, batch, context)
+    if isinstance(result, Terms):
+        result = _terms.as_loss(result, counts, totals)
     loss = as_loss(result, examples)
     if loss.total.is_meta:
         raise LossError(
@@ -78,6 +86,10 @@ def forward(model: Any, question: Question) -> Outcome:
     empty = weight == 0
     # A negative weight on a device cannot raise without a synchronisation, so it spoils the loss.
     total = torch.where(weight < 0, torch.nan, torch.where(empty, 0, keep(total)))
-    metrics = as_metrics(loss.metrics, total.device)
-    metrics = {name: torch.where(empty, 0, value) for name, value in metrics.items()}
+    metrics = _metrics.as_parts(loss.metrics, weight)
+    for name, count in counts.items():
+        if name in metrics:
+            raise LossError(f"{name!r} names both a count and a metric or term. Rename one.")
+        metrics[name] = Part("Sum", count, weight)
+    metrics = _metrics.only_if(~empty, metrics) if metrics else {}
     return Outcome(objective, factor, total, weight, metrics, _pytree.map_tensors(keep, loss.carry))

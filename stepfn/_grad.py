@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import torch
 
-from . import _autodiff, _batch, _pytree, _tree
+from . import _autodiff, _batch, _metrics, _pytree, _terms, _tree
 from ._errors import (
     ArgumentError,
     BatchError,
@@ -19,16 +19,17 @@ from ._forward import Outcome, Question
 from ._grads import Grads, empty_grads
 from ._loss import Context, negative_weight
 from ._pytree import Tree
+from ._slots import INITIAL_CARRY
 from ._split import count_examples
 from ._stack import Batch, GradFn, Layer, name_of
-from ._state import INITIAL_CARRY, TrainState
+from ._state import TrainState
 
 
 def grad(loss_fn: Callable[..., Any]) -> GradFn:
     """Differentiate `loss_fn(model, batch)` with respect to the state's parameters.
 
     `model` is what `init` was given, holding the state's values. With a third parameter the
-    function also gets a `Context`. It returns a `Loss`, or a bare mean over the batch's examples.
+    function also gets a `Context`. It returns a `Loss`, `Terms`, or a bare mean over the examples.
 
     >>> import stepfn as sf
     >>> grads = sf.grad(lambda w, x: sf.Loss((w * x).sum(), weight=len(x)))
@@ -64,12 +65,14 @@ class Grad(GradFn):
             return empty_grads(state)
         batch = _batch.unmark(batch)
         _batch.check_devices(batch, device)
-        context = None
+        context, counts, totals = None, {}, {}
+        if (asked := state._plan.totals) is not None:
+            counts, totals = _terms.count(asked.count_fn, batch, device), dict(asked.items)
         if self.wants_context:
-            context = Context(state.counters.updates, state.training, state.carry)
+            context = Context(state.counters.updates, state.training, state.carry, totals)
         examples = torch.full((), count, dtype=torch.int64, device=device)
         scale = state.scaler.scale if state.scaler is not None and state.training else None
-        question = Question(self.loss_fn, batch, context, examples, scale)
+        question = Question(self.loss_fn, batch, context, examples, scale, counts, totals)
         try:
             result = _autodiff.run(self, question, state)
         except RuntimeError as error:
@@ -84,7 +87,8 @@ def _as_grads(state: TrainState, result: _autodiff.Result) -> Grads:
     weight = outcome.weight
     if _tree.readable(weight):
         if weight.item() < 0:
-            raise negative_weight(weight.item())
+            counted = state._plan.totals is not None
+            raise _terms.uncounted() if counted else negative_weight(weight.item())
         if used is not None and weight.item() == 0:
             used = _tree.map(torch.zeros_like, used)
     elif used is not None:
@@ -95,16 +99,15 @@ def _as_grads(state: TrainState, result: _autodiff.Result) -> Grads:
         used=used,
         total=outcome.total,
         weight=weight,
-        metrics=outcome.metrics,
+        parts=_metrics.without_void_rows(outcome.metrics),
         buffers=result.buffers,
         carry=_next_carry(state, outcome),
-        shares={},
     )
 
 
 def _next_carry(state: TrainState, outcome: Outcome) -> Tree:
     """The new carry, or the initial one after a loss or a carry that is not finite."""
-    if state.carry is None or INITIAL_CARRY not in state.extras:
+    if state.carry is None or INITIAL_CARRY not in state._extras:
         if state.carry is None and outcome.carry is None:
             return None
         raise LossError(
@@ -120,7 +123,7 @@ def _next_carry(state: TrainState, outcome: Outcome) -> Tree:
     sound = outcome.total.isfinite()
     for leaf in _pytree.tensors(carry):
         sound = sound & leaf.isfinite().all()
-    return _tree.select(sound, carry, state.extras[INITIAL_CARRY])
+    return _tree.select(sound, carry, state._extras[INITIAL_CARRY])
 
 
 def _check(state: TrainState, batch: Batch) -> None:

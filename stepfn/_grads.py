@@ -6,9 +6,10 @@ import attrs
 import torch
 from torch import Tensor
 
-from . import _pytree, _torch, _tree
+from . import _metrics, _pytree, _torch, _tree
 from ._errors import ArgumentError
-from ._loss import as_metrics, as_weight
+from ._loss import as_dict, as_weight
+from ._metrics import Parts
 from ._packed import Layout, Packed, unpack
 from ._pytree import Tree
 from ._state import TrainState
@@ -20,7 +21,7 @@ _FIELDS = ("sums", "used", "total", "weight", "metrics", "buffers", "carry")
 class Grads:
     """Summed gradients, with the total and the weight of the loss that they come from.
 
-    `metrics` are means over `weight`. `buffers` and `carry` are as the forward pass left them.
+    `buffers` and `carry` are as the forward pass left them.
     """
 
     # The sums are `_raw * _factor`. Whoever reads them next multiplies, which saves a pass over
@@ -30,10 +31,9 @@ class Grads:
     _used: Packed | None
     total: Tensor
     weight: Tensor
-    metrics: dict[str, Tensor]
+    _parts: Parts
     buffers: dict[str, Tensor]
     carry: Tree
-    _shares: dict[str, Tensor]  # the weights of metrics that only some of the parts reported
     _lent: list[tuple[Tree, object]]  # the sums, once asked for, and marks that show an edit
 
     def __init__(self, **fields: Any) -> None:
@@ -58,14 +58,17 @@ class Grads:
         """A bool per parameter: whether the loss reached it. Unused ones stand still."""
         return {} if self._used is None else _tree.clone(self._used).tree()
 
+    @property
+    def metrics(self) -> dict[str, Tensor]:
+        """The loss's metrics, merged as far as the gradients are."""
+        return {name: part.value for name, part in self._parts.items()}
+
     def mean(self) -> Tree:
         """The gradient of `total / weight`, and zeros if the weight is zero."""
-        if self._raw is None:
-            return {}
-        return self._times(_tree.divide(self._factor, self.weight) * (self.weight != 0)).tree()
+        return {} if self._raw is None else self._mean().tree()
 
     def replace(self, **changes: Any) -> "Grads":
-        """These gradients with some fields changed."""
+        """These gradients with some fields changed. A metric keeps its rule, unless given one."""
         for name in changes:
             if name not in _FIELDS:
                 raise ArgumentError(f"Grads has no field {name!r}; it has {', '.join(_FIELDS)}.")
@@ -78,11 +81,12 @@ class Grads:
             changes["used"] = _pack_used(self._used.layout, used, device)
         if "total" in changes:
             changes["total"] = _tree.widen(torch.as_tensor(changes["total"], device=device))
+        grads = self
         if "weight" in changes:
-            changes["weight"] = as_weight(changes["weight"], self.total)
+            grads = grads._reweighed(as_weight(changes.pop("weight"), self.total))
         if "metrics" in changes:
-            changes["metrics"] = as_metrics(changes["metrics"], device)
-        return self._with(**changes)
+            changes["parts"] = grads._parts_for(self, as_dict("metrics", changes.pop("metrics")))
+        return grads._with(**changes)
 
     def __repr__(self) -> str:
         return f"Grads(total={self.total}, weight={self.weight}, metrics={list(self.metrics)})"
@@ -93,9 +97,44 @@ class Grads:
             fields["lent"] = []
         return Grads(**{**fields, **changes})
 
+    def _reweighed(self, weight: Tensor) -> "Grads":
+        """With another weight, by which the metrics count too."""
+        ratio = _tree.divide(weight.to(self.total.dtype), self.weight)
+        parts = {
+            name: part._replace(share=part.share * ratio) for name, part in self._parts.items()
+        }
+        parts = _metrics.without_void_rows(_metrics.only_if(weight != 0, parts))
+        return self._with(weight=weight, parts={**parts, **self._counts()})
+
+    def _parts_for(self, old: "Grads", metrics: dict[str, Any]) -> Parts:
+        same = {name for name, value in old.metrics.items() if metrics.get(name) is value}
+        given = {name: value for name, value in metrics.items() if name not in same}
+        parts = _metrics.as_parts(given, self.weight)
+        for name, value in given.items():
+            if name in self._parts and isinstance(value, Tensor):
+                own = self._parts[name]
+                value = parts[name].value if own.rule == "Mean" else value.detach().clone()
+                parts[name] = own._replace(value=value)
+        parts = _metrics.without_void_rows(_metrics.only_if(self.weight != 0, parts))
+        return {
+            **{name: parts.get(name) or self._parts[name] for name in metrics},
+            **self._counts(),
+        }
+
+    def _counts(self) -> Parts:
+        """What stepfn's own layers have counted, which no replacement may lose."""
+        return {name: part for name, part in self._parts.items() if name in _metrics.RESERVED}
+
     def _edited(self) -> bool:
         """Whether someone has written to `sums`, which is only a copy."""
         return any(_marks(sums) != marks for sums, marks in self._lent)
+
+    def _mean(self) -> Packed:
+        return self._times(_tree.divide(self._factor, self.weight) * (self.weight != 0))
+
+    def _norm(self) -> Tensor:
+        """That of the sums."""
+        return _tree.global_norm(self._raw) * self._factor
 
     def _times(self, factor: Tensor) -> Packed:
         """`_raw * factor`, in new buffers."""
@@ -120,10 +159,9 @@ def empty_grads(state: TrainState) -> Grads:
         used=layout.flags((False,) * len(layout.names), device) if state.training else None,
         total=zero,
         weight=torch.zeros((), dtype=torch.int64, device=device),
-        metrics={},
+        parts={},
         buffers=state.buffers,
         carry=state.carry,
-        shares={},
     )
 
 

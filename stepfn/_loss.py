@@ -12,16 +12,14 @@ from . import _pytree, _tree
 from ._errors import LossError
 from ._pytree import Tree
 
-RESERVED = ("loss", "weight", "grad_norm", "finite", "applied", "skipped", "lr", "loss_scale")
-
 
 # Dynamo cannot trace the `__init__` that attrs writes for a frozen class, hence those by hand.
 @attrs.frozen(init=False, eq=False)
 class Loss:
     """A summed loss, and the weight (tokens, examples, ...) that it sums over.
 
-    A step trains on the sum of all totals over the sum of all weights. Each entry of `metrics` is
-    a mean with this weight.
+    A step trains on the sum of all totals over the sum of all weights. A plain entry of `metrics`
+    is a mean with this weight; `Sum`, `Mean`, `Max` and `Concat` give other rules.
     """
 
     total: Tensor
@@ -36,13 +34,11 @@ class Loss:
         metrics: Mapping[str, Any] | None = None,
         carry: Tree = None,
     ) -> None:
-        _check_scalar("Loss.total", total)
+        check_scalar("Loss.total", total)
         _check_weight(weight)
-        if metrics is not None and not isinstance(metrics, Mapping):
-            raise LossError(f"Loss.metrics must be a dict, not {_pytree.summary(metrics)}.")
         object.__setattr__(self, "total", total)
         object.__setattr__(self, "weight", weight)
-        object.__setattr__(self, "metrics", {} if metrics is None else dict(metrics))
+        object.__setattr__(self, "metrics", as_dict("Loss.metrics", metrics))
         object.__setattr__(self, "carry", carry)
 
     @classmethod
@@ -54,7 +50,7 @@ class Loss:
         carry: Tree = None,
     ) -> "Loss":
         """The loss of a model that returns a mean. With weight zero the mean may be NaN."""
-        _check_scalar("The loss", mean)
+        check_scalar("The loss", mean)
         _check_weight(weight)
         return cls(_tree.widen(mean) * weight, weight, metrics, carry)
 
@@ -64,14 +60,23 @@ class Context:
     """The optional third argument of a loss function.
 
     `updates` is the count of applied updates, as a tensor. `carry` is what the last microbatch
-    returned as `Loss.carry`.
+    returned as `Loss.carry`. `totals` has the counts of `with_totals`, over all microbatches and
+    ranks.
     """
 
     updates: Tensor
     training: bool
     carry: Tree
+    totals: dict[str, Tensor]
 
-    def __init__(self, updates: Tensor, training: bool, carry: Tree = None) -> None:
+    def __init__(
+        self,
+        updates: Tensor,
+        training: bool,
+        carry: Tree = None,
+        totals: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        object.__setattr__(self, "totals", as_dict("Context.totals", totals))
         object.__setattr__(self, "updates", updates)
         object.__setattr__(self, "training", training)
         object.__setattr__(self, "carry", carry)
@@ -97,27 +102,13 @@ def as_weight(weight: Tensor | float, total: Tensor) -> Tensor:
     return torch.full((), weight, dtype=dtype, device=total.device)
 
 
-def as_metrics(metrics: Mapping[str, Any], device: torch.device) -> dict[str, Tensor]:
-    """Metrics as floating-point tensors that share memory with nothing."""
-    tensors = {}
-    for name, value in metrics.items():
-        if not isinstance(name, str) or name in RESERVED:
-            raise LossError(
-                f"A metric cannot be named {name!r}. Use a string other than the step's own: "
-                f"{', '.join(RESERVED)}."
-            )
-        if isinstance(value, Tensor):
-            tensors[name] = value.detach().to(device, _tree.wide(value.dtype), copy=True)
-        elif isinstance(value, (int, float, numbers.Real)):
-            tensors[name] = torch.full((), float(value), dtype=torch.float32, device=device)
-        else:
-            raise LossError(
-                f"The metric {name!r} is {_pytree.summary(value)}, not a tensor or a number."
-            )
-    return tensors
+def as_dict(name: str, value: Mapping[str, Any] | None) -> dict[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise LossError(f"{name} must be a dict, not {_pytree.summary(value)}.")
+    return {} if value is None else dict(value)
 
 
-def _check_scalar(name: str, value: object) -> None:
+def check_scalar(name: str, value: object) -> None:
     if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
         raise LossError(
             f"{name} must be a floating-point scalar tensor, but is {_pytree.summary(value)}. "

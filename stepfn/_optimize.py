@@ -5,15 +5,17 @@ from typing import Any
 import attrs
 import torch
 
-from . import _pytree, _random, _scaler, _torch, _tree
+from . import _pytree, _random, _scaler, _tally, _torch, _tree
 from ._errors import CompositionError, StateError
+from ._grads import Grads
 from ._packed import Layout, Packed, unpack
 from ._pytree import Tree
+from ._slots import LR_SCALE
 from ._stack import Batch, GradFn, Metrics, Step, require_grad_fn
 from ._state import TrainState
 from ._update import Summed, update
 from .optim._chain import only_clips
-from .optim._transform import Optimizer, Transform, as_transform
+from .optim._transform import Optimizer, Settings, Transform, as_transform
 
 
 def optimize(grads: GradFn, optimizer: Optimizer) -> Step:
@@ -60,23 +62,32 @@ class Optimize(Step):
         return state._with(params=params, opt_state=opt_state)
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        _require_guard(state)
-        plan, params = state._plan, state._skeleton.layout.params(state._params)
-        opt_state = self._packed_state(state._opt_state, params)
-        if params is not state._params:
-            state = state._with(params=params)
+        state = self._checked(state)
+        return self._apply(state, self.inner(state, batch))
 
-        grads = self.inner(state, batch)
+    def _checked(self, state: TrainState) -> TrainState:
+        """The state, packed, after a check that it suits this step."""
+        _require_guard(state)
+        params = state._skeleton.layout.params(state._params)
+        opt_state = self._packed_state(state._opt_state, params)
+        # The claim stays: what is packed already is still shared with the caller's state.
+        return state._with(params=params, opt_state=opt_state, claim=state._claim)
+
+    def _apply(self, state: TrainState, grads: Grads) -> tuple[TrainState, Metrics]:
+        plan, params, opt_state = state._plan, state._params, state._opt_state
         assert grads._raw is not None and grads._used is not None
-        scalars = grads._factor, grads.total, grads.weight
-        summed = Summed(grads._raw, grads._used, *[scalar.view(1) for scalar in scalars])
-        settings = self.optimizer._settings(params, state.counters.updates)
+        factor, total, weight = (x.view(1) for x in (grads._factor, grads.total, grads.weight))
+        overflows = grads._parts["overflows"].value.view(1) if "overflows" in grads._parts else None
+        summed = Summed(grads._raw, grads._used, factor, total, weight, overflows)
+        settings = self._settings(state)
         attached = _torch.tracing() or _tree.needs_grad(params, opt_state, summed, settings)
         in_place = plan.donated and not attached
 
         def apply(stage: Any) -> Any:
             trained = params, opt_state, state.counters, state.scaler
-            return stage(self.optimizer, settings, summed, *trained, plan.guarded, in_place)
+            return stage(
+                self.optimizer, settings, summed, *trained, plan.guarded, plan.limits, in_place
+            )
 
         if attached:
             new = apply(update)
@@ -84,7 +95,7 @@ class Optimize(Step):
             with torch.no_grad():
                 new = plan.backend.run(update, (self, params.layout), apply)
 
-        metrics = dict(new.metrics)
+        metrics = {**new.metrics, **(plan.observer(grads) if plan.observer else {})}
         if (rate := self.optimizer._rate(settings)) is not None:
             metrics["lr"] = rate
         state = state._with(
@@ -96,7 +107,21 @@ class Optimize(Step):
             carry=grads.carry,
             counters=new.counters,
         )
-        return state, {**metrics, **grads.metrics}
+        if grads._parts:
+            metrics.update(_tally.publish(grads._parts))
+            _tally.note_terms(metrics)
+        return state, metrics
+
+    def _settings(self, state: TrainState) -> Settings:
+        settings = self.optimizer._settings(state._params, state.counters.updates)
+        if LR_SCALE not in state._extras:
+            return settings
+        if self.optimizer._rate(settings) is None:
+            raise StateError(
+                f"The state has an lr_scale, but {self.optimizer} has no learning rate to scale. "
+                "Let it end in one that has: chain(..., sgd(lr))."
+            )
+        return self.optimizer._rescale(settings, state._extras[LR_SCALE])
 
     def _remember(self, layout: Layout, opt_state: Tree) -> Tree:
         if _torch.tracing():

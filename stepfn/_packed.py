@@ -6,7 +6,7 @@ therefore reads the same on a leaf and on a buffer, and costs the same for 10 te
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
@@ -79,6 +79,11 @@ class Layout:
     def params(self, tree: Tree) -> "Packed":
         """A state's parameters, packed, after a check that they are this layout's."""
         if isinstance(tree, Packed) and tree.layout is self:
+            if tree.buffers[0].ndim > 2:
+                raise StateError(
+                    "This state is a stack of several. Run it with vmap(step), or take its "
+                    "members apart with unstack(state)."
+                )
             return tree.current()
         tree = unpack(tree)
         if fault := _pytree.mismatch("state.params", tree, self.like):
@@ -89,6 +94,18 @@ class Layout:
                 name = _pytree.describe("state.params", path)
                 raise StateError(f"{name} is on {leaf.device}, but others on {leaves[0].device}.")
         return self.pack(leaves, leaves[0].device)
+
+    def alike(self, name: str, tree: Tree) -> "Packed":
+        """A tree with the parameters' shapes and any dtypes, packed."""
+        if isinstance(tree, Packed) and tree.layout is self:
+            return tree.current()
+        tree = unpack(tree)
+        if fault := _pytree.mismatch(name, tree, self.like, dtypes=False):
+            raise StateError(f"{fault}: it must be shaped like state.params.")
+        leaves = self.flatten(tree)
+        packed = self.pack(leaves, leaves[0].device)
+        dtypes = [leaves[slots[0].leaf].dtype for slots in self.groups]
+        return Packed(self, [x.to(dtype) for x, dtype in zip(packed.buffers, dtypes, strict=True)])
 
     def pack(self, leaves: Sequence[Tensor | None], device: torch.device) -> "Packed":
         """Copy leaves with the parameters' shapes into new buffers. `None` stands for zeros."""
@@ -185,9 +202,10 @@ class Packed(_pytree.Opaque):
 
     def current(self) -> "Packed":
         """This tree, packed anew if someone has called `requires_grad_()` on one of its views."""
-        if torch.compiler.is_compiling() or not any(v.requires_grad for v in self._views or ()):
-            return self
-        return self.refill(self.leaves())
+        return self.refill(self.leaves()) if self.marked() else self
+
+    def marked(self) -> bool:
+        return not torch.compiler.is_compiling() and any(v.requires_grad for v in self._views or ())
 
     def refill(self, leaves: Sequence[Tensor]) -> "Packed":
         """Other leaves, packed as these are."""
@@ -210,18 +228,20 @@ class Packed(_pytree.Opaque):
         views: dict[int, Tensor] = {}
         scalars = self.scalars
         for buffer, slots in zip(self.buffers, self.layout.groups, strict=True):
-            flat = buffer.flatten()
+            flat = buffer.flatten(-2)  # A stack of states has one more dimension in front.
             starts = itertools.accumulate([0] + [slot.rows for slot in slots[:-1]])
             for slot, start in zip(slots, starts, strict=True):
-                views[slot.leaf] = flat[start] if scalars else _view(flat, start * ROW, slot)
+                views[slot.leaf] = flat[..., start] if scalars else _view(flat, start * ROW, slot)
         return [views[index] for index in range(len(views))]
 
 
 def _view(flat: Tensor, start: int, slot: Slot) -> Tensor:
-    view = flat.narrow(0, start, slot.size).view(slot.shape)
+    view = flat.narrow(-1, start, slot.size).view((*flat.shape[:-1], *slot.shape))
     if slot.order is None:
         return view
-    return view.permute([slot.order.index(dim) for dim in range(len(slot.order))])
+    front = flat.ndim - 1
+    order = [front + slot.order.index(dim) for dim in range(len(slot.order))]
+    return view.permute([*range(front), *order])
 
 
 def unpack(tree: Tree) -> Tree:
@@ -238,3 +258,17 @@ def storage(tree: Tree) -> list[Tensor]:
         elif isinstance(leaf, Tensor):
             found.append(leaf)
     return found
+
+
+def restock(tree: Tree, tensors: Iterable[Tensor]) -> Tree:
+    """The tree, with other tensors in the places of those that `storage` lists."""
+    remaining = iter(tensors)
+
+    def swap(leaf: Any) -> Any:
+        if isinstance(leaf, Packed):
+            buffers = [next(remaining) for _ in leaf.buffers]
+            same = all(a is b for a, b in zip(buffers, leaf.buffers, strict=True))
+            return leaf if same else Packed(leaf.layout, buffers)
+        return next(remaining) if isinstance(leaf, Tensor) else leaf
+
+    return _pytree.map_leaves(swap, tree)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _pytree
+from . import _pytree, _torch
 from ._errors import RankError
+from ._packed import Packed, restock, storage
 from ._pytree import Tree
 
 T = TypeVar("T")
@@ -58,7 +59,7 @@ class Peers:
                 "call; one that has run out of data passes None as its batch."
             )
         if len(set(forms)) == 1:
-            return [form]
+            return [form] * self.size
         gathered: list[Any] = [None] * self.size
         dist.all_gather_object(gathered, form, group=self._host_group())
         return gathered
@@ -111,19 +112,29 @@ class Peers:
 
     # On the state's device.
 
-    def sum(self, tree: Tree, in_place: Sequence[Tensor] = ()) -> Tree:
-        """The tree summed over ranks, in one bucket per dtype. `in_place` is summed with it."""
+    def sum(self, tree: Tree, own: Packed | None, member: Tensor) -> tuple[Tree, Packed | None]:
+        """The tree summed over ranks, in one bucket per dtype, and `own`, which is written over.
+
+        `member` is any tensor of the state, which under `vmap` tells how many models there are.
+        """
         by_dtype: dict[torch.dtype, list[Tensor]] = {}
         for leaf in _pytree.tensors(tree):
             by_dtype.setdefault(leaf.dtype, []).append(leaf.flatten())
         buckets = [torch.cat(xs).to(_WIRE.get(dtype, dtype)) for dtype, xs in by_dtype.items()]
-        for bucket in (*buckets, *in_place):
-            dist.all_reduce(bucket, group=self.group)
+        sums = [self._sum(bucket, member) for bucket in (*buckets, *storage(own))]
         pieces = {
             dtype: iter(bucket.to(dtype).split([x.numel() for x in xs]))
-            for (dtype, xs), bucket in zip(by_dtype.items(), buckets, strict=True)
+            for (dtype, xs), bucket in zip(by_dtype.items(), sums, strict=False)
         }
-        return _pytree.map_tensors(lambda leaf: next(pieces[leaf.dtype]).view(leaf.shape), tree)
+        tree = _pytree.map_tensors(lambda leaf: next(pieces[leaf.dtype]).view(leaf.shape), tree)
+        return tree, restock(own, sums[len(buckets) :])
+
+    def _sum(self, bucket: Tensor, member: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling() and _torch.transforming():
+            apply: Callable[..., Tensor] = _SumOfEachMember.apply
+            return apply(bucket, member, self.group)
+        dist.all_reduce(bucket, group=self.group)
+        return bucket
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         """Overwrite tensors with the first rank's."""
@@ -132,3 +143,21 @@ class Peers:
             dist.broadcast(wire, group=self.group, group_src=0)
             if wire is not tensor:
                 tensor.copy_(wire)
+
+
+class _SumOfEachMember(torch.autograd.Function):
+    """An all-reduce under `vmap`. A rank without data has one value for all members."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(
+        info: Any, dims: tuple[int | None, ...], bucket: Tensor, _: Tensor, group: Any
+    ) -> tuple[Tensor, int]:
+        if dims[0] is None:
+            bucket = bucket.expand(info.batch_size, *bucket.shape)
+        bucket = bucket.movedim(dims[0] or 0, 0).contiguous()
+        dist.all_reduce(bucket, group=group)
+        return bucket, 0

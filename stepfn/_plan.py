@@ -1,11 +1,14 @@
 """The static record that travels down a stack with the state."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ._backend import Backend
 from ._scaler import DynamicScale
+from ._terms import Totals
 
 
 class Plan(NamedTuple):
@@ -17,7 +20,10 @@ class Plan(NamedTuple):
     loss_scale: DynamicScale | None = None
     guarded: bool = False  # skip an update that is not finite
     donated: bool = False  # write the update over the incoming state
-    merging: bool = False  # `evaluate` wants each metric's own weight
+    limits: tuple[tuple[str, Tensor], ...] = ()  # skip an update whose metric is above its limit
+    observer: Callable[[Any], dict[str, Tensor]] | None = None  # more metrics, from the `Grads`
+    totals: Totals | None = None
+    mapped: bool = False  # the only transform at work is our own vmap, which leaves `rng` readable
     rank: int = 0
     microbatch: tuple[int, ...] = ()
     examples: int | None = None  # the size of this microbatch, where a split has counted it

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 # Held while a block owns the generators. It also keeps two threads from binding one skeleton.
 LOCK = threading.RLock()
 
+Tag = str | int | tuple[str] | None  # A tuple is one of stepfn's own, which no user's can equal.
+
 _NEXT = torch.tensor([0, 1], device="cpu")
 
 
@@ -29,7 +31,7 @@ class Stream(NamedTuple):
 
     rank: int
     microbatch: tuple[int, ...]
-    tag: str | int | None
+    tag: Tag
 
 
 def initial(seed: int) -> Tensor:
@@ -39,6 +41,11 @@ def initial(seed: int) -> Tensor:
 
 def advance(rng: Tensor) -> Tensor:
     return rng + _NEXT
+
+
+def joined(rngs: Tensor) -> Tensor:
+    """One `rng` for a stack of states."""
+    return torch.tensor([derive(rngs, Stream(0, (), None)), rngs[0, 1]], device="cpu")
 
 
 def derive(rng: Tensor, stream: Stream) -> int:
@@ -64,12 +71,14 @@ def seeded(state: "TrainState", tag: str | int) -> AbstractContextManager[None]:
     return borrow(state, tag)
 
 
-def borrow(state: "TrainState", tag: str | int | None = None) -> AbstractContextManager[None]:
-    return nullcontext() if _torch.tracing() else _borrow(state, tag)
+def borrow(state: "TrainState", tag: Tag = None) -> AbstractContextManager[None]:
+    if torch.compiler.is_compiling() or (_torch.transforming() and not state._plan.mapped):
+        return nullcontext()
+    return _borrow(state, tag)
 
 
 @contextmanager
-def _borrow(state: "TrainState", tag: str | int | None) -> Iterator[None]:
+def _borrow(state: "TrainState", tag: Tag) -> Iterator[None]:
     plan = state._plan
     stream = Stream(plan.rank, plan.microbatch, tag)
     with (

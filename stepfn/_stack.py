@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeAlias, TypeVar
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -18,6 +19,9 @@ Metrics: TypeAlias = dict[str, Tensor]
 Result = TypeVar("Result")
 
 _WIDTH = 88
+
+# Layers by how much of a step's data they must see: a rank's, all ranks', and all at once.
+_WIDENING = ("accumulate", "all_reduce", "with_totals", "add_noise")
 
 
 class Layer(Generic[Result]):
@@ -51,6 +55,11 @@ class Layer(Generic[Result]):
     def _arguments(self) -> list[str]:
         """How the arguments after the inner layer print."""
         return []
+
+    def _keywords(self, **defaults: Any) -> list[str]:
+        """How those of these arguments print that are not at their defaults."""
+        values = {name: getattr(self, name) for name in defaults}
+        return [f"{name}={show(x)}" for name, x in values.items() if x != defaults[name]]
 
     def _user_code(self) -> list[Any]:
         """The user's own functions and objects that this layer calls."""
@@ -94,6 +103,11 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
+def show(argument: Any) -> str:
+    plain = attrs.has(type(argument)) or not callable(argument)
+    return repr(argument) if plain else name_of(argument)
+
+
 def require_grad_fn(inner: object, name: str, fix: str) -> None:
     if isinstance(inner, Step):
         raise CompositionError(
@@ -124,3 +138,16 @@ def contains(stack: Layer[Any], name: str) -> bool:
 def forbid(stack: Layer[Any], name: str, message: str) -> None:
     if contains(stack, name):
         raise CompositionError(message)
+
+
+def forbid_around(name: str, grads: GradFn, harm: str, *, inside: str) -> None:
+    """Refuse a layer for a part of the batch around one that needs more of it, from `inside` on."""
+    for outer in _WIDENING[_WIDENING.index(inside) :]:
+        fix = f"Swap them: {outer}({name}(grads))."
+        forbid(grads, outer, f"{name}() around {outer}() would {harm}.\n{fix}")
+
+
+def require_update(inner: Step, name: str) -> None:
+    require_step(inner, name)
+    forbid(inner, "eval_step", f"eval_step() makes no update for {name}().\nLeave {name}() out.")
+    forbid(inner, "vmap", f"{name}() works on one model.\nMove it inside: vmap({name}(step)).")

@@ -1,5 +1,6 @@
 """The training state."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -8,14 +9,13 @@ from torch import Tensor
 
 from . import _pytree, _random, _torch, _tree
 from ._donation import Claim, unshare
-from ._errors import ArgumentError, StateError, check_count
+from ._errors import ArgumentError, StateError, check_count, check_number
 from ._packed import Packed, storage, unpack
 from ._plan import Plan
 from ._pytree import Tree
 from ._scaler import Scaler
 from ._skeleton import Skeleton, take_apart
-
-INITIAL_CARRY = "initial_carry"  # the slot in `extras` that a carry is reset from
+from ._slots import INITIAL_CARRY, LR_SCALE
 
 _FIELDS = ("params", "buffers", "opt_state", "scaler", "rng", "carry", "counters", "extras")
 
@@ -42,7 +42,7 @@ class TrainState:
     rng: Tensor
     carry: Tree
     counters: Counters
-    extras: dict[str, Tree]
+    _extras: dict[str, Tree]
     _skeleton: Skeleton
     _plan: Plan
     _claim: Claim
@@ -62,7 +62,7 @@ class TrainState:
         for name in ("scaler", "rng", "counters"):
             object.__setattr__(self, name, fields[name])
         for name in ("buffers", "carry", "extras"):
-            object.__setattr__(self, name, unshare(fields[name]))
+            object.__setattr__(self, _ATTRIBUTES[name], unshare(fields[name]))
 
     @property
     def params(self) -> Tree:
@@ -74,6 +74,11 @@ class TrainState:
     def opt_state(self) -> Tree:
         self._expose()
         return unpack(self._opt_state)
+
+    @property
+    def extras(self) -> dict[str, Tree]:
+        extras: dict[str, Tree] = unpack(self._extras)
+        return extras
 
     @property
     def training(self) -> bool:
@@ -94,7 +99,23 @@ class TrainState:
 
     def with_extra(self, name: str, value: Tree) -> "TrainState":
         """A state with `extras[name]` set to a pytree of tensors."""
-        return self.replace(extras={**self.extras, name: value})
+        new = self.replace(extras={name: value})
+        return new._with(extras={**self._extras, **new._extras})
+
+    def with_lr_scale(self, scale: float | Sequence[float] | Tensor) -> "TrainState":
+        """A state whose learning rates are all multiplied by `scale`, in place of any earlier one.
+
+        A stack of states takes one number, or one for each member.
+        """
+        members, dtype = self.rng.shape[:-1], _tree.precise(self._device)
+        if not isinstance(scale, Tensor):
+            for number in scale if isinstance(scale, Sequence) else [scale]:
+                check_number("scale", number)
+        value = torch.as_tensor(scale, dtype=dtype, device=self._device)
+        if value.shape not in ((), members):
+            wanted = f"one number or {members[0]}" if members else "one number"
+            raise ArgumentError(f"scale must be {wanted}, but has shape {tuple(value.shape)}.")
+        return self.with_extra(LR_SCALE, value.expand(members).clone())
 
     def clone(self) -> "TrainState":
         """A state with a copy of every tensor."""
@@ -111,8 +132,8 @@ class TrainState:
         parts = [self._skeleton.name, f"params={sum(sizes):,} in {len(sizes)} tensors"]
         if not _torch.tracing() and all(isinstance(n, Tensor) for n in self.counters):
             parts += [f"{name}={n.tolist()}" for name, n in self.counters._asdict().items()]
-        if self.extras:
-            parts.append(f"extras={list(self.extras)}")
+        if self._extras:
+            parts.append(f"extras={list(self._extras)}")
         return f"TrainState({', '.join(parts)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -127,8 +148,15 @@ class TrainState:
         return params.device if isinstance(params, Packed) else storage(params)[0].device
 
     def _fields(self) -> dict[str, Tree]:
-        hidden = {"params": self._params, "opt_state": self._opt_state}
-        return {name: hidden[name] if name in hidden else getattr(self, name) for name in _FIELDS}
+        return {name: getattr(self, _ATTRIBUTES[name]) for name in _FIELDS}
+
+    def _slot(self, name: str) -> Tree:
+        if name not in self._extras:
+            raise missing_slot(name)
+        return self._extras[name]
+
+    def _with_slot(self, name: str, value: Tree) -> "TrainState":
+        return self._with(extras={**self._extras, name: value})
 
     def _expose(self) -> None:
         self._claim.check()
@@ -198,6 +226,13 @@ def check_state(state: object) -> None:
             "state = step.init(model), and go on with state, metrics = step(state, batch)."
         )
     state._claim.check()
+
+
+def missing_slot(name: object) -> StateError:
+    return StateError(
+        f"state.extras[{name!r}] is missing: the state is from another step. Make one with this "
+        "step's init()."
+    )
 
 
 def check_tensors(name: str, tree: Tree) -> None:

@@ -1,39 +1,93 @@
-"""Merging means by their weights, over microbatches, ranks or a whole pass."""
+"""Merging the metrics of many steps.
 
-from collections.abc import Mapping
+A step returns a flat dict of plain tensors, and their rules are filed beside them, by identity. So
+a rule follows its tensor through any `wrap`, and a tensor computed from it is a plain mean.
+"""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from . import _tree
-from ._errors import LossError
+from . import _terms, _tree
+from ._merge import merge, spread
+from ._metrics import Part, Parts
+
+Derive = Callable[[dict[str, Tensor]], Mapping[str, Any]]
+
+_MOST_WAITING = 256
+_rules = WeakIdKeyDictionary()
+
+
+def publish(parts: Mapping[str, Part | Tensor]) -> dict[str, Tensor]:
+    """The values, as a step returns them."""
+    if not torch.compiler.is_compiling():
+        for part in parts.values():
+            if isinstance(part, Part):
+                _rules[part.value] = part.rule, part.share, part.detail
+    return {name: part.value if isinstance(part, Part) else part for name, part in parts.items()}
+
+
+def recall(metrics: Mapping[str, Tensor]) -> dict[str, Part | Tensor]:
+    """What `publish` was given."""
+
+    def part(value: Tensor) -> Part | Tensor:
+        filed = _rules.get(value) if isinstance(value, Tensor) else None
+        return value if filed is None else Part(filed[0], value, *filed[1:])
+
+    if torch.compiler.is_compiling():
+        return dict(metrics)
+    return {name: part(value) for name, value in metrics.items()}
+
+
+def derived(function: Derive, value: Tensor) -> Part:
+    """A value that is not merged, but computed again from the merged metrics."""
+    return Part("derived", value, torch.ones_like(value), function)
+
+
+def note_terms(metrics: Mapping[str, Tensor]) -> None:
+    """Let a loss of several terms be merged term by term."""
+    if _terms.loss_parts(metrics):
+        publish({"loss": derived(_terms.whole_loss, metrics["loss"])})
 
 
 class Tally:
-    """Weighted sums of metrics. A metric is a mean over the parts that reported it."""
+    """The metrics of steps, merged on their device in double precision."""
 
     def __init__(self) -> None:
-        self.sums: dict[str, Tensor] = {}
-        self.weights: dict[str, Tensor] = {}
+        self._waiting: list[Parts] = []
 
-    def add(
-        self, means: Mapping[str, Tensor], weight: Tensor, shares: Mapping[str, Tensor]
-    ) -> None:
-        """Add one part. `shares` has the weights of metrics whose weight is not `weight`."""
-        for name, mean in means.items():
-            share = shares.get(name, weight)
-            total = _tree.weigh(mean, share)
-            if name in self.sums:
-                check_shapes(name, tuple(self.sums[name].shape), tuple(total.shape))
-                total, share = self.sums[name] + total, self.weights[name] + share
-            self.sums[name], self.weights[name] = total, share
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
 
-    def means(self) -> dict[str, Tensor]:
-        return {name: _tree.divide(total, self.weights[name]) for name, total in self.sums.items()}
+    def add(self, metrics: Mapping[str, Tensor]) -> None:
+        weight, parts = metrics["weight"], recall(metrics)
+        self._waiting.append({name: _precise(name, part, weight) for name, part in parts.items()})
+        if len(self._waiting) > _MOST_WAITING:
+            self._waiting = [merge(self._waiting)]
+
+    def result(self) -> dict[str, Tensor]:
+        parts = merge(self._waiting)
+        values = {name: part.value for name, part in parts.items()}
+        results: dict[Derive, Mapping[str, Any]] = {}
+        for name, part in parts.items():
+            if part.rule == "derived":
+                if part.detail not in results:
+                    results[part.detail] = part.detail(dict(values))
+                values[name] = torch.as_tensor(results[part.detail].get(name, part.value))
+        return values
 
 
-def check_shapes(name: str, first: tuple[int, ...], second: tuple[int, ...]) -> None:
-    if first != second:
-        raise LossError(
-            f"The metric {name!r} has shape {first} in one part of the batch and {second} in "
-            "another, so they cannot be averaged. Reduce it over the examples."
-        )
+def _precise(name: str, part: Part | Tensor, weight: Tensor) -> Part:
+    if not isinstance(part, Part):
+        value = torch.as_tensor(part, device=weight.device)
+        value = value.expand_as(weight) if value.ndim < weight.ndim else value
+        part = Part("Sum" if name == "weight" else "Mean", value, weight)
+    if part.rule in ("Mean", "Sum") and part.detail != _terms.TERM:
+        part = part._replace(value=torch.where(spread(part.share, part.value) == 0, 0, part.value))
+    value, dtype = part.value.detach(), _tree.precise(weight.device)
+    if part.rule == "Mean" or (part.rule == "Sum" and value.is_floating_point()):
+        value = value.to(dtype)
+    return part._replace(value=value, share=part.share.to(dtype))

@@ -84,6 +84,12 @@ def is_dropout(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
 
 
+def mixes_examples(module: nn.Module) -> bool:
+    if not isinstance(module, nn.modules.batchnorm._BatchNorm):
+        return False
+    return module.training or not module.track_running_stats
+
+
 def refresh_derived(module: nn.Module) -> None:
     """Recompute the attributes that a module derives from its parameters."""
     from torch.nn.utils.prune import BasePruningMethod

@@ -26,6 +26,7 @@ class Summed(NamedTuple):
     factor: Tensor
     total: Tensor
     weight: Tensor
+    overflows: Tensor | None  # in microbatches that were dropped for it
 
 
 class Updated(NamedTuple):
@@ -45,6 +46,7 @@ def update(
     counters: Counters,
     scaler: Scaler | None,
     guarded: bool,
+    limits: tuple[tuple[str, Tensor], ...],
     in_place: bool,
 ) -> Updated:
     """A skip is a select at the very end, where it fuses with the arithmetic."""
@@ -56,6 +58,10 @@ def update(
     norm = torch.where(has_data, _tree.global_norm(grads), 0)
     finite = loss.isfinite() & norm.isfinite()
     applied = has_data & finite if guarded else has_data
+    metrics = {"loss": loss, "weight": weight.clone(), "grad_norm": norm, "finite": finite}
+    if limits:
+        within = torch.cat([metrics[name] <= limit for name, limit in limits]).all()
+        metrics["spike"], applied = has_data & finite & ~within, applied & within
 
     if _tree.readable(applied) and not torch.is_grad_enabled() and optimizer._can_write(params):
         new_params, new_state = (
@@ -73,17 +79,13 @@ def update(
         if in_place:
             new_params, new_state = _write(params, new_params), _write(opt_state, new_state)
 
-    metrics = {
-        "loss": loss,
-        "weight": weight.clone(),
-        "grad_norm": norm,
-        "finite": finite,
-        "applied": applied.clone(),
-        "skipped": ~applied,
-    }
+    metrics.update(applied=applied.clone(), skipped=~applied)
     if scaler is not None:
         metrics["loss_scale"] = scaler.scale.clone()
-        scaler = _scaler.adjust(scaler, clean=has_data & finite, overflow=has_data & ~finite)
+        overflow = has_data & ~finite
+        if summed.overflows is not None:
+            overflow = overflow | (summed.overflows[0] > 0)
+        scaler = _scaler.adjust(scaler, clean=has_data & ~overflow, overflow=overflow)
     counters = Counters(counters.steps + 1, counters.updates + applied, counters.skipped + ~applied)
     return Updated(new_params, new_state, counters, scaler, metrics)
 

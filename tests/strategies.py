@@ -39,15 +39,41 @@ def rewrite_sums(inner, state, batch):
     return grads.replace(sums=grads.sums, used=grads.used)
 
 
+def count_rows(batch):
+    return {"rows": len(batch["x"])}
+
+
+def clamp(params):
+    return {name: param.clamp(-0.4, 0.4) for name, param in params.items()}
+
+
+# A stack that is not `active` has settings that leave the plain loop's numbers as they are.
 GRAD_LAYERS = {
     "precision": lambda grads, stack: sf.precision(grads, stack.policy, stack.loss_scale),
+    "wrap": lambda grads, stack: sf.wrap(grads, rewrite_sums),
+    "clip_per_example": lambda grads, stack: sf.clip_per_example(
+        grads, 0.5 if stack.active else 1e9, vectorize=stack.microbatches % 3 > 0
+    ),
+    "drop_nonfinite": lambda grads, stack: sf.drop_nonfinite(grads),
+    "split_on_oom": lambda grads, stack: sf.split_on_oom(grads),
     "accumulate": lambda grads, stack: sf.accumulate(grads, stack.microbatches),
     "all_reduce": lambda grads, stack: sf.all_reduce(grads),
-    "wrap": lambda grads, stack: sf.wrap(grads, rewrite_sums),
+    "with_totals": lambda grads, stack: sf.with_totals(grads, count_rows),
+    "add_noise": lambda grads, stack: sf.add_noise(grads, 0.1) if stack.noisy else grads,
 }
+ANYWHERE = ["precision", "wrap"]  # The other gradient layers stand in the order above.
 STEP_LAYERS = {
-    "skip_nonfinite": sf.skip_nonfinite,
-    "wrap": lambda step: sf.wrap(step, through),
+    "skip_nonfinite": lambda step, stack: sf.skip_nonfinite(step),
+    "wrap": lambda step, stack: sf.wrap(step, through),
+    "accumulate_calls": lambda step, stack: sf.accumulate_calls(step, stack.calls),
+    "derive": lambda step, stack: sf.derive(step, lambda m: {"large": 1 - m["small"]}),
+    "ema": lambda step, stack: sf.ema(step, 0.5),
+    "project": lambda step, stack: sf.project(step, clamp if stack.active else dict),
+    "prune": lambda step, stack: sf.prune(step, 0.3 * stack.active, every=2, cumulative=False),
+    "report_norms": lambda step, stack: sf.report_norms(step),
+    "skip_spikes": lambda step, stack: sf.skip_spikes(
+        step, "grad_norm", sigmas=1.0, window=2 if stack.active else 99
+    ),
 }
 
 
@@ -77,7 +103,8 @@ def loss_fn(model, batch):
     errors, mask = (model(batch["x"]) - batch["y"]).square().mean(-1), batch["mask"]
     count = mask.sum()
     small = ((errors < 1) * mask).sum() / count
-    return sf.Loss.from_mean((errors * mask).sum() / count, count, metrics={"small": small})
+    metrics = {"small": small, "positions": sf.Sum(count), "worst": sf.Max((errors * mask).max())}
+    return sf.Loss.from_mean((errors * mask).sum() / count, count, metrics)
 
 
 @st.composite
@@ -109,7 +136,7 @@ def splits(draw, batch):
 
 def poisoned(batch, value):
     x, mask = batch["x"].clone(), batch["mask"].clone()
-    x[-1, 0, 0], mask[-1, 0] = value, True
+    x[:, 0, 0], mask[:, 0] = value, True
     return {**batch, "x": x, "mask": mask}
 
 
@@ -122,6 +149,17 @@ class Stack(NamedTuple):
     policy: str
     loss_scale: object
     microbatches: int
+    active: bool
+    noisy: bool
+
+    @property
+    def calls(self):
+        """How many make one update."""
+        return 2 if self.active and "accumulate_calls" in self.step_layers else 1
+
+    def suits(self, model):
+        coupled = any(isinstance(module, nn.BatchNorm1d) for module in model.modules())
+        return not (coupled and "clip_per_example" in self.grad_layers)
 
     def build(self):
         grads = sf.grad(loss_fn)
@@ -133,21 +171,36 @@ class Stack(NamedTuple):
             optimizer = optim.chain(optim.clip_by_global_norm(self.clip), optimizer)
         step = sf.optimize(grads, optimizer)
         for name in self.step_layers:
-            step = STEP_LAYERS[name](step)
+            step = STEP_LAYERS[name](step, self)
         return step
 
 
-def _is_legal(order):
-    return order.index("accumulate") < order.index("all_reduce")
+def _some(names, always, most):
+    others = st.sets(st.sampled_from([name for name in names if name not in always]), max_size=most)
+    return others.map(lambda chosen: [name for name in names if name in {*always, *chosen}])
+
+
+@st.composite
+def _grad_layers(draw):
+    names = draw(_some(GRAD_LAYERS, ["precision", "accumulate", "all_reduce"], 4))
+    order = [name for name in names if name not in ANYWHERE]
+    for name in [name for name in names if name in ANYWHERE]:
+        order.insert(draw(st.integers(0, len(order))), name)
+    return order
+
+
+def _is_legal(stack):
+    whole_step = {"with_totals", "add_noise"} & set(stack.grad_layers)
+    return not (whole_step and "accumulate_calls" in stack.step_layers)
 
 
 def stacks(**fixed):
     scales = [None, 8.0, sf.DynamicScale(64, growth_interval=2, hysteresis=2)]
-    step_layers = st.permutations(list(STEP_LAYERS)) | st.just(["skip_nonfinite"])
     fields = {
-        "grad_layers": st.permutations(list(GRAD_LAYERS)).filter(_is_legal)
-        | st.just(["precision", "accumulate", "all_reduce"]),
-        "step_layers": step_layers,
+        "grad_layers": _grad_layers(),
+        "step_layers": _some(STEP_LAYERS, ["skip_nonfinite"], 4).flatmap(st.permutations),
+        "active": st.just(True),
+        "noisy": st.just(True),
         "optimizer": st.sampled_from(list(OPTIMIZERS)),
         "schedule": st.sampled_from(list(SCHEDULES)),
         "clip": st.sampled_from([None, 0.5]),
@@ -155,4 +208,5 @@ def stacks(**fixed):
         "loss_scale": st.sampled_from(scales),
         "microbatches": st.integers(1, 9),
     }
-    return st.builds(Stack, **{**fields, **{name: st.just(v) for name, v in fixed.items()}})
+    fields.update({name: st.just(value) for name, value in fixed.items()})
+    return st.builds(Stack, **fields).filter(_is_legal)

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from torch.utils import _pytree as pytree
 
@@ -50,6 +50,7 @@ def law(*, inductor=0, **strategies):
             @given(data=st.data())
             def example(data):
                 drawn = {key: data.draw(value, label=key) for key, value in strategies.items()}
+                assume("stack" not in drawn or drawn["stack"].suits(drawn["model"]))
                 with running_on(name) as backend:
                     test(backend, data, **drawn)
 
@@ -99,7 +100,7 @@ def test_stable(backend, data, model, stack, batch, donate):
 
 @law(
     model=models(dropout=False, batch_norm=False, dtype=torch.float64),
-    stack=stacks(policy="fp32", schedule="constant"),
+    stack=stacks(policy="fp32", schedule="constant", active=False, noisy=False),
     batch=batches(dtype=torch.float64, may_be_empty=False),
 )
 def test_split_invariant(backend, data, model, stack, batch):
@@ -117,7 +118,9 @@ def test_split_invariant(backend, data, model, stack, batch):
         assert_near({n: g for n, g in grads.mean().items() if grads.used[n]}, gradients)
         new, metrics = step(state, form)
         assert_holds(new, expected)
-        assert metrics["weight"] == loss.weight and metrics["weight"].dtype == torch.int64
+        assert metrics["weight"] == metrics["positions"] == loss.weight
+        assert grads.weight.dtype == metrics["positions"].dtype == torch.int64
+        assert metrics["worst"].item() == pytest.approx(loss.metrics["worst"].value.item())
         assert metrics["loss"].item() == pytest.approx((loss.total / loss.weight).item())
         assert metrics["small"].item() == pytest.approx(loss.metrics["small"].item())
 
@@ -132,16 +135,17 @@ def test_split_invariant(backend, data, model, stack, batch):
 )
 def test_a_skip_is_total(backend, data, model, stack, batch, poison, donate):
     def fixed(state):
-        return values((state.params, state.opt_state, state.buffers, state.counters.updates))
+        trained = state.params, state.opt_state, state.buffers
+        return values((trained, state.extras, state.counters.updates))
 
     step = sf.compile(stack.build(), backend, donate=donate)
-    state, _ = run(step, step.init(model), [batch] * 3)
+    state, _ = run(step, step.init(model), [batch] * 4)
     before, counts = fixed(state), [n.item() for n in state.counters]
     bad = {**batch, "mask": batch["mask"] & False} if poison is None else poisoned(batch, poison)
-    state, metrics = step(state, bad)
+    state, (*_, metrics) = run(step, state, [bad] * stack.calls)
     assert metrics["skipped"] and not metrics["applied"]
     assert_same(fixed(state), before)
-    assert [n.item() for n in state.counters] == [counts[0] + 1, counts[1], counts[2] + 1]
+    assert [n.item() for n in state.counters] == [counts[0] + stack.calls, counts[1], counts[2] + 1]
 
 
 @law(seed=st.integers(-(2**63), 2**64), count=st.integers(2, 4), inductor=1)
@@ -166,7 +170,7 @@ def test_randomness_is_state(backend, data, seed, count):
 
 @law(
     model=models(dropout=False, dtype=torch.float64),
-    stack=stacks(policy="fp32"),
+    stack=stacks(policy="fp32", noisy=False),
     data_=st.lists(batches(sizes=(5, 5), dtype=torch.float64), min_size=5, max_size=5),
     donate=st.booleans(),
     inductor=3,
@@ -211,7 +215,7 @@ def torch_optimizer(stack):
 
 @law(
     model=models(dropout=False, dtype=torch.float64),
-    stack=stacks(policy="fp32", schedule="constant", microbatches=1),
+    stack=stacks(policy="fp32", schedule="constant", active=False, noisy=False, microbatches=1),
     data_=st.lists(batches(dtype=torch.float64, may_be_empty=False), min_size=1, max_size=4),
 )
 def test_faithful(backend, data, model, stack, data_):

@@ -6,10 +6,10 @@ from typing import Any, overload
 import attrs
 
 from .. import _pytree, _random
-from .._errors import ArgumentError, CompositionError, StateError
+from .._errors import CompositionError, check_function
 from .._grads import Grads
 from .._stack import Batch, GradFn, Layer, Metrics, Step, name_of, require_step
-from .._state import TrainState
+from .._state import TrainState, missing_slot
 
 Init = Callable[[TrainState], TrainState]
 
@@ -34,9 +34,9 @@ def wrap(inner: GradFn | Step, fn: Callable[..., Any], init: Init | None = None)
     `init(state) -> state` adds the slots that `fn` needs, with `state.with_extra`. The incoming
     state stays valid until `fn` returns, under donation too.
     """
-    if not callable(fn) or not (init is None or callable(init)):
-        name, value = ("init", init) if callable(fn) else ("fn", fn)
-        raise ArgumentError(f"wrap() takes a function as {name}, not {_pytree.summary(value)}.")
+    check_function("wrap", "fn", fn)
+    if init is not None:
+        check_function("wrap", "init", init)
     if isinstance(inner, GradFn):
         return WrappedGradFn(inner, fn, init)
     require_step(inner, "wrap")
@@ -57,10 +57,7 @@ class Wrapped(Layer[Any]):
         except KeyError as error:
             slot = error.args[0] if error.args else None
             if slot not in state.extras and slot in self._add_slots(state).extras:
-                raise StateError(
-                    f"state.extras[{slot!r}] is missing: the state is from another step. Make one "
-                    "with this step's init()."
-                ) from error
+                raise missing_slot(slot) from error
             raise
 
     def _setup(self, state: TrainState) -> TrainState:

@@ -1,0 +1,62 @@
+"""Running a part of a stack under `torch.func.vmap`, compiled as one stage."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _pytree, _random, _torch, _tree
+from ._errors import ModelError
+from ._packed import restock, storage
+from ._pytree import Tree
+from ._stack import Batch, Layer
+from ._state import TrainState
+
+Mapped = Callable[[TrainState, Batch], Tree]
+
+
+def vmap(function: Callable[[Tree], Tree], inputs: Tree) -> Tree:
+    """Map over the first dimension of all tensors that have one. Trees may hold anything else."""
+    results = []
+
+    def flat(*tensors: Tensor) -> list[Tensor]:
+        results.append(function(restock(inputs, tensors)))
+        return storage(results)
+
+    tensors = storage(inputs)
+    dims = tuple(0 if tensor.ndim else None for tensor in tensors)
+    outputs = torch.func.vmap(flat, dims, randomness="different")(*tensors)
+    return restock(results[0], outputs)
+
+
+def run(
+    owner: Layer[Any], function: Mapped, state: TrainState, batch: Batch, *, compiled: bool = True
+) -> Tree:
+    """`function(state, batch)`, which calls `vmap`, by the state's backend."""
+    if _torch.tracing():
+        return function(state, batch)
+    state, backend = state._under(mapped=True), state._plan.backend
+
+    def work(stage: Callable[..., Tree]) -> Tree:
+        with _random.borrow(state):
+            return stage(function, state, batch)
+
+    attached = _tree.needs_grad(state._fields(), batch)
+    try:
+        with torch.set_grad_enabled(attached):
+            if attached or not compiled:
+                return work(mapped)
+            shapes = [leaf.shape for leaf in _pytree.tensors(batch)]
+            return backend.run(mapped, (owner, state._skeleton, state.training), work, shapes)
+    except RuntimeError as error:
+        if "vmap" not in str(error) and "Batching rule" not in str(error):
+            raise
+        way_out = "loop over the states" if owner._name == "vmap" else "pass vectorize=False"
+        raise ModelError(
+            f"{owner._name}() cannot map this model: {error}\nInstead, {way_out}."
+        ) from error
+
+
+def mapped(function: Mapped, state: TrainState, batch: Batch) -> Tree:
+    return function(state, batch)

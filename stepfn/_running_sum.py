@@ -1,0 +1,55 @@
+"""Adding up the gradients of microbatches."""
+
+import torch
+from torch import Tensor
+
+from . import _torch, _tree
+from ._grads import Grads
+from ._merge import merge
+from ._metrics import Parts
+from ._packed import Packed
+from ._state import TrainState
+
+
+class RunningSum:
+    """`state` is that for the next microbatch, with the buffers and the carry of the last."""
+
+    def __init__(self, state: TrainState) -> None:
+        self.state = state
+        self._sum: Grads | None = None
+        self._metrics: list[Parts] = []
+
+    def add(self, grads: Grads) -> None:
+        self._sum = _add(self._sum, grads, self.state)
+        self._metrics.append(grads._parts)
+        self.state = self.state._with(buffers=grads.buffers, carry=grads.carry)
+
+    def result(self) -> Grads:
+        assert self._sum is not None
+        return self._sum._with(parts=merge(self._metrics))
+
+
+def _add(total: Grads | None, grads: Grads, state: TrainState) -> Grads:
+    """The running sum, with its factor multiplied out into buffers that later parts add into."""
+    if total is None:
+        return grads._with(raw=grads._raw and grads._times(grads._factor))
+    raw, used = total._raw, total._used
+    if raw is not None and grads._raw is not None:
+        used = _tree.map(torch.logical_or, used, grads._used)
+        if _torch.tracing() or _tree.needs_grad(raw, grads._raw):
+            raw = _tree.map(torch.add, raw, grads._times(grads._factor))
+        elif _tree.readable(grads._factor):
+            _add_into(raw, grads._raw, grads._factor)
+        else:  # a select for each element, which is worth compiling
+            sums, part = raw, (grads._raw, grads._factor)
+            state._plan.backend.run(_add_into, (raw.layout,), lambda add: add(sums, *part))
+    loss, weight = total.total + grads.total, total.weight + grads.weight
+    return grads._with(raw=raw, factor=torch.ones_like(loss), used=used, total=loss, weight=weight)
+
+
+def _add_into(sums: Packed, raw: Packed, factor: Tensor) -> None:
+    for target, source in zip(sums.buffers, raw.buffers, strict=True):
+        if not _tree.readable(factor):
+            target.add_(_tree.weigh(source, factor))
+        elif factor:
+            target.add_(source, alpha=factor.item())

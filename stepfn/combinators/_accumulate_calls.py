@@ -1,0 +1,114 @@
+"""`accumulate_calls`: one microbatch a call, and an update every so many."""
+
+from typing import Any
+
+import attrs
+import torch
+
+from .. import _metrics, _tally, _tree
+from .._errors import check_count
+from .._grads import Grads
+from .._metrics import Part
+from .._optimize import Optimize
+from .._packed import Packed
+from .._slots import PENDING
+from .._stack import Batch, Metrics, Step, forbid, require_update
+from .._state import TrainState
+
+
+def accumulate_calls(step: Step, calls: int) -> Step:
+    """Add up the gradients of so many calls, and update on the last, as `accumulate` would.
+
+    The calls before it are neither applied nor skipped. `loss` and `weight` are those of the
+    window so far. To close a short window, call with `None` until it is over.
+    """
+    require_update(step, "accumulate_calls")
+    check_count("calls", calls)
+    forbid(step, "accumulate_calls", "accumulate_calls() stands twice.\nKeep one.")
+    for name, harm in (("with_totals", "count"), ("add_noise", "add noise to")):
+        message = f"Under accumulate_calls(), {name}() would {harm} each call apart."
+        forbid(step, name, f"{message}\nUse accumulate(), and pass Microbatches([...]).")
+    return _next_to_optimize(step, int(calls))
+
+
+def _next_to_optimize(step: Any, calls: int) -> Step:
+    if isinstance(step, Optimize):
+        return AccumulateCalls(step, calls)
+    return attrs.evolve(step, inner=_next_to_optimize(step.inner, calls))  # type: ignore[no-any-return]
+
+
+@attrs.frozen(repr=False, eq=False)
+class AccumulateCalls(Step):
+    inner: Optimize
+    calls: int
+
+    _name = "accumulate_calls"
+
+    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        state, pending = self.inner._checked(state), state._slot(PENDING)
+        moved = {name: state.buffers[name] for name in pending["buffers"]}
+        moved = _tree.select(pending["calls"] > 0, pending["buffers"], moved)
+        grads = self.inner.inner(state._with(buffers={**state.buffers, **moved}), batch)
+        pending = _add(pending, grads)
+
+        # Until it is due, the update is given no weight, and so changes nothing.
+        due = pending["calls"] >= self.calls
+        new, metrics = self.inner._apply(state, _window(pending, grads, due))
+        counters = new.counters._replace(skipped=new.counters.skipped - (~due).long())
+        emptied = _tree.map(lambda x: torch.where(due, torch.zeros_like(x), x), pending)
+
+        loss, weight = _tree.divide(pending["total"], pending["weight"]), pending["weight"]
+        so_far = {
+            "loss": Part("Mean", loss.to(grads.total.dtype), weight * due),
+            "weight": Part("Sum", weight.clone(), due.long()),
+        }
+        metrics = {**metrics, **_tally.publish(so_far), "skipped": metrics["skipped"] & due}
+        return new._with(counters=counters)._with_slot(PENDING, emptied), metrics
+
+    def _setup(self, state: TrainState) -> TrainState:
+        state = self.inner._setup(state)
+        zero = torch.zeros((), dtype=_tree.precise(state._device), device=state._device)
+        moving = {n: x for n, x in state.buffers.items() if n not in state._skeleton.frozen}
+        pending = {
+            "calls": zero.long(),
+            "sums": _tree.zeros(state._params),
+            "used": _tree.map(torch.Tensor.bool, _tree.counts(state._params)),
+            "total": zero,
+            "weight": zero.clone(),
+            "overflows": zero.long(),
+            "buffers": _tree.map(torch.zeros_like, moving),
+        }
+        return state._with_slot(PENDING, pending)
+
+    def _arguments(self) -> list[str]:
+        return [str(self.calls)]
+
+
+def _add(pending: dict[str, Any], grads: Grads) -> dict[str, Any]:
+    assert grads._raw is not None
+    layout, used = grads._raw.layout, pending["used"]
+    sums = layout.alike(f"state.extras[{PENDING!r}]['sums']", pending["sums"])
+    used = used if isinstance(used, Packed) else layout.pack_scalars(layout.flatten(used))
+    return {
+        "calls": pending["calls"] + 1,
+        "sums": _tree.map(torch.add, sums, grads._times(grads._factor)),
+        "used": _tree.map(torch.logical_or, used, grads._used),
+        "total": pending["total"] + grads.total,
+        "weight": pending["weight"] + grads.weight,
+        "overflows": pending["overflows"] + grads.metrics.get("overflows", 0),
+        "buffers": {name: grads.buffers[name] for name in pending["buffers"]},
+    }
+
+
+def _window(pending: dict[str, Any], last: Grads, due: torch.Tensor) -> Grads:
+    parts = dict(last._parts)
+    if "overflows" in parts:
+        parts["overflows"] = _metrics.count(pending["overflows"] * due)
+    return last._with(
+        raw=pending["sums"],
+        factor=torch.ones_like(last._factor),
+        used=pending["used"],
+        total=torch.where(due, pending["total"], 0).to(last.total.dtype),
+        weight=pending["weight"] * due,
+        parts=parts,
+    )

@@ -1,0 +1,46 @@
+"""`add_noise`: Gaussian noise on the summed gradients."""
+
+import attrs
+import torch
+
+from .. import _random, _tree
+from .._errors import check_number
+from .._grads import Grads
+from .._stack import Batch, GradFn, forbid, require_grad_fn
+from .._state import TrainState
+
+
+def add_noise(grads: GradFn, std: float) -> GradFn:
+    """Add noise of this standard deviation to the sums, once per step and alike on all ranks.
+
+    Every parameter gets it, and counts as used. With `clip_per_example(grads, c)` inside and
+    `std = noise_multiplier * c`, this is the gradient of DP-SGD.
+    """
+    require_grad_fn(grads, "add_noise", "Move it inside: optimize(add_noise(...), optimizer).")
+    forbid(grads, "add_noise", "add_noise() stands twice, and would draw alike.\nKeep one.")
+    check_number("std", std)
+    return AddNoise(grads, std)
+
+
+@attrs.frozen(repr=False, eq=False)
+class AddNoise(GradFn):
+    inner: GradFn
+    std: float
+
+    _name = "add_noise"
+
+    def _run(self, state: TrainState, batch: Batch) -> Grads:
+        grads = self.inner(state, batch)
+        if grads._raw is None:
+            return grads
+        sums = grads._times(grads._factor)
+        with _random.borrow(state, ("noise",)):
+            noise = sums.refill([torch.randn_like(leaf) for leaf in sums.leaves()])
+        return grads._with(
+            raw=_tree.map(lambda total, draw: total.add(draw, alpha=self.std), sums, noise),
+            factor=torch.ones_like(grads._factor),
+            used=_tree.map(torch.ones_like, grads._used),
+        )
+
+    def _arguments(self) -> list[str]:
+        return [repr(self.std)]

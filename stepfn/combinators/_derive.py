@@ -1,0 +1,66 @@
+"""`derive`: metrics computed from the merged ones."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from .. import _metrics, _pytree, _tally
+from .._errors import CompositionError, check_function
+from .._stack import Batch, Metrics, Step, contains, name_of, require_step
+from .._state import TrainState
+from .._tally import Derive
+
+
+def derive(step: Step, fn: Derive) -> Step:
+    """Add the metrics `fn(metrics)`, such as a perplexity or an F1 score.
+
+    Where steps are merged, as in `evaluate`, they are computed anew from the merged metrics. A
+    step without data has none of the loss's metrics, and then none of these.
+    """
+    require_step(step, "derive")
+    check_function("derive", "fn", fn)
+    return Derived(step, fn)
+
+
+@attrs.frozen(repr=False, eq=False)
+class Derived(Step):
+    inner: Step
+    fn: Derive
+
+    _name = "derive"
+
+    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        # Not in place, or a fault in `fn` would cost the caller its state.
+        new, metrics = self.inner(state._under(donated=False), batch)
+        more = {name: _tally.derived(self._derive, x) for name, x in self._derive(metrics).items()}
+        return new._with(plan=state._plan), {**metrics, **_tally.publish(more)}
+
+    def _derive(self, metrics: Metrics) -> Metrics:
+        try:
+            more = self.fn(dict(metrics))
+        except KeyError:
+            closes_window = contains(self, "accumulate_calls") and not _has_own(metrics)
+            if closes_window or not metrics["weight"].any():  # so the loss may not have run
+                return {}
+            raise
+        if not isinstance(more, Mapping):
+            raise CompositionError(
+                f"{name_of(self.fn)}(), given to derive(), returned {_pytree.summary(more)}.\n"
+                "Return a dict of the new metrics."
+            )
+        fresh = {name: value for name, value in more.items() if value is not metrics.get(name)}
+        for name in fresh:
+            _metrics.check_name(name)
+        device = metrics["loss"].device
+        return {name: _metrics.as_tensor(name, value, device) for name, value in fresh.items()}
+
+    def _arguments(self) -> list[str]:
+        return [name_of(self.fn)]
+
+    def _user_code(self) -> list[Any]:
+        return [self.fn]
+
+
+def _has_own(metrics: Metrics) -> bool:
+    return any(name not in _metrics.RESERVED and "_norm/" not in name for name in metrics)

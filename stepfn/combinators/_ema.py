@@ -1,0 +1,72 @@
+"""`ema`: a moving average of the parameters."""
+
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from .. import _torch, _tree
+from .._errors import check_number
+from .._packed import Packed, unpack
+from .._slots import EMA
+from .._stack import Batch, Metrics, Step, forbid, require_update, show
+from .._state import TrainState, check_state
+from ..optim._schedules import Schedule, rate_at
+
+
+def ema(step: Step, decay: float | Schedule) -> Step:
+    """After each applied update, `average = decay * average + (1 - decay) * params`.
+
+    The average starts as the first parameters, and is `state.extras["ema"]`, in fp32 or wider.
+    `decay` may be a function of the count of earlier updates.
+    """
+    require_update(step, "ema")
+    forbid(step, "ema", "ema() stands twice, and a state has one average.\nKeep one.")
+    if not callable(decay):
+        check_number("decay", decay, below=1)
+    return Ema(step, decay)
+
+
+def averaged(state: TrainState) -> TrainState:
+    """The state with the average of `ema` as its parameters, for `evaluate` or `to_module`."""
+    check_state(state)
+    params = _tree.map(lambda p, x: x.to(p.dtype, copy=True), state._params, state._slot(EMA))
+    return state.replace(params=unpack(params))
+
+
+@attrs.frozen(repr=False, eq=False)
+class Ema(Step):
+    inner: Step
+    decay: float | Schedule
+
+    _name = "ema"
+
+    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        layout = state._skeleton.layout
+        old = layout.alike("state.extras['ema']", state._slot(EMA))
+        rate = 1 - rate_at(self.decay, state.counters.updates)[None]
+        state, metrics = self.inner(state, batch)
+        inputs = old, layout.params(state._params), rate, metrics["applied"]
+        if _torch.tracing() or _tree.needs_grad(inputs):
+            average = _move(*inputs)
+        else:
+            average = state._plan.backend.run(_move, (self, layout), lambda move: move(*inputs))
+        return state._with_slot(EMA, average), metrics
+
+    def _setup(self, state: TrainState) -> TrainState:
+        state = self.inner._setup(state)
+        params = state._skeleton.layout.params(state._params)
+        return state._with_slot(EMA, _tree.map(lambda p: _tree.widen(p).clone(), params))
+
+    def _arguments(self) -> list[str]:
+        return [show(self.decay)]
+
+    def _user_code(self) -> list[Any]:
+        return [self.decay]
+
+
+def _move(average: Packed, params: Packed, rate: Tensor, applied: Tensor) -> Packed:
+    moved = _tree.map(lambda x, p: torch.lerp(x, p.to(x.dtype), rate.to(x.dtype)), average, params)
+    result: Packed = _tree.select(applied, moved, average)
+    return result

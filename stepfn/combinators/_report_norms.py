@@ -1,0 +1,49 @@
+"""`report_norms`: the size of each parameter, its gradient and its update."""
+
+import attrs
+import torch
+
+from .. import _tally, _tree
+from .._grads import Grads
+from .._metrics import Part
+from .._packed import Packed
+from .._stack import Batch, Metrics, Step, require_update
+from .._state import TrainState
+
+
+def report_norms(step: Step) -> Step:
+    """Add the metrics `grad_norm/<name>`, `param_norm/<name>` and `update_norm/<name>`.
+
+    The gradient's is taken before clipping, and the parameter's after the update. Where steps are
+    merged, skipped ones are left out.
+    """
+    require_update(step, "report_norms")
+    return ReportNorms(step)
+
+
+@attrs.frozen(repr=False, eq=False)
+class ReportNorms(Step):
+    inner: Step
+
+    _name = "report_norms"
+
+    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        new, metrics = self.inner(state._under(observer=_gradient_norms, donated=False), batch)
+        before, after = (state._skeleton.layout.params(s._params) for s in (state, new))
+        update = _tree.map(lambda a, b: _tree.widen(a) - _tree.widen(b), after, before)
+        norms = {name: x for name, x in metrics.items() if name.startswith("grad_norm/")}
+        norms.update({**_norms("param_norm", after), **_norms("update_norm", update)})
+        share = metrics["applied"].long()
+        parts = {name: Part("Mean", norm, share) for name, norm in norms.items()}
+        return new._with(plan=state._plan), {**metrics, **_tally.publish(parts)}
+
+
+def _gradient_norms(grads: Grads) -> Metrics:
+    return _norms("grad_norm", grads._mean())
+
+
+def _norms(kind: str, tree: Packed) -> Metrics:
+    pairs = zip(tree.layout.names, tree.leaves(), strict=True)
+    return {
+        f"{kind}/{name}": torch.linalg.vector_norm(_tree.widen(x.detach())) for name, x in pairs
+    }

@@ -1,0 +1,104 @@
+"""`with_totals`: counts over the whole step, before the forward pass."""
+
+from typing import Any
+
+import attrs
+import torch
+
+from .. import _batch, _metrics, _terms, _torch, _tree
+from .._errors import LossError, check_function
+from .._grads import Grads
+from .._mail import Mail, forms_of
+from .._merge import merge
+from .._metrics import Part, Parts
+from .._split import count_examples
+from .._stack import Batch, GradFn, contains, forbid, name_of, require_grad_fn
+from .._state import TrainState
+from .._terms import CountFn, Counts, Totals
+from ._all_reduce import peers_in, position
+
+
+def with_totals(grads: GradFn, count_fn: CountFn) -> GradFn:
+    """Count the whole step's tokens, sentences or boxes, for `Terms` and `Context.totals`.
+
+    `count_fn(batch)` returns a dict of counts for any part of a batch. They are summed over the
+    microbatches and ranks of the `accumulate` and `all_reduce` inside, and are reported.
+    """
+    require_grad_fn(grads, "with_totals", "Move it inside: optimize(with_totals(...), optimizer).")
+    forbid(grads, "with_totals", "with_totals() stands twice.\nLet one function count everything.")
+    check_function("with_totals", "count_fn", count_fn)
+    return WithTotals(grads, count_fn)
+
+
+@attrs.frozen(repr=False, eq=False)
+class WithTotals(GradFn):
+    inner: GradFn
+    count_fn: CountFn
+
+    _name = "with_totals"
+
+    def _run(self, state: TrainState, batch: Batch) -> Grads:
+        totals = self._count(state, batch)
+        grads = self._given(totals, state, batch)
+        if not _terms.loss_parts(grads.metrics) and not self._may_drop():
+            return grads
+        # What is dropped must leave the denominators, and that is known only afterwards.
+        if self._may_drop() and (_torch.tracing() or _has_lost_some(grads)):
+            totals = {name: grads.metrics.get(name, count * 0) for name, count in totals.items()}
+            grads = self._given(totals, state, batch)
+        return _checked(grads, totals) if _terms.loss_parts(grads.metrics) else grads
+
+    def _given(self, totals: Counts, state: TrainState, batch: Batch) -> Grads:
+        return self.inner(state._under(totals=Totals(self.count_fn, tuple(totals.items()))), batch)
+
+    def _may_drop(self) -> bool:
+        return contains(self, "drop_nonfinite") or contains(self, "split_on_oom")
+
+    def _count(self, state: TrainState, batch: Batch) -> Counts:
+        if (peers := peers_in(self.inner)) is None:
+            return {name: part.value for name, part in self._count_here(state, batch).items()}
+        if torch.compiler.is_compiling():
+            parts = self._count_here(state, batch)
+            forms = [forms_of(parts)] * peers.size
+        else:
+            with peers.reporting_failure():
+                parts = self._count_here(state, batch)
+            forms = peers.meet(position(state), forms_of(parts))
+        mail = Mail(forms, peers.rank, state._device)
+        summed, _ = peers.sum(mail.offer(parts), own=None, member=state.counters.steps)
+        return {name: part.value for name, part in mail.merged(summed).items()}
+
+    def _count_here(self, state: TrainState, batch: Batch) -> Parts:
+        if isinstance(batch, _batch.Microbatches):
+            return merge([self._count_here(state, part) for part in batch.parts])
+        if count_examples(batch) == 0:
+            return {}
+        counts = _terms.count(self.count_fn, _batch.unmark(batch), state._device)
+        return {name: Part("Sum", n, _metrics.count(n).share) for name, n in counts.items()}
+
+    def _arguments(self) -> list[str]:
+        return [name_of(self.count_fn)]
+
+    def _user_code(self) -> list[Any]:
+        return [self.count_fn]
+
+
+def _has_lost_some(grads: Grads) -> bool:
+    metrics = grads.metrics
+    return any(metrics.get(name, 0) for name in ("dropped", "oom_dropped")) and bool(grads.weight)
+
+
+def _checked(grads: Grads, totals: Counts) -> Grads:
+    """The gradient is right only if the microbatches' own counts add up to the totals."""
+    seen = torch.stack([grads.metrics.get(name, n * 0) for name, n in totals.items()])
+    agree = torch.isclose(
+        seen, torch.stack(list(totals.values())).to(seen.dtype), rtol=1e-4, atol=0
+    )
+    agree = agree.all() | (grads.weight == 0)
+    if _tree.readable(agree) and not agree:
+        raise LossError(
+            f"The counts {list(totals)} are {[n.item() for n in totals.values()]} for the batch, "
+            f"but add up to {seen.tolist()} over its microbatches. Each must be a sum over the "
+            "examples, and a wrap() that changes the batch must stand outside with_totals()."
+        )
+    return grads._with(total=torch.where(agree, grads.total, torch.nan))

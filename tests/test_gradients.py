@@ -1,0 +1,139 @@
+"""Gradients of steps, and gradients of single examples."""
+
+import pytest
+import torch
+from torch import nn
+
+import stepfn as sf
+from stepfn import optim
+from support import assert_near, assert_same, dot, mse, on, run, t, weight
+from zoo import mlp, pairs
+
+F64 = torch.float64
+
+
+def fit_line(model, batch):
+    """The gradient of `dead` is exactly zero, and `unused` has none."""
+    return ((batch @ model["w"]).tanh() - 1).square().mean() + 0 * model["dead"].square().sum()
+
+
+def meta_loss(make_optimizer, clip):
+    def after_three_steps(w, rate, scale, batch):
+        step = sf.make_step(fit_line, make_optimizer(rate), microbatches=2, clip=clip)
+        step = sf.compile(sf.ema(step, 0.5), "eager", donate=True)
+        start = {"w": w, "dead": w * 0, "unused": w * 1}
+        state = step.init({name: x.detach() for name, x in start.items()})
+        state, history = run(step, state.replace(params=start).with_lr_scale(scale), [batch] * 3)
+        final = sum(
+            x.square().sum() for x in (*state.params.values(), state.extras["ema"]["w"] * 0)
+        )
+        return final + history[-1]["loss"]
+
+    return after_three_steps
+
+
+def meta_inputs():
+    numbers = torch.randn(2), torch.tensor(0.1), torch.tensor(0.7), torch.randn(3, 2)
+    return [x.to(F64).requires_grad_() for x in numbers]
+
+
+@pytest.mark.parametrize("clip", [None, 0.05])
+@pytest.mark.parametrize(
+    "make_optimizer",
+    [lambda lr: optim.sgd(lr, 0.9), lambda lr: optim.adamw(lr, eps=1e-4), optim.rmsprop],
+    ids=["sgd", "adamw", "rmsprop"],
+)
+def test_gradcheck_through_steps(make_optimizer, clip):
+    assert torch.autograd.gradcheck(meta_loss(make_optimizer, clip), meta_inputs())
+
+
+def test_torch_func_gives_the_same_meta_gradient():
+    function, inputs = meta_loss(optim.adam, 0.05), meta_inputs()
+    expected = torch.autograd.grad(function(*inputs), inputs)
+    assert_near(torch.func.grad(function, (0, 1, 2, 3))(*[x.detach() for x in inputs]), expected)
+
+
+def test_no_nan_where_the_whole_gradient_is_zero():
+    w, rate = torch.zeros(2, requires_grad=True), torch.tensor(0.1, requires_grad=True)
+    step = sf.make_step(lambda w, x: (w * x).square().mean(), optim.adam(rate), clip=1.0)
+    state, _ = run(step, step.init(w.detach()).replace(params=w), [torch.zeros(1, 2)] * 2)
+    assert_same(torch.autograd.grad(state.params.sum(), (w, rate)), (t(1, 1), t(0)[0]))
+
+
+def clipped_by_hand(model, batch, limit):
+    sums = {name: torch.zeros_like(param) for name, param in model.named_parameters()}
+    for example in zip(*[x.split(1) for x in batch], strict=True):
+        model.zero_grad(), mse(model, example).backward()
+        norm = torch.nn.utils.get_total_norm([param.grad for param in model.parameters()])
+        for name, param in model.named_parameters():
+            sums[name] += param.grad * min(1, limit / norm)
+    return sums
+
+
+@on("eager", "blind", "aot_eager", "replayed")
+@pytest.mark.parametrize("vectorize", [True, False])
+def test_each_example_is_clipped_alone(backend, vectorize):
+    model, batch = mlp(nn.Tanh()), pairs()
+    grads = sf.precision(sf.grad(mse), "fp32", loss_scale=64)
+    grads = sf.accumulate(sf.clip_per_example(grads, 2.0, vectorize=vectorize), 2)
+    step = sf.compile(sf.optimize(grads, optim.sgd(1.0)), backend)
+    state = step.init(model)
+    new, metrics = [step(state, batch) for _ in range(4)][-1]
+    sums, count = clipped_by_hand(model, batch, 2.0), len(batch[0])
+    assert_near(new.params, {n: p - sums[n] / count for n, p in model.named_parameters()})
+    assert_near(metrics["loss"], mse(model, batch))
+
+
+@pytest.mark.parametrize("vectorize", [True, False])
+def test_padding_bad_examples_and_metrics(vectorize):
+    def loss_fn(model, batch):
+        x = batch["x"] * batch["gain"] * batch["shared"].sum()
+        return sf.Loss(
+            dot(model, x).total, batch["real"].sum(), {"x": sf.Concat(x), "mean": x.mean()}
+        )
+
+    batch = {"x": t(0.5, torch.nan, 30, torch.inf), "real": torch.tensor([1, 0, 1, 1])}
+    batch.update(gain=torch.tensor(1.0), shared=sf.Shared(t(0.5, 0.5)))
+    grads = sf.clip_per_example(sf.drop_nonfinite(sf.grad(loss_fn)), 2, vectorize=vectorize)
+    result = grads(grads.init(weight(1.0)), batch)
+    assert (result.sums["w"], result.weight, result.metrics["dropped"]) == (2.5, 2, 1)
+    assert (result.metrics["x"].tolist(), result.metrics["mean"]) == ([0.5, 30], 15.25)
+    kept = sf.clip_per_example(sf.grad(loss_fn), 2, vectorize=vectorize)
+    assert not kept(kept.init(weight(1.0)), batch).sums["w"].isfinite()
+
+
+def test_noise_has_its_deviation_once_per_step_on_every_parameter():
+    grads = sf.add_noise(sf.accumulate(sf.clip_per_example(sf.grad(dot), 1.0), 4), std=3.0)
+    step = sf.optimize(grads, optim.sgd(1.0))
+    state = step.init({**weight(), "unused": torch.zeros(40_001)})
+    first, _ = step(state, t(1, 1, 1, 1))
+    second, metrics = step(first, t(1, 1, 1, 1))
+    draws = first.params["unused"], second.params["unused"] - first.params["unused"]
+    assert [draw.std().item() for draw in draws] == pytest.approx([0.75, 0.75], rel=0.02)
+    assert torch.corrcoef(torch.stack(draws))[0, 1].abs() < 0.02
+    assert_same(step(state, t(1, 1, 1, 1))[0], first)
+    moved = torch.cat(
+        [(second.params[name] - first.params[name]).flatten() for name in first.params]
+    )
+    assert metrics["grad_norm"].item() == pytest.approx(moved.norm().item(), rel=1e-5)
+
+
+CLIPPED = sf.clip_per_example(sf.grad(lambda m, b: dot(m, b["x"])), 1.0)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: CLIPPED.init(mlp(nn.BatchNorm1d(5))), "BatchNorm '1' couples"),
+        (
+            lambda: CLIPPED(CLIPPED.init(weight()), {"x": t(1, 2), "id": ["a", "b"]}),
+            "vectorize=False",
+        ),
+        (lambda: sf.clip_per_example(sf.accumulate(sf.grad(dot)), 1), "Swap them"),
+        (lambda: sf.accumulate(sf.add_noise(CLIPPED, 1)), r"add_noise\(accumulate"),
+        (lambda: sf.all_reduce(sf.add_noise(CLIPPED, 1)), r"add_noise\(all_reduce"),
+    ],
+)
+def test_refusals(build, message):
+    with pytest.raises(sf.StepfnError, match=message):
+        build()
