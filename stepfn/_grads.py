@@ -15,6 +15,7 @@ from ._pytree import Tree
 from ._state import TrainState
 
 _FIELDS = ("sums", "used", "total", "weight", "metrics", "buffers", "carry")
+_REAL = {torch.float64: torch.float64, torch.complex128: torch.float64}
 
 
 @attrs.frozen(init=False, eq=False, repr=False)
@@ -152,7 +153,7 @@ def _marks(tree: Tree) -> object:
 def empty_grads(state: TrainState) -> Grads:
     """What a batch without examples gives."""
     layout, device = state._skeleton.layout, state._device
-    zero = torch.zeros((), dtype=_tree.wide(layout.dtypes[0]).to_real(), device=device)
+    zero = torch.zeros((), dtype=_REAL.get(layout.dtypes[0], torch.float32), device=device)
     return Grads(
         raw=layout.zeros(device) if state.training else None,
         factor=zero.clone(),

@@ -22,7 +22,7 @@ def merge(many: Iterable[Parts]) -> Parts:
 
 
 def _merge(name: str, parts: list[Part]) -> Part:
-    last = parts[-1]
+    last = next((part for part in parts[::-1] if part.rule == "derived"), parts[-1])
     if len(parts) == 1 or last.rule == "derived":
         return last
     axis = last.share.ndim  # 1 for the metrics of a stack of models

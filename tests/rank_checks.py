@@ -13,8 +13,10 @@ import torch.distributed as dist
 from torch import nn
 
 import stepfn as sf
+import test_metrics
+import test_terms
 from stepfn import optim
-from strategies import Net, loss_fn
+from strategies import GRAD_LAYERS, STEP_LAYERS, Net, Stack, loss_fn, poisoned
 from support import (
     assert_holds,
     assert_same,
@@ -229,6 +231,81 @@ def a_users_own_compiled_loop(rank, size):
     step = sf.make_step(dot, optim.sgd(1.0))
     loop = torch.compile(lambda s, x: run(step, s, [x, x])[0], fullgraph=True, backend="aot_eager")
     assert loop(step.init(weight()), t(rank)).params["w"] == 1 - size
+
+
+@check
+def terms_are_divided_by_the_counts_of_all_ranks(rank, size):
+    batch, bad = test_terms.sentences(), test_terms.sentences((4,))
+    bad["x"][0, 0] = torch.nan
+    rows = [{key: value[part] for key, value in batch.items()} for part in (slice(2), slice(2, 5))]
+    test_terms.check(test_terms.build(microbatches=2), mine(rank, *rows), batch)
+    with_bad = mine(rank, rows[0], sf.Microbatches([bad, rows[1]]))
+    test_terms.check(test_terms.build(sf.drop_nonfinite), with_bad, batch)
+
+
+@check
+def each_metric_rule_holds_across_ranks(rank, size):
+    for name in ("eager", "blind"):
+        step, parts = sf.make_step(test_metrics.loss_fn, optim.sgd(0.1)), test_metrics.PARTS
+        with running_on(name):
+            _, metrics = step(step.init(weight()), mine(rank, sf.Microbatches(parts[:2]), parts[2]))
+        assert test_metrics.numbers(metrics, test_metrics.MERGED) == test_metrics.MERGED
+
+    grads = sf.all_reduce(test_metrics.keeping(-1))
+    own = mine(rank, [torch.tensor([[1]])], [torch.tensor([[2, 3], [4, 5]]), torch.tensor([[6]])])
+    result = sf.evaluate(sf.eval_step(grads), grads.init(weight()), own or [])
+    assert result["ids"] == [[1, -1], [2, 3], [4, 5], [6, -1]]
+
+    grads = sf.all_reduce(sf.grad(lambda m, x: sf.Loss(m["w"] * 1, 1, {"max": sf.Max(x)})))
+    largest = grads(grads.init(weight()), mine(rank, t(-3, 1), t(-2, torch.nan))).metrics["max"]
+    assert largest[0] == -2 and largest[1].isnan()
+
+
+@check
+def running_out_of_memory_on_one_rank(rank, size):
+    def loss_fn(model, x):
+        if rank == 1 and (len(x) > 1 or x[0] > 50):
+            raise torch.OutOfMemoryError
+        return dot(model, x)
+
+    grads = sf.all_reduce(sf.split_on_oom(sf.grad(loss_fn), drop=True))
+    step = sf.compile(sf.optimize(grads, optim.sgd(1.0)), "eager", donate=True)
+    state, metrics = step(step.init(weight()), mine(rank, t(1, 2), t(3, 99, 6)))
+    assert (state.params["w"], metrics["oom_dropped"], metrics["weight"]) == (-3, 1, 4)
+    assert_agree((state, metrics))
+
+
+@check
+def replicas_stay_equal_under_every_layer(rank, size):
+    for whole_step in (["with_totals", "add_noise"], []):
+        grad_layers = [n for n in GRAD_LAYERS if n not in ("with_totals", "add_noise")] + whole_step
+        step_layers = [name for name in STEP_LAYERS if name != "accumulate_calls" or not whole_step]
+        stack = Stack(grad_layers, step_layers, "adamw", "linear", 0.5, "fp32", 8.0, 2, True, True)
+        step = stack.build()
+        state = step.init(Net(3, ["dropout"], frozen=True, tied=False))
+        torch.manual_seed(rank)
+        batch = {"x": torch.randn(3, 4, 3), "y": torch.randn(3, 4, 3), "mask": torch.ones(3, 4) > 0}
+        data = [batch, poisoned(batch, torch.nan) if rank else batch, mine(rank, batch), batch]
+        state, history = run(step, state, data)
+        assert state.counters.updates >= 2
+        assert_agree((state, history))
+
+
+@check
+def a_stack_of_states_is_reduced_member_by_member(rank, size):
+    seen = []
+
+    def loss_fn(model, x):
+        return sf.Loss((model["w"] * x).square().sum(), len(x), {"draw": sf.Concat(torch.rand(1))})
+
+    step = sf.make_step(loss_fn, optim.sgd(1.0))
+    state = sf.stack([step.init(weight(w)) for w in (1.0, 2.0)])
+    for name in ("eager", "aot_eager"):
+        with running_on(name) as backend:
+            new, metrics = sf.compile(sf.vmap(step), backend)(state, mine(rank, t(1), t(1, 2)))
+        assert new.params["w"].tolist() == [-3, -6]
+        seen += metrics["draw"].flatten().tolist()
+    assert len(set(seen)) == 4
 
 
 def main(rank, size, folder):

@@ -115,8 +115,8 @@ def recovering(loss_fn, **options):
 
 
 def seven():
-    x, y = pairs()
-    return torch.cat([x, x + 1])[:7], torch.cat([y, y])[:7]
+    generator = torch.Generator().manual_seed(0)
+    return tuple(torch.randn(7, x.shape[1], generator=generator) for x in pairs())
 
 
 @on("eager", "blind")
@@ -127,7 +127,7 @@ def test_a_microbatch_is_halved_until_it_fits_and_the_size_is_remembered(backend
     state, history = run(step, step.init(model), [seven()] * 2)
     expected, _ = plain_loop(model, mse, [seven()] * 2, lambda p: torch.optim.SGD(p, 0.1))
     assert_holds(state, expected)
-    assert sizes == [7, 4, 2, 2, 3, 2, 1] + [2, 2, 2, 1]
+    assert sizes == [7, 4, 2, 2, 3, 2, 1, 2, 2, 2, 1]  # The second call has the last four.
     assert [(m["oom_retries"], m["weight"]) for m in history] == [(3, 7), (0, 7)]
 
 

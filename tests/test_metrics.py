@@ -25,8 +25,8 @@ def loss_fn(model, x):
     return sf.Loss(dot(model, x).total, real.sum(), metrics)
 
 
-PARTS = [t(-4), t(torch.nan, torch.nan), t(-1, 2, 7), None]
-MERGED = {"mean": 1, "sum": 4, "signs": [2, 2], "max": 7, "positive": 4.5, "weight": 4}
+PARTS = [t(-5), t(torch.nan, torch.nan), t(-1, 3, 7), None]
+MERGED = {"mean": 1, "sum": 4, "signs": [2, 2], "max": 7, "positive": 5, "weight": 4}
 
 
 def numbers(metrics, names):
@@ -61,7 +61,7 @@ def test_counts_stay_exact_over_a_long_pass():
     grads = sf.grad(
         lambda m, x: sf.Loss(m["w"] * 1, 1, {"n": sf.Sum(2**40 + 1), "x": sf.Concat(x)})
     )
-    result = sf.evaluate(sf.eval_step(grads), grads.init(weight()), torch.arange(600)[:, None])
+    result = sf.evaluate(sf.eval_step(grads), grads.init(weight()), torch.arange(600).split(1))
     assert (result["n"], result["x"]) == (600 * (2**40 + 1), list(range(600)))
 
 

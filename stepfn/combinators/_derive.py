@@ -33,15 +33,22 @@ class Derived(Step):
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         # Not in place, or a fault in `fn` would cost the caller its state.
         new, metrics = self.inner(state._under(donated=False), batch)
-        more = {name: _tally.derived(self._derive, x) for name, x in self._derive(metrics).items()}
-        return new._with(plan=state._plan), {**metrics, **_tally.publish(more)}
+        # Whether the loss has run can be told without a look at the device only in these cases.
+        idle = (batch is None or contains(self, "accumulate_calls")) and not _has_own(metrics)
+        more = self._derive(metrics, idle)
+        for name in more.keys() & metrics.keys():
+            raise CompositionError(
+                f"{name_of(self.fn)}(), given to derive(), returns {name!r}, which is a metric "
+                "already.\nGive the new one a name of its own."
+            )
+        more = _tally.publish({name: _tally.derived(self._derive, x) for name, x in more.items()})
+        return new._with(plan=state._plan), {**metrics, **more}
 
-    def _derive(self, metrics: Metrics) -> Metrics:
+    def _derive(self, metrics: Metrics, idle: bool = False) -> Metrics:
         try:
             more = self.fn(dict(metrics))
         except KeyError:
-            closes_window = contains(self, "accumulate_calls") and not _has_own(metrics)
-            if closes_window or not metrics["weight"].any():  # so the loss may not have run
+            if idle or not metrics["weight"].any():
                 return {}
             raise
         if not isinstance(more, Mapping):
