@@ -14,7 +14,6 @@ from ._slots import LR_SCALE
 from ._stack import Batch, GradFn, Metrics, Step, require_grad_fn
 from ._state import TrainState
 from ._update import Summed, update
-from .optim._chain import only_clips
 from .optim._transform import Optimizer, Settings, Transform, as_transform
 
 
@@ -31,10 +30,10 @@ def optimize(grads: GradFn, optimizer: Optimizer) -> Step:
     """
     require_grad_fn(grads, "optimize", "For several optimizers: optimize(grads, chain(a, b)).")
     transform = as_transform(optimizer)
-    if only_clips(transform):
+    if (clip := transform._bare_clip()) is not None:
         raise CompositionError(
-            f"{transform} alone would add the gradient to the parameters, and so climb the loss.\n"
-            f"Put an optimizer after it: chain({transform}, sgd(0.1))."
+            f"{clip} alone would add the gradient to the parameters, and so climb the loss.\n"
+            f"Put an optimizer after it: chain({clip}, sgd(0.1))."
         )
     return Optimize(grads, transform)
 
@@ -91,6 +90,10 @@ class Optimize(Step):
 
         if attached:
             new = apply(update)
+        elif (reason := self.optimizer._host_work()) is not None:
+            plan.backend.on_host(reason)
+            with torch.no_grad():
+                new = apply(update)
         else:
             with torch.no_grad():
                 new = plan.backend.run(update, (self, params.layout), apply)

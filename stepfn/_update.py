@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from . import _pytree, _scaler, _tree
-from ._packed import Layout, Packed
+from ._packed import Packed
 from ._pytree import Tree
 from ._scaler import Scaler
 from ._stack import Metrics
 from ._state import Counters
+from .optim._moves import Moves, choose
 from .optim._transform import Settings, Transform
 
 
@@ -71,11 +72,12 @@ def update(
             torch.autograd.graph.increment_version(new_params.buffers)
             optimizer._write(grads, new_state, new_params, summed.used, settings)
     else:
-        updates, new_state = optimizer._update(grads, opt_state, params, counters.updates, settings)
+        moves = Moves(_tree.map(lambda used: _tree.hoist(used & applied), summed.used), applied)
+        updates, new_state = optimizer._apply(
+            grads, opt_state, params, counters.updates, settings, moves
+        )
         new_params = _tree.map(lambda p, u: (p + u).to(p.dtype), params, updates)
-        moves = _tree.map(lambda used: _tree.hoist(used & applied), summed.used)
-        new_params = _tree.map(_choose, new_params, params, moves)
-        new_state = _choose_state(new_state, opt_state, params.layout, moves, applied)
+        new_params = choose(new_params, params, moves)
         if in_place:
             new_params, new_state = _write(params, new_params), _write(opt_state, new_state)
 
@@ -88,27 +90,6 @@ def update(
         scaler = _scaler.adjust(scaler, clean=has_data & ~overflow, overflow=overflow)
     counters = Counters(counters.steps + 1, counters.updates + applied, counters.skipped + ~applied)
     return Updated(new_params, new_state, counters, scaler, metrics)
-
-
-def _choose(new: Tensor, old: Tensor, moves: Tensor) -> Tensor:
-    """Never `old` itself: two states that shared it could not be donated apart."""
-    if new is not old and _tree.readable(moves) and moves.all():
-        return new
-    return torch.where(moves, new, old)
-
-
-def _choose_state(new: Tree, old: Tree, layout: Layout, moves: Packed, applied: Tensor) -> Tree:
-    """A part shaped like the parameters stands still with them; any other only on a skip."""
-    if isinstance(old, Packed):
-        return _tree.map(_choose, new, old, moves)
-    if layout.matches(old):
-        return _tree.map(lambda a, b, move: torch.where(move, a, b), new, old, moves)
-    items = _pytree.children(old)
-    if items is None:
-        return None if old is None else torch.where(applied, new, old)
-    by_key = dict(_pytree.children(new) or ())
-    parts = [_choose_state(by_key[key], part, layout, moves, applied) for key, part in items]
-    return _pytree.rebuild(old, parts)
 
 
 def _write(old: Tree, new: Tree) -> Tree:

@@ -11,8 +11,10 @@ from .. import _torch, _tree
 from .._errors import ArgumentError, check_flag, check_number
 from .._packed import Packed
 from .._pytree import Tree
+from ._arithmetic import average, average_square, by_parts, sqrt
+from ._descent import Descent, check_betas
 from ._schedules import Rate, check_rate, rate_at
-from ._transform import Optimizer, Settings, Transform, call_repr
+from ._transform import Optimizer, Settings, call_repr
 
 Mask: TypeAlias = Callable[[str], bool] | Collection[str]
 
@@ -62,8 +64,7 @@ def _frozen_mask(mask: Mask | None) -> Mask | None:
 
 
 @attrs.frozen(repr=False, eq=False)
-class Adam(Transform):
-    lr: Rate
+class Adam(Descent):
     betas: tuple[float, float]
     eps: float
     weight_decay: float
@@ -74,10 +75,7 @@ class Adam(Transform):
 
     def __attrs_post_init__(self) -> None:
         check_rate("lr", self.lr)
-        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
-            raise ArgumentError(f"betas must be a pair of numbers, not {self.betas!r}.")
-        check_number("betas[0]", self.betas[0], below=1)
-        check_number("betas[1]", self.betas[1], below=1)
+        check_betas(self.betas)
         check_number("eps", self.eps)
         check_number("weight_decay", self.weight_decay)
         check_flag("amsgrad", self.amsgrad)
@@ -111,11 +109,11 @@ class Adam(Transform):
             grads = _tree.map(_tree.add_times, grads, params, decay)
 
         step = _tree.map(lambda n: n + 1, opt_state["step"])
-        mean = _tree.map(lambda m, g: m.lerp(g.to(m.dtype), 1 - beta1), opt_state["exp_avg"], grads)
-        square = _tree.map(_by_parts(self._square), opt_state["exp_avg_sq"], grads)
+        mean = average(opt_state["exp_avg"], grads, beta1)
+        square = average_square(opt_state["exp_avg_sq"], grads, beta2)
         new_state = {"step": step, "exp_avg": mean, "exp_avg_sq": square}
         if self.amsgrad:
-            square = _tree.map(_by_parts(torch.maximum), opt_state["max_exp_avg_sq"], square)
+            square = _tree.map(by_parts(torch.maximum), opt_state["max_exp_avg_sq"], square)
             new_state["max_exp_avg_sq"] = square
 
         def descend(mean: Tensor, square: Tensor, step: Tensor) -> Tensor:
@@ -124,9 +122,9 @@ class Adam(Transform):
             size = _tree.hoist((-lr * root2 / bias1).to(mean.dtype))
             # The floor keeps 0 / 0 out of a packed tree's padding when eps is 0.
             eps = (self.eps * root2).to(mean.dtype).clamp(min=torch.finfo(mean.dtype).tiny)
-            return mean / (_sqrt(square) + _tree.hoist(eps)) * size
+            return mean / (sqrt(square) + _tree.hoist(eps)) * size
 
-        updates = _tree.map(_by_parts(descend), mean, square, step)
+        updates = _tree.map(by_parts(descend), mean, square, step)
         if self.weight_decay and self.decoupled:
             updates = _tree.map(
                 _tree.add_times, updates, params, _tree.map(lambda d: -lr * d, decay)
@@ -163,25 +161,3 @@ class Adam(Transform):
                         amsgrad=self.amsgrad,
                         maximize=self.maximize,
                     )
-
-    def _square(self, square: Tensor, grad: Tensor) -> Tensor:
-        return torch.addcmul(square * self.betas[1], grad, grad, value=1 - self.betas[1])
-
-
-def _sqrt(square: Tensor) -> Tensor:
-    """A square root whose derivative at zero is zero, for differentiating through a step."""
-    if not square.requires_grad:
-        return square.sqrt()
-    zero = square == 0
-    return torch.where(zero, 0, torch.where(zero, 1, square).sqrt())
-
-
-def _by_parts(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Treat a complex number as two real ones, as `torch.optim` does."""
-
-    def apply(first: Tensor, second: Tensor, *rest: Tensor) -> Tensor:
-        if not first.is_complex():
-            return fn(first, second, *rest)
-        return torch.complex(fn(first.real, second.real, *rest), fn(first.imag, second.imag, *rest))
-
-    return apply

@@ -6,6 +6,7 @@ from torch import Tensor
 from .. import _tree
 from .._errors import check_number
 from .._pytree import Tree
+from ._arithmetic import by_parts
 from ._transform import Optimizer, Settings, Transform, call_repr
 
 
@@ -15,8 +16,22 @@ def clip_by_global_norm(max_norm: float) -> Optimizer:
     return ClipByGlobalNorm(max_norm)
 
 
+def clip_by_value(limit: float) -> Optimizer:
+    """Keep each element of the gradients within `±limit`, as `clip_grad_value_` does."""
+    check_number("limit", limit, above=0)
+    return ClipByValue(limit)
+
+
+class Clip(Transform):
+    def _only_clips(self) -> bool:
+        return True
+
+    def _bare_clip(self) -> Transform:
+        return self
+
+
 @attrs.frozen(repr=False, eq=False)
-class ClipByGlobalNorm(Transform):
+class ClipByGlobalNorm(Clip):
     max_norm: float
 
     def __repr__(self) -> str:
@@ -27,3 +42,16 @@ class ClipByGlobalNorm(Transform):
     ) -> tuple[Tree, Tree]:
         factor = _tree.hoist((self.max_norm / (_tree.global_norm(grads) + 1e-6)).clamp(max=1))
         return _tree.scale(grads, factor), opt_state
+
+
+@attrs.frozen(repr=False, eq=False)
+class ClipByValue(Clip):
+    limit: float
+
+    def __repr__(self) -> str:
+        return call_repr(clip_by_value, self)
+
+    def _update(
+        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
+    ) -> tuple[Tree, Tree]:
+        return _tree.map(by_parts(lambda g: g.clamp(-self.limit, self.limit)), grads), opt_state

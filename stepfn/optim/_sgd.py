@@ -7,8 +7,10 @@ from torch import Tensor
 from .. import _tree
 from .._errors import ArgumentError, check_flag, check_number
 from .._pytree import Tree
-from ._schedules import Rate, check_rate, rate_at
-from ._transform import Optimizer, Settings, Transform, call_repr
+from ._arithmetic import penalized
+from ._descent import Descent
+from ._schedules import Rate, check_rate
+from ._transform import Optimizer, Settings, call_repr
 
 
 def sgd(
@@ -33,8 +35,7 @@ def sgd(
 
 
 @attrs.frozen(repr=False, eq=False)
-class Sgd(Transform):
-    lr: Rate
+class Sgd(Descent):
     momentum: float
     dampening: float
     weight_decay: float
@@ -49,16 +50,10 @@ class Sgd(Transform):
             return {}
         return {"step": _tree.counts(params), "momentum_buffer": _tree.zeros(params)}
 
-    def _settings(self, params: Tree, count: Tensor) -> Settings:
-        return {"lr": rate_at(self.lr, count)[None]}
-
     def _update(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
-        if self.maximize:
-            grads = _tree.map(torch.neg, grads)
-        if self.weight_decay:
-            grads = _tree.map(lambda g, p: g.add(p, alpha=self.weight_decay), grads, params)
+        grads = penalized(grads, params, self.weight_decay, self.maximize)
         if self.momentum:
             step = opt_state["step"]
             velocity = _tree.map(self._accelerate, opt_state["momentum_buffer"], grads, step)

@@ -1,7 +1,7 @@
 """What an optimizer is, and how one of the user's own joins in."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -14,6 +14,7 @@ from .._packed import Packed, unpack
 from .._pytree import Tree
 from .._stack import name_of
 from .._state import check_tensors
+from ._moves import Moves, choose
 
 Settings = Any
 
@@ -45,7 +46,7 @@ class Transform:
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor
     ) -> tuple[Tree, Tree]:
         count = torch.as_tensor(count)
-        return self._update(grads, opt_state, params, count, self._settings(params, count))
+        return self._apply(grads, opt_state, params, count, self._settings(params, count), None)
 
     def _settings(self, params: Tree, count: Tensor) -> Settings:
         return {}
@@ -54,6 +55,19 @@ class Transform:
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
         raise NotImplementedError
+
+    def _apply(
+        self,
+        grads: Tree,
+        opt_state: Tree,
+        params: Tree,
+        count: Tensor,
+        settings: Settings,
+        moves: Moves | None,
+    ) -> tuple[Tree, Tree]:
+        """`_update`, but what does not move keeps its state. Outside a step all of it moves."""
+        updates, new_state = self._update(grads, opt_state, params, count, settings)
+        return updates, new_state if moves is None else choose(new_state, opt_state, moves)
 
     def _can_write(self, params: Packed) -> bool:
         return False
@@ -68,8 +82,65 @@ class Transform:
         """The learning rate to report."""
         return settings["lr"][0] if "lr" in settings else None
 
+    def _rescale(self, settings: Settings, factor: Tensor) -> Settings:
+        """The settings with every learning rate multiplied by a scalar."""
+        if "lr" not in settings:
+            return settings
+        return {**settings, "lr": settings["lr"] * factor.to(settings["lr"])}
+
     def _user_code(self) -> list[Any]:
         return [rate] if callable(rate := getattr(self, "lr", None)) else []
+
+    def _descends(self) -> bool:
+        """Whether some of its updates are known to be steps, and no longer gradients."""
+        return False
+
+    def _only_clips(self) -> bool:
+        return False
+
+    def _bare_clip(self) -> "Transform | None":
+        """A clip whose result would be added to some parameter as it is."""
+        return None
+
+    def _host_work(self) -> str | None:
+        """Why its update can be neither compiled nor captured, if that is so."""
+        return None
+
+
+class Composite(Transform):
+    """A transform made of others, whose settings it lists in `settings["inner"]`."""
+
+    def _inner(self) -> Sequence[Transform]:
+        raise NotImplementedError
+
+    def _paired(self, settings: Settings) -> Iterator[tuple[Transform, Settings]]:
+        return zip(self._inner(), settings["inner"], strict=False)
+
+    def _rate(self, settings: Settings) -> Tensor | None:
+        rates = [inner._rate(own) for inner, own in self._paired(settings)]
+        return next((rate for rate in rates if rate is not None), None)
+
+    def _rescale(self, settings: Settings, factor: Tensor) -> Settings:
+        rescaled = [inner._rescale(own, factor) for inner, own in self._paired(settings)]
+        return {**settings, "inner": rescaled}
+
+    def _user_code(self) -> list[Any]:
+        return [code for inner in self._inner() for code in inner._user_code()]
+
+    def _descends(self) -> bool:
+        return any(inner._descends() for inner in self._inner())
+
+    def _only_clips(self) -> bool:
+        return all(inner._only_clips() for inner in self._inner())
+
+    def _host_work(self) -> str | None:
+        reasons = [inner._host_work() for inner in self._inner()]
+        return next((reason for reason in reasons if reason is not None), None)
+
+
+def argument_repr(argument: object) -> str:
+    plain = attrs.has(type(argument)) or not callable(argument)
+    return repr(argument) if plain else name_of(argument)
 
 
 def call_repr(builder: Callable[..., Any], value: object) -> str:
@@ -77,8 +148,7 @@ def call_repr(builder: Callable[..., Any], value: object) -> str:
     parts = []
     for index, (name, parameter) in enumerate(inspect.signature(builder).parameters.items()):
         argument = getattr(value, name)
-        plain = attrs.has(type(argument)) or not callable(argument)
-        text = repr(argument) if plain else name_of(argument)
+        text = argument_repr(argument)
         if index == 0 or parameter.default is parameter.empty:
             parts.append(text)
         elif argument != parameter.default:
@@ -130,5 +200,6 @@ def as_transform(optimizer: Any) -> Transform:
         return Foreign(optimizer)
     raise ArgumentError(
         f"optimizer must have init() and update(), but is {name_of(optimizer)}. Call a function "
-        "of stepfn.optim, as in optim.adamw(3e-4); those of torch.optim change their own state."
+        "of stepfn.optim, as in optim.adamw(3e-4), or adapt a class of torch.optim with "
+        "optim.from_torch(cls, lr=...)."
     )

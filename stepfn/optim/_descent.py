@@ -1,0 +1,43 @@
+"""What the optimizers with a learning rate have in common."""
+
+import attrs
+from torch import Tensor
+
+from .._errors import ArgumentError, check_number
+from .._pytree import Tree
+from ._names import by_name
+from ._schedules import Rate, rate_at
+from ._transform import Settings, Transform
+
+
+@attrs.frozen(repr=False, eq=False)
+class Descent(Transform):
+    """A transform that turns a gradient into a step down the loss."""
+
+    lr: Rate
+
+    def _descends(self) -> bool:
+        return True
+
+    def _settings(self, params: Tree, count: Tensor) -> Settings:
+        return {"lr": rate_at(self.lr, count)[None]}
+
+
+def check_length(name: str, values: object, length: int) -> None:
+    if not isinstance(values, tuple | list) or len(values) != length:
+        raise ArgumentError(f"{name} must be a tuple of {length} numbers, not {values!r}.")
+
+
+def check_betas(betas: tuple[float, float]) -> None:
+    check_length("betas", betas, 2)
+    check_number("betas[0]", betas[0], below=1)
+    check_number("betas[1]", betas[1], below=1)
+
+
+def check_real(optimizer: str, params: Tree) -> None:
+    for name, param in by_name(params).items():
+        if param.is_complex():
+            raise ArgumentError(
+                f"{optimizer}() takes only real parameters, but {name!r} is complex. Give it to "
+                f"another optimizer: groups({{{name!r}: adamw()}}, default={optimizer}())."
+            )
