@@ -1,0 +1,62 @@
+"""Adagrad."""
+
+import attrs
+import torch
+from torch import Tensor
+
+from .. import _tree
+from .._errors import check_flag, check_number
+from .._pytree import Tree
+from ._arithmetic import by_parts, over_root, penalized, per_tensor
+from ._descent import Descent
+from ._schedules import Rate, check_rate
+from ._transform import Optimizer, Settings, call_repr
+
+
+def adagrad(
+    lr: Rate = 1e-2,
+    lr_decay: float = 0,
+    weight_decay: float = 0,
+    initial_accumulator_value: float = 0,
+    eps: float = 1e-10,
+    *,
+    maximize: bool = False,
+) -> Optimizer:
+    """`torch.optim.Adagrad`. `lr` is a number or a function of the count of applied updates."""
+    check_rate("lr", lr)
+    check_number("lr_decay", lr_decay)
+    check_number("weight_decay", weight_decay)
+    check_number("initial_accumulator_value", initial_accumulator_value)
+    check_number("eps", eps)
+    check_flag("maximize", maximize)
+    return Adagrad(lr, lr_decay, weight_decay, initial_accumulator_value, eps, maximize)
+
+
+@attrs.frozen(repr=False, eq=False)
+class Adagrad(Descent):
+    lr_decay: float
+    weight_decay: float
+    initial_accumulator_value: float
+    eps: float
+    maximize: bool
+
+    def __repr__(self) -> str:
+        return call_repr(adagrad, self)
+
+    def init(self, params: Tree) -> Tree:
+        fill = by_parts(lambda zero: zero + self.initial_accumulator_value)
+        return {"step": _tree.counts(params), "sum": per_tensor(fill, _tree.zeros(params))}
+
+    def _update(
+        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
+    ) -> tuple[Tree, Tree]:
+        lr, step = settings["lr"][0], opt_state["step"]
+        grads = penalized(grads, params, self.weight_decay, self.maximize)
+        total = _tree.map(by_parts(lambda s, g: torch.addcmul(s, g, g)), opt_state["sum"], grads)
+
+        def descend(grad: Tensor, total: Tensor, step: Tensor) -> Tensor:
+            size = -lr / (1 + step.to(lr.dtype) * self.lr_decay)
+            return over_root(grad, total, self.eps) * _tree.hoist(size.to(total.dtype))
+
+        updates = _tree.map(by_parts(descend), grads, total, step)
+        return updates, {"step": _tree.map(lambda n: n + 1, step), "sum": total}

@@ -1,0 +1,231 @@
+"""`from_torch`: a `torch.optim` class as a pure optimizer.
+
+Each update builds the optimizer anew over copies, puts the state in, steps, and takes it out.
+A trial at `init` shows which state there is, and that nothing is lost on that way.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from itertools import compress
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+
+from .. import _torch, _tree
+from .._errors import ArgumentError, CompositionError
+from .._pytree import Tree
+from .._stack import name_of
+from ._moves import Moves
+from ._names import by_name, shaped_like
+from ._schedules import Rate, check_rate, rate_at
+from ._stateful import Form, Stateful, Unfit, Value, changed
+from ._transform import Optimizer, Settings, Transform, argument_repr
+
+_TRIAL_GRADS = (0.5, -0.25, 1.0)
+_SOME_RATE = 1e-3
+
+Named = dict[str, Tensor]
+
+
+def from_torch(cls: type[torch.optim.Optimizer], /, **kwargs: Any) -> Optimizer:
+    """`cls(params, **kwargs)` as a pure optimizer. `lr` may be a schedule.
+
+    Its update runs uncompiled, and cannot be differentiated, vmapped or captured in a CUDA graph.
+
+    >>> from_torch(torch.optim.NAdam, lr=0.01)
+    from_torch(NAdam, lr=0.01)
+    """
+    _check_class(cls)
+    lr, options = kwargs.get("lr"), dict(kwargs)
+    if lr is not None:
+        check_rate("lr", lr)
+        # As with a scheduler, the rate in force is set later. Some classes refuse a first one of 0.
+        options["lr"] = rate_at(lr, torch.tensor(0)).item() or _SOME_RATE
+    try:
+        probe = cls([torch.zeros(2, 2, requires_grad=True)], **options)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ArgumentError(f"{cls.__name__} refuses these arguments: {error}") from error
+    return FromTorch(cls, kwargs, options, probe.param_groups[0].get("lr") if lr is None else lr)
+
+
+def _check_class(cls: object) -> None:
+    if isinstance(cls, torch.optim.Optimizer):
+        raise ArgumentError(
+            "from_torch() takes a class and its arguments, not an optimizer that is already tied "
+            f"to parameters: from_torch({name_of(cls)}, lr=...)."
+        )
+    if not (isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
+        raise ArgumentError(f"cls must be a subclass of torch.optim.Optimizer, not {cls!r}.")
+    closure = inspect.signature(cls.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise ArgumentError(
+            f"{cls.__name__} needs a closure to evaluate the loss again, but an optimizer here "
+            "sees one gradient a step. Choose another, or run it on to_module(state)."
+        )
+    if issubclass(cls, torch.optim.SparseAdam):
+        raise ArgumentError(
+            f"{cls.__name__} moves the rows that a sparse gradient lists, but gradients here are "
+            "dense, and cannot tell an unread row from one whose gradient is zero. Use adam()."
+        )
+
+
+class _Forms(NamedTuple):
+    own: dict[str, Form]
+    shared: Form
+
+
+@attrs.frozen(repr=False, eq=False)
+class FromTorch(Transform):
+    """Until a parameter has `started`, its state is a placeholder, and the class makes its own."""
+
+    cls: type[torch.optim.Optimizer]
+    given: dict[str, Any]
+    options: dict[str, Any]  # with a number for `lr`
+    lr: Rate | None
+    _known: dict[Hashable, _Forms] = attrs.field(init=False, factory=dict)
+
+    def __repr__(self) -> str:
+        arguments = [f", {name}={argument_repr(value)}" for name, value in self.given.items()]
+        return f"from_torch({self.cls.__name__}{''.join(arguments)})"
+
+    def _descends(self) -> bool:
+        return True
+
+    def _host_work(self) -> str:
+        return f"{self} runs in Python"
+
+    def init(self, params: Tree) -> Tree:
+        return torch.compiler.disable(self._init)(params)
+
+    def _init(self, params: Tree) -> Tree:
+        with self._in_python():
+            named = by_name(params)
+            return _first_state(self._forms(named), _device(named))
+
+    def _settings(self, params: Tree, count: Tensor) -> Settings:
+        return {} if self.lr is None else {"lr": rate_at(self.lr, count)[None]}
+
+    def _apply(
+        self,
+        grads: Tree,
+        opt_state: Tree,
+        params: Tree,
+        count: Tensor,
+        settings: Settings,
+        moves: Moves | None,
+    ) -> tuple[Tree, Tree]:
+        run: Callable[..., tuple[Tree, Tree]] = torch.compiler.disable(self._run)
+        return run(grads, opt_state, params, settings, moves)
+
+    def _run(
+        self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings, moves: Moves | None
+    ) -> tuple[Tree, Tree]:
+        with self._in_python(grads, opt_state, params, settings):
+            old, moving = by_name(params), by_name(grads)
+            if moves is not None:
+                moving = {name: moving[name] for name in _true(by_name(moves.each))}
+            if not moving:
+                return _tree.zeros(params), _tree.clone(opt_state)
+            lr = settings["lr"].item() if settings else None
+            new, opt_state = self._step(self._forms(old), moving, opt_state, old, lr)
+            return shaped_like(params, {name: new[name] - old[name] for name in old}), opt_state
+
+    def _step(
+        self, forms: _Forms, grads: Named, opt_state: Tree, params: Named, lr: float | None
+    ) -> tuple[Named, Tree]:
+        """The new parameters and state. Only the parameters in `grads` take part."""
+        live, device = Stateful(self.cls, self.options, params), _device(params)
+        started = _true(opt_state["started"])
+        for name in started:
+            live.own(name).update(forms.own[name].restore(opt_state["state"][name]))
+        if started:
+            live.share(forms.shared.restore(opt_state["shared"]))
+        if lr is not None:
+            live.share({f"group{i}.lr": lr for i in range(len(live.optimizer.param_groups))})
+
+        before = live.shared()
+        live.step(grads)
+        after = live.shared()
+
+        kept = {path: after.get(path) for path in forms.shared.kinds}
+        return live.params, {
+            "started": {
+                name: flag | (name in grads) for name, flag in opt_state["started"].items()
+            },
+            "state": {
+                name: form.store(live.own(name), device)
+                if name in grads
+                else _tree.clone(opt_state["state"][name])
+                for name, form in forms.own.items()
+            },
+            "shared": forms.shared.store(kept | changed(before, after), device),
+        }
+
+    def _forms(self, params: Named) -> _Forms:
+        key = tuple((name, p.shape, p.dtype, p.device) for name, p in params.items())
+        if key not in self._known:
+            self._known[key] = self._learn(params)
+        return self._known[key]
+
+    def _learn(self, params: Named) -> _Forms:
+        """Take a few steps with one optimizer, and then the same steps with a new one for each."""
+        forms, expected = self._trial(params)
+        found, opt_state = params, _first_state(forms, _device(params))
+        for grads in _trial_grads(params):
+            found, opt_state = self._step(forms, grads, opt_state, found, None)
+        for name, start in params.items():
+            if not torch.allclose(found[name] - start, expected[name] - start, 1e-4, 0, True):
+                raise Unfit("it draws random numbers, or keeps state out of reach")
+        return forms
+
+    def _trial(self, params: Named) -> tuple[_Forms, Named]:
+        live = Stateful(self.cls, self.options, params)
+        before = live.shared()
+        shared: dict[str, Value] = {}
+        for grads in _trial_grads(params):
+            live.step(grads)
+            shared |= changed(before, live.shared())
+        if any(path.startswith("group") and path.endswith(".lr") for path in shared):
+            raise Unfit("it changes its own lr")
+        return _Forms({name: Form(live.own(name)) for name in params}, Form(shared)), live.params
+
+    @contextmanager
+    def _in_python(self, *inputs: Tree) -> Iterator[None]:
+        if _torch.transforming() or _tree.needs_grad(*inputs):
+            raise CompositionError(
+                f"{self} works in place, so it cannot be differentiated or vmapped.\nUse one of "
+                "stepfn's own optimizers, or detach the tensors of the batch and the state."
+            )
+        try:
+            with torch.no_grad():
+                yield
+        except Unfit as unfit:
+            raise ArgumentError(
+                f"{self} cannot be made pure: {unfit}. Write it as an object with init() and "
+                "update() instead."
+            ) from None
+
+
+def _first_state(forms: _Forms, device: torch.device) -> Tree:
+    return {
+        "started": {name: torch.zeros((), dtype=torch.bool, device=device) for name in forms.own},
+        "state": {name: form.zeros(device) for name, form in forms.own.items()},
+        "shared": forms.shared.zeros(device),
+    }
+
+
+def _trial_grads(params: Named) -> Iterator[Named]:
+    for value in _TRIAL_GRADS:
+        yield {name: param.new_full((), value) for name, param in params.items()}
+
+
+def _true(flags: Named) -> list[str]:
+    """The names whose flag is set, by one read from the device."""
+    return list(compress(flags, torch.stack(list(flags.values())).tolist()))
+
+
+def _device(params: Named) -> torch.device:
+    return next(iter(params.values())).device

@@ -1,0 +1,149 @@
+"""`groups`: an optimizer for each group of parameters."""
+
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+
+from .. import _torch, _tree
+from .._errors import ArgumentError
+from .._packed import Layout, Packed
+from .._patterns import as_patterns, matching
+from .._pytree import Tree
+from ._moves import Moves
+from ._partition import PackedPartition, Partition
+from ._transform import Composite, Optimizer, Settings, Transform, as_transform
+
+
+def groups(optimizers: Mapping[Any, Optimizer], default: Optimizer | None = None) -> Optimizer:
+    """Give each parameter to the optimizer of the first pattern that matches its name.
+
+    A key is a pattern or a tuple of them, in which `*` stands for any text. `default` takes the
+    rest. Each optimizer sees only its own parameters, as a dict by name.
+
+    >>> from stepfn import optim
+    >>> optim.groups({("*.bias", "norm.*"): optim.adam(3e-4)}, default=optim.adamw(3e-4))
+    groups({('*.bias', 'norm.*'): adam(0.0003)}, default=adamw(0.0003))
+    """
+    if not isinstance(optimizers, Mapping) or not optimizers:
+        raise ArgumentError(
+            "optimizers must be a dict from name patterns to optimizers, as in "
+            f"groups({{'head.*': sgd(0.1)}}, default=sgd(0.01)), not {optimizers!r}."
+        )
+    found = [
+        Group(as_patterns("A key of groups()", key), as_transform(optimizer))
+        for key, optimizer in optimizers.items()
+    ]
+    if default is not None:
+        found.append(Group((), as_transform(default)))
+    keys = [group.key for group in found]
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        raise ArgumentError(f"Two groups would be called {twice[0]!r}. Spell one in another way.")
+    return Groups(tuple(found))
+
+
+class Group(NamedTuple):
+    patterns: tuple[str, ...]  # none for the default
+    optimizer: Transform
+
+    @property
+    def key(self) -> str:
+        """Where its state lies in `opt_state`."""
+        return ",".join(self.patterns) or "default"
+
+
+@attrs.frozen(repr=False, eq=False)
+class Groups(Composite):
+    """Only the default, which is last, can be left with no parameters. It then drops out."""
+
+    groups: tuple[Group, ...]
+    _known: dict[tuple[Layout, torch.device], Partition] = attrs.field(init=False, factory=dict)
+
+    def __repr__(self) -> str:
+        items = [f"{p[0] if len(p) == 1 else p!r}: {inner}" for p, inner in self.groups if p]
+        default = [f", default={inner}" for patterns, inner in self.groups if not patterns]
+        return f"groups({{{', '.join(items)}}}{''.join(default)})"
+
+    def _inner(self) -> Sequence[Transform]:
+        return [group.optimizer for group in self.groups]
+
+    def init(self, params: Tree) -> Tree:
+        parts = zip(self.groups, self._partition(params).split(params), strict=False)
+        return {group.key: group.optimizer.init(part) for group, part in parts}
+
+    def _settings(self, params: Tree, count: Tensor) -> Settings:
+        partition = self._partition(params)
+        parts = zip(self._inner(), partition.outlines(params), strict=False)
+        return {"partition": partition, "inner": [t._settings(part, count) for t, part in parts]}
+
+    def _apply(
+        self,
+        grads: Tree,
+        opt_state: Tree,
+        params: Tree,
+        count: Tensor,
+        settings: Settings,
+        moves: Moves | None,
+    ) -> tuple[Tree, Tree]:
+        partition, updates, states = settings["partition"], [], {}
+        grads_of, params_of = partition.split(grads), partition.split(params)
+        moves_of: Sequence[Moves | None] = [None] * len(self.groups)
+        if moves is not None:
+            moves_of = [Moves(each, moves.applied) for each in partition.split(moves.each)]
+        for i, (group, own) in enumerate(zip(self.groups, settings["inner"], strict=False)):
+            update, states[group.key] = group.optimizer._apply(
+                grads_of[i], opt_state[group.key], params_of[i], count, own, moves_of[i]
+            )
+            updates.append(update)
+        return partition.join(updates, params), states
+
+    def _can_write(self, params: Packed) -> bool:
+        return all(inner._can_write(params) for inner in self._inner())
+
+    def _write(
+        self, grads: Packed, opt_state: Tree, params: Packed, used: Packed, settings: Settings
+    ) -> None:
+        partition = settings["partition"]
+        grads_of, params_of, used_of = map(partition.split, (grads, params, used))
+        for i, (group, own) in enumerate(zip(self.groups, settings["inner"], strict=False)):
+            group.optimizer._write(grads_of[i], opt_state[group.key], params_of[i], used_of[i], own)
+        partition.write(params_of, params)
+
+    def _bare_clip(self) -> Transform | None:
+        return next(filter(None, (inner._bare_clip() for inner in self._inner())), None)
+
+    def _partition(self, params: Tree) -> Partition:
+        if not isinstance(params, Packed):
+            return Partition(self._members(_tree.names(params)))
+        if (partition := self._known.get((params.layout, params.device))) is None:
+            partition = PackedPartition(self._members(params.layout.names), params)
+            if not _torch.tracing():
+                self._known[params.layout, params.device] = partition
+        return partition
+
+    def _members(self, names: list[str]) -> list[list[str]]:
+        members, left = [], names
+        for group in self.groups:
+            members.append(_claim(group.patterns, names, left) if group.patterns else left)
+            taken = set(members[-1])
+            left = [name for name in left if name not in taken]
+        if left:
+            raise ArgumentError(
+                f"The parameter {left[0]!r} is in no group. Add a pattern for it, pass default=, "
+                "or freeze it with requires_grad_(False)."
+            )
+        return [own for own in members if own]
+
+
+def _claim(patterns: Sequence[str], names: list[str], left: list[str]) -> list[str]:
+    """The names that are left and that a pattern matches. Each pattern must find one."""
+    for pattern in patterns:
+        if set(compress(names, matching(names, [pattern]))).isdisjoint(left):
+            raise ArgumentError(
+                f"Every parameter that {pattern!r} matches is in an earlier group, and the first "
+                "match wins. Put the narrower pattern first."
+            )
+    return list(compress(left, matching(left, patterns)))

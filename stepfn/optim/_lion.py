@@ -1,0 +1,52 @@
+"""Lion."""
+
+import attrs
+import torch
+from torch import Tensor
+
+from .. import _tree
+from .._errors import check_number
+from .._pytree import Tree
+from ._arithmetic import average, by_parts, decayed
+from ._descent import Descent, check_betas
+from ._schedules import Rate, check_rate
+from ._transform import Optimizer, Settings, call_repr
+
+
+def lion(
+    lr: Rate = 1e-4, betas: tuple[float, float] = (0.9, 0.99), weight_decay: float = 0
+) -> Optimizer:
+    """Lion (Chen et al., 2023), which steps by the sign of a momentum:
+
+    param -= lr * (sign(beta1 * exp_avg + (1 - beta1) * grad) + weight_decay * param)
+    exp_avg = beta2 * exp_avg + (1 - beta2) * grad
+    """
+    check_rate("lr", lr)
+    check_betas(betas)
+    check_number("weight_decay", weight_decay)
+    return Lion(lr, betas, weight_decay)
+
+
+@attrs.frozen(repr=False, eq=False)
+class Lion(Descent):
+    betas: tuple[float, float]
+    weight_decay: float
+
+    def __repr__(self) -> str:
+        return call_repr(lion, self)
+
+    def init(self, params: Tree) -> Tree:
+        return {"exp_avg": _tree.zeros(params)}
+
+    def _update(
+        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
+    ) -> tuple[Tree, Tree]:
+        lr, mean, (beta1, beta2) = settings["lr"][0], opt_state["exp_avg"], self.betas
+        signs = _tree.map(by_parts(_sign), average(mean, grads, beta1))
+        updates = decayed(_tree.scale(signs, -lr), params, lr, self.weight_decay)
+        return updates, {"exp_avg": average(mean, grads, beta2)}
+
+
+def _sign(tensor: Tensor) -> Tensor:
+    """To torch the sign of NaN is 0, which would stop a parameter for good and in silence."""
+    return torch.where(tensor.isnan(), tensor, tensor.sign())

@@ -1,0 +1,97 @@
+"""Muon."""
+
+import math
+from numbers import Real
+
+import attrs
+import torch
+from torch import Tensor
+
+from .. import _tree
+from .._errors import ArgumentError, check_count, check_flag, check_number
+from .._pytree import Tree
+from ._arithmetic import average, decayed, per_tensor
+from ._descent import Descent, check_length, check_real
+from ._names import by_name
+from ._schedules import Rate, check_rate
+from ._transform import Optimizer, Settings, call_repr
+
+_ADJUSTMENTS = (None, "original", "match_rms_adamw")
+
+
+def muon(
+    lr: Rate = 1e-3,
+    weight_decay: float = 0.1,
+    momentum: float = 0.95,
+    nesterov: bool = True,
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+    eps: float = 1e-7,
+    ns_steps: int = 5,
+    adjust_lr_fn: str | None = None,
+) -> Optimizer:
+    """`torch.optim.Muon`, for matrices only: `groups` gives the rest to another optimizer."""
+    check_rate("lr", lr)
+    check_number("weight_decay", weight_decay)
+    check_number("momentum", momentum, below=1)
+    check_flag("nesterov", nesterov)
+    check_length("ns_coefficients", ns_coefficients, 3)
+    if not all(isinstance(c, Real) and math.isfinite(c) for c in ns_coefficients):
+        raise ArgumentError(f"ns_coefficients must be finite numbers, not {ns_coefficients!r}.")
+    check_number("eps", eps)
+    check_count("ns_steps", ns_steps, least=0)
+    if adjust_lr_fn not in _ADJUSTMENTS:
+        raise ArgumentError(f"adjust_lr_fn must be one of {_ADJUSTMENTS}, not {adjust_lr_fn!r}.")
+    return Muon(lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn)
+
+
+@attrs.frozen(repr=False, eq=False)
+class Muon(Descent):
+    weight_decay: float
+    momentum: float
+    nesterov: bool
+    ns_coefficients: tuple[float, float, float]
+    eps: float
+    ns_steps: int
+    adjust_lr_fn: str | None
+
+    def __repr__(self) -> str:
+        return call_repr(muon, self)
+
+    def init(self, params: Tree) -> Tree:
+        check_real("muon", params)
+        for name, param in by_name(params).items():
+            if param.ndim != 2:
+                raise ArgumentError(
+                    f"muon() takes only matrices, but {name!r} has shape {tuple(param.shape)}. "
+                    "Give it the hidden layers' weights, and the rest to another optimizer: "
+                    "groups({'blocks.*.linear.weight': muon()}, default=adamw())."
+                )
+        return {"momentum_buffer": _tree.zeros(params)}
+
+    def _update(
+        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
+    ) -> tuple[Tree, Tree]:
+        lr = settings["lr"][0]
+        velocity = average(opt_state["momentum_buffer"], grads, self.momentum)
+        ahead = average(velocity, grads, self.momentum) if self.nesterov else velocity
+        updates = _tree.scale(per_tensor(self._direction, ahead), -lr)
+        return decayed(updates, params, lr, self.weight_decay), {"momentum_buffer": velocity}
+
+    def _direction(self, matrix: Tensor) -> Tensor:
+        rows, columns = matrix.shape
+        flat = self._orthogonal(matrix.T).T if rows > columns else self._orthogonal(matrix)
+        if self.adjust_lr_fn == "match_rms_adamw":
+            return flat * (0.2 * math.sqrt(max(rows, columns)))
+        return flat * math.sqrt(max(1, rows / columns))
+
+    def _orthogonal(self, wide: Tensor) -> Tensor:
+        """Newton-Schulz steps in bf16, which bring every singular value near 1."""
+        linear, cubic, quintic = self.ns_coefficients
+        # Hoisted, so that a compiler rounds these to bf16 where torch does.
+        x = _tree.hoist(wide.bfloat16())
+        norm = _tree.hoist(torch.linalg.vector_norm(x))
+        x = x / _tree.hoist(norm.clamp(min=max(self.eps, torch.finfo(x.dtype).tiny)))
+        for _ in range(self.ns_steps):
+            gram = x @ x.T
+            x = x.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
+        return x.to(wide.dtype)

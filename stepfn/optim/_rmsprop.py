@@ -1,0 +1,72 @@
+"""RMSprop."""
+
+import attrs
+import torch
+from torch import Tensor
+
+from .. import _tree
+from .._errors import check_flag, check_number
+from .._pytree import Tree
+from ._arithmetic import average, average_square, by_parts, over_root, penalized
+from ._descent import Descent
+from ._schedules import Rate, check_rate
+from ._transform import Optimizer, Settings, call_repr
+
+
+def rmsprop(
+    lr: Rate = 1e-2,
+    alpha: float = 0.99,
+    eps: float = 1e-8,
+    weight_decay: float = 0,
+    momentum: float = 0,
+    centered: bool = False,
+    *,
+    maximize: bool = False,
+) -> Optimizer:
+    """`torch.optim.RMSprop`. `lr` is a number or a function of the count of applied updates."""
+    check_rate("lr", lr)
+    check_number("alpha", alpha, below=1)
+    check_number("eps", eps)
+    check_number("weight_decay", weight_decay)
+    check_number("momentum", momentum)
+    check_flag("centered", centered)
+    check_flag("maximize", maximize)
+    return RmsProp(lr, alpha, eps, weight_decay, momentum, centered, maximize)
+
+
+@attrs.frozen(repr=False, eq=False)
+class RmsProp(Descent):
+    alpha: float
+    eps: float
+    weight_decay: float
+    momentum: float
+    centered: bool
+    maximize: bool
+
+    def __repr__(self) -> str:
+        return call_repr(rmsprop, self)
+
+    def init(self, params: Tree) -> Tree:
+        kept = {"square_avg": True, "grad_avg": self.centered, "momentum_buffer": self.momentum > 0}
+        return {name: _tree.zeros(params) for name, keep in kept.items() if keep}
+
+    def _update(
+        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
+    ) -> tuple[Tree, Tree]:
+        grads = penalized(grads, params, self.weight_decay, self.maximize)
+        square = average_square(opt_state["square_avg"], grads, self.alpha)
+        new_state = {"square_avg": square}
+        if self.centered:
+            new_state["grad_avg"] = average(opt_state["grad_avg"], grads, self.alpha)
+            square = _tree.map(by_parts(_variance), square, new_state["grad_avg"])
+        direction = _tree.map(by_parts(lambda g, s: over_root(g, s, self.eps)), grads, square)
+        if self.momentum:
+            direction = new_state["momentum_buffer"] = _tree.map(
+                lambda d, v: d.add(v, alpha=self.momentum), direction, opt_state["momentum_buffer"]
+            )
+        return _tree.scale(direction, -settings["lr"][0]), new_state
+
+
+def _variance(square: Tensor, mean: Tensor) -> Tensor:
+    """Rounding can take the difference below zero when the gradient is steady."""
+    return torch.addcmul(square, mean, mean, value=-1).clamp(min=0)
