@@ -12,6 +12,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 import stepfn as sf
+from optim_support import (
+    Lion,
+    decay_only_weights,
+    muon_and_sgd,
+    torch_decay_only_weights,
+    torch_muon_and_sgd,
+)
 from stepfn import optim
 
 BACKENDS = ["eager", "blind", "aot_eager", "staged", "inductor", "replayed"]
@@ -21,6 +28,14 @@ OPTIMIZERS = {
     "nesterov": (optim.sgd, torch.optim.SGD, {"lr": 0.1, "momentum": 0.9, "nesterov": True}),
     "adam": (optim.adam, torch.optim.Adam, {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}),
     "adamw": (optim.adamw, torch.optim.AdamW, {"lr": 0.01, "eps": 1e-3, "amsgrad": True}),
+    "adagrad": (optim.adagrad, torch.optim.Adagrad, {"lr": 0.01, "eps": 1e-3, "lr_decay": 0.1}),
+    "rmsprop": (optim.rmsprop, torch.optim.RMSprop, {"lr": 0.01, "eps": 1e-3, "momentum": 0.5}),
+    "adafactor": (optim.adafactor, torch.optim.Adafactor, {"lr": 0.01, "eps": (1e-3, 1e-3)}),
+    # A bias before a BatchNorm has rounding noise for a gradient, and Lion follows even its sign.
+    # So here only the decay is large enough to compare.
+    "lion": (optim.lion, Lion, {"lr": 1e-8, "weight_decay": 1e6}),
+    "muon": (muon_and_sgd, torch_muon_and_sgd, {"lr": 0.01}),
+    "groups": (decay_only_weights, torch_decay_only_weights, {"lr": 0.01, "eps": 1e-3}),
 }
 SCHEDULES = {
     "constant": lambda lr: lr,
