@@ -33,10 +33,11 @@ class Model(nn.Module):
 
 
 def microbatches(count: int) -> Iterator[Batch]:
-    text = torch.randint(SYMBOLS, (STREAMS, LENGTH + 1)).repeat(1, count + 1)
     for index in range(count):
-        window = text[:, index * LENGTH :][:, : LENGTH + 1]
-        gain = torch.full((STREAMS, 1), torch.nan if index % 25 == 24 else 1.0)
+        if index % 24 == 0:
+            text = torch.randint(SYMBOLS, (STREAMS, LENGTH + 1)).repeat(1, 24)
+        window = text[:, index % 24 * LENGTH :][:, : LENGTH + 1]
+        gain = torch.full((STREAMS, 1), torch.nan if index % 50 == 49 else 1.0)
         yield {"tokens": window[:, :-1], "targets": window[:, 1:], "gain": gain}
 
 

@@ -39,7 +39,9 @@ def loss_fn(model: Classifier, batch: Batch) -> sf.Terms:
     quadrant, ring = model(batch["points"])
     pairs = F.one_hot(4 * batch["quadrant"] + quadrant.argmax(1), 16)
     terms = {
-        "quadrant": sf.Term(F.cross_entropy(quadrant, batch["quadrant"], reduction="sum"), "quadrants"),
+        "quadrant": sf.Term(
+            F.cross_entropy(quadrant, batch["quadrant"], reduction="sum"), "quadrants"
+        ),
         "ring": sf.Term(F.cross_entropy(ring, batch["ring"], reduction="sum"), "rings", 0.5),
     }
     metrics = {
@@ -68,7 +70,11 @@ def main(updates: int = 300) -> dict[str, float]:
     result = sf.evaluate(sf.derive(sf.eval_step(grads), f1), state, [draw(100) for _ in range(10)])
     print(torch.tensor(result["confusion"]))
     pruned = (state.params["encoder.2.weight"] == 0).float().mean().item()
-    return {"macro_f1": result["macro_f1"], "ring_accuracy": result["ring_accuracy"], "pruned": pruned}
+    return {
+        "macro_f1": result["macro_f1"],
+        "ring_accuracy": result["ring_accuracy"],
+        "pruned": pruned,
+    }
 
 
 if __name__ == "__main__":

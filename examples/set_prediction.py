@@ -61,7 +61,9 @@ def loss_fn(model: Detector, batch: Batch) -> sf.Terms:
         found, targets = matched(logits, positions, batch["objects"])
         wrong = F.binary_cross_entropy_with_logits(logits, found, reduction="sum")
         terms[f"class_{layer}"] = sf.Term(wrong, per="images")
-        terms[f"distance_{layer}"] = sf.Term((found * (positions - targets).abs()).sum(), "boxes", 20)
+        terms[f"distance_{layer}"] = sf.Term(
+            (found * (positions - targets).abs()).sum(), "boxes", 20
+        )
     return sf.Terms(terms)
 
 

@@ -119,10 +119,10 @@ class Optimize(Step):
         settings = self.optimizer._settings(state._params, state.counters.updates)
         if LR_SCALE not in state._extras:
             return settings
-        if self.optimizer._rate(settings) is None:
+        if not self.optimizer._has_rates(settings):
             raise StateError(
-                f"The state has an lr_scale, but {self.optimizer} has no learning rate to scale. "
-                "Let it end in one that has: chain(..., sgd(lr))."
+                f"The state has an lr_scale, but {self.optimizer} lacks a learning rate to scale. "
+                "Let each of your own optimizers end in one that has: chain(..., sgd(lr))."
             )
         return self.optimizer._rescale(settings, state._extras[LR_SCALE])
 

@@ -119,3 +119,20 @@ def test_the_reduction_runs_on_nccl(tmp_path, monkeypatch):
         assert_near(run(step, step.init(model), batches), expected)
     finally:
         dist.destroy_process_group()
+
+
+def test_splitting_under_a_real_memory_cap():
+    def loss_fn(model, x):
+        return (model["w"] * x.expand(-1, 2**24)).square().mean()  # 64 MiB an example, a few times
+
+    step = sf.optimize(sf.split_on_oom(sf.grad(loss_fn)), optim.sgd(0.25))
+    state = step.init({"w": torch.ones((), device="cuda")})
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**30) / total)
+    try:
+        state, metrics = step(state, torch.ones(64, 1, device="cuda"))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert metrics["oom_retries"] > 0 and metrics["weight"] == 64
+    assert state.params["w"].item() == pytest.approx(0.5, rel=1e-3)

@@ -10,7 +10,19 @@ from torch.utils._pytree import tree_map
 
 import stepfn as sf
 from stepfn import optim
-from support import assert_holds, assert_near, assert_same, dot, mse, on, plain_loop, run, t, values
+from support import (
+    assert_holds,
+    assert_near,
+    assert_same,
+    dot,
+    graphs_compiled,
+    mse,
+    on,
+    plain_loop,
+    run,
+    t,
+    values,
+)
 from zoo import Net
 
 SGD, ADAM, ADAMW = torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW
@@ -178,3 +190,24 @@ def test_the_norm_of_a_large_gradient_keeps_its_digits():
     step = sf.make_step(lambda w, x: (w * x).sum(), optim.sgd(0.0))
     _, metrics = step(step.init(torch.zeros(9_000_000)), t(0.1))
     assert metrics["grad_norm"].item() == pytest.approx(300, rel=1e-4)
+
+
+def test_the_rate_multiplier_changes_with_no_recompilation(backend):
+    model, loss_fn, batches = problem(steps=9)
+    step = sf.compile(sf.make_step(loss_fn, optim.adamw(0.1), clip=1.0), backend, donate=True)
+    state, reference = step.init(model), ADAMW(model.parameters())
+    for index, batch in enumerate(batches):
+        graphs = graphs_compiled()
+        state, metrics = step(state.with_lr_scale(0.5**index) if index else state, batch)
+        assert index < 3 or graphs_compiled() == graphs
+        assert metrics["lr"] == 0.1 * 0.5**index
+        reference.param_groups[0]["lr"] = 0.1 * 0.5**index
+        reference.zero_grad(), loss_fn(model, batch).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0), reference.step()
+    assert_holds(state, model)
+
+
+def test_a_multiplier_that_would_miss_some_parameters_is_refused():
+    step = sf.make_step(mse, optim.groups({"bias": Trace()}, default=optim.sgd()))
+    with pytest.raises(sf.StateError, match="lacks a learning rate"):
+        step(step.init(nn.Linear(1, 1)).with_lr_scale(0.5), (t(1), t(1)))

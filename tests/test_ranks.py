@@ -9,6 +9,8 @@ import pytest
 
 import rank_checks
 
+pytestmark = pytest.mark.xdist_group("ranks")  # or each worker would start them
+
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 

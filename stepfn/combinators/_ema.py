@@ -45,7 +45,7 @@ class Ema(Step):
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         layout = state._skeleton.layout
         old = layout.alike("state.extras['ema']", state._slot(EMA))
-        rate = 1 - rate_at(self.decay, state.counters.updates)[None]
+        rate = 1 - rate_at(self.decay, state.counters.updates, "decay", below=1)[None]
         state, metrics = self.inner(state, batch)
         inputs = old, layout.params(state._params), rate, metrics["applied"]
         if _torch.tracing() or _tree.needs_grad(inputs):

@@ -61,7 +61,7 @@ class Prune(Step):
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         layout = state._skeleton.layout
         masks = layout.alike("state.extras['masks']", state._slot(MASKS))
-        sparsity = rate_at(self.sparsity, state.counters.updates)
+        sparsity = rate_at(self.sparsity, state.counters.updates, "sparsity", below=1)
         state, metrics = self.inner(state, batch)
         params, applied = layout.params(state._params), metrics["applied"]
 

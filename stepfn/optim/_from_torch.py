@@ -17,12 +17,12 @@ from torch import Tensor
 from .. import _torch, _tree
 from .._errors import ArgumentError, CompositionError
 from .._pytree import Tree
-from .._stack import name_of
+from .._stack import name_of, show
 from ._moves import Moves
 from ._names import by_name, shaped_like
 from ._schedules import Rate, check_rate, rate_at
 from ._stateful import Form, Stateful, Unfit, Value, changed
-from ._transform import Optimizer, Settings, Transform, argument_repr
+from ._transform import Optimizer, Settings, Transform
 
 _TRIAL_GRADS = (0.5, -0.25, 1.0)
 _SOME_RATE = 1e-3
@@ -88,7 +88,7 @@ class FromTorch(Transform):
     _known: dict[Hashable, _Forms] = attrs.field(init=False, factory=dict)
 
     def __repr__(self) -> str:
-        arguments = [f", {name}={argument_repr(value)}" for name, value in self.given.items()]
+        arguments = [f", {name}={show(value)}" for name, value in self.given.items()]
         return f"from_torch({self.cls.__name__}{''.join(arguments)})"
 
     def _descends(self) -> bool:

@@ -112,6 +112,9 @@ class Groups(Composite):
             group.optimizer._write(grads_of[i], opt_state[group.key], params_of[i], used_of[i], own)
         partition.write(params_of, params)
 
+    def _has_rates(self, settings: Settings) -> bool:
+        return all(inner._has_rates(own) for inner, own in self._paired(settings))
+
     def _bare_clip(self) -> Transform | None:
         return next(filter(None, (inner._bare_clip() for inner in self._inner())), None)
 

@@ -122,16 +122,18 @@ def check_rate(name: str, lr: object) -> None:
         check_number(name, lr)
 
 
-def rate_at(lr: Rate, count: Tensor) -> Tensor:
+def rate_at(lr: Rate, count: Tensor, name: str = "lr", below: float = math.inf) -> Tensor:
     """The rate for this update, as a new scalar tensor beside `count`."""
     rate = lr(count.clone()) if callable(lr) else lr
     dtype = _tree.precise(count.device)
     if isinstance(rate, Tensor) and rate.numel() == 1:
         if _tree.readable(rate):
-            check_number("The rate that lr gives", rate.item())
+            check_number(f"The value that {name} gives", rate.item(), below=below)
         return rate.reshape(()).to(count.device, dtype, copy=True)
     if isinstance(rate, (int, float)):
         if callable(lr) and not torch.compiler.is_compiling():
-            check_number("The rate that lr gives", rate)
+            check_number(f"The value that {name} gives", rate, below=below)
         return torch.full((), rate, dtype=dtype, device=count.device)
-    raise ArgumentError(f"The schedule given as lr returned {_pytree.summary(rate)}, not a scalar.")
+    raise ArgumentError(
+        f"The schedule given as {name} returned {_pytree.summary(rate)}, not a scalar."
+    )

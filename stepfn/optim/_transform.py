@@ -12,7 +12,7 @@ from .. import _pytree, _tree
 from .._errors import ArgumentError
 from .._packed import Packed, unpack
 from .._pytree import Tree
-from .._stack import name_of
+from .._stack import name_of, show
 from .._state import check_tensors
 from ._moves import Moves, choose
 
@@ -88,6 +88,10 @@ class Transform:
             return settings
         return {**settings, "lr": settings["lr"] * factor.to(settings["lr"])}
 
+    def _has_rates(self, settings: Settings) -> bool:
+        """Whether `_rescale` reaches the update of every parameter."""
+        return "lr" in settings
+
     def _user_code(self) -> list[Any]:
         return [rate] if callable(rate := getattr(self, "lr", None)) else []
 
@@ -124,6 +128,9 @@ class Composite(Transform):
         rescaled = [inner._rescale(own, factor) for inner, own in self._paired(settings)]
         return {**settings, "inner": rescaled}
 
+    def _has_rates(self, settings: Settings) -> bool:
+        return any(inner._has_rates(own) for inner, own in self._paired(settings))
+
     def _user_code(self) -> list[Any]:
         return [code for inner in self._inner() for code in inner._user_code()]
 
@@ -138,17 +145,12 @@ class Composite(Transform):
         return next((reason for reason in reasons if reason is not None), None)
 
 
-def argument_repr(argument: object) -> str:
-    plain = attrs.has(type(argument)) or not callable(argument)
-    return repr(argument) if plain else name_of(argument)
-
-
 def call_repr(builder: Callable[..., Any], value: object) -> str:
     """The call that builds a value, without the arguments that are at their defaults."""
     parts = []
     for index, (name, parameter) in enumerate(inspect.signature(builder).parameters.items()):
         argument = getattr(value, name)
-        text = argument_repr(argument)
+        text = show(argument)
         if index == 0 or parameter.default is parameter.empty:
             parts.append(text)
         elif argument != parameter.default:
