@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfn import _pytree, _random, _tally, _torch
+from stepfn import _pytree, _random, _sections, _tally, _torch
 from stepfn._batch import Shared, check_devices
 from stepfn._packed import Packed, restock, storage
 from stepfn._pytree import Tree
@@ -32,6 +32,8 @@ def signature(state: TrainState, batch: Batch) -> Hashable | None:
     """What must be equal for two calls to share a graph, or `None` if this call can have none."""
     if not isinstance(state._params, Packed):
         return None  # The step packs them, so the next call can.
+    if _sections.timed() or state._plan.redraw is not None:
+        return None
     try:
         forms = _form(_fields(state), state._device), _form(batch, state._device)
     except _NoForm:

@@ -1,5 +1,8 @@
 """The training step for PyTorch as a pure function: `step(state, batch) -> (state, metrics)`."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from . import optim
 from ._batch import Microbatches, Shared
 from ._compile import compile
@@ -7,11 +10,13 @@ from ._errors import (
     ArgumentError,
     BackendError,
     BatchError,
+    CheckpointError,
     CompositionError,
     DonatedStateError,
     LossError,
     ModelError,
     RankError,
+    SkipError,
     StateError,
     StepfnError,
     StepfnWarning,
@@ -48,10 +53,24 @@ from .combinators._vmap import vmap
 from .combinators._with_totals import with_totals
 from .combinators._wrap import wrap
 
+if TYPE_CHECKING:
+    from . import loop
+    from .loop import fit, load, save
+else:
+
+    def __getattr__(name: str) -> Any:
+        """The loop is imported only when it is asked for."""
+        if name not in ("loop", "fit", "load", "save"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        loop = importlib.import_module(".loop", __name__)
+        return loop if name == "loop" else getattr(loop, name)
+
+
 __all__ = [
     "ArgumentError",
     "BackendError",
     "BatchError",
+    "CheckpointError",
     "CompositionError",
     "Concat",
     "Context",
@@ -67,6 +86,7 @@ __all__ = [
     "ModelError",
     "RankError",
     "Shared",
+    "SkipError",
     "StateError",
     "Step",
     "StepfnError",
@@ -87,7 +107,10 @@ __all__ = [
     "ema",
     "eval_step",
     "evaluate",
+    "fit",
     "grad",
+    "load",
+    "loop",
     "make_step",
     "optim",
     "optimize",
@@ -95,6 +118,7 @@ __all__ = [
     "project",
     "prune",
     "report_norms",
+    "save",
     "seeded",
     "skip_nonfinite",
     "skip_spikes",

@@ -153,7 +153,7 @@ def _written(names: list[str]) -> ModelError:
     which = f"the parameter {names[0]!r}" if names else "a parameter"
     return ModelError(
         f"The forward pass wrote to {which}. What a forward pass changes must be a buffer "
-        "(register_buffer); to constrain a parameter, change it after the update, in stepfn.wrap()."
+        "(register_buffer); to constrain a parameter, change it after the update, with project()."
     )
 
 

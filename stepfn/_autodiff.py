@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _pytree, _random, _torch, _tree
+from . import _pytree, _random, _sections, _torch, _tree
 from ._audit import Audit, reaches_nothing
 from ._backend import Stage
 from ._errors import ModelError
@@ -19,6 +19,7 @@ from ._forward import Outcome, Question, forward
 from ._packed import Packed, restock, storage
 from ._skeleton import Buffers, Skeleton
 from ._state import TrainState
+from ._wide_norms import WideNorms
 
 
 class Model(NamedTuple):
@@ -63,7 +64,7 @@ def run(owner: object, question: Question, state: TrainState) -> Result:
 
     key = owner, skeleton, state.training
     shapes = [leaf.shape for leaf in _pytree.tensors(question.batch)]
-    if state.training and skeleton.traceable:
+    if state.training and skeleton.traceable and not _sections.timed():
         return backend.fuse(
             forward_and_backward,
             key,
@@ -81,12 +82,14 @@ def _with_autograd(stage: Stage, question: Question, model: Model, audit: Audit)
     leaves, buffers = skeleton.trainable(audit.protect(params).leaves()), _scratch_buffers(model)
     # The tensors stay bound through the backward pass, where checkpointed blocks run again.
     with torch.enable_grad(), skeleton.bound(leaves, buffers, True) as bound:
-        with audit.watch(leaves, buffers, stage is not forward), _autocast(model):
+        watch = audit.watch(leaves, buffers, stage is not forward)
+        with watch, _autocast(model), _sections.section("forward"):
             outcome = stage(bound, question.private_copy())
         moved = {**model.buffers, **_moved_buffers(model, buffers, outcome, attached)}
         unmoved = [name for name, x in buffers.items() if not _torch.version(x)]
         try:
-            gradients = _gradients(outcome.objective, leaves, attached)
+            with _sections.section("backward"):
+                gradients = _gradients(outcome.objective, leaves, attached)
         except RuntimeError:
             audit.check_graph(outcome.objective, None)
             raise
@@ -151,7 +154,11 @@ def _evaluate(stage: Stage, question: Question, model: Model, audit: Audit) -> R
 
 def _forward_only(question: Question, model: Model) -> Result:
     leaves, buffers = model.params.leaves(), _scratch_buffers(model)
-    with model.skeleton.bound(leaves, buffers, False) as bound, _autocast(model):
+    with (
+        model.skeleton.bound(leaves, buffers, False) as bound,
+        _autocast(model),
+        _mixed_norms(model),
+    ):
         return Result(
             forward(bound, question._replace(attached=True).private_copy()), model.buffers
         )
@@ -168,7 +175,7 @@ def _with_func(question: Question, model: Model) -> Result:
         probed = [leaf + probe.sqrt() for leaf, probe in zip(leaves, probes, strict=True)]
         buffers = _scratch_buffers(model)
         with skeleton.bound(skeleton.hooked(probed), buffers, True) as bound:
-            with _autocast(model):
+            with _autocast(model), _mixed_norms(model):
                 outcome = forward(bound, question._replace(attached=True).private_copy())
             moved = _moved_buffers(model, buffers, outcome, True)
         if not outcome.objective.requires_grad:
@@ -223,6 +230,10 @@ def _autocast(model: Model) -> AbstractContextManager[Any]:
         return _no_autocast(device)
     # With the cache, a weight that is used twice would have its gradients added in half precision.
     return torch.autocast(device.type, dtype, cache_enabled=False)
+
+
+def _mixed_norms(model: Model) -> AbstractContextManager[Any]:
+    return WideNorms() if model.autocast is not None and _torch.transforming() else nullcontext()
 
 
 def _no_autocast(device: torch.device) -> AbstractContextManager[Any]:

@@ -66,3 +66,13 @@ def check_devices(batch: Batch, device: torch.device, *, host_allowed: bool = Tr
                 f"{_pytree.describe('batch', path)} is on {leaf.device}, but the state is on "
                 f"{device}. Move it with .to({str(device)!r})."
             )
+
+
+def check_batches(name: str, data: object) -> None:
+    if isinstance(data, Tensor | Mapping | str) or not (
+        isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    ):
+        raise BatchError(
+            f"{name} is {_pytree.summary(data)}, not an iterable of batches. For one batch, pass "
+            "[batch]."
+        )

@@ -45,6 +45,14 @@ class RankError(StepfnError):
     """The ranks cannot be reduced: one has failed, or they disagree."""
 
 
+class CheckpointError(StepfnError):
+    """A checkpoint cannot be written, is damaged, or does not fit the state."""
+
+
+class SkipError(StepfnError):
+    """`fit` has met too many skipped steps in a row."""
+
+
 class StepfnWarning(UserWarning):
     """The step runs, but not in the way that you may expect."""
 

@@ -1,13 +1,13 @@
 """Running a stack forward only."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
 import attrs
-from torch import Tensor
 
-from . import _pytree, _random, _tally, _tree
+from . import _random, _tally, _tree
+from ._batch import check_batches
 from ._errors import BatchError, CompositionError
 from ._peers import Peers
 from ._stack import Batch, GradFn, Metrics, Step, contains, name_of, require_grad_fn
@@ -50,13 +50,7 @@ def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> di
             f"{getattr(eval_step, '_name', name_of(eval_step))}(...).\n"
             "Make one with eval_step(grads) or eval_step(step.grads)."
         )
-    if isinstance(batches, Tensor | Mapping | str) or not (
-        isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
-    ):
-        raise BatchError(
-            f"batches is {_pytree.summary(batches)}, not an iterable of batches. For one batch, "
-            "pass [batch]."
-        )
+    check_batches("batches", batches)
     check_state(state)
     state = state._with(opt_state=None, claim=state._claim)  # or a CUDA graph would copy it
     tally = Tally()

@@ -50,7 +50,7 @@ def run(
             shapes = [leaf.shape for leaf in _pytree.tensors(batch)]
             return backend.run(mapped, (owner, state._skeleton, state.training), work, shapes)
     except RuntimeError as error:
-        if "vmap" not in str(error) and "Batching rule" not in str(error):
+        if not any(sign in str(error) for sign in ("vmap", "Batching rule", "broadcast shape")):
             raise
         way_out = "loop over the states" if owner._name == "vmap" else "pass vectorize=False"
         raise ModelError(

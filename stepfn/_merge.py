@@ -7,23 +7,23 @@ from torch import Tensor
 
 from . import _tree
 from ._errors import LossError
-from ._metrics import Part, Parts
+from ._metrics import TERM, Part, Parts
 
 Shape = tuple[int, ...]
 
 
-def merge(many: Iterable[Parts]) -> Parts:
-    """Each metric, over those that reported it."""
+def merge(many: Iterable[Parts], *, precise: bool = False) -> Parts:
+    """Each metric, over those that reported it; if `precise`, in double precision."""
     by_name: dict[str, list[Part]] = {}
     for parts in many:
         for name, part in parts.items():
             by_name.setdefault(name, []).append(part)
-    return {name: _merge(name, parts) for name, parts in by_name.items()}
+    return {name: _merge(name, parts, precise) for name, parts in by_name.items()}
 
 
-def _merge(name: str, parts: list[Part]) -> Part:
+def _merge(name: str, parts: list[Part], precise: bool) -> Part:
     last = next((part for part in parts[::-1] if part.rule == "derived"), parts[-1])
-    if len(parts) == 1 or last.rule == "derived":
+    if (len(parts) == 1 and not precise) or last.rule == "derived":
         return last
     axis = last.share.ndim  # 1 for the metrics of a stack of models
     forms = [(part.rule, tuple(part.value.shape[axis:])) for part in parts]
@@ -31,13 +31,18 @@ def _merge(name: str, parts: list[Part]) -> Part:
     if last.rule == "Concat":
         rows = [padded(part.value, shape[1:], last.detail) for part in parts]
         return last._replace(value=torch.cat(rows, axis), share=shares.sum(0))
-    return reduce(last._replace(value=torch.stack([part.value for part in parts]), share=shares))
+    values = torch.stack([part.value for part in parts])
+    if precise and last.rule != "Max" and (last.rule == "Mean" or values.is_floating_point()):
+        values, shares = (x.detach().to(_tree.precise(x.device)) for x in (values, shares))
+    return reduce(last._replace(value=values, share=shares))
 
 
 def reduce(stacked: Part) -> Part:
     """Merge along a first dimension, which the value and the share both have. Not for Concat."""
     values, share = stacked.value, stacked.share.sum(0)
     shares = spread(stacked.share, values)
+    spare = values.nan_to_num(0, 0, 0) if stacked.detail == TERM else torch.zeros_like(values)
+    values = torch.where(shares == 0, spare, values)
     if stacked.rule == "Sum":
         value = values.sum(0)
     elif stacked.rule == "Max":

@@ -76,6 +76,8 @@ class Part(NamedTuple):
 
 Parts = dict[str, Part]
 
+TERM = "term"  # the detail of a mean whose total stands even where its share is zero
+
 
 def count(number: Tensor) -> Part:
     """A Sum that stands whatever becomes of the loss."""

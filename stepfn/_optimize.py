@@ -1,11 +1,13 @@
 """`optimize`: from a gradient function to a step."""
 
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 import torch
 
-from . import _pytree, _random, _scaler, _tally, _torch, _tree
+from . import _pytree, _random, _scaler, _sections, _tally, _torch, _tree
+from ._backend import Stage
 from ._errors import CompositionError, StateError
 from ._grads import Grads
 from ._packed import Layout, Packed, unpack
@@ -13,7 +15,7 @@ from ._pytree import Tree
 from ._slots import LR_SCALE
 from ._stack import Batch, GradFn, Metrics, Step, require_grad_fn
 from ._state import TrainState
-from ._update import Summed, update
+from ._update import Summed, Updated, update
 from .optim._transform import Optimizer, Settings, Transform, as_transform
 
 
@@ -88,15 +90,8 @@ class Optimize(Step):
                 self.optimizer, settings, summed, *trained, plan.guarded, plan.limits, in_place
             )
 
-        if attached:
-            new = apply(update)
-        elif (reason := self.optimizer._host_work()) is not None:
-            plan.backend.on_host(reason)
-            with torch.no_grad():
-                new = apply(update)
-        else:
-            with torch.no_grad():
-                new = plan.backend.run(update, (self, params.layout), apply)
+        with _sections.section("optimizer"):
+            new = apply(update) if attached else self._by_backend(apply, state)
 
         metrics = {**new.metrics, **(plan.observer(grads) if plan.observer else {})}
         if (rate := self.optimizer._rate(settings)) is not None:
@@ -114,6 +109,14 @@ class Optimize(Step):
             metrics.update(_tally.publish(grads._parts))
             _tally.note_terms(metrics)
         return state, metrics
+
+    def _by_backend(self, apply: Callable[[Stage], Updated], state: TrainState) -> Updated:
+        backend = state._plan.backend
+        with torch.no_grad():
+            if (reason := self.optimizer._host_work()) is None:
+                return backend.run(update, (self, state._params.layout), apply)
+            backend.on_host(reason)
+            return apply(update)
 
     def _settings(self, state: TrainState) -> Settings:
         settings = self.optimizer._settings(state._params, state.counters.updates)

@@ -134,6 +134,13 @@ class Layout:
     def zeros(self, device: torch.device) -> "Packed":
         return self.pack([None] * len(self.paths), device)
 
+    def blank(self, like: Sequence[Tensor]) -> "Packed":
+        """New buffers like these, of which only the padding is written."""
+        buffers = [torch.empty_like(buffer, requires_grad=False) for buffer in like]
+        for buffer, slots in zip(buffers, self.groups, strict=True):
+            buffer[..., [end - 1 for end in itertools.accumulate(s.rows for s in slots)], :] = 0
+        return Packed(self, buffers)
+
     def flags(self, values: tuple[bool, ...], device: torch.device, use: str = "") -> "Packed":
         """One bool per parameter, as a constant that must not be written.
 

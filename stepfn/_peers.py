@@ -18,7 +18,11 @@ from ._pytree import Tree
 
 T = TypeVar("T")
 
-_FINE, _FAILED, _POLL = range(3)
+# Every message on the host has one length and says what it is for, so that ranks which are at
+# different things get an error and not a wrong sum.
+_STEP, _FAILED, _POLL, _ADD, _GATHER = range(5)
+_DOING = {_STEP: "a step or init()", _POLL: "evaluate()", _ADD: "fit()", _GATHER: "a checkpoint"}
+_LENGTH = 6
 _WIRE = {torch.bool: torch.uint8, torch.int16: torch.int32}  # dtypes that collectives lack
 
 _host_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
@@ -36,6 +40,12 @@ def peers_of(group: dist.ProcessGroup | None) -> "Peers | None":
     return None
 
 
+def _new_host_group(group: Any) -> dist.ProcessGroup:
+    ranks = dist.get_process_group_ranks(group)
+    new: dist.ProcessGroup = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
+    return new
+
+
 class Peers:
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.group = group
@@ -46,7 +56,7 @@ class Peers:
 
     def meet(self, position: tuple[int, int], form: T) -> list[T]:
         """Check that all ranks are at this step of this model, and get each one's `form`."""
-        rows = self._exchange(_FINE, *position, zlib.crc32(repr(form).encode()))
+        rows = self._exchange(_STEP, *position, zlib.crc32(repr(form).encode()))
         steps, models, forms = zip(*rows, strict=True)
         if len(set(models)) > 1:
             raise RankError(
@@ -60,12 +70,21 @@ class Peers:
             )
         if len(set(forms)) == 1:
             return [form] * self.size
-        gathered: list[Any] = [None] * self.size
-        dist.all_gather_object(gathered, form, group=self._host_group())
-        return gathered
+        return self._gather(form)
 
     def anyone(self, flag: bool) -> bool:
-        return any(row[0] for row in self._exchange(_POLL, int(flag), 0, 0))
+        return any(row[0] for row in self._exchange(_POLL, int(flag)))
+
+    def add(self, *numbers: int) -> list[int]:
+        return [sum(column) for column in zip(*self._exchange(_ADD, *numbers), strict=True)]
+
+    def gather(self, value: T) -> list[T]:
+        self._exchange(_GATHER)
+        return self._gather(value)
+
+    def apart(self) -> "Peers":
+        """The same ranks in a new group on the host, which another thread can use."""
+        return Peers(_new_host_group(self.group or dist.group.WORLD))
 
     @contextlib.contextmanager
     def reporting_failure(self) -> Iterator[None]:
@@ -74,7 +93,7 @@ class Peers:
             yield
         except Exception:
             with contextlib.suppress(RankError, RuntimeError):
-                self._exchange(_FAILED, 0, 0, 0)
+                self._exchange(_FAILED)
             raise
 
     def first_ranks(self, tensor: Tensor) -> Tensor:
@@ -83,9 +102,14 @@ class Peers:
         dist.broadcast(tensor, group=self._host_group(), group_src=0)
         return tensor
 
+    def _gather(self, value: T) -> list[T]:
+        gathered: list[Any] = [None] * self.size
+        dist.all_gather_object(gathered, value, group=self._host_group())
+        return gathered
+
     def _exchange(self, status: int, *values: int) -> list[list[int]]:
-        rows = torch.zeros(self.size, 1 + len(values), dtype=torch.int64, device="cpu")
-        rows[self.rank] = torch.tensor([status, *values], device="cpu")
+        rows = torch.zeros(self.size, _LENGTH, dtype=torch.int64, device="cpu")
+        rows[self.rank, : 1 + len(values)] = torch.tensor([status, *values], device="cpu")
         dist.all_reduce(rows, group=self._host_group())
         statuses = rows[:, 0].tolist()
         if _FAILED in statuses:
@@ -94,8 +118,12 @@ class Peers:
                 "No rank's state has changed."
             )
         if len(set(statuses)) > 1:
-            raise RankError("Some ranks are in evaluate() and others are not. Call it on all.")
-        return rows[:, 1:].tolist()
+            doing = ", ".join(f"rank {statuses.index(s)} in {_DOING[s]}" for s in set(statuses))
+            raise RankError(
+                f"The ranks are at different things: {doing}. Make the same calls on all, or "
+                "save(..., alone=True) on one."
+            )
+        return rows[:, 1 : 1 + len(values)].tolist()
 
     def _host_group(self) -> dist.ProcessGroup:
         """A group for tensors on the host. Through NCCL, reading them would stall the device."""
@@ -104,10 +132,7 @@ class Peers:
         if "cpu:" in dist.get_backend_config(group):
             return group
         if group not in _host_groups:
-            ranks = dist.get_process_group_ranks(group)
-            _host_groups[group] = dist.new_group(
-                ranks, backend="gloo", use_local_synchronization=True
-            )
+            _host_groups[group] = _new_host_group(group)
         return _host_groups[group]
 
     # On the state's device.

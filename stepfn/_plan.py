@@ -22,6 +22,9 @@ class Plan(NamedTuple):
     donated: bool = False  # write the update over the incoming state
     limits: tuple[tuple[str, Tensor], ...] = ()  # skip an update whose metric is above its limit
     observer: Callable[[Any], dict[str, Tensor]] | None = None  # more metrics, from the `Grads`
+    redraw: Callable[[], list[Any]] | None = (
+        None  # a batch in place of a dropped one, if any is left
+    )
     totals: Totals | None = None
     mapped: bool = False  # the only transform at work is our own vmap, which leaves `rng` readable
     rank: int = 0

@@ -32,7 +32,8 @@ class RunningSum:
 def _add(total: Grads | None, grads: Grads, state: TrainState) -> Grads:
     """The running sum, with its factor multiplied out into buffers that later parts add into."""
     if total is None:
-        return grads._with(raw=grads._raw and grads._times(grads._factor))
+        raw = grads._raw and grads._times(grads._factor)
+        return grads._with(raw=raw, factor=torch.ones_like(grads._factor))
     raw, used = total._raw, total._used
     if raw is not None and grads._raw is not None:
         used = _tree.map(torch.logical_or, used, grads._used)

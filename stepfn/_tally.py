@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import _terms, _tree
-from ._merge import merge, spread
+from . import _terms
+from ._merge import merge
 from ._metrics import Part, Parts
 
 Derive = Callable[[dict[str, Tensor]], Mapping[str, Any]]
@@ -63,13 +63,15 @@ class Tally:
         return bool(self._waiting)
 
     def add(self, metrics: Mapping[str, Tensor]) -> None:
-        weight, parts = metrics["weight"], recall(metrics)
-        self._waiting.append({name: _precise(name, part, weight) for name, part in parts.items()})
+        self.add_parts(as_parts(metrics))
+
+    def add_parts(self, parts: Parts) -> None:
+        self._waiting.append(parts)
         if len(self._waiting) > _MOST_WAITING:
-            self._waiting = [merge(self._waiting)]
+            self._waiting = [merge(self._waiting, precise=True)]
 
     def result(self) -> dict[str, Tensor]:
-        parts = merge(self._waiting)
+        parts = merge(self._waiting, precise=True)
         values = {name: part.value for name, part in parts.items()}
         results: dict[Derive, Mapping[str, Any]] = {}
         for name, part in parts.items():
@@ -80,14 +82,18 @@ class Tally:
         return values
 
 
-def _precise(name: str, part: Part | Tensor, weight: Tensor) -> Part:
-    if not isinstance(part, Part):
-        value = torch.as_tensor(part, device=weight.device)
-        value = value.expand_as(weight) if value.ndim < weight.ndim else value
-        part = Part("Sum" if name == "weight" else "Mean", value, weight)
-    if part.rule in ("Mean", "Sum") and part.detail != _terms.TERM:
-        part = part._replace(value=torch.where(spread(part.share, part.value) == 0, 0, part.value))
-    value, dtype = part.value.detach(), _tree.precise(weight.device)
-    if part.rule == "Mean" or (part.rule == "Sum" and value.is_floating_point()):
-        value = value.to(dtype)
-    return part._replace(value=value, share=part.share.to(dtype))
+def as_parts(metrics: Mapping[str, Tensor]) -> Parts:
+    """A step's metrics with their rules. One without a rule is a mean by the step's weight."""
+    weight = metrics["weight"]
+
+    def plain(name: str, value: Tensor) -> Part:
+        if (
+            not isinstance(value, Tensor)
+            or value.device != weight.device
+            or value.ndim < weight.ndim
+        ):
+            value = torch.as_tensor(value, device=weight.device) + torch.zeros_like(weight)
+        return Part("Sum" if name == "weight" else "Mean", value, weight)
+
+    parts = recall(metrics).items()
+    return {name: part if isinstance(part, Part) else plain(name, part) for name, part in parts}

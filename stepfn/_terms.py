@@ -10,14 +10,13 @@ from torch import Tensor
 from . import _metrics, _pytree, _tree
 from ._errors import LossError
 from ._loss import Loss, as_dict, check_scalar
-from ._metrics import Mean, Part
+from ._metrics import TERM, Mean, Part
 from ._pytree import Tree
 
 Counts = dict[str, Tensor]
 CountFn = Callable[[Any], Mapping[str, Any]]
 
 PREFIX = "loss/"  # before a count's name, the metric for the part of the loss that it divides
-TERM = "term"  # the detail of a mean whose total stands even where its count is zero
 
 
 @attrs.frozen(init=False, eq=False)

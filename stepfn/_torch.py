@@ -246,9 +246,12 @@ def side_effect(but: str) -> str | None:
     """
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+    from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
 
     for variable in InstructionTranslator.current_tx().output.side_effects._get_modified_vars():
         if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
+            if isinstance(variable, TorchFunctionModeStackVariable):  # which `with` has restored
+                continue
             source = str(getattr(variable.source, "name", "an object"))
             if not re.match(but, source):
                 return f"it changes {source}"

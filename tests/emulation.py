@@ -14,13 +14,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from stepfn import _random, _torch
 from stepfn_backends.cuda_graphs import CudaGraphs
-from stepfn_backends.inductor import Inductor
 
 
 class Tape(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.kernels, self.overwritten = [], []
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True  # Compiled stages run under it, and are recorded as they run.
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op is torch.ops.aten._local_scalar_dense.default:
@@ -86,12 +89,9 @@ class Recorder:
             yield mode.reads
 
     def record(self, work):
-        def uncompiled(self, stage, key, work, shapes=()):
-            return work(stage)  # Dynamo does not run under a dispatch mode.
-
         tape = Tape()
         try:
-            with mock.patch.object(Inductor, "run", uncompiled), tape:
+            with Reads(), tape:  # Dynamo would compile again without the mode of a rehearsal.
                 result = work()
         finally:
             tape.undo()

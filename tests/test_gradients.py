@@ -102,6 +102,13 @@ def test_padding_bad_examples_and_metrics(vectorize):
     assert not kept(kept.init(weight(1.0)), batch).sums["w"].isfinite()
 
 
+@pytest.mark.parametrize("vectorize", [True, False])
+def test_a_single_example_of_several_tokens(vectorize):
+    grads = sf.grad(lambda model, x: sf.Loss((model["w"] * x).sum(), x.numel()))
+    grads = sf.clip_per_example(grads, 100, vectorize=vectorize)
+    assert grads(grads.init(weight()), t(2, 4)[None]).sums["w"] == 6
+
+
 def test_noise_has_its_deviation_once_per_step_on_every_parameter():
     grads = sf.add_noise(sf.accumulate(sf.clip_per_example(sf.grad(dot), 1.0), 4), std=3.0)
     step = sf.optimize(grads, optim.sgd(1.0))

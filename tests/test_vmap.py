@@ -134,3 +134,11 @@ def two(*models):
 def test_refusals(build, message):
     with pytest.raises(sf.StepfnError, match=message):
         build()
+
+
+@on("eager", "aot_eager")
+def test_norm_layers_under_autocast(backend):
+    step, batch = sf.make_step(mse, optim.sgd(0.1), precision="bf16"), pairs()
+    state = step.init(mlp(nn.LayerNorm(5), nn.BatchNorm1d(5)))
+    stacked, _ = sf.compile(sf.vmap(step), backend)(sf.stack([state] * 2), batch)
+    assert_near(sf.unstack(stacked)[1], step(state, batch)[0], rtol=0.02, atol=0.005)

@@ -40,12 +40,21 @@ class Accumulate(GradFn):
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
         parts, outer = self._parts(batch) or [(None, None)], state._plan.microbatch
-        running = RunningSum(state)
+        running, redraw = RunningSum(state), state._plan.redraw
         for index, (part, size) in enumerate(parts):
             given = running.state._under(microbatch=(*outer, index), examples=size)
+            grads = self.inner(given, part)
+            if (
+                redraw
+                and "dropped" in grads._parts
+                and grads.metrics["dropped"]
+                and not grads.weight
+            ):
+                parts += [(spare, None) for spare in redraw()]
             if len(parts) == 1:
-                return self.inner(given, part)
-            running.add(self.inner(given, part))
+                return grads
+            running.add(grads)
+            del grads  # or its memory would be held through the next forward pass
         return running.result()
 
     def _parts(self, batch: Batch) -> list[tuple[Batch, int | None]]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .. import _torch, _tree
+from .. import _sections, _torch, _tree
 from .._errors import ArgumentError, RankError
 from .._grads import Grads
 from .._mail import Mail, MetricForm, forms_of, promoted
@@ -53,7 +53,8 @@ class AllReduce(GradFn):
                     "all_reduce() over several ranks cannot be differentiated, or run under "
                     "torch.func. If that is not meant, detach the batch and the state."
                 )
-        return _reduce(grads, peers.meet(position(state), _form_of(grads)), state, peers)
+        with _sections.section("reduce"):
+            return _reduce(grads, peers.meet(position(state), _form_of(grads)), state, peers)
 
     def _setup(self, state: TrainState) -> TrainState:
         if (peers := peers_of(self.group)) is not None:

@@ -40,19 +40,22 @@ class WithTotals(GradFn):
     def _run(self, state: TrainState, batch: Batch) -> Grads:
         totals = self._count(state, batch)
         grads = self._given(totals, state, batch)
-        if not _terms.loss_parts(grads.metrics) and not self._may_drop():
+        has_terms = bool(_terms.loss_parts(grads.metrics))
+        if not has_terms and not any(getattr(x, "wants_context", False) for x in self._layers()):
             return grads
         # What is dropped must leave the denominators, and that is known only afterwards.
         if self._may_drop() and (_torch.tracing() or _has_lost_some(grads)):
             totals = {name: grads.metrics.get(name, count * 0) for name, count in totals.items()}
             grads = self._given(totals, state, batch)
-        return _checked(grads, totals) if _terms.loss_parts(grads.metrics) else grads
+        return _checked(grads, totals) if has_terms else grads
 
     def _given(self, totals: Counts, state: TrainState, batch: Batch) -> Grads:
         return self.inner(state._under(totals=Totals(self.count_fn, tuple(totals.items()))), batch)
 
     def _may_drop(self) -> bool:
-        return contains(self, "drop_nonfinite") or contains(self, "split_on_oom")
+        return contains(self, "drop_nonfinite") or any(
+            getattr(x, "drop", False) for x in self._layers()
+        )
 
     def _count(self, state: TrainState, batch: Batch) -> Counts:
         if (peers := peers_in(self.inner)) is None:

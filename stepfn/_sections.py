@@ -1,0 +1,21 @@
+"""Named parts of a step. The core only marks them; a `loop.Timer` brings the clock."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+
+import torch
+
+Section = AbstractContextManager[object]
+
+TIMER: ContextVar[Callable[[str], Section] | None] = ContextVar("timer", default=None)
+
+
+def timed() -> bool:
+    return not torch.compiler.is_compiling() and TIMER.get() is not None
+
+
+def section(name: str) -> Section:
+    if torch.compiler.is_compiling() or (timer := TIMER.get()) is None:
+        return nullcontext()
+    return timer(name)

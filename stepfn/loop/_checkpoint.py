@@ -1,0 +1,59 @@
+"""One checkpoint: `save` and `load`."""
+
+from pathlib import Path
+from typing import Any
+
+from .._errors import check_flag
+from .._state import TrainState, check_state
+from . import _codec, _manifest, _reading, _writing
+from ._files import PathLike, as_path
+from ._team import Team
+
+
+def save(state: TrainState, path: PathLike, *, info: Any = None, alone: bool = False) -> None:
+    """Write a checkpoint directory. One that is there already stays whole until it is replaced.
+
+    `info` is plain data to keep beside the state, for `read_info`. In a process group all ranks
+    call this, unless the caller says that it acts `alone`.
+    """
+    check_state(state)
+    check_flag("alone", alone)
+    path, team = as_path("path", path), Team(None) if alone else Team.of_all()
+    if len(set(team.gather(path))) == team.size:  # each rank has a directory of its own
+        team = Team(None)
+    _writing.write(take_snapshot(state, info, team, copy=False), path, team, {})
+
+
+def load(path: PathLike, like: TrainState, *, alone: bool = False) -> TrainState:
+    """The saved state, with the form and the device of `like`, which `step.init` can make.
+
+    Each file is checked against its checksum. With `alone`, a rank reads as a single process would.
+    """
+    check_state(like)
+    check_flag("alone", alone)
+    path = as_path("path", path)
+    return _reading.read(path, _manifest.read(path), like, Team(None) if alone else Team.of_all())
+
+
+def read_info(path: PathLike) -> Any:
+    """The `info` that this rank gave to `save`; the first rank's, if the ranks have changed."""
+    return own_info(_manifest.read(as_path("path", path)), Team.of_all())
+
+
+def own_info(manifest: _manifest.Manifest, team: Team) -> Any:
+    infos = manifest["info"]
+    return _codec.decode(infos[team.rank if len(infos) == team.size else 0])
+
+
+def take_snapshot(state: TrainState, info: Any, team: Team, *, copy: bool) -> _writing.Snapshot:
+    taken = []
+    team.each(lambda: taken.append(_writing.snapshot(state, info, team.rank, copy=copy)))
+    return taken[0]
+
+
+def remove(path: Path) -> None:
+    """Delete what stepfn wrote into a checkpoint, and the directory if that was all."""
+    for file in (*_manifest.tensor_files(path), path / _manifest.NAME):
+        file.unlink(missing_ok=True)
+    if not any(path.iterdir()):
+        path.rmdir()

@@ -1,0 +1,123 @@
+"""`fit`: the loop, and the checks of what it is asked for."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from .._batch import check_batches
+from .._errors import ArgumentError, CompositionError, check_count, check_flag, check_number
+from .._stack import Step, contains, name_of
+from .._state import TrainState, check_state
+from ._files import PathLike
+from ._history import History
+from ._hooks import Every, Hook, as_hooks
+from ._logger import Sink, as_sinks
+from ._run import Options, Run
+from ._validation import Validation
+
+
+def fit(
+    step: Step,
+    state: TrainState,
+    data: Iterable[Any],
+    *,
+    max_updates: int | None = None,
+    max_epochs: int | None = None,
+    max_seconds: float | None = None,
+    window: int = 1,
+    validation: Validation | Iterable[Any] | None = None,
+    hooks: Hook | Every | Iterable[Hook | Every] = (),
+    checkpoint_dir: PathLike | None = None,
+    checkpoint_every: int = 1000,
+    keep: int | None = 3,
+    background: bool = False,
+    log: Sink | Iterable[Sink] = (),
+    log_every: int = 50,
+    progress: bool = True,
+    timing: bool = False,
+    max_skips: int | None = 100,
+    redraws: int = 0,
+) -> tuple[TrainState, History]:
+    """Train until the first limit is reached. docs/loop.md describes each argument.
+
+    With `checkpoint_dir`, the same call resumes an earlier run. The caller's state is not consumed.
+
+    >>> import torch, stepfn as sf
+    >>> step = sf.make_step(lambda w, x: (w * x).mean(), sf.optim.sgd(1.0))
+    >>> state, history = sf.fit(
+    ...     step, step.init(torch.zeros(())), [torch.ones(2)], max_updates=3, progress=False
+    ... )
+    >>> state.params, history.stopped
+    (tensor(-3.), 'max_updates')
+    """
+    _check_step(step, window, redraws)
+    check_state(state)
+    check_batches("data", data)
+    if validation is not None and not isinstance(validation, Validation):
+        validation = Validation(validation)
+    for name, count, least in (
+        ("max_updates", max_updates, 0),
+        ("max_epochs", max_epochs, 0),
+        ("max_skips", max_skips, 1),
+    ):
+        if count is not None:
+            check_count(name, count, least=least)
+    if max_seconds is not None:
+        check_number("max_seconds", max_seconds)
+    check_count("checkpoint_every", checkpoint_every)
+    check_count("log_every", log_every)
+    check_flag("progress", progress)
+    check_flag("timing", timing)
+    options = Options(
+        max_updates=max_updates,
+        max_epochs=max_epochs,
+        max_seconds=max_seconds,
+        window=window,
+        validation=validation,
+        hooks=as_hooks(hooks),
+        checkpoint_dir=checkpoint_dir,
+        checkpoint_every=checkpoint_every,
+        keep=keep,
+        background=background,
+        sinks=as_sinks("log", log),
+        log_every=log_every,
+        progress=progress,
+        timing=timing,
+        max_skips=max_skips,
+        redraws=redraws,
+    )
+    if (max_updates, max_epochs, max_seconds) == (None,) * 3 and not (
+        options.hooks or (validation and validation.patience)
+    ):
+        raise ArgumentError(
+            "Nothing would stop fit(). Give max_updates, max_epochs or max_seconds."
+        )
+    return Run(step, state, data, options).complete()
+
+
+def _check_step(step: object, window: int, redraws: int) -> None:
+    if not isinstance(step, Step) or not contains(step, "optimize"):
+        raise CompositionError(
+            f"fit() takes a training step, but got {getattr(step, '_name', name_of(step))}(...).\n"
+            "Make one with make_step(loss_fn, optimizer), or optimize(grads, optimizer)."
+        )
+    check_count("window", window)
+    check_count("redraws", redraws, least=0)
+    splits = [
+        getattr(layer, "microbatches", 1) for layer in step._layers() if layer._name == "accumulate"
+    ]
+    if window > 1 and not splits:
+        raise CompositionError(
+            f"window={window} hands the step Microbatches, but it has no accumulate().\nAdd one."
+        )
+    if not redraws:
+        return
+    if not (splits and contains(step, "drop_nonfinite")) or (window == 1 and max(splits) > 1):
+        raise CompositionError(
+            "redraws replaces a dropped microbatch by the next batch of the data.\nUse "
+            "accumulate(drop_nonfinite(grads)), with window=k for k microbatches."
+        )
+    for name in ("with_totals", "vmap"):
+        if contains(step, name):
+            raise CompositionError(
+                f"{name}() cannot take a replacement in mid-step.\nSet redraws=0."
+            )

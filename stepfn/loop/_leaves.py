@@ -1,0 +1,85 @@
+"""A state's tensors under the names that a checkpoint gives them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _pytree, _tree
+from .._errors import CheckpointError
+from .._packed import Packed, unpack
+from .._pytree import Tree
+from .._state import TrainState
+
+_SCALER = ("scale", "clean_steps", "budget")
+
+
+class Piece(NamedTuple):
+    """The box of a leaf that this rank holds."""
+
+    tensor: Tensor
+    start: tuple[int, ...]
+    whole: tuple[int, ...]  # the leaf's shape
+    mine: bool  # whether this rank is the one to write it
+
+    @property
+    def form(self) -> dict[str, object]:
+        return {"dtype": str(self.tensor.dtype).removeprefix("torch."), "shape": list(self.whole)}
+
+
+def pieces(state: TrainState, rank: int) -> dict[str, Piece]:
+    """Views of all the state's tensors. The carry's names begin with `carry@<rank>`."""
+    fields = unpack(state._fields())
+    fields[f"carry@{rank}"] = fields.pop("carry")
+    if state.scaler is not None:
+        fields["scaler"] = {name: getattr(state.scaler, name) for name in _SCALER}
+    found = {}
+    for path, leaf in _pytree.walk(fields):
+        if isinstance(leaf, Tensor):
+            if (name := "/".join(map(str, path))) in found:
+                raise CheckpointError(f"Two leaves of the state are called {name!r}. Rename one.")
+            mine = rank == 0 or is_carry(name)
+            found[name] = Piece(leaf.detach(), (0,) * leaf.ndim, tuple(leaf.shape), mine)
+    return found
+
+
+def is_carry(name: str) -> bool:
+    return name.startswith("carry@")
+
+
+def blank(like: TrainState) -> TrainState:
+    """A state of the same form in new, dense memory, packed where `like` is."""
+
+    def new(leaf: Tree) -> Tree:
+        if isinstance(leaf, Packed) and not leaf.scalars:
+            return leaf.layout.blank(leaf.buffers)
+        return _tree.map(lambda x: torch.zeros_like(x.detach().to_dense()), unpack(leaf))
+
+    return like._with(**_pytree.map_leaves(new, like._fields()))
+
+
+def finished(state: TrainState, like: TrainState) -> TrainState:
+    """A filled `blank` with its scalars packed, and its sparse tensors sparse, as in `like`."""
+
+    def finish(tree: Tree, model: Tree) -> Tree:
+        if isinstance(model, Packed):
+            return tree if isinstance(tree, Packed) else model.refill(model.layout.flatten(tree))
+        if (items := _pytree.children(model)) is None:
+            dense = model is None or model.layout == torch.strided
+            return tree if dense else tree.to_sparse(layout=model.layout)
+        pairs = zip(_pytree.children(tree) or (), items, strict=True)
+        return _pytree.rebuild(model, [finish(new, old) for (_, new), (_, old) in pairs])
+
+    return like._with(**finish(state._fields(), like._fields()))
+
+
+def on_host(piece: Piece, copy: bool) -> Callable[[], Tensor]:
+    """A way to get the piece as safetensors takes it: from a copy made now, or on demand."""
+    tensor = piece.tensor.to("cpu", copy=True) if copy else piece.tensor
+
+    def get() -> Tensor:
+        dense = tensor.to_dense().resolve_conj().cpu().contiguous()
+        return torch.view_as_real(dense) if dense.is_complex() else dense
+
+    return get

@@ -1,0 +1,169 @@
+"""`Logger`: metrics merged over intervals, and read when the device has got that far."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _tally
+from .._errors import ArgumentError, check_count
+from .._metrics import Part, Parts
+from .._stack import Metrics
+from .._state import TrainState
+from ._outcomes import column, skips_by_cause
+from ._team import Team
+
+Record = dict[str, Any]
+Sink = Callable[[Record], object]
+
+_LAST = ("lr", "loss_scale")
+_APART = ("finite", "applied", "skipped", "spike", *_LAST)
+_SMOOTHING = 0.6  # how much of the smoothed rate outlasts an interval
+
+
+def as_sinks(name: str, sinks: Sink | Iterable[Sink]) -> tuple[Sink, ...]:
+    found = (sinks,) if callable(sinks) or not isinstance(sinks, Iterable) else tuple(sinks)
+    if not all(map(callable, found)):
+        raise ArgumentError(
+            f"{name} must be functions of a record, such as loop.JsonLines(path), not {sinks!r}."
+        )
+    return found
+
+
+class Logger:
+    """Hands a record of Python numbers to each sink, for every so many steps, on the first rank.
+
+    Call it with each step's state and metrics, and with the count of examples over all ranks if
+    you want their rate. The end of its `with` block logs the steps that are left.
+    """
+
+    def __init__(self, sinks: Sink | Iterable[Sink], every: int = 50) -> None:
+        check_count("every", every)
+        self._sinks = as_sinks("sinks", sinks) if Team.of_all().rank == 0 else ()
+        self._every = every
+        self._steps: list[Metrics] = []
+        self._examples: int | None = None
+        self._in_flight: deque[tuple[Any, Record, Record]] = deque()
+        self._start = self._last = time.perf_counter()
+        self._rates: dict[str, tuple[float, float]] = {}  # the total, and the smoothed rate
+        self._extra: Callable[[], Record] = dict
+        self._watchers: tuple[Sink, ...] = ()  # which hear on every rank
+
+    def __enter__(self) -> "Logger":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.flush()
+        finally:
+            for sink in self._sinks:
+                getattr(sink, "close", lambda: None)()
+
+    def __call__(self, state: TrainState, metrics: Metrics, examples: int | None = None) -> None:
+        self._steps.append(metrics)
+        self._counters = state.counters
+        if examples is not None:
+            self._examples = (self._examples or 0) + examples
+        if len(self._steps) >= self._every:
+            self._send()
+        if self._in_flight:
+            self._deliver(wait=False)
+
+    def flush(self) -> None:
+        """Log the steps so far, and wait for the device to do so."""
+        if self._steps:
+            self._send()
+        self._deliver(wait=True)
+
+    def write(self, record: Record) -> None:
+        """Log a record of your own, after those of the steps so far."""
+        self.flush()
+        for sink in self._sinks:
+            sink(dict(record))
+
+    def _send(self) -> None:
+        steps, self._steps = self._steps, []
+        counters = {"step": self._counters.steps, "updates": self._counters.updates}
+        tensors = {**{name: count.max() for name, count in counters.items()}, **_merged(steps)}
+        device, event = steps[0]["loss"].device, None
+        tensors = {name: x.detach().to("cpu", non_blocking=True) for name, x in tensors.items()}
+        if device.type != "cpu":
+            event = torch.Event(device)
+            event.record(torch.accelerator.current_stream(device))
+        host = {"now": time.perf_counter(), "examples": self._examples}
+        self._examples = None
+        self._in_flight.append((event, tensors, {**host, **_peak_memory(device), **self._extra()}))
+
+    def _deliver(self, wait: bool) -> None:
+        while self._in_flight:
+            event, tensors, host = self._in_flight[0]
+            if event is not None:
+                if not (wait or event.query()):
+                    return
+                event.synchronize()
+            self._in_flight.popleft()
+            record = {name: value.tolist() for name, value in tensors.items()}
+            tokens = tensors["tokens" if "tokens" in tensors else "weight"].max().item()
+            record.update(self._pace(host.pop("now"), examples=host.pop("examples"), tokens=tokens))
+            for sink in (*self._watchers, *self._sinks):
+                sink({**record, **host})
+
+    def _pace(self, now: float, **amounts: float | None) -> Record:
+        interval, self._last = max(now - self._last, 1e-9), now
+        record = {"seconds": now - self._start}
+        for name, amount in amounts.items():
+            if amount is not None:
+                total, smoothed = self._rates.get(name, (0.0, amount / interval))
+                smoothed = _SMOOTHING * smoothed + (1 - _SMOOTHING) * amount / interval
+                self._rates[name] = total + amount, smoothed
+                record[f"{name}_per_second"] = smoothed
+                record[f"{name}_per_second_overall"] = (total + amount) / max(
+                    now - self._start, 1e-9
+                )
+        return record
+
+
+def _merged(steps: list[Metrics]) -> dict[str, Tensor]:
+    tally = _tally.Tally()
+    for metrics in steps:
+        tally.add_parts(_loggable(metrics))
+    merged = tally.result()
+    if "applied" not in steps[0]:  # an evaluation step's
+        return merged
+    finite = column(steps, "finite")
+    sound = (finite & (column(steps, "weight") != 0)).any(0) | finite.all(0)
+    merged["loss"] = torch.where(sound, merged["loss"], torch.nan)
+    merged.update({name: steps[-1][name] for name in _LAST if name in steps[-1]})
+    merged.update({name: column(steps, name).sum(0) for name in ("applied", "skipped")})
+    merged.update(
+        {f"skipped/{cause}": hits.sum(0) for cause, hits in skips_by_cause(steps).items()}
+    )
+    return merged
+
+
+def _loggable(metrics: Metrics) -> Parts:
+    """A step that is not finite counts as work done, but would turn every mean into NaN."""
+    parts = _tally.as_parts({name: x for name, x in metrics.items() if name not in _APART})
+    parts = {name: part for name, part in parts.items() if part.rule != "Concat"}
+    if "applied" in metrics:
+        for name, part in parts.items():
+            if part.rule != "derived" and name != "weight" and part.value.is_floating_point():
+                counts = metrics["applied" if name == "grad_norm" else "finite"]
+                parts[name] = Part(part.rule, part.value, part.share * counts, part.detail)
+    return parts
+
+
+def _peak_memory(device: torch.device) -> Record:
+    peaks = {}
+    if sys.platform != "win32":
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        peaks["peak_host_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    if device.type == "cuda":
+        peaks["peak_device_bytes"] = torch.cuda.max_memory_allocated(device)
+    return peaks

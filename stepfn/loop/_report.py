@@ -1,0 +1,106 @@
+"""All that a run tells: its banner, its logs, its timings and its history."""
+
+from typing import TYPE_CHECKING
+
+from .. import _pytree
+from .._stack import Step
+from .._state import TrainState
+from ._feed import Feed
+from ._history import History
+from ._logger import Logger, Record
+from ._outcomes import Ledger
+from ._progress import Progress
+from ._team import Team
+from ._timer import Summary, Timer
+from ._validation import scalars
+
+if TYPE_CHECKING:
+    from ._run import Options
+
+
+class Report:
+    def __init__(
+        self,
+        step: Step,
+        state: TrainState,
+        options: "Options",
+        feed: Feed,
+        updates: int,
+        resumed: bool,
+    ) -> None:
+        self.timer = Timer(state._device) if options.timing else None
+        self._feed = feed
+        self._records: list[Record] = []
+        self._validations: list[Record] = []
+        self._epoch_timings: list[Summary] = []
+        self._timed: dict[str, dict[str, int]] = {"interval": {}, "epoch": {}}
+
+        sinks = options.sinks
+        if options.progress:
+            sinks += (
+                Progress(_expected_updates(step, options, feed, updates, resumed), initial=updates),
+            )
+            if Team.of_all().rank == 0:
+                resumption = f"\nResuming after {updates:,} updates" if resumed else ""
+                print(f"{step}\n{_parameters(state)}{resumption}", flush=True)
+        self._logger = Logger(sinks, options.log_every)
+        self._logger._extra, self._logger._watchers = self._extra, (self._records.append,)
+        self.step = self._logger
+
+    def __enter__(self) -> None:
+        self._logger.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._logger.__exit__(*error)
+
+    def no_step(self) -> None:
+        if self.timer:
+            self.timer._forget()
+
+    def end_epoch(self) -> None:
+        if self.timer:
+            self._epoch_timings.append(self.timer._since(self._timed["epoch"]))
+
+    def validation(self, result: Record, steps: int) -> None:
+        self._validations.append(result)
+        place = {"step": steps, "updates": result["updates"], "epoch": result["epoch"]}
+        scores = {f"validation/{k}": x for k, x in scalars(result).items() if k not in place}
+        self._logger.write({**place, **scores})
+
+    def history(self, best: Record | None, ledger: Ledger, stopped: str) -> History:
+        return History(
+            records=self._records,
+            validations=self._validations,
+            best=best,
+            updates=ledger.updates,
+            epochs=self._feed.epoch,
+            skips=dict(ledger.skips),
+            stopped=stopped,
+            timings=self.timer.summary() if self.timer else {},
+            epoch_timings=self._epoch_timings,
+        )
+
+    def _extra(self) -> Record:
+        times = self.timer._since(self._timed["interval"]) if self.timer else {}
+        return {"epoch": self._feed.epoch, **{f"time/{n}": x["median"] for n, x in times.items()}}
+
+
+def _parameters(state: TrainState) -> str:
+    skeleton = state._skeleton
+    trained = [leaf.numel() for leaf in _pytree.leaves(skeleton.layout.like)]
+    frozen = sum(skeleton.buffers_like[name].numel() for name in skeleton.frozen)
+    return (
+        f"{skeleton.name} on {state._device}: {sum(trained):,} trained parameters in "
+        f"{len(trained)} tensors, {frozen:,} frozen"
+    )
+
+
+def _expected_updates(
+    step: Step, options: "Options", feed: Feed, updates: int, resumed: bool
+) -> int | None:
+    counts = [] if options.max_updates is None else [options.max_updates]
+    if options.max_epochs is not None and (batches := feed.length()):
+        calls = max(getattr(layer, "calls", 1) for layer in step._layers())
+        steps = options.max_epochs * -(-batches // options.window)
+        counts.append(-(-steps // calls) + (0 if resumed else updates))
+    return min(counts, default=None)

@@ -1,0 +1,49 @@
+"""Putting off SIGTERM and Ctrl-C until the work in hand is safe."""
+
+import signal
+import threading
+from typing import Any
+
+
+class Interrupts:
+    """In its `with` block, SIGTERM and Ctrl-C only make this object true.
+
+    When the block ends, they raise `SystemExit(143)` and `KeyboardInterrupt`. A second Ctrl-C
+    raises at once. Outside the main thread this does nothing.
+    """
+
+    def __init__(self) -> None:
+        self._received: int | None = None
+        self._before: dict[int, Any] = {}
+
+    def __bool__(self) -> bool:
+        return self._received is not None
+
+    def __enter__(self) -> "Interrupts":
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                    self._before[number] = signal.signal(number, self._receive)
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        while self._before:
+            signal.signal(*self._before.popitem())
+        received, self._received = self._received, None
+        if kind is None and received is not None:
+            raise KeyboardInterrupt if received == signal.SIGINT else SystemExit(128 + received)
+
+    def _receive(self, number: int, _: object = None) -> None:
+        if number == self._received == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._received = self._received or number
+        # The signal may have reached a DataLoader's workers too, and torch would answer their
+        # deaths by raising in the middle of the step or the save.
+        child = getattr(signal, "SIGCHLD", None)
+        if (
+            self._before
+            and child
+            and child not in self._before
+            and callable(signal.getsignal(child))
+        ):
+            self._before[child] = signal.signal(child, signal.SIG_DFL)

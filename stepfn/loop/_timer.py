@@ -1,0 +1,119 @@
+"""Where a step's time goes."""
+
+import time
+from array import array
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _sections
+from .._errors import ArgumentError, check_count
+
+Summary = dict[str, dict[str, float]]
+Mark = Any  # a reading of the host's clock, or an event on the device
+
+_ON_HOST = {"load"}
+
+
+def section(name: str) -> AbstractContextManager[object]:
+    """Time a block under this name, if a `Timer` is at work. In compiled code it does nothing."""
+    if not isinstance(name, str):
+        raise ArgumentError(f"A section's name must be a string, not {name!r}.")
+    return _sections.section(name)
+
+
+class Timer:
+    """Times the sections that run in `with timer:`, which stands around one step.
+
+    A step has the sections `forward`, `backward`, `reduce` and `optimizer`, and the whole block is
+    `step`. The times of one name within a block are added. The first `warmup` blocks stay apart.
+    """
+
+    def __init__(self, device: torch.device | str = "cpu", warmup: int = 3) -> None:
+        check_count("warmup", warmup, least=0)
+        self._device, self._warmup = torch.device(device), warmup
+        self._blocks = 0
+        self._waiting: deque[list[tuple[str, Mark, Mark]]] = deque()
+        self._seconds: dict[str, array[float]] = {}
+        self._warm: dict[str, float] = {}
+
+    def __enter__(self) -> "Timer":
+        self._spans: list[tuple[str, Mark, Mark]] = []
+        self._token = _sections.TIMER.set(self._section)
+        self._whole = self._section("step")
+        self._whole.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._whole.__exit__(*error)
+        _sections.TIMER.reset(self._token)
+        self._waiting.append(self._spans)
+        self._read(wait=False)
+
+    def summary(self) -> Summary:
+        """For each name, `median`, `p90`, `p99` and `count`, and the total `warmup`, in seconds."""
+        self._read(wait=True)
+        names = {**self._warm, **self._seconds}
+        found = self._since({})
+        return {
+            n: {"count": 0, **found.get(n, {}), "warmup": self._warm.get(n, 0.0)} for n in names
+        }
+
+    def _since(self, counts: dict[str, int]) -> Summary:
+        """Over what has been read since `counts` was last passed here."""
+        summary = {}
+        for name, seconds in self._seconds.items():
+            if recent := seconds[counts.get(name, 0) :]:
+                figures = np.percentile(recent, [50, 90, 99]).tolist()
+                summary[name] = dict(zip(("median", "p90", "p99"), figures, strict=True))
+                summary[name]["count"], counts[name] = len(recent), len(seconds)
+        return summary
+
+    def _forget(self) -> None:
+        """Leave out the block that is running, which has turned out to hold no step."""
+        self._spans = _Ignored()
+
+    @contextmanager
+    def _section(self, name: str) -> Iterator[None]:
+        with torch.profiler.record_function(name):
+            start = self._mark(name)
+            try:
+                yield
+            finally:
+                self._spans.append((name, start, self._mark(name)))
+
+    def _mark(self, name: str) -> Mark:
+        if self._device.type == "cpu" or name in _ON_HOST:
+            return time.perf_counter()
+        event = torch.Event(self._device, enable_timing=True)
+        event.record(torch.accelerator.current_stream(self._device))
+        return event
+
+    def _read(self, wait: bool) -> None:
+        while self._waiting:
+            spans = self._waiting[0]
+            if spans and not isinstance(last := spans[-1][2], float):
+                if not (wait or last.query()):
+                    return
+                last.synchronize()
+            self._waiting.popleft()
+            if spans:
+                self._add(spans)
+
+    def _add(self, spans: list[tuple[str, Mark, Mark]]) -> None:
+        self._blocks += 1
+        totals = self._warm if self._blocks <= self._warmup else {}
+        for name, start, end in spans:
+            seconds = end - start if isinstance(end, float) else start.elapsed_time(end) / 1e3
+            totals[name] = totals.get(name, 0.0) + seconds
+        for name in totals if totals is not self._warm else ():
+            self._seconds.setdefault(name, array("f")).append(totals[name])
+
+
+class _Ignored(list[Any]):
+    def append(self, _: object) -> None:
+        pass
