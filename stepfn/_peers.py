@@ -35,7 +35,7 @@ def peers_of(group: dist.ProcessGroup | None) -> "Peers | None":
     if (size := os.environ.get("WORLD_SIZE", "1")) not in ("", "1"):
         raise RankError(
             f"This is one of {size} processes (WORLD_SIZE), but there is no process group, so each "
-            "would train alone. Call torch.distributed.init_process_group() first."
+            "would train alone. Call stepfn.loop.join() or init_process_group() first."
         )
     return None
 

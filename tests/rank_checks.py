@@ -2,8 +2,10 @@
 
 import datetime
 import json
+import signal
 import sys
 import traceback
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -11,11 +13,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import stepfn as sf
 import test_metrics
 import test_terms
 from stepfn import optim
+from stepfn.loop import _writing
 from strategies import GRAD_LAYERS, STEP_LAYERS, Net, Stack, loss_fn, poisoned
 from support import (
     assert_holds,
@@ -306,6 +310,102 @@ def a_stack_of_states_is_reduced_member_by_member(rank, size):
         assert new.params["w"].tolist() == [-3, -6]
         seen += metrics["draw"].flatten().tolist()
     assert len(set(seen)) == 4
+
+
+def shared_folder(name):
+    return Path(sys.argv[3], name)
+
+
+@check
+def ranks_that_run_dry_take_part_and_one_logs(rank, size):
+    step, records = sf.make_step(dot, optim.sgd(1.0)), []
+    data = mine(rank, [t(1), t(2), t(4)], [t(3), t(6)]) or []
+    state, history = sf.fit(
+        step, step.init(weight()), data, max_epochs=2, log=records.append, progress=False
+    )
+    assert (state.params["w"], history.updates, history.epochs) == (-20, 6, 2)
+    assert history[0]["examples_per_second_overall"] * history[0]["seconds"] == pytest.approx(10)
+    assert len(records) == (rank == 0)
+    with pytest.raises(sf.BatchError, match="empty"):
+        sf.fit(step, state, [], max_epochs=1, progress=False)
+
+
+@check
+def a_resumed_run_keeps_each_ranks_carry_and_place(rank, size):
+    def loss_fn(model, batch, context):
+        carry = context.carry / 2 + batch[0].sum()
+        return sf.Loss(mse(model, batch) * carry.cos(), 1, carry=carry)
+
+    def train(updates, **options):
+        torch.manual_seed(0)
+        dataset, step = TensorDataset(*pairs(11)), sf.make_step(loss_fn, optim.adam(0.1))
+        state = step.init(mlp(nn.Dropout()), carry=torch.zeros(()))
+        data = DataLoader(dataset, batch_sampler=sf.loop.Sampler(dataset, 5))
+        return sf.fit(step, state, data, max_updates=updates, progress=False, **options)[0]
+
+    for background in (False, True):
+        options = {"checkpoint_dir": shared_folder(f"{background}"), "background": background}
+        train(4, checkpoint_every=1, **options)
+        assert_same(train(8, **options), train(8))
+
+
+@check
+def a_run_goes_on_with_fewer_ranks(rank, size):
+    seen, folder = [], shared_folder("fewer")
+
+    def loss_fn(model, x):
+        seen.extend(x.tolist())
+        return dot(model, x)
+
+    def train(step, sampler, **limit):
+        data = DataLoader(range(16), batch_sampler=sampler)
+        sf.fit(step, step.init(weight()), data, checkpoint_dir=folder, progress=False, **limit)
+
+    train(sf.make_step(loss_fn, optim.sgd(1.0)), sf.loop.Sampler(16, 4), max_updates=2)
+    if rank == 0:
+        alone = sf.optimize(sf.grad(loss_fn), optim.sgd(1.0))
+        train(alone, sf.loop.Sampler(16, 4, rank=0, ranks=1), max_epochs=1)
+    dist.barrier()
+    assert sorted(item for items in gather(seen) for item in items) == list(range(16))
+
+
+@check
+def a_signal_or_a_failure_on_one_rank_ends_all(rank, size):
+    def data(act):
+        yield from [t(1)] * 2
+        if rank == 1:
+            act()
+        yield from [t(1)] * 9
+
+    step, options = sf.make_step(dot, optim.sgd(1.0)), {"max_epochs": 1, "progress": False}
+    folder, state = shared_folder("signal"), step.init(weight())
+    with pytest.raises(SystemExit):
+        batches = data(lambda: signal.raise_signal(signal.SIGTERM))
+        sf.fit(step, state, batches, checkpoint_dir=folder, **options)
+    assert sf.load(folder / "step-00000003", state).params["w"] == -3
+    with pytest.raises(ZeroDivisionError if rank == 1 else sf.RankError):
+        sf.fit(step, state, data(lambda: 1 / 0), **options)
+
+
+@check
+def saving_together_apart_and_alone(rank, size):
+    step = sf.make_step(dot, optim.sgd(1.0))
+    state = step.init(weight(), carry=t(0)).replace(carry=t(rank))
+    sf.save(state, shared_folder("together"), info=rank)
+    assert sf.load(shared_folder("together"), state).carry == rank
+    assert sf.loop.read_info(shared_folder("together")) == rank
+    with pytest.warns(sf.StepfnWarning, match="each starts from its first value"):
+        assert sf.load(shared_folder("together"), state, alone=True).carry == 0
+
+    sf.save(state, shared_folder(f"own{rank}"))
+    assert sf.load(shared_folder(f"own{rank}"), state, alone=True).carry == rank
+    with pytest.raises(sf.RankError, match="alone=True"):
+        sf.save(state, shared_folder("first")) if rank == 0 else step(state, t(1))
+
+    full = mock.patch.object(_writing, "save_file", side_effect=OSError(28, "No space left"))
+    with pytest.raises(sf.CheckpointError, match="No space"), full if rank == 1 else nullcontext():
+        sf.save(state, shared_folder("together"), info="lost")
+    assert sf.loop.read_info(shared_folder("together")) == rank
 
 
 def main(rank, size, folder):

@@ -56,6 +56,15 @@ def test_two_ranks_give_the_single_process_result(capsys):
     assert bits(output) == pytest.approx(bits(capsys.readouterr().out), abs=2e-3)
 
 
+def test_out_keeps_a_log_and_resumes(tmp_path, capsys):
+    for _ in range(2):
+        assert main([*QUICK, "--out", str(tmp_path)]) == 0
+    first, second = capsys.readouterr().out.split("Resuming after 5 updates")
+    assert f"{bits(second):.3f}" in first
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000005"]
+    assert (tmp_path / "log.jsonl").read_text().count('"loss"') == 1
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_any_bytes_will_do(precision, tmp_path, capsys):
     (tmp_path / "data").write_bytes(bytes(range(250)) * 4)

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import tempfile
 
 import numpy as np
 import pytest
@@ -188,6 +189,16 @@ def test_backends_agree(backend, data, model, stack, data_, donate):
         if not wanted["finite"]:  # where NaN and infinity are one
             got, wanted = ({k: m[k] for k in ("finite", "applied", "lr")} for m in (got, wanted))
         assert_near(got, wanted)
+
+
+@law(model=models(), stack=stacks(), batch=batches(), steps=st.integers(0, 3))
+def test_resumable(backend, data, model, stack, batch, steps):
+    step = sf.compile(stack.build(), backend)
+    state, _ = run(step, step.init(model, seed=1), [batch] * steps)
+    with tempfile.TemporaryDirectory() as folder:
+        sf.save(state, folder)
+        loaded = sf.load(folder, like=step.init(model))
+    assert_same(run(step, loaded, [batch] * 2), run(step, state, [batch] * 2))
 
 
 @law(model=models(), stack=stacks(), batch=batches())

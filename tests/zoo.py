@@ -19,8 +19,8 @@ def entry(builder):
     return builder
 
 
-def pairs():
-    return torch.randn(6, 4), torch.randn(6, 2)
+def pairs(count=6):
+    return torch.randn(count, 4), torch.randn(count, 2)
 
 
 def mlp(*middle):

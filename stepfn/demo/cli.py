@@ -8,14 +8,14 @@ from pathlib import Path
 
 import stepfn as sf
 
-from . import text, world
+from . import text
 from .train import train
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
-        _demo(options.text, options.updates, options.backend, options.precision)
+        _demo(options)
     except (text.TextError, sf.StepfnError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -24,15 +24,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _demo(path: Path | None, updates: int, backend: str, precision: str) -> None:
-    training, held_out = text.hold_out(text.read(path))
-    with world.join() as here:
-        model, loss = train(
-            training, held_out, here, updates=updates, backend=backend, precision=precision
-        )
+def _demo(options: argparse.Namespace) -> None:
+    training, held_out = text.hold_out(text.read(options.text))
+    settings = {name: getattr(options, name) for name in ("updates", "backend", "precision", "out")}
+    model, loss = train(training, held_out, **settings)
+    if sf.loop.join().rank == 0:
         sample = model.continue_text(bytes(held_out[:24].tolist()), 300).decode(errors="replace")
-        here.say("\n" + "".join(c for c in sample if c.isprintable() or c == "\n") + "\n")
-        here.say(f"validation bits per byte: {loss / math.log(2):.3f}")
+        sample = "".join(c for c in sample if c.isprintable() or c == "\n")
+        encoding = sys.stdout.encoding or "utf-8"
+        print(f"\n{sample.encode(encoding, 'replace').decode(encoding)}\n")
+        print(f"validation bits per byte: {loss / math.log(2):.3f}", flush=True)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -48,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         help="auto (default), eager, inductor, cuda_graphs",
     )
     add("--precision", default="fp32", choices=["fp32", "bf16", "fp16"], help="default: fp32")
+    add("--out", type=Path, metavar="DIR", help="keep checkpoints and a log there, and resume")
     return parser
 
 

@@ -6,6 +6,7 @@ from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 SHORTEST = 1000  # bytes, so that the held-out tenth has a full window
 
@@ -35,15 +36,22 @@ def hold_out(text: bytes) -> tuple[Tensor, Tensor]:
     return data[: len(data) * 9 // 10], data[len(data) * 9 // 10 :]
 
 
-def random_windows(text: Tensor, length: int, batch_size: int, count: int) -> Iterator[Tensor]:
-    windows, generator = text.unfold(0, length, 1), torch.Generator().manual_seed(0)
-    for _ in range(count):
-        yield windows[torch.randint(len(windows), (batch_size,), generator=generator)].long()
+class Windows(Dataset[Tensor]):
+    """Every run of so many bytes."""
+
+    def __init__(self, text: Tensor, length: int) -> None:
+        self.windows = text.unfold(0, length, 1)
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.windows[index]
 
 
 def every_window(text: Tensor, length: int, batch_size: int) -> Iterator[Tensor]:
     """Batches in which each byte but the first is a target once."""
     windows = text.unfold(0, length, length - 1)
-    yield from (batch.long() for batch in windows.split(batch_size))
+    yield from windows.split(batch_size)
     if len(rest := text[len(windows) * (length - 1) :]) > 1:
-        yield rest[None].long()
+        yield rest[None]

@@ -7,6 +7,7 @@ from ._export import export_weights
 from ._fit import fit
 from ._history import History
 from ._hooks import every
+from ._join import join
 from ._logger import Logger
 from ._progress import Progress
 from ._sampler import Sampler
@@ -29,6 +30,7 @@ __all__ = [
     "every",
     "export_weights",
     "fit",
+    "join",
     "load",
     "read_info",
     "save",

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sized
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from .._errors import BatchError, CheckpointError, warn
 from .._stack import Batch
@@ -109,6 +110,9 @@ class Feed:
             if not (self.fresh or self._dry):
                 self._reopen(saved)
             elif saved["draws"] is not None:
+                if isinstance(self._data, DataLoader):
+                    with self._draws.lent():
+                        iter(self._data)  # torchdata draws while it takes up a finished pass
                 self._draws.restore(saved["draws"])
         elif self._asked:
             with self._draws.lent():

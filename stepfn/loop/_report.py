@@ -53,6 +53,10 @@ class Report:
     def __exit__(self, *error: object) -> None:
         self._logger.__exit__(*error)
 
+    @property
+    def has_validated(self) -> bool:
+        return bool(self._validations)
+
     def no_step(self) -> None:
         if self.timer:
             self.timer._forget()

@@ -266,7 +266,7 @@ class Run:
             warn(f"fit() applied no update. Of the steps, {self.ledger.explained(skips)}.")
         if self.validation is None:
             return
-        if self.standing.at != self.ledger.updates:
+        if self.standing.at != self.ledger.updates or not self.report.has_validated:
             self._validate(last=True)
         best = self.standing.best
         if self.validation.restore_best and best and best["updates"] != self.ledger.updates:

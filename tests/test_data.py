@@ -1,0 +1,66 @@
+"""The sampler, windows, and moving batches."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.utils.rnn import pack_sequence
+
+import stepfn as sf
+from stepfn import loop
+
+
+@given(st.integers(1, 30), st.integers(1, 9), st.integers(1, 5), st.booleans(), st.integers(0, 30))
+def test_the_ranks_share_each_batch_with_no_duplicate(examples, size, ranks, drop_last, skip):
+    drop_last = drop_last and size <= examples
+
+    def batches(**options):
+        sampler = loop.Sampler(examples, size, drop_last=drop_last, **options)
+        sampler.set_epoch(2, skip)
+        assert len(sampler) == len(list(sampler))
+        return list(sampler)
+
+    whole, shares = batches(), [batches(rank=rank, ranks=ranks) for rank in range(ranks)]
+    left = max(examples - skip, 0)
+    assert len({i for batch in whole for i in batch}) == left - left % size * drop_last
+    for index, batch in enumerate(whole):
+        parts = [share[index] if index < len(share) else [] for share in shares]
+        assert sorted(i for part in parts for i in part) == sorted(batch)
+        assert max(map(len, parts)) - min(map(len, parts)) <= 1
+
+
+def test_the_order_depends_on_the_seed_and_the_epoch_alone():
+    def order(seed, epoch):
+        sampler = loop.Sampler(range(20), 20, seed=seed)
+        sampler.set_epoch(epoch)
+        return tuple(next(iter(sampler)))
+
+    assert order(0, 1) == order(0, 1)
+    assert len({order(seed, epoch) for seed in range(3) for epoch in range(3)}) == 9
+    assert list(loop.Sampler(7, per_device=2, shuffle=False, rank=1, ranks=2)) == [[1, 3], [5]]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"batch_size": 2, "per_device": 2},
+        {"batch_size": 0},
+        {"batch_size": 9, "drop_last": True},
+    ],
+)
+def test_bad_sizes(options):
+    with pytest.raises(sf.ArgumentError):
+        loop.Sampler(5, **options)
+
+
+def test_the_last_window_is_short():
+    assert [w.parts for w in loop.windows(range(5), 2)] == [(0, 1), (2, 3), (4,)]
+
+
+def test_to_device_reaches_into_markers_and_leaves_lengths_on_the_host():
+    x = torch.ones(2)
+    batch = sf.Microbatches([{"mask": sf.Shared([x]), "text": "a", "packed": pack_sequence([x])}])
+    (moved,) = loop.to_device(batch, "meta").parts
+    assert moved["mask"].value[0].is_meta and moved["text"] == "a"
+    assert moved["packed"].data.is_meta and moved["packed"].batch_sizes.is_cpu

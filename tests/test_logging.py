@@ -1,0 +1,142 @@
+"""Records, sinks and timings. Time here is a scripted clock's."""
+
+import io
+import json
+import math
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import stepfn as sf
+from stepfn import loop, optim
+from stepfn.loop import _logger, _timer
+from support import dot, mse, on, run, t, weight
+from zoo import mlp, pairs
+
+NAN = t(torch.nan)
+
+
+def loss_fn(model, x):
+    metrics = {"n": sf.Sum(len(x)), "max": sf.Max(x.max()), "rows": sf.Concat(x), "x": x.mean()}
+    return sf.Loss(dot(model, x).total, len(x), metrics)
+
+
+def logged(batches, step=None, every=99, sinks=()):
+    step, records = step or sf.make_step(loss_fn, optim.sgd(0.0)), []
+    state = step.init(weight(1.0))
+    with loop.Logger([records.append, *sinks], every) as log:
+        for batch in batches:
+            state, metrics = step(state, batch)
+            log(state, metrics, examples=2)
+    return records
+
+
+@on("eager", "blind")
+def test_an_interval_is_merged_by_weights_and_the_rest_is_flushed(backend):
+    first, rest = logged([t(4), t(0, 0, 0), NAN, None, t(7)], every=4)
+    expected = {"step": 4, "updates": 2, "loss": 1, "x": 1, "weight": 5, "n": 5, "max": 4}
+    expected.update({"grad_norm": 1, "skipped": 2, "skipped/nonfinite": 1, "skipped/empty": 1})
+    assert first.items() >= expected.items() and "rows" not in first
+    assert (rest["loss"], rest["step"], rest["skipped"]) == (7, 5, 0)
+    assert first["peak_host_bytes"] > 2**20
+
+
+def test_windows_over_calls_count_once_and_derived_values_are_of_the_interval():
+    step = sf.accumulate_calls(sf.make_step(loss_fn, optim.sgd(0.0)), 2)
+    step = sf.derive(step, lambda metrics: {"square": metrics["loss"] ** 2})
+    (record,) = logged([t(6), t(0, 0), t(2), t(2)], step)
+    assert [record[key] for key in ("loss", "weight", "x", "n", "square")] == [2, 5, 2, 5, 4]
+
+
+def test_rates_are_of_real_examples_and_tokens():
+    clock = mock.Mock(perf_counter=iter([0, 1, 5]).__next__)
+    with mock.patch.object(_logger, "time", clock):
+        first, second = logged([t(1, 1, 1), t(1, 1, 1, 1)], every=1)
+    assert (first["tokens_per_second"], first["examples_per_second"]) == (3, 2)
+    assert second["tokens_per_second"] == pytest.approx(0.6 * 3 + 0.4 * 1)
+    assert second["tokens_per_second_overall"] == 7 / 5
+
+
+def test_json_lines_are_valid_for_nan_and_after_a_torn_line(tmp_path):
+    (path := tmp_path / "log.jsonl").write_text('{"torn": ')
+    records = logged([NAN, t(2)], every=1, sinks=[loop.JsonLines(path)])
+    lines = [
+        json.loads(line, parse_constant=pytest.fail) for line in path.read_text().splitlines()[1:]
+    ]
+    assert math.isnan(records[0]["loss"]) and [line["loss"] for line in lines] == [None, 2]
+
+
+def test_tensorboard(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    logged([t(2), t(3)], every=1, sinks=[loop.TensorBoard(tmp_path)])
+    events = EventAccumulator(str(tmp_path)).Reload().Scalars("loss")
+    assert [(event.step, event.value) for event in events] == [(1, 2), (2, 3)]
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize("screen", [io.StringIO, Terminal])
+def test_the_banner_and_the_progress(screen, capsys):
+    model, step = mlp(), sf.make_step(mse, optim.sgd(0.125))
+    model[0].requires_grad_(False)
+    with mock.patch.object(sys, "stderr", screen()) as stream:
+        sf.fit(
+            step, step.init(model), [pairs()] * 2, max_epochs=2, log_every=1, validation=[pairs()]
+        )
+    text, trained = stream.getvalue(), sum(p.numel() for p in model[-1].parameters())
+    assert all(part in text for part in ("4/4", "loss", "lr 0.125", "<00:00", "validation after 2"))
+    assert ("\r" in text) == (screen is Terminal)
+    banner = capsys.readouterr().out
+    assert (
+        repr(step) in banner and f"{trained} trained parameters in 2 tensors, 20 frozen" in banner
+    )
+
+
+@on("eager", "aot_eager", "replayed")
+def test_every_section_is_timed_and_profiled(backend):
+    def augment(inner, state, batch):
+        with loop.section("augment"):
+            return inner(state, batch)
+
+    step = sf.optimize(sf.wrap(sf.accumulate(sf.grad(mse), 2), augment), optim.sgd())
+    step = sf.compile(step, backend)
+    state, options = step.init(mlp(nn.Tanh())), {"timing": True, "progress": False, "log_every": 4}
+    _, history = sf.fit(step, state, [pairs()] * 4, max_epochs=2, **options)
+    names = {"load", "forward", "backward", "optimizer", "augment", "step"}
+    assert {name: times["count"] for name, times in history.timings.items()} == dict.fromkeys(
+        names, 5
+    )
+    assert [times["step"]["count"] for times in history.epoch_timings] == [1, 4]
+    assert history[-1]["time/forward"] > 0
+    with torch.profiler.profile() as profile, loop.Timer():
+        run(step, state, [pairs()])
+    assert {event.name for event in profile.events()} >= names - {"load"}
+
+
+def test_each_time_has_its_own_label_and_the_warm_up_stands_apart():
+    now = [0.0]
+
+    def spend(seconds):
+        now[0] += seconds
+
+    def loss_fn(model, x):
+        spend(x.item())
+        (out := model["w"] * 1).register_hook(lambda _: spend(1000))
+        return out
+
+    step, timer = sf.make_step(loss_fn, optim.sgd(), microbatches=2), loop.Timer(warmup=1)
+    state = step.init(weight())
+    with mock.patch.object(_timer, "time", mock.Mock(perf_counter=lambda: now[0])):
+        for seconds in [500, *range(101)]:
+            with timer:
+                step(state, t(seconds, 0))
+    times = timer.summary()
+    assert times["forward"] == {"median": 50, "p90": 90, "p99": 99, "count": 101, "warmup": 500}
+    assert [times[name]["median"] for name in ("backward", "optimizer", "step")] == [2000, 0, 2050]

@@ -1,0 +1,187 @@
+"""A run that is stopped, signalled or killed ends as an unbroken one does, bit for bit."""
+
+import gc
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import stepfn as sf
+from stepfn import loop, optim
+from support import assert_near, assert_same, dot, mse, running_on, t, weight
+from zoo import mlp, pairs
+
+
+class Augmented(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + torch.rand(()) + random.random() + np.random.rand(), y
+
+
+def stateful(dataset, **options):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return StatefulDataLoader(dataset, **options)
+
+
+LOADERS = {
+    "list": lambda data: list(DataLoader(data, 2)),
+    "shuffled": lambda data: DataLoader(data, 2, shuffle=True),
+    "own_generator": lambda data: DataLoader(
+        data, 2, True, generator=torch.Generator().manual_seed(1)
+    ),
+    "workers": lambda data: DataLoader(data, 2, shuffle=True, num_workers=1),
+    "sampler": lambda data: DataLoader(data, batch_sampler=loop.Sampler(data, 2)),
+    "stateful": lambda data: stateful(data, batch_size=2, shuffle=True),
+    "stateful_sampler": lambda data: stateful(data, batch_sampler=loop.Sampler(data, 2)),
+    "endless": lambda data: (pairs() for _ in iter(int, 1)),
+}
+
+
+def train(loader="shuffled", backend="eager", seed=0, model=nn.Dropout, **options):
+    """An epoch has four batches. A resumed process has other generators than the first."""
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
+    step = sf.ema(sf.make_step(mse, optim.adam(optim.cosine(0.1, 20))), 0.9)
+    step = sf.compile(step, backend, donate=True)
+    state, data = step.init(mlp(model())), LOADERS[loader](Augmented(*pairs(7)))
+    torch.manual_seed(seed), random.seed(seed), np.random.seed(seed)
+    return sf.fit(step, state, data, progress=False, **options)[0]
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("window", [1, 3])
+def test_a_run_in_parts(loader, window, tmp_path):
+    options = {"loader": loader, "window": window, "validation": loop.Validation([pairs()], 5)}
+    for seed, updates in enumerate([3, 4, 5, 8, 11]):
+        state = train(seed=seed, max_updates=updates, checkpoint_dir=tmp_path, **options)
+    assert_same(state, train(max_updates=11, **options))
+
+
+@pytest.mark.parametrize("loader", [name for name in LOADERS if name != "endless"])
+def test_a_run_in_whole_epochs(loader, tmp_path):
+    for seed, epochs in enumerate([0, 1, 1, 3]):
+        state = train(loader, seed=seed, max_epochs=epochs, checkpoint_dir=tmp_path)
+    assert_same(state, train(loader, max_epochs=3))
+
+
+def test_a_sampler_resumes_without_loading_the_past(tmp_path):
+    loaded, step = [], sf.make_step(dot, optim.sgd(1.0))
+    for limit in ({"max_updates": 2}, {"max_epochs": 1}):
+        sampler = loop.Sampler(16, 4)
+        data = DataLoader(
+            range(16), batch_sampler=sampler, collate_fn=lambda x: loaded.extend(x) or t(*x)
+        )
+        sf.fit(step, step.init(weight()), data, checkpoint_dir=tmp_path, progress=False, **limit)
+    assert sorted(loaded) == list(range(16))
+
+
+def test_it_goes_on_with_another_backend(tmp_path):
+    train(model=nn.Tanh, max_updates=3, checkpoint_dir=tmp_path)
+    with running_on("aot_eager") as backend:
+        state = train(backend=backend, model=nn.Tanh, max_updates=6, checkpoint_dir=tmp_path)
+    assert_near(state, train(model=nn.Tanh, max_updates=6))
+
+
+def test_shorter_data_is_refused(tmp_path):
+    step, options = (
+        sf.make_step(dot, optim.sgd(1.0)),
+        {"checkpoint_dir": tmp_path, "progress": False},
+    )
+    sf.fit(step, step.init(weight()), [t(1)] * 9, max_updates=5, **options)
+    with pytest.raises(sf.CheckpointError, match="the data has only 3"):
+        sf.fit(step, step.init(weight()), [t(1)] * 3, max_updates=9, **options)
+
+
+@pytest.mark.parametrize(
+    ("number", "error"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
+)
+def test_a_signal_in_mid_step_finishes_it_and_saves(number, error, tmp_path):
+    class Signalling(nn.Dropout):
+        def forward(self, x):
+            if calls.append(1) or len(calls) == 3:
+                signal.raise_signal(number)
+            return super().forward(x)
+
+    calls, before = [], signal.getsignal(number)
+    with pytest.raises(error) as caught:
+        train(model=Signalling, max_updates=7, checkpoint_dir=tmp_path, background=True)
+    assert caught.value.history.stopped == "signal" and signal.getsignal(number) == before
+    assert [path.name for path in tmp_path.iterdir()] == ["step-00000003"]
+    assert_same(train(max_updates=7, checkpoint_dir=tmp_path), train(max_updates=7))
+
+
+def test_a_signal_that_also_ends_the_loaders_workers(tmp_path):
+    def signal_all(state, metrics):
+        children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
+        signal.raise_signal(signal.SIGTERM)
+        for worker in set(children) - earlier:
+            os.kill(int(worker), signal.SIGKILL)
+        time.sleep(0.2)
+
+    if not Path(f"/proc/self/task/{os.getpid()}/children").exists():
+        pytest.skip("needs Linux's list of child processes")
+    earlier = set(Path(f"/proc/self/task/{os.getpid()}/children").read_text().split())
+    with pytest.raises(SystemExit):
+        train("workers", max_updates=7, checkpoint_dir=tmp_path, hooks=loop.every(2, signal_all))
+    state = train("workers", max_updates=7, checkpoint_dir=tmp_path)
+    assert_same(state, train("workers", max_updates=7))
+
+
+def kill_and_resume(folder, kills):
+    """Runs in a process of its own, which forks for each attempt so as to import torch once."""
+    torch.set_num_threads(1)
+    expected, chance = train(max_updates=30), random.Random(0)
+    report = {"kills": 0, "in_a_save": 0, "runs": 0}
+    while report["kills"] < kills:
+        directory = Path(folder, str(report["runs"]))
+        options = {"checkpoint_dir": directory, "checkpoint_every": 1, "keep": 2, "max_updates": 30}
+        options.update(background=report["runs"] % 2 == 1, validation=loop.Validation([pairs()]))
+        for _ in range(10):
+            if (child := os.fork()) == 0:
+                train(**options), os._exit(0)
+            time.sleep(chance.uniform(0.02, 0.15))
+            os.kill(child, signal.SIGKILL)
+            status = os.waitpid(child, 0)[1]
+            assert status in (0, signal.SIGKILL)
+            report["kills"] += status == signal.SIGKILL
+            report["in_a_save"] += any(directory.rglob("*.partial"))
+        assert_same(train(**options), expected)
+        report["runs"] += 1
+    print(json.dumps(report))
+
+
+def test_sigkill_at_50_random_moments(tmp_path):
+    command = [sys.executable, "-W", "error::UserWarning", __file__, tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0 and "Error" not in result.stderr, result.stderr
+    report = json.loads(result.stdout)
+    assert report["kills"] >= 50 and report["in_a_save"] > 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_is_flat_over_20_000_steps(tmp_path):
+    def measure(state, metrics):
+        gc.collect()
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        sizes.append((pages * os.sysconf("SC_PAGE_SIZE"), len(gc.get_objects())))
+
+    sizes, step = [], sf.optimize(sf.grad(dot), optim.sgd(1.0))
+    options = {"checkpoint_dir": tmp_path, "hooks": loop.every(4000, measure), "log_every": 500}
+    step = sf.compile(step, "eager", donate=True)
+    state, _ = sf.fit(step, step.init(weight()), [t(1)] * 99, max_updates=20_000, **options)
+    assert state.params["w"] == -20_000
+    assert sizes[-1][0] - sizes[0][0] < 2**21 and sizes[-1][1] - sizes[0][1] < 500
+
+
+if __name__ == "__main__":
+    kill_and_resume(sys.argv[1], kills=50)
