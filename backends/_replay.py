@@ -205,7 +205,9 @@ class Replay:
             fields["claim"] = (
                 state._claim
             )  # It shares its trained tensors, so it shares their fate.
-        return state._with(**fields, rng=state.rng + self._advance), _tally.publish(metrics)
+        return state._with(**fields, rng=state.rng + self._advance), _tally.publish(
+            metrics, state._plan
+        )
 
 
 class Outbox:

@@ -59,8 +59,13 @@ class Audit:
             _warn_of_changes(attributes, _marked_attributes(skeleton.attributes()))
             self._passed.add(self._mode)
 
-    def check_graph(self, objective: Tensor, used: tuple[bool, ...] | None) -> None:
-        """Look through the autograd graph, once for each set of parameters that it reaches."""
+    def check_graph(
+        self, objective: Tensor, used: tuple[bool, ...] | None, from_originals: bool = False
+    ) -> None:
+        """Look through the autograd graph, once for each set of parameters that it reaches.
+
+        `from_originals` says that the state's own parameters may stem from the user's model.
+        """
         if used in self._passed:
             return
         originals = {id(tensor): name for name, tensor in self._skeleton.originals.items()}
@@ -71,13 +76,14 @@ class Audit:
                     "from a step. Pass use_reentrant=False to checkpoint(); for a Hugging Face "
                     "model, gradient_checkpointing_enable({'use_reentrant': False})."
                 )
-            if (name := originals.get(id(getattr(node, "variable", None)))) is not None:
+            name = originals.get(id(getattr(node, "variable", None)))
+            if name is not None and not from_originals:
                 raise LossError(
                     f"The loss depends on the parameter {name!r} of the model that was given to "
                     "init(), which is not trained: the state has a copy. Use the loss function's "
                     "own `model` argument, or torch.no_grad() if you mean the initial values."
                 )
-        if used is not None and len(self._passed) < 256:
+        if used is not None and not from_originals and len(self._passed) < 256:
             self._passed.add(used)
 
 

@@ -53,7 +53,9 @@ def run(owner: object, question: Question, state: TrainState) -> Result:
             run_pass = _with_autograd if state.training else _evaluate
             return run_pass(stage, question, model, Audit(owner, state))
 
-    if _tree.needs_grad(model.params, model.buffers, question.batch, state.carry):
+    if state._plan.attached or _tree.needs_grad(
+        model.params, model.buffers, question.batch, state.carry
+    ):
         question = question._replace(attached=True)
         return work(forward)  # Compiled graphs cannot be differentiated twice.
 
@@ -98,7 +100,7 @@ def _with_autograd(stage: Stage, question: Question, model: Model, audit: Audit)
             late = _moved_buffers(model, buffers, outcome, attached)
             moved.update({name: late[name] for name in hooked & late.keys()})
     used = tuple(gradient is not None for gradient in gradients)
-    audit.check_graph(outcome.objective, used)
+    audit.check_graph(outcome.objective, used, from_originals=_tree.needs_grad(params))
     return _result(model, outcome, moved, skeleton.layout.pack(gradients, params.device), used)
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import attrs
 
-from . import _random, _tally, _tree
+from . import _random, _tree
 from ._batch import check_batches
 from ._errors import BatchError, CompositionError
 from ._peers import Peers
 from ._stack import Batch, GradFn, Metrics, Step, contains, name_of, require_grad_fn
 from ._state import TrainState, check_state
-from ._tally import Tally, note_terms
+from ._tally import Tally, with_own
 from .combinators._all_reduce import peers_in
 
 
@@ -34,8 +34,7 @@ class EvalStep(Step):
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         grads = self.inner(state._under(training=False), batch)
         loss = _tree.divide(grads.total, grads.weight)
-        metrics = {"loss": loss, "weight": grads.weight, **_tally.publish(grads._parts)}
-        note_terms(metrics)
+        metrics = with_own({"loss": loss, "weight": grads.weight}, grads._parts, state._plan)
         return state._with(carry=grads.carry, rng=_random.advance(state.rng)), metrics
 
 

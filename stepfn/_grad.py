@@ -93,7 +93,7 @@ def _as_grads(state: TrainState, result: _autodiff.Result) -> Grads:
             used = _tree.map(torch.zeros_like, used)
     elif used is not None:
         used = _tree.map(lambda flag: flag & (weight != 0), used)
-    return Grads(
+    grads = Grads(
         raw=result.gradients,
         factor=outcome.factor,
         used=used,
@@ -103,6 +103,7 @@ def _as_grads(state: TrainState, result: _autodiff.Result) -> Grads:
         buffers=result.buffers,
         carry=_next_carry(state, outcome),
     )
+    return grads._off_tape_unless(weight != 0) if outcome.total.requires_grad else grads
 
 
 def _next_carry(state: TrainState, outcome: Outcome) -> Tree:

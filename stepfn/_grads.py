@@ -6,7 +6,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from . import _metrics, _pytree, _torch, _tree
+from . import _metrics, _pytree, _terms, _torch, _tree
 from ._errors import ArgumentError
 from ._loss import as_dict, as_weight
 from ._metrics import Parts
@@ -82,12 +82,13 @@ class Grads:
             changes["used"] = _pack_used(self._used.layout, used, device)
         if "total" in changes:
             changes["total"] = _tree.widen(torch.as_tensor(changes["total"], device=device))
-        grads = self
-        if "weight" in changes:
-            grads = grads._reweighed(as_weight(changes.pop("weight"), self.total))
-        if "metrics" in changes:
-            changes["parts"] = grads._parts_for(self, as_dict("metrics", changes.pop("metrics")))
-        return grads._with(**changes)
+        weight, metrics = changes.pop("weight", None), changes.pop("metrics", None)
+        grads = self._with(**changes)
+        if metrics is not None:
+            grads = grads._with(parts=self._parts_for(as_dict("metrics", metrics)))
+        if "total" in changes:
+            grads = grads._with(parts=_terms.apart_from_loss(grads._parts))
+        return grads if weight is None else grads._reweighed(as_weight(weight, self.total))
 
     def __repr__(self) -> str:
         return f"Grads(total={self.total}, weight={self.weight}, metrics={list(self.metrics)})"
@@ -104,11 +105,30 @@ class Grads:
         parts = {
             name: part._replace(share=part.share * ratio) for name, part in self._parts.items()
         }
-        parts = _metrics.without_void_rows(_metrics.only_if(weight != 0, parts))
-        return self._with(weight=weight, parts={**parts, **self._counts()})
+        return self._with(weight=weight, parts={**parts, **self._counts()})._only_if(weight != 0)
 
-    def _parts_for(self, old: "Grads", metrics: dict[str, Any]) -> Parts:
-        same = {name for name, value in old.metrics.items() if metrics.get(name) is value}
+    def _only_if(self, kept: Tensor) -> "Grads":
+        """These gradients, or nothing, even if they are NaN."""
+        grads = self._off_tape_unless(kept)
+        parts = _metrics.without_void_rows(_metrics.only_if(kept, self._parts))
+        return grads._with(
+            factor=torch.where(kept, grads._factor, 0),
+            used=_tree.map(lambda used: used & kept, self._used),
+            total=torch.where(kept, grads.total, 0),
+            weight=torch.where(kept, self.weight, 0),
+            parts={**parts, **self._counts()},
+            lent=[],
+        )
+
+    def _off_tape_unless(self, kept: Tensor) -> "Grads":
+        """A part that is only multiplied away would give 0 * NaN to a meta-gradient."""
+        if not _tree.needs_grad(self.total, self._raw) or _tree.peek(kept) is not False:
+            return self
+        raw, total, factor = _tree.map(Tensor.detach, (self._raw, self.total, self._factor))
+        return self._with(raw=raw, total=total, factor=factor)
+
+    def _parts_for(self, metrics: dict[str, Any]) -> Parts:
+        same = {name for name, value in self.metrics.items() if metrics.get(name) is value}
         given = {name: value for name, value in metrics.items() if name not in same}
         parts = _metrics.as_parts(given, self.weight)
         for name, value in given.items():
@@ -117,10 +137,8 @@ class Grads:
                 value = parts[name].value if own.rule == "Mean" else value.detach().clone()
                 parts[name] = own._replace(value=value)
         parts = _metrics.without_void_rows(_metrics.only_if(self.weight != 0, parts))
-        return {
-            **{name: parts.get(name) or self._parts[name] for name in metrics},
-            **self._counts(),
-        }
+        parts = {name: parts.get(name) or self._parts[name] for name in metrics}
+        return {**parts, **self._counts()}
 
     def _counts(self) -> Parts:
         """What stepfn's own layers have counted, which no replacement may lose."""

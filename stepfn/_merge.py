@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _tree
 from ._errors import LossError
-from ._metrics import TERM, Part, Parts
+from ._metrics import Part, Parts, Ratio
 
 Shape = tuple[int, ...]
 
@@ -41,7 +41,11 @@ def reduce(stacked: Part) -> Part:
     """Merge along a first dimension, which the value and the share both have. Not for Concat."""
     values, share = stacked.value, stacked.share.sum(0)
     shares = spread(stacked.share, values)
-    spare = values.nan_to_num(0, 0, 0) if stacked.detail == TERM else torch.zeros_like(values)
+    spare = (
+        values.nan_to_num(0, 0, 0)
+        if isinstance(stacked.detail, Ratio)
+        else torch.zeros_like(values)
+    )
     values = torch.where(shares == 0, spare, values)
     if stacked.rule == "Sum":
         value = values.sum(0)

@@ -71,12 +71,17 @@ class Part(NamedTuple):
     rule: str  # "Mean", "Sum", "Max", "Concat" or "derived"
     value: Tensor
     share: Tensor
-    detail: Any = None  # a Concat's pad, the function that derives the value, or `TERM`
+    detail: Any = None  # a Concat's pad, the function that derives the value, or a `Ratio`
 
 
 Parts = dict[str, Part]
 
-TERM = "term"  # the detail of a mean whose total stands even where its share is zero
+
+class Ratio(NamedTuple):
+    """The detail of a mean whose total stands even where its share is zero, and is its value."""
+
+    per: str | None = None  # for a term, its count
+    is_loss: bool = False  # whether it is one of the parts that add up to the loss
 
 
 def count(number: Tensor) -> Part:
@@ -108,7 +113,8 @@ def _as_part(name: str, metric: Any, weight: Tensor) -> Part:
         if (share := as_tensor(name, share, device)).numel() != 1:
             raise LossError(f"The weight of {name!r} is {_pytree.summary(share)}, not a scalar.")
         share = share.reshape(())
-        return Part("Mean", torch.where(share == 0, 0, _tree.divide(total, share)), share)
+        mean = torch.where(share == 0, total.nan_to_num(0, 0, 0), _tree.divide(total, share))
+        return Part("Mean", mean, share, Ratio())
     if isinstance(metric, (Sum, Max)):
         rule = "Sum" if isinstance(metric, Sum) else "Max"
         return Part(rule, as_tensor(name, metric.value, device), weight)

@@ -63,24 +63,32 @@ class Optimize(Step):
         return state._with(params=params, opt_state=opt_state)
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        state = self._checked(state)
-        return self._apply(state, self.inner(state, batch))
+        state, settings = self._prepared(state)
+        return self._apply(state, self._grads(state, settings, batch), settings)
 
-    def _checked(self, state: TrainState) -> TrainState:
-        """The state, packed, after a check that it suits this step."""
+    def _grads(self, state: TrainState, settings: Settings, batch: Batch) -> Grads:
+        """If a rate is learned, so may be a tensor that the loss closes over."""
+        return self.inner(
+            state._under(attached=True) if _tree.needs_grad(settings) else state, batch
+        )
+
+    def _prepared(self, state: TrainState) -> tuple[TrainState, Settings]:
+        """The state, checked and packed, and the optimizer's settings."""
         _require_guard(state)
         params = state._skeleton.layout.params(state._params)
         opt_state = self._packed_state(state._opt_state, params)
         # The claim stays: what is packed already is still shared with the caller's state.
-        return state._with(params=params, opt_state=opt_state, claim=state._claim)
+        state = state._with(params=params, opt_state=opt_state, claim=state._claim)
+        return state, self._settings(state)
 
-    def _apply(self, state: TrainState, grads: Grads) -> tuple[TrainState, Metrics]:
+    def _apply(
+        self, state: TrainState, grads: Grads, settings: Settings
+    ) -> tuple[TrainState, Metrics]:
         plan, params, opt_state = state._plan, state._params, state._opt_state
         assert grads._raw is not None and grads._used is not None
         factor, total, weight = (x.view(1) for x in (grads._factor, grads.total, grads.weight))
         overflows = grads._parts["overflows"].value.view(1) if "overflows" in grads._parts else None
         summed = Summed(grads._raw, grads._used, factor, total, weight, overflows)
-        settings = self._settings(state)
         attached = _torch.tracing() or _tree.needs_grad(params, opt_state, summed, settings)
         in_place = plan.donated and not attached
 
@@ -92,6 +100,8 @@ class Optimize(Step):
 
         with _sections.section("optimizer"):
             new = apply(update) if attached else self._by_backend(apply, state)
+        if attached and _tree.peek(new.metrics["applied"]) is False:  # or 0 * NaN would come back
+            new = new._replace(params=_tree.clone(params), opt_state=_tree.clone(opt_state))
 
         metrics = {**new.metrics, **(plan.observer(grads) if plan.observer else {})}
         if (rate := self.optimizer._rate(settings)) is not None:
@@ -105,10 +115,7 @@ class Optimize(Step):
             carry=grads.carry,
             counters=new.counters,
         )
-        if grads._parts:
-            metrics.update(_tally.publish(grads._parts))
-            _tally.note_terms(metrics)
-        return state, metrics
+        return state, _tally.with_own(metrics, grads._parts, plan)
 
     def _by_backend(self, apply: Callable[[Stage], Updated], state: TrainState) -> Updated:
         backend = state._plan.backend

@@ -25,6 +25,8 @@ class Plan(NamedTuple):
     redraw: Callable[[], list[Any]] | None = (
         None  # a batch in place of a dropped one, if any is left
     )
+    attached: bool = False  # the caller differentiates the step, so keep every pass on the tape
+    rules: Any = None  # a list in which the rules of metrics are filed, in code that is traced
     totals: Totals | None = None
     mapped: bool = False  # the only transform at work is our own vmap, which leaves `rng` readable
     rank: int = 0

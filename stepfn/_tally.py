@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _terms
+from ._errors import CompositionError
 from ._merge import merge
 from ._metrics import Part, Parts
+from ._plan import Plan
 
 Derive = Callable[[dict[str, Tensor]], Mapping[str, Any]]
 
@@ -21,24 +23,27 @@ _MOST_WAITING = 256
 _rules = WeakIdKeyDictionary()
 
 
-def publish(parts: Mapping[str, Part | Tensor]) -> dict[str, Tensor]:
+def publish(parts: Mapping[str, Part | Tensor], plan: Plan) -> dict[str, Tensor]:
     """The values, as a step returns them."""
-    if not torch.compiler.is_compiling():
-        for part in parts.values():
-            if isinstance(part, Part):
-                _rules[part.value] = part.rule, part.share, part.detail
+    for part in parts.values():
+        if isinstance(part, Part) and plan.rules is not None:
+            plan.rules.append(part)
+        elif isinstance(part, Part) and not torch.compiler.is_compiling():
+            _rules[part.value] = part.rule, part.share, part.detail
     return {name: part.value if isinstance(part, Part) else part for name, part in parts.items()}
 
 
-def recall(metrics: Mapping[str, Tensor]) -> dict[str, Part | Tensor]:
-    """What `publish` was given."""
+def recall(
+    metrics: Mapping[str, Tensor], rules: list[Part] | None = None
+) -> dict[str, Part | Tensor]:
+    """What `publish` was given. `rules` is the list that its plan had, if any."""
 
     def part(value: Tensor) -> Part | Tensor:
+        if rules is not None:
+            return [value, *[part for part in rules if part.value is value]][-1]  # type: ignore[return-value]
         filed = _rules.get(value) if isinstance(value, Tensor) else None
         return value if filed is None else Part(filed[0], value, *filed[1:])
 
-    if torch.compiler.is_compiling():
-        return dict(metrics)
     return {name: part(value) for name, value in metrics.items()}
 
 
@@ -47,10 +52,11 @@ def derived(function: Derive, value: Tensor) -> Part:
     return Part("derived", value, torch.ones_like(value), function)
 
 
-def note_terms(metrics: Mapping[str, Tensor]) -> None:
-    """Let a loss of several terms be merged term by term."""
-    if _terms.loss_parts(metrics):
-        publish({"loss": derived(_terms.whole_loss, metrics["loss"])})
+def with_own(metrics: dict[str, Tensor], parts: Parts, plan: Plan) -> dict[str, Tensor]:
+    """A step's metrics, and those of its loss. A loss of several terms is merged term by term."""
+    if names := _terms.loss_parts(parts):
+        parts = {**parts, "loss": derived(_terms.WholeLoss(names), metrics["loss"])}
+    return {**metrics, **publish(parts, plan)} if parts else metrics
 
 
 class Tally:
@@ -84,7 +90,11 @@ class Tally:
 
 def as_parts(metrics: Mapping[str, Tensor]) -> Parts:
     """A step's metrics with their rules. One without a rule is a mean by the step's weight."""
-    weight = metrics["weight"]
+    if (weight := metrics.get("weight")) is None:
+        raise CompositionError(
+            "The step's metrics lack 'weight', by which they are merged.\nLet each wrap() keep the "
+            "step's own metrics under their names."
+        )
 
     def plain(name: str, value: Tensor) -> Part:
         if (

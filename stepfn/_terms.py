@@ -10,7 +10,7 @@ from torch import Tensor
 from . import _metrics, _pytree, _tree
 from ._errors import LossError
 from ._loss import Loss, as_dict, check_scalar
-from ._metrics import TERM, Mean, Part
+from ._metrics import Mean, Part, Parts, Ratio
 from ._pytree import Tree
 
 Counts = dict[str, Tensor]
@@ -70,6 +70,7 @@ class Totals(NamedTuple):
 
     count_fn: CountFn
     items: tuple[tuple[str, Tensor], ...]
+    verdicts: dict[tuple[int, ...], tuple[Tensor, Tensor]]  # of `drop_nonfinite`, in earlier passes
 
 
 def count(count_fn: CountFn, batch: Any, device: torch.device) -> Counts:
@@ -98,8 +99,10 @@ def as_loss(result: Terms, counts: Counts, totals: Counts) -> Loss:
     for name, term in result.terms.items():
         total = _tree.widen(term.total).reshape(())
         sums[term.per] = sums[term.per] + term.coefficient * total
-        metrics[name] = _mean(total, counts[term.per])
-    metrics.update({PREFIX + per: _mean(total, counts[per]) for per, total in sums.items()})
+        metrics[name] = _mean(total, counts, Ratio(term.per))
+    metrics.update(
+        {PREFIX + per: _mean(total, counts, Ratio(per, True)) for per, total in sums.items()}
+    )
     metrics.update(_metrics.as_parts(result.metrics, counts[first.per]))
     for name, metric in result.metrics.items():
         if metrics[name].rule != "Mean":
@@ -121,17 +124,43 @@ def uncounted() -> LossError:
     )
 
 
-def whole_loss(metrics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+class WholeLoss(_pytree.Opaque):
     """The loss over many steps, with each term divided by its count over all of them."""
-    return {"loss": torch.stack(loss_parts(metrics)).sum(0)}
+
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
+
+    def __call__(self, metrics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        found = [metrics[name] for name in self.names if name in metrics]
+        return {"loss": torch.stack(found).sum(0)} if found else {}
 
 
-def loss_parts(metrics: Mapping[str, Tensor]) -> list[Tensor]:
-    return [metrics[PREFIX + name] for name in metrics if PREFIX + name in metrics]
+def loss_parts(parts: Parts) -> list[str]:
+    return [name for name in terms_in(parts) if parts[name].detail.is_loss]
 
 
-def _mean(total: Tensor, count: Tensor) -> Part:
-    return Part("Mean", _tree.divide(total.detach(), count), count, TERM)
+def apart_from_loss(parts: Parts) -> Parts:
+    """For a loss that is no longer the sum of its terms."""
+    freed = {n: parts[n]._replace(detail=Ratio(parts[n].detail.per)) for n in loss_parts(parts)}
+    return {**parts, **freed}
+
+
+def terms_in(parts: Parts) -> list[str]:
+    return [n for n, part in parts.items() if isinstance(part.detail, Ratio) and part.detail.per]
+
+
+def over_totals(parts: Parts, totals: Counts) -> Parts:
+    """A term that some microbatches lack is zero there, as it is in the loss."""
+    whole = dict(parts)
+    for name in terms_in(parts):
+        _, mean, share, ratio = parts[name]
+        whole[name] = _mean(mean * (share + (share == 0)).to(mean.dtype), totals, ratio)
+    return whole
+
+
+def _mean(total: Tensor, counts: Counts, ratio: Ratio) -> Part:
+    count = counts[str(ratio.per)]
+    return Part("Mean", _tree.divide(total.detach(), count), count, ratio)
 
 
 def _check(result: Terms, counts: Counts) -> None:
@@ -145,5 +174,7 @@ def _check(result: Terms, counts: Counts) -> None:
             raise LossError(
                 f"The term {name!r} is per {term.per!r}, but the counts are {list(counts)}."
             )
-        if name in result.metrics:
-            raise LossError(f"{name!r} names both a term and a metric. Rename one.")
+    taken = [*result.terms, *[PREFIX + per for per in counts], *result.metrics]
+    for name in taken:
+        if taken.count(name) > 1:
+            raise LossError(f"{name!r} is the name of two terms or metrics. Rename one.")

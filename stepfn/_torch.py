@@ -23,6 +23,16 @@ def tracing() -> bool:
     return torch.compiler.is_compiling() or transforming()
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `vmap` hides several values behind it, under whatever other transforms."""
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        if functorch.is_batchedtensor(tensor):
+            return True
+        tensor = functorch.get_unwrapped(tensor)
+    return False
+
+
 # Tensors and autograd
 
 

@@ -19,6 +19,13 @@ def readable(tensor: Tensor) -> bool:
     return not _torch.tracing() and tensor.device.type in HOST_DEVICES
 
 
+def peek(flag: Tensor) -> bool | None:
+    """The value, even if that means waiting for the device; `None` under `vmap` or a compiler."""
+    if torch.compiler.is_compiling() or _torch.is_batched(flag):
+        return None
+    return bool(flag)
+
+
 def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     """Apply an elementwise function to matching leaves. It must keep a packed padding at zero."""
     if isinstance(tree, Packed):

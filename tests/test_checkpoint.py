@@ -40,9 +40,7 @@ def test_every_model_comes_back_whole(name, tmp_path):
     state, _ = step(step.init(model, seed=3), batch)
     with mock.patch.object(_writing, "FILE_BYTES", 256):
         sf.save(state, tmp_path / "a" / "b")
-    assert_same(
-        step(sf.load(tmp_path / "a" / "b", step.init(model)), batch), step(state, batch)
-    )
+    assert_same(step(sf.load(tmp_path / "a" / "b", step.init(model)), batch), step(state, batch))
 
 
 def test_odd_tensors_and_info(tmp_path):

@@ -12,7 +12,8 @@ EXAMPLES = {p.name: re.findall(r"```python\n(.*?)```", p.read_text("utf-8"), re.
 
 
 @pytest.mark.parametrize("name", [name for name, blocks in EXAMPLES.items() if blocks])
-def test_a_pages_examples_run(name, tmp_path):
+def test_a_pages_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     source = "\n".join(EXAMPLES[name])
     assert "assert" in source
     (tmp_path / "example.py").write_text(source, "utf-8")

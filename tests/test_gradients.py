@@ -60,6 +60,42 @@ def test_no_nan_where_the_whole_gradient_is_zero():
     assert_same(torch.autograd.grad(state.params.sum(), (w, rate)), (t(1, 1), t(0)[0]))
 
 
+@pytest.mark.parametrize("transform", [False, True])
+@pytest.mark.parametrize("bad", [t(torch.nan), t(0), "dropped", "masked"], ids=str)
+def test_what_is_left_out_leaves_the_meta_gradient_too(bad, transform):
+    def loss_fn(w, x):
+        return sf.Loss.from_mean((w * x).square().sum() / (x != 0).sum(), (x != 0).sum())
+
+    grads = sf.drop_nonfinite(sf.grad(loss_fn)) if str(bad) == "dropped" else sf.grad(loss_fn)
+    step = sf.skip_nonfinite(sf.optimize(sf.accumulate(grads), optim.sgd(1.0)))
+    if isinstance(bad, str):
+        batches = [t(1), sf.Microbatches([t(torch.nan if bad == "dropped" else 0), t(1)])]
+    else:
+        batches = [t(1), bad, t(1)]
+
+    def final(rate):
+        return run(step, step.init(torch.ones(())).with_lr_scale(rate), batches)[0].params
+
+    rate = torch.tensor(0.1, requires_grad=True)
+    slope = torch.func.grad(final)(rate) if transform else torch.autograd.grad(final(rate), rate)[0]
+    assert slope.item() == pytest.approx(-4 * (1 - 2 * 0.1))  # w = (1 - 2 * rate) ** 2
+
+
+def test_a_closure_is_followed_beside_a_learned_rate():
+    rate, pull = (torch.tensor(x, requires_grad=True) for x in (0.1, 2.0))
+    step = sf.make_step(lambda w, x: pull * (w * x).square().mean(), optim.sgd(rate))
+    state, _ = run(step, step.init(torch.ones(())), [t(1)] * 2)
+    expected = torch.autograd.grad((1 - 2 * rate * pull) ** 2, (rate, pull))
+    assert_near(torch.autograd.grad(state.params, (rate, pull)), expected)
+
+
+def test_a_modules_own_parameters_can_be_the_first_weights():
+    model, step = nn.Linear(1, 1, bias=False), sf.make_step(mse, optim.sgd(0.25))
+    state = step.init(model).replace(params=dict(model.named_parameters()))
+    run(step, state, [(t(1), t(0))] * 2)[0].params["weight"].sum().backward()
+    assert model.weight.grad == 0.25
+
+
 def clipped_by_hand(model, batch, limit):
     sums = {name: torch.zeros_like(param) for name, param in model.named_parameters()}
     for example in zip(*[x.split(1) for x in batch], strict=True):

@@ -112,20 +112,28 @@ def test_rules_survive_wraps_at_both_levels():
 
     def rename(inner, state, batch):
         state, metrics = inner(state, batch)
-        return state, {**metrics, "top": metrics["max"]}
+        return state, {**metrics, "top": metrics["max"], "steps": sf.Sum(1)}
 
     step = sf.wrap(sf.eval_step(sf.accumulate(sf.wrap(sf.grad(loss_fn), double))), rename)
     result = sf.evaluate(step, step.init(weight()), [sf.Microbatches(PARTS[:3]), t(1)])
-    assert [result[key] for key in ("sum", "calls", "top", "signs")] == [10, 3, 7, [2, 3]]
+    assert [result[key] for key in ("sum", "calls", "top", "signs", "steps")] == [
+        10,
+        3,
+        7,
+        [2, 3],
+        2,
+    ]
 
 
-def test_a_wrap_that_takes_a_parts_weight_away_takes_its_metrics_too():
+def test_a_wrap_that_takes_a_parts_weight_away_takes_all_of_it():
     def only_long(inner, state, batch):
         grads = inner(state, batch)
         return grads if len(batch) > 1 else grads.replace(weight=0)
 
     grads = sf.accumulate(sf.wrap(sf.grad(loss_fn), only_long))
-    metrics = grads(grads.init(weight()), sf.Microbatches([t(9), t(1, 3)])).metrics
+    result = grads(grads.init(weight(1.0)), sf.Microbatches([t(9), t(1, 3)]))
+    assert (result.sums["w"], result.total, result.weight) == (4, 4, 2)
+    metrics = result.metrics
     assert (metrics["mean"], metrics["sum"], metrics["max"]) == (2, 4, 3)
 
 
@@ -145,7 +153,7 @@ def test_derived_values_come_from_the_merged_totals(backend):
 
 @pytest.mark.parametrize(
     ("fn", "error"),
-    [(lambda m: m["typo"], KeyError), (lambda m: m["loss"], sf.CompositionError)],
+    [(lambda m: m["typo"], sf.CompositionError), (lambda m: m["loss"], sf.CompositionError)],
 )
 def test_a_fault_in_a_derivation_costs_no_state(fn, error):
     step = sf.compile(sf.derive(sf.make_step(dot, optim.sgd(1.0)), fn), "eager", donate=True)
@@ -167,3 +175,12 @@ def test_norms_per_parameter(backend):
         found = [metrics[f"{kind}_norm/{name}"] for kind in ("grad", "update", "param")]
         torch.testing.assert_close(found, [x.norm() for x in (param.grad, update, param + update)])
         assert skipped[f"update_norm/{name}"] == 0
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_mean_keeps_a_total_that_has_no_weight_beside_it(microbatches):
+    def loss_fn(model, x):
+        return sf.Loss(dot(model, x).total, len(x), {"mean": sf.Mean(x.sum(), (x > 0).sum())})
+
+    grads = sf.accumulate(sf.grad(loss_fn), microbatches)
+    assert grads(grads.init(weight()), t(-2, 4)).metrics["mean"] == 2

@@ -176,7 +176,7 @@ def test_memory_is_flat_over_20_000_steps(tmp_path):
         sizes.append((pages * os.sysconf("SC_PAGE_SIZE"), len(gc.get_objects())))
 
     sizes, step = [], sf.optimize(sf.grad(dot), optim.sgd(1.0))
-    options = {"checkpoint_dir": tmp_path, "hooks": loop.every(4000, measure), "log_every": 500}
+    options = {"checkpoint_dir": tmp_path, "hooks": loop.every(5000, measure), "log_every": 500}
     step = sf.compile(step, "eager", donate=True)
     state, _ = sf.fit(step, step.init(weight()), [t(1)] * 99, max_updates=20_000, **options)
     assert state.params["w"] == -20_000

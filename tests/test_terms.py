@@ -168,3 +168,49 @@ def test_terms_need_with_totals_in_the_right_place():
             outer(sf.with_totals(grads, counts))
     with pytest.raises(sf.CompositionError, match="count each call apart"):
         sf.accumulate_calls(build(), 2)
+
+
+def test_a_term_that_some_microbatches_lack_is_zero_there():
+    def loss_fn(model, x):
+        rare = {"rare": sf.Term(model["w"] * x[x > 4].sum(), "n")} if x.max() > 4 else {}
+        return sf.Terms({"all": sf.Term(model["w"] * x.sum(), "n"), **rare}, {"loss/all": 0.5})
+
+    step = build(microbatches=4, loss_fn=loss_fn, counts=lambda x: {"n": len(x)})
+    result = sf.evaluate(sf.eval_step(step.grads), step.init(weight(1.0)), [t(1, 1, 1, 5)])
+    assert (result["rare"], result["loss"]) == (1.25, 3.25)
+
+
+def test_a_loss_that_is_not_the_sum_of_its_terms_is_reported_as_it_is():
+    def penalised(inner, state, batch):
+        grads = inner(state, batch)
+        return grads.replace(total=grads.total + 10 * grads.weight)
+
+    step = sf.eval_step(sf.wrap(build().grads, penalised))
+    expected = reference(sentences())[1]["loss"].item() + 10
+    assert sf.evaluate(step, step.init(MODEL), [sentences()])["loss"] == pytest.approx(expected)
+    step = sf.eval_step(sf.grad(lambda m, x: sf.Loss(m["w"] * 3, 1, {"a": 7, "loss/a": 0.5})))
+    assert sf.evaluate(step, step.init(weight(1.0)), [t(1)])["loss"] == 3
+
+
+def test_what_overflows_only_under_the_new_denominators_is_dropped_too():
+    def loss_fn(model, batch):
+        return sf.Terms({"out": sf.Term(model(batch["x"]).float().sum(), "rows")})
+
+    def counts(batch):
+        return {"rows": len(batch["x"]), "tokens": batch["tokens"].sum()}
+
+    # The objective of a part is its output times (all counts / its counts) / (all rows).
+    rows = [(torch.nan, 0), (50_000, 9), (1, 29)]
+    parts = [{"x": t(x)[None], "tokens": torch.tensor([n])} for x, n in rows]
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    step = build(lambda g: sf.drop_nonfinite(sf.precision(g, "fp16", 0.8)), 1, loss_fn, counts)
+    state, metrics = step(step.init(model), sf.Microbatches(parts))
+    assert (metrics["dropped"], metrics["overflows"], metrics["rows"]) == (2, 1, 1)
+    assert state.params["weight"].item() == pytest.approx(-1, rel=1e-3)
+
+
+def test_terms_are_not_clipped_per_example():
+    step = build(lambda grads: sf.clip_per_example(grads, 1.0))
+    with pytest.raises(sf.CompositionError, match="no loss of its own"):
+        step(step.init(MODEL), sentences())

@@ -87,7 +87,8 @@ def test_a_stack_suits_torch_func_vmap_too():
     assert_same(values(stacked), before)
 
 
-def test_an_ensemble_is_evaluated_member_by_member():
+@on("eager", "aot_eager")
+def test_an_ensemble_is_evaluated_member_by_member(backend):
     def loss_fn(model, x):
         outputs = model["w"] * x
         return sf.Loss(
@@ -96,7 +97,7 @@ def test_an_ensemble_is_evaluated_member_by_member():
 
     step = sf.derive(sf.eval_step(sf.grad(loss_fn)), lambda m: {"first": m["all"][0]})
     state = sf.stack([step.init(weight(w)) for w in (1.0, -1.0)])
-    assert sf.evaluate(sf.vmap(step), state, [t(1), t(2, 6)]) == {
+    assert sf.evaluate(sf.compile(sf.vmap(step), backend), state, [t(1), t(2, 6)]) == {
         "loss": [3, -3],
         "weight": [3, 3],
         "all": [[1, 2, 6], [-1, -2, -6]],

@@ -85,6 +85,22 @@ def test_the_average_matches_torch_and_is_evaluated_and_exported(backend):
     assert_holds(state, model)
 
 
+def test_an_averaged_state_is_pruned_and_outlives_a_donation():
+    step = sf.ema(sf.prune(sf.make_step(dot, optim.adam()), 0.5, params="w"), 0.9)
+    step = sf.compile(step, "eager", donate=True)
+    state, _ = step(step.init({"w": t(1, 2)}), t(0))
+    average = sf.averaged(state)
+    step(state, t(1))
+    assert sf.to_module(average)["w"].tolist() == [0, 2]
+
+
+def test_a_projections_draws_are_the_states():
+    step = sf.project(STEP, lambda params: {"w": torch.rand(())})
+    first = step(step.init(weight()), t(1))[0]
+    torch.rand(1)
+    assert_same(step(step.init(weight()), t(1))[0], first)
+
+
 def test_the_average_of_half_precision_weights_is_wide():
     step = sf.ema(STEP, 0.999)
     state, _ = step(step.init({"w": torch.ones((), dtype=torch.bfloat16)}), t(-1))

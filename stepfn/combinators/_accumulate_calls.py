@@ -45,24 +45,28 @@ class AccumulateCalls(Step):
     _name = "accumulate_calls"
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        state, pending = self.inner._checked(state), state._slot(PENDING)
+        (state, settings), pending = self.inner._prepared(state), state._slot(PENDING)
         moved = {name: state.buffers[name] for name in pending["buffers"]}
         moved = _tree.select(pending["calls"] > 0, pending["buffers"], moved)
-        grads = self.inner.inner(state._with(buffers={**state.buffers, **moved}), batch)
+        grads = self.inner._grads(state._with(buffers={**state.buffers, **moved}), settings, batch)
         pending = _add(pending, grads)
 
         # Until it is due, the update is given no weight, and so changes nothing.
         due = pending["calls"] >= self.calls
-        new, metrics = self.inner._apply(state, _window(pending, grads, due))
+        new, metrics = self.inner._apply(state, _window(pending, grads, due), settings)
         counters = new.counters._replace(skipped=new.counters.skipped - (~due).long())
-        emptied = _tree.map(lambda x: torch.where(due, torch.zeros_like(x), x), pending)
+        emptied = _tree.select(due, _tree.map(torch.zeros_like, pending), pending)
 
         loss, weight = _tree.divide(pending["total"], pending["weight"]), pending["weight"]
         so_far = {
             "loss": Part("Mean", loss.to(grads.total.dtype), weight * due),
             "weight": Part("Sum", weight.clone(), due.long()),
         }
-        metrics = {**metrics, **_tally.publish(so_far), "skipped": metrics["skipped"] & due}
+        metrics = {
+            **metrics,
+            **_tally.publish(so_far, state._plan),
+            "skipped": metrics["skipped"] & due,
+        }
         return new._with(counters=counters)._with_slot(PENDING, emptied), metrics
 
     def _setup(self, state: TrainState) -> TrainState:

@@ -6,7 +6,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from .. import _batch, _mapping, _merge, _pytree, _torch, _tree
+from .. import _batch, _mapping, _merge, _pytree, _terms, _torch, _tree
 from .._errors import BatchError, CompositionError, check_flag, check_number
 from .._grads import Grads
 from .._metrics import Part
@@ -66,6 +66,11 @@ class ClipPerExample(GradFn):
 
     def _clipped(self, state: TrainState, example: Batch) -> Grads:
         grads = self.inner(state._under(examples=1), example)
+        if _terms.terms_in(grads._parts):
+            raise CompositionError(
+                "Terms are divided by counts of the whole batch, so an example has no loss of its "
+                "own to clip.\nReturn a Loss, with each example's terms combined in its total."
+            )
         norm = torch.where(grads._factor == 0, 0, grads._norm())
         # An infinite norm must not shrink its gradient to nothing, but make the step a skip.
         shrink = torch.where(norm.isfinite(), self.max_norm / norm.clamp(min=self.max_norm), 1)

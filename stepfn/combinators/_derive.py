@@ -41,16 +41,21 @@ class Derived(Step):
                 f"{name_of(self.fn)}(), given to derive(), returns {name!r}, which is a metric "
                 "already.\nGive the new one a name of its own."
             )
-        more = _tally.publish({name: _tally.derived(self._derive, x) for name, x in more.items()})
+        more = _tally.publish(
+            {name: _tally.derived(self._derive, x) for name, x in more.items()}, state._plan
+        )
         return new._with(plan=state._plan), {**metrics, **more}
 
     def _derive(self, metrics: Metrics, idle: bool = False) -> Metrics:
         try:
             more = self.fn(dict(metrics))
-        except KeyError:
+        except KeyError as error:
             if idle or not metrics["weight"].any():
                 return {}
-            raise
+            raise CompositionError(
+                f"{name_of(self.fn)}(), given to derive(), reads {error}, but this step's metrics "
+                f"are {list(metrics)}.\nIf some steps lack it, return {{}} for those."
+            ) from error
         if not isinstance(more, Mapping):
             raise CompositionError(
                 f"{name_of(self.fn)}(), given to derive(), returned {_pytree.summary(more)}.\n"

@@ -1,9 +1,9 @@
 """`drop_nonfinite`: leave out a microbatch that is not finite."""
 
 import attrs
-import torch
+from torch import Tensor
 
-from .. import _metrics, _tree
+from .. import _metrics, _torch, _tree
 from .._grads import Grads
 from .._stack import Batch, GradFn, forbid, forbid_around, require_grad_fn
 from .._state import TrainState
@@ -29,19 +29,22 @@ class DropNonfinite(GradFn):
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
         grads = self.inner(state, batch)
-        kept = sound_loss = grads.total.isfinite()
-        if grads._raw is not None:
-            kept = kept & ((grads._factor == 0) | grads._norm().isfinite())
-        counts = {**grads._counts(), "dropped": _metrics.count(~kept)}
+        kept, overflow = _verdict(grads)
+        if (totals := state._plan.totals) is not None and not _torch.tracing():
+            was_kept, was_overflow = totals.verdicts.get(state._plan.microbatch, (kept, overflow))
+            kept, overflow = kept & was_kept, overflow | was_overflow
+            totals.verdicts[state._plan.microbatch] = kept, overflow
+        counts = {"dropped": _metrics.count(~kept)}
         if state.scaler is not None and state.training:
-            counts["overflows"] = _metrics.count(sound_loss & ~kept)
-        parts = _metrics.without_void_rows(_metrics.only_if(kept, grads._parts))
-        return grads._with(
-            factor=torch.where(kept, grads._factor, 0),
-            used=_tree.map(lambda used: used & kept, grads._used),
-            total=torch.where(kept, grads.total, 0),
-            weight=torch.where(kept, grads.weight, 0),
-            parts={**parts, **counts},
-            buffers=_tree.select(kept, grads.buffers, state.buffers),
-            lent=[],
-        )
+            counts["overflows"] = _metrics.count(overflow)
+        grads = grads._only_if(kept)
+        buffers = _tree.select(kept, grads.buffers, state.buffers)
+        return grads._with(parts={**grads._parts, **counts}, buffers=buffers)
+
+
+def _verdict(grads: Grads) -> tuple[Tensor, Tensor]:
+    """Whether all is finite, and whether only the loss is."""
+    kept = sound_loss = grads.total.isfinite()
+    if grads._raw is not None:
+        kept = kept & ((grads._factor == 0) | grads._norm().isfinite())
+    return kept, sound_loss & ~kept

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .. import _torch, _tree
 from .._errors import check_number
-from .._packed import Packed, unpack
-from .._slots import EMA
+from .._packed import Packed
+from .._slots import EMA, MASKS
 from .._stack import Batch, Metrics, Step, forbid, require_update, show
 from .._state import TrainState, check_state
 from ..optim._schedules import Schedule, rate_at
@@ -29,10 +29,15 @@ def ema(step: Step, decay: float | Schedule) -> Step:
 
 
 def averaged(state: TrainState) -> TrainState:
-    """The state with the average of `ema` as its parameters, for `evaluate` or `to_module`."""
+    """The state with the average of `ema` as its parameters, for `evaluate` or `to_module`.
+
+    It is pruned if the state is. It has no `opt_state`, so no later donation can consume it.
+    """
     check_state(state)
     params = _tree.map(lambda p, x: x.to(p.dtype, copy=True), state._params, state._slot(EMA))
-    return state.replace(params=unpack(params))
+    if MASKS in state._extras:
+        params = _tree.map(lambda p, mask: p.masked_fill(~mask, 0), params, state._extras[MASKS])
+    return state._with(params=params, opt_state=None)
 
 
 @attrs.frozen(repr=False, eq=False)

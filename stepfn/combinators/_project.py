@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 import torch
 
-from .. import _pytree, _tree
+from .. import _pytree, _random, _tree
 from .._errors import CompositionError, check_function
 from .._packed import unpack
 from .._pytree import Tree
@@ -33,7 +33,8 @@ class Project(Step):
         new, metrics = self.inner(state._under(donated=False), batch)
         layout = state._skeleton.layout
         params = layout.params(new._params)
-        projected = self.fn(unpack(_tree.clone(params)))
+        with _random.borrow(state, ("project",)):
+            projected = self.fn(unpack(_tree.clone(params)))
         if fault := _pytree.mismatch("params", projected, layout.like):
             raise CompositionError(
                 f"{name_of(self.fn)}(), given to project(), changed their form: {fault}.\n"

@@ -35,7 +35,7 @@ class ReportNorms(Step):
         norms.update({**_norms("param_norm", after), **_norms("update_norm", update)})
         share = metrics["applied"].long()
         parts = {name: Part("Mean", norm, share) for name, norm in norms.items()}
-        return new._with(plan=state._plan), {**metrics, **_tally.publish(parts)}
+        return new._with(plan=state._plan), {**metrics, **_tally.publish(parts, state._plan)}
 
 
 def _gradient_norms(grads: Grads) -> Metrics:

@@ -45,13 +45,17 @@ class Vmap(Step):
         alone = peers_in(self.inner) is None  # Ranks compare notes in Python.
         fields, advance, metrics = _mapping.run(self, self._each, given, batch, compiled=alone)
         new = state._with(**fields, rng=state.rng + advance)
-        return new, _tally.publish({name: _for_all(part) for name, part in metrics.items()})
+        return new, _tally.publish(
+            {name: _for_all(part) for name, part in metrics.items()}, state._plan
+        )
 
     def _each(self, state: TrainState, batch: Batch) -> Tree:
         def one(inputs: Tree) -> Tree:
             fields, own = inputs
-            new, metrics = self.inner(state._with(**fields), batch if self.shared_batch else own)
-            return _members_fields(new), new.rng - state.rng, _tally.recall(metrics)
+            given = state._with(**fields)._under(rules=[])
+            new, metrics = self.inner(given, batch if self.shared_batch else own)
+            parts = _tally.recall(metrics, given._plan.rules)
+            return _members_fields(new), new.rng - state.rng, parts
 
         return _mapping.vmap(one, (_members_fields(state), None if self.shared_batch else batch))
 
@@ -74,9 +78,19 @@ def _as_marked(leaf: Any) -> Any:
     return leaf.tree() if isinstance(leaf, Packed) and leaf.marked() else leaf
 
 
+@attrs.frozen
+class _ForEach:
+    """A derivation, for the metrics of a stack."""
+
+    derive: _tally.Derive
+
+    def __call__(self, metrics: Metrics) -> Any:
+        return torch.func.vmap(self.derive)(metrics)
+
+
 def _for_all(part: Any) -> Any:
     if isinstance(part, Part) and part.rule == "derived":
-        return part._replace(detail=torch.func.vmap(part.detail))
+        return part._replace(detail=_ForEach(part.detail))
     return part
 
 

@@ -38,19 +38,19 @@ class WithTotals(GradFn):
     _name = "with_totals"
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
-        totals = self._count(state, batch)
-        grads = self._given(totals, state, batch)
-        has_terms = bool(_terms.loss_parts(grads.metrics))
+        asked = Totals(self.count_fn, tuple(self._count(state, batch).items()), {})
+        grads = self.inner(state._under(totals=asked), batch)
+        has_terms = bool(_terms.terms_in(grads._parts))
         if not has_terms and not any(getattr(x, "wants_context", False) for x in self._layers()):
             return grads
-        # What is dropped must leave the denominators, and that is known only afterwards.
-        if self._may_drop() and (_torch.tracing() or _has_lost_some(grads)):
-            totals = {name: grads.metrics.get(name, count * 0) for name, count in totals.items()}
-            grads = self._given(totals, state, batch)
-        return _checked(grads, totals) if has_terms else grads
-
-    def _given(self, totals: Counts, state: TrainState, batch: Batch) -> Grads:
-        return self.inner(state._under(totals=Totals(self.count_fn, tuple(totals.items()))), batch)
+        # What is dropped must leave the denominators, and that is known only afterwards. Under
+        # other denominators, more may overflow.
+        lost = 0
+        while self._may_drop() and (now := 1 if _torch.tracing() else _count_lost(grads)) > lost:
+            kept = [(name, grads.metrics.get(name, count * 0)) for name, count in asked.items]
+            asked, lost = asked._replace(items=tuple(kept)), now
+            grads = self.inner(state._under(totals=asked), batch)
+        return _checked(grads, dict(asked.items)) if has_terms else grads
 
     def _may_drop(self) -> bool:
         return contains(self, "drop_nonfinite") or any(
@@ -86,9 +86,9 @@ class WithTotals(GradFn):
         return [self.count_fn]
 
 
-def _has_lost_some(grads: Grads) -> bool:
-    metrics = grads.metrics
-    return any(metrics.get(name, 0) for name in ("dropped", "oom_dropped")) and bool(grads.weight)
+def _count_lost(grads: Grads) -> int:
+    lost = sum(grads.metrics.get(name, 0) for name in ("dropped", "oom_dropped"))
+    return int(lost * (grads.weight != 0))
 
 
 def _checked(grads: Grads, totals: Counts) -> Grads:
@@ -104,4 +104,5 @@ def _checked(grads: Grads, totals: Counts) -> Grads:
             f"but add up to {seen.tolist()} over its microbatches. Each must be a sum over the "
             "examples, and a wrap() that changes the batch must stand outside with_totals()."
         )
-    return grads._with(total=torch.where(agree, grads.total, torch.nan))
+    total = torch.where(agree, grads.total, torch.nan)
+    return grads._with(total=total, parts=_terms.over_totals(grads._parts, totals))

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any, overload
 
 import attrs
+import torch
 
-from .. import _pytree, _random
+from .. import _pytree, _random, _tally
 from .._errors import CompositionError, check_function
 from .._grads import Grads
+from .._metrics import Concat, Max, Mean, Sum, as_parts
 from .._stack import Batch, GradFn, Layer, Metrics, Step, name_of, require_step
 from .._state import TrainState, missing_slot
 
@@ -108,4 +110,9 @@ class WrappedStep(Wrapped, Step):
             and isinstance(result[1], dict)
         ):
             raise self._misreturned(self.fn, result, "(state, metrics), as the step inside does")
-        return result[0]._with(plan=state._plan), result[1]
+        new, metrics = result
+        ruled = {name: x for name, x in metrics.items() if isinstance(x, (Sum, Mean, Max, Concat))}
+        if ruled:
+            parts = as_parts(ruled, torch.ones_like(state.counters.steps))
+            metrics = {**metrics, **_tally.publish(parts, state._plan)}
+        return new._with(plan=state._plan), metrics

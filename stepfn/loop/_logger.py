@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import _tally
 from .._errors import ArgumentError, check_count
+from .._merge import spread
 from .._metrics import Part, Parts
 from .._stack import Metrics
 from .._state import TrainState
@@ -153,7 +154,10 @@ def _loggable(metrics: Metrics) -> Parts:
         for name, part in parts.items():
             if part.rule != "derived" and name != "weight" and part.value.is_floating_point():
                 counts = metrics["applied" if name == "grad_norm" else "finite"]
-                parts[name] = Part(part.rule, part.value, part.share * counts, part.detail)
+                value = (
+                    part.value if part.detail is None else part.value * spread(counts, part.value)
+                )
+                parts[name] = Part(part.rule, value, part.share * counts, part.detail)
     return parts
 
 
