@@ -28,7 +28,7 @@ class Unreplayable(Exception):
     """Replaying this step's kernels would not do what the step does."""
 
 
-def signature(state: TrainState, batch: Batch) -> Hashable | None:
+def signature(state: TrainState, batch: Batch) -> Any:
     """What must be equal for two calls to share a graph, or `None` if this call can have none."""
     if not isinstance(state._params, Packed):
         return None  # The step packs them, so the next call can.

@@ -15,7 +15,7 @@ from ._stage import CompiledStage, Unfit
 T = TypeVar("T")
 
 _MOST_FAMILIES = 32
-_NAMES = {"forward": "The loss", "mapped": "The mapped function"}
+_NAMES = {"forward": "The loss", "mapped": "The mapped function", "block": "A block"}
 
 
 class _Family:
@@ -44,6 +44,7 @@ class _Family:
 
 class Inductor(Backend):
     compiler = "inductor"
+    compiles = True
 
     def __init__(self, device: torch.device, strict: bool) -> None:
         super().__init__(device, strict)
@@ -104,7 +105,9 @@ class Inductor(Backend):
 
     def _family(self, stage: Stage, key: Key, shapes: object) -> _Family:
         family = self._families.pop((stage, key), None) or _Family(key, shapes)
-        if any(a is not b for a, b in zip(key, family.key, strict=True)):
+        if any(
+            a is not b and not isinstance(a, tuple) for a, b in zip(key, family.key, strict=True)
+        ):
             # An equal model shares the graphs if Dynamo's guards allow. If they do not, a series
             # of such models must not run into the limit on recompilations.
             family.key = key

@@ -46,6 +46,7 @@ from .combinators._precision import precision
 from .combinators._project import project
 from .combinators._prune import prune
 from .combinators._report_norms import report_norms
+from .combinators._shard import shard
 from .combinators._skip_nonfinite import skip_nonfinite
 from .combinators._skip_spikes import skip_spikes
 from .combinators._split_on_oom import split_on_oom
@@ -120,6 +121,7 @@ __all__ = [
     "report_norms",
     "save",
     "seeded",
+    "shard",
     "skip_nonfinite",
     "skip_spikes",
     "split_on_oom",

@@ -49,7 +49,7 @@ class Audit:
         if (after := marks(weights)) != before:
             changed = zip(names, before, after, strict=True)
             # Parameters that share a buffer share a version, which so cannot tell which it was.
-            raise _written([name for name, old, new in changed if old[::2] != new[::2]])
+            raise written([name for name, old, new in changed if old[::2] != new[::2]])
         if any(param.is_leaf and param.grad is not None for param in params):
             raise LossError(
                 "The loss function called backward(), whose gradient a step does not use. Add that "
@@ -97,7 +97,7 @@ def _data_guarded(names: list[str], aliases: list[Tensor]) -> Iterator[None]:
         return lent[-1][1]
 
     def refuse(alias: Tensor, _: object = None) -> None:
-        raise _written([name for name, x in zip(names, aliases, strict=True) if x is alias])
+        raise written([name for name, x in zip(names, aliases, strict=True) if x is alias])
 
     guarded = type("Parameter", (nn.Parameter,), {"data": property(lend, refuse)})
     classes = [(x, type(x)) for x in aliases if type(x) in (Tensor, nn.Parameter) and x.is_leaf]
@@ -155,7 +155,7 @@ def _address(tensor: Tensor) -> int:
     return tensor.data_ptr() if tensor.layout == torch.strided else 0
 
 
-def _written(names: list[str]) -> ModelError:
+def written(names: list[str]) -> ModelError:
     which = f"the parameter {names[0]!r}" if names else "a parameter"
     return ModelError(
         f"The forward pass wrote to {which}. What a forward pass changes must be a buffer "

@@ -4,7 +4,8 @@
 graph with the forward pass. `torch.func` takes over where the caller is tracing the whole step.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from ._backend import Stage
 from ._errors import ModelError
 from ._forward import Outcome, Question, forward
 from ._packed import Packed, restock, storage
+from ._plan import Plan
 from ._skeleton import Buffers, Skeleton
 from ._state import TrainState
 from ._wide_norms import WideNorms
@@ -50,8 +52,11 @@ def run(owner: object, question: Question, state: TrainState) -> Result:
 
     def work(stage: Stage) -> Result:
         with _random.borrow(state):
-            run_pass = _with_autograd if state.training else _evaluate
-            return run_pass(stage, question, model, Audit(owner, state))
+            if state.training:
+                return _with_autograd(stage, question, model, Audit(owner, state), state._plan)
+            audit = Audit(owner, state)
+            run_pass = functools.partial(_evaluate, stage, question, model, audit)
+            return taped_if_need_be(audit, question, run_pass)
 
     if state._plan.attached or _tree.needs_grad(
         model.params, model.buffers, question.batch, state.carry
@@ -77,48 +82,60 @@ def run(owner: object, question: Question, state: TrainState) -> Result:
     return backend.run(forward, key, work, shapes)
 
 
-def _with_autograd(stage: Stage, question: Question, model: Model, audit: Audit) -> Result:
+def _with_autograd(
+    stage: Stage, question: Question, model: Model, audit: Audit, plan: Plan
+) -> Result:
     skeleton, params, attached = model.skeleton, model.params, question.attached
     if not attached and any(buffer.requires_grad for buffer in params.buffers):
         params = _tree.map(Tensor.detach, params)
-    leaves, buffers = skeleton.trainable(audit.protect(params).leaves()), _scratch_buffers(model)
+    leaves, buffers = skeleton.trainable(audit.protect(params).leaves()), scratch_buffers(model)
     # The tensors stay bound through the backward pass, where checkpointed blocks run again.
     with torch.enable_grad(), skeleton.bound(leaves, buffers, True) as bound:
         watch = audit.watch(leaves, buffers, stage is not forward)
-        with watch, _autocast(model), _sections.section("forward"):
+        with watch, autocast(model), _sections.section("forward"):
             outcome = stage(bound, question.private_copy())
-        moved = {**model.buffers, **_moved_buffers(model, buffers, outcome, attached)}
+        moved = {**model.buffers, **moved_buffers(model, buffers, outcome, attached)}
         unmoved = [name for name, x in buffers.items() if not _torch.version(x)]
+        if plan.sink is not None:
+            for index, leaf in enumerate(leaves):
+                if leaf.requires_grad:
+                    leaf.register_hook(functools.partial(_hand_on, plan, index, outcome.factor))
         try:
             with _sections.section("backward"):
-                gradients = _gradients(outcome.objective, leaves, attached)
+                gradients = differentiate(outcome.objective, leaves, attached)
         except RuntimeError:
             audit.check_graph(outcome.objective, None)
             raise
         # A recomputation repeats the forward pass's writes. Any other write is a backward hook's.
         if hooked := {name for name in unmoved if _torch.version(buffers[name])}:
-            late = _moved_buffers(model, buffers, outcome, attached)
+            late = moved_buffers(model, buffers, outcome, attached)
             moved.update({name: late[name] for name in hooked & late.keys()})
     used = tuple(gradient is not None for gradient in gradients)
     audit.check_graph(outcome.objective, used, from_originals=_tree.needs_grad(params))
-    return _result(model, outcome, moved, skeleton.layout.pack(gradients, params.device), used)
+    raw = skeleton.layout.pack(gradients, params.device) if plan.sink is None else None
+    return _result(model, outcome, moved, raw, used)
+
+
+def _hand_on(plan: Plan, index: int, factor: Tensor, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        plan.sink.take(index, gradient.to_dense(), factor, plan.last)
 
 
 def forward_and_backward(question: Question, model: Model) -> tuple[Any, ...]:
     """The same pass as one stage, for a backend that can trace `torch.autograd.grad`."""
     leaves = [leaf.detach().requires_grad_() for leaf in model.params.leaves()]
-    buffers = _scratch_buffers(model)
+    buffers = scratch_buffers(model)
     with model.skeleton.bound(leaves, buffers, True) as bound:
-        with _autocast(model):
+        with autocast(model):
             outcome = forward(bound, question.private_copy())
-        moved = _moved_buffers(model, buffers, outcome, False)
-    gradients = _gradients(outcome.objective, leaves, False)
+        moved = moved_buffers(model, buffers, outcome, False)
+    gradients = differentiate(outcome.objective, leaves, False)
     packed = model.skeleton.layout.pack(gradients, model.params.device)
     used = tuple(gradient is not None for gradient in gradients)
     return (None, *outcome[1:]), moved, packed, used
 
 
-def _gradients(objective: Tensor, leaves: list[Tensor], attached: bool) -> list[Tensor | None]:
+def differentiate(objective: Tensor, leaves: list[Tensor], attached: bool) -> list[Tensor | None]:
     live = [leaf for leaf in leaves if leaf.requires_grad]  # a loss may freeze some as it goes
     if not (live and objective.requires_grad):
         return [None] * len(leaves)
@@ -129,36 +146,50 @@ def _gradients(objective: Tensor, leaves: list[Tensor], attached: bool) -> list[
 
 
 def _result(
-    model: Model, outcome: Outcome, buffers: Buffers, gradients: Packed, used: tuple[bool, ...]
+    model: Model,
+    outcome: Outcome,
+    buffers: Buffers,
+    gradients: Packed | None,
+    used: tuple[bool, ...],
 ) -> Result:
     if not any(used) and outcome.weight != 0:
         raise reaches_nothing()
-    return Result(outcome, buffers, gradients, model.skeleton.layout.flags(used, gradients.device))
+    return Result(
+        outcome, buffers, gradients, model.skeleton.layout.flags(used, model.params.device)
+    )
 
 
-def _evaluate(stage: Stage, question: Question, model: Model, audit: Audit) -> Result:
+def _evaluate(stage: Stage, question: Question, model: Model, audit: Audit, taped: bool) -> Result:
     leaves = [x if x.requires_grad else x.detach() for x in audit.protect(model.params).leaves()]
-    buffers, taped = _scratch_buffers(model), question.attached or audit.differentiates_in_eval
+    buffers = scratch_buffers(model)
+    with (
+        torch.set_grad_enabled(taped),
+        model.skeleton.bound(leaves, buffers, False) as bound,
+        audit.watch(leaves, buffers, stage is not forward),
+        autocast(model),
+    ):
+        return Result(stage(bound, question.private_copy()), model.buffers)
+
+
+def taped_if_need_be(
+    audit: Audit, question: Question, run_pass: Callable[[bool], Result]
+) -> Result:
+    """Evaluate without a tape, unless the loss takes a gradient of its own, as a penalty does."""
+    taped = question.attached or audit.differentiates_in_eval
     try:
-        with (
-            torch.set_grad_enabled(taped),
-            model.skeleton.bound(leaves, buffers, False) as bound,
-            audit.watch(leaves, buffers, stage is not forward),
-            _autocast(model),
-        ):
-            return Result(stage(bound, question.private_copy()), model.buffers)
+        return run_pass(taped)
     except RuntimeError as error:
         if taped or "does not require grad" not in str(error):
             raise
-    audit.differentiates_in_eval = True  # as a gradient penalty does
-    return _evaluate(stage, question, model, audit)
+    audit.differentiates_in_eval = True
+    return run_pass(True)
 
 
 def _forward_only(question: Question, model: Model) -> Result:
-    leaves, buffers = model.params.leaves(), _scratch_buffers(model)
+    leaves, buffers = model.params.leaves(), scratch_buffers(model)
     with (
         model.skeleton.bound(leaves, buffers, False) as bound,
-        _autocast(model),
+        autocast(model),
         _mixed_norms(model),
     ):
         return Result(
@@ -175,11 +206,11 @@ def _with_func(question: Question, model: Model) -> Result:
     # probe's gradient is finite only if the backward pass never came by.
     def objective(leaves: Sequence[Tensor], probes: Sequence[Tensor]) -> tuple[Tensor, Any]:
         probed = [leaf + probe.sqrt() for leaf, probe in zip(leaves, probes, strict=True)]
-        buffers = _scratch_buffers(model)
+        buffers = scratch_buffers(model)
         with skeleton.bound(skeleton.hooked(probed), buffers, True) as bound:
-            with _autocast(model), _mixed_norms(model):
+            with autocast(model), _mixed_norms(model):
                 outcome = forward(bound, question._replace(attached=True).private_copy())
-            moved = _moved_buffers(model, buffers, outcome, True)
+            moved = moved_buffers(model, buffers, outcome, True)
         if not outcome.objective.requires_grad:
             raise reaches_nothing()
         results.append((outcome, moved))
@@ -205,7 +236,7 @@ def _with_func(question: Question, model: Model) -> Result:
     )
 
 
-def _scratch_buffers(model: Model) -> Buffers:
+def scratch_buffers(model: Model) -> Buffers:
     """Buffers that a forward pass may write to. Frozen parameters are not copied."""
     frozen = model.skeleton.frozen
     return {
@@ -214,7 +245,7 @@ def _scratch_buffers(model: Model) -> Buffers:
     }
 
 
-def _moved_buffers(model: Model, scratch: Buffers, outcome: Outcome, attached: bool) -> Buffers:
+def moved_buffers(model: Model, scratch: Buffers, outcome: Outcome, attached: bool) -> Buffers:
     """Copies of the buffers, before a recomputation moves them again. Weight zero moves nothing."""
     if len(scratch) == len(model.skeleton.frozen):
         return {}
@@ -226,7 +257,7 @@ def _moved_buffers(model: Model, scratch: Buffers, outcome: Outcome, attached: b
     }
 
 
-def _autocast(model: Model) -> AbstractContextManager[Any]:
+def autocast(model: Model) -> AbstractContextManager[Any]:
     dtype, device = model.autocast, model.params.device
     if dtype is None:
         return _no_autocast(device)

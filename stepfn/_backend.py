@@ -24,6 +24,8 @@ class Backend:
     `strict` is true when the user asked for this backend by name.
     """
 
+    compiles = False  # whether `run` may return a stage that is one node to autograd
+
     def __init__(self, device: torch.device, strict: bool) -> None:
         self.device = device
         self.strict = strict

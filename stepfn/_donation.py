@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from torch import Tensor, UntypedStorage, strided
 
 from . import _pytree, _torch
+from ._cut import local
 from ._errors import DonatedStateError
 from ._packed import storage
 from ._pytree import Tree
@@ -56,4 +57,4 @@ def unshare(tree: Tree) -> Tree:
 
 
 def _storages(tree: Tree) -> list[UntypedStorage]:
-    return [tensor.untyped_storage() for tensor in storage(tree) if tensor.layout == strided]
+    return [local(x).untyped_storage() for x in storage(tree) if x.layout == strided]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from . import _metrics, _pytree, _terms, _tree
+from . import _cut, _metrics, _pytree, _terms, _tree
 from ._errors import LossError
 from ._loss import Context, as_loss, as_weight
 from ._metrics import Part, Parts
@@ -69,7 +69,7 @@ def forward(model: Any, question: Question) -> Outcome:
             "The loss was computed from a tensor that the model derived from its parameters "
             "before step.init(). Compute that tensor in forward(), from the parameters."
         )
-    total = _tree.widen(loss.total).reshape(()).to(examples.device)
+    total = _tree.widen(_cut.whole(loss.total)).reshape(()).to(examples.device)
     weight = as_weight(loss.weight, total)
 
     # The mean is differentiated, as in a plain loop: a sum would overflow in fp16, and hooks and

@@ -19,6 +19,7 @@ from ._forward import Outcome, Question
 from ._grads import Grads, empty_grads
 from ._loss import Context, negative_weight
 from ._pytree import Tree
+from ._ranks import model_axis
 from ._slots import INITIAL_CARRY
 from ._split import count_examples
 from ._stack import Batch, GradFn, Layer, name_of
@@ -74,7 +75,7 @@ class Grad(GradFn):
         scale = state.scaler.scale if state.scaler is not None and state.training else None
         question = Question(self.loss_fn, batch, context, examples, scale, counts, totals)
         try:
-            result = _autodiff.run(self, question, state)
+            result = (state._plan.run_pass or _autodiff.run)(self, question, state)
         except RuntimeError as error:
             if "device" in str(error):
                 _batch.check_devices(batch, device, host_allowed=False)
@@ -85,6 +86,8 @@ class Grad(GradFn):
 def _as_grads(state: TrainState, result: _autodiff.Result) -> Grads:
     outcome, used = result.outcome, result.used
     weight = outcome.weight
+    if (cut := state._skeleton.layout.cut) is not None:
+        outcome = outcome._replace(total=model_axis.checked(cut, outcome.total, weight))
     if _tree.readable(weight):
         if weight.item() < 0:
             counted = state._plan.totals is not None
@@ -132,6 +135,11 @@ def _check(state: TrainState, batch: Batch) -> None:
         raise BatchError(
             "Got Microbatches, but the stack has no accumulate() to take them.\n"
             "Add one: accumulate(grads)."
+        )
+    if state._skeleton.unsharded is not None:
+        raise StateError(
+            "The state's parameters are sharded, but this stack has no shard(grads, 'params'). To "
+            "evaluate, use eval_step(step.grads)."
         )
     state._skeleton.check(state.buffers)
     rule = None if state.scaler is None else state.scaler.rule

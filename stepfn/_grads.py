@@ -173,7 +173,7 @@ def empty_grads(state: TrainState) -> Grads:
     layout, device = state._skeleton.layout, state._device
     zero = torch.zeros((), dtype=_REAL.get(layout.dtypes[0], torch.float32), device=device)
     return Grads(
-        raw=layout.zeros(device) if state.training else None,
+        raw=layout.zeros(device) if state.training and state._plan.sink is None else None,
         factor=zero.clone(),
         used=layout.flags((False,) * len(layout.names), device) if state.training else None,
         total=zero,

@@ -1,7 +1,7 @@
 """`optimize`: from a gradient function to a step."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -11,9 +11,10 @@ from ._backend import Stage
 from ._errors import CompositionError, StateError
 from ._grads import Grads
 from ._packed import Layout, Packed, unpack
+from ._plan import Plan
 from ._pytree import Tree
 from ._slots import LR_SCALE
-from ._stack import Batch, GradFn, Metrics, Step, require_grad_fn
+from ._stack import Batch, GradFn, Metrics, Step, contains, require_grad_fn
 from ._state import TrainState
 from ._update import Summed, Updated, update
 from .optim._transform import Optimizer, Settings, Transform, as_transform
@@ -58,37 +59,52 @@ class Optimize(Step):
         state = self.inner._setup(state)
         _require_guard(state)
         params = state._skeleton.layout.params(state._params)
-        opt_state = self.optimizer.init(params)
-        self._remember(params.layout, opt_state)
+        own = _own_part(state, params)
+        if own.layout.cut is not None and not self.optimizer._elementwise():
+            raise CompositionError(
+                f"{self.optimizer} may need whole parameters, and each rank has only a part.\nUse "
+                "all_reduce() on a model that is not cut, or an optimizer that works element by "
+                "element, such as adamw()."
+            )
+        opt_state = self.optimizer.init(own)
+        self._remember(own.layout, opt_state)
         return state._with(params=params, opt_state=opt_state)
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        state, settings = self._prepared(state)
-        return self._apply(state, self._grads(state, settings, batch), settings)
-
-    def _grads(self, state: TrainState, settings: Settings, batch: Batch) -> Grads:
-        """If a rate is learned, so may be a tensor that the loss closes over."""
-        return self.inner(
-            state._under(attached=True) if _tree.needs_grad(settings) else state, batch
+        ready = self._prepared(state)
+        # Only the update reads the sums, unless one of these is at work.
+        scattered = state._skeleton.shards is not None and not (
+            state._plan.observer
+            or contains(self.inner, "wrap")
+            or contains(self.inner, "add_noise")
         )
+        given = ready.state._under(scattered=True) if scattered else ready.state
+        return self._apply(ready, self.inner(given, batch))
 
-    def _prepared(self, state: TrainState) -> tuple[TrainState, Settings]:
-        """The state, checked and packed, and the optimizer's settings."""
+    def _prepared(self, state: TrainState) -> "Prepared":
         _require_guard(state)
+        if state._skeleton.shards is not None and not contains(self, "shard"):
+            raise StateError(
+                "The state is sharded, but this step has no shard(). Use its own step."
+            )
         params = state._skeleton.layout.params(state._params)
-        opt_state = self._packed_state(state._opt_state, params)
+        own = _own_part(state, params)
+        opt_state, settings = self._packed_state(state._opt_state, own), self._settings(state, own)
         # The claim stays: what is packed already is still shared with the caller's state.
         state = state._with(params=params, opt_state=opt_state, claim=state._claim)
-        return state, self._settings(state)
+        if _tree.needs_grad(settings):  # If a rate is learned, so may be what the loss closes over.
+            return Prepared(state._under(attached=True), own, settings, state._plan)
+        return Prepared(state, own, settings, state._plan)
 
-    def _apply(
-        self, state: TrainState, grads: Grads, settings: Settings
-    ) -> tuple[TrainState, Metrics]:
-        plan, params, opt_state = state._plan, state._params, state._opt_state
-        assert grads._raw is not None and grads._used is not None
+    def _apply(self, ready: "Prepared", grads: Grads) -> tuple[TrainState, Metrics]:
+        state, params, settings, plan = ready
+        opt_state, raw, used = state._opt_state, grads._raw, grads._used
+        assert raw is not None and used is not None
+        if raw.layout is not params.layout:
+            raw, used = state._skeleton.shards.part(raw), state._skeleton.shards.flags(used)
         factor, total, weight = (x.view(1) for x in (grads._factor, grads.total, grads.weight))
         overflows = grads._parts["overflows"].value.view(1) if "overflows" in grads._parts else None
-        summed = Summed(grads._raw, grads._used, factor, total, weight, overflows)
+        summed = Summed(raw, used, factor, total, weight, overflows)
         attached = _torch.tracing() or _tree.needs_grad(params, opt_state, summed, settings)
         in_place = plan.donated and not attached
 
@@ -99,7 +115,10 @@ class Optimize(Step):
             )
 
         with _sections.section("optimizer"):
-            new = apply(update) if attached else self._by_backend(apply, state)
+            new = apply(update) if attached else self._by_backend(apply, plan, params.layout)
+            if params is not state._params:
+                out = state._params if in_place else None
+                new = new._replace(params=state._skeleton.shards.whole(new.params, out))
         if attached and _tree.peek(new.metrics["applied"]) is False:  # or 0 * NaN would come back
             new = new._replace(params=_tree.clone(params), opt_state=_tree.clone(opt_state))
 
@@ -114,19 +133,20 @@ class Optimize(Step):
             rng=_random.advance(state.rng),
             carry=grads.carry,
             counters=new.counters,
+            plan=plan,
         )
         return state, _tally.with_own(metrics, grads._parts, plan)
 
-    def _by_backend(self, apply: Callable[[Stage], Updated], state: TrainState) -> Updated:
-        backend = state._plan.backend
+    def _by_backend(self, apply: Callable[[Stage], Updated], plan: Plan, layout: Layout) -> Updated:
+        backend = plan.backend
         with torch.no_grad():
             if (reason := self.optimizer._host_work()) is None:
-                return backend.run(update, (self, state._params.layout), apply)
+                return backend.run(update, (self, layout), apply)
             backend.on_host(reason)
             return apply(update)
 
-    def _settings(self, state: TrainState) -> Settings:
-        settings = self.optimizer._settings(state._params, state.counters.updates)
+    def _settings(self, state: TrainState, params: Packed) -> Settings:
+        settings = self.optimizer._settings(params, state.counters.updates)
         if LR_SCALE not in state._extras:
             return settings
         if not self.optimizer._has_rates(settings):
@@ -156,6 +176,21 @@ class Optimize(Step):
                 "step.init(to_module(state))."
             )
         return packed
+
+
+class Prepared(NamedTuple):
+    """A step that is ready for its gradients."""
+
+    state: TrainState  # checked and packed
+    own: Packed  # the parameters, or this rank's part of them
+    settings: Settings
+    plan: Plan
+
+
+def _own_part(state: TrainState, params: Packed) -> Packed:
+    shards = state._skeleton.shards
+    part: Packed = shards.part(params) if shards and shards.what == "optimizer" else params
+    return part
 
 
 _MISFIT = object()

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from . import _pytree, _torch
+from ._cut import Cut, whole
 from ._errors import StateError
 from ._pytree import Tree
 
@@ -42,21 +43,28 @@ def _slot(index: int, leaf: Tensor) -> Slot:
 
 
 class Layout:
-    """How a tree of parameters maps to buffers. Equal trees share one, through `layout_of`."""
+    """How a tree of parameters maps to buffers. Equal trees share one, through `layout_of`.
 
-    def __init__(self, params: Tree) -> None:
-        self.like = _pytree.map_leaves(lambda leaf: torch.empty_like(leaf, device="meta"), params)
+    With a `cut`, the buffers hold this rank's parts, and `like` still has the whole shapes.
+    """
+
+    def __init__(self, params: Tree, cut: Cut | None) -> None:
+        self.like = _pytree.map_leaves(lambda leaf: _hollow(leaf, cut is None), params)
+        self.cut = cut
+        self.shapes = [leaf.shape for leaf in _pytree.leaves(params)]
         self.paths = [path for path, _ in _pytree.walk(params)]
         self.names = [".".join(map(str, path)) for path in self.paths]
         groups: dict[torch.dtype, list[Slot]] = {}
         for index, leaf in enumerate(_pytree.leaves(params)):
+            if cut is not None:
+                leaf = torch.empty(cut.padded(index, leaf.shape), dtype=leaf.dtype, device="meta")
             groups.setdefault(leaf.dtype, []).append(_slot(index, leaf))
         self.dtypes = list(groups)
         self.groups = list(groups.values())
         self._constants: dict[Hashable, object] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return layout_of, (self.like,)
+        return layout_of, (self.like, self.cut)
 
     def unflatten(self, leaves: Sequence[object]) -> Tree:
         remaining = iter(leaves)
@@ -65,7 +73,19 @@ class Layout:
     def flatten(self, tree: Tree) -> list[Tensor]:
         """The tree's leaves in this layout's order, whatever the order of its dicts."""
         found = dict(_pytree.walk(tree))
-        return [found[path] for path in self.paths]
+        return [self.part(index, found[path]) for index, path in enumerate(self.paths)]
+
+    def part(self, index: int, leaf: Tensor) -> Tensor:
+        """What this rank holds of a leaf. A scalar per parameter is not cut."""
+        if self.cut is None:
+            return leaf
+        return self.cut.part(index, leaf) if leaf.ndim else whole(leaf)
+
+    def dressed(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The leaves as a model and its user see them."""
+        if (cut := self.cut) is None:
+            return parts
+        return [cut.dress(index, part, self.shapes[index]) for index, part in enumerate(parts)]
 
     def matches(self, tree: Tree) -> bool:
         """Whether the tree has the parameters' structure."""
@@ -131,12 +151,24 @@ class Layout:
         ]
         return Packed(self, columns)
 
-    def zeros(self, device: torch.device) -> "Packed":
-        return self.pack([None] * len(self.paths), device)
+    def zeros(self, device: torch.device, wide: bool = False) -> "Packed":
+        return Packed(self, [buffer.zero_() for buffer in self._new(device, wide)])
 
-    def blank(self, like: Sequence[Tensor]) -> "Packed":
+    def empty(self, device: torch.device) -> "Packed":
+        return self.blank(self._new(torch.device("meta"), False), device)
+
+    def _new(self, device: torch.device, wide: bool) -> list[Tensor]:
+        rows = [sum(slot.rows for slot in slots) for slots in self.groups]
+        dtypes = [torch.promote_types(d, torch.float32) if wide else d for d in self.dtypes]
+        return [
+            torch.empty(n, ROW, dtype=d, device=device) for n, d in zip(rows, dtypes, strict=True)
+        ]
+
+    def blank(self, like: Sequence[Tensor], device: torch.device) -> "Packed":
         """New buffers like these, of which only the padding is written."""
-        buffers = [torch.empty_like(buffer, requires_grad=False) for buffer in like]
+        buffers = [
+            (torch.zeros_like if self.cut else torch.empty_like)(x, device=device) for x in like
+        ]
         for buffer, slots in zip(buffers, self.groups, strict=True):
             buffer[..., [end - 1 for end in itertools.accumulate(s.rows for s in slots)], :] = 0
         return Packed(self, buffers)
@@ -152,6 +184,15 @@ class Layout:
             return self.pack_scalars([yes if value else no for value in values])
 
         return self._constant((values, device, use), build)
+
+    def shares(self, device: torch.device) -> "Packed":
+        """For each parameter, one over the count of ranks that hold the same part of it."""
+        assert self.cut is not None
+        shares = self.cut.shares
+        return self._constant(
+            (device, "shares"),
+            lambda: self.pack_scalars([torch.full((), share, device=device) for share in shares]),
+        )
 
     def _padding(self, device: torch.device) -> list[list[Tensor]]:
         def build() -> list[list[Tensor]]:
@@ -176,9 +217,15 @@ class Layout:
 _layouts: WeakValueDictionary[Hashable, Layout] = WeakValueDictionary()
 
 
-def layout_of(params: Tree) -> Layout:
-    key = _signature(params)
-    return _layouts.get(key) or _layouts.setdefault(key, Layout(params))
+def layout_of(params: Tree, cut: Cut | None = None) -> Layout:
+    key = _signature(params), cut
+    return _layouts.get(key) or _layouts.setdefault(key, Layout(params, cut))
+
+
+def _hollow(leaf: Tensor, with_strides: bool) -> Tensor:
+    if with_strides:
+        return torch.empty_like(leaf, device="meta")
+    return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
 
 
 def _signature(tree: Tree) -> Any:
@@ -229,7 +276,12 @@ class Packed(_pytree.Opaque):
         return self._views
 
     def tree(self) -> Tree:
-        return self.layout.unflatten(self.leaves())
+        leaves = self.leaves()
+        return self.layout.unflatten(leaves if self.scalars else self.layout.dressed(leaves))
+
+    def wholes(self) -> list[Tensor]:
+        """The leaves with all their values. If they are cut, all ranks must ask."""
+        return [whole(leaf) for leaf in self.layout.dressed(self.leaves())]
 
     def _split(self) -> list[Tensor]:
         views: dict[int, Tensor] = {}

@@ -11,18 +11,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _pytree, _torch
+from . import _cut, _pytree, _torch
 from ._errors import RankError
-from ._packed import Packed, restock, storage
 from ._pytree import Tree
 
 T = TypeVar("T")
 
 # Every message on the host has one length and says what it is for, so that ranks which are at
 # different things get an error and not a wrong sum.
-_STEP, _FAILED, _POLL, _ADD, _GATHER = range(5)
-_DOING = {_STEP: "a step or init()", _POLL: "evaluate()", _ADD: "fit()", _GATHER: "a checkpoint"}
+_STEP, _FAILED, _POLL, _ADD, _GATHER, _LEND = range(6)
+_DOING = {
+    _STEP: "a step or init()",
+    _POLL: "evaluate()",
+    _ADD: "fit()",
+    _GATHER: "save(), load() or to_module()",
+    _LEND: "a sharded step",
+}
 _LENGTH = 6
+_KNOWN = "_known_to_all_ranks"
 _WIRE = {torch.bool: torch.uint8, torch.int16: torch.int32}  # dtypes that collectives lack
 
 _host_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
@@ -38,6 +44,29 @@ def peers_of(group: dist.ProcessGroup | None) -> "Peers | None":
             "would train alone. Call stepfn.loop.join() or init_process_group() first."
         )
     return None
+
+
+class SharedError(RankError):
+    """One that every rank raises by itself, so that none has to tell the others."""
+
+
+def known_to_all(error: Exception) -> Exception:
+    """Mark an error as one that the other ranks have heard of."""
+    vars(error)[_KNOWN] = True
+    return error
+
+
+@contextlib.contextmanager
+def talking() -> Iterator[None]:
+    """Around collectives, whose faults are those of the group."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise SharedError(
+            f"Another rank has died, or has not answered within the group's timeout: {error}"
+        ) from error
 
 
 def _new_host_group(group: Any) -> dist.ProcessGroup:
@@ -56,21 +85,27 @@ class Peers:
 
     def meet(self, position: tuple[int, int], form: T) -> list[T]:
         """Check that all ranks are at this step of this model, and get each one's `form`."""
-        rows = self._exchange(_STEP, *position, zlib.crc32(repr(form).encode()))
-        steps, models, forms = zip(*rows, strict=True)
+        forms = self._at(position, _STEP, zlib.crc32(repr(form).encode()))
+        return [form] * self.size if len(set(forms)) == 1 else self._gather(form)
+
+    def ask(self, position: tuple[int, int], *request: int) -> list[tuple[int, ...]]:
+        """Every rank's request for sharded parameters, after the same check."""
+        return self._at(position, _LEND, *request)
+
+    def _at(self, position: tuple[int, int], status: int, *values: int) -> list[tuple[int, ...]]:
+        rows = self._exchange(status, *position, *values)
+        steps, models = [row[0] for row in rows], [row[1] for row in rows]
         if len(set(models)) > 1:
-            raise RankError(
+            raise SharedError(
                 "The ranks hold different models, or some train while others evaluate. Build the "
                 "same model and make the same calls on every rank."
             )
         if len(set(steps)) > 1:
-            raise RankError(
+            raise SharedError(
                 f"The ranks are at different steps: {list(steps)}. Every rank must make every "
                 "call; one that has run out of data passes None as its batch."
             )
-        if len(set(forms)) == 1:
-            return [form] * self.size
-        return self._gather(form)
+        return [tuple(row[2:]) for row in rows]
 
     def anyone(self, flag: bool) -> bool:
         return any(row[0] for row in self._exchange(_POLL, int(flag)))
@@ -91,9 +126,11 @@ class Peers:
         """If the block raises, make the other ranks raise at their next meeting, and not hang."""
         try:
             yield
-        except Exception:
-            with contextlib.suppress(RankError, RuntimeError):
-                self._exchange(_FAILED)
+        except Exception as error:
+            if not isinstance(error, SharedError) and not vars(error).get(_KNOWN):
+                with contextlib.suppress(RankError):
+                    self._exchange(_FAILED)
+            known_to_all(error)
             raise
 
     def first_ranks(self, tensor: Tensor) -> Tensor:
@@ -104,22 +141,24 @@ class Peers:
 
     def _gather(self, value: T) -> list[T]:
         gathered: list[Any] = [None] * self.size
-        dist.all_gather_object(gathered, value, group=self._host_group())
+        with talking():
+            dist.all_gather_object(gathered, value, group=self._host_group())
         return gathered
 
     def _exchange(self, status: int, *values: int) -> list[list[int]]:
         rows = torch.zeros(self.size, _LENGTH, dtype=torch.int64, device="cpu")
         rows[self.rank, : 1 + len(values)] = torch.tensor([status, *values], device="cpu")
-        dist.all_reduce(rows, group=self._host_group())
+        with talking():
+            dist.all_reduce(rows, group=self._host_group())
         statuses = rows[:, 0].tolist()
         if _FAILED in statuses:
-            raise RankError(
+            raise SharedError(
                 f"Rank {statuses.index(_FAILED)} raised an error in this step; see its output. "
                 "No rank's state has changed."
             )
         if len(set(statuses)) > 1:
             doing = ", ".join(f"rank {statuses.index(s)} in {_DOING[s]}" for s in set(statuses))
-            raise RankError(
+            raise SharedError(
                 f"The ranks are at different things: {doing}. Make the same calls on all, or "
                 "save(..., alone=True) on one."
             )
@@ -137,8 +176,8 @@ class Peers:
 
     # On the state's device.
 
-    def sum(self, tree: Tree, own: Packed | None, member: Tensor) -> tuple[Tree, Packed | None]:
-        """The tree summed over ranks, in one bucket per dtype, and `own`, which is written over.
+    def sum(self, tree: Tree, member: Tensor) -> Tree:
+        """The tree summed over ranks, in one bucket per dtype.
 
         `member` is any tensor of the state, which under `vmap` tells how many models there are.
         """
@@ -146,24 +185,25 @@ class Peers:
         for leaf in _pytree.tensors(tree):
             by_dtype.setdefault(leaf.dtype, []).append(leaf.flatten())
         buckets = [torch.cat(xs).to(_WIRE.get(dtype, dtype)) for dtype, xs in by_dtype.items()]
-        sums = [self._sum(bucket, member) for bucket in (*buckets, *storage(own))]
+        sums = [self.sum_over(bucket, member) for bucket in buckets]
         pieces = {
             dtype: iter(bucket.to(dtype).split([x.numel() for x in xs]))
-            for (dtype, xs), bucket in zip(by_dtype.items(), sums, strict=False)
+            for (dtype, xs), bucket in zip(by_dtype.items(), sums, strict=True)
         }
-        tree = _pytree.map_tensors(lambda leaf: next(pieces[leaf.dtype]).view(leaf.shape), tree)
-        return tree, restock(own, sums[len(buckets) :])
+        return _pytree.map_tensors(lambda leaf: next(pieces[leaf.dtype]).view(leaf.shape), tree)
 
-    def _sum(self, bucket: Tensor, member: Tensor) -> Tensor:
+    def sum_over(self, bucket: Tensor, member: Tensor) -> Tensor:
+        """One tensor's sum, which may be written over it."""
         if not torch.compiler.is_compiling() and _torch.transforming():
             apply: Callable[..., Tensor] = _SumOfEachMember.apply
             return apply(bucket, member, self.group)
-        dist.all_reduce(bucket, group=self.group)
+        with talking():
+            dist.all_reduce(bucket, group=self.group)
         return bucket
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         """Overwrite tensors with the first rank's."""
-        for tensor in tensors:
+        for tensor in map(_cut.local, tensors):
             wire = tensor.to(_WIRE.get(tensor.dtype, tensor.dtype)).contiguous()
             dist.broadcast(wire, group=self.group, group_src=0)
             if wire is not tensor:

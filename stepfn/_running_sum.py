@@ -34,9 +34,8 @@ def _add(total: Grads | None, grads: Grads, state: TrainState) -> Grads:
     if total is None:
         raw = grads._raw and grads._times(grads._factor)
         return grads._with(raw=raw, factor=torch.ones_like(grads._factor))
-    raw, used = total._raw, total._used
+    raw, used = total._raw, _tree.map(torch.logical_or, total._used, grads._used)
     if raw is not None and grads._raw is not None:
-        used = _tree.map(torch.logical_or, used, grads._used)
         if _torch.tracing() or _tree.needs_grad(raw, grads._raw):
             raw = _tree.map(torch.add, raw, grads._times(grads._factor))
         elif _tree.readable(grads._factor):

@@ -7,10 +7,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from . import _pytree, _torch
+from ._cut import local
 from ._errors import ModelError, warn
 
 
-def module(model: nn.Module) -> None:
+def module(model: nn.Module, meta: bool) -> None:
+    """With `meta`, the caller will make the first values."""
     for name, part in model.named_modules():
         if problem := _module_problem(part):
             where = f"The submodule {name!r}" if name else "The model"
@@ -30,7 +32,7 @@ def module(model: nn.Module) -> None:
     trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
     if not trained:
         raise ModelError("The model has no parameter with requires_grad=True: nothing to train.")
-    _check_trained(trained)
+    _check_trained({name: local(param) for name, param in trained.items()}, meta)
     _warn_of_eval_mode(model)
 
 
@@ -42,7 +44,7 @@ def _module_problem(part: nn.Module) -> str | None:
             "Pass the plain module (its .module) and use stepfn.all_reduce()."
         )
     if classes & {"FullyShardedDataParallel", "FSDPModule"}:
-        return "is sharded with FSDP. Pass the plain module and use stepfn.all_reduce()."
+        return "is sharded with FSDP. Pass the plain module and use stepfn.shard()."
     if isinstance(part, torch.jit.ScriptModule):
         return "is TorchScript. Pass the nn.Module it was made from and use stepfn.compile()."
     if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.max_norm is not None:
@@ -70,16 +72,16 @@ def pytree(model: Any) -> None:
                 f"{name} and {first_names[id(leaf)]} are one tensor, but the leaves of a pytree "
                 "are trained apart. To tie them, list it once; to part them, clone it."
             )
-    _check_trained(leaves)
+    _check_trained(leaves, meta=False)
 
 
-def _check_trained(tensors: dict[str, Any]) -> None:
+def _check_trained(tensors: dict[str, Any], meta: bool) -> None:
     first = next(iter(tensors))
     for name, tensor in tensors.items():
-        if tensor.is_meta:
+        if tensor.is_meta and not meta:
             raise ModelError(
                 f"{name} is on the meta device and has no values. Use to_empty() and initialise "
-                "the model before step.init()."
+                "the model before step.init(), or let shard() do so."
             )
         if tensor.device != tensors[first].device:
             raise ModelError(

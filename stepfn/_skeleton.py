@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from . import _pytree, _screen, _torch
 from ._copy import copy_module, placeholder
+from ._cut import cut_in
 from ._errors import ModelError, StateError
 from ._fingerprint import fingerprint
 from ._packed import Layout, Packed, layout_of
-from ._tables import Tables
+from ._tables import OnDemand, Tables
 
 Buffers = dict[str, Tensor]
+Fetch = Callable[[int], Tensor]
 
 
 class Skeleton:
@@ -32,8 +34,11 @@ class Skeleton:
         self.digest = _digest(layout.like)
         # The parameters of the user's own model, which no loss may train by mistake.
         self.originals: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
+        self.shards: Any = None  # how `shard` has cut the state
+        self.unsharded: Skeleton | None = None  # for a pass, if `layout` is that of a rank's parts
         # What has been checked already for each gradient function.
         self.audited: WeakKeyDictionary[object, set[Hashable]] = WeakKeyDictionary()
+        self.fit_blocks: WeakKeyDictionary[object, dict[bool, Any]] = WeakKeyDictionary()
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
@@ -54,6 +59,13 @@ class Skeleton:
     def __reduce__(self) -> tuple[Any, ...]:
         return Skeleton, (self.layout,)
 
+    def sharded(self, shards: Any) -> "Skeleton":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), shards=shards, digest=self.digest + 2 * len(shards.what))
+        if shards.what == "params":
+            twin.layout, twin.unsharded = shards.layout, self
+        return twin
+
     def check(self, buffers: Buffers) -> None:
         """Raise unless these are this model's buffers."""
         like = self.buffers_like
@@ -73,10 +85,17 @@ class Skeleton:
         """The aliases, with the hooks and attributes that the model's parameters had."""
         return aliases
 
+    def hook(self, index: int, alias: Tensor) -> None:
+        """The same, for one."""
+
     @contextmanager
     def bound(self, params: Sequence[Tensor], buffers: Buffers, training: bool) -> Iterator[Any]:
         """The model, holding these tensors until the block ends."""
-        yield self.layout.unflatten(params)
+        yield self.layout.unflatten(self.layout.dressed(params))
+
+    def lent(self, fetch: Fetch, buffers: Buffers, training: bool) -> AbstractContextManager[Any]:
+        """Like `bound`, with each parameter fetched by its index, as late as can be."""
+        return self.bound([fetch(i) for i in range(len(self.layout.names))], buffers, training)
 
     def buffers_after(self, buffers: Buffers) -> Buffers:
         """The buffers as a forward pass has left them. Call it inside `bound`."""
@@ -87,7 +106,9 @@ class Skeleton:
         return {}
 
     def rebuild(self, params: Sequence[Tensor], buffers: Buffers) -> Any:
-        return self.layout.unflatten([leaf.detach().clone() for leaf in params])
+        return self.layout.unflatten(
+            [leaf.detach().clone() for leaf in self.layout.dressed(params)]
+        )
 
 
 class Site(NamedTuple):
@@ -103,7 +124,7 @@ class ModuleSkeleton(Skeleton):
 
     def __init__(self, model: nn.Module) -> None:
         params, buffers = _named_tensors(model)
-        super().__init__(layout_of(params))
+        super().__init__(layout_of(params, cut_in(params)))
         self.name = type(model).__name__
         self.frozen = frozenset(n for n, p in model.named_parameters() if not p.requires_grad)
         self.originals.update(params)
@@ -135,10 +156,14 @@ class ModuleSkeleton(Skeleton):
             for key, value in _own_attributes(module)
             if any(id(leaf) in self._names for leaf in _pytree.leaves(value))
         ]
-        self.traceable = not (self._marked or self._holders)
+        self.traceable = not (self._marked or self._holders or self.layout.cut)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ModuleSkeleton, (self._fill(self._holes),)
+        return ModuleSkeleton, (self.hollow(),)
+
+    def hollow(self) -> nn.Module:
+        """A copy of the module on the meta device."""
+        return self._fill(self._holes)
 
     def _sites(self, table_of: Callable[[nn.Module], dict[str, Any]]) -> list[Site]:
         return [
@@ -163,16 +188,23 @@ class ModuleSkeleton(Skeleton):
 
     def hooked(self, aliases: list[Tensor]) -> list[Tensor]:
         if self._marked:
-            for name, alias in zip(self.layout.names, aliases, strict=True):
-                if not torch.compiler.is_compiling():
-                    vars(alias).update(vars(self._holes[name]))
-                for hook in self._hooks[name]:
-                    alias.register_hook(hook)
+            for index, alias in enumerate(aliases):
+                self.hook(index, alias)
         return aliases
+
+    def hook(self, index: int, alias: Tensor) -> None:
+        name = self.layout.names[index]
+        if not torch.compiler.is_compiling():
+            vars(alias).update(vars(self._holes[name]))
+        for hook in self._hooks[name]:
+            alias.register_hook(hook)
 
     @contextmanager
     def bound(self, params: Sequence[Tensor], buffers: Buffers, training: bool) -> Iterator[Any]:
-        tensors = {**dict(zip(self.layout.names, params, strict=True)), **buffers}
+        tensors = {
+            **dict(zip(self.layout.names, self.layout.dressed(params), strict=True)),
+            **buffers,
+        }
         if torch.compiler.is_compiling():
             with self._bound_while_compiling(tensors, training):
                 yield self.root
@@ -180,14 +212,34 @@ class ModuleSkeleton(Skeleton):
         with self._tables.restored():
             for table, key, name in self._param_sites + self._buffer_sites:
                 table[key] = tensors[name]
-            for table, key, holder in self._holders:
-                table[key] = _pytree.map_leaves(
-                    lambda x: tensors[self._names[id(x)]] if id(x) in self._names else x, holder
-                )
-            if not training:
-                for module in self._modules.values():
-                    vars(module)["training"] = False
+            self._enter(tensors.__getitem__, training)
             yield self.root
+
+    @contextmanager
+    def lent(self, fetch: Fetch, buffers: Buffers, training: bool) -> Iterator[Any]:
+        places = {name: index for index, name in enumerate(self.layout.names)}
+
+        def tensor(name: str) -> Tensor:
+            return fetch(places[name]) if name in places else buffers[name]
+
+        with self._tables.restored():
+            for table, key, name in self._buffer_sites:
+                table[key] = buffers[name]
+            for module in self._modules.values():
+                if holes := _torch.own_parameters(module):
+                    _torch.set_own_parameters(module, OnDemand(holes, self._swap(tensor)))
+            self._enter(tensor, training)
+            yield self.root
+
+    def _swap(self, tensor: Callable[[str], Tensor]) -> Callable[[Any], Any]:
+        return lambda x: tensor(self._names[id(x)]) if id(x) in self._names else x
+
+    def _enter(self, tensor: Callable[[str], Tensor], training: bool) -> None:
+        for table, key, holder in self._holders:
+            table[key] = _pytree.map_leaves(self._swap(tensor), holder)
+        if not training:
+            for module in self._modules.values():
+                vars(module)["training"] = False
 
     @contextmanager
     def _bound_while_compiling(self, tensors: Buffers, training: bool) -> Iterator[None]:
@@ -230,7 +282,9 @@ class ModuleSkeleton(Skeleton):
         return found
 
     def rebuild(self, params: Sequence[Tensor], buffers: Buffers) -> nn.Module:
-        model = self._fill({**dict(zip(self.layout.names, params, strict=True)), **buffers})
+        model = self._fill(
+            {**dict(zip(self.layout.names, self.layout.dressed(params), strict=True)), **buffers}
+        )
         for module in model.modules():
             _torch.refresh_derived(module)
         return model
@@ -275,11 +329,11 @@ def _named_tensors(model: nn.Module) -> tuple[Buffers, Buffers]:
     return dict(params), {**frozen, **dict(model.named_buffers())}
 
 
-def take_apart(model: Any) -> tuple[Skeleton, Packed, Buffers]:
+def take_apart(model: Any, meta: bool) -> tuple[Skeleton, Packed, Buffers]:
     """A model's skeleton, with copies of its parameters and of its buffers."""
     if isinstance(model, nn.Module):
         model = _torch.uncompiled(model)
-        _screen.module(model)
+        _screen.module(model, meta)
         params, buffers = _named_tensors(model)
         skeleton: Skeleton = ModuleSkeleton(model)
     else:

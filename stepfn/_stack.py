@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 _WIDTH = 88
 
 # Layers by how much of a step's data they must see: a rank's, all ranks', and all at once.
-_WIDENING = ("accumulate", "all_reduce", "with_totals", "add_noise")
+_WIDENING = ("accumulate", "all_reduce", "shard", "with_totals", "add_noise")
 
 
 class Layer(Generic[Result]):
@@ -32,7 +32,7 @@ class Layer(Generic[Result]):
     def init(self, model: Any, seed: int = 0, carry: Tree = None) -> TrainState:
         """A first state, with copies of the tensors of a module or a pytree."""
         with torch.inference_mode(False):
-            return self._setup(new_state(model, seed, carry))
+            return self._setup(self._first_state(model, seed, carry))
 
     def __call__(self, state: TrainState, batch: Batch) -> Result:
         check_state(state)
@@ -46,6 +46,14 @@ class Layer(Generic[Result]):
 
     def _run(self, state: TrainState, batch: Batch) -> Result:
         raise NotImplementedError
+
+    def _first_state(self, model: Any, seed: int, carry: Tree) -> TrainState:
+        inner = self._inner()
+        return (
+            new_state(model, seed, carry)
+            if inner is None
+            else inner._first_state(model, seed, carry)
+        )
 
     def _setup(self, state: TrainState) -> TrainState:
         """Add what this layer and those inside keep in the state."""

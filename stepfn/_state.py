@@ -11,8 +11,10 @@ from . import _pytree, _random, _torch, _tree
 from ._donation import Claim, unshare
 from ._errors import ArgumentError, StateError, check_count, check_number
 from ._packed import Packed, storage, unpack
+from ._peers import Peers
 from ._plan import Plan
 from ._pytree import Tree
+from ._ranks import model_axis
 from ._scaler import Scaler
 from ._skeleton import Skeleton, take_apart
 from ._slots import INITIAL_CARRY, LR_SCALE
@@ -199,18 +201,22 @@ def _flatten(state: TrainState) -> tuple[dict[str, Tree], tuple[Skeleton, Plan]]
 _torch.register_pytree(TrainState, _flatten, lambda fields, static: _restore(fields, *static))
 
 
-def new_state(model: Any, seed: int, carry: Tree) -> TrainState:
+def new_state(model: Any, seed: int, carry: Tree, device: torch.device | None = None) -> TrainState:
+    """`device` is given for a model on the meta device, whose values come later."""
     check_count("seed", seed, least=-(2**63))
     check_tensors("carry", carry)
-    skeleton, params, buffers = take_apart(model)
-    carry = _tree.map(lambda leaf: leaf.detach().to(params.device, copy=True), carry)
-    zero = torch.zeros((), dtype=torch.int64, device=params.device)
+    skeleton, params, buffers = take_apart(model, meta=device is not None)
+    device, rng = device or params.device, _random.initial(int(seed))
+    if skeleton.layout.cut is not None and not params.buffers[0].is_meta:
+        rng = model_axis.align(skeleton.layout.cut, params, buffers, rng)
+    carry = _tree.map(lambda leaf: leaf.detach().to(device, copy=True), carry)
+    zero = torch.zeros((), dtype=torch.int64, device=device)
     return TrainState(
         params=params,
         buffers=buffers,
         opt_state=None,
         scaler=None,
-        rng=_random.initial(int(seed)),
+        rng=rng,
         carry=carry,
         counters=Counters(zero, zero.clone(), zero.clone()),
         extras={} if carry is None else {INITIAL_CARRY: _tree.clone(carry)},
@@ -245,8 +251,16 @@ def check_tensors(name: str, tree: Tree) -> None:
 
 
 def to_module(state: TrainState) -> Any:
-    """An ordinary module with a copy of the state's values (for a pytree model, a copy of it)."""
+    """An ordinary module with a copy of the state's values (for a pytree model, a copy of it).
+
+    Sharded parameters are gathered, so all ranks must call this.
+    """
     check_state(state)
     skeleton = state._skeleton
     skeleton.check(state.buffers)
-    return skeleton.rebuild(skeleton.layout.params(state._params).leaves(), state.buffers)
+    params = skeleton.layout.params(state._params)
+    if skeleton.unsharded is not None:
+        peers = Peers(skeleton.shards.group)
+        peers.gather(None)  # which tells a rank that calls this alone so
+        skeleton, params = skeleton.unsharded, skeleton.shards.whole(params)
+    return skeleton.rebuild(params.leaves(), state.buffers)

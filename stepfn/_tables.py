@@ -3,7 +3,7 @@
 import enum
 import logging
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -72,3 +72,23 @@ def _entries(table: Any) -> list[tuple[Any, Any]]:
     if isinstance(table, dict):
         return list(table.items())
     return list(enumerate(table)) if isinstance(table, list | tuple) else []
+
+
+class OnDemand(dict[str, Any]):
+    """A module's table of parameters, in which each is made from its placeholder as it is read."""
+
+    def __init__(self, holes: dict[str, Any], make: Callable[[Any], Any]) -> None:
+        super().__init__(holes)
+        self._make = make
+
+    def __getitem__(self, key: str) -> Any:
+        return self._make(super().__getitem__(key))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def items(self) -> Any:
+        return ((key, self[key]) for key in self)
+
+    def values(self) -> Any:
+        return (self[key] for key in self)

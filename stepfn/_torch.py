@@ -80,6 +80,10 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def set_own_parameters(module: nn.Module, table: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = table
+
+
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 

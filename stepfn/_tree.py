@@ -99,6 +99,10 @@ def flags(params: Tree, values: tuple[bool, ...]) -> Tree:
 
 def global_norm(tree: Tree) -> Tensor:
     """The Euclidean norm of all leaves together."""
+    if isinstance(tree, Packed) and tree.layout.cut is not None:
+        pairs = zip(tree.buffers, tree.layout.shares(tree.device).buffers, strict=True)
+        rows = [torch.linalg.vector_norm(widen(x), dim=1, keepdim=True) ** 2 * s for x, s in pairs]
+        return tree.layout.cut.summed(torch.cat(rows).sum(0))[0].sqrt()
     norms = []
     for tensor in storage(tree):
         tensor = widen(tensor)

@@ -1,12 +1,7 @@
 """Checks that each rank of a real process group runs. `test_ranks.py` starts the processes."""
 
-import datetime
-import json
 import signal
-import sys
-import traceback
 from contextlib import nullcontext
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -18,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import stepfn as sf
 import test_metrics
 import test_terms
+from ranks import assert_agree, check, gather, main, mine, shared_folder
 from stepfn import optim
 from stepfn.loop import _writing
 from strategies import GRAD_LAYERS, STEP_LAYERS, Net, Stack, loss_fn, poisoned
@@ -30,34 +26,9 @@ from support import (
     run,
     running_on,
     t,
-    values,
     weight,
 )
 from zoo import mlp, pairs
-
-CHECKS = {}
-
-
-def check(function):
-    CHECKS[function.__name__] = function
-    return function
-
-
-def gather(value):
-    gathered = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, value)
-    return gathered
-
-
-def assert_agree(tree):
-    everyone = gather(values(tree))
-    for other in everyone[1:]:
-        assert_same(other, everyone[0])
-
-
-def mine(rank, *batches):
-    """The ranks after those listed have no data."""
-    return batches[rank] if rank < len(batches) else None
 
 
 @check
@@ -312,10 +283,6 @@ def a_stack_of_states_is_reduced_member_by_member(rank, size):
     assert len(set(seen)) == 4
 
 
-def shared_folder(name):
-    return Path(sys.argv[3], name)
-
-
 @check
 def ranks_that_run_dry_take_part_and_one_logs(rank, size):
     step, records = sf.make_step(dot, optim.sgd(1.0)), []
@@ -408,21 +375,5 @@ def saving_together_apart_and_alone(rank, size):
     assert sf.loop.read_info(shared_folder("together")) == rank
 
 
-def main(rank, size, folder):
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=90)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, size, rank)
-    results = {}
-    for name, function in CHECKS.items():
-        try:
-            function(rank, size)
-            results[name] = None
-        except (Exception, pytest.fail.Exception):
-            results[name] = traceback.format_exc()
-        Path(folder, f"{rank}.json").write_text(json.dumps(results))
-        dist.barrier()
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+    main()

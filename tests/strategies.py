@@ -72,7 +72,9 @@ GRAD_LAYERS = {
     "drop_nonfinite": lambda grads, stack: sf.drop_nonfinite(grads),
     "split_on_oom": lambda grads, stack: sf.split_on_oom(grads),
     "accumulate": lambda grads, stack: sf.accumulate(grads, stack.microbatches),
-    "all_reduce": lambda grads, stack: sf.all_reduce(grads),
+    "all_reduce": lambda grads, stack: (
+        sf.all_reduce(grads) if stack.clip else sf.shard(grads, "params")
+    ),
     "with_totals": lambda grads, stack: sf.with_totals(grads, count_rows),
     "add_noise": lambda grads, stack: sf.add_noise(grads, 0.1) if stack.noisy else grads,
 }
@@ -180,6 +182,9 @@ class Stack(NamedTuple):
         grads = sf.grad(loss_fn)
         for name in self.grad_layers:
             grads = GRAD_LAYERS[name](grads, self)
+        return self.around(grads)
+
+    def around(self, grads):
         ours, _, options = OPTIMIZERS[self.optimizer]
         optimizer = ours(**{**options, "lr": SCHEDULES[self.schedule](options["lr"])})
         if self.clip:

@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import threading
+from collections import Counter, deque
 from pathlib import Path
 from unittest import mock
 
@@ -48,6 +49,7 @@ def test_odd_tensors_and_info(tmp_path):
     odd = [row, row, row[1:], row.expand(2, 4), row[:0], row.bfloat16(), row > 1, (row * 1j).conj()]
     state = after(1).with_extra("odd", odd).with_lr_scale(0.5).with_extra("sparse", row.to_sparse())
     info = {"a": (1, [2.5, None]), 3: b"x", "$": {float("inf")}, "t": row, "n": np.arange(2)}
+    info.update(recent=deque([1], 2), seen=Counter("aab"))
     sf.save(state, tmp_path, info=info)
     like = after(0).with_extra("odd", [x * 0 if x.dtype != torch.bool else ~x for x in odd])
     assert_same(sf.load(tmp_path, like.with_extra("sparse", row.to_sparse() * 0)), state)

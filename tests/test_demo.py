@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from ranks import LOOPBACK
 from stepfn.demo import text
 from stepfn.demo.cli import main
-from test_ranks import LOOPBACK
 
 ROOT = Path(__file__).parent.parent
 QUICK = ["demo", "--updates", "5", "--backend", "eager"]

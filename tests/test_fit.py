@@ -4,6 +4,7 @@ import itertools
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -202,6 +203,7 @@ def test_an_error_carries_the_state():
         ({"max_updates": 2.5}, "whole number"),
         ({"step": sf.eval_step(STEP.grads)}, "takes a training step"),
         ({"step": sf.optimize(sf.grad(dot), optim.sgd()), "window": 2}, "no accumulate"),
+        ({"checkpoint_dir": Path(__file__, "run"), "data": [None]}, "Cannot write"),
         ({"redraws": 1}, "drop_nonfinite"),
         ({"validation": iter([t(1)])}, "one pass would use up"),
         ({"validation": loop.Validation([t(1)], monitor="acc")}, "monitor is 'acc'"),

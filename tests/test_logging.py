@@ -140,3 +140,13 @@ def test_each_time_has_its_own_label_and_the_warm_up_stands_apart():
     times = timer.summary()
     assert times["forward"] == {"median": 50, "p90": 90, "p99": 99, "count": 101, "warmup": 500}
     assert [times[name]["median"] for name in ("backward", "optimizer", "step")] == [2000, 0, 2050]
+
+
+def test_names_and_intervals_that_could_mislead():
+    def loss_fn(model, x):
+        return sf.Loss(dot(model, x).total, len(x), {"tokens": len(x), "step": 99})
+
+    step = sf.accumulate_calls(sf.make_step(loss_fn, optim.sgd(0.0)), 4)
+    first, second = logged([t(3, 3)] * 4, step, every=2)
+    assert (first["loss"], first["step"]) == (3, 2)
+    assert second["tokens_per_second_overall"] * second["seconds"] == pytest.approx(8)

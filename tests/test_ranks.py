@@ -1,38 +1,34 @@
-"""`all_reduce` on two and three real processes, which meet in a file and talk over loopback."""
-
-import json
-import os
-import subprocess
-import sys
+"""The checks in `*_checks.py`, on real processes that talk over loopback."""
 
 import pytest
 
+import mesh_checks
 import rank_checks
+import shard_checks
+from ranks import CHECKS, launch
 
-pytestmark = pytest.mark.xdist_group("ranks")  # or each worker would start them
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-
-
-@pytest.fixture(scope="module", params=[2, 3])
-def results(request, tmp_path_factory):
-    size, folder = request.param, tmp_path_factory.mktemp("ranks")
-    command, env = [sys.executable, rank_checks.__file__], {**os.environ, **LOOPBACK}
-    ranks = [subprocess.Popen([*command, str(r), str(size), folder], env=env) for r in range(size)]
-    try:
-        codes = [rank.wait(timeout=240) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return codes, [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
+WORLDS = [(rank_checks, 2), (rank_checks, 3), (shard_checks, 3), (mesh_checks, 4)]
+CASES = [
+    pytest.param(
+        module,
+        size,
+        name,
+        id=f"{size}-{name}",
+        marks=pytest.mark.xdist_group(f"{module.__name__}{size}"),  # or each worker would start it
+    )
+    for module, size in WORLDS
+    for name in CHECKS[module.__name__]
+]
+_results = {}
 
 
-@pytest.mark.parametrize("name", rank_checks.CHECKS)
-def test_on_every_rank(results, name):
-    for rank, outcomes in enumerate(results[1]):
+@pytest.mark.parametrize(("module", "size", "name"), CASES)
+def test_on_every_rank(module, size, name, tmp_path):
+    if (module, size) not in _results:
+        _results[module, size] = None  # If it fails, it is not tried again for each check.
+        _results[module, size] = launch(module, size, tmp_path)
+    codes, results = _results[module, size]
+    for rank, outcomes in enumerate(results):
         failure = outcomes.get(name, "the rank ended before this check")
         assert failure is None, f"rank {rank}: {failure}"
-
-
-def test_the_ranks_end_cleanly(results):
-    assert set(results[0]) == {0}
+    assert set(codes) == {0}

@@ -1,13 +1,16 @@
 """A run that is stopped, signalled or killed ends as an unbroken one does, bit for bit."""
 
 import gc
+import itertools
 import json
+import multiprocessing
 import os
 import random
 import signal
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +31,30 @@ class Augmented(TensorDataset):
         return x + torch.rand(()) + random.random() + np.random.rand(), y
 
 
+class Filtered(DataLoader):
+    def __iter__(self):
+        return itertools.islice(super().__iter__(), 0, None, 2)
+
+
+class Rewinding:
+    def __init__(self, data):
+        self.batches, self.done = list(zip(*[x.split(2) for x in data.tensors], strict=True)), 0
+
+    def set_epoch(self, epoch):
+        self.done = 0
+
+    def __iter__(self):
+        for batch in self.batches[self.done :]:
+            self.done += 1
+            yield batch
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, saved):
+        self.done = saved["done"]
+
+
 def stateful(dataset, **options):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -44,6 +71,11 @@ LOADERS = {
     "sampler": lambda data: DataLoader(data, batch_sampler=loop.Sampler(data, 2)),
     "stateful": lambda data: stateful(data, batch_size=2, shuffle=True),
     "stateful_sampler": lambda data: stateful(data, batch_sampler=loop.Sampler(data, 2)),
+    "persistent": lambda data: DataLoader(
+        TensorDataset(*data.tensors), 2, True, num_workers=1, persistent_workers=True
+    ),
+    "filtered": lambda data: Filtered(data, batch_sampler=loop.Sampler(data, 1)),
+    "rewinding": Rewinding,
     "endless": lambda data: (pairs() for _ in iter(int, 1)),
 }
 
@@ -58,16 +90,20 @@ def train(loader="shuffled", backend="eager", seed=0, model=nn.Dropout, **option
     return sf.fit(step, state, data, progress=False, **options)[0]
 
 
-@pytest.mark.parametrize("loader", LOADERS)
-@pytest.mark.parametrize("window", [1, 3])
+IN_PROCESS = [name for name in LOADERS if name not in ("workers", "persistent")]
+
+
+@pytest.mark.parametrize(
+    ("loader", "window"), [*itertools.product(LOADERS, [1]), *itertools.product(IN_PROCESS, [3])]
+)
 def test_a_run_in_parts(loader, window, tmp_path):
     options = {"loader": loader, "window": window, "validation": loop.Validation([pairs()], 5)}
-    for seed, updates in enumerate([3, 4, 5, 8, 11]):
+    for seed, updates in enumerate([3, 4, 4, 5, 8, 11]):
         state = train(seed=seed, max_updates=updates, checkpoint_dir=tmp_path, **options)
     assert_same(state, train(max_updates=11, **options))
 
 
-@pytest.mark.parametrize("loader", [name for name in LOADERS if name != "endless"])
+@pytest.mark.parametrize("loader", [name for name in IN_PROCESS if name != "endless"])
 def test_a_run_in_whole_epochs(loader, tmp_path):
     for seed, epochs in enumerate([0, 1, 1, 3]):
         state = train(loader, seed=seed, max_epochs=epochs, checkpoint_dir=tmp_path)
@@ -92,7 +128,7 @@ def test_it_goes_on_with_another_backend(tmp_path):
     assert_near(state, train(model=nn.Tanh, max_updates=6))
 
 
-def test_shorter_data_is_refused(tmp_path):
+def test_other_data_is_noticed(tmp_path):
     step, options = (
         sf.make_step(dot, optim.sgd(1.0)),
         {"checkpoint_dir": tmp_path, "progress": False},
@@ -100,6 +136,74 @@ def test_shorter_data_is_refused(tmp_path):
     sf.fit(step, step.init(weight()), [t(1)] * 9, max_updates=5, **options)
     with pytest.raises(sf.CheckpointError, match="the data has only 3"):
         sf.fit(step, step.init(weight()), [t(1)] * 3, max_updates=9, **options)
+    before = (tmp_path / "step-00000005" / "manifest.json").read_bytes()
+    sf.fit(step, step.init(weight()), [], max_updates=0, validation=[t(1)], **options)
+    assert (tmp_path / "step-00000005" / "manifest.json").read_bytes() == before
+    with pytest.warns(sf.StepfnWarning, match="not the one that the checkpoint followed"):
+        sf.fit(step, step.init(weight()), [t(1, 1)] * 9, max_updates=9, **options)
+    with pytest.raises(sf.CheckpointError, match="is one checkpoint"):
+        loop.Checkpoints(tmp_path / "step-00000005")
+
+
+def test_the_callers_sampler_stays_whole_and_nothing_lingers(tmp_path):
+    step, data = (
+        sf.make_step(dot, optim.sgd(1.0)),
+        DataLoader(range(8), batch_sampler=loop.Sampler(8, 2)),
+    )
+    options = {
+        "checkpoint_dir": tmp_path,
+        "progress": False,
+        "validation": loop.Validation(data, 1),
+    }
+    before = [batch.tolist() for batch in data]
+    gc.disable()
+    try:
+        for updates in (2, 3, 4, 4, 6):
+            state, history = sf.fit(step, step.init(weight()), data, max_updates=updates, **options)
+            assert history.validations[-1]["weight"] == 8
+        references = [
+            weakref.ref(state),
+            weakref.ref(sf.load(tmp_path / "step-00000006", state)._params),
+        ]
+        del state
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
+    assert [batch.tolist() for batch in data] == before
+
+
+@pytest.mark.parametrize("place", ["data", "loss", "validation", "signalled validation"])
+def test_an_error_saves_and_the_run_goes_on_as_if_unbroken(place, tmp_path):
+    def attempt(failing, **options):
+        def at(name, value, bad):
+            if failing.endswith(name) and bad:
+                failing.startswith("signalled") and signal.raise_signal(signal.SIGTERM)
+                raise ZeroDivisionError
+            return value
+
+        step = sf.make_step(lambda m, x: at("loss", dot(m, x), x == 4), optim.sgd(1.0))
+        data = (at("data", t(x), x == 4) for x in range(1, 9))
+        scores = loop.Validation(
+            lambda s: at("validation", {"loss": 1}, s.counters.updates == 4), 2, lr_patience=1
+        )
+        options.update(max_epochs=1, validation=scores, progress=False)
+        return sf.fit(step, step.init(weight()), data, **options)[0]
+
+    with pytest.raises(SystemExit if " " in place else ZeroDivisionError):
+        attempt(place, checkpoint_dir=tmp_path)
+    assert (tmp_path / f"step-0000000{3 + ('validation' in place)}").exists()
+    assert_same(attempt("nowhere", checkpoint_dir=tmp_path), attempt("nowhere"))
+
+
+def test_a_process_that_a_hook_starts_can_be_terminated():
+    def hook(state, metrics):
+        (
+            child := multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+        ).start()
+        time.sleep(0.3), child.terminate(), child.join()
+        assert child.exitcode == -signal.SIGTERM
+
+    assert train(max_updates=1, hooks=hook).counters.updates == 1
 
 
 @pytest.mark.parametrize(

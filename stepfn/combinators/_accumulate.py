@@ -26,7 +26,7 @@ def accumulate(grads: GradFn, microbatches: int = 1) -> GradFn:
         "accumulate() around all_reduce() would reduce once per microbatch, and hang when ranks "
         "have different counts.\nSwap them: all_reduce(accumulate(grads, 4)).",
     )
-    forbid_around("accumulate", grads, "run it once per microbatch", inside="with_totals")
+    forbid_around("accumulate", grads, "run it once per microbatch", inside="shard")
     check_count("microbatches", microbatches)
     return Accumulate(grads, int(microbatches))
 
@@ -42,7 +42,8 @@ class Accumulate(GradFn):
         parts, outer = self._parts(batch) or [(None, None)], state._plan.microbatch
         running, redraw = RunningSum(state), state._plan.redraw
         for index, (part, size) in enumerate(parts):
-            given = running.state._under(microbatch=(*outer, index), examples=size)
+            last = state._plan.last and index == len(parts) - 1
+            given = running.state._under(microbatch=(*outer, index), examples=size, last=last)
             grads = self.inner(given, part)
             if (
                 redraw

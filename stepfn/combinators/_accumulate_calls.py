@@ -45,15 +45,15 @@ class AccumulateCalls(Step):
     _name = "accumulate_calls"
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        (state, settings), pending = self.inner._prepared(state), state._slot(PENDING)
+        ready, pending = self.inner._prepared(state), state._slot(PENDING)
         moved = {name: state.buffers[name] for name in pending["buffers"]}
         moved = _tree.select(pending["calls"] > 0, pending["buffers"], moved)
-        grads = self.inner._grads(state._with(buffers={**state.buffers, **moved}), settings, batch)
+        grads = self.inner.inner(ready.state._with(buffers={**state.buffers, **moved}), batch)
         pending = _add(pending, grads)
 
         # Until it is due, the update is given no weight, and so changes nothing.
         due = pending["calls"] >= self.calls
-        new, metrics = self.inner._apply(state, _window(pending, grads, due), settings)
+        new, metrics = self.inner._apply(ready, _window(pending, grads, due))
         counters = new.counters._replace(skipped=new.counters.skipped - (~due).long())
         emptied = _tree.select(due, _tree.map(torch.zeros_like, pending), pending)
 

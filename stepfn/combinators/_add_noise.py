@@ -2,10 +2,12 @@
 
 import attrs
 import torch
+from torch import Tensor
 
 from .. import _random, _tree
 from .._errors import check_number
 from .._grads import Grads
+from .._packed import Layout
 from .._stack import Batch, GradFn, forbid, require_grad_fn
 from .._state import TrainState
 
@@ -35,7 +37,7 @@ class AddNoise(GradFn):
             return grads
         sums = grads._times(grads._factor)
         with _random.borrow(state, ("noise",)):
-            noise = sums.refill([torch.randn_like(leaf) for leaf in sums.leaves()])
+            noise = sums.refill([_draw(sums.layout, *pair) for pair in enumerate(sums.leaves())])
         return grads._with(
             raw=_tree.map(lambda total, draw: total.add(draw, alpha=self.std), sums, noise),
             factor=torch.ones_like(grads._factor),
@@ -44,3 +46,9 @@ class AddNoise(GradFn):
 
     def _arguments(self) -> list[str]:
         return [repr(self.std)]
+
+
+def _draw(layout: Layout, index: int, part: Tensor) -> Tensor:
+    """Each rank draws the whole parameter's noise, so that sharding does not change it."""
+    draws = torch.randn(layout.shapes[index], dtype=part.dtype, device=part.device)
+    return draws if layout.cut is None else layout.part(index, draws).clone()

@@ -1,70 +1,152 @@
 """`all_reduce`: gradients over ranks."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import attrs
 import torch
-from torch import Tensor
-from torch.distributed import ProcessGroup
+import torch.distributed as dist
 
 from .. import _sections, _torch, _tree
-from .._errors import ArgumentError, RankError
+from .._errors import ArgumentError, RankError, check_number
 from .._grads import Grads
-from .._mail import Mail, MetricForm, forms_of, promoted
-from .._packed import Packed, storage
-from .._peers import Peers, peers_of
-from .._skeleton import Buffers
+from .._packed import Layout, storage
+from .._peers import Peers, SharedError, peers_of
+from .._ranks import model_axis, scalars
+from .._ranks.buckets import Bucket, buckets_of
+from .._ranks.reduction import Reduction
 from .._stack import Batch, GradFn, Layer, forbid, forbid_around, require_grad_fn
 from .._state import TrainState
 
+_WIRES = {"fp32": None, "bf16": torch.bfloat16}
 
-def all_reduce(grads: GradFn, group: ProcessGroup | None = None) -> GradFn:
+
+def all_reduce(
+    grads: GradFn, group: Any = None, *, wire: str = "fp32", bucket_mb: float = 25
+) -> GradFn:
     """Sum gradients, losses and weights over the ranks of a process group, once per step.
 
-    `init` gives every rank the first rank's values. A rank without data passes `None` as its
-    batch. In a single process this does nothing.
+    `group` may also be a `DeviceMesh`, whose first axis is taken. `init` gives every rank the first
+    rank's values. A rank without data passes `None` as its batch. In a single process this does
+    nothing. Gradients travel in buckets of `bucket_mb`, and with `wire="bf16"` are rounded first.
     """
-    require_grad_fn(grads, "all_reduce", "Move it inside: optimize(all_reduce(grads), optimizer).")
-    forbid(grads, "all_reduce", "all_reduce() stands twice, and would count twice.\nKeep one.")
-    forbid_around("all_reduce", grads, "run it on each rank alone", inside="with_totals")
-    if group is not None and not isinstance(group, ProcessGroup):
+    check_reduction("all_reduce", grads, wire, bucket_mb)
+    group = group.get_group(0) if hasattr(group, "get_group") else group
+    if group is not None and not isinstance(group, dist.ProcessGroup):
         raise ArgumentError(f"group must be a process group that has this rank, not {group!r}.")
-    return AllReduce(grads, group)
+    return AllReduce(grads, group, wire, bucket_mb)
+
+
+def check_reduction(name: str, grads: GradFn, wire: str, bucket_mb: float) -> None:
+    require_grad_fn(grads, name, f"Move it inside: optimize({name}(grads), optimizer).")
+    for other in ("all_reduce", "shard"):
+        twice = f"{name}() stands twice" if name == other else f"{name}() and {other}() both reduce"
+        forbid(grads, other, f"{twice}, and would count twice.\nKeep one.")
+    forbid_around(name, grads, "run it on each rank alone", inside="with_totals")
+    if not isinstance(wire, str) or wire not in _WIRES:
+        raise ArgumentError(f"wire must be 'fp32' or 'bf16', not {wire!r}.")
+    check_number("bucket_mb", bucket_mb, above=0)
 
 
 @attrs.frozen(repr=False, eq=False)
 class AllReduce(GradFn):
     inner: GradFn
-    group: ProcessGroup | None
+    group: dist.ProcessGroup | None
+    wire: str
+    bucket_mb: float
+    _buckets: dict[Any, list[Bucket]] = attrs.field(init=False, factory=dict)
 
     _name = "all_reduce"
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
         if (peers := peers_of(self.group)) is None:
             return self.inner(state, batch)
+        layout = state._skeleton.layout
+        if state.training and not _torch.tracing() and len(buckets := self._cut(layout)) > 1:
+            reduction = Reduction(layout, buckets, self.group, self._dtype, state._device)
+            return self._in_buckets(reduction, state, batch, peers)
+
         if torch.compiler.is_compiling():  # where Python cannot talk to the other ranks
             grads = self.inner(state._under(rank=peers.rank), batch)
-            return _reduce(grads, [_form_of(grads)] * peers.size, state, peers)
-        state._plan.backend.on_host("all_reduce() compares notes with the other ranks")
-        with peers.reporting_failure():
-            grads = self.inner(state._under(rank=peers.rank), batch)
-            if (_torch.transforming() and not state._plan.mapped) or _tree.needs_grad(grads._raw):
-                raise RankError(
-                    "all_reduce() over several ranks cannot be differentiated, or run under "
-                    "torch.func. If that is not meant, detach the batch and the state."
-                )
+            forms = [scalars.form_of(grads)] * peers.size
+        else:
+            with peers.reporting_failure():
+                grads = self._own(state, batch, peers)
         with _sections.section("reduce"):
-            return _reduce(grads, peers.meet(position(state), _form_of(grads)), state, peers)
+            if not torch.compiler.is_compiling():
+                forms = peers.meet(position(state), scalars.form_of(grads))
+
+            def summed(buffer: torch.Tensor) -> torch.Tensor:
+                own = _tree.weigh(buffer, grads._factor)
+                sent = own if self._dtype is None or own.is_complex() else own.to(self._dtype)
+                return peers.sum_over(sent, state.counters.steps).to(own.dtype)
+
+            return scalars.reduce(grads, _tree.map(summed, grads._raw), forms, state, peers)
+
+    def _in_buckets(
+        self, reduction: Reduction, state: TrainState, batch: Batch, peers: Peers
+    ) -> Grads:
+        """Buckets may leave before the ranks meet at the end, so they meet at the start too."""
+        peers.meet(position(state), None)
+        early = self._only_adds() and not state._plan.backend.compiles
+        with peers.reporting_failure():
+            try:
+                grads = self._own(state._under(sink=reduction if early else None), batch, peers)
+            except SharedError:
+                raise
+            except Exception:
+                reduction.finish()  # The others are waiting for these buckets.
+                raise
+        with _sections.section("reduce"):
+            if grads._raw is not None:
+                reduction.add_all(grads._raw, grads._factor)
+                grads = grads._with(raw=None)
+            raw = reduction.finish()
+            forms = peers.meet(position(state), scalars.form_of(grads))
+            return scalars.reduce(grads, raw, forms, state, peers)
+
+    def _own(self, state: TrainState, batch: Batch, peers: Peers) -> Grads:
+        """This rank's gradients."""
+        state._plan.backend.on_host(f"{self._name}() compares notes with the other ranks")
+        foreign = _torch.transforming() and not state._plan.mapped
+        if foreign or state._plan.attached or _tree.needs_grad(state._params, state.carry, batch):
+            raise RankError(
+                f"{self._name}() over several ranks cannot be differentiated, or run under "
+                "torch.func. If that is not meant, detach the batch and the state."
+            )
+        return self.inner(state._under(rank=peers.rank), batch)
+
+    def _only_adds(self, *also: str) -> bool:
+        """Whether no layer inside has to see a gradient before it leaves."""
+        plain = {"grad", "precision", "accumulate", *also}
+        return all(layer._name in plain for layer in self.inner._layers())
+
+    def _cut(self, layout: Layout, cut: Callable[[], list[Bucket]] | None = None) -> list[Bucket]:
+        if (layout, cut is None) not in self._buckets:
+            ranks = layout.cut.mesh.size(0) if self._name == "shard" and layout.cut else 1
+            found = cut() if cut else buckets_of(layout, self.bucket_mb * 2**20 / ranks)
+            self._buckets[layout, cut is None] = found
+        return self._buckets[layout, cut is None]
+
+    @property
+    def _dtype(self) -> torch.dtype | None:
+        return _WIRES[self.wire]
 
     def _setup(self, state: TrainState) -> TrainState:
-        if (peers := peers_of(self.group)) is not None:
-            peers.meet(position(state), None)
-            peers.broadcast(storage((state._params, state.buffers)))
-            state = state._with(rng=peers.first_ranks(state.rng))
-        return self.inner._setup(state)
+        return self.inner._setup(self._aligned(state))
+
+    def _aligned(self, state: TrainState) -> TrainState:
+        if (peers := peers_of(self.group)) is None:
+            return state
+        if (cut := state._skeleton.layout.cut) is not None:
+            model_axis.check_apart(cut, peers)
+        peers.meet(position(state), None)
+        peers.broadcast([x for x in storage((state._params, state.buffers)) if not x.is_meta])
+        return state._with(rng=peers.first_ranks(state.rng))
 
     def _arguments(self) -> list[str]:
-        return [] if self.group is None else [f"group=<{self.group.size()} ranks>"]
+        group = [] if self.group is None else [f"group=<{self.group.size()} ranks>"]
+        return group + self._keywords(wire="fp32", bucket_mb=25)
 
 
 def peers_in(stack: Layer[Any]) -> Peers | None:
@@ -77,67 +159,3 @@ def position(state: TrainState) -> tuple[int, int]:
     """Which step and which model this is, from what the host knows without waiting."""
     steps = state.counters.steps if _tree.readable(state.counters.steps) else state.rng[1]
     return int(steps), state._skeleton.digest + state.training
-
-
-class Form(NamedTuple):
-    """What a rank is about to send. One without data knows none of the loss's metrics."""
-
-    total: torch.dtype
-    weight: torch.dtype
-    metrics: dict[str, MetricForm]
-
-
-def _form_of(grads: Grads) -> Form:
-    return Form(grads.total.dtype, grads.weight.dtype, forms_of(grads._parts))
-
-
-def _reduce(grads: Grads, forms: list[Form], state: TrainState, peers: Peers) -> Grads:
-    device, weight = state._device, grads.weight
-    names = [name for name in state.buffers if name not in state._skeleton.frozen]
-    moved = [(grads.buffers[name] != state.buffers[name]).any() for name in names if state.training]
-    mail = Mail([form.metrics for form in forms], peers.rank, device)
-    small: dict[str, Any] = {
-        "total": grads.total,
-        "weight": weight,
-        "had_data": (torch.arange(peers.size, device=device) == peers.rank) & (weight != 0),
-        "used": grads._used.buffers if grads._used else (),
-        "moved": moved,
-    }
-    # fp64 holds every count up to 2**53 exactly, so all that is small travels in one bucket.
-    small = {**_tree.map(lambda x: x.double(), small), "metrics": mail.offer(grads._parts)}
-    raw = grads._raw and grads._times(grads._factor)
-    small, raw = peers.sum(small, own=raw, member=state.counters.steps)
-
-    dtype = promoted(form.total for form in forms)
-    changed = dict(zip(names, small["moved"], strict=False))
-    return grads._with(
-        raw=raw,
-        factor=torch.ones((), dtype=dtype, device=device),
-        used=raw and Packed(raw.layout, [count > 0 for count in small["used"]]),
-        total=small["total"].to(dtype),
-        weight=small["weight"].to(promoted(form.weight for form in forms)),
-        parts=mail.merged(small["metrics"]),
-        buffers=_reduce_buffers(grads.buffers, state, changed, small["had_data"], peers),
-    )
-
-
-def _reduce_buffers(
-    new: Buffers, state: TrainState, changed: dict[str, Tensor], had_data: Tensor, peers: Peers
-) -> Buffers:
-    """Floats are averaged over the ranks that had data; integers come from the first of those."""
-    old = state.buffers
-    mine, count = had_data[peers.rank] > 0, had_data.sum()
-    first = mine & (had_data[: peers.rank].sum() == 0)
-
-    def offer(buffer: Tensor) -> Tensor:
-        if buffer.is_floating_point() or buffer.is_complex():
-            return torch.where(mine, _tree.widen(buffer), 0)
-        return buffer * first
-
-    def settle(total: Tensor, old: Tensor, changed: Tensor) -> Tensor:
-        value = _tree.divide(total, count) if old.is_floating_point() or old.is_complex() else total
-        return torch.where((changed > 0) & (count > 0), value.to(old.dtype), old)
-
-    offers = {name: offer(new[name]) for name, n in changed.items() if not _tree.readable(n) or n}
-    totals, _ = peers.sum(offers, own=None, member=state.counters.steps)
-    return {**old, **{name: settle(totals[name], old[name], changed[name]) for name in totals}}

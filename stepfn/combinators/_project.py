@@ -8,7 +8,6 @@ import torch
 
 from .. import _pytree, _random, _tree
 from .._errors import CompositionError, check_function
-from .._packed import unpack
 from .._pytree import Tree
 from .._stack import Batch, Metrics, Step, name_of, require_update
 from .._state import TrainState
@@ -34,7 +33,7 @@ class Project(Step):
         layout = state._skeleton.layout
         params = layout.params(new._params)
         with _random.borrow(state, ("project",)):
-            projected = self.fn(unpack(_tree.clone(params)))
+            projected = self.fn(layout.unflatten(_tree.clone(params).wholes()))
         if fault := _pytree.mismatch("params", projected, layout.like):
             raise CompositionError(
                 f"{name_of(self.fn)}(), given to project(), changed their form: {fault}.\n"

@@ -73,7 +73,7 @@ class Prune(Step):
         return state._with(params=params)._with_slot(MASKS, masks), metrics
 
     def _choose(self, params: Packed, masks: Packed, sparsity: Tensor) -> Packed:
-        layout, weights, old = params.layout, params.leaves(), masks.leaves()
+        layout, weights, old = params.layout, params.wholes(), masks.wholes()
         chosen, new = self._chosen(layout), list(old)
         for group in [chosen] if self.scope == "global" else [[index] for index in chosen]:
             sizes = torch.cat([weights[index].detach().abs().flatten() for index in group])
@@ -97,9 +97,8 @@ class Prune(Step):
         layout = state._skeleton.layout
         if not self._chosen(layout):
             raise ArgumentError("No parameter has two dimensions. Name those to prune: params='*'.")
-        ones = _pytree.map_leaves(
-            lambda x: torch.ones_like(x, dtype=torch.bool, device=state._device), layout.like
-        )
+        one = torch.ones((), dtype=torch.bool, device=state._device)
+        ones = layout.unflatten([one.expand(shape) for shape in layout.shapes])
         return self.inner._setup(state)._with_slot(MASKS, layout.alike("masks", ones))
 
     def _arguments(self) -> list[str]:

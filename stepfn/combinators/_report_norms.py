@@ -43,7 +43,8 @@ def _gradient_norms(grads: Grads) -> Metrics:
 
 
 def _norms(kind: str, tree: Packed) -> Metrics:
-    pairs = zip(tree.layout.names, tree.leaves(), strict=True)
-    return {
-        f"{kind}/{name}": torch.linalg.vector_norm(_tree.widen(x.detach())) for name, x in pairs
-    }
+    norms = [torch.linalg.vector_norm(_tree.widen(leaf.detach())) for leaf in tree.leaves()]
+    if (cut := tree.layout.cut) is not None:
+        squares = [norm**2 * share for norm, share in zip(norms, cut.shares, strict=True)]
+        norms = list(cut.summed(torch.stack(squares)).sqrt())
+    return {f"{kind}/{name}": norm for name, norm in zip(tree.layout.names, norms, strict=True)}

@@ -23,6 +23,9 @@ def vmap(step: Step, *, shared_batch: bool = True) -> Step:
     """
     require_step(step, "vmap")
     forbid(step, "vmap", "vmap() stands twice.\nStack all the states at once, and keep one.")
+    forbid(
+        step, "shard", "vmap() cannot map sharded states.\nUse all_reduce() in place of shard()."
+    )
     check_flag("shared_batch", shared_batch)
     return Vmap(step, shared_batch)
 

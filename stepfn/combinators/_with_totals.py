@@ -8,9 +8,9 @@ import torch
 from .. import _batch, _metrics, _terms, _torch, _tree
 from .._errors import LossError, check_function
 from .._grads import Grads
-from .._mail import Mail, forms_of
 from .._merge import merge
 from .._metrics import Part, Parts
+from .._ranks.mail import Mail, forms_of
 from .._split import count_examples
 from .._stack import Batch, GradFn, contains, forbid, name_of, require_grad_fn
 from .._state import TrainState
@@ -68,7 +68,7 @@ class WithTotals(GradFn):
                 parts = self._count_here(state, batch)
             forms = peers.meet(position(state), forms_of(parts))
         mail = Mail(forms, peers.rank, state._device)
-        summed, _ = peers.sum(mail.offer(parts), own=None, member=state.counters.steps)
+        summed = peers.sum(mail.offer(parts), member=state.counters.steps)
         return {name: part.value for name, part in mail.merged(summed).items()}
 
     def _count_here(self, state: TrainState, batch: Batch) -> Parts:

@@ -10,6 +10,7 @@ from ._hooks import every
 from ._join import join
 from ._logger import Logger
 from ._progress import Progress
+from ._replicas import check_replicas
 from ._sampler import Sampler
 from ._signals import Interrupts
 from ._sinks import JsonLines, TensorBoard
@@ -27,6 +28,7 @@ __all__ = [
     "TensorBoard",
     "Timer",
     "Validation",
+    "check_replicas",
     "every",
     "export_weights",
     "fit",

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from .._errors import check_flag
+from .._errors import CheckpointError, check_flag
 from .._state import TrainState, check_state
 from . import _codec, _manifest, _reading, _writing
 from ._files import PathLike, as_path
@@ -21,7 +21,11 @@ def save(state: TrainState, path: PathLike, *, info: Any = None, alone: bool = F
     path, team = as_path("path", path), Team(None) if alone else Team.of_all()
     if len(set(team.gather(path))) == team.size:  # each rank has a directory of its own
         team = Team(None)
-    _writing.write(take_snapshot(state, info, team, copy=False), path, team, {})
+    if team.size == 1 and (state._skeleton.shards or state._skeleton.layout.cut):
+        raise CheckpointError(
+            "Each rank has only a part of this state. All must save it, to one path."
+        )
+    _writing.write(_writing.snapshot(state, info, team, copy=False), path, team, {})
 
 
 def load(path: PathLike, like: TrainState, *, alone: bool = False) -> TrainState:
@@ -43,12 +47,6 @@ def read_info(path: PathLike) -> Any:
 def own_info(manifest: _manifest.Manifest, team: Team) -> Any:
     infos = manifest["info"]
     return _codec.decode(infos[team.rank if len(infos) == team.size else 0])
-
-
-def take_snapshot(state: TrainState, info: Any, team: Team, *, copy: bool) -> _writing.Snapshot:
-    taken = []
-    team.each(lambda: taken.append(_writing.snapshot(state, info, team.rank, copy=copy)))
-    return taken[0]
 
 
 def remove(path: Path) -> None:

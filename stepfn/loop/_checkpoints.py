@@ -32,6 +32,10 @@ class Checkpoints:
             check_count("keep", keep)
         check_flag("background", background)
         self.directory = as_path("directory", directory)
+        if (self.directory / _manifest.NAME).exists() and _manifest.tensor_files(self.directory):
+            raise CheckpointError(
+                f"{self.directory} is one checkpoint. Give the directory above it, or load() it."
+            )
         self._keep, self._background = keep, background
         self._team = Team.of_all()
         self._writers: Team | None = None
@@ -48,7 +52,7 @@ class Checkpoints:
         check_state(state)
         self.wait()
         path = self.directory / f"step-{int(state.counters.steps.max()):08}"
-        snapshot = _checkpoint.take_snapshot(state, info, self._team, copy=self._background)
+        snapshot = _writing.snapshot(state, info, self._team, copy=self._background)
         if not self._background:
             self._write(snapshot, path, best, self._team)
             return path

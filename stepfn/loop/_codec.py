@@ -5,7 +5,7 @@ What JSON lacks is written as an object with one key, which begins with `$`.
 
 import base64
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 
 from .._errors import CheckpointError
 
-_COLLECTIONS: dict[str, Any] = {"$tuple": tuple, "$set": set, "$deque": deque}
+_COLLECTIONS: dict[str, Any] = {"$tuple": tuple, "$set": set, "$counter": Counter}
 
 
 def encode(value: Any) -> Any:
@@ -28,6 +28,10 @@ def encode(value: Any) -> Any:
         return value if math.isfinite(value) else {"$float": repr(value)}
     if isinstance(value, list):
         return [encode(item) for item in value]
+    if isinstance(value, deque):
+        return {"$deque": [encode(list(value)), value.maxlen]}
+    if isinstance(value, Counter):
+        return {"$counter": encode(dict(value))}
     if isinstance(value, Mapping):
         if all(isinstance(key, str) and not key.startswith("$") for key in value):
             return {key: encode(item) for key, item in value.items()}
@@ -59,6 +63,8 @@ def decode(value: Any) -> Any:
         return float(content)
     if tag == "$dict":
         return dict(decode(content))
+    if tag == "$deque":
+        return deque(*decode(content))
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](decode(content))
     data = base64.b64decode(content)

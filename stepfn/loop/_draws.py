@@ -7,7 +7,7 @@ whatever hooks and validation draw in between, and its position can be saved.
 import copy
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -31,8 +31,11 @@ class Draws:
                 random.seed(random.getrandbits(62) + steps)
                 np.random.seed((np.random.randint(2**31), steps))
 
+    def lent(self, needed: bool = True) -> AbstractContextManager[None]:
+        return self._lent() if needed else nullcontext()
+
     @contextmanager
-    def lent(self) -> Iterator[None]:
+    def _lent(self) -> Iterator[None]:
         with _random.LOCK:
             theirs = self._swap(self._torch, self._python, self._numpy)
         try:

@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from .. import _cut, _pytree
 from .._errors import ArgumentError
 from .._state import TrainState, to_module
 from ._files import PathLike, as_path, explained, partial_name, sync
@@ -17,7 +18,7 @@ _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 def export_weights(state: TrainState, path: PathLike) -> None:
     """Write the model's `state_dict`: with safetensors, or for `.pt` with `torch.save`.
 
-    In a process group the first rank writes.
+    In a process group the first rank writes. If the state is cut, all must call this.
     """
     if (path := as_path("path", path)).suffix not in _SUFFIXES:
         raise ArgumentError(f"path must end in one of {', '.join(_SUFFIXES)}, not {path.name!r}.")
@@ -25,8 +26,8 @@ def export_weights(state: TrainState, path: PathLike) -> None:
     if isinstance(model, nn.Module):
         weights = model.state_dict()
     else:
-        layout = state._skeleton.layout
-        weights = dict(zip(layout.names, layout.flatten(model), strict=True))
+        weights = dict(zip(state._skeleton.layout.names, _pytree.leaves(model), strict=True))
+    weights = {name: _cut.whole(value) for name, value in weights.items()}
     if Team.of_all().rank == 0:
         _write(weights, path)
 

@@ -1,5 +1,6 @@
 """What a run keeps: its checkpoints, and its best state."""
 
+import tempfile
 from typing import Any
 
 from .. import _tree
@@ -7,6 +8,7 @@ from .._errors import CheckpointError, warn
 from .._state import TrainState
 from . import _codec
 from ._checkpoints import Checkpoints
+from ._files import explained
 
 Position = dict[str, Any]
 
@@ -17,7 +19,7 @@ class Keeper:
     def __init__(self, checkpoints: Checkpoints | None, wants_best: bool) -> None:
         self._checkpoints, self._wants_best = checkpoints, wants_best
         self._best: TrainState | None = None
-        self._saved: object = None
+        self.saved: object = None
 
     def resume(self, like: TrainState) -> tuple[TrainState, list[Position]] | None:
         """The state, and the position of each rank that saved it."""
@@ -28,13 +30,20 @@ class Keeper:
         fitted = all(isinstance(info, dict) and "fit" in info for info in infos)
         return found[0], [info["fit"] for info in infos] if fitted else []
 
+    def prepare(self) -> None:
+        """Find out before training that nothing can be saved."""
+        if self._checkpoints is not None:
+            with explained("write", directory := self._checkpoints.directory):
+                directory.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=directory).close()
+
     def save(self, state: TrainState, position: Any, moment: object, best: bool = False) -> None:
         """`position()` is called only if needed. A `moment` is saved once."""
         if self._checkpoints is None:
             self._best = own_copy(state) if best and self._wants_best else self._best
-        elif moment != self._saved or best:
+        elif moment != self.saved or best:
             self._checkpoints.save(state, info={"fit": position()}, best=best)
-            self._saved = moment
+            self.saved = moment
 
     def best(self, last: TrainState, updates: int) -> TrainState:
         """The state after so many updates, which was saved as the best."""

@@ -1,12 +1,12 @@
 """A state's tensors under the names that a checkpoint gives them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import _pytree, _tree
+from .. import _cut, _pytree, _tree
 from .._errors import CheckpointError
 from .._packed import Packed, unpack
 from .._pytree import Tree
@@ -21,7 +21,14 @@ class Piece(NamedTuple):
     tensor: Tensor
     start: tuple[int, ...]
     whole: tuple[int, ...]  # the leaf's shape
-    mine: bool  # whether this rank is the one to write it
+
+    @property
+    def size(self) -> int:
+        return self.tensor.numel() * self.tensor.element_size()
+
+    def key(self, name: str) -> tuple[object, ...]:
+        """Equal on the ranks that hold the same box of this leaf."""
+        return name, self.start, tuple(self.tensor.shape)
 
     @property
     def form(self) -> dict[str, object]:
@@ -39,9 +46,15 @@ def pieces(state: TrainState, rank: int) -> dict[str, Piece]:
         if isinstance(leaf, Tensor):
             if (name := "/".join(map(str, path))) in found:
                 raise CheckpointError(f"Two leaves of the state are called {name!r}. Rename one.")
-            mine = rank == 0 or is_carry(name)
-            found[name] = Piece(leaf.detach(), (0,) * leaf.ndim, tuple(leaf.shape), mine)
+            found[name] = _piece(name, leaf.detach())
     return found
+
+
+def _piece(name: str, leaf: Any) -> Piece:
+    start = [0] * leaf.ndim
+    if _cut.is_dtensor(leaf):
+        start, _ = _cut.box(leaf.device_mesh, _cut.dims_of(name, leaf), leaf.shape)
+    return Piece(_cut.local(leaf), tuple(start), tuple(leaf.shape))
 
 
 def is_carry(name: str) -> bool:
@@ -53,8 +66,8 @@ def blank(like: TrainState) -> TrainState:
 
     def new(leaf: Tree) -> Tree:
         if isinstance(leaf, Packed) and not leaf.scalars:
-            return leaf.layout.blank(leaf.buffers)
-        return _tree.map(lambda x: torch.zeros_like(x.detach().to_dense()), unpack(leaf))
+            return leaf.layout.blank(leaf.buffers, leaf.device)
+        return _tree.map(lambda x: torch.zeros_like(_dense(x.detach())), unpack(leaf))
 
     return like._with(**_pytree.map_leaves(new, like._fields()))
 
@@ -79,7 +92,11 @@ def on_host(piece: Piece, copy: bool) -> Callable[[], Tensor]:
     tensor = piece.tensor.to("cpu", copy=True) if copy else piece.tensor
 
     def get() -> Tensor:
-        dense = tensor.to_dense().resolve_conj().cpu().contiguous()
+        dense = _dense(tensor).resolve_conj().cpu().contiguous()
         return torch.view_as_real(dense) if dense.is_complex() else dense
 
     return get
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()

@@ -89,13 +89,13 @@ class Logger:
     def _send(self) -> None:
         steps, self._steps = self._steps, []
         counters = {"step": self._counters.steps, "updates": self._counters.updates}
-        tensors = {**{name: count.max() for name, count in counters.items()}, **_merged(steps)}
+        tensors = {**_merged(steps), **{name: count.max() for name, count in counters.items()}}
         device, event = steps[0]["loss"].device, None
         tensors = {name: x.detach().to("cpu", non_blocking=True) for name, x in tensors.items()}
         if device.type != "cpu":
             event = torch.Event(device)
             event.record(torch.accelerator.current_stream(device))
-        host = {"now": time.perf_counter(), "examples": self._examples}
+        host = {"now": time.perf_counter(), "examples": self._examples, "tokens": _tokens(steps)}
         self._examples = None
         self._in_flight.append((event, tensors, {**host, **_peak_memory(device), **self._extra()}))
 
@@ -108,7 +108,7 @@ class Logger:
                 event.synchronize()
             self._in_flight.popleft()
             record = {name: value.tolist() for name, value in tensors.items()}
-            tokens = tensors["tokens" if "tokens" in tensors else "weight"].max().item()
+            tokens = tensors[host.pop("tokens")].max().item()
             record.update(self._pace(host.pop("now"), examples=host.pop("examples"), tokens=tokens))
             for sink in (*self._watchers, *self._sinks):
                 sink({**record, **host})
@@ -128,6 +128,12 @@ class Logger:
         return record
 
 
+def _tokens(steps: list[Metrics]) -> str:
+    """The metric that counts them."""
+    part = _tally.recall(next((m for m in steps if "tokens" in m), {})).get("tokens")
+    return "tokens" if isinstance(part, Part) and part.rule == "Sum" else "weight"
+
+
 def _merged(steps: list[Metrics]) -> dict[str, Tensor]:
     tally = _tally.Tally()
     for metrics in steps:
@@ -137,7 +143,8 @@ def _merged(steps: list[Metrics]) -> dict[str, Tensor]:
         return merged
     finite = column(steps, "finite")
     sound = (finite & (column(steps, "weight") != 0)).any(0) | finite.all(0)
-    merged["loss"] = torch.where(sound, merged["loss"], torch.nan)
+    loss = torch.where(merged["weight"] == 0, steps[-1]["loss"], merged["loss"])  # in mid-window
+    merged["loss"] = torch.where(sound, loss, torch.nan)
     merged.update({name: steps[-1][name] for name in _LAST if name in steps[-1]})
     merged.update({name: column(steps, name).sum(0) for name in ("applied", "skipped")})
     merged.update(

@@ -28,6 +28,8 @@ def read(directory: Path) -> Manifest:
     with explained("read", path):
         if not path.is_file():
             missing = f"it has no {NAME}" if directory.is_dir() else "it is no directory"
+            if inside := sorted(directory.glob(f"*/{NAME}")):
+                missing += f". Did you mean {inside[-1].parent}"
             raise CheckpointError(f"There is no checkpoint at {directory}: {missing}.")
         data = path.read_bytes()
     try:

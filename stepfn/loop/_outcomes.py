@@ -87,12 +87,13 @@ class Ledger:
                 self.skips[cause] += 1
                 self.streak[cause] += 1
 
-    def check(self) -> None:
-        if self._max_skips is not None and self.streak.total() >= self._max_skips:
-            raise SkipError(
-                f"{self.streak.total()} steps in a row were skipped, after update {self.updates}: "
-                f"{self.explained(self.streak)}. To wait longer, raise max_skips."
-            )
+    def too_many_skips(self) -> SkipError | None:
+        if self._max_skips is None or self.streak.total() < self._max_skips:
+            return None
+        return SkipError(
+            f"{self.streak.total()} steps in a row were skipped, after update {self.updates}: "
+            f"{self.explained(self.streak)}. To wait longer, raise max_skips."
+        )
 
     @staticmethod
     def explained(counts: Counter[str]) -> str:

@@ -51,7 +51,10 @@ class Report:
         self._logger.__enter__()
 
     def __exit__(self, *error: object) -> None:
-        self._logger.__exit__(*error)
+        try:
+            self._logger.__exit__(*error)
+        finally:
+            self._logger._extra = dict  # or a cycle would keep the state alive
 
     @property
     def has_validated(self) -> bool:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from .. import _sections
 from .._batch import Microbatches
-from .._errors import BatchError, SkipError, warn
+from .._errors import CheckpointError, warn
+from .._peers import known_to_all
 from .._slots import LR_SCALE, PENDING
 from .._split import count_examples
 from .._stack import Batch, Metrics, Step
@@ -53,11 +54,16 @@ class Options(NamedTuple):
 class Run:
     def __init__(self, step: Step, state: TrainState, data: Any, options: Options) -> None:
         self.step, self.options, self.validation = step, options, options.validation
-        self.team, self.interrupts = Team(peers_in(step)), Interrupts()
+        # The ranks of a model axis work on the same batch.
+        cut = (state._skeleton.unsharded or state._skeleton).layout.cut
+        self.team = Team.of_all() if cut else Team(peers_in(step))
+        self.replicas: int = cut.mesh.size() if cut else 1
+        self.interrupts = Interrupts()
         budget = math.inf if options.max_seconds is None else options.max_seconds
         self.deadline = time.monotonic() + budget
         self.stopped: str | None = None
         self.metrics: Metrics = {}
+        self.common_error: Exception | None = None
 
         checkpoints = None
         if options.checkpoint_dir is not None:
@@ -74,9 +80,11 @@ class Run:
         self.feed, self.standing = Feed(data, self.team, self.steps), Standing()
         self.ledger = Ledger(int(state.counters.updates.max()), options.max_skips)
         if positions:
-            self.feed.resume([position["data"] for position in positions])
-            self.standing = Standing(**positions[0]["validation"])
+            self.feed.epoch = positions[0]["data"]["epoch"]
+            self.standing = _validation.resumed(self.validation, positions[0]["validation"])
             self.ledger.updates = positions[0]["updates"]
+            self.keeper.saved = self._moment()
+        self.positions, self.stepped_up_to = [position["data"] for position in positions], 0
         self.first_update = self.ledger.updates
         self.report = Report(step, state, options, self.feed, self.ledger.updates, bool(positions))
         self.due = self._next_due()
@@ -86,7 +94,7 @@ class Run:
 
     def complete(self) -> tuple[TrainState, History]:
         try:
-            with self.interrupts, self.report:
+            with self.interrupts, self.report, self.team.reporting_failure():
                 self._train()
                 if self.stopped != "signal":
                     self._conclude()
@@ -97,10 +105,19 @@ class Run:
             self.stopped = self.stopped if self.stopped == "signal" else "error"
             vars(error).update(state=self.state, history=self._history())
             raise
+        finally:
+            self.feed.close()
         return self.state, self._history()
 
     def _train(self) -> None:
+        if self._reached_limit():
+            return
+        self.keeper.prepare()
+        if self.positions:
+            self.feed.resume(self.positions)
+            self.stepped_up_to = self.feed.asked
         try:
+            self._catch_up()
             while not self._is_over():
                 with self.report.timer or nullcontext():
                     stepped = self._step_on_next_batch()
@@ -108,16 +125,43 @@ class Run:
                     self._after_step()
                 elif not self.stopped:
                     self._end_epoch()
-        except (SkipError, Exhausted) as error:
-            self._save()
-            raise (error.__cause__ or error) from None
+        except Exception as error:
+            # A signal may have ended the workers of any loader.
+            if self.interrupts and not isinstance(error, CheckpointError):
+                self.stopped = "signal"
+            else:
+                self._save_what_can_be(error)
+                raise
         self._save()
         self.keeper.wait()
 
+    def _catch_up(self) -> None:
+        """Make up for a validation that an error or a signal cut short."""
+        validation, updates = self.validation, self.ledger.updates
+        if self.positions and validation and updates and self.standing.at != updates:
+            every, new_epoch = validation.every, self.feed.fresh and self.feed.epoch > 0
+            if updates % every == 0 if every else new_epoch:
+                self._validate()
+
+    def _save_what_can_be(self, error: Exception) -> None:
+        """Several ranks can save only after an error that they raise together."""
+        possible = self.team.size == 1 or error is self.common_error
+        if possible and not isinstance(error, CheckpointError) and not self.state._claim.spent:
+            with suppress(CheckpointError):
+                self._save()
+
+    def _fail_together(self, error: Exception | None) -> None:
+        if error is not None:
+            self.common_error = error
+            raise known_to_all(error)
+
     def _is_over(self) -> bool:
-        options, patience = self.options, self.validation.patience if self.validation else None
         if self.team.size == 1:  # Several ranks agree on this along with each batch.
             self._hear(*self._wishes())
+        return self._reached_limit()
+
+    def _reached_limit(self) -> bool:
+        options, patience = self.options, self.validation.patience if self.validation else None
         for reason, reached, limit in (
             ("max_updates", self.ledger.updates, options.max_updates),
             ("max_epochs", self.feed.epoch, options.max_epochs),
@@ -142,28 +186,28 @@ class Run:
 
     def _step_on_next_batch(self) -> bool:
         fresh, failed = self.feed.fresh, False
-        with self.team.reporting_failure():
-            try:
-                parts = self._take(self.options.window)
-            except Exception:
-                if not self.interrupts:  # which may have ended the loader's workers
-                    raise
-                parts, failed = [], True
-            examples = sum(map(_count_examples, parts))
+        try:
+            parts = self._take(self.options.window)
+        except Exception:
+            if not self.interrupts:  # which may have ended the loader's workers
+                raise
+            parts, failed = [], True
+        examples = sum(map(_count_examples, parts))
         batches, examples, failures, *wishes = self.team.add(
             len(parts), examples, failed, *self._wishes()
         )
         if failures or (batches and self.team.size > 1):
             self._hear(*wishes)
         if failures or not batches:
-            if failures:
-                self.feed.put_back(0 if failed else self.options.window)
-            elif fresh:
-                raise Exhausted from self.feed.why_empty()
+            if fresh and not failures:
+                self._fail_together(self.feed.why_empty())
             self.report.no_step()
             return False
         windowed = self.options.window > 1
-        self._step(Microbatches(parts) if windowed else parts[0] if parts else None, examples)
+        self._step(
+            Microbatches(parts) if windowed else parts[0] if parts else None,
+            examples // self.replicas,
+        )
         return True
 
     def _take(self, count: int) -> list[Batch]:
@@ -175,7 +219,7 @@ class Run:
         given = state._under(redraw=self._redraw) if self.spares else state
         new, self.metrics = self.step(given, batch)
         self.state = new._with(plan=state._plan) if self.options.redraws else new
-        self.steps += 1
+        self.steps, self.stepped_up_to = self.steps + 1, self.feed.asked
         self.ledger.add(self.metrics)
         self.report.step(self.state, self.metrics, examples)
 
@@ -189,7 +233,7 @@ class Run:
         if not self.ledger.may_have_reached(self.due):
             return
         self.ledger.read()
-        self.ledger.check()
+        self._fail_together(self.ledger.too_many_skips())
         if (updates := self.ledger.updates) < self.due:
             return
         self._call_hooks(updates, self.metrics)
@@ -210,11 +254,13 @@ class Run:
         return min([*counts, math.inf if options.max_updates is None else options.max_updates])
 
     def _end_epoch(self) -> None:
-        if self.feed.epoch + 1 == self.options.max_epochs:
-            while PENDING in self.state._extras and self.state._extras[PENDING]["calls"].any():
-                self._step(None, 0)  # to close the last window of `accumulate_calls`
-                self._after_step()
+        while PENDING in self.state._extras and self.state._extras[PENDING]["calls"].any():
+            if self._reached_limit():
+                return
+            self._step(None, 0)  # to close the short last window of `accumulate_calls`
+            self._after_step()
         self.feed.next_epoch()
+        self.stepped_up_to = 0
         self.report.end_epoch()
         self._call_hooks("epoch", self.metrics)
         if self.validation and not self.validation.every:
@@ -224,8 +270,7 @@ class Run:
 
     def _call_hooks(self, event: int | str, metrics: dict[str, Any]) -> None:
         if hooks := [hook for hook in self.options.hooks if hook.is_due(event)]:
-            with self.team.reporting_failure():
-                wishes = [_hooks.call(hook, self.state, metrics) for hook in hooks]
+            wishes = [_hooks.call(hook, self.state, metrics) for hook in hooks]
             if self.team.add(any(wishes))[0]:
                 self.stopped = self.stopped or "hook"
 
@@ -257,7 +302,11 @@ class Run:
             }
 
         self.ledger.read()
-        self.keeper.save(self.state, position, (self.steps, self.feed.epoch, self.standing), best)
+        self.feed.put_back(self.stepped_up_to)
+        self.keeper.save(self.state, position, self._moment(), best)
+
+    def _moment(self) -> object:
+        return self.steps, self.feed.epoch, self.standing
 
     def _conclude(self) -> None:
         """This comes after the last checkpoint, so that a run that goes on is as if unbroken."""
@@ -274,10 +323,6 @@ class Run:
 
     def _history(self) -> History:
         return self.report.history(self.standing.best, self.ledger, self.stopped or "error")
-
-
-class Exhausted(BatchError):
-    """Carries the error for an epoch without data, which all ranks raise together."""
 
 
 def _count_examples(batch: Batch) -> int:

@@ -29,20 +29,20 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         rank: int | None = None,
         ranks: int | None = None,
     ) -> None:
-        team = Team.of_all()
         self.examples = len(dataset) if isinstance(dataset, Sized) else dataset
-        self.rank, self.ranks = team.rank if rank is None else rank, ranks or team.size
         check_count("The count of examples", self.examples)
-        check_count("ranks", team.size if ranks is None else ranks)
-        check_count("rank", self.rank, least=0)
-        if self.rank >= self.ranks:
-            raise ArgumentError(f"rank must be below ranks ({self.ranks}), not {self.rank}.")
+        if (rank is None) != (ranks is None):
+            raise ArgumentError("Give both rank and ranks, or neither.")
+        if rank is not None and ranks is not None:
+            check_count("rank", rank, least=0)
+            check_count("ranks", ranks, least=rank + 1)
+        self._place = None if rank is None or ranks is None else (rank, ranks)
         if (batch_size is None) == (per_device is None):
             raise ArgumentError("Give either batch_size, which is over all ranks, or per_device.")
         check_count(
             *(("batch_size", batch_size) if per_device is None else ("per_device", per_device))
         )
-        self.batch_size = batch_size or (per_device or 0) * self.ranks
+        self._batch_size, self._per_device = batch_size or 0, per_device or 0
         check_flag("shuffle", shuffle)
         check_flag("drop_last", drop_last)
         check_count("seed", seed, least=0)
@@ -53,6 +53,16 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         self.shuffle, self.drop_last, self.seed = shuffle, drop_last, seed
         self.set_epoch(0)
 
+    @property
+    def batch_size(self) -> int:
+        """Over all ranks."""
+        return self._batch_size or self._per_device * self._rank_and_ranks()[1]
+
+    def _rank_and_ranks(self) -> tuple[int, int]:
+        """Looked up late, since a sampler may be made before the process group."""
+        team = Team.of_all()
+        return self._place or (team.rank, team.size)
+
     def set_epoch(self, epoch: int, skip: int = 0) -> None:
         """Choose the order of the next pass, and leave out its first `skip` examples."""
         check_count("epoch", epoch, least=0)
@@ -60,23 +70,21 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         self.epoch, self.skip = epoch, skip
 
     def __iter__(self) -> Iterator[list[int]]:
+        (rank, ranks), size = self._rank_and_ranks(), self.batch_size
         order = torch.arange(self.examples, device="cpu")
         if self.shuffle:
             digest = hashlib.blake2b(f"{self.seed} {self.epoch}".encode(), digest_size=7).digest()
             generator = torch.Generator().manual_seed(int.from_bytes(digest, "little"))
             order = torch.randperm(self.examples, generator=generator, device="cpu")
         # A rank whose share is empty has run dry: there is no way to collate nothing.
-        shares = (
-            order[start : start + self.batch_size][self.rank :: self.ranks]
-            for start in self._starts()
-        )
+        shares = (order[start : start + size][rank::ranks] for start in self._starts())
         return (share.tolist() for share in shares if len(share))
 
     def __len__(self) -> int:
-        starts = self._starts()
-        if not starts or self.rank >= self.batch_size:
+        starts, rank = self._starts(), self._rank_and_ranks()[0]
+        if not starts or rank >= self.batch_size:
             return 0
-        return len(starts) - (self.examples - starts[-1] <= self.rank)
+        return len(starts) - (self.examples - starts[-1] <= rank)
 
     def _starts(self) -> range:
         end = self.examples - (self.batch_size - 1) * self.drop_last

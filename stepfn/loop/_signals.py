@@ -1,5 +1,6 @@
 """Putting off SIGTERM and Ctrl-C until the work in hand is safe."""
 
+import os
 import signal
 import threading
 from typing import Any
@@ -24,14 +25,20 @@ class Interrupts:
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
                     self._before[number] = signal.signal(number, self._receive)
+            _active.append(self)
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        while self._before:
-            signal.signal(*self._before.popitem())
+        self._restore()
         received, self._received = self._received, None
         if kind is None and received is not None:
             raise KeyboardInterrupt if received == signal.SIGINT else SystemExit(128 + received)
+
+    def _restore(self) -> None:
+        while self._before:
+            signal.signal(*self._before.popitem())
+        if self in _active:
+            _active.remove(self)
 
     def _receive(self, number: int, _: object = None) -> None:
         if number == self._received == signal.SIGINT:
@@ -47,3 +54,16 @@ class Interrupts:
             and callable(signal.getsignal(child))
         ):
             self._before[child] = signal.signal(child, signal.SIG_DFL)
+
+
+_active: list[Interrupts] = []
+
+
+def _restore_in_child() -> None:
+    """A forked process must stay one that can be terminated."""
+    while _active:
+        _active[-1]._restore()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restore_in_child)

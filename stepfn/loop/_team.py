@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from .._errors import CheckpointError
-from .._peers import Peers
+from .._peers import Peers, known_to_all
 
 T = TypeVar("T")
 
@@ -42,11 +42,12 @@ class Team:
             result = work()
         except Exception as error:
             self.gather((None, str(error) or repr(error)))
+            known_to_all(error)
             raise
         outcomes = self.gather((result, None))
         for rank, (_, failure) in enumerate(outcomes):
             if failure is not None:
-                raise CheckpointError(f"On rank {rank}: {failure}")
+                raise known_to_all(CheckpointError(f"On rank {rank}: {failure}"))
         return [result for result, _ in outcomes]
 
     def first(self, work: Callable[[], T]) -> T:

@@ -81,6 +81,14 @@ class Standing(NamedTuple):
     since_lowered: int = 0  # and since the rate was lowered
 
 
+def resumed(validation: Validation | None, saved: Record) -> Standing:
+    """A best result by another monitor says nothing."""
+    standing = Standing(**saved)
+    if validation and standing.best and validation.monitor not in standing.best:
+        return Standing()
+    return standing
+
+
 def measure(validation: Validation, trained_by: Step, state: TrainState) -> Record:
     """Each validation draws alike, and starts from the first carry."""
     if state.carry is not None and INITIAL_CARRY in state._extras:

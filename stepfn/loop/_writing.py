@@ -13,6 +13,7 @@ from .._errors import CheckpointError
 from .._state import TrainState
 from . import _codec, _leaves, _manifest
 from ._files import explained, partial_name, sha256, sync
+from ._leaves import Piece
 from ._manifest import Manifest
 from ._team import Team
 
@@ -36,20 +37,33 @@ class Snapshot(NamedTuple):
     info: Any
 
 
-def snapshot(state: TrainState, info: Any, rank: int, *, copy: bool) -> Snapshot:
-    entries = [
-        Entry(
-            name,
-            piece.form,
-            piece.start,
-            tuple(piece.tensor.shape),
-            piece.tensor.numel() * piece.tensor.element_size(),
-            _leaves.on_host(piece, copy),
-        )
-        for name, piece in _leaves.pieces(state, rank).items()
-        if piece.mine
-    ]
-    return Snapshot(entries, _codec.encode(info))
+def snapshot(state: TrainState, info: Any, team: Team, *, copy: bool) -> Snapshot:
+    """A box that several ranks hold is written by the first of them."""
+    pieces: dict[str, Piece] = {}
+    taken = []
+
+    def boxes() -> set[tuple[object, ...]]:
+        pieces.update(_leaves.pieces(state, team.rank))
+        return {piece.key(name) for name, piece in pieces.items()}
+
+    def take(earlier: list[set[tuple[object, ...]]]) -> None:
+        entries = [
+            Entry(
+                name,
+                piece.form,
+                piece.start,
+                tuple(piece.tensor.shape),
+                piece.size,
+                _leaves.on_host(piece, copy),
+            )
+            for name, piece in pieces.items()
+            if not any(piece.key(name) in held for held in earlier)
+        ]
+        taken.append(Snapshot(entries, _codec.encode(info)))
+
+    earlier = team.each(boxes)[: team.rank]
+    team.each(lambda: take(earlier))
+    return taken[0]
 
 
 def write(snapshot: Snapshot, path: Path, team: Team, marks: Manifest) -> None:

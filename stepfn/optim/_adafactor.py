@@ -54,6 +54,9 @@ class Adafactor(Descent):
     def __repr__(self) -> str:
         return call_repr(adafactor, self)
 
+    def _elementwise(self) -> bool:
+        return False
+
     def init(self, params: Tree) -> Tree:
         check_real("adafactor", params)
         zeros = unpack(_tree.zeros(params))

@@ -26,6 +26,9 @@ class Clip(Transform):
     def _only_clips(self) -> bool:
         return True
 
+    def _elementwise(self) -> bool:
+        return True
+
     def _bare_clip(self) -> Transform:
         return self
 

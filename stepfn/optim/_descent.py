@@ -19,6 +19,9 @@ class Descent(Transform):
     def _descends(self) -> bool:
         return True
 
+    def _elementwise(self) -> bool:
+        return True
+
     def _settings(self, params: Tree, count: Tensor) -> Settings:
         return {"lr": rate_at(self.lr, count)[None]}
 

@@ -57,6 +57,9 @@ class Muon(Descent):
     def __repr__(self) -> str:
         return call_repr(muon, self)
 
+    def _elementwise(self) -> bool:
+        return False
+
     def init(self, params: Tree) -> Tree:
         check_real("muon", params)
         for name, param in by_name(params).items():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _pytree
-from .._packed import ROW, Layout, Packed, layout_of
+from .._packed import Layout, Packed, layout_of
 from .._pytree import Tree
 from ._names import by_name, shaped_like
 
@@ -70,8 +70,9 @@ class _Part:
     """For each of a part's buffers, which buffer of the whole it comes from, and which rows."""
 
     def __init__(self, names: Sequence[str], whole: Layout, device: torch.device) -> None:
-        stand_ins, spans = by_name(_stand_in(whole)), _spans(whole)
-        self.layout = layout_of({name: stand_ins[name] for name in names})
+        stand_ins, spans = by_name(whole.like if whole.cut else _stand_in(whole)), _spans(whole)
+        cut = whole.cut and whole.cut.subset([whole.names.index(name) for name in names])
+        self.layout = layout_of({name: stand_ins[name] for name in names}, cut)
         self.sources = [whole.dtypes.index(dtype) for dtype in self.layout.dtypes]
         self.rows = [
             torch.cat([torch.arange(*spans[names[slot.leaf]], device=device) for slot in slots])
@@ -85,11 +86,7 @@ class _Part:
 
 def _stand_in(layout: Layout) -> Packed:
     """A tree with no memory, whose leaves have the strides of any other in this layout."""
-    buffers = [
-        torch.empty(sum(slot.rows for slot in slots), ROW, dtype=dtype, device="meta")
-        for slots, dtype in zip(layout.groups, layout.dtypes, strict=True)
-    ]
-    return Packed(layout, buffers)
+    return layout.zeros(torch.device("meta"))
 
 
 def _spans(layout: Layout) -> dict[str, tuple[int, int]]:

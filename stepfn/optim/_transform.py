@@ -102,6 +102,10 @@ class Transform:
     def _only_clips(self) -> bool:
         return False
 
+    def _elementwise(self) -> bool:
+        """Whether it is known to be right on a rank's part of each parameter."""
+        return False
+
     def _bare_clip(self) -> "Transform | None":
         """A clip whose result would be added to some parameter as it is."""
         return None
@@ -139,6 +143,9 @@ class Composite(Transform):
 
     def _only_clips(self) -> bool:
         return all(inner._only_clips() for inner in self._inner())
+
+    def _elementwise(self) -> bool:
+        return all(inner._elementwise() for inner in self._inner())
 
     def _host_work(self) -> str | None:
         reasons = [inner._host_work() for inner in self._inner()]

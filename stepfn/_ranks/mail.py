@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _merge
-from ._metrics import Part, Parts
+from .. import _merge
+from .._metrics import Part, Parts
 
 
 class MetricForm(NamedTuple):

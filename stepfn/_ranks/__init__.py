@@ -1,0 +1,1 @@
+"""What `all_reduce` and `shard` are made of."""

@@ -1,0 +1,170 @@
+"""Lending a model its whole parameters, a bucket at a time, at the moment that it reads them.
+
+Ranks need not read the same ones, or equally often: one may have more microbatches, take another
+branch, or have no data. So each says on the host what it needs, all serve every request, and a rank
+that has finished serves until all have.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .. import _pytree, _torch
+from .._audit import written
+from .._errors import LossError
+from .._packed import Packed
+from .._peers import Peers, talking
+from .buckets import Bucket
+from .reduction import Scatter
+from .shards import Shards
+
+_NOTHING = -1
+_HELD = 2  # buckets of each dtype that stay at hand
+
+Receive = Callable[[int, Tensor], None]
+
+
+class Lender:
+    """One call of the gradient function. With a `scatter`, each gradient leaves as it is made."""
+
+    def __init__(
+        self,
+        shards: Shards,
+        parts: Packed,
+        buckets: Sequence[Bucket],
+        scatter: Scatter | None,
+        peers: Peers,
+        position: tuple[int, int],
+    ) -> None:
+        self.scatter, self.device = scatter, parts.device
+        self.anchor = torch.zeros((), device=parts.device, requires_grad=True)
+        self.receive: Receive | None = None  # where gradients go, during a backward pass
+        self.read_back = False  # whether a backward pass has run inside the loss
+        self._shards, self._parts, self._buckets = shards, parts, buckets
+        self._peers, self._position = peers, position
+        self._like = _pytree.leaves(shards.parent.like)
+        self._bucket_of = {leaf: i for i, bucket in enumerate(buckets) for leaf in bucket.slots}
+        self._held: dict[int, dict[int, Tensor]] = {}
+        self._lent: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
+        self._to_send = _NOTHING
+        self._taped = False
+
+    @contextmanager
+    def one_pass(self, taped: bool) -> Iterator[None]:
+        """In place of a parameter, autograd keeps a note of where to get it again."""
+        self._taped = taped
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
+                yield
+            while self._held:
+                self._release_oldest()
+        finally:
+            self._held, self.receive = {}, None
+
+    def fetch(self, index: int, prepare: Callable[[int, Tensor], object] | None = None) -> Tensor:
+        """A whole parameter. `prepare` sees each one that is made anew."""
+        number = self._bucket_of[index]
+        if number not in self._held:
+            while len(self._held) >= _HELD * len(self._parts.buffers):
+                self._release_oldest()
+            # Even under the model's own no_grad, since the next reader may want a gradient.
+            with torch.set_grad_enabled(self._taped):
+                apply: Callable[..., Sequence[Tensor]] = _Gather.apply
+                leaves = dict(
+                    zip(self._buckets[number].slots, apply(self.anchor, self, number), strict=True)
+                )
+            for leaf in leaves.items() if prepare else ():
+                prepare(*leaf)  # type: ignore[misc]
+            self._held[number] = leaves
+        self._held[number] = self._held.pop(number)
+        return self._held[number][index]
+
+    def finish(self) -> None:
+        while not self._request(done=True)[1]:
+            pass
+
+    def _release_oldest(self) -> None:
+        leaves = self._held.pop(next(iter(self._held)))
+        if changed := [index for index, leaf in leaves.items() if _torch.version(leaf)]:
+            raise written([self._shards.parent.names[changed[0]]])
+
+    def _gather(self, number: int) -> list[Tensor]:
+        wire, bucket, leaves = self._request(gather=number)[0], self._buckets[number], []
+        assert wire is not None
+        for index in bucket.slots:
+            leaf = torch.empty_like(self._like[index], device=self.device)
+            leaves.append(self._shards.unpack(wire, bucket, index, leaf).data)  # at version 0
+            self._lent[leaf.untyped_storage()] = index
+        return leaves
+
+    def _return(self, number: int, gradients: Sequence[Tensor | None]) -> None:
+        if self.receive is None:
+            raise LossError("The loss function called backward(). Use torch.autograd.grad().")
+        if self._to_send not in (_NOTHING, number):
+            self._request()
+        for index, gradient in zip(self._buckets[number].slots, gradients, strict=True):
+            if gradient is not None:
+                self.receive(index, gradient.to_dense())
+        if self.scatter is not None:
+            self._to_send = number  # with the next request
+
+    def _request(self, gather: int = _NOTHING, done: bool = False) -> tuple[Tensor | None, bool]:
+        """One round. Returns the wire that was asked for, and whether all ranks are done."""
+        send, self._to_send = self._to_send, _NOTHING
+        gathers, sends, dones = zip(
+            *self._peers.ask(self._position, gather, send, done), strict=True
+        )
+        wires = {
+            number: self._shards.send(self._parts, self._buckets[number])
+            for number in sorted(set(gathers) - {_NOTHING})
+        }
+        with talking():
+            for number in sorted(set(sends) - {_NOTHING}):
+                assert self.scatter is not None
+                self.scatter.send(number)
+            for _, work in wires.values():
+                work.wait()
+        return wires[gather][0] if gather in wires else None, all(dones)
+
+    def _pack(self, tensor: Tensor) -> Any:
+        plain = type(tensor) is Tensor and tensor.layout == torch.strided
+        index = self._lent.get(tensor.untyped_storage()) if plain else None
+        if index is None or tensor.dtype != self._like[index].dtype or tensor.is_conj():
+            return tensor.detach(), _torch.version(tensor)
+        return _View(index, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+    def _unpack(self, saved: Any) -> Tensor:
+        self.read_back |= self.receive is None
+        if isinstance(saved, _View):
+            return self.fetch(saved.leaf).detach().as_strided(*saved[1:])
+        tensor: Tensor = saved[0]
+        if _torch.version(tensor) != saved[1]:  # which autograd checks only without these hooks
+            raise LossError(
+                f"The model changed {_pytree.summary(tensor)} in place, but the backward pass "
+                "needs it as it was. Use the operation's out-of-place form."
+            )
+        return tensor
+
+
+class _View(NamedTuple):
+    leaf: int
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, lender: Lender, number: int) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.lender, ctx.number = lender, number
+        return tuple(lender._gather(number))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+        ctx.lender._return(ctx.number, gradients)
+        return None, None, None

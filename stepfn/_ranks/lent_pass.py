@@ -1,0 +1,151 @@
+"""One forward and backward pass over parameters that a `Lender` gathers.
+
+A compiler cannot trace such gathering. So the loss runs as written, and each block is a stage.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _autodiff, _pytree, _random, _sections, _torch
+from .._audit import Audit, reaches_nothing
+from .._autodiff import Model, Result
+from .._forward import Outcome, Question, forward
+from .._skeleton import Buffers
+from .._state import TrainState
+from .blocks import blocks_of
+from .lender import Lender
+
+Run = Callable[..., Any]
+
+
+def run(lender: Lender, owner: object, question: Question, state: TrainState) -> Result:
+    model = Model(state._skeleton, state._params, state.buffers, state._plan.autocast)
+    audit = Audit(owner, state)
+    forwards: dict[str, Run] = {}
+    if state._plan.backend.compiles and hasattr(state._skeleton, "root"):
+        known = state._skeleton.fit_blocks.setdefault(owner, {})
+        if state.training not in known:
+            known[state.training] = _fit_to_compile(lender, question, model, state)
+        stage = functools.partial(_as_stage, owner, state)
+        forwards = {name: functools.partial(stage, m) for name, m in known[state.training].items()}
+    with _random.borrow(state):
+        if state.training:
+            return _train(lender, question, model, audit, forwards)
+        return _autodiff.taped_if_need_be(
+            audit, question, lambda taped: _evaluate(lender, question, model, taped, forwards)
+        )
+
+
+def _train(
+    lender: Lender, question: Question, model: Model, audit: Audit, forwards: dict[str, Run]
+) -> Result:
+    layout, buffers = model.skeleton.layout, _autodiff.scratch_buffers(model)
+    gradients: list[Tensor | None] = [None] * len(layout.names)
+    used = [False] * len(layout.names)
+
+    def receive(index: int, gradient: Tensor) -> None:
+        used[index] = True
+        if lender.scatter is not None:
+            lender.scatter.add(index, gradient, outcome.factor)
+        else:
+            earlier = gradients[index]
+            gradients[index] = gradient if earlier is None else earlier + gradient
+
+    with _bound(lender, model, buffers, True, True, forwards) as bound:
+        with _sections.section("forward"):
+            outcome = _forward(bound, question, model)
+        moved = {**model.buffers, **_autodiff.moved_buffers(model, buffers, outcome, False)}
+        audit.check_graph(outcome.objective, ())
+        lender.receive = receive
+        with _sections.section("backward"):
+            _autodiff.differentiate(outcome.objective, [lender.anchor], False)
+    if not any(used) and outcome.weight != 0:
+        raise reaches_nothing()
+    raw = layout.pack(gradients, lender.device) if lender.scatter is None else None
+    return Result(outcome, moved, raw, layout.flags(tuple(used), lender.device))
+
+
+def _evaluate(
+    lender: Lender, question: Question, model: Model, taped: bool, forwards: dict[str, Run]
+) -> Result:
+    with _bound(lender, model, _autodiff.scratch_buffers(model), False, taped, forwards) as bound:
+        return Result(_forward(bound, question, model), model.buffers)
+
+
+def _forward(bound: Any, question: Question, model: Model) -> Outcome:
+    with _autodiff.autocast(model):
+        return forward(bound, question.private_copy())
+
+
+@contextmanager
+def _bound(
+    lender: Lender,
+    model: Model,
+    buffers: Buffers,
+    training: bool,
+    taped: bool,
+    forwards: dict[str, Run],
+) -> Iterator[Any]:
+    fetch = functools.partial(lender.fetch, prepare=model.skeleton.hook if taped else None)
+    with (
+        torch.set_grad_enabled(taped),
+        lender.one_pass(taped),
+        model.skeleton.lent(fetch, buffers, training) as bound,
+    ):
+        for name, function in forwards.items():  # The skeleton undoes this too.
+            vars(bound.get_submodule(name))["forward"] = function
+        yield bound
+
+
+def _fit_to_compile(
+    lender: Lender, question: Question, model: Model, state: TrainState
+) -> dict[str, nn.Module]:
+    """Try a forward pass. A compiled block is one node to autograd, which cannot be differentiated
+    twice, and would pass zeros back from an output that the loss ignores.
+    """
+    root: nn.Module = vars(model.skeleton)["root"]
+    blocks = {
+        name: module
+        for name, module in blocks_of(root).items()
+        if next(module.children(), None) is not None and "forward" not in vars(module)
+    }
+
+    def watched(name: str, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = type(module).forward(module, *args, **kwargs)
+        if sum(tensor.requires_grad for tensor in _pytree.tensors(result)) > 1:
+            blocks.pop(name, None)
+        return result
+
+    forwards: dict[str, Run] = {n: functools.partial(watched, n, m) for n, m in blocks.items()}
+    buffers = _autodiff.scratch_buffers(model)
+    with (
+        _random.borrow(state),
+        _bound(lender, model, buffers, state.training, True, forwards) as bound,
+    ):
+        _forward(bound, question, model)
+    return {} if lender.read_back else blocks
+
+
+def _as_stage(
+    owner: object, state: TrainState, model: nn.Module, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Blocks of one class and size share their compiled code."""
+    tables = [(module, _torch.own_parameters(module)) for module in model.modules()]
+    try:
+        for module, table in tables:
+            _torch.set_own_parameters(module, dict(table.items()))
+        key: Any = owner, type(model), state.training, tuple(p.shape for p in model.parameters())
+        shapes = [tensor.shape for tensor in _pytree.tensors((args, kwargs))]
+        return state._plan.backend.run(block, key, lambda stage: stage(model, args, kwargs), shapes)
+    finally:
+        for module, table in tables:
+            _torch.set_own_parameters(module, table)
+
+
+def block(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return type(model).forward(model, *args, **kwargs)

@@ -1,0 +1,35 @@
+"""`check_replicas`: find ranks that have drifted apart."""
+
+import hashlib
+
+import torch
+
+from .._peers import SharedError
+from .._state import TrainState, check_state
+from . import _leaves
+from ._team import Team
+
+
+def check_replicas(state: TrainState, metrics: object = None) -> None:
+    """Raise `RankError` unless the ranks agree, bit for bit, on all that several of them hold.
+
+    All ranks call it. It copies the state to the host, and suits `every(1000, check_replicas)`.
+    """
+    check_state(state)
+    team = Team.of_all()
+    own = {
+        piece.key(name): _digest(piece) for name, piece in _leaves.pieces(state, team.rank).items()
+    }
+    first: dict[tuple[object, ...], tuple[int, bytes]] = {}
+    for rank, digests in enumerate(team.gather(own)):
+        for key, digest in digests.items():
+            if (other := first.setdefault(key, (rank, digest)))[1] != digest:
+                raise SharedError(
+                    f"Ranks {other[0]} and {rank} have drifted apart in {key[0]!r}. Look for a "
+                    "wrap outside the reduction that reads its batch, or draws outside seeded()."
+                )
+
+
+def _digest(piece: _leaves.Piece) -> bytes:
+    data = _leaves.on_host(piece, copy=False)().flatten()
+    return hashlib.sha256(data.view(torch.uint8).numpy().data if len(data) else b"").digest()

@@ -1,0 +1,390 @@
+"""`shard`, and reduction in buckets. Most shapes here do not divide by the count of ranks."""
+
+import warnings
+import weakref
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils import _pytree as pytree
+
+import stepfn as sf
+from ranks import assert_agree, check, main, mine, shared_folder
+from stepfn import loop, optim
+from strategies import GRAD_LAYERS, STEP_LAYERS, Net, Stack, loss_fn, poisoned
+from support import (
+    assert_holds,
+    assert_near,
+    assert_same,
+    dot,
+    graphs_compiled,
+    mse,
+    plain_loop,
+    run,
+    running_on,
+    t,
+    weight,
+)
+from zoo import ZOO, mlp, pairs
+
+MODES = ["buckets", "optimizer", "params"]
+
+
+def reduced(grads, mode, **options):
+    """With a bucket for each parameter or block."""
+    if mode == "buckets":
+        return sf.all_reduce(grads, bucket_mb=1e-6, **options)
+    return grads if mode == "alone" else sf.shard(grads, mode, bucket_mb=1e-6, **options)
+
+
+def stepper(loss_fn, mode, optimizer=None, microbatches=1):
+    optimizer = optimizer or optim.chain(
+        optim.clip_by_global_norm(0.5), optim.adamw(0.01, eps=1e-3)
+    )
+    grads = reduced(sf.accumulate(sf.grad(loss_fn), microbatches), mode)
+    return sf.skip_nonfinite(sf.optimize(grads, optimizer))
+
+
+def gathered(tree):
+    return pytree.tree_map_only(DTensor, DTensor.full_tensor, tree)
+
+
+def masked(count):
+    x, y = torch.randn(2, count, 4, 3, dtype=torch.float64)
+    return {"x": x, "y": y, "mask": torch.arange(4) < torch.randint(1, 5, (count, 1))}
+
+
+def dealt(batches, rank, size):
+    """Unevenly, and at times with nothing for a rank."""
+    owners = [torch.randint(size + 1, (len(batch["x"]),)).clamp(max=size - 1) for batch in batches]
+    owners[0].clamp_(max=size - 2)
+    pairs = zip(batches, owners, strict=True)
+    return [{key: value[owner == rank] for key, value in batch.items()} for batch, owner in pairs]
+
+
+@check
+def each_mode_on_each_backend_is_the_plain_loop(rank, size):
+    for name in ("eager", "blind", "aot_eager"):
+        for mode in MODES:
+            model = Net(5, ["layer_norm", "linear"], frozen=True, tied=True).double()
+            batches = [masked(7) for _ in range(3)]
+            with running_on(name) as backend:
+                step = sf.compile(
+                    stepper(loss_fn, mode, microbatches=rank + 1), backend, donate=True
+                )
+                state, history = run(step, step.init(model), dealt(batches, rank, size))
+            expected, losses = plain_loop(
+                model, loss_fn, batches, lambda p: torch.optim.AdamW(p, 0.01, eps=1e-3), clip=0.5
+            )
+            assert_near(sf.to_module(state).state_dict(), expected.state_dict())
+            assert [m["loss"].item() for m in history] == pytest.approx(losses)
+            assert_agree(history)
+            loop.check_replicas(state)
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).tanh())
+
+
+def deep(width=4, depth=5):
+    return nn.Sequential(*(Block(width) for _ in range(depth)))
+
+
+def square(model, x):
+    return model(x).square().mean()
+
+
+@check
+def blocks_are_compiled_once_by_inductor(rank, size):
+    model, batches = deep(), list(torch.randn(3, 2 * size, 4))
+    step = sf.compile(stepper(square, "params"), "inductor", donate=True)
+    before = graphs_compiled()
+    state, _ = run(step, step.init(model), [batch.chunk(size)[rank] for batch in batches])
+    assert graphs_compiled() - before == 3  # the first block, all later ones, and the update
+    expected, _ = plain_loop(
+        model, square, batches, lambda p: torch.optim.AdamW(p, 0.01, eps=1e-3), clip=0.5
+    )
+    assert_near(sf.to_module(state).state_dict(), expected.state_dict())
+
+
+@check
+def models_as_people_write_them(rank, size):
+    for name, build in ZOO.items():
+        model, loss_fn, make_batch = build()
+        batches, alone = [make_batch() for _ in range(2)], stepper(loss_fn, "alone")
+        expected, _ = run(alone, alone.init(model), batches)
+        compiled = name in ("checkpointed", "gradient_penalty", "ignored_head_across_a_break")
+        for mode, backend in [(mode, "eager") for mode in MODES] + [
+            ("params", "aot_eager")
+        ] * compiled:
+            with running_on(backend) as backend:
+                step = sf.compile(stepper(loss_fn, mode), backend)
+                state, _ = run(step, step.init(model), [mine(rank, batch) for batch in batches])
+            found = gathered((state.params, state.buffers, state.opt_state))
+            wanted = expected.params, expected.buffers, expected.opt_state
+            assert_near(found, wanted, msg=lambda text, case=(name, mode): f"{case}: {text}")
+
+
+def sharpness_aware(inner, state, batch):
+    slope = inner(state, batch).mean()
+    reach = 0.1 / (sum(g.square().sum() for g in slope.values()).sqrt() + 1e-12)
+    return inner(
+        state.replace(params={n: p + reach * slope[n] for n, p in state.params.items()}), batch
+    )
+
+
+@check
+def every_combinator_gives_the_single_process_result(rank, size):
+    inner = [["precision", "drop_nonfinite", "split_on_oom"], ["wrap", "clip_per_example"], []]
+    outer = [["with_totals", "add_noise"], ["sam"], []]
+    for before, after in zip(inner, outer, strict=True):
+        layers = [name for name in STEP_LAYERS if name != "accumulate_calls" or not after]
+        stack = Stack([], layers, "groups", "linear", 0.5, "fp32", 8.0, 2, True, True)
+
+        def build(mode, before=before, after=after, stack=stack):
+            grads = sf.grad(loss_fn)
+            for name in [*before, "accumulate"]:
+                grads = GRAD_LAYERS[name](grads, stack)
+            grads = reduced(grads, mode)
+            for name in after:
+                grads = (
+                    sf.wrap(grads, sharpness_aware)
+                    if name == "sam"
+                    else GRAD_LAYERS[name](grads, stack)
+                )
+            return stack.around(grads)
+
+        model, batches = (
+            Net(5, ["tanh"], frozen=True, tied=True).double(),
+            [masked(6) for _ in range(6)],
+        )
+        batches[2] = poisoned(batches[2], torch.nan)
+        expected, wanted = run(build("alone"), build("alone").init(model), batches)
+        for mode in ("optimizer", "params"):
+            step = build(mode)
+            state, history = run(step, step.init(model), dealt(batches, rank, size))
+            assert_near(gathered(state), expected)
+            assert_near(history[1], wanted[1], check_dtype=False)
+            test = sf.eval_step(step.grads), sf.averaged(state), batches[:2] if rank else []
+            result = sf.evaluate(sf.eval_step(sf.grad(loss_fn)), sf.averaged(expected), batches[:2])
+            assert sf.evaluate(*test)["loss"] == pytest.approx(result["loss"])
+
+
+@check
+def ranks_may_take_different_branches(rank, size):
+    def loss_fn(model, x):
+        return model[int(x[0, 0])](x).square().mean()
+
+    model, parts = deep(), [torch.full((2, 4), float(index)) for index in (3, 0, 1)]
+    alone = stepper(loss_fn, "alone")
+    expected, _ = alone(alone.init(model), sf.Microbatches(parts))
+    for mode in MODES:
+        step = stepper(loss_fn, mode)
+        state, _ = step(step.init(model), mine(rank, sf.Microbatches(parts[:2]), parts[2]))
+        assert_near(gathered(state), expected)
+
+
+@check
+def each_rank_holds_its_share_and_few_whole_blocks(rank, size):
+    model, alive, most = deep(96, depth=8), weakref.WeakSet(), []
+
+    def note(block, _):
+        alive.add(block.up.weight.untyped_storage())
+        most.append(len(alive))
+
+    for block in model:
+        block.register_forward_pre_hook(note)
+    whole = sum(p.nbytes for p in model.parameters())
+    for mode, share in (("optimizer", 1 + 2 / size), ("params", 3 / size)):
+        step = stepper(square, mode)
+        most.clear(), alive.clear()
+        state, _ = step(step.init(model), torch.ones(2, 96))
+        leaves = pytree.tree_map_only(DTensor, DTensor.to_local, pytree.tree_leaves(state))
+        memory = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in leaves}
+        assert sum(memory.values()) == pytest.approx(share * whole, rel=0.1)
+    assert max(most) == 2
+
+
+@check
+def a_model_on_the_meta_device_is_made_a_block_at_a_time(rank, size):
+    def build():
+        with torch.device("meta"):
+            return nn.Sequential(
+                deep(), nn.BatchNorm1d(4), nn.TransformerEncoderLayer(4, 2, 4, 0.0)
+            )
+
+    def halve(module):
+        real.append(sum(not p.is_meta for p in module.parameters()))
+        if isinstance(module, nn.BatchNorm1d):
+            module.weight.mul_(0.5)
+
+    real, states = [], []
+    for mode in ("optimizer", "params"):
+        step = sf.optimize(reduced(sf.grad(square), mode, initialize=halve), optim.sgd(0.1))
+        states.append(step.init(build(), seed=rank))
+    with mock.patch.object(dist, "is_initialized", return_value=False):
+        alone = step.init(build(), seed=0)
+    (
+        assert_same(gathered(states[1].params), states[0].params),
+        assert_holds(alone, sf.to_module(states[1])),
+    )
+    assert max(real) <= 12 < len(alone.params)
+    assert (
+        alone.params["1.weight"].tolist() == [0.5] * 4
+        and alone.buffers["1.running_var"].tolist() == [1] * 4
+    )
+    assert 0 < alone.params["0.0.up.weight"].abs().max() <= 0.5
+    assert not torch.equal(alone.params["0.0.up.weight"], alone.params["0.1.up.weight"])
+    assert step(states[1], torch.randn(3, 4))[1]["applied"]
+
+    (model := build()).register_parameter("own", nn.Parameter(torch.empty(2, device="meta")))
+    with pytest.raises(sf.ModelError, match=r"'own' is on the meta device.*initialize"):
+        step.init(model)
+
+
+@check
+def buckets_leave_during_the_last_backward_pass(rank, size):
+    events, model = [], deep()
+    model[0].register_forward_hook(
+        lambda *io: io[2].register_hook(lambda _: events.append("first block")) and None
+    )
+    for mode, collective in (("buckets", "all_reduce"), ("optimizer", "all_to_all_single")):
+        real, step = getattr(dist, collective), stepper(square, mode, microbatches=2)
+
+        def spy(*args, real=real, **options):
+            events.extend(["sent"] * options.get("async_op", False))
+            return real(*args, **options)
+
+        state = step.init(model)
+        events.clear()
+        with mock.patch.object(dist, collective, spy):
+            step(state, torch.ones(2, 4))
+        assert events == ["first block", *["sent"] * 16, "first block", *["sent"] * 4]
+
+
+@check
+def a_bf16_wire_rounds_the_gradient_only(rank, size):
+    builds = [lambda g, mode=mode: reduced(g, mode, wire="bf16") for mode in MODES]
+    for build in (*builds, lambda grads: sf.all_reduce(grads, wire="bf16")):
+        step = sf.optimize(build(sf.grad(dot)), optim.sgd(1.0))
+        state, metrics = step(step.init({**weight(1.0), "v": t(0)}), mine(rank, t(1 + 2**-10)))
+        assert (sf.to_module(state)["w"], metrics["loss"]) == (0, 1 + 2**-10)
+
+
+@check
+def faults_on_one_rank(rank, size):
+    def loss_fn(model, x):
+        hidden = model[:2](x)
+        if x[0, 0] == 7 or (x[0, 0] == 8 and len(x) > 1):
+            raise torch.OutOfMemoryError
+        if x[0, 0] == 9:
+            hidden.register_hook(lambda _: 1 / 0)
+        return model[2:](hidden).square().mean()
+
+    model = deep()
+    for mode in MODES:
+        step = sf.compile(stepper(loss_fn, mode), "eager", donate=True)
+        state = step.init(model)
+        for value, error in ((7, torch.OutOfMemoryError), (9, ZeroDivisionError)):
+            with pytest.raises(error if rank == 1 else sf.RankError):
+                step(state, torch.full((2, 4), value if rank == 1 else 1.0).float())
+        state, metrics = step(state, torch.full((2, 4), torch.nan if rank == 1 else 1))
+        assert metrics["skipped"]
+        assert_same(sf.to_module(state).state_dict(), model.state_dict())
+        first = step.init(model)
+        with pytest.raises(sf.RankError, match="different steps"):
+            step(first if rank else state, None)
+
+        step = sf.optimize(reduced(sf.split_on_oom(sf.grad(loss_fn)), mode), optim.sgd(0.01))
+        state, _ = step(step.init(model), mine(rank, torch.ones(2, 4), torch.full((2, 4), 8.0)))
+        batch = torch.cat([torch.ones(2, 4), torch.full((2, 4), 8.0)])
+        expected, _ = plain_loop(model, square, [batch], lambda p: torch.optim.SGD(p, 0.01))
+        assert_near(sf.to_module(state).state_dict(), expected.state_dict())
+
+
+@check
+def refusals(rank, size):
+    model = mlp()
+    for optimizer in (optim.muon(), optim.adafactor(), optim.from_torch(torch.optim.NAdam)):
+        with pytest.raises(sf.CompositionError, match="whole parameters"):
+            stepper(mse, "optimizer", optimizer).init(model)
+    with pytest.raises(sf.RankError, match="different models"):
+        stepper(square, "params").init(deep(depth=rank + 1))
+    state = stepper(mse, "params").init(model)
+    for other in (stepper(mse, "optimizer"), stepper(mse, "buckets"), sf.eval_step(sf.grad(mse))):
+        with pytest.raises(sf.StateError, match="shard"):
+            other(state, pairs())
+    with pytest.raises(sf.CheckpointError, match="All must save"):
+        sf.save(state, shared_folder("part"), alone=True)
+
+    def writes(model, batch):
+        with torch.no_grad():
+            model[0].weight.mul_(2)
+        return mse(model, batch)
+
+    with pytest.raises(sf.ModelError, match=r"wrote to the parameter '0\.weight'"):
+        stepper(writes, "params")(state, pairs())
+    with pytest.raises(sf.LossError, match="in place"):
+        stepper(lambda m, b: m(b[0]).exp().add_(1).mean(), "params")(state, pairs())
+
+
+@check
+def drift_is_found(rank, size):
+    state = stepper(mse, "optimizer").init(mlp())
+    loop.check_replicas(state)
+    params = {**state.params, "2.bias": state.params["2.bias"] + 1e-7 * (rank == 2)}
+    with pytest.raises(sf.RankError, match=r"Ranks 0 and 2 have drifted apart in 'params/2\.bias'"):
+        loop.check_replicas(state.replace(params=params))
+
+
+@check
+def checkpoints_move_between_counts_of_ranks(rank, size):
+    from torch.distributed.device_mesh import DeviceMesh
+
+    def build(mode, mesh=None):
+        grads = sf.grad(mse) if mode == "alone" else sf.shard(sf.grad(mse), mode, mesh)
+        return sf.ema(
+            sf.optimize(grads, optim.groups({"*.bias": optim.sgd(0.1, 0.9)}, optim.adam(0.1))), 0.5
+        )
+
+    model, batches, path = (
+        mlp(nn.LayerNorm(5)),
+        [mine(rank, pairs()) for _ in range(2)],
+        shared_folder("moved"),
+    )
+    step = build("params")
+    state, _ = step(step.init(model), batches[0])
+    sf.save(state, path)
+    assert len(list(path.glob("*.safetensors"))) == size
+    assert_same(
+        gathered(step(sf.load(path, step.init(model)), batches[1])),
+        gathered(step(state, batches[1])),
+    )
+    whole, two = gathered(state), DeviceMesh("cpu", [0, 1])
+    for mode in ("alone", "optimizer"):
+        assert_same(gathered(sf.load(path, build(mode).init(model))), whole)
+    if rank < 2:
+        assert_same(gathered(sf.load(path, build("params", two).init(model))), whole)
+
+    loop.export_weights(state, shared_folder("w.safetensors"))
+    dist.barrier()
+    assert_same(safetensors.torch.load_file(shared_folder("w.safetensors")), whole.params)
+    if rank == 0:
+        next(path.glob("*-r1-*")).unlink()
+    dist.barrier()
+    with pytest.raises(sf.CheckpointError, match=r"-r1-000\.safetensors is missing"):
+        sf.load(path, step.init(model))
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", sf.StepfnWarning)
+    main()
