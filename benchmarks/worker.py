@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -56,12 +57,7 @@ class Runner:
         if self.device.type == "cuda":
             self.time(1)
             return torch.cuda.memory_reserved()
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-            self.train(next(self.indices))
-        results: Any = trace.profiler
-        events = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
-        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-        return held + int(max(itertools.accumulate(changes, initial=0)))
+        return held + peak_during(lambda: self.train(next(self.indices)), self.device)
 
     def kernels(self) -> str:
         with profile() as trace:
@@ -72,6 +68,21 @@ class Runner:
             f"{getattr(e, column) / 20:9.0f} µs x{e.count / 20:<5g} {e.key[:70]}" for e in events
         ]
         return "\n".join(lines[:15])
+
+
+def peak_during(work: Callable[[], object], device: torch.device) -> int:
+    """The most bytes that tensors made by `work` hold at once."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        work()
+    results: Any = trace.profiler
+    events = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(max(itertools.accumulate(changes, initial=0)))
 
 
 def serve(pipe: Connection, workload: Workload, entrant: str, device: str, cache: str) -> None:

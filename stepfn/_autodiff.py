@@ -5,8 +5,8 @@ graph with the forward pass. `torch.func` takes over where the caller is tracing
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -94,26 +94,35 @@ def _with_autograd(
         watch = audit.watch(leaves, buffers, stage is not forward)
         with watch, autocast(model), _sections.section("forward"):
             outcome = stage(bound, question.private_copy())
-        moved = {**model.buffers, **moved_buffers(model, buffers, outcome, attached)}
-        unmoved = [name for name, x in buffers.items() if not _torch.version(x)]
         if plan.sink is not None:
             for index, leaf in enumerate(leaves):
                 if leaf.requires_grad:
                     leaf.register_hook(functools.partial(_hand_on, plan, index, outcome.factor))
         try:
-            with _sections.section("backward"):
+            with backward_pass(model, buffers, outcome, attached) as moved:
                 gradients = differentiate(outcome.objective, leaves, attached)
         except RuntimeError:
             audit.check_graph(outcome.objective, None)
             raise
-        # A recomputation repeats the forward pass's writes. Any other write is a backward hook's.
-        if hooked := {name for name in unmoved if _torch.version(buffers[name])}:
-            late = moved_buffers(model, buffers, outcome, attached)
-            moved.update({name: late[name] for name in hooked & late.keys()})
     used = tuple(gradient is not None for gradient in gradients)
     audit.check_graph(outcome.objective, used, from_originals=_tree.needs_grad(params))
     raw = skeleton.layout.pack(gradients, params.device) if plan.sink is None else None
     return _result(model, outcome, moved, raw, used)
+
+
+@contextmanager
+def backward_pass(
+    model: Model, scratch: Buffers, outcome: Outcome, attached: bool
+) -> Iterator[Buffers]:
+    """Stands around one, and gives the buffers as the whole pass leaves them."""
+    moved = {**model.buffers, **moved_buffers(model, scratch, outcome, attached)}
+    unmoved = [name for name, x in scratch.items() if not _torch.version(x)]
+    with _sections.section("backward"):
+        yield moved
+    # A recomputation repeats the forward pass's writes. Any other write is a backward hook's.
+    if hooked := {name for name in unmoved if _torch.version(scratch[name])}:
+        late = moved_buffers(model, scratch, outcome, attached)
+        moved.update({name: late[name] for name in hooked & late.keys()})
 
 
 def _hand_on(plan: Plan, index: int, factor: Tensor, gradient: Tensor | None) -> None:

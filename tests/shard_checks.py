@@ -1,5 +1,6 @@
 """`shard`, and reduction in buckets. Most shapes here do not divide by the count of ranks."""
 
+import datetime
 import warnings
 import weakref
 from unittest import mock
@@ -128,6 +129,10 @@ def models_as_people_write_them(rank, size):
         ] * compiled:
             with running_on(backend) as backend:
                 step = sf.compile(stepper(loss_fn, mode), backend)
+                if mode == "params" and name in ("frozen_for_one_term", "frozen_by_assignment"):
+                    with pytest.raises(sf.ModelError, match="sets requires_grad"):
+                        step(step.init(model), batches[0])
+                    continue
                 state, _ = run(step, step.init(model), [mine(rank, batch) for batch in batches])
             found = gathered((state.params, state.buffers, state.opt_state))
             wanted = expected.params, expected.buffers, expected.opt_state
@@ -135,6 +140,8 @@ def models_as_people_write_them(rank, size):
 
 
 def sharpness_aware(inner, state, batch):
+    if not state.training:
+        return inner(state, batch)
     slope = inner(state, batch).mean()
     reach = 0.1 / (sum(g.square().sum() for g in slope.values()).sqrt() + 1e-12)
     return inner(
@@ -297,7 +304,7 @@ def faults_on_one_rank(rank, size):
         for value, error in ((7, torch.OutOfMemoryError), (9, ZeroDivisionError)):
             with pytest.raises(error if rank == 1 else sf.RankError):
                 step(state, torch.full((2, 4), value if rank == 1 else 1.0).float())
-        state, metrics = step(state, torch.full((2, 4), torch.nan if rank == 1 else 1))
+        state, metrics = step(state, torch.full((2, 4), torch.nan if rank == 1 else 1.0))
         assert metrics["skipped"]
         assert_same(sf.to_module(state).state_dict(), model.state_dict())
         first = step.init(model)
@@ -309,6 +316,16 @@ def faults_on_one_rank(rank, size):
         batch = torch.cat([torch.ones(2, 4), torch.full((2, 4), 8.0)])
         expected, _ = plain_loop(model, square, [batch], lambda p: torch.optim.SGD(p, 0.01))
         assert_near(sf.to_module(state).state_dict(), expected.state_dict())
+
+
+@check
+def a_stalled_rank_is_an_error_within_the_timeout(rank, size):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=3))
+    step = sf.optimize(sf.all_reduce(sf.grad(dot), group), optim.sgd())
+    state = step.init(weight())
+    if rank != 1:  # which waits at the barrier after this check
+        with pytest.raises(sf.RankError, match="has not answered"):
+            step(state, t(1))
 
 
 @check

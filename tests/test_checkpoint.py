@@ -83,7 +83,7 @@ def test_a_checkpoint_of_format_1_opens_and_goes_on(tmp_path):
     assert_near(state, run(step, like, [t(1, 3)] * 3)[0])
 
     options = {"max_epochs": 1, "checkpoint_dir": tmp_path / "run", "progress": False}
-    state, _ = sf.fit(step, like, [t(9, 9)] * 3 + [t(1, 3)], **options)
+    state, _ = sf.fit(step, like, [t(9, 9)] * 2 + [t(1, 3)] * 2, **options)
     assert (state.params["1.bias"], state.scaler.scale, state.counters.steps) == (-1.25, 8, 4)
 
 

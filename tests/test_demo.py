@@ -34,6 +34,15 @@ def python(*arguments, cwd=None, **env):
     return result.stdout
 
 
+def torchrun(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
+    launcher += ["--master-addr", "127.0.0.1", "--master-port", port]
+    return python(*launcher, *arguments, **LOOPBACK)
+
+
 def test_the_default_run_beats_byte_pairs(capsys):
     held_out = text.hold_out(text.read(None))[1].tolist()
     pairs, firsts = Counter(pairwise(held_out)), Counter(held_out[:-1])
@@ -45,12 +54,7 @@ def test_the_default_run_beats_byte_pairs(capsys):
 
 
 def test_two_ranks_give_the_single_process_result(capsys):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
-    launcher += ["--master-addr", "127.0.0.1", "--master-port", port]
-    output = python(*launcher, "-m", "stepfn", *QUICK, **LOOPBACK)
+    output = torchrun("-m", "stepfn", *QUICK)
     assert output.count("validation bits") == 1
     main(QUICK)
     assert bits(output) == pytest.approx(bits(capsys.readouterr().out), abs=2e-3)

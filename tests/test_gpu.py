@@ -106,17 +106,25 @@ def test_a_batch_left_on_the_host_is_named():
         step(step.init(mlp().cuda()), pairs())
 
 
-def test_the_reduction_runs_on_nccl(tmp_path, monkeypatch):
+@pytest.mark.parametrize("what", [None, "optimizer", "params"])
+@pytest.mark.parametrize("name", ["eager", "auto"])
+@pytest.mark.filterwarnings("ignore:The step cannot be captured")
+def test_the_reduction_runs_on_nccl(what, name, tmp_path, monkeypatch):
     """One rank that is made to go through every collective, which must then change nothing."""
     model, batches = mlp(nn.BatchNorm1d(5)).cuda(), [cuda(pairs()), None, cuda(pairs())]
     step = sf.make_step(mse, optim.sgd(0.1))
     expected = run(step, step.init(copy.deepcopy(model)), batches)
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.setenv(variable, "lo")
-    monkeypatch.setattr("stepfn.combinators._all_reduce.peers_of", _peers.Peers)
+    for module in ("_all_reduce", "_shard"):
+        monkeypatch.setattr(f"stepfn.combinators.{module}.peers_of", _peers.Peers)
+    grads = sf.all_reduce(sf.grad(mse)) if what is None else sf.shard(sf.grad(mse), what)
+    step = sf.compile(sf.skip_nonfinite(sf.optimize(grads, optim.sgd(0.1))), name, donate=True)
     dist.init_process_group("nccl", (tmp_path / "store").as_uri(), world_size=1, rank=0)
     try:
-        assert_near(run(step, step.init(model), batches), expected)
+        state, history = run(step, step.init(model), batches)
+        assert_holds(expected[0], sf.to_module(state))
+        assert_near(history, expected[1])
     finally:
         dist.destroy_process_group()
 
@@ -136,3 +144,21 @@ def test_splitting_under_a_real_memory_cap():
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert metrics["oom_retries"] > 0 and metrics["weight"] == 64
     assert state.params["w"].item() == pytest.approx(0.5, rel=1e-3)
+
+
+@every_backend
+def test_fit_moves_batches_logs_times_and_resumes_on_the_cpu(backend, tmp_path):
+    model, batches = mlp(), [pairs() for _ in range(4)]
+    plain = sf.make_step(mse, optim.adam(0.01))
+    step, options = sf.compile(plain, backend, donate=True), {"checkpoint_dir": tmp_path}
+    first = step.init(copy.deepcopy(model).cuda())
+    _, history = sf.fit(
+        step, first, batches, max_updates=6, log_every=2, background=True, **options
+    )
+    assert [record["updates"] for record in history] == [2, 4, 6]
+    assert history[0]["peak_device_bytes"] > 0
+    state, _ = sf.fit(plain, plain.init(model), batches, max_epochs=2, **options)
+    expected, _ = plain_loop(model, mse, batches * 2, lambda p: torch.optim.Adam(p, 0.01))
+    assert_holds(state, expected, rtol=1e-3, atol=1e-4)
+    timings = sf.fit(step, first, batches, max_updates=6, timing=True)[1].timings
+    assert 0 < timings["backward"]["median"] < timings["step"]["p99"]

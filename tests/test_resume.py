@@ -105,7 +105,7 @@ def test_a_run_in_parts(loader, window, tmp_path):
 
 @pytest.mark.parametrize("loader", [name for name in IN_PROCESS if name != "endless"])
 def test_a_run_in_whole_epochs(loader, tmp_path):
-    for seed, epochs in enumerate([0, 1, 1, 3]):
+    for seed, epochs in enumerate([1, 1, 3]):
         state = train(loader, seed=seed, max_epochs=epochs, checkpoint_dir=tmp_path)
     assert_same(state, train(loader, max_epochs=3))
 

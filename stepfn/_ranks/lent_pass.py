@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .. import _autodiff, _pytree, _random, _sections, _torch
 from .._audit import Audit, reaches_nothing
 from .._autodiff import Model, Result
+from .._errors import ModelError
 from .._forward import Outcome, Question, forward
 from .._skeleton import Buffers
 from .._state import TrainState
@@ -59,10 +60,9 @@ def _train(
     with _bound(lender, model, buffers, True, True, forwards) as bound:
         with _sections.section("forward"):
             outcome = _forward(bound, question, model)
-        moved = {**model.buffers, **_autodiff.moved_buffers(model, buffers, outcome, False)}
         audit.check_graph(outcome.objective, ())
         lender.receive = receive
-        with _sections.section("backward"):
+        with _autodiff.backward_pass(model, buffers, outcome, False) as moved:
             _autodiff.differentiate(outcome.objective, [lender.anchor], False)
     if not any(used) and outcome.weight != 0:
         raise reaches_nothing()
@@ -78,8 +78,16 @@ def _evaluate(
 
 
 def _forward(bound: Any, question: Question, model: Model) -> Outcome:
-    with _autodiff.autocast(model):
-        return forward(bound, question.private_copy())
+    try:
+        with _autodiff.autocast(model):
+            return forward(bound, question.private_copy())
+    except RuntimeError as error:
+        if "requires_grad flags of leaf" not in str(error):
+            raise
+        raise ModelError(
+            "The loss sets requires_grad on a parameter, which shard(grads, 'params') has only "
+            "lent to it. Use detach() or torch.no_grad(), or shard(grads, 'optimizer')."
+        ) from error
 
 
 @contextmanager
