@@ -88,7 +88,7 @@ def turns(train: Train, windows: list[list[Batch]]) -> Iterator[float]:
         yield (time.perf_counter() - start) / 2
 
 
-def main(rounds: int = 20) -> None:
+def main(rounds: int = 15) -> None:
     rank, size, device = sf.loop.join()
     windows = WORKLOAD.windows(device, 4 * size)[rank::size]
     weights = sum(param.nbytes for param in WORKLOAD.model().parameters())

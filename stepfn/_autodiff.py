@@ -125,9 +125,12 @@ def backward_pass(
         moved.update({name: late[name] for name in hooked & late.keys()})
 
 
-def _hand_on(plan: Plan, index: int, factor: Tensor, gradient: Tensor | None) -> None:
-    if gradient is not None:
-        plan.sink.take(index, gradient.to_dense(), factor, plan.last)
+def _hand_on(plan: Plan, index: int, factor: Tensor, gradient: Tensor | None) -> Tensor | None:
+    """What this returns has no memory, which autograd would hold to the end of the pass."""
+    if gradient is None:
+        return None
+    plan.sink.take(index, gradient.to_dense(), factor, plan.last)
+    return None if gradient.is_sparse else gradient.new_empty(()).expand_as(gradient)
 
 
 def forward_and_backward(question: Question, model: Model) -> tuple[Any, ...]:

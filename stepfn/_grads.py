@@ -155,6 +155,15 @@ class Grads:
         """That of the sums."""
         return _tree.global_norm(self._raw) * self._factor
 
+    def _summed(self, spare: bool) -> Packed:
+        """The sums, in buffers to write to: in those of `_raw`, if they are `spare` and will do."""
+        raw, factor = self._raw, self._factor
+        assert raw is not None
+        in_place = spare and _tree.readable(factor) and factor and not _tree.needs_grad(raw, factor)
+        if in_place and all(buffer.dtype == _tree.wide(buffer.dtype) for buffer in raw.buffers):
+            return _tree.scale_(raw, factor)
+        return self._times(factor)
+
     def _times(self, factor: Tensor) -> Packed:
         """`_raw * factor`, in new buffers."""
         packed: Packed = _tree.map(lambda raw: _tree.weigh(raw, factor), self._raw)

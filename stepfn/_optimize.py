@@ -46,8 +46,13 @@ class Optimize(Step):
     inner: GradFn
     optimizer: Transform
     _forms: dict[Layout, Tree] = attrs.field(init=False, factory=dict)  # opt_state, on meta
+    _has_no_reader: bool = attrs.field(init=False)
 
     _name = "optimize"
+
+    @_has_no_reader.default
+    def _no_layer_reads_the_sums(self) -> bool:
+        return not (contains(self.inner, "wrap") or contains(self.inner, "add_noise"))
 
     def _arguments(self) -> list[str]:
         return [repr(self.optimizer)]
@@ -72,14 +77,9 @@ class Optimize(Step):
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         ready = self._prepared(state)
-        # Only the update reads the sums, unless one of these is at work.
-        scattered = state._skeleton.shards is not None and not (
-            state._plan.observer
-            or contains(self.inner, "wrap")
-            or contains(self.inner, "add_noise")
-        )
-        given = ready.state._under(scattered=True) if scattered else ready.state
-        return self._apply(ready, self.inner(given, batch))
+        unread = self._has_no_reader and state._plan.observer is None
+        grads = self.inner(ready.state._under(unread=True) if unread else ready.state, batch)
+        return self._apply(ready, grads, spare=unread)
 
     def _prepared(self, state: TrainState) -> "Prepared":
         _require_guard(state)
@@ -96,7 +96,9 @@ class Optimize(Step):
             return Prepared(state._under(attached=True), own, settings, state._plan)
         return Prepared(state, own, settings, state._plan)
 
-    def _apply(self, ready: "Prepared", grads: Grads) -> tuple[TrainState, Metrics]:
+    def _apply(
+        self, ready: "Prepared", grads: Grads, spare: bool = False
+    ) -> tuple[TrainState, Metrics]:
         state, params, settings, plan = ready
         opt_state, raw, used = state._opt_state, grads._raw, grads._used
         assert raw is not None and used is not None
@@ -104,7 +106,7 @@ class Optimize(Step):
             raw, used = state._skeleton.shards.part(raw), state._skeleton.shards.flags(used)
         factor, total, weight = (x.view(1) for x in (grads._factor, grads.total, grads.weight))
         overflows = grads._parts["overflows"].value.view(1) if "overflows" in grads._parts else None
-        summed = Summed(raw, used, factor, total, weight, overflows)
+        summed = Summed(raw, used, factor, total, weight, overflows, spare)
         attached = _torch.tracing() or _tree.needs_grad(params, opt_state, summed, settings)
         in_place = plan.donated and not attached
 

@@ -51,6 +51,7 @@ class Layout:
     def __init__(self, params: Tree, cut: Cut | None) -> None:
         self.like = _pytree.map_leaves(lambda leaf: _hollow(leaf, cut is None), params)
         self.cut = cut
+        self.bytes = sum(leaf.nbytes for leaf in _pytree.leaves(self.like))
         self.shapes = [leaf.shape for leaf in _pytree.leaves(params)]
         self.paths = [path for path, _ in _pytree.walk(params)]
         self.names = [".".join(map(str, path)) for path in self.paths]

@@ -29,7 +29,7 @@ class Plan(NamedTuple):
     rules: Any = None  # a list in which the rules of metrics are filed, in code that is traced
     totals: Totals | None = None
     mapped: bool = False  # the only transform at work is our own vmap, which leaves `rng` readable
-    scattered: bool = False  # the update reads only this rank's part of the gradient
+    unread: bool = False  # no layer reads the sums, which may so be written over, or scattered
     sink: Any = None  # a `Reduction`, which takes each gradient as it is made, in place of `Grads`
     run_pass: Callable[..., Any] | None = (
         None  # in place of `_autodiff.run`, for sharded parameters

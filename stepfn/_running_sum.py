@@ -32,7 +32,7 @@ class RunningSum:
 def _add(total: Grads | None, grads: Grads, state: TrainState) -> Grads:
     """The running sum, with its factor multiplied out into buffers that later parts add into."""
     if total is None:
-        raw = grads._raw and grads._times(grads._factor)
+        raw = grads._raw and grads._summed(spare=state._plan.unread)
         return grads._with(raw=raw, factor=torch.ones_like(grads._factor))
     raw, used = total._raw, _tree.map(torch.logical_or, total._used, grads._used)
     if raw is not None and grads._raw is not None:

@@ -132,6 +132,14 @@ def scale(tree: Tree, factor: Tensor) -> Tree:
     return map(lambda leaf: leaf * factor.to(leaf.dtype), tree)
 
 
+def scale_(tree: Packed, factor: Tensor) -> Packed:
+    """The same in place, on the host."""
+    if (number := factor.item()) != 1:
+        for buffer in tree.buffers:
+            buffer.mul_(number)
+    return tree
+
+
 def add_times(total: Tensor, tensor: Tensor, factor: Tensor) -> Tensor:
     """`total + tensor * factor` in the total's dtype."""
     return torch.addcmul(total, tensor, hoist(factor.to(total.dtype)))

@@ -28,6 +28,7 @@ class Summed(NamedTuple):
     total: Tensor
     weight: Tensor
     overflows: Tensor | None  # in microbatches that were dropped for it
+    spare: bool  # whether nobody else has `raw`, so that it may be written over
 
 
 class Updated(NamedTuple):
@@ -54,7 +55,13 @@ def update(
     weight = summed.weight[0]
     has_data = weight != 0
     factor = _tree.hoist(_tree.divide(summed.factor[0], weight))
-    grads = _tree.scale(_tree.map(_tree.widen, summed.raw), factor)
+    by_kernel = (
+        _tree.readable(weight) and not torch.is_grad_enabled() and optimizer._can_write(params)
+    )
+    if by_kernel:
+        grads = _tree.scale_(summed.raw if summed.spare else _tree.clone(summed.raw), factor)
+    else:
+        grads = _tree.scale(_tree.map(_tree.widen, summed.raw), factor)
     loss = _tree.divide(summed.total[0], weight)
     norm = torch.where(has_data, _tree.global_norm(grads), 0)
     finite = loss.isfinite() & norm.isfinite()
@@ -64,13 +71,13 @@ def update(
         within = torch.cat([metrics[name] <= limit for name, limit in limits]).all()
         metrics["spike"], applied = has_data & finite & ~within, applied & within
 
-    if _tree.readable(applied) and not torch.is_grad_enabled() and optimizer._can_write(params):
+    if by_kernel:
         new_params, new_state = (
             (params, opt_state) if in_place else _tree.clone((params, opt_state))
         )
         if applied:
             torch.autograd.graph.increment_version(new_params.buffers)
-            optimizer._write(grads, new_state, new_params, summed.used, settings)
+            optimizer._write(grads, new_state, new_params, summed.used, settings, norm)
     else:
         moves = Moves(_tree.map(lambda used: _tree.hoist(used & applied), summed.used), applied)
         updates, new_state = optimizer._apply(

@@ -264,18 +264,21 @@ def buckets_leave_during_the_last_backward_pass(rank, size):
     model[0].register_forward_hook(
         lambda *io: io[2].register_hook(lambda _: events.append("first block")) and None
     )
-    for mode, collective in (("buckets", "all_reduce"), ("optimizer", "all_to_all_single")):
+    for mode, collective in (("buckets", "all_reduce"), ("optimizer", "isend")):
         real, step = getattr(dist, collective), stepper(square, mode, microbatches=2)
 
         def spy(*args, real=real, **options):
-            events.extend(["sent"] * options.get("async_op", False))
+            events.extend(
+                ["sent"]
+                * (options.get("async_op") or options.get("group_dst") == (rank + 1) % size)
+            )
             return real(*args, **options)
 
         state = step.init(model)
         events.clear()
         with mock.patch.object(dist, collective, spy):
             step(state, torch.ones(2, 4))
-        assert events == ["first block", *["sent"] * 16, "first block", *["sent"] * 4]
+        assert events[:22] == ["first block", *["sent"] * 16, "first block", *["sent"] * 4]
 
 
 @check

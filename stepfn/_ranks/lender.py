@@ -17,7 +17,7 @@ from .. import _pytree, _torch
 from .._audit import written
 from .._errors import LossError
 from .._packed import Packed
-from .._peers import Peers, talking
+from .._peers import Peers
 from .buckets import Bucket
 from .reduction import Scatter
 from .shards import Shards
@@ -96,7 +96,10 @@ class Lender:
         wire, bucket, leaves = self._request(gather=number)[0], self._buckets[number], []
         assert wire is not None
         for index in bucket.slots:
-            leaf = torch.empty_like(self._like[index], device=self.device)
+            like = self._like[index]
+            leaf = torch.empty_strided(
+                like.shape, like.stride(), dtype=like.dtype, device=self.device
+            )
             leaves.append(self._shards.unpack(wire, bucket, index, leaf).data)  # at version 0
             self._lent[leaf.untyped_storage()] = index
         return leaves
@@ -122,13 +125,10 @@ class Lender:
             number: self._shards.send(self._parts, self._buckets[number])
             for number in sorted(set(gathers) - {_NOTHING})
         }
-        with talking():
-            for number in sorted(set(sends) - {_NOTHING}):
-                assert self.scatter is not None
-                self.scatter.send(number)
-            for _, work in wires.values():
-                work.wait()
-        return wires[gather][0] if gather in wires else None, all(dones)
+        for number in sorted(set(sends) - {_NOTHING}):
+            assert self.scatter is not None
+            self.scatter.send(number)
+        return {number: wire.wait() for number, wire in wires.items()}.get(gather), all(dones)
 
     def _pack(self, tensor: Tensor) -> Any:
         plain = type(tensor) is Tensor and tensor.layout == torch.strided

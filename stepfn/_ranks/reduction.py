@@ -9,8 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _tree
+from .._grads import Grads
 from .._packed import Layout, Packed
 from .._peers import talking
+from . import exchange
 from .buckets import Bucket
 from .shards import Shards
 
@@ -31,7 +33,7 @@ class Reduction:
         self.bucket_of = {leaf: i for i, bucket in enumerate(buckets) for leaf in bucket.slots}
         self._missing = [len(bucket.slots) for bucket in buckets]
         self._sent = 0
-        self._under_way: deque[tuple[Any, Callable[[], object]]] = deque()
+        self._under_way: deque[tuple[exchange.Transfer, Callable[[Any], object]]] = deque()
         self._sums: Packed | None = None
 
     @property
@@ -40,9 +42,9 @@ class Reduction:
             self._sums = self.layout.zeros(self.device, wide=True)
         return self._sums
 
-    def add_all(self, raw: Packed, factor: Tensor) -> None:
+    def add_all(self, grads: Grads, spare: bool) -> None:
         """The whole gradient at once, in place of `add`."""
-        self._sums = _tree.map(lambda buffer: _tree.weigh(buffer, factor), raw)
+        self._sums = grads._summed(spare)
 
     def add(self, index: int, gradient: Tensor, factor: Tensor) -> None:
         _add_into(self.sums.leaves()[index], gradient, factor)
@@ -63,22 +65,20 @@ class Reduction:
     def received(self, but: int = 0) -> Packed:
         """The sums, once all but so many of the buckets under way have arrived."""
         while len(self._under_way) > but:
-            work, then = self._under_way.popleft()
-            with talking():
-                work.wait()
-            then()
+            transfer, then = self._under_way.popleft()
+            then(transfer.wait())
         return self.sums
 
     def _send_next(self) -> None:
         self._sent += 1
-        with talking():
-            self.send(self._sent - 1)
+        self.send(self._sent - 1)
 
     def send(self, number: int) -> None:
         rows = self._rows(number)
         wire = self._narrowed(rows)
-        work = dist.all_reduce(wire, group=self._group, async_op=True)
-        self._under_way.append((work, lambda: wire is rows or rows.copy_(wire)))
+        with talking():
+            work = dist.all_reduce(wire, group=self._group, async_op=True)
+        self._under_way.append((exchange.Transfer([work], wire), rows.copy_))
 
     def _rows(self, number: int) -> Tensor:
         bucket = self.buckets[number]
@@ -89,7 +89,10 @@ class Reduction:
 
 
 class Scatter(Reduction):
-    """A reduce-scatter: each rank ends with the sums for its own parts."""
+    """A reduce-scatter: each rank ends with the sums for its own parts.
+
+    `pool` keeps wires from step to step. On the host, new memory costs more than the sum.
+    """
 
     def __init__(
         self,
@@ -97,14 +100,15 @@ class Scatter(Reduction):
         buckets: Sequence[Bucket],
         dtype: torch.dtype | None,
         device: torch.device,
+        pool: dict[Any, Tensor] | None = None,
     ) -> None:
         super().__init__(shards.layout, buckets, shards.group, dtype, device)
-        self._shards = shards
+        self._shards, self._pool = shards, pool
         self._wires: dict[int, Tensor] = {}
 
-    def add_all(self, raw: Packed, factor: Tensor) -> None:
-        for index, gradient in enumerate(raw.leaves()):
-            self.add(index, gradient, factor)
+    def add_all(self, grads: Grads, spare: bool) -> None:
+        for index, gradient in enumerate(grads._raw.leaves() if grads._raw else ()):
+            self.add(index, gradient, grads._factor)
 
     def add(self, index: int, gradient: Tensor, factor: Tensor) -> None:
         number = self.bucket_of[index]
@@ -114,20 +118,23 @@ class Scatter(Reduction):
 
     def send(self, number: int) -> None:
         """A bucket may be sent again, with what has been added since."""
-        rows, wire = self._rows(number).flatten(), self._narrowed(self._wire(number))
-        if wire.is_cpu:  # Gloo's own reduce-scatter is an all-reduce, and sends twice as much.
-            arrived = torch.empty_like(wire)
-            work = dist.all_to_all_single(arrived, wire, group=self._group, async_op=True)
-        else:
-            arrived = torch.empty_like(wire[:1])
-            work = dist.reduce_scatter(arrived[0], list(wire), group=self._group, async_op=True)
-        self._under_way.append((work, lambda: [rows.add_(part) for part in arrived]))
+        rows, wire = self._rows(number).flatten(), self._wire(number)
+
+        def add(arrived: list[Tensor]) -> None:
+            for row in arrived:
+                rows.add_(row)
+            if self._pool is not None:
+                self._pool[self.layout, number] = wire
+
+        self._under_way.append((exchange.scatter(self._narrowed(wire), self._group), add))
         self.received(but=1)
 
     def _wire(self, number: int) -> Tensor:
         """Take out what has been added to the bucket."""
         if number in self._wires:
             return self._wires.pop(number)
+        if self._pool and (self.layout, number) in self._pool:
+            return self._pool.pop((self.layout, number)).zero_()
         return self._rows(number).new_zeros(self._shards.size, self._rows(number).numel())
 
 

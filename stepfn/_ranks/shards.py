@@ -8,16 +8,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .. import _pytree
 from .._cut import REPLICATED, cut_of
 from .._packed import Layout, Packed, layout_of
-from .._peers import talking
+from . import exchange
 from .buckets import Bucket, buckets_of
 
-_GATHER_BYTES = 2**22  # of each rank
+_GATHER_BYTES = 2**21  # of each rank
 
 
 class Shards:
@@ -59,22 +58,19 @@ class Shards:
         """All ranks' parts, joined in new memory or in `out`."""
         if out is None:
             out = self.parent.empty(parts.device)
-        sent = [(bucket, *self.send(parts, bucket)) for bucket in self._buckets[:1]]
-        for following in [*self._buckets[1:], None]:  # one travels while the last is unpacked
-            bucket, wire, work = sent.pop()
-            sent += [(following, *self.send(parts, following))] if following else []
-            with talking():
-                work.wait()
+        transfers = [self.send(parts, bucket) for bucket in self._buckets[:1]]
+        for number, bucket in enumerate(self._buckets, 1):  # One travels while one is unpacked.
+            transfers += [self.send(parts, later) for later in self._buckets[number : number + 1]]
+            wire = transfers.pop(0).wait()
             for index in bucket.slots:
                 self.unpack(wire, bucket, index, out.leaves()[index])
         return out
 
-    def send(self, parts: Packed, bucket: Bucket) -> tuple[Tensor, Any]:
+    def send(self, parts: Packed, bucket: Bucket) -> exchange.Transfer:
         """Start to gather a bucket."""
-        own = parts.buffers[bucket.buffer][bucket.rows].detach().flatten()
-        wire = own.new_empty(self.size, len(own))
-        with talking():
-            return wire, dist.all_gather(list(wire), own, self.group, async_op=True)
+        return exchange.gather(
+            parts.buffers[bucket.buffer][bucket.rows].detach().flatten(), self.group
+        )
 
     def unpack(self, wire: Tensor, bucket: Bucket, index: int, leaf: Tensor) -> Tensor:
         if self.dims[index] == REPLICATED:
@@ -87,7 +83,11 @@ class Shards:
         self, wire: Tensor, bucket: Bucket, index: int, leaf: Tensor
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Views of a whole parameter, each with the view of the wire that has the same elements."""
-        parts, dim = _parts(wire, bucket, index), self.dims[index]
+        (start, slot), dim = bucket.slots[index], self.dims[index]
+        if dim == 0 and leaf.numel() == self.size * slot.size and leaf.is_contiguous():
+            yield leaf.view(self.size, -1), wire.narrow(1, start, slot.size)  # the usual case
+            return
+        parts = _parts(wire, bucket, index)
         if dim == REPLICATED:
             yield leaf.expand_as(parts), parts
             return

@@ -62,8 +62,9 @@ class AllReduce(GradFn):
         if (peers := peers_of(self.group)) is None:
             return self.inner(state, batch)
         layout = state._skeleton.layout
-        if state.training and not _torch.tracing() and len(buckets := self._cut(layout)) > 1:
-            reduction = Reduction(layout, buckets, self.group, self._dtype, state._device)
+        large = layout.bytes > min(self.bucket_mb, 1) * 2**20
+        if large and state.training and not _torch.tracing():
+            reduction = Reduction(layout, self._cut(layout), self.group, self._dtype, state._device)
             return self._in_buckets(reduction, state, batch, peers)
 
         if torch.compiler.is_compiling():  # where Python cannot talk to the other ranks
@@ -99,7 +100,7 @@ class AllReduce(GradFn):
                 raise
         with _sections.section("reduce"):
             if grads._raw is not None:
-                reduction.add_all(grads._raw, grads._factor)
+                reduction.add_all(grads, spare=state._plan.unread)
                 grads = grads._with(raw=None)
             raw = reduction.finish()
             forms = peers.meet(position(state), scalars.form_of(grads))

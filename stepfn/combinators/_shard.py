@@ -1,5 +1,6 @@
 """`shard`: gradients over ranks, with each rank keeping a part of the state."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _pytree, _sections, _torch
-from .._errors import ArgumentError, CompositionError, StateError, check_function
+from .._errors import ArgumentError, CompositionError, RankError, StateError, check_function
 from .._grads import Grads
 from .._packed import Packed
 from .._peers import Peers, peers_of
@@ -57,6 +58,7 @@ class Shard(AllReduce):
     what: str
     mesh: Any
     initialize: Initialize | None
+    _wires: dict[Any, torch.Tensor] = attrs.field(init=False, factory=dict)
 
     _name = "shard"
 
@@ -64,7 +66,7 @@ class Shard(AllReduce):
         if (peers := peers_of(self.group)) is None:
             return self.inner(state, batch)
         shards = self._shards(state)
-        if self.what == "optimizer" and not (state.training and state._plan.scattered):
+        if self.what == "optimizer" and not (state.training and state._plan.unread):
             return AllReduce._run(self, state, batch)  # Someone reads the whole gradient.
         if self.what == "params":
             state = state._with(
@@ -76,7 +78,8 @@ class Shard(AllReduce):
             state = state._with(params=shards.whole(state._params))
         if not state.training:
             return AllReduce._run(self, state, batch)
-        scatter = Scatter(shards, self._cut(shards.layout), self._dtype, state._device)
+        pool = self._wires if self.what == "optimizer" and state._device.type == "cpu" else None
+        scatter = Scatter(shards, self._cut(shards.layout), self._dtype, state._device, pool)
         return _with_own_flags(self._in_buckets(scatter, state, batch, peers), shards)
 
     def _block_by_block(
@@ -91,12 +94,20 @@ class Shard(AllReduce):
         lender = Lender(shards, state._params, blocks, sink, peers, position(state))
         with peers.reporting_failure():
             given = state._under(run_pass=functools.partial(lent_pass.run, lender), sink=sink)
-            grads = self._own(given, batch, peers)
+            try:
+                grads = self._own(given, batch, peers)
+            except Exception:
+                with contextlib.suppress(RankError):
+                    scatter.received()  # A transfer that is dropped half way would break the group.
+                raise
         with _sections.section("reduce"):
-            lender.finish()
+            try:
+                lender.finish()
+            finally:
+                scatter.received()
             raw: Packed | None = None
             if grads._raw is not None:
-                scatter.add_all(grads._raw, grads._factor)
+                scatter.add_all(grads, spare=False)
                 raw = scatter.finish()
             elif state.training:
                 raw = scatter.received()

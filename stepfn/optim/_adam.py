@@ -135,7 +135,13 @@ class Adam(Descent):
         return self.eps > 0 and set(params.layout.dtypes) <= {torch.float32, torch.float64}
 
     def _write(
-        self, grads: Packed, opt_state: Tree, params: Packed, used: Packed, settings: Settings
+        self,
+        grads: Packed,
+        opt_state: Tree,
+        params: Packed,
+        used: Packed,
+        settings: Settings,
+        norm: Tensor | None,
     ) -> None:
         trees = [params, grads, *(opt_state.get(name) for name in _MOMENTS)]
         for group, steps in enumerate(opt_state["step"].buffers):

@@ -6,9 +6,11 @@ import attrs
 import torch
 from torch import Tensor
 
+from .. import _tree
 from .._errors import ArgumentError, CompositionError
 from .._packed import Packed
 from .._pytree import Tree
+from ._clip import ClipByGlobalNorm
 from ._moves import Moves
 from ._transform import Composite, Optimizer, Settings, Transform, as_transform
 
@@ -67,11 +69,21 @@ class Chain(Composite):
         return all(clip._only_clips() for clip in clips) and last._can_write(params)
 
     def _write(
-        self, grads: Packed, opt_state: Tree, params: Packed, used: Packed, settings: Settings
+        self,
+        grads: Packed,
+        opt_state: Tree,
+        params: Packed,
+        used: Packed,
+        settings: Settings,
+        norm: Tensor | None,
     ) -> None:
         for clip, state, own in zip(self.links[:-1], opt_state, settings["inner"], strict=False):
-            grads, _ = clip._apply(grads, state, params, torch.zeros(()), own, None)
-        self.links[-1]._write(grads, opt_state[-1], params, used, settings["inner"][-1])
+            if isinstance(clip, ClipByGlobalNorm) and norm is not None:
+                grads = _tree.scale_(grads, clip._factor(norm))
+            else:
+                grads, _ = clip._apply(grads, state, params, torch.zeros(()), own, None)
+            norm = None
+        self.links[-1]._write(grads, opt_state[-1], params, used, settings["inner"][-1], norm)
 
     def _bare_clip(self) -> Transform | None:
         clips = [link._bare_clip() for link in self.links]

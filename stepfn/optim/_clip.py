@@ -43,8 +43,10 @@ class ClipByGlobalNorm(Clip):
     def _update(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
-        factor = _tree.hoist((self.max_norm / (_tree.global_norm(grads) + 1e-6)).clamp(max=1))
-        return _tree.scale(grads, factor), opt_state
+        return _tree.scale(grads, self._factor(_tree.global_norm(grads))), opt_state
+
+    def _factor(self, norm: Tensor) -> Tensor:
+        return _tree.hoist((self.max_norm / (norm + 1e-6)).clamp(max=1))
 
 
 @attrs.frozen(repr=False, eq=False)

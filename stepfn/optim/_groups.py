@@ -104,12 +104,20 @@ class Groups(Composite):
         return all(inner._can_write(params) for inner in self._inner())
 
     def _write(
-        self, grads: Packed, opt_state: Tree, params: Packed, used: Packed, settings: Settings
+        self,
+        grads: Packed,
+        opt_state: Tree,
+        params: Packed,
+        used: Packed,
+        settings: Settings,
+        norm: Tensor | None,
     ) -> None:
         partition = settings["partition"]
         grads_of, params_of, used_of = map(partition.split, (grads, params, used))
         for i, (group, own) in enumerate(zip(self.groups, settings["inner"], strict=False)):
-            group.optimizer._write(grads_of[i], opt_state[group.key], params_of[i], used_of[i], own)
+            group.optimizer._write(
+                grads_of[i], opt_state[group.key], params_of[i], used_of[i], own, None
+            )
         partition.write(params_of, params)
 
     def _has_rates(self, settings: Settings) -> bool:

@@ -73,9 +73,18 @@ class Transform:
         return False
 
     def _write(
-        self, grads: Packed, opt_state: Tree, params: Packed, used: Packed, settings: Settings
+        self,
+        grads: Packed,
+        opt_state: Tree,
+        params: Packed,
+        used: Packed,
+        settings: Settings,
+        norm: Tensor | None,
     ) -> None:
-        """Apply the update in place, by a fused kernel. For uncompiled steps on the host."""
+        """Apply the update in place, by a fused kernel. For uncompiled steps on the host.
+
+        It may write over `grads`, whose `norm` it is told if that is known.
+        """
         raise NotImplementedError
 
     def _rate(self, settings: Settings) -> Tensor | None:
