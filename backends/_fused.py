@@ -18,9 +18,9 @@ from ._stage import Unfit
 
 
 class FusedStage:
-    def __init__(self, stage: Stage, compiler: str) -> None:
+    def __init__(self, stage: Stage, compiler: str, tell: Callable[[fx.GraphModule], None]) -> None:
         self.graphs = 0
-        self._compiler = compiler
+        self._compiler, self._tell = compiler, tell
         self._compiled = compile_anew(stage, self._compile, fullgraph=True)
 
     def __call__(self, *args: Any) -> Any:
@@ -42,4 +42,5 @@ class FusedStage:
         if effect := _torch.side_effect(but=r".*_sites\[\d+\](\.table|\[0\])$"):
             raise Unfit(effect)
         self.graphs += 1
+        self._tell(graph)
         return lower(self._compiler, graph, inputs)

@@ -39,11 +39,11 @@ class _Piece(NamedTuple):
 
 
 class CompiledStage:
-    def __init__(self, stage: Stage, compiler: str) -> None:
+    def __init__(self, stage: Stage, compiler: str, tell: Callable[[fx.GraphModule], None]) -> None:
         self.graphs = 0
         self.raised = False
         self.left_over: str | None = None  # what the last call did in Python, if anything
-        self._compiler = compiler
+        self._compiler, self._tell = compiler, tell
         self._pieces: list[_Piece] | None = None
         self._compiled = compile_anew(stage, self._compile_piece)
         self._name = self._compiled.__name__
@@ -63,6 +63,7 @@ class CompiledStage:
 
     def _compile_piece(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self.graphs += 1
+        self._tell(graph)
         whole = _torch.is_whole(graph, self._name)
         left_over = _torch.side_effect(but=_OWN_ARGUMENTS) if whole else "it has a graph break"
         sources = {} if whole else _sources(graph)

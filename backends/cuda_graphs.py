@@ -122,6 +122,7 @@ class CudaGraphs(Inductor):
         if self._refusal is not None:
             raise Unreplayable(self._refusal)
         replay.stream = self._stream
+        self.note("graph", "The step was captured in a CUDA graph")
         return replay
 
     @contextmanager

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch import fx
 
 from stepfn import _torch
 from stepfn._backend import Backend, Key, Stage
@@ -67,7 +68,12 @@ class Inductor(Backend):
         if not self.fuses or (family := self._family(stage, key, shapes)).given_up:
             return otherwise()
         try:
-            return work(family.form(shapes, lambda: FusedStage(stage, self.compiler)))
+            return work(
+                family.form(
+                    shapes,
+                    lambda: FusedStage(stage, self.compiler, self._teller(family, "The loss")),
+                )
+            )
         except Exception as error:
             if not _torch.is_compiler_error(error):
                 raise
@@ -79,8 +85,10 @@ class Inductor(Backend):
         family = self._family(stage, key, shapes)
         if family.given_up:
             return work(stage)
-        compiled = family.form(shapes, lambda: CompiledStage(stage, self.compiler))
         name = _NAMES.get(stage.__name__, "The update")
+        compiled = family.form(
+            shapes, lambda: CompiledStage(stage, self.compiler, self._teller(family, name))
+        )
         try:
             result = work(compiled)
         except Unfit as unfit:
@@ -102,6 +110,20 @@ class Inductor(Backend):
         family.given_up = True
         self.warn_once(f"{problem}. It runs uncompiled.")
         return result
+
+    def _teller(self, family: _Family, name: str) -> Callable[[fx.GraphModule], None]:
+        """For a new form of a stage: tell of each graph as it is compiled."""
+        causes = ["the shapes of its inputs are new"] * bool(family.forms)
+
+        def tell(graph: fx.GraphModule) -> None:
+            if cause := _torch.recompilation_cause() or (causes.pop() if causes else None):
+                self.note("recompilation", f"{name} was compiled again: {cause}")
+            else:
+                self.note("graph", f"{name} was compiled")
+            if cause := _torch.graph_break_cause(graph):
+                self.note("break", f"{name} breaks at {cause}")
+
+        return tell
 
     def _family(self, stage: Stage, key: Key, shapes: object) -> _Family:
         family = self._families.pop((stage, key), None) or _Family(key, shapes)

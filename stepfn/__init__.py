@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from . import optim
 from ._batch import Microbatches, Shared
 from ._compile import compile
+from ._compile_report import compile_report
 from ._errors import (
     ArgumentError,
     BackendError,
@@ -22,6 +23,7 @@ from ._errors import (
     StepfnWarning,
 )
 from ._evaluate import eval_step, evaluate
+from ._explain import explain
 from ._grad import grad
 from ._grads import Grads
 from ._loss import Context, Loss
@@ -103,11 +105,13 @@ __all__ = [
     "averaged",
     "clip_per_example",
     "compile",
+    "compile_report",
     "derive",
     "drop_nonfinite",
     "ema",
     "eval_step",
     "evaluate",
+    "explain",
     "fit",
     "grad",
     "load",

@@ -31,6 +31,14 @@ class Audit:
     def differentiates_in_eval(self, _: bool) -> None:
         self._passed.add("taped")
 
+    @property
+    def is_first(self) -> bool:
+        """Whether no pass has come through yet."""
+        return self._mode not in self._passed
+
+    def came_through(self) -> None:
+        self._passed.add(self._mode)
+
     def protect(self, params: Packed) -> Packed:
         """The parameters for a pass: a copy, until one pass has shown that it leaves them alone."""
         return params if self._mode in self._passed else _tree.clone(params)
@@ -38,9 +46,9 @@ class Audit:
     @contextmanager
     def watch(self, params: Sequence[Tensor], buffers: Buffers, compiled: bool) -> Iterator[None]:
         """Refuse a pass that writes to a parameter, and warn of one that sets an attribute."""
-        skeleton, first = self._skeleton, self._mode not in self._passed
+        skeleton, first = self._skeleton, self.is_first
         weights = [*params, *(buffers[name] for name in skeleton.frozen)]
-        marks = _thorough_marks if first else _quick_marks
+        marks = thorough_marks if first else quick_marks
         attributes = _marked_attributes(skeleton.attributes()) if first else {}
         before = marks(weights)
         names = [*skeleton.layout.names, *skeleton.frozen]
@@ -57,7 +65,7 @@ class Audit:
             )
         if first:
             _warn_of_changes(attributes, _marked_attributes(skeleton.attributes()))
-            self._passed.add(self._mode)
+            self.came_through()
 
     def check_graph(
         self, objective: Tensor, used: tuple[bool, ...] | None, from_originals: bool = False
@@ -132,11 +140,11 @@ def graph_nodes(output: Tensor) -> list[Any]:
     return nodes
 
 
-def _quick_marks(tensors: list[Tensor]) -> list[Any]:
+def quick_marks(tensors: list[Tensor]) -> list[Any]:
     return [(None, _torch.version(tensor), _address(tensor)) for tensor in tensors]
 
 
-def _thorough_marks(tensors: list[Tensor]) -> list[Any]:
+def thorough_marks(tensors: list[Tensor]) -> list[Any]:
     """With a checksum, since a write through `.data` leaves the version as it was."""
 
     def checksum(tensor: Tensor) -> str:

@@ -94,10 +94,8 @@ def _with_autograd(
         watch = audit.watch(leaves, buffers, stage is not forward)
         with watch, autocast(model), _sections.section("forward"):
             outcome = stage(bound, question.private_copy())
-        if plan.sink is not None:
-            for index, leaf in enumerate(leaves):
-                if leaf.requires_grad:
-                    leaf.register_hook(functools.partial(_hand_on, plan, index, outcome.factor))
+        if plan.sink is not None and outcome.objective.requires_grad:
+            _hand_on(plan, leaves, outcome)
         try:
             with backward_pass(model, buffers, outcome, attached) as moved:
                 gradients = differentiate(outcome.objective, leaves, attached)
@@ -125,12 +123,25 @@ def backward_pass(
         moved.update({name: late[name] for name in hooked & late.keys()})
 
 
-def _hand_on(plan: Plan, index: int, factor: Tensor, gradient: Tensor | None) -> Tensor | None:
-    """What this returns has no memory, which autograd would hold to the end of the pass."""
-    if gradient is None:
-        return None
-    plan.sink.take(index, gradient.to_dense(), factor, plan.last)
-    return None if gradient.is_sparse else gradient.new_empty(()).expand_as(gradient)
+def _hand_on(plan: Plan, leaves: list[Tensor], outcome: Outcome) -> None:
+    """Give each gradient to the plan's sink as it is made.
+
+    A custom backward pass may take gradients of its own, which call the same hooks.
+    """
+    ours: list[int] = []
+    factor = outcome.factor
+
+    def hook(index: int, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or _torch.backward_pass_id() != ours[0]:
+            return None
+        plan.sink.take(index, gradient.to_dense(), factor, plan.last)
+        # In its place, one without memory, since autograd holds it to the end.
+        return None if gradient.is_sparse else gradient.new_zeros(()).expand_as(gradient)
+
+    outcome.objective.register_hook(lambda _: ours.append(_torch.backward_pass_id()))
+    for index, leaf in enumerate(leaves):
+        if leaf.requires_grad:
+            leaf.register_hook(functools.partial(hook, index))
 
 
 def forward_and_backward(question: Question, model: Model) -> tuple[Any, ...]:
@@ -173,6 +184,8 @@ def _result(
 
 def _evaluate(stage: Stage, question: Question, model: Model, audit: Audit, taped: bool) -> Result:
     leaves = [x if x.requires_grad else x.detach() for x in audit.protect(model.params).leaves()]
+    if audit.differentiates_in_eval:
+        leaves = model.skeleton.trainable(leaves)
     buffers = scratch_buffers(model)
     with (
         torch.set_grad_enabled(taped),

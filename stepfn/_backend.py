@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 
@@ -18,6 +18,17 @@ Stage = Callable[..., Any]
 Key = tuple[Hashable, ...]
 
 
+class Event(NamedTuple):
+    kind: str  # "graph", "recompilation", "break" or "fallback"
+    what: str
+
+    def __str__(self) -> str:
+        return self.what
+
+
+LISTENERS: list[Callable[[Event], object]] = []
+
+
 class Backend:
     """Runs one step on one device. It sees stages and whole steps, never a combinator.
 
@@ -29,6 +40,8 @@ class Backend:
     def __init__(self, device: torch.device, strict: bool) -> None:
         self.device = device
         self.strict = strict
+        self.name = "eager"  # the one that it is registered under
+        self.events: list[Event] = []
         self._warned = False
 
     def obstacle(self) -> str | None:
@@ -78,7 +91,16 @@ class Backend:
             raise BackendError(f"{problem}. With backend='auto', {instead}.")
         self.warn_once(f"{problem}, so {instead}.")
 
+    def note(self, kind: str, what: str) -> None:
+        """Keep something for `compile_report`."""
+        event = Event(kind, what)
+        if kind != "fallback" or event not in self.events:
+            self.events.append(event)
+        for listener in LISTENERS:
+            listener(event)
+
     def warn_once(self, message: str) -> None:
+        self.note("fallback", message)
         if not self._warned:
             self._warned = True
             warn(message)

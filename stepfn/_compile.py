@@ -9,7 +9,7 @@ import torch
 from . import _torch
 from ._backend import Backend
 from ._donation import Claim
-from ._errors import ArgumentError, BackendError, check_flag, warn
+from ._errors import ArgumentError, BackendError, check_flag
 from ._packed import Packed, storage
 from ._stack import Batch, Metrics, Step, contains, require_step
 from ._state import TrainState
@@ -93,10 +93,12 @@ def _choose(name: str, device: torch.device) -> Backend:
     if not strict:
         name = "cuda_graphs" if device.type == "cuda" else "inductor"
     backend = _load(name)(device, strict)
+    backend.name = name
     if (obstacle := backend.obstacle()) is None:
         return backend
     problem = f"The {name} backend cannot run on {device}: {obstacle}"
     if strict:
         raise BackendError(f"{problem}. Use backend='auto' or backend='eager'.")
-    warn(f"{problem}. The step runs on the eager backend.")
-    return _load("eager")(device, strict)
+    backend = _load("eager")(device, strict)
+    backend.warn_once(f"{problem}. The step runs on the eager backend.")
+    return backend

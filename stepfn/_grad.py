@@ -87,7 +87,9 @@ def _as_grads(state: TrainState, result: _autodiff.Result) -> Grads:
     outcome, used = result.outcome, result.used
     weight = outcome.weight
     if (cut := state._skeleton.layout.cut) is not None:
-        outcome = outcome._replace(total=model_axis.checked(cut, outcome.total, weight))
+        outcome = outcome._replace(
+            total=model_axis.checked(cut, outcome.total, weight, result.gradients)
+        )
     if _tree.readable(weight):
         if weight.item() < 0:
             counted = state._plan.totals is not None

@@ -8,7 +8,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from . import _pytree, _torch, _tree
+from . import _cut, _pytree, _torch, _tree
 from ._errors import LossError
 
 RESERVED = (
@@ -131,6 +131,7 @@ def _as_part(name: str, metric: Any, weight: Tensor) -> Part:
 def as_tensor(name: str, value: object, device: torch.device) -> Tensor:
     """A copy in int64, so that counts add up exactly, or in fp32 or wider."""
     if isinstance(value, Tensor):
+        value = _cut.whole(value)
         whole = not (value.is_floating_point() or value.is_complex())
         return value.detach().to(
             device, torch.int64 if whole else _tree.wide(value.dtype), copy=True

@@ -67,6 +67,9 @@ class Layout:
     def __reduce__(self) -> tuple[object, ...]:
         return layout_of, (self.like, self.cut)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Layout":
+        return self
+
     def unflatten(self, leaves: Sequence[object]) -> Tree:
         remaining = iter(leaves)
         return _pytree.map_leaves(lambda _: next(remaining), self.like)

@@ -85,8 +85,8 @@ class Skeleton:
         """The aliases, with the hooks and attributes that the model's parameters had."""
         return aliases
 
-    def hook(self, index: int, alias: Tensor) -> None:
-        """The same, for one."""
+    def hook(self, index: int, alias: Tensor, first: bool = True) -> None:
+        """The same, for one. Of the aliases that are one to autograd, the `first` gets the hooks."""
 
     @contextmanager
     def bound(self, params: Sequence[Tensor], buffers: Buffers, training: bool) -> Iterator[Any]:
@@ -192,11 +192,11 @@ class ModuleSkeleton(Skeleton):
                 self.hook(index, alias)
         return aliases
 
-    def hook(self, index: int, alias: Tensor) -> None:
+    def hook(self, index: int, alias: Tensor, first: bool = True) -> None:
         name = self.layout.names[index]
         if not torch.compiler.is_compiling():
             vars(alias).update(vars(self._holes[name]))
-        for hook in self._hooks[name]:
+        for hook in self._hooks[name] if first else ():
             alias.register_hook(hook)
 
     @contextmanager

@@ -18,6 +18,7 @@ from ._errors import BatchError
 from ._stack import Batch
 
 Path = tuple[Any, ...]
+Rows = slice | list[int]
 
 _OR_PRESPLIT = "or split the batch yourself and pass Microbatches([...])"
 
@@ -44,6 +45,22 @@ def count_examples(batch: Batch) -> int:
 
 def split(batch: Batch, count: int) -> list[tuple[Batch, int]]:
     """At most `count` microbatches with their sizes, which differ by one at most."""
+    size, parts, start = _sure_size(batch), [], 0
+    for index in range(count):
+        if index >= max(size.examples, 1):
+            break
+        length = size.examples // count + (1 if index < size.examples % count else 0)
+        parts.append((_cut(batch, (), slice(start, start + length), size), length))
+        start += length
+    return parts
+
+
+def take(batch: Batch, rows: Rows) -> Batch:
+    """The batch of these examples."""
+    return _cut(batch, (), rows, _sure_size(batch))
+
+
+def _sure_size(batch: Batch) -> Size:
     if (size := _size(batch)) is None:
         raise BatchError(
             f"The batch ({_pytree.summary(batch)}) holds no tensor or list to split. Use dicts, "
@@ -51,14 +68,13 @@ def split(batch: Batch, count: int) -> list[tuple[Batch, int]]:
         )
     if size.ambiguous:
         raise _ambiguous(size.examples, size.path)
-    parts, start = [], 0
-    for index in range(count):
-        if index >= max(size.examples, 1):
-            break
-        length = size.examples // count + (1 if index < size.examples % count else 0)
-        parts.append((_cut(batch, (), start, start + length, size), length))
-        start += length
-    return parts
+    return size
+
+
+def _pick(node: Any, rows: Rows) -> Any:
+    if isinstance(rows, slice) or _has_rows(node):
+        return node[rows]
+    return type(node)(node[row] for row in rows)
 
 
 def _has_rows(leaf: Any) -> bool:
@@ -124,7 +140,7 @@ def _size(batch: Batch) -> Size | None:
     return None
 
 
-def _cut(node: Any, path: Path, start: int, stop: int, size: Size) -> Any:
+def _cut(node: Any, path: Path, rows: Rows, size: Size) -> Any:
     if _has_rows(node):
         if node.shape[0] != size.examples:
             raise BatchError(
@@ -133,20 +149,20 @@ def _cut(node: Any, path: Path, start: int, stop: int, size: Size) -> Any:
                 "be split. Mark a value that all microbatches need whole as Shared(value), "
                 f"{_OR_PRESPLIT}."
             )
-        return node[start:stop]
+        return _pick(node, rows)
     if _may_list_examples(node, path) and len(node) == size.examples:
         if size.examples == 1 or _inner_sizes(node) != {size.examples}:
-            return node[start:stop]
+            return _pick(node, rows)
         if not _is_pair_of_tensors(node):
             raise _ambiguous(len(node), path)
     items = _pytree.children(node)
     if items is None:
         _check_opaque(node, path)
         return node
-    cuts = [_cut(child, (*path, key), start, stop, size) for key, child in items]
+    cuts = [_cut(child, (*path, key), rows, size) for key, child in items]
     part = _pytree.rebuild(node, cuts)
     if getattr(node, "_encodings", None) is not None:  # a BatchEncoding keeps one per example
-        part._encodings = node._encodings[start:stop]
+        part._encodings = _pick(node._encodings, rows)
     return part
 
 

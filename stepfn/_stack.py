@@ -1,6 +1,6 @@
 """The two levels of a stack, `GradFn` and `Step`, and what their layers share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeAlias, TypeVar
 
 import attrs
@@ -105,6 +105,12 @@ class Step(Layer[tuple[TrainState, Metrics]]):
     def grads(self) -> GradFn:
         """The gradient function inside this step, as `eval_step` takes it."""
         return next(layer for layer in self._layers() if isinstance(layer, GradFn))
+
+
+def rebuilt(stack: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of the stack with `change(layer)` in place of each layer, from the inside out."""
+    inner = stack._inner()
+    return change(stack if inner is None else attrs.evolve(stack, inner=rebuilt(inner, change)))
 
 
 def name_of(function: Any) -> str:

@@ -41,6 +41,11 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def backward_pass_id() -> int:
+    """Of the one that is running."""
+    return int(torch._C._current_graph_task_id())
+
+
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
@@ -63,6 +68,21 @@ def is_reentrant_checkpoint(node: object) -> bool:
     from torch.utils.checkpoint import CheckpointFunction
 
     return getattr(node, "_forward_cls", None) is CheckpointFunction
+
+
+def watching_operators(note: Callable[[Any, Any], None]) -> Any:
+    """A context that calls `note(operator, result)` for each kernel."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            note(operator, result := operator(*args, **(kwargs or {})))
+            return result
+
+    watch: Callable[[], Any] = Watch
+    return watch()
 
 
 # Modules
@@ -251,6 +271,31 @@ def is_whole(graph: torch.fx.GraphModule, function: str) -> bool:
 
     reason: Any = graph.compile_subgraph_reason
     return not reason.graph_break and InstructionTranslator.current_tx().f_code.co_name == function
+
+
+def graph_break_cause(graph: torch.fx.GraphModule) -> str | None:
+    reason: Any = graph.compile_subgraph_reason
+    if not reason.graph_break:
+        return None
+    places = [f"{frame.filename}:{frame.lineno}" for frame in reason.user_stack[-1:]]
+    return ": ".join([*places, str(reason.reason).strip().partition("\n")[0]])
+
+
+def recompilation_cause() -> str | None:
+    """The guard that failed, if Dynamo is compiling a function for a second time."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    failures = torch._dynamo.utils.guard_failures.get(InstructionTranslator.current_tx().f_code)
+    return (
+        re.sub(r"^[\d/]+: ", "", str(failures[-1].reason)).partition("\n")[0][:300]
+        if failures
+        else None
+    )
+
+
+def graphs_compiled() -> int:
+    utils = sys.modules.get("torch._dynamo.utils")
+    return 0 if utils is None else int(utils.counters["stats"]["unique_graphs"])
 
 
 def side_effect(but: str) -> str | None:

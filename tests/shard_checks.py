@@ -1,5 +1,6 @@
 """`shard`, and reduction in buckets. Most shapes here do not divide by the count of ranks."""
 
+import copy
 import datetime
 import warnings
 import weakref
@@ -186,6 +187,57 @@ def every_combinator_gives_the_single_process_result(rank, size):
             assert sf.evaluate(*test)["loss"] == pytest.approx(result["loss"])
 
 
+class Adjoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, block, x, *params):
+        ctx.block, ctx.x, ctx.params = block, x, params
+        return block(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            x = ctx.x.detach().requires_grad_()
+            return None, *torch.autograd.grad(ctx.block(x), (x, *ctx.params), grad)
+
+
+@check
+def losses_that_handle_the_parameters_themselves(rank, size):
+    def adjoint(model, x):
+        return (
+            model[2:](Adjoint.apply(model[1], model[0](x), *model[1].parameters())).square().mean()
+        )
+
+    def decay(model, x):
+        skipped = model[1].up.weight
+        return square(model, x) + sum(
+            p.square().sum() for p in model.parameters() if p is not skipped
+        )
+
+    def penalty(model, x):
+        loss = square(model, x)
+        slopes = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+        return loss + sum(slope.square().sum() for slope in slopes)
+
+    def late_hook(model, x):
+        loss = square(model, x)
+        model[0].up.weight.register_hook(lambda grad: grad / grad.norm())
+        return loss
+
+    model, x = deep().double(), torch.randn(2, 4).double()
+    model[4].up.weight = model[0].up.weight
+    for loss_fn in (adjoint, decay, penalty, late_hook):
+        expected, losses = plain_loop(model, loss_fn, [x], lambda p: torch.optim.SGD(p, 0.1))
+        for mode in MODES:
+            step = stepper(loss_fn, mode, optim.sgd(0.1))
+            first = step.init(model)
+            state, _ = step(copy.deepcopy(first), x)
+            assert_near(sf.to_module(state).state_dict(), expected.state_dict())
+            if loss_fn is penalty:
+                assert sf.evaluate(sf.eval_step(step.grads), first, [x])["loss"] == pytest.approx(
+                    losses[0]
+                )
+
+
 @check
 def ranks_may_take_different_branches(rank, size):
     def loss_fn(model, x):
@@ -252,6 +304,11 @@ def a_model_on_the_meta_device_is_made_a_block_at_a_time(rank, size):
     assert 0 < alone.params["0.0.up.weight"].abs().max() <= 0.5
     assert not torch.equal(alone.params["0.0.up.weight"], alone.params["0.1.up.weight"])
     assert step(states[1], torch.randn(3, 4))[1]["applied"]
+
+    adapted = nn.Sequential(build().requires_grad_(False), nn.Linear(4, 1))
+    state = step.init(adapted)
+    assert_same(gathered(state.params["1.bias"]), adapted[1].bias)
+    assert step(state, torch.randn(3, 4))[1]["finite"]
 
     (model := build()).register_parameter("own", nn.Parameter(torch.empty(2, device="meta")))
     with pytest.raises(sf.ModelError, match=r"'own' is on the meta device.*initialize"):
@@ -353,6 +410,10 @@ def refusals(rank, size):
 
     with pytest.raises(sf.ModelError, match=r"wrote to the parameter '0\.weight'"):
         stepper(writes, "params")(state, pairs())
+    with pytest.raises(sf.ModelError, match="wrote to"):
+        stepper(lambda m, b: mse(m, b) + m[0].weight.data.clamp_(0).sum(), "params")(state, pairs())
+    with pytest.raises(sf.ModelError, match=r"uses torch\.func"):
+        stepper(lambda m, b: torch.func.vmap(m)(b[0]).mean(), "params")(state, pairs())
     with pytest.raises(sf.LossError, match="in place"):
         stepper(lambda m, b: m(b[0]).exp().add_(1).mean(), "params")(state, pairs())
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import stepfn as sf
-from stepfn import _peers, optim
+from stepfn import _peers, optim, testing
 from support import assert_holds, assert_near, assert_same, dot, mse, on, plain_loop, run, t
 from zoo import ZOO, mlp, pairs
 
@@ -144,6 +144,11 @@ def test_splitting_under_a_real_memory_cap():
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert metrics["oom_retries"] > 0 and metrics["weight"] == 64
     assert state.params["w"].item() == pytest.approx(0.5, rel=1e-3)
+
+
+@every_backend
+def test_each_backend_passes_its_check(backend):
+    testing.check_backend(backend, "cuda")
 
 
 @every_backend

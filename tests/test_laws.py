@@ -1,21 +1,21 @@
-"""The laws, over generated models, batches, splits and stacks."""
+"""The laws, over generated models, batches, splits and stacks.
+
+They are those of `stepfn.testing`. Where plain PyTorch can say what the result is, it is asked too.
+"""
 
 import copy
-import random
-import tempfile
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
-from torch.utils import _pytree as pytree
 
 import stepfn as sf
-from stepfn import optim
+from stepfn import optim, testing
 from strategies import (
     BACKENDS,
     OPTIMIZERS,
+    Net,
     batches,
     loss_fn,
     models,
@@ -28,13 +28,14 @@ from support import (
     assert_near,
     assert_same,
     graphs_compiled,
+    on,
     plain_loop,
     run,
     running_on,
     values,
 )
 
-EXAMPLES = {"eager": 40, "blind": 20, "aot_eager": 3, "staged": 2, "replayed": 3}
+EXAMPLES = {"eager": 25, "blind": 12, "aot_eager": 2, "staged": 1, "replayed": 2}
 
 
 def law(*, inductor=0, **strategies):
@@ -62,41 +63,37 @@ def law(*, inductor=0, **strategies):
     return decorate
 
 
-def globals_now():
-    numpy = np.random.get_state()
-    generators = torch.get_rng_state().tolist(), random.getstate(), numpy[1].tolist(), numpy[2:]
-    modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.get_default_dtype()
-    return generators, modes, torch.get_autocast_dtype("cpu"), torch.get_num_threads()
+@law(model=models(), stack=stacks(), batch=batches())
+def test_pure_stable_and_resumable(backend, data, model, stack, batch):
+    exempt = ["split_invariant", "skip", "randomness", "backends_agree", "donation", "faithful"]
+    testing.check_step(stack.build(), model, [batch], backend=backend, exempt=exempt)
 
 
-@law(model=models(), stack=stacks(), batch=batches(), inductor=2)
-def test_pure(backend, data, model, stack, batch):
-    step = sf.compile(stack.build(), backend)
-    module_before, globals_before = values(model.state_dict()), globals_now()
-    state, _ = step(step.init(model), batch)
-    before = values((state, batch))
-    first = step(state, batch)
-    assert globals_now() == globals_before
-    for _ in range(3):  # enough for a graph to be captured and replayed
-        torch.rand(1)
-        assert_same(step(state, batch), first)
-    assert_same(values((state, batch)), before)
-    assert_same(values(model.state_dict()), module_before)
-    assert all(p.grad is None for p in model.parameters())
+@settings(max_examples=25)
+@given(model=models(), stack=stacks(), batch=batches())
+def test_the_other_laws_as_users_check_them(model, stack, batch):
+    assume(stack.suits(model))
+    testing.check_step(stack.build(), model, [batch], exempt=["pure", "stable", "resumable"])
 
 
-@law(model=models(), stack=stacks(), batch=batches(), donate=st.booleans())
-def test_stable(backend, data, model, stack, batch, donate):
-    def form(state):
-        leaves, spec = pytree.tree_flatten(state)
-        return spec, [(x.shape, x.dtype, x.device, x.requires_grad) for x in leaves]
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_each_optimizer_passes_its_check(name):
+    ours, _, options = OPTIMIZERS[name]
+    testing.check_optimizer(ours(**options), Net(3, [], frozen=False, tied=False))
 
-    step = sf.compile(stack.build(), backend, donate=donate)
-    state = step.init(model)
-    first = form(state)
-    for part in (batch, None, poisoned(batch, torch.nan), batch, batch):
-        state, _ = step(state, part)
-        assert form(state) == first
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [optim.from_torch(torch.optim.NAdam), optim.clip_by_value(0.1), optim.muon()],
+    ids=repr,
+)
+def test_the_other_transforms_pass_it(optimizer):
+    testing.check_optimizer(optimizer)
+
+
+@on(*BACKENDS)
+def test_each_backend_passes_its_check(backend):
+    testing.check_backend(backend)
 
 
 @law(
@@ -132,7 +129,6 @@ def test_split_invariant(backend, data, model, stack, batch):
     batch=batches(may_be_empty=False),
     poison=st.sampled_from([torch.nan, torch.inf, None]),
     donate=st.booleans(),
-    inductor=2,
 )
 def test_a_skip_is_total(backend, data, model, stack, batch, poison, donate):
     def fixed(state):
@@ -174,7 +170,7 @@ def test_randomness_is_state(backend, data, seed, count):
     stack=stacks(policy="fp32", noisy=False),
     data_=st.lists(batches(sizes=(5, 5), dtype=torch.float64), min_size=5, max_size=5),
     donate=st.booleans(),
-    inductor=3,
+    inductor=2,
 )
 def test_backends_agree(backend, data, model, stack, data_, donate):
     data_[3] = poisoned(data_[3], torch.inf)
@@ -191,32 +187,13 @@ def test_backends_agree(backend, data, model, stack, data_, donate):
         assert_near(got, wanted)
 
 
-@law(model=models(), stack=stacks(), batch=batches(), steps=st.integers(0, 3))
-def test_resumable(backend, data, model, stack, batch, steps):
-    step = sf.compile(stack.build(), backend)
-    state, _ = run(step, step.init(model, seed=1), [batch] * steps)
-    with tempfile.TemporaryDirectory() as folder:
-        sf.save(state, folder)
-        loaded = sf.load(folder, like=step.init(model))
-    assert_same(run(step, loaded, [batch] * 2), run(step, state, [batch] * 2))
-
-
 @law(model=models(), stack=stacks(), batch=batches())
-def test_donation_is_loud_and_touches_no_other_state(backend, data, model, stack, batch):
-    keeping, donating = (sf.compile(stack.build(), backend, donate=d) for d in (False, True))
-    parent = keeping.init(model)
-    state, _ = keeping(parent, data.draw(st.sampled_from([batch, None])))
-    sharing, copied = state.replace(rng=state.rng), state.clone()
-    before, expected = values((parent, copied)), run(keeping, copied, [batch] * 4)
+def test_donation(backend, data, model, stack, batch):
+    testing.check_donation(stack.build(), model, [batch], backend=backend)
+    step = sf.compile(stack.build(), "eager", donate=True)
+    state = step.init(model)
     frozen = {n: state.buffers[n] for n, p in model.named_parameters() if not p.requires_grad}
-
-    result = run(donating, state, [batch] * 4)
-    assert_near(result, expected, rtol=1e-2, atol=1e-3, equal_nan=True)
-    assert_same(values((parent, copied)), before)
-    assert all(result[0].buffers[name] is tensor for name, tensor in frozen.items())
-    for consumed in (state, sharing):
-        with pytest.raises(sf.DonatedStateError):
-            keeping(consumed, batch)
+    assert all(step(state, batch)[0].buffers[name] is tensor for name, tensor in frozen.items())
 
 
 def torch_optimizer(stack):

@@ -19,10 +19,9 @@ _meshes: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 def hollow(model: Any, seed: int, carry: Tree, device: torch.device) -> TrainState:
     """A state with the model's tensors, on the meta device if they are. The rest is on `device`."""
-    if isinstance(model, nn.Module) and any(
-        p.is_meta for p in model.parameters() if p.requires_grad
-    ):
-        return new_state(model, seed, carry, torch.empty(0, device=device).device)
+    if isinstance(model, nn.Module) and any(param.is_meta for param in model.parameters()):
+        real = [param.device for param in model.parameters() if not param.is_meta]
+        return new_state(model, seed, carry, [*real, torch.empty(0, device=device).device][0])
     return new_state(model, seed, carry)
 
 
@@ -51,15 +50,18 @@ def filled(state: TrainState, mesh: Any, what: str, initialize: Initialize | Non
     skeleton, params, buffers = state._skeleton, state._params, dict(state.buffers)
     shards = None if mesh is None else Shards(skeleton.layout, mesh, what)
     parts = shards if what == "params" else None
-    if params.device.type == "meta":
-        if not isinstance(skeleton, ModuleSkeleton) or skeleton.layout.cut is not None:
-            raise ModelError(
-                "A model that is cut over a model axis must have its values at init()."
-            )
-        device = state.counters.steps.device
+    device, hollow = state.counters.steps.device, params.device.type == "meta"
+    if hollow:
         params = (parts.layout if parts else skeleton.layout).zeros(device)
+    elif parts:
+        params = parts.part(params)
+    if hollow or any(buffer.is_meta for buffer in buffers.values()):
+        if not isinstance(skeleton, ModuleSkeleton) or skeleton.layout.cut is not None:
+            raise ModelError("A model that is cut over a model axis needs its values at init().")
         places = {name: index for index, name in enumerate(skeleton.layout.names)}
-        known = {name: x for name, x in buffers.items() if not x.is_meta}
+        known = {name for name, x in buffers.items() if not x.is_meta} | set(
+            () if hollow else places
+        )
         for name, value in first_values(skeleton, known, initialize, int(state.rng[0])):
             if name not in places:
                 buffers[name] = value
@@ -68,8 +70,6 @@ def filled(state: TrainState, mesh: Any, what: str, initialize: Initialize | Non
             else:
                 params.leaves()[places[name]].copy_(value)
         buffers = {name: buffer.to(device) for name, buffer in buffers.items()}
-    elif parts:
-        params = parts.part(params)
     skeleton = skeleton if shards is None else skeleton.sharded(shards)
     return state._with(skeleton=skeleton, params=params, buffers=buffers)
 

@@ -8,13 +8,14 @@ that has finished serves until all have.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.autograd.graph import saved_tensors_hooks
 
 from .. import _pytree, _torch
-from .._audit import written
+from .._audit import quick_marks, thorough_marks, written
 from .._errors import LossError
 from .._packed import Packed
 from .._peers import Peers
@@ -43,12 +44,15 @@ class Lender:
         self.scatter, self.device = scatter, parts.device
         self.anchor = torch.zeros((), device=parts.device, requires_grad=True)
         self.receive: Receive | None = None  # where gradients go, during a backward pass
+        self.careful = False  # whether to look for writes through `.data` too
         self.read_back = False  # whether a backward pass has run inside the loss
         self._shards, self._parts, self._buckets = shards, parts, buckets
         self._peers, self._position = peers, position
         self._like = _pytree.leaves(shards.parent.like)
         self._bucket_of = {leaf: i for i, bucket in enumerate(buckets) for leaf in bucket.slots}
-        self._held: dict[int, dict[int, Tensor]] = {}
+        self._held: dict[int, _Held] = {}
+        self._nodes: dict[int, Any] = {}
+        self._handed: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._lent: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
         self._to_send = _NOTHING
         self._taped = False
@@ -58,39 +62,62 @@ class Lender:
         """In place of a parameter, autograd keeps a note of where to get it again."""
         self._taped = taped
         try:
-            with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
+            with saved_tensors_hooks(self._pack, self._unpack):
                 yield
             while self._held:
                 self._release_oldest()
         finally:
-            self._held, self.receive = {}, None
+            self._held, self._nodes, self.receive = {}, {}, None
+            self._handed.clear()
 
-    def fetch(self, index: int, prepare: Callable[[int, Tensor], object] | None = None) -> Tensor:
-        """A whole parameter. `prepare` sees each one that is made anew."""
+    def fetch(
+        self, index: int, prepare: Callable[[int, Tensor, bool], object] | None = None
+    ) -> Tensor:
+        """A whole parameter: the same object for as long as anyone holds it, and to autograd the
+        same for the whole pass. `prepare` sees each new object, and whether it is the first.
+        """
+        if (known := self._handed.get(index)) is not None:
+            return known
         number = self._bucket_of[index]
+        held, first = self._hold(number), number not in self._nodes
+        for leaf, tensor in zip(held.values, self._attached(number), strict=True):
+            if leaf not in self._handed:
+                self._handed[leaf] = tensor
+                held.handed.append(tensor)
+                if prepare is not None:
+                    prepare(leaf, tensor, first)
+        return self._handed[index]
+
+    def _attached(self, number: int) -> Sequence[Tensor]:
+        # Taped even under the model's own no_grad, since the next reader may want a gradient.
+        with torch.set_grad_enabled(self._taped), saved_tensors_hooks(self._pack, self._view):
+            if number in self._nodes:  # A node's saved outputs come back as those outputs.
+                saved: Sequence[Tensor] = self._nodes[number].saved_tensors
+                return saved
+            apply: Callable[..., Sequence[Tensor]] = _Gather.apply
+            return apply(self.anchor, self, number)
+
+    def _hold(self, number: int) -> "_Held":
         if number not in self._held:
             while len(self._held) >= _HELD * len(self._parts.buffers):
                 self._release_oldest()
-            # Even under the model's own no_grad, since the next reader may want a gradient.
-            with torch.set_grad_enabled(self._taped):
-                apply: Callable[..., Sequence[Tensor]] = _Gather.apply
-                leaves = dict(
-                    zip(self._buckets[number].slots, apply(self.anchor, self, number), strict=True)
-                )
-            for leaf in leaves.items() if prepare else ():
-                prepare(*leaf)  # type: ignore[misc]
-            self._held[number] = leaves
+            values = dict(zip(self._buckets[number].slots, self._gather(number), strict=True))
+            self._held[number] = _Held(values, self._marks(values), [])
         self._held[number] = self._held.pop(number)
-        return self._held[number][index]
+        return self._held[number]
 
     def finish(self) -> None:
         while not self._request(done=True)[1]:
             pass
 
     def _release_oldest(self) -> None:
-        leaves = self._held.pop(next(iter(self._held)))
-        if changed := [index for index, leaf in leaves.items() if _torch.version(leaf)]:
-            raise written([self._shards.parent.names[changed[0]]])
+        values, marks, _ = self._held.pop(next(iter(self._held)))
+        for index, now, before in zip(values, self._marks(values), marks, strict=True):
+            if now != before:
+                raise written([self._shards.parent.names[index]])
+
+    def _marks(self, values: dict[int, Tensor]) -> list[Any]:
+        return (thorough_marks if self.careful else quick_marks)(list(values.values()))
 
     def _gather(self, number: int) -> list[Tensor]:
         wire, bucket, leaves = self._request(gather=number)[0], self._buckets[number], []
@@ -100,13 +127,14 @@ class Lender:
             leaf = torch.empty_strided(
                 like.shape, like.stride(), dtype=like.dtype, device=self.device
             )
-            leaves.append(self._shards.unpack(wire, bucket, index, leaf).data)  # at version 0
+            leaves.append(self._shards.unpack(wire, bucket, index, leaf))
             self._lent[leaf.untyped_storage()] = index
         return leaves
 
     def _return(self, number: int, gradients: Sequence[Tensor | None]) -> None:
         if self.receive is None:
             raise LossError("The loss function called backward(). Use torch.autograd.grad().")
+        self._nodes.pop(number, None)
         if self._to_send not in (_NOTHING, number):
             self._request()
         for index, gradient in zip(self._buckets[number].slots, gradients, strict=True):
@@ -137,10 +165,16 @@ class Lender:
             return tensor.detach(), _torch.version(tensor)
         return _View(index, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
+    def _view(self, saved: Any) -> Tensor:
+        if not isinstance(saved, _View):
+            tensor: Tensor = saved[0]
+            return tensor
+        return self._hold(self._bucket_of[saved.leaf]).values[saved.leaf].as_strided(*saved[1:])
+
     def _unpack(self, saved: Any) -> Tensor:
         self.read_back |= self.receive is None
         if isinstance(saved, _View):
-            return self.fetch(saved.leaf).detach().as_strided(*saved[1:])
+            return self._view(saved)
         tensor: Tensor = saved[0]
         if _torch.version(tensor) != saved[1]:  # which autograd checks only without these hooks
             raise LossError(
@@ -148,6 +182,12 @@ class Lender:
                 "needs it as it was. Use the operation's out-of-place form."
             )
         return tensor
+
+
+class _Held(NamedTuple):
+    values: dict[int, Tensor]
+    marks: list[Any]
+    handed: list[Tensor]
 
 
 class _View(NamedTuple):
@@ -162,7 +202,11 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, anchor: Tensor, lender: Lender, number: int) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.lender, ctx.number = lender, number
-        return tuple(lender._gather(number))
+        leaves = tuple(value.detach() for value in lender._hold(number).values.values())
+        if lender._taped:
+            ctx.save_for_backward(*leaves)
+            lender._nodes[number] = ctx
+        return leaves
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:

@@ -34,12 +34,15 @@ def run(lender: Lender, owner: object, question: Question, state: TrainState) ->
             known[state.training] = _fit_to_compile(lender, question, model, state)
         stage = functools.partial(_as_stage, owner, state)
         forwards = {name: functools.partial(stage, m) for name, m in known[state.training].items()}
+    lender.careful = audit.is_first
     with _random.borrow(state):
         if state.training:
-            return _train(lender, question, model, audit, forwards)
-        return _autodiff.taped_if_need_be(
-            audit, question, lambda taped: _evaluate(lender, question, model, taped, forwards)
-        )
+            result = _train(lender, question, model, audit, forwards)
+        else:
+            evaluate = functools.partial(_evaluate, lender, question, model, forwards)
+            result = _autodiff.taped_if_need_be(audit, question, evaluate)
+    audit.came_through()
+    return result
 
 
 def _train(
@@ -71,7 +74,7 @@ def _train(
 
 
 def _evaluate(
-    lender: Lender, question: Question, model: Model, taped: bool, forwards: dict[str, Run]
+    lender: Lender, question: Question, model: Model, forwards: dict[str, Run], taped: bool
 ) -> Result:
     with _bound(lender, model, _autodiff.scratch_buffers(model), False, taped, forwards) as bound:
         return Result(_forward(bound, question, model), model.buffers)
@@ -82,6 +85,11 @@ def _forward(bound: Any, question: Question, model: Model) -> Outcome:
         with _autodiff.autocast(model):
             return forward(bound, question.private_copy())
     except RuntimeError as error:
+        if "functorch" in str(error) or "torch.func" in str(error):
+            raise ModelError(
+                "The loss uses torch.func, which cannot reach parameters that shard(grads, "
+                "'params') gathers as they are read. Use shard(grads, 'optimizer')."
+            ) from error
         if "requires_grad flags of leaf" not in str(error):
             raise
         raise ModelError(

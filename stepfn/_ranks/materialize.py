@@ -14,7 +14,7 @@ Initialize = Callable[[nn.Module], object]
 
 
 def first_values(
-    skeleton: ModuleSkeleton, known: dict[str, Tensor], initialize: Initialize | None, seed: int
+    skeleton: ModuleSkeleton, known: set[str], initialize: Initialize | None, seed: int
 ) -> Iterator[tuple[str, Tensor]]:
     """Each tensor by name, on the host, so that every rank draws the same. `known` ones stay."""
     root = skeleton.hollow()

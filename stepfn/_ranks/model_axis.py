@@ -19,20 +19,31 @@ def align(cut: Cut, params: Packed, buffers: dict[str, Tensor], rng: Tensor) -> 
     return peers.first_ranks(rng)
 
 
-def checked(cut: Cut, total: Tensor, weight: Tensor) -> Tensor:
-    """The total, if all these ranks have the same. If not, they were given different batches."""
-    group = cut.groups[0]
-    rows = total.new_zeros(dist.get_world_size(group), 2)
-    rows[dist.get_rank(group)] = torch.stack([total.detach(), weight.to(total.dtype)])
+def checked(cut: Cut, total: Tensor, weight: Tensor, raw: Packed | None) -> Tensor:
+    """The total, if these ranks agree on it, and on the gradient of what they all hold whole."""
+    group, shared = cut.groups[0], torch.zeros_like(total)
+    if raw is not None:
+        for buffer, shares in zip(raw.buffers, raw.layout.shares(raw.device).buffers, strict=True):
+            norms = torch.linalg.vector_norm(_tree.widen(buffer.detach()), dim=1, keepdim=True)
+            shared = shared + torch.where((shares < 1) & (weight != 0), norms, 0).sum()
+    rows = total.new_zeros(dist.get_world_size(group), 3)
+    rows[dist.get_rank(group)] = torch.stack(
+        [x.to(total) for x in (total.detach(), weight, shared)]
+    )
     dist.all_reduce(rows, group=group)
-    spoilt = ~rows.isfinite().all()
-    agree = torch.isclose(rows, rows[0], rtol=1e-3, atol=1e-6).all()
-    if _tree.readable(agree) and not (agree or spoilt):
+    agree = torch.isclose(rows, rows[0], rtol=1e-3, atol=1e-6).all(0) | ~rows.isfinite().all(0)
+    if _tree.readable(agree) and not agree[:2].all():
         raise RankError(
             f"The ranks of the model axis have the losses {rows[:, 0].tolist()}. They hold one "
             "model together, and need the same batch: split the data by the data axis alone."
         )
-    return torch.where(agree & ~spoilt, rows[0, 0], torch.nan)
+    if _tree.readable(agree) and not agree[2]:
+        raise RankError(
+            "A parameter that is not cut gets another gradient on each rank of the model axis, so "
+            "it is applied to an activation that is cut, as a norm for each head is. Put its "
+            "module into the plan, as with SequenceParallel(), which sums that gradient."
+        )
+    return torch.where(agree.all() & rows[:, 0].isfinite().all(), rows[0, 0], torch.nan)
 
 
 def check_apart(cut: Cut, peers: Peers) -> None:

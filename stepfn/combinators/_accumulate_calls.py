@@ -12,7 +12,7 @@ from .._metrics import Part
 from .._optimize import Optimize
 from .._packed import Packed
 from .._slots import PENDING
-from .._stack import Batch, Metrics, Step, forbid, require_update
+from .._stack import Batch, Metrics, Step, forbid, rebuilt, require_update
 from .._state import TrainState
 
 
@@ -28,13 +28,10 @@ def accumulate_calls(step: Step, calls: int) -> Step:
     for name, harm in (("with_totals", "count"), ("add_noise", "add noise to")):
         message = f"Under accumulate_calls(), {name}() would {harm} each call apart."
         forbid(step, name, f"{message}\nUse accumulate(), and pass Microbatches([...]).")
-    return _next_to_optimize(step, int(calls))
-
-
-def _next_to_optimize(step: Any, calls: int) -> Step:
-    if isinstance(step, Optimize):
-        return AccumulateCalls(step, calls)
-    return attrs.evolve(step, inner=_next_to_optimize(step.inner, calls))  # type: ignore[no-any-return]
+    windowed: Step = rebuilt(
+        step, lambda x: AccumulateCalls(x, int(calls)) if isinstance(x, Optimize) else x
+    )
+    return windowed
 
 
 @attrs.frozen(repr=False, eq=False)

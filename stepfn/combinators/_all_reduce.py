@@ -89,7 +89,9 @@ class AllReduce(GradFn):
     ) -> Grads:
         """Buckets may leave before the ranks meet at the end, so they meet at the start too."""
         peers.meet(position(state), None)
-        early = self._only_adds() and not state._plan.backend.compiles
+        early = self._only_adds() and not (
+            state._plan.backend.compiles or state._skeleton.layout.cut
+        )
         with peers.reporting_failure():
             try:
                 grads = self._own(state._under(sink=reduction if early else None), batch, peers)

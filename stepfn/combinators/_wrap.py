@@ -6,7 +6,7 @@ from typing import Any, overload
 import attrs
 import torch
 
-from .. import _pytree, _random, _tally
+from .. import _cut, _pytree, _random, _tally
 from .._errors import CompositionError, check_function
 from .._grads import Grads
 from .._metrics import Concat, Max, Mean, Sum, as_parts
@@ -111,6 +111,8 @@ class WrappedStep(Wrapped, Step):
         ):
             raise self._misreturned(self.fn, result, "(state, metrics), as the step inside does")
         new, metrics = result
+        if state._skeleton.shards or state._skeleton.layout.cut:  # A DTensor reads as one part.
+            metrics = {name: _cut.whole(value) for name, value in metrics.items()}
         ruled = {name: x for name, x in metrics.items() if isinstance(x, (Sum, Mean, Max, Concat))}
         if ruled:
             parts = as_parts(ruled, torch.ones_like(state.counters.steps))

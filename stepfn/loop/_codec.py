@@ -14,9 +14,16 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
+from .._batch import Microbatches, Shared
 from .._errors import CheckpointError
 
-_COLLECTIONS: dict[str, Any] = {"$tuple": tuple, "$set": set, "$counter": Counter}
+_KINDS: dict[str, Any] = {
+    "$tuple": tuple,
+    "$set": set,
+    "$counter": Counter,
+    "$microbatches": Microbatches,
+    "$shared": Shared,
+}
 
 
 def encode(value: Any) -> Any:
@@ -28,6 +35,10 @@ def encode(value: Any) -> Any:
         return value if math.isfinite(value) else {"$float": repr(value)}
     if isinstance(value, list):
         return [encode(item) for item in value]
+    if isinstance(value, Microbatches):
+        return {"$microbatches": encode(list(value.parts))}
+    if isinstance(value, Shared):
+        return {"$shared": encode(value.value)}
     if isinstance(value, deque):
         return {"$deque": [encode(list(value)), value.maxlen]}
     if isinstance(value, Counter):
@@ -36,7 +47,7 @@ def encode(value: Any) -> Any:
         if all(isinstance(key, str) and not key.startswith("$") for key in value):
             return {key: encode(item) for key, item in value.items()}
         return {"$dict": [[encode(key), encode(item)] for key, item in value.items()]}
-    for tag, kind in _COLLECTIONS.items():
+    for tag, kind in _KINDS.items():
         if type(value) is kind:
             return {tag: list(map(encode, value))}
     if isinstance(value, bytes):
@@ -65,8 +76,8 @@ def decode(value: Any) -> Any:
         return dict(decode(content))
     if tag == "$deque":
         return deque(*decode(content))
-    if tag in _COLLECTIONS:
-        return _COLLECTIONS[tag](decode(content))
+    if tag in _KINDS:
+        return _KINDS[tag](decode(content))
     data = base64.b64decode(content)
     if tag == "$bytes":
         return data

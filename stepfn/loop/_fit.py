@@ -7,7 +7,7 @@ from .._batch import check_batches
 from .._errors import ArgumentError, CompositionError, check_count, check_flag, check_number
 from .._stack import Step, contains, name_of
 from .._state import TrainState, check_state
-from ._files import PathLike
+from ._files import PathLike, as_path
 from ._history import History
 from ._hooks import Every, Hook, as_hooks
 from ._logger import Sink, as_sinks
@@ -36,6 +36,7 @@ def fit(
     timing: bool = False,
     max_skips: int | None = 100,
     redraws: int = 0,
+    save_first_skip: PathLike | None = None,
 ) -> tuple[TrainState, History]:
     """Train until the first limit is reached. docs/loop.md describes each argument.
 
@@ -84,6 +85,9 @@ def fit(
         timing=timing,
         max_skips=max_skips,
         redraws=redraws,
+        save_first_skip=None
+        if save_first_skip is None
+        else as_path("save_first_skip", save_first_skip),
     )
     if (max_updates, max_epochs, max_seconds) == (None,) * 3 and not (
         options.hooks or (validation and validation.patience)

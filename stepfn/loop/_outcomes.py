@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._errors import SkipError
 from .._stack import Metrics
 
 _MOST_UNREAD = 256
@@ -87,10 +86,10 @@ class Ledger:
                 self.skips[cause] += 1
                 self.streak[cause] += 1
 
-    def too_many_skips(self) -> SkipError | None:
+    def too_many_skips(self) -> str | None:
         if self._max_skips is None or self.streak.total() < self._max_skips:
             return None
-        return SkipError(
+        return (
             f"{self.streak.total()} steps in a row were skipped, after update {self.updates}: "
             f"{self.explained(self.streak)}. To wait longer, raise max_skips."
         )

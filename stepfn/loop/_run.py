@@ -5,11 +5,12 @@ import signal
 import time
 from collections import Counter
 from contextlib import nullcontext, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import _sections
 from .._batch import Microbatches
-from .._errors import CheckpointError, warn
+from .._errors import CheckpointError, SkipError, warn
 from .._peers import known_to_all
 from .._slots import LR_SCALE, PENDING
 from .._split import count_examples
@@ -24,6 +25,7 @@ from ._files import PathLike
 from ._history import History
 from ._hooks import Every
 from ._keeper import Keeper, own_copy
+from ._last_step import LastStep
 from ._logger import Sink
 from ._outcomes import Ledger
 from ._report import Report
@@ -49,6 +51,7 @@ class Options(NamedTuple):
     timing: bool
     max_skips: int | None
     redraws: int
+    save_first_skip: Path | None
 
 
 class Run:
@@ -63,6 +66,7 @@ class Run:
         self.deadline = time.monotonic() + budget
         self.stopped: str | None = None
         self.metrics: Metrics = {}
+        self.unsaved_skip = options.save_first_skip
         self.common_error: Exception | None = None
 
         checkpoints = None
@@ -150,10 +154,9 @@ class Run:
             with suppress(CheckpointError):
                 self._save()
 
-    def _fail_together(self, error: Exception | None) -> None:
-        if error is not None:
-            self.common_error = error
-            raise known_to_all(error)
+    def _fail_together(self, error: Exception) -> None:
+        self.common_error = error
+        raise known_to_all(error)
 
     def _is_over(self) -> bool:
         if self.team.size == 1:  # Several ranks agree on this along with each batch.
@@ -217,6 +220,7 @@ class Run:
     def _step(self, batch: Batch, examples: int) -> None:
         state, self.spares = self.state, self.options.redraws
         given = state._under(redraw=self._redraw) if self.spares else state
+        self.last_step = LastStep.of(state, batch)
         new, self.metrics = self.step(given, batch)
         self.state = new._with(plan=state._plan) if self.options.redraws else new
         self.steps, self.stepped_up_to = self.steps + 1, self.feed.asked
@@ -230,10 +234,16 @@ class Run:
     # What follows a count of updates, and an epoch
 
     def _after_step(self) -> None:
-        if not self.ledger.may_have_reached(self.due):
+        if not (self.unsaved_skip or self.ledger.may_have_reached(self.due)):
             return
         self.ledger.read()
-        self._fail_together(self.ledger.too_many_skips())
+        if self.unsaved_skip and self.ledger.streak.keys() - {"overflow", "empty"}:
+            self.last_step.save(self.state, self.unsaved_skip, self.team)
+            self.unsaved_skip = None
+        if (problem := self.ledger.too_many_skips()) is not None:
+            self._fail_together(
+                SkipError(problem + self.last_step.explained(self.step, self.state))
+            )
         if (updates := self.ledger.updates) < self.due:
             return
         self._call_hooks(updates, self.metrics)

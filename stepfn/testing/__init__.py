@@ -1,0 +1,46 @@
+"""Property-test your own step, optimizer or backend against stepfn's laws. It needs Hypothesis."""
+
+try:
+    import hypothesis as _hypothesis  # noqa: F401
+except ImportError as error:
+    raise ImportError("stepfn.testing needs Hypothesis. Run: pip install hypothesis") from error
+
+from ._autocast import check_autocast
+from ._check import (
+    check_backends_agree,
+    check_donation,
+    check_faithful,
+    check_pure,
+    check_randomness,
+    check_resumable,
+    check_skip,
+    check_split_invariant,
+    check_stable,
+    check_step,
+)
+from ._compare import LawError
+from ._compilation import assert_no_compilation
+from ._plugins import check_backend, check_optimizer
+from ._strategies import batches_like, masks, poisoned, splits
+
+__all__ = [
+    "LawError",
+    "assert_no_compilation",
+    "batches_like",
+    "check_autocast",
+    "check_backend",
+    "check_backends_agree",
+    "check_donation",
+    "check_faithful",
+    "check_optimizer",
+    "check_pure",
+    "check_randomness",
+    "check_resumable",
+    "check_skip",
+    "check_split_invariant",
+    "check_stable",
+    "check_step",
+    "masks",
+    "poisoned",
+    "splits",
+]

@@ -1,0 +1,134 @@
+"""The laws that compare a step with another way to compute it: eager, and plain PyTorch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _batch, _pytree, _terms
+from .._loss import Context, Loss
+from .._pytree import Tree
+from .._stack import Batch, GradFn, rebuilt
+from .._state import TrainState
+from ._case import Case, is_random, own, unsplit, without
+from ._compare import Broken, Leaves, differ, largest, leaves
+from ._compilation import compilations
+
+_WARM_UP = 3  # calls, after which a CUDA graph is captured
+
+
+def backends_agree(case: Case, batch: Batch) -> None:
+    state = case.calm_state
+    if case.backend == "eager" or is_random(case.plain.grads, state, batch):
+        return
+    for call in range(_WARM_UP + 2):
+        with compilations() as compiled:
+            new, metrics = case.step(state, own(batch))
+        if compiled and call >= _WARM_UP:
+            raise Broken(
+                f"after warm-up, with the same shapes, {compiled[0]}",
+                "The loss reads a Python value that changes from step to step. Put it in the batch "
+                "as a tensor, or use context.updates.",
+            )
+        expected, wanted = case.plain(state, own(batch))
+        if not (wanted["finite"] and metrics["finite"]) and state.scaler is not None:
+            return  # Rounding decides what overflows.
+        sure = _significant(case, state, batch)
+        changed = differ(
+            _moves(state, new, sure),
+            _moves(state, expected, sure),
+            10 * case.tolerance(),
+            largest(leaves("", state.params)) * 1e-3,
+        )
+        found, reference = (_reported(*pair) for pair in ((new, metrics), (expected, wanted)))
+        if changed := differ(found, reference, case.tolerance(), 1e-2) or changed:
+            raise Broken(
+                f"on {case.backend!r} against 'eager', {changed}",
+                "The loss asks whether it is compiled, or keeps a value in Python that the "
+                "compiler takes for a constant. If not, the fault is the backend's.",
+            )
+        state = expected
+
+
+def _significant(case: Case, state: TrainState, batch: Batch) -> Leaves:
+    """Where the gradient is more than rounding noise, which Adam would scale up to a full step."""
+    gradients = leaves("the change of state.params", case.plain.grads(state, own(batch)).mean())
+    floor = 3 * case.tolerance() * largest(gradients)
+    return {name: (x.abs() > floor) | (x == 0) for name, x in gradients.items()}
+
+
+def _moves(old: TrainState, new: TrainState, sure: Leaves) -> Leaves:
+    before, after = (leaves("the change of state.params", state.params) for state in (old, new))
+    return {name: torch.where(sure[name], after[name] - x, 0) for name, x in before.items()}
+
+
+def _reported(state: TrainState, metrics: Any) -> Leaves:
+    own = {
+        name: metrics[name]
+        for name in ("loss", "weight", "grad_norm", "applied", "lr")
+        if name in metrics
+    }
+    parts = {
+        "metrics": own,
+        "state.buffers": state.buffers,
+        "state.carry": state.carry,
+        "state.counters": state.counters,
+    }
+    return {key: x for name, part in parts.items() for key, x in leaves(name, part).items()}
+
+
+def faithful(case: Case, batch: Batch) -> None:
+    """Two passes, since a model that keeps a value in Python shows it only in the second."""
+    others = {layer._name for layer in case.plain.grads._layers()} - {
+        "grad",
+        "precision",
+        "with_totals",
+    }
+    grads: GradFn = rebuilt(rebuilt(case.plain.grads, without(*others)), unsplit)
+    model, state = case.calm(batch_norm=True), case.calm_state
+    if isinstance(batch, _batch.Microbatches) or is_random(grads, state, batch):
+        return
+    for _ in range(2):
+        result = grads(state, own(batch))
+        if not result.weight or not result.total.isfinite():
+            return
+        loss, gradients = _plain_pass(case, model, state, _batch.unmark(own(batch)))
+        gradient = leaves("the gradient of params", result.mean())
+        expected = leaves("the gradient of params", gradients)
+        found = {"the loss": result.total / result.weight}
+        wanted = {"the loss": loss}
+        if isinstance(model, nn.Module):
+            wanted |= leaves("state.buffers", dict(model.named_buffers()))
+            found |= leaves(
+                "state.buffers", {n: result.buffers[n] for n, _ in model.named_buffers()}
+            )
+        tolerance = case.tolerance(autocast=False)
+        changed = differ(found, wanted, tolerance, 1e-3)
+        if changed := changed or differ(
+            gradient, expected, tolerance, max(largest(expected), 1e-4)
+        ):
+            raise Broken(
+                f"against plain PyTorch, {changed}",
+                "The model changes an attribute as it runs, which a step undoes. Make it a buffer. "
+                "(A checkpointed BatchNorm moves twice in PyTorch: pass exempt=['faithful'].)",
+            )
+        state = state.replace(buffers=result.buffers, carry=result.carry)
+
+
+def _plain_pass(case: Case, model: Any, state: TrainState, batch: Batch) -> tuple[Tensor, Tree]:
+    params = model
+    if isinstance(model, nn.Module):
+        params = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    inputs = [leaf.requires_grad_() for leaf in _pytree.tensors(params)]
+    counters = [x.count_fn for x in case.plain._layers() if hasattr(x, "count_fn")]
+    totals = _terms.count(counters[0], batch, state._device) if counters else {}
+    context = [Context(state.counters.updates, True, own(state.carry), totals)]
+    with torch.enable_grad():
+        loss = case.base.loss_fn(model, batch, *context[: case.base.wants_context])
+        if isinstance(loss, _terms.Terms):
+            terms = loss.terms.values()
+            loss = sum(t.coefficient * t.total / (totals[t.per].item() or 1) for t in terms)
+        elif isinstance(loss, Loss):
+            loss = loss.total / loss.weight
+        found = iter(torch.autograd.grad(loss, inputs, allow_unused=True, materialize_grads=True))
+    return loss.detach().reshape(()), _pytree.map_tensors(lambda _: next(found), params)

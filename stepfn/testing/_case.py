@@ -1,0 +1,131 @@
+"""The step under test, and the variations of it that the laws need."""
+
+import copy
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import attrs
+import torch
+from torch import nn
+
+from .. import _pytree, _torch
+from .._compile import compile
+from .._copy import copy_module
+from .._errors import CompositionError, StepfnWarning
+from .._grad import Grad
+from .._optimize import optimize
+from .._pytree import Tree
+from .._stack import Batch, GradFn, Layer, Metrics, Step, contains, name_of, rebuilt
+from .._state import TrainState
+from ..combinators._skip_nonfinite import skip_nonfinite
+from ..optim import sgd
+from ._compare import differ, leaves, rounding
+
+T = TypeVar("T")
+
+
+class Case:
+    def __init__(self, step: Any, model: Any, carry: Tree, backend: str) -> None:
+        if isinstance(step, GradFn):
+            step = skip_nonfinite(optimize(step, sgd(0.01)))
+        if not isinstance(step, Step) or not contains(step, "optimize") or contains(step, "vmap"):
+            raise CompositionError(
+                "The laws are checked on a training step for one model, but got "
+                f"{getattr(step, '_name', name_of(step))}(...).\nPass the step that optimize() or "
+                "make_step() gives, with its combinators."
+            )
+        self.plain: Step = rebuilt(step, without("compile"))
+        self.model, self.carry, self.backend = model, carry, backend
+        self.step = self.compiled(self.plain)
+        self.first = self.init(model)
+        self.base = next(layer for layer in step._layers() if isinstance(layer, Grad))
+        self.calls: int = max(getattr(layer, "calls", 1) for layer in step._layers())
+        self._made: dict[str, Any] = {}
+
+    def compiled(self, step: Step, donate: bool = False) -> Step:
+        return compile(step, self.backend, donate)
+
+    def once(self, key: str, make: Callable[[], T]) -> T:
+        """What is made once for all batches, so that it compiles once."""
+        if key not in self._made:
+            self._made[key] = make()
+        made: T = self._made[key]
+        return made
+
+    def init(self, model: Any, seed: int = 0) -> TrainState:
+        with warnings.catch_warnings():
+            if model is not self.model:
+                warnings.simplefilter("ignore", StepfnWarning)  # of the eval mode that `calm` sets
+            return self.plain.init(model, seed, self.carry)
+
+    def update(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        """As many calls as make one update, each with a copy of the batch."""
+        for _ in range(self.calls):
+            state, metrics = step(state, own(batch))
+        return state, metrics
+
+    def warm(self, batch: Batch, state: TrainState | None = None) -> TrainState:
+        """A state with one update behind it, so that its moments are not zero."""
+        return self.update(self.step, (state or self.first).clone(), batch)[0]
+
+    def tolerance(self, autocast: bool = True) -> float:
+        policies = {"bf16": torch.bfloat16, "fp16": torch.float16}
+        low = [policies.get(getattr(layer, "policy", "")) for layer in self.plain._layers()]
+        return rounding(*self.first._skeleton.layout.dtypes, *(low if autocast else ()))
+
+    @property
+    def exactness(self) -> float:
+        """For two runs of one computation. Kernels on a GPU add in any order."""
+        return 0.0 if self.first._device.type == "cpu" else self.tolerance()
+
+    def calm(self, batch_norm: bool) -> Any:
+        """A copy of the model without dropout, and with or without statistics of the batch."""
+        if not isinstance(self.model, nn.Module):
+            return _pytree.map_tensors(lambda leaf: leaf.detach().clone(), self.model)
+        model = copy_module(_torch.uncompiled(self.model), [])
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase):  # which has no backward pass in eval mode on a GPU
+                module.dropout = 0.0
+            elif not (batch_norm and _torch.mixes_examples(module)):
+                module.training = False
+        return model
+
+    @functools.cached_property
+    def calm_state(self) -> TrainState:
+        return self.init(self.calm(batch_norm=True))
+
+
+def is_random(grads: GradFn, state: TrainState, batch: Batch) -> bool:
+    def drawn(seed: int) -> Any:
+        result = grads(state.replace(rng=state.rng + seed), own(batch))
+        return leaves("", (result.total, result.sums, result.metrics))
+
+    first = drawn(0)
+    return any(differ(drawn(seed), first, 1e-7) for seed in range(1, 6))
+
+
+def own(batch: Batch) -> Batch:
+    try:
+        return copy.deepcopy(batch)
+    except (RuntimeError, TypeError):  # such as for a tensor in the middle of a graph
+        return _pytree.map_tensors(lambda leaf: leaf.detach().clone(), batch)
+
+
+def attempt(work: Callable[[], T]) -> T | None:
+    """For input that a user's wrap or loss need not expect, such as `None` or a NaN."""
+    try:
+        return work()
+    except Exception:
+        return None
+
+
+def without(*names: str) -> Callable[[Layer[Any]], Any]:
+    return lambda layer: layer._inner() if layer._name in names else layer
+
+
+def unsplit(layer: Any) -> Any:
+    """In one microbatch and without autocast, whose rounding would hide a fault."""
+    changes = {"accumulate": {"microbatches": 1}, "precision": {"policy": "fp32"}}
+    return attrs.evolve(layer, **changes[layer._name]) if layer._name in changes else layer  # type: ignore[arg-type]

@@ -1,0 +1,113 @@
+"""Telling how two trees differ."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _cut, _pytree
+from .._batch import Shared
+from .._errors import StepfnError
+from .._packed import unpack
+from .._pytree import Tree
+from .._state import TrainState
+
+Leaves = dict[str, Any]
+
+# By how much of the largest value two roundings of one computation may differ.
+_ROUNDING = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+
+
+class LawError(StepfnError, AssertionError):
+    """A broken law. `law` is its name, and `batch` the smallest that was found to break it."""
+
+    law: str
+    batch: Any = None
+
+
+class Broken(Exception):
+    """Raised by a law, with what was found and its usual cause."""
+
+
+class Difference(NamedTuple):
+    leaf: str
+    how: str
+
+    def __str__(self) -> str:
+        return f"{self.leaf} {self.how}"
+
+
+def leaves(name: str, tree: Tree) -> Leaves:
+    """A copy of each leaf, under the expression that reaches it."""
+    if isinstance(tree, TrainState):
+        fields = unpack(tree._fields())
+        if tree.scaler is not None:
+            fields["scaler"] = {
+                k: getattr(tree.scaler, k) for k in ("scale", "clean_steps", "budget")
+            }
+        return {
+            k: x
+            for field, part in fields.items()
+            for k, x in leaves(f"{name}.{field}", part).items()
+        }
+    found = {}
+    for path, leaf in _pytree.walk(tree):
+        if isinstance(leaf, Shared):
+            found.update(leaves(_pytree.describe(name, path), leaf.value))
+        elif isinstance(leaf, Tensor):
+            found[_pytree.describe(name, path)] = _cut.whole(leaf).detach().to_dense().clone()
+        elif isinstance(leaf, int | float | str):
+            found[_pytree.describe(name, path)] = leaf
+    return found
+
+
+def outcome(state: TrainState, metrics: Tree) -> Leaves:
+    return {**leaves("state", state), **leaves("metrics", metrics)}
+
+
+def rounding(*dtypes: torch.dtype | None) -> float:
+    return max(_ROUNDING.get(dtype.to_real(), 0.0) for dtype in dtypes if dtype is not None)
+
+
+def largest(found: Leaves) -> float:
+    sizes = [x.nan_to_num(0, 0, 0).abs().max().item() for x in found.values() if _is_real(x)]
+    return float(max(sizes, default=0.0))
+
+
+def differ(
+    found: Leaves, wanted: Leaves, tolerance: float = 0.0, scale: float = 0.0
+) -> Difference | None:
+    """The first difference of more than `tolerance` times the leaf's size, or times `scale`."""
+    for name in [*wanted, *found]:
+        if name not in found or name not in wanted:
+            return Difference(name, "is missing" if name in wanted else "is new")
+    for name, expected in wanted.items():
+        if how := _how(found[name], expected, tolerance, scale):
+            return Difference(name, how)
+    return None
+
+
+def _how(value: Any, expected: Any, tolerance: float, scale: float) -> str | None:
+    if not (isinstance(value, Tensor) and isinstance(expected, Tensor)):
+        same = type(value) is type(expected) and repr(value) == repr(expected)
+        return None if same else f"is {value!r}, not {expected!r}"
+    if value.shape != expected.shape or (value.dtype != expected.dtype and not tolerance):
+        return f"is {_pytree.summary(value)}, not {_pytree.summary(expected)}"
+    wide = torch.complex128 if value.is_complex() or expected.is_complex() else torch.float64
+    a, b = value.cpu().to(wide), expected.cpu().to(wide)
+    alike = ~a.isfinite() & ~b.isfinite() if tolerance else a.isnan() & b.isnan()
+    gaps = torch.where(
+        (a == b) | alike, 0, (a - b).abs().nan_to_num(torch.inf, torch.inf)
+    ).flatten()
+    limit = tolerance * max(scale, largest({"": b.abs()})) if _is_real(expected) else 0
+    if not gaps.numel() or gaps.max() <= limit:
+        return None
+    worst = gaps.argmax()
+    return (
+        f"differs by {gaps[worst].item():.3g} ({a.flatten()[worst].item():.6g} against "
+        f"{b.flatten()[worst].item():.6g})"
+    )
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.numel() > 0

@@ -1,0 +1,98 @@
+"""The laws, for an optimizer or a backend of your own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _pytree, _random, optim
+from .._grad import grad
+from .._loss import Loss
+from .._metrics import Sum
+from .._optimize import optimize
+from ..combinators._accumulate import accumulate
+from ..combinators._ema import ema
+from ..combinators._precision import precision
+from ..combinators._skip_nonfinite import skip_nonfinite
+from ..optim._transform import as_transform
+from ._check import check_step, failure
+from ._compare import Broken, differ, leaves
+
+
+class Model(nn.Module):
+    """With tied, frozen and unused parameters. All that are trained are matrices."""
+
+    def __init__(self, *middle: nn.Module) -> None:
+        super().__init__()
+        self.first, self.unused = nn.Linear(3, 5), nn.Linear(2, 2, bias=False)
+        self.first.bias.requires_grad_(False)
+        tied = nn.Linear(5, 5, bias=False)
+        self.rest = nn.Sequential(tied, *middle, nn.Tanh(), tied, nn.Linear(5, 1, bias=False))
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.rest(self.first(x))
+        return out
+
+
+def _loss(model: nn.Module, batch: dict[str, Tensor]) -> Loss:
+    errors = (model(batch["x"])[:, 0] - 1).square() * batch["mask"]
+    return Loss(errors.sum(), batch["mask"].sum(), {"rows": Sum(len(errors))})
+
+
+def _batch(device: torch.device | str) -> dict[str, Tensor]:
+    return {"x": torch.randn(8, 3).to(device), "mask": (torch.arange(8) != 1).to(device)}
+
+
+def check_optimizer(optimizer: optim.Optimizer, model: nn.Module | None = None) -> None:
+    """Raise `LawError` unless the optimizer obeys the laws, alone and inside a step.
+
+    Give a `model` if the optimizer needs certain names or shapes. It is never run.
+    """
+    with _random.host_generators(0):
+        model = Model() if model is None else model
+        params = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
+        _check_alone(optimizer, params)
+        batches = [torch.randn(4), torch.zeros(2)]
+
+    def loss_fn(params: dict[str, Tensor], x: Tensor) -> Tensor:
+        used = list(params.values())[: max(len(params) - 1, 1)]
+        return torch.stack([(x[:, None] * p.flatten()).sin().abs().mean() for p in used]).sum()
+
+    if not as_transform(optimizer)._descends():
+        optimizer = optim.chain(optimizer, optim.sgd(0.1))
+    check_step(skip_nonfinite(optimize(grad(loss_fn), optimizer)), params, batches)
+
+
+def _check_alone(optimizer: Any, params: dict[str, Tensor]) -> None:
+    opt_state = optimizer.init(params)
+    for count, size in enumerate([0.0, 1.0, 1e-3]):
+        grads = {name: size * torch.randn_like(param) for name, param in params.items()}
+        inputs = {
+            "grads": grads,
+            "opt_state": opt_state,
+            "params": params,
+            "count": torch.tensor(count),
+        }
+        before = leaves("the argument ", inputs)
+        updates, new_state = optimizer.update(*inputs.values())
+        if changed := differ(leaves("the argument ", inputs), before):
+            raise failure("pure", Broken(f"in update(), {changed}", "Make new tensors."), None)
+        fault = _pytree.mismatch("updates", updates, params, dtypes=False)
+        if fault := fault or _pytree.mismatch("opt_state", new_state, opt_state):
+            cause = "Let init() make every slot, in its final shape and dtype."
+            raise failure("stable", Broken(f"after update(), {fault}", cause), None)
+        for name, value in (leaves("updates", updates) | leaves("opt_state", new_state)).items():
+            if value.isnan().any():
+                found = f"for a gradient of size {size}, {name} is NaN, which no skip would catch"
+                raise failure("stable", Broken(found, "It divides 0 by 0. Add an eps."), None)
+        opt_state = new_state
+
+
+def check_backend(name: str, device: torch.device | str = "cpu") -> None:
+    """Raise `LawError` unless steps obey the laws on the backend of that name."""
+    with _random.host_generators(0):
+        model = Model(nn.BatchNorm1d(5), nn.Dropout(0.3)).to(device)
+        batches = [_batch(device)]
+    optimizer = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(optim.linear(0.01, 0, 9)))
+    grads = accumulate(precision(grad(_loss), "fp32", loss_scale=4.0), 2)
+    check_step(ema(skip_nonfinite(optimize(grads, optimizer)), 0.9), model, batches, backend=name)

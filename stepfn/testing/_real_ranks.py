@@ -1,0 +1,105 @@
+"""Trying a step on real processes, which meet in a file and talk over loopback."""
+
+import datetime
+import multiprocessing
+import os
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._errors import ArgumentError, RankError
+from .._split import count_examples
+from .._stack import Batch, contains, rebuilt
+from ..loop import check_replicas
+from ._case import Case, own, unsplit, without
+from ._compare import Broken, differ, largest, leaves
+from ._splitting import is_exempt
+from ._strategies import split_at
+
+_TIMEOUT = 120
+
+
+def on_ranks(case: Case, batches: list[Batch], size: int, compare: bool) -> None:
+    """The processes are forked, so that the step need not be picklable."""
+    if not (contains(case.plain, "all_reduce") or contains(case.plain, "shard")):
+        raise ArgumentError(f"ranks={size} needs a step with all_reduce() or shard().")
+    if dist.is_initialized() or case.first._device.type != "cpu" or sys.platform == "win32":
+        raise ArgumentError("ranks needs a model on the CPU, no process group yet, and fork().")
+    context = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = case, batches, size, Path(folder), compare
+        ranks = [context.Process(target=_main, args=(rank, *arguments)) for rank in range(size)]
+        try:
+            for process in ranks:
+                process.start()
+            for process in ranks:
+                process.join(2 * _TIMEOUT)
+        finally:
+            for process in ranks:
+                process.kill() if process.pid else None
+        reports = {
+            path.name: path.read_text("utf-8") for path in sorted(Path(folder).glob("*.txt"))
+        }
+    for name, report in reports.items():
+        raise (
+            Broken(*report.split("\0"))
+            if "\0" in report
+            else RankError(f"On rank {name[:-4]}: {report}")
+        )
+    if any(process.exitcode != 0 for process in ranks):
+        raise RankError(f"The ranks ended with the codes {[p.exitcode for p in ranks]}.")
+
+
+def _main(
+    rank: int, case: Case, batches: list[Batch], size: int, folder: Path, compare: bool
+) -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(rank)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    try:
+        expected = [_alone(case, batch) if compare else None for batch in batches]
+        timeout = datetime.timedelta(seconds=_TIMEOUT)
+        dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, size, rank)
+        for batch, gradient in zip(batches, expected, strict=True):
+            _together(case, batch, gradient, rank, size)
+    except Broken as broken:
+        (folder / f"{rank}.txt").write_text("\0".join(broken.args), "utf-8")
+    except Exception:
+        (folder / f"{rank}.txt").write_text(traceback.format_exc(), "utf-8")
+
+
+def _gradient_function(case: Case) -> Any:
+    return rebuilt(rebuilt(case.plain.grads, without("add_noise")), unsplit)
+
+
+def _alone(case: Case, batch: Batch) -> Any:
+    grads, state = _gradient_function(case), case.init(case.calm(batch_norm=False))
+    whole = grads(state, own(batch))
+    exempt = is_exempt(grads, state, batch, whole)
+    return None if exempt else leaves("the gradient of params", whole.mean())
+
+
+def _together(case: Case, batch: Batch, expected: Any, rank: int, size: int) -> None:
+    count = count_examples(batch)
+    part = split_at(batch, [count * (r + 1) // (size + 1) for r in range(size - 1)]).parts[rank]
+    part = batch if case.carry is not None else part
+    if expected is not None:
+        found = _gradient_function(case)(case.init(case.calm(batch_norm=False)), own(part)).mean()
+        tolerance, scale = 10 * case.tolerance(autocast=False), max(largest(expected), 1e-3)
+        if changed := differ(leaves("the gradient of params", found), expected, tolerance, scale):
+            raise Broken(
+                f"on {size} ranks, {changed}", "A wrap inside the reduction is not linear."
+            )
+        given = own(part)
+    else:  # BatchNorm may refuse a part of one example.
+        given = own(batch)
+    state, _ = case.update(case.plain, case.init(case.model), given)
+    try:
+        check_replicas(state)
+    except RankError as error:
+        raise Broken("the ranks do not decide alike", str(error)) from None

@@ -1,0 +1,97 @@
+"""Hypothesis strategies for batches, and for what can be done to one."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from hypothesis import strategies as st
+from torch import Tensor
+
+from .. import _pytree
+from .._batch import Microbatches
+from .._errors import ArgumentError, check_count
+from .._split import count_examples, take
+from .._stack import Batch
+
+
+def batches_like(
+    example: Batch, *, min_size: int = 1, max_size: int | None = None
+) -> st.SearchStrategy[Batch]:
+    """Batches with the example's structure, of up to `max_size` examples (8, or as many as it has).
+
+    Their rows are the example's own, or have new values within the range of each tensor's. Marks,
+    such as a mask's 0 and 1 or a label of -100, stay marks. They shrink to the first rows.
+    """
+    if (count := count_examples(example)) == 0:
+        raise ArgumentError("batches_like() needs an example batch with at least one example.")
+    take(example, [0])  # which refuses a batch that cannot be split
+    check_count("min_size", min_size)
+    max_size = max(count, min_size, 8) if max_size is None else max_size
+    check_count("max_size", max_size, least=min_size)
+    rows = st.lists(st.integers(0, count - 1), min_size=min_size, max_size=max_size)
+
+    def build(rows: list[int], seed: int) -> Batch:
+        batch, generator = take(example, rows), torch.Generator().manual_seed(seed)
+        whole = dict(_pytree.walk(example))
+        leaves = [
+            _redrawn(leaf, whole.get(path, leaf), generator)
+            if seed % 3 and _has_rows(leaf)
+            else leaf
+            for path, leaf in _pytree.walk(batch)
+        ]
+        remaining = iter(leaves)
+        return _pytree.map_leaves(lambda _: next(remaining), batch)
+
+    return st.builds(build, rows, st.integers(0, 2**16))
+
+
+def _has_rows(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.ndim > 0 and leaf.numel() > 0 and not leaf.is_complex()
+
+
+def _redrawn(leaf: Tensor, source: Tensor, generator: torch.Generator) -> Tensor:
+    values = (source if source.numel() else leaf).detach().cpu().flatten()
+    drawn = values[torch.randint(len(values), leaf.shape, generator=generator)]
+    if values.is_floating_point() and not values.equal(values.round()):
+        other = values[torch.randint(len(values), leaf.shape, generator=generator)]
+        between = drawn.lerp(other, torch.rand(leaf.shape, generator=generator).to(values.dtype))
+        drawn = torch.where(between.isfinite(), between, drawn)
+    return drawn.to(leaf.device)
+
+
+def splits(batch: Batch) -> st.SearchStrategy[Microbatches]:
+    """The batch as up to five microbatches of any sizes, in order. An empty one is `None`."""
+    size = count_examples(batch)
+    return st.lists(st.integers(0, size), max_size=4).map(
+        lambda cuts: split_at(batch, sorted(cuts))
+    )
+
+
+def split_at(batch: Batch, cuts: Sequence[int]) -> Microbatches:
+    bounds = pairwise([0, *cuts, count_examples(batch)])
+    return Microbatches(take(batch, slice(a, b)) if a < b else None for a, b in bounds)
+
+
+def masks(rows: int, length: int) -> st.SearchStrategy[Tensor]:
+    """Bool masks of padding at the end of each row. A row may be all padding."""
+    check_count("rows", rows)
+    check_count("length", length)
+    lengths = st.lists(st.integers(0, length), min_size=rows, max_size=rows)
+    return lengths.map(lambda drawn: torch.arange(length) < torch.tensor(drawn)[:, None])
+
+
+def poisoned(batch: Batch) -> st.SearchStrategy[Batch]:
+    """The batch with one element of one floating-point tensor set to NaN or an infinity."""
+    floats = [x for x in _pytree.tensors(batch) if x.is_floating_point() and x.numel()]
+    if not floats:
+        raise ArgumentError("The batch has no floating-point tensor that could hold a NaN.")
+
+    def build(target: Tensor, place: int, value: float) -> Batch:
+        spoilt = target.detach().flatten().clone()
+        spoilt[place % len(spoilt)] = value
+        return _pytree.map_tensors(lambda x: spoilt.view(x.shape) if x is target else x, batch)
+
+    targets = st.integers(0, len(floats) - 1).map(floats.__getitem__)
+    values = st.sampled_from([torch.nan, torch.inf, -torch.inf])
+    return st.builds(build, targets, st.integers(0, max(x.numel() for x in floats) - 1), values)

@@ -1,0 +1,412 @@
+"""The checks can fail: each planted fault is caught under its law's name, and sound steps pass."""
+
+import itertools
+import random
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import find, given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils._pytree import tree_map
+
+import stepfn as sf
+import test_terms
+from stepfn import optim, testing
+from stepfn._backend import Backend
+from stepfn.testing import _operators
+from support import mse, on, t
+from zoo import ZOO, mlp, pairs
+
+
+def tokens():
+    labels = torch.randint(3, (5, 4)).masked_fill(
+        torch.arange(4) >= t(4, 1, 3, 2, 4)[:, None], -100
+    )
+    return {"x": torch.randn(5, 4, 2), "y": labels}
+
+
+def summed(model, batch, **metrics):
+    total = F.cross_entropy(model(batch["x"]).mT, batch["y"], reduction="sum")
+    return sf.Loss(total, (batch["y"] != -100).sum(), metrics)
+
+
+def sound(loss_fn=summed, inner=None, optimizer=None):
+    grads = sf.grad(loss_fn) if inner is None else sf.wrap(sf.grad(loss_fn), inner)
+    grads = sf.all_reduce(sf.accumulate(grads, 2))
+    return sf.skip_nonfinite(sf.optimize(grads, optimizer or optim.adam(0.1)))
+
+
+def after(change, init=None):
+    """A sound step, and then `change(old state, new state, metrics)`."""
+
+    def fn(inner, state, batch):
+        new, metrics = inner(state, batch)
+        return change(state, new, metrics), metrics
+
+    return sf.wrap(sound(), fn, init)
+
+
+def with_params(state, fn, *others):
+    return state.replace(params=tree_map(fn, state.params, *others))
+
+
+def mean_of_means(inner, state, batch):
+    parts = [
+        inner(state, {k: v[rows] for k, v in batch.items()}) for rows in (slice(1), slice(1, None))
+    ]
+    weight = parts[0].weight + parts[1].weight
+    sums = tree_map(lambda a, b: (a + b) / 2 * weight, parts[0].mean(), parts[1].mean())
+    return parts[0].replace(sums=sums, total=parts[0].total + parts[1].total, weight=weight)
+
+
+def clip_each(inner, state, batch):
+    grads = inner(state, batch)
+    return grads.replace(sums=tree_map(lambda g: g.clamp(-0.01, 0.01), grads.sums))
+
+
+def divide_by_nothing(inner, state, batch):
+    grads = inner(state, batch)
+    return grads.replace(
+        sums=tree_map(lambda g: g / grads.weight * grads.weight, grads.sums),
+        weight=grads.weight + (grads.weight == 0),
+    )
+
+
+def mutate_batch(inner, state, batch):
+    batch["x"] *= 2
+    return inner(state, batch)
+
+
+def jitter(inner, state, batch):
+    return inner(state, {**batch, "x": batch["x"] + torch.randn_like(batch["x"])})
+
+
+def reseeded(model, batch):
+    torch.manual_seed(0)
+    return summed(model, {**batch, "x": F.dropout(batch["x"])})
+
+
+def counting(calls):
+    return lambda count: 0.1 / (1 + next(calls))
+
+
+def anomaly_left_on(inner, state, batch):
+    torch.set_anomaly_enabled(True, check_nan=True)
+    return inner(state, batch)
+
+
+def rate_by_steps(inner, state, batch):
+    return inner(state.with_lr_scale(1 / (1 + state.counters.steps)), batch)
+
+
+def zero_times_nan(old, new, metrics):
+    return new.with_extra("mean", old.extras["mean"] + metrics["applied"] * metrics["grad_norm"])
+
+
+class Counting(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * self.calls
+
+
+FAULTS = {
+    "a mean over tokens": (
+        "split_invariant",
+        "return Loss",
+        lambda: sound(lambda m, b: F.cross_entropy(m(b["x"]).mT, b["y"])),
+    ),
+    "a mean as the total": (
+        "split_invariant",
+        "must be a sum",
+        lambda: sound(lambda m, b: sf.Loss(F.cross_entropy(m(b["x"]).mT, b["y"]), 4 * len(b["x"]))),
+    ),
+    "a weight of one": (
+        "split_invariant",
+        "no sum over",
+        lambda: sound(lambda m, b: sf.Loss(summed(m, b).total, 1)),
+    ),
+    "mean of means": (
+        "split_invariant",
+        "mean of means",
+        lambda: sf.wrap(sf.grad(summed), mean_of_means),
+    ),
+    "clipping each microbatch": (
+        "split_invariant",
+        "Move it outside",
+        lambda: sound(inner=clip_each),
+    ),
+    "0 / 0 when empty": (
+        "split_invariant",
+        "weight of zero",
+        lambda: sound(inner=divide_by_nothing),
+    ),
+    "a count as a mean": (
+        "split_invariant",
+        "Use Sum",
+        lambda: sound(lambda m, b: summed(m, b, rows=len(b["x"]))),
+    ),
+    "a mutated batch": ("pure", r"batch\['x'\]", lambda: sf.wrap(sound(), mutate_batch)),
+    "a mutated state": (
+        "pure",
+        r"state\.params\['",
+        lambda: after(lambda old, new, _: with_params(old, lambda p: p.mul_(0.5)) and new),
+    ),
+    "a global draw": ("pure", "torch's global generator", lambda: sf.wrap(sound(), jitter)),
+    "a draw from random": (
+        "pure",
+        "`random`",
+        lambda: sound(optimizer=optim.sgd(lambda _: random.random())),
+    ),
+    "a counter in Python": (
+        "pure",
+        "same inputs again",
+        lambda: sound(optimizer=optim.sgd(counting(itertools.count()))),
+    ),
+    "anomaly mode left on": (
+        "pure",
+        "is_anomaly_enabled",
+        lambda: sf.wrap(sound(), anomaly_left_on),
+    ),
+    "dtype drift": (
+        "stable",
+        "float64",
+        lambda: after(lambda _, new, m: with_params(new, torch.Tensor.double)),
+    ),
+    "a slot that appears": (
+        "stable",
+        r"extras\['late'\] is new",
+        lambda: after(lambda _, new, m: new.with_extra("late", m["loss"])),
+    ),
+    "a schedule that moves on a skip": (
+        "skip",
+        "A schedule moves|lr_scale",
+        lambda: sf.wrap(sound(), rate_by_steps, lambda s: s.with_lr_scale(1)),
+    ),
+    "pruning on a skip": (
+        "skip",
+        r"state\.params",
+        lambda: after(lambda _, new, m: with_params(new, lambda p: F.softshrink(p, 0.01))),
+    ),
+    "0 * NaN": (
+        "skip",
+        "stops being finite",
+        lambda: after(zero_times_nan, lambda s: s.with_extra("mean", t(0)[0])),
+    ),
+    "a fixed seed": ("randomness", "the same for every seed", lambda: sound(reseeded)),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_caught(name):
+    law, message, build = FAULTS[name]
+    batches = testing.batches_like(tokens(), min_size=2) if "mean over" in name else [tokens()]
+    with pytest.raises(AssertionError, match=message) as caught:
+        testing.check_step(
+            build(), nn.Linear(2, 3), batches, exempt=["split_invariant"] * (law == "randomness")
+        )
+    assert caught.value.law == law and f"({law})" in str(caught.value)
+    assert not torch.is_anomaly_enabled()
+
+
+def test_a_failure_shrinks_and_names_the_leaf_and_the_size():
+    step = FAULTS["a mean over tokens"][2]()
+    with pytest.raises(testing.LawError, match=r"params\['weight'\] differs by 0\.\d+") as caught:
+        testing.check_split_invariant(step, nn.Linear(2, 3), testing.batches_like(tokens()))
+    assert len(caught.value.batch["x"]) == 2
+
+
+def test_hidden_state_breaks_the_other_laws_too():
+    step = FAULTS["a counter in Python"][2]()
+    for check in (testing.check_resumable, testing.check_randomness):
+        with pytest.raises(testing.LawError, match="differs by"):
+            check(step, nn.Linear(2, 3), [tokens()])
+    with (
+        pytest.warns(sf.StepfnWarning),
+        pytest.raises(testing.LawError, match=r"faithful.*\n.*buffer"),
+    ):
+        testing.check_step(sound(), Counting(2, 3), [tokens()])
+
+
+@on("aot_eager")
+def test_a_loss_that_differs_or_recompiles_when_compiled(backend):
+    calls = SimpleNamespace(count=0)
+
+    def different(model, batch):
+        return summed(model, {**batch, "x": batch["x"] * (1 + torch.compiler.is_compiling())})
+
+    def relabel(inner, state, batch):
+        calls.count += 1
+        return inner(state, {**batch, "name": str(calls.count // 3)})
+
+    for step, message in [
+        (sound(different), "against 'eager'"),
+        (
+            sf.wrap(sound(lambda m, b: summed(m, b, n=len(b["name"]))), relabel),
+            "compiled again.*name",
+        ),
+    ]:
+        with pytest.raises(testing.LawError, match=message):
+            testing.check_backends_agree(step, nn.Linear(2, 3), [tokens()], backend=backend)
+
+
+def test_replicas_that_drift_on_real_ranks():
+    def by_own_batch(inner, state, batch):
+        new, metrics = inner(state, batch)
+        shift = torch.where(metrics["applied"], batch["x"].mean(), 0)
+        return with_params(new, lambda p: p + shift), metrics
+
+    testing.check_step(sound(), nn.Linear(2, 3), [tokens()], ranks=2)
+    with pytest.raises(testing.LawError, match="do not decide alike"):
+        testing.check_step(sf.wrap(sound(), by_own_batch), nn.Linear(2, 3), [tokens()], ranks=2)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_no_model_of_the_zoo_fails(name):
+    model, loss_fn, make_batch = ZOO[name]()
+    step = sf.make_step(loss_fn, optim.adamw(0.01), clip=1.0)
+    testing.check_step(step, model, [make_batch()], exempt=ZOO_EXEMPT.get(name, ()))
+
+
+ZOO_EXEMPT = {}
+
+
+def test_sound_steps_of_other_kinds_pass():
+    def sharpness_aware(inner, state, batch):
+        slope = inner(state, batch).mean()
+        return inner(with_params(state, lambda p, g: p + 0.05 * g.sign(), slope), batch)
+
+    def remember(model, batch, context):
+        return sf.Loss(mse(model, batch) * (1 + context.carry), 1, carry=batch[0].mean().cos())
+
+    def count_calls(inner, state, batch):
+        return inner(state.with_extra("calls", state.extras["calls"] + 1), batch)
+
+    batches, options = testing.batches_like(pairs()), {"max_examples": 3}
+    half = sf.make_step(mse, optim.adam(), precision="fp16", microbatches=2)
+    testing.check_step(
+        sf.compile(half, donate=True), mlp(nn.BatchNorm1d(5), nn.Dropout()), batches, **options
+    )
+    testing.check_step(sf.wrap(sf.grad(mse), sharpness_aware), mlp(), batches, **options)
+    testing.check_step(
+        sf.accumulate(sf.grad(remember), 2), mlp(), batches, carry=t(0)[0], **options
+    )
+    counted = sf.wrap(half, count_calls, lambda state: state.with_extra("calls", t(0)))
+    testing.check_step(counted, mlp(), [pairs()])
+    testing.check_step(test_terms.build(microbatches=2), test_terms.MODEL, [test_terms.sentences()])
+
+
+def test_a_coupled_loss_is_declared():
+    step = sf.make_step(
+        lambda m, b: F.cross_entropy(m(b[0]) @ b[1].T, torch.arange(len(b[0]))), optim.sgd()
+    )
+    with pytest.raises(testing.LawError, match=r"exempt=\['split_invariant'\]"):
+        testing.check_step(step, mlp(), [pairs()])
+    testing.check_step(step, mlp(), [pairs()], exempt=["split_invariant"])
+
+
+def test_bad_calls():
+    with pytest.raises(sf.ArgumentError, match="batches_like"):
+        testing.check_step(sound(), nn.Linear(2, 3), tokens())
+    with pytest.raises(sf.ArgumentError, match="'purity'"):
+        testing.check_step(sound(), nn.Linear(2, 3), [tokens()], exempt=["purity"])
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        testing.check_step(sound(), nn.Linear(7, 3), testing.batches_like(tokens()))
+
+
+def optimizer(update, init=lambda params: tree_map(torch.zeros_like, params)):
+    return SimpleNamespace(init=init, update=update)
+
+
+@pytest.mark.parametrize(
+    ("law", "faulty"),
+    [
+        ("pure", optimizer(lambda g, s, p, n: (tree_map(torch.Tensor.neg_, g), s))),
+        ("pure", optimizer(lambda g, s, p, n: (tree_map(lambda x: x * torch.rand(()), g), s))),
+        ("stable", optimizer(lambda g, s, p, n: (g, tree_map(torch.Tensor.double, s)))),
+        ("stable", optimizer(lambda g, s, p, n: (tree_map(lambda x: x / x.norm(), g), s))),
+    ],
+)
+def test_a_faulty_optimizer(law, faulty):
+    with pytest.raises(testing.LawError) as caught:
+        testing.check_optimizer(faulty)
+    assert caught.value.law == law
+
+
+def test_a_faulty_backend():
+    class Stale(Backend):
+        def call(self, step, state, batch):
+            return step(state.replace(rng=state.rng * 0), batch)
+
+    real = sf._compile._load
+    plugged = mock.patch.multiple(
+        sf._compile,
+        _installed=lambda: {"stale", "eager"},
+        _load=lambda n: Stale if n == "stale" else real(n),
+    )
+    with plugged, pytest.raises(testing.LawError, match="draws are the same for every seed"):
+        testing.check_backend("stale")
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_drawn_batches_are_like_the_example(data):
+    example = {
+        **tokens(),
+        "text": list("abcde"),
+        "mask": sf.Shared(torch.ones(4, 4)),
+        "scale": t(2)[0],
+    }
+    batch = data.draw(testing.batches_like(example, min_size=2, max_size=7))
+    assert 2 <= len(batch["x"]) == len(batch["y"]) == len(batch["text"]) <= 7
+    assert example["x"].min() <= batch["x"].min() and batch["x"].max() <= example["x"].max()
+    assert (
+        set(batch["y"].flatten().tolist()) <= {-100, 0, 1, 2} and batch["mask"] is example["mask"]
+    )
+
+    parts = [part for part in data.draw(testing.splits(batch)).parts if part is not None]
+    assert torch.cat([part["x"] for part in parts]).equal(batch["x"])
+    spoilt = data.draw(testing.poisoned(batch))
+    assert sum(int((~spoilt[key].isfinite()).sum()) for key in ("x", "scale")) == 1
+    assert batch["x"].isfinite().all()
+
+
+def test_strategies_reach_new_values_and_empty_rows():
+    example = tokens()
+    assert find(testing.batches_like(example), lambda b: not torch.isin(b["x"], example["x"]).all())
+    assert find(testing.masks(2, 3), lambda mask: mask[0].all()).tolist() == [
+        [True] * 3,
+        [False] * 3,
+    ]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_autocast_conforms(device, dtype):
+    testing.check_autocast(device, dtype)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_operators_for_cuda_take_their_arguments():
+    for name in itertools.chain(*_operators.CUDA_POLICIES.values()):
+        results = [call(*_operators.ARGUMENTS[name]()) for call in _operators.forms(name).values()]
+        assert results, name
+
+
+def test_autocast_faults_are_listed():
+    def pair(x):
+        return x @ x, [x.exp()]  # The second is not cast.
+
+    def nan(x):
+        return (x @ x) * torch.nan
+
+    x = (torch.rand(2, 2),)
+    with pytest.raises(AssertionError) as caught:
+        testing.check_autocast(operators={"lower": ["exp", (pair, x), (nan, x)], "fp32": ["mm"]})
+    assert [line.split()[0] for line in str(caught.value).splitlines()[1:]] == ["exp", "pair", "mm"]
+    assert "result[1][0]" in str(caught.value)
