@@ -86,7 +86,7 @@ class Skeleton:
         return aliases
 
     def hook(self, index: int, alias: Tensor, first: bool = True) -> None:
-        """The same, for one. Of the aliases that are one to autograd, the `first` gets the hooks."""
+        """The same, for one. Of aliases that are one to autograd, the `first` gets the hooks."""
 
     @contextmanager
     def bound(self, params: Sequence[Tensor], buffers: Buffers, training: bool) -> Iterator[Any]:

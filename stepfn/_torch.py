@@ -287,7 +287,9 @@ def recompilation_cause() -> str | None:
 
     failures = torch._dynamo.utils.guard_failures.get(InstructionTranslator.current_tx().f_code)
     return (
-        re.sub(r"^[\d/]+: ", "", str(failures[-1].reason)).partition("\n")[0][:300]
+        re.sub(r"^[\d/]+: ", "", str(getattr(failures[-1], "reason", failures[-1]))).partition(
+            "\n"
+        )[0][:300]
         if failures
         else None
     )

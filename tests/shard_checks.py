@@ -225,14 +225,14 @@ def losses_that_handle_the_parameters_themselves(rank, size):
 
     model, x = deep().double(), torch.randn(2, 4).double()
     model[4].up.weight = model[0].up.weight
-    for loss_fn in (adjoint, decay, penalty, late_hook):
-        expected, losses = plain_loop(model, loss_fn, [x], lambda p: torch.optim.SGD(p, 0.1))
+    for objective in (adjoint, decay, penalty, late_hook):
+        expected, losses = plain_loop(model, objective, [x], lambda p: torch.optim.SGD(p, 0.1))
         for mode in MODES:
-            step = stepper(loss_fn, mode, optim.sgd(0.1))
+            step = stepper(objective, mode, optim.sgd(0.1))
             first = step.init(model)
             state, _ = step(copy.deepcopy(first), x)
             assert_near(sf.to_module(state).state_dict(), expected.state_dict())
-            if loss_fn is penalty:
+            if objective is penalty:
                 assert sf.evaluate(sf.eval_step(step.grads), first, [x])["loss"] == pytest.approx(
                     losses[0]
                 )

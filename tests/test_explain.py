@@ -88,7 +88,7 @@ def test_masks_and_padding_are_not_blamed():
     batch = {"x": t(torch.nan, 1), "mask": t(0, -torch.inf), "real": t(0, 1)}
     found = sf.explain(step, step.init(net(lambda x: (x - 2).sqrt())), batch)
     assert str(found).startswith("In microbatch 1, the first") and "'1.1' (Apply)" in str(found)
-    state = step.init(net(torch.abs)).replace(params={"0.weight": t(torch.inf)[None]})
+    state = step.init(net(torch.abs)).replace(params={"0.weight": t(torch.nan)[None]})
     assert "state.params['0.weight']" in str(sf.explain(step, state, batch))
 
 

@@ -242,7 +242,7 @@ def test_a_loss_that_differs_or_recompiles_when_compiled(backend):
 
     def relabel(inner, state, batch):
         calls.count += 1
-        return inner(state, {**batch, "name": str(calls.count // 3)})
+        return inner(state, {**batch, "name": "a" * calls.count})
 
     for step, message in [
         (sound(different), "against 'eager'"),
@@ -266,14 +266,19 @@ def test_replicas_that_drift_on_real_ranks():
         testing.check_step(sf.wrap(sound(), by_own_batch), nn.Linear(2, 3), [tokens()], ranks=2)
 
 
+# These take targets from other examples, branch on the whole batch, or clip in the backward pass.
+COUPLED = ("tied", "graph_break", "custom_function", "hook_on_an_activation")
+
+
 @pytest.mark.parametrize("name", ZOO)
 def test_no_model_of_the_zoo_fails(name):
     model, loss_fn, make_batch = ZOO[name]()
     step = sf.make_step(loss_fn, optim.adamw(0.01), clip=1.0)
-    testing.check_step(step, model, [make_batch()], exempt=ZOO_EXEMPT.get(name, ()))
-
-
-ZOO_EXEMPT = {}
+    coupled = name in COUPLED
+    testing.check_step(step, model, [batch := make_batch()], exempt=["split_invariant"] * coupled)
+    if coupled:
+        with pytest.raises(testing.LawError):
+            testing.check_split_invariant(step, model, [batch])
 
 
 def test_sound_steps_of_other_kinds_pass():
@@ -297,6 +302,8 @@ def test_sound_steps_of_other_kinds_pass():
         sf.accumulate(sf.grad(remember), 2), mlp(), batches, carry=t(0)[0], **options
     )
     counted = sf.wrap(half, count_calls, lambda state: state.with_extra("calls", t(0)))
+    unpacking = sf.wrap(half, lambda inner, state, batch: inner(state, batch["pair"]))
+    testing.check_step(unpacking, mlp(), [{"pair": pairs()}])
     testing.check_step(counted, mlp(), [pairs()])
     testing.check_step(test_terms.build(microbatches=2), test_terms.MODEL, [test_terms.sentences()])
 

@@ -19,7 +19,9 @@ _WARM_UP = 3  # calls, after which a CUDA graph is captured
 
 def backends_agree(case: Case, batch: Batch) -> None:
     state = case.calm_state
-    if case.backend == "eager" or is_random(case.plain.grads, state, batch):
+    if case.backend == "eager" or is_random(
+        case.plain.grads, state, inner := case.seen_by("optimize", batch)
+    ):
         return
     for call in range(_WARM_UP + 2):
         with compilations() as compiled:
@@ -33,7 +35,7 @@ def backends_agree(case: Case, batch: Batch) -> None:
         expected, wanted = case.plain(state, own(batch))
         if not (wanted["finite"] and metrics["finite"]) and state.scaler is not None:
             return  # Rounding decides what overflows.
-        sure = _significant(case, state, batch)
+        sure = _significant(case, state, inner)
         changed = differ(
             _moves(state, new, sure),
             _moves(state, expected, sure),
@@ -86,6 +88,7 @@ def faithful(case: Case, batch: Batch) -> None:
     }
     grads: GradFn = rebuilt(rebuilt(case.plain.grads, without(*others)), unsplit)
     model, state = case.calm(batch_norm=True), case.calm_state
+    batch = case.seen_by("grad", batch)
     if isinstance(batch, _batch.Microbatches) or is_random(grads, state, batch):
         return
     for _ in range(2):

@@ -20,6 +20,7 @@ from .._pytree import Tree
 from .._stack import Batch, GradFn, Layer, Metrics, Step, contains, name_of, rebuilt
 from .._state import TrainState
 from ..combinators._skip_nonfinite import skip_nonfinite
+from ..combinators._wrap import wrap
 from ..optim import sgd
 from ._compare import differ, leaves, rounding
 
@@ -69,6 +70,28 @@ class Case:
     def warm(self, batch: Batch, state: TrainState | None = None) -> TrainState:
         """A state with one update behind it, so that its moments are not zero."""
         return self.update(self.step, (state or self.first).clone(), batch)[0]
+
+    def seen_by(self, name: str, batch: Batch) -> Batch:
+        """The batch as the wraps outside hand it to `"optimize"`, or in one piece to `"grad"`."""
+        seen = []
+
+        def note(inner: Any, state: TrainState, given: Batch) -> Any:
+            seen.append(given)
+            return inner(state, given)
+
+        def change(layer: Any) -> Any:
+            if layer._name != name:
+                return without("clip_per_example")(unsplit(layer))
+            return (
+                wrap(layer, note)
+                if name == "grad"
+                else attrs.evolve(layer, inner=wrap(layer.inner, note))
+            )
+
+        if not contains(self.plain, "wrap"):
+            return batch
+        rebuilt(self.plain, change)(self.first.clone(), own(batch))
+        return seen[0] if seen else None
 
     def tolerance(self, autocast: bool = True) -> float:
         policies = {"bf16": torch.bfloat16, "fp16": torch.float16}

@@ -165,8 +165,8 @@ def _try(
         suppress_health_check=list(HealthCheck),
     )
     try:
-        searching: Callable[[], None] = search(given(batches)(attempt))
-        searching()
+        for_all: Any = given(batches)
+        search(for_all(attempt))()
     except Exception:
         if not failures:  # An impure step may not fail twice, which Hypothesis would object to.
             raise

@@ -51,7 +51,9 @@ def randomness(case: Case, batch: Batch) -> None:
                 "seeds the global generators.",
             )
 
-    if case.backend != "eager" and is_random(case.plain.grads, state, batch):
+    if case.backend != "eager" and is_random(
+        case.plain.grads, state, case.seen_by("optimize", batch)
+    ):
         for name in ("seed", "step"):
             results = (case.step(_OTHERS[name](state, n), own(batch)) for n in range(1, 9))
             if not any(

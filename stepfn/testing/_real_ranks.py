@@ -62,7 +62,10 @@ def _main(
     torch.manual_seed(rank)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     try:
-        expected = [_alone(case, batch) if compare else None for batch in batches]
+        same = [not differ(leaves("", case.seen_by("optimize", x)), leaves("", x)) for x in batches]
+        expected = [
+            _alone(case, x) if compare and ok else None for x, ok in zip(batches, same, strict=True)
+        ]
         timeout = datetime.timedelta(seconds=_TIMEOUT)
         dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, size, rank)
         for batch, gradient in zip(batches, expected, strict=True):

@@ -25,11 +25,12 @@ _OR_EXEMPT = " If examples are meant to affect each other, pass exempt=['split_i
 def split_invariant(case: Case, batch: Batch) -> None:
     state = case.once("apart", lambda: case.init(case.calm(batch_norm=False)))
     grads: GradFn = rebuilt(rebuilt(case.plain.grads, without("add_noise")), unsplit)
-    whole = grads(state, own(batch))
+    whole = grads(state, own(batch := case.seen_by("optimize", batch)))
     if is_exempt(grads, state, batch, whole):
         return
     _check_own_split(case, grads, state, batch, whole)
-    size = count_examples(batch)
+    if (size := count_examples(batch)) == 0 or isinstance(batch, Microbatches):
+        return
     ways = {(1,), (size - 1,), (size // 2,), tuple(range(1, min(size, 8)))} if size > 1 else set()
     for cuts in sorted(ways):
         try:
@@ -133,7 +134,7 @@ def _compare(
     scale = max(map(_scale, [whole, *parts]))
     gradients = [leaves("the gradient of params", result.mean()) for result in (found, whole)]
     totals = [
-        {"the loss": x.total / x.weight.clamp(min=1e-30), "the weight": x.weight}
+        {"the weight": x.weight, "the loss": x.total / x.weight.clamp(min=1e-30)}
         for x in (found, whole)
     ]
     loss_scale = max(abs(x.total.item()) / (x.weight.item() or 1) for x in (whole, *parts))
@@ -149,7 +150,7 @@ def _compare(
     elif in_loss:
         cause = "Loss.total must be a sum. For a mean, use Loss.from_mean(mean, weight)."
     else:
-        cause = "A wrap inside accumulate() clips or scales each microbatch. Move it outside."
+        cause = "A wrap or a hook clips or scales each microbatch. Move it outside accumulate()."
     if in_gradient or in_loss:
         raise Broken(f"{how}, {in_gradient or in_loss}", cause + _OR_EXEMPT)
     if not all(part.weight for part in parts):
