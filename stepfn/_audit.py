@@ -5,6 +5,7 @@ Those that cost time run once per loss function and model.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -141,7 +142,7 @@ def graph_nodes(output: Tensor) -> list[Any]:
 
 
 def quick_marks(tensors: list[Tensor]) -> list[Any]:
-    return [(None, _torch.version(tensor), _address(tensor)) for tensor in tensors]
+    return list(zip(repeat(None), map(_torch.version, tensors), map(_address, tensors)))
 
 
 def thorough_marks(tensors: list[Tensor]) -> list[Any]:

@@ -22,6 +22,14 @@ class Claim:
     def __init__(self) -> None:
         self.spent = False
         self.filed = False
+        self.made: tuple[
+            object, ...
+        ] = ()  # the layer that made these tensors off the tape, and them
+
+    def is_untouched(self, maker: object, params: Tree, opt_state: Tree) -> bool:
+        """Whether these are as `maker` made them, and nobody has seen them since."""
+        made = () if self.filed or _torch.tracing() else self.made
+        return bool(made) and made[0] is maker and made[1] is params and made[2] is opt_state
 
     def check(self) -> None:
         if self.spent:

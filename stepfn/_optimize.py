@@ -87,14 +87,19 @@ class Optimize(Step):
             raise StateError(
                 "The state is sharded, but this step has no shard(). Use its own step."
             )
-        params = state._skeleton.layout.params(state._params)
-        own = _own_part(state, params)
-        opt_state, settings = self._packed_state(state._opt_state, own), self._settings(state, own)
-        # The claim stays: what is packed already is still shared with the caller's state.
-        state = state._with(params=params, opt_state=opt_state, claim=state._claim)
-        if _tree.needs_grad(settings):  # If a rate is learned, so may be what the loss closes over.
-            return Prepared(state._under(attached=True), own, settings, state._plan)
-        return Prepared(state, own, settings, state._plan)
+        if state._claim.is_untouched(self, state._params, state._opt_state):
+            own, taped = _own_part(state, state._params), False
+        else:
+            params = state._skeleton.layout.params(state._params)
+            own = _own_part(state, params)
+            opt_state = self._packed_state(state._opt_state, own)
+            # The claim stays: what is packed already is still shared with the caller's state.
+            state = state._with(params=params, opt_state=opt_state, claim=state._claim)
+            taped = _tree.needs_grad(params, opt_state)
+        settings, plan = self._settings(state, own), state._plan
+        if taped or _tree.needs_grad(settings):  # Then so may be what the loss closes over.
+            return Prepared(state._under(attached=True), own, settings, plan)
+        return Prepared(state, own, settings, plan)
 
     def _apply(
         self, ready: "Prepared", grads: Grads, spare: bool = False
@@ -107,7 +112,7 @@ class Optimize(Step):
         factor, total, weight = (x.view(1) for x in (grads._factor, grads.total, grads.weight))
         overflows = grads._parts["overflows"].value.view(1) if "overflows" in grads._parts else None
         summed = Summed(raw, used, factor, total, weight, overflows, spare)
-        attached = _torch.tracing() or _tree.needs_grad(params, opt_state, summed, settings)
+        attached = _torch.tracing() or state._plan.attached or _tree.needs_grad(raw, total)
         in_place = plan.donated and not attached
 
         def apply(stage: Any) -> Any:
@@ -137,6 +142,8 @@ class Optimize(Step):
             counters=new.counters,
             plan=plan,
         )
+        if not attached:
+            state._claim.made = self, new.params, new.opt_state
         return state, _tally.with_own(metrics, grads._parts, plan)
 
     def _by_backend(self, apply: Callable[[Stage], Updated], plan: Plan, layout: Layout) -> Updated:

@@ -263,7 +263,9 @@ class Packed(_pytree.Opaque):
         return self.refill(self.leaves()) if self.marked() else self
 
     def marked(self) -> bool:
-        return not torch.compiler.is_compiling() and any(v.requires_grad for v in self._views or ())
+        return not torch.compiler.is_compiling() and True in [
+            v.requires_grad for v in self._views or ()
+        ]
 
     def refill(self, leaves: Sequence[Tensor]) -> "Packed":
         """Other leaves, packed as these are."""

@@ -11,7 +11,9 @@ from ._state import TrainState
 def undo_if_skipped(inner: Step, new: TrainState, old: TrainState) -> TrainState:
     """`new` as `inner` made it from `old`, without what its wraps did to a skipped step."""
     new = new._with(plan=old._plan)
-    if not any(isinstance(layer, Step) and layer._name == "wrap" for layer in inner._layers()):
+    if inner._name == "optimize" or not any(
+        isinstance(layer, Step) and layer._name == "wrap" for layer in inner._layers()
+    ):
         return new  # stepfn's own layers see to it themselves.
     now, before = new.counters, old.counters
     skipped = (now.skipped > before.skipped) & (now.updates == before.updates)

@@ -35,6 +35,10 @@ def count_examples(batch: Batch) -> int:
     """The weight of a bare mean. It is zero only for a batch without data."""
     if batch is None:
         return 0
+    if (
+        type(batch) is tuple and batch and _has_rows(batch[0]) and batch[0].shape[0]
+    ):  # the usual case
+        return batch[0].shape[0]  # type: ignore[no-any-return]
     size = _size(batch)
     if size is not None and size.examples > 0 and not size.ambiguous:
         return size.examples

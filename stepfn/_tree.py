@@ -55,7 +55,7 @@ def select(condition: Tensor, new: Tree, old: Tree) -> Tree:
 
 def needs_grad(*trees: Tree) -> bool:
     """Whether the caller may want to differentiate what is computed from these."""
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in storage(trees))
+    return torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in storage(trees)]
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

@@ -41,6 +41,8 @@ class Accumulate(GradFn):
     def _run(self, state: TrainState, batch: Batch) -> Grads:
         parts, outer = self._parts(batch) or [(None, None)], state._plan.microbatch
         running, redraw = RunningSum(state), state._plan.redraw
+        if len(parts) == 1 and parts[0][1] is None and redraw is None:
+            return self.inner(state, parts[0][0])
         for index, (part, size) in enumerate(parts):
             last = state._plan.last and index == len(parts) - 1
             given = running.state._under(microbatch=(*outer, index), examples=size, last=last)

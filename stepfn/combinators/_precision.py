@@ -42,7 +42,9 @@ class Precision(GradFn):
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
         autocast = _POLICIES[self.policy]
-        return self.inner(state._under(autocast=autocast, loss_scale=self.loss_scale), batch)
+        if autocast is not None or self.loss_scale is not None:
+            state = state._under(autocast=autocast, loss_scale=self.loss_scale)
+        return self.inner(state, batch)
 
     def _setup(self, state: TrainState) -> TrainState:
         if self.loss_scale is not None:
