@@ -18,6 +18,7 @@ from ._errors import (
 from ._forward import Outcome, Question
 from ._grads import Grads, empty_grads
 from ._loss import Context, negative_weight
+from ._pass import Result
 from ._pytree import Tree
 from ._ranks import model_axis
 from ._slots import INITIAL_CARRY
@@ -83,7 +84,7 @@ class Grad(GradFn):
         return _as_grads(state, result)
 
 
-def _as_grads(state: TrainState, result: _autodiff.Result) -> Grads:
+def _as_grads(state: TrainState, result: Result) -> Grads:
     outcome, used = result.outcome, result.used
     weight = outcome.weight
     if (cut := state._skeleton.layout.cut) is not None:

@@ -9,6 +9,7 @@ import torch
 from . import _pytree, _random, _scaler, _sections, _tally, _torch, _tree
 from ._backend import Stage
 from ._errors import CompositionError, StateError
+from ._forms import MISFIT, pack_like
 from ._grads import Grads
 from ._packed import Layout, Packed, unpack
 from ._plan import Plan
@@ -176,8 +177,8 @@ class Optimize(Step):
         form = None if torch.compiler.is_compiling() else self._forms.get(params.layout)
         if form is None:
             form = self._remember(params.layout, self.optimizer.init(params))
-        packed = _pack_like(form, opt_state)
-        if packed is _MISFIT:
+        packed = pack_like(form, opt_state)
+        if packed is MISFIT:
             fault = _pytree.mismatch("state.opt_state", unpack(opt_state), unpack(form))
             raise StateError(
                 f"{fault or 'state.opt_state has another form'}: the state is not from a step with "
@@ -200,27 +201,6 @@ def _own_part(state: TrainState, params: Packed) -> Packed:
     shards = state._skeleton.shards
     part: Packed = shards.part(params) if shards and shards.what == "optimizer" else params
     return part
-
-
-_MISFIT = object()
-
-
-def _pack_like(form: Tree, tree: Tree) -> Tree:
-    if isinstance(form, Packed):
-        if isinstance(tree, Packed) and tree.layout is form.layout and tree.scalars == form.scalars:
-            return tree.current()
-        if _pytree.mismatch("", unpack(tree), form.tree()):
-            return _MISFIT
-        return form.refill(form.layout.flatten(unpack(tree)))
-    wanted, tree = _pytree.children(form), tree.tree() if isinstance(tree, Packed) else tree
-    if wanted is None:
-        return _MISFIT if _pytree.mismatch("", tree, form) else tree
-    found = _pytree.children(tree)
-    if found is None or len(found) != len(wanted):
-        return _MISFIT
-    by_key = dict(found)
-    parts = [_pack_like(part, by_key[key]) if key in by_key else _MISFIT for key, part in wanted]
-    return _MISFIT if any(part is _MISFIT for part in parts) else _pytree.rebuild(form, parts)
 
 
 def _require_guard(state: TrainState) -> None:

@@ -10,13 +10,14 @@ from torch import Tensor
 from . import _pytree, _random, _torch, _tree
 from ._donation import Claim, unshare
 from ._errors import ArgumentError, StateError, check_count, check_number
+from ._module_skeleton import take_apart
 from ._packed import Packed, storage, unpack
 from ._peers import Peers
 from ._plan import Plan
 from ._pytree import Tree
 from ._ranks import model_axis
 from ._scaler import Scaler
-from ._skeleton import Skeleton, take_apart
+from ._skeleton import Skeleton
 from ._slots import INITIAL_CARRY, LR_SCALE
 
 _FIELDS = ("params", "buffers", "opt_state", "scaler", "rng", "carry", "counters", "extras")

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import nn
 
 from .._errors import ArgumentError, ModelError
+from .._module_skeleton import ModuleSkeleton
 from .._pytree import Tree
-from .._skeleton import ModuleSkeleton
 from .._state import TrainState, new_state
 from .materialize import Initialize, first_values
 from .shards import Shards

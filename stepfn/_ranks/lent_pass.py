@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _autodiff, _pytree, _random, _sections, _torch
+from .. import _pass, _pytree, _random, _sections, _torch
 from .._audit import Audit, reaches_nothing
-from .._autodiff import Model, Result
 from .._errors import ModelError
 from .._forward import Outcome, Question, forward
+from .._pass import Model, Result
 from .._skeleton import Buffers
 from .._state import TrainState
 from .blocks import blocks_of
@@ -40,7 +40,7 @@ def run(lender: Lender, owner: object, question: Question, state: TrainState) ->
             result = _train(lender, question, model, audit, forwards)
         else:
             evaluate = functools.partial(_evaluate, lender, question, model, forwards)
-            result = _autodiff.taped_if_need_be(audit, question, evaluate)
+            result = _pass.taped_if_need_be(audit, question, evaluate)
     audit.came_through()
     return result
 
@@ -48,7 +48,7 @@ def run(lender: Lender, owner: object, question: Question, state: TrainState) ->
 def _train(
     lender: Lender, question: Question, model: Model, audit: Audit, forwards: dict[str, Run]
 ) -> Result:
-    layout, buffers = model.skeleton.layout, _autodiff.scratch_buffers(model)
+    layout, buffers = model.skeleton.layout, _pass.scratch_buffers(model)
     gradients: list[Tensor | None] = [None] * len(layout.names)
     used = [False] * len(layout.names)
 
@@ -65,8 +65,8 @@ def _train(
             outcome = _forward(bound, question, model)
         audit.check_graph(outcome.objective, ())
         lender.receive = receive
-        with _autodiff.backward_pass(model, buffers, outcome, False) as moved:
-            _autodiff.differentiate(outcome.objective, [lender.anchor], False)
+        with _pass.backward_pass(model, buffers, outcome, False) as moved:
+            _pass.differentiate(outcome.objective, [lender.anchor], False)
     if not any(used) and outcome.weight != 0:
         raise reaches_nothing()
     raw = layout.pack(gradients, lender.device) if lender.scatter is None else None
@@ -76,13 +76,13 @@ def _train(
 def _evaluate(
     lender: Lender, question: Question, model: Model, forwards: dict[str, Run], taped: bool
 ) -> Result:
-    with _bound(lender, model, _autodiff.scratch_buffers(model), False, taped, forwards) as bound:
+    with _bound(lender, model, _pass.scratch_buffers(model), False, taped, forwards) as bound:
         return Result(_forward(bound, question, model), model.buffers)
 
 
 def _forward(bound: Any, question: Question, model: Model) -> Outcome:
     try:
-        with _autodiff.autocast(model):
+        with _pass.autocast(model):
             return forward(bound, question.private_copy())
     except RuntimeError as error:
         if "functorch" in str(error) or "torch.func" in str(error):
@@ -138,7 +138,7 @@ def _fit_to_compile(
         return result
 
     forwards: dict[str, Run] = {n: functools.partial(watched, n, m) for n, m in blocks.items()}
-    buffers = _autodiff.scratch_buffers(model)
+    buffers = _pass.scratch_buffers(model)
     with (
         _random.borrow(state),
         _bound(lender, model, buffers, state.training, True, forwards) as bound,

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .. import _random, _torch
 from .._errors import ModelError
-from .._skeleton import ModuleSkeleton
+from .._module_skeleton import ModuleSkeleton
 from .blocks import blocks_of
 
 Initialize = Callable[[nn.Module], object]

@@ -11,7 +11,8 @@ from ._files import PathLike, as_path
 from ._history import History
 from ._hooks import Every, Hook, as_hooks
 from ._logger import Sink, as_sinks
-from ._run import Options, Run
+from ._options import Options
+from ._run import Run
 from ._validation import Validation
 
 

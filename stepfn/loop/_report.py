@@ -1,21 +1,17 @@
 """All that a run tells: its banner, its logs, its timings and its history."""
 
-from typing import TYPE_CHECKING
-
 from .. import _pytree
 from .._stack import Step
 from .._state import TrainState
 from ._feed import Feed
 from ._history import History
 from ._logger import Logger, Record
+from ._options import Options
 from ._outcomes import Ledger
 from ._progress import Progress
 from ._team import Team
 from ._timer import Summary, Timer
 from ._validation import scalars
-
-if TYPE_CHECKING:
-    from ._run import Options
 
 
 class Report:
@@ -23,7 +19,7 @@ class Report:
         self,
         step: Step,
         state: TrainState,
-        options: "Options",
+        options: Options,
         feed: Feed,
         updates: int,
         resumed: bool,
@@ -103,7 +99,7 @@ def _parameters(state: TrainState) -> str:
 
 
 def _expected_updates(
-    step: Step, options: "Options", feed: Feed, updates: int, resumed: bool
+    step: Step, options: Options, feed: Feed, updates: int, resumed: bool
 ) -> int | None:
     counts = [] if options.max_updates is None else [options.max_updates]
     if options.max_epochs is not None and (batches := feed.length()):

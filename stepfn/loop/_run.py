@@ -5,8 +5,7 @@ import signal
 import time
 from collections import Counter
 from contextlib import nullcontext, suppress
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import _sections
 from .._batch import Microbatches
@@ -21,37 +20,15 @@ from . import _hooks, _validation
 from ._checkpoints import Checkpoints
 from ._data import to_device
 from ._feed import Feed
-from ._files import PathLike
 from ._history import History
-from ._hooks import Every
 from ._keeper import Keeper, own_copy
 from ._last_step import LastStep
-from ._logger import Sink
+from ._options import Options
 from ._outcomes import Ledger
 from ._report import Report
 from ._signals import Interrupts
 from ._team import Team
-from ._validation import Standing, Validation
-
-
-class Options(NamedTuple):
-    max_updates: int | None
-    max_epochs: int | None
-    max_seconds: float | None
-    window: int
-    validation: Validation | None
-    hooks: tuple[Every, ...]
-    checkpoint_dir: PathLike | None
-    checkpoint_every: int
-    keep: int | None
-    background: bool
-    sinks: tuple[Sink, ...]
-    log_every: int
-    progress: bool
-    timing: bool
-    max_skips: int | None
-    redraws: int
-    save_first_skip: Path | None
+from ._validation import Standing
 
 
 class Run:
