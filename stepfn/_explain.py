@@ -5,11 +5,12 @@ from typing import Any
 import attrs
 import torch
 
-from . import _pytree, _scaler
+from . import _batch, _scaler, _torch
 from ._errors import CompositionError
 from ._grad import Grad
 from ._grads import Grads
-from ._origin import Origin, Tracker, badness
+from ._lineage import Lineage
+from ._origin import Origin, Tracker
 from ._stack import Batch, GradFn, Metrics, Step, contains, name_of, rebuilt
 from ._state import TrainState, check_state
 
@@ -64,44 +65,39 @@ class Watched(GradFn):
     _name = "watched"
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
-        state, tracker = (
-            state._under(sink=None) if state._plan.run_pass is None else state,
-            Tracker(),
-        )
-        grads = attrs.evolve(self.inner, loss_fn=tracker.watching(self.inner.loss_fn))(state, batch)
+        tracker = Tracker()
+        lineage = Lineage(tracker.place)
+        lineage.given("input", "batch", _batch.unmark(batch))
+        lineage.given("state", "state.buffers", state.buffers)
+        lineage.given("state", "state.carry", state.carry)
+        if state._plan.run_pass is None:
+            state = state._under(sink=None)
+            lineage.given("state", "state.params", state.params)
+        watched = attrs.evolve(self.inner, loss_fn=tracker.watching(self.inner.loss_fn))
+        with _torch.watching_operators(lineage.note):
+            grads = watched(state, batch)
         bad = not grads.total.isfinite() or tracker.backward is not None or not _is_finite(grads)
         if grads.weight and bad and not self.found:
-            cause, origin = self._cause(tracker, grads, state, batch)
+            cause, origin = self._cause(tracker, lineage, grads, state, batch)
             microbatch = (*state._plan.microbatch, 0)[0]
             message = f"In microbatch {microbatch}, {origin.what}."
             self.found.append(Explanation(cause, message, microbatch, origin.module))
         return grads
 
     def _cause(
-        self, tracker: Tracker, grads: Grads, state: TrainState, batch: Batch
+        self, tracker: Tracker, lineage: Lineage, grads: Grads, state: TrainState, batch: Batch
     ) -> tuple[str, Origin]:
-        given = {
-            "batch": batch,
-            "state.params": state.params if state._plan.run_pass is None else None,
-        }
-        given |= {"state.buffers": state.buffers, "state.carry": state.carry}
-        held = [
-            (badness(leaf), "input" if root == "batch" else "state", _pytree.describe(root, path))
-            for root, tree in given.items()
-            for path, leaf in _pytree.walk(tree)
-        ]
-        for level in (2, 1):  # Masks are full of -inf, which is blamed only if nothing else is.
-            for _, cause, name in (entry for entry in held if entry[0] == level):
-                if level == 2 or not grads.total.isfinite():
-                    return cause, Origin(
-                        None, f"the {cause} held a value that is not finite: {name}"
-                    )
-            if not grads.total.isfinite() and level in tracker.forward:
-                return "forward", tracker.forward[level]
-        if not grads.total.isfinite():
-            return "forward", Origin(
-                None, "the loss function's own code made the loss not finite, in the forward pass"
-            )
+        in_loss = not grads.total.isfinite()
+        source = lineage.source(grads.total if in_loss else grads._raw and grads._raw.buffers)
+        if source is not None and source.kind in ("input", "state"):
+            what = f"the {source.kind} held a value that is not finite: {source.name}"
+            return source.kind, Origin(None, what)
+        if in_loss and source is not None and source.kind == "backward" and tracker.backward:
+            return "backward", tracker.backward  # one inside the loss, as for a gradient penalty
+        if in_loss:
+            name, place = tracker.place() if source is None else (source.name, source.place)
+            what = f"the first value that is not finite arose in the forward pass of {place}"
+            return "forward", Origin(name, what)
         origin = tracker.backward or Origin(None, "the gradient is not finite")
         if (
             state.scaler is not None

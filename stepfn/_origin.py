@@ -1,13 +1,13 @@
-"""Following one pass through a model, to the module in which a value stops being finite."""
+"""Following one pass through a model: which module runs, forward and backward."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from . import _cut, _pytree
+from . import _pytree
+from ._lineage import badness
 from ._loss import Loss
 from ._terms import Terms
 
@@ -17,18 +17,10 @@ class Origin(NamedTuple):
     what: str
 
 
-def badness(tree: Any) -> int:
-    """2 for NaN or infinity, 1 for nothing worse than -inf, and else 0."""
-    tensors = [_cut.local(x).detach().to_dense() for x in _pytree.tensors(tree)]
-    spoilt = [x[~x.isfinite()] for x in tensors if x.is_floating_point()]
-    return max((int(len(x) > 0) + int((x != -torch.inf).any()) for x in spoilt), default=0)
-
-
 class Tracker:
     def __init__(self) -> None:
-        self.forward: dict[int, Origin] = {}  # the first for each badness
-        self.backward: Origin | None = None
-        self._running: list[tuple[str, nn.Module, int]] = []
+        self.backward: Origin | None = None  # of the first gradient that is not finite
+        self._running: list[tuple[str, nn.Module]] = []
         self._nodes: set[Any] = set()
 
     def watching(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,20 +46,16 @@ class Tracker:
 
     def _enter(self, name: str, module: nn.Module, *inputs: Any) -> None:
         self._claim(inputs)
-        self._running.append((name, module, badness(inputs)))
+        self._running.append((name, module))
 
     def _leave(self, module: nn.Module, inputs: Any, output: Any) -> None:
         self._claim(output)
-        if (level := badness(output)) > self._running[-1][2]:
-            name, place = self._place()
-            what = f"the first value that is not finite arose in the forward pass of {place}"
-            self.forward.setdefault(level, Origin(name, what))
         self._running.pop()
 
-    def _place(self) -> tuple[str | None, str]:
+    def place(self) -> tuple[str | None, str]:
         if not self._running:
             return None, "the loss function's own code"
-        name, module, _ = self._running[-1]
+        name, module = self._running[-1]
         return name, f"{repr(name) if name else 'the model itself'} ({type(module).__name__})"
 
     def _claim(self, tree: Any) -> None:
@@ -76,7 +64,7 @@ class Tracker:
         for node in waiting:
             if node is not None and node not in self._nodes and not hasattr(node, "variable"):
                 self._nodes.add(node)
-                node.register_hook(partial(self._passed, node.name(), *self._place()))
+                node.register_hook(partial(self._passed, node.name(), *self.place()))
                 waiting += [parent for parent, _ in node.next_functions]
 
     def _passed(

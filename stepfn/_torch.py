@@ -42,7 +42,7 @@ def version(tensor: Tensor) -> int:
 
 
 def backward_pass_id() -> int:
-    """Of the one that is running."""
+    """Of the one that is running, and -1 if none is."""
     return int(torch._C._current_graph_task_id())
 
 
@@ -70,15 +70,15 @@ def is_reentrant_checkpoint(node: object) -> bool:
     return getattr(node, "_forward_cls", None) is CheckpointFunction
 
 
-def watching_operators(note: Callable[[Any, Any], None]) -> Any:
-    """A context that calls `note(operator, result)` for each kernel."""
+def watching_operators(note: Callable[[Any, Any, Any], None]) -> Any:
+    """A context that calls `note(operator, arguments, result)` after each kernel."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(
             self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            note(operator, result := operator(*args, **(kwargs or {})))
+            note(operator, (args, kwargs), result := operator(*args, **(kwargs or {})))
             return result
 
     watch: Callable[[], Any] = Watch

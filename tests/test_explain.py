@@ -92,6 +92,37 @@ def test_masks_and_padding_are_not_blamed():
     assert "state.params['0.weight']" in str(sf.explain(step, state, batch))
 
 
+def test_only_a_value_that_reaches_the_loss_is_blamed():
+    def masked(model, batch):
+        x, y = batch
+        return torch.where(y.isnan(), 0, model(x[:, None])[:, 0] - y.nan_to_num()).square().mean()
+
+    def leaky(model, batch):  # The loss is finite, but its gradient is 0 * NaN.
+        x, y = batch
+        return torch.where(y.isnan(), 0, (model(x[:, None])[:, 0] - y).square()).mean()
+
+    def penalty(model, batch):
+        x = batch[0][:, None].requires_grad_()
+        return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().mean()
+
+    def found(loss_fn, *layers):
+        model = nn.Sequential(net(torch.clone)[0], *map(Apply, layers))
+        model.register_buffer("best", t(torch.inf))
+        step = sf.make_step(loss_fn, optim.sgd())
+        why = sf.explain(step, step.init(model), (t(1, 2), t(0, torch.nan)))
+        return why.cause, why.module
+
+    def hide(x):
+        return x.masked_fill(x > 0, -torch.inf)
+
+    assert found(masked, torch.neg, torch.sqrt) == ("forward", "2")
+    assert found(masked, lambda x: (x - 1).log(), lambda x: x * 0) == ("forward", "1")
+    assert found(masked, hide, torch.exp, torch.log, torch.neg) == ("forward", "3")
+    assert found(masked, hide, lambda x: x.softmax(1)) == ("forward", "2")
+    assert found(leaky) == ("input", None)
+    assert found(penalty, lambda x: (x - 1).sqrt()) == ("backward", "1")
+
+
 def test_the_replay_draws_what_the_step_drew():
     state, seen = STEP.init(net(lambda x: x + (torch.rand(()) - 0.2).log())), set()
     for _ in range(12):

@@ -5,6 +5,7 @@ import random
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -88,6 +89,17 @@ def jitter(inner, state, batch):
 def reseeded(model, batch):
     torch.manual_seed(0)
     return summed(model, {**batch, "x": F.dropout(batch["x"])})
+
+
+def reseeded_numpy(model, batch):
+    np.random.seed(0)
+    return summed(
+        model, {**batch, "x": batch["x"] + t(*np.random.rand(len(batch["x"])))[:, None, None]}
+    )
+
+
+def average_always(old, new, metrics):
+    return new.with_extra("mean", old.extras["mean"].lerp(new.params["weight"], 0.1))
 
 
 def counting(calls):
@@ -199,6 +211,12 @@ FAULTS = {
         lambda: after(zero_times_nan, lambda s: s.with_extra("mean", t(0)[0])),
     ),
     "a fixed seed": ("randomness", "the same for every seed", lambda: sound(reseeded)),
+    "a fixed seed for NumPy": ("randomness", "NumPy's", lambda: sound(reseeded_numpy)),
+    "an average that moves on a skip": (
+        "skip",
+        r"extras\['mean'\]",
+        lambda: after(average_always, lambda s: s.with_extra("mean", torch.zeros(3, 2))),
+    ),
 }
 
 
@@ -207,9 +225,7 @@ def test_a_planted_fault_is_caught(name):
     law, message, build = FAULTS[name]
     batches = testing.batches_like(tokens(), min_size=2) if "mean over" in name else [tokens()]
     with pytest.raises(AssertionError, match=message) as caught:
-        testing.check_step(
-            build(), nn.Linear(2, 3), batches, exempt=["split_invariant"] * (law == "randomness")
-        )
+        testing.check_step(build(), nn.Linear(2, 3), batches)
     assert caught.value.law == law and f"({law})" in str(caught.value)
     assert not torch.is_anomaly_enabled()
 
@@ -306,6 +322,40 @@ def test_sound_steps_of_other_kinds_pass():
     testing.check_step(unpacking, mlp(), [{"pair": pairs()}])
     testing.check_step(counted, mlp(), [pairs()])
     testing.check_step(test_terms.build(microbatches=2), test_terms.MODEL, [test_terms.sentences()])
+
+
+@pytest.mark.parametrize("chance", [0.02, 0.05, 0.1, 0.2])
+def test_a_rare_random_branch_is_no_fault(chance):
+    def sometimes(model, batch):
+        return summed(model, {**batch, "x": batch["x"] * (1 + (torch.rand(()) < chance))})
+
+    left_out = testing.check_step(sound(sometimes), nn.Linear(2, 3), [tokens()])
+    assert set(left_out) <= {"split_invariant", "faithful", "backends_agree"}
+
+
+def test_the_tolerance_follows_the_narrowest_dtype_in_the_loss():
+    def narrow(model, batch):
+        return F.mse_loss(model(batch[0].double()).bfloat16().mean(1).double(), batch[1][:, 0])
+
+    batch = tuple(x.double() for x in pairs())
+    assert "split_invariant" not in testing.check_step(sound(narrow), mlp().double(), [batch])
+
+
+def test_what_could_not_be_tried_is_told():
+    def noisy(model, batch):
+        return summed(model, {**batch, "x": torch.randn_like(batch["x"])})
+
+    def squeezing(model, batch):
+        return F.cross_entropy(model(batch["x"][:, 0]).squeeze(), batch["y"][:, 0])
+
+    model, batches = nn.Linear(2, 3), [tokens()]
+    assert list(testing.check_step(sound(), model, batches)) == ["backends_agree"]
+    assert "random" in testing.check_step(sound(noisy), model, batches)["split_invariant"]
+    with pytest.warns(sf.StepfnWarning, match="raises on a part") as caught:
+        testing.check_split_invariant(sound(squeezing), model, batches * 2)
+    assert len(caught) == 1
+    with pytest.raises(sf.ArgumentError, match=r"No batch gives a finite.*forward pass"):
+        testing.check_step(sound(lambda m, b: (-summed(m, b).total).log()), model, batches)
 
 
 def test_a_coupled_loss_is_declared():

@@ -10,28 +10,36 @@ from .._loss import Context, Loss
 from .._pytree import Tree
 from .._stack import Batch, GradFn, rebuilt
 from .._state import TrainState
-from ._case import Case, is_random, own, unsplit, without
-from ._compare import Broken, Leaves, differ, largest, leaves
+from ._case import DRAWS, Case, beyond_chance, is_random, own, unsplit, without
+from ._compare import Broken, Exempt, Leaves, differ, largest, leaves
 from ._compilation import compilations
 
 _WARM_UP = 3  # calls, after which a CUDA graph is captured
 
 
 def backends_agree(case: Case, batch: Batch) -> None:
-    state = case.calm_state
-    if case.backend == "eager" or is_random(
-        case.plain.grads, state, inner := case.seen_by("optimize", batch)
-    ):
-        return
+    if case.backend == "eager":
+        raise Exempt("no other backend than 'eager' was asked for")
+    state = case.first
     for call in range(_WARM_UP + 2):
         with compilations() as compiled:
-            new, metrics = case.step(state, own(batch))
+            state, _ = case.step(state, own(batch))
         if compiled and call >= _WARM_UP:
             raise Broken(
                 f"after warm-up, with the same shapes, {compiled[0]}",
                 "The loss reads a Python value that changes from step to step. Put it in the batch "
                 "as a tensor, or use context.updates.",
             )
+    _same_numbers(case, batch)
+
+
+@beyond_chance
+def _same_numbers(case: Case, batch: Batch) -> None:
+    state, inner = case.calm_state(batch_norm=True), case.seen_by("optimize", batch)
+    if is_random(case.plain.grads, state, inner):
+        raise Exempt(DRAWS)
+    for _ in range(_WARM_UP + 2):
+        new, metrics = case.step(state, own(batch))
         expected, wanted = case.plain(state, own(batch))
         if not (wanted["finite"] and metrics["finite"]) and state.scaler is not None:
             return  # Rounding decides what overflows.
@@ -79,6 +87,7 @@ def _reported(state: TrainState, metrics: Any) -> Leaves:
     return {key: x for name, part in parts.items() for key, x in leaves(name, part).items()}
 
 
+@beyond_chance
 def faithful(case: Case, batch: Batch) -> None:
     """Two passes, since a model that keeps a value in Python shows it only in the second."""
     others = {layer._name for layer in case.plain.grads._layers()} - {
@@ -87,14 +96,16 @@ def faithful(case: Case, batch: Batch) -> None:
         "with_totals",
     }
     grads: GradFn = rebuilt(rebuilt(case.plain.grads, without(*others)), unsplit)
-    model, state = case.calm(batch_norm=True), case.calm_state
+    model, state = case.calm(batch_norm=True), case.calm_state(batch_norm=True)
     batch = case.seen_by("grad", batch)
-    if isinstance(batch, _batch.Microbatches) or is_random(grads, state, batch):
-        return
+    if isinstance(batch, _batch.Microbatches):
+        raise Exempt("the batches are split already")
+    if is_random(grads, state, batch):
+        raise Exempt(DRAWS)
     for _ in range(2):
         result = grads(state, own(batch))
         if not result.weight or not result.total.isfinite():
-            return
+            raise Exempt("the loss is not finite, or has no weight")
         loss, gradients = _plain_pass(case, model, state, _batch.unmark(own(batch)))
         gradient = leaves("the gradient of params", result.mean())
         expected = leaves("the gradient of params", gradients)

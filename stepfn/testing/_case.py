@@ -1,7 +1,6 @@
 """The step under test, and the variations of it that the laws need."""
 
 import copy
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,7 +9,7 @@ import attrs
 import torch
 from torch import nn
 
-from .. import _pytree, _torch
+from .. import _pytree, _random, _torch
 from .._compile import compile
 from .._copy import copy_module
 from .._errors import CompositionError, StepfnWarning
@@ -22,9 +21,11 @@ from .._state import TrainState
 from ..combinators._skip_nonfinite import skip_nonfinite
 from ..combinators._wrap import wrap
 from ..optim import sgd
-from ._compare import differ, leaves, rounding
+from ._compare import Broken, Exempt, differ, leaves, rounding
 
 T = TypeVar("T")
+
+DRAWS = "the step draws random numbers in eval mode too"
 
 
 class Case:
@@ -43,6 +44,8 @@ class Case:
         self.first = self.init(model)
         self.base = next(layer for layer in step._layers() if isinstance(layer, Grad))
         self.calls: int = max(getattr(layer, "calls", 1) for layer in step._layers())
+        self.seed = 0  # of the calm states
+        self._dtypes = set(self.first._skeleton.layout.dtypes)
         self._made: dict[str, Any] = {}
 
     def compiled(self, step: Step, donate: bool = False) -> Step:
@@ -93,10 +96,21 @@ class Case:
         rebuilt(self.plain, change)(self.first.clone(), own(batch))
         return seen[0] if seen else None
 
+    def learn_dtypes(self, batch: Batch) -> None:
+        """A model may compute in a narrower dtype than its parameters have."""
+
+        def note(operator: Any, arguments: Any, result: Any) -> None:
+            tensors = _pytree.tensors(result)
+            self._dtypes.update(x.dtype for x in tensors if x.is_floating_point() and x.numel() > 1)
+
+        grads, given = rebuilt(self.plain.grads, unsplit), own(self.seen_by("optimize", batch))
+        with _torch.watching_operators(note):
+            attempt(lambda: grads(self.first.clone(), given))
+
     def tolerance(self, autocast: bool = True) -> float:
         policies = {"bf16": torch.bfloat16, "fp16": torch.float16}
         low = [policies.get(getattr(layer, "policy", "")) for layer in self.plain._layers()]
-        return rounding(*self.first._skeleton.layout.dtypes, *(low if autocast else ()))
+        return rounding(*self._dtypes, *(low if autocast else ()))
 
     @property
     def exactness(self) -> float:
@@ -115,9 +129,38 @@ class Case:
                 module.training = False
         return model
 
-    @functools.cached_property
-    def calm_state(self) -> TrainState:
-        return self.init(self.calm(batch_norm=True))
+    def calm_state(self, batch_norm: bool) -> TrainState:
+        state = self.once(f"calm {batch_norm}", lambda: self.init(self.calm(batch_norm)))
+        return state.replace(rng=_random.initial(self.seed))
+
+
+Law = Callable[[Case, Batch], None]
+
+
+def beyond_chance(law: Law) -> Law:
+    """Count a difference only if other seeds give it too: `is_random` misses a rare branch."""
+
+    def finding(case: Case, batch: Batch, seed: int) -> str | None:
+        try:
+            case.seed = 100 * seed
+            with _random.host_generators(case.seed):
+                law(case, batch)
+        except (Broken, Exempt) as raised:
+            return str(raised.args[0]).partition(" differs by")[0]
+        finally:
+            case.seed = 0
+        return None
+
+    def checked(case: Case, batch: Batch) -> None:
+        try:
+            law(case, batch)
+        except Broken as broken:
+            first = broken.args[0].partition(" differs by")[0]
+            if all(finding(case, batch, seed) == first for seed in range(1, 5)):
+                raise
+            raise Exempt(DRAWS) from None
+
+    return checked
 
 
 def is_random(grads: GradFn, state: TrainState, batch: Batch) -> bool:

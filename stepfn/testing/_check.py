@@ -1,18 +1,21 @@
 """Trying laws on many batches, and shrinking a failure."""
 
-from collections.abc import Callable, Collection, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis import strategies as st
 
 from .. import _random
-from .._errors import ArgumentError, check_count
+from .._errors import ArgumentError, StepfnWarning, check_count
+from .._explain import explain
 from .._pytree import Tree
 from .._stack import Batch, GradFn, Step
 from ._agreement import backends_agree, faithful
 from ._case import Case, own
-from ._compare import Broken, LawError
+from ._compare import Broken, Exempt, LawError
 from ._drawing import randomness
 from ._purity import donation, pure, resumable, settings_kept, stable
 from ._real_ranks import on_ranks
@@ -24,9 +27,9 @@ Batches = st.SearchStrategy[Batch] | Sequence[Batch]
 LAWS: dict[str, tuple[str, Callable[[Case, Batch], None]]] = {
     "pure": ("Pure", pure),
     "stable": ("Stable", stable),
+    "randomness": ("Randomness is state", randomness),  # first, since a fixed seed spoils a split
     "split_invariant": ("Split-invariant", split_invariant),
     "skip": ("A skip is total", skip),
-    "randomness": ("Randomness is state", randomness),
     "resumable": ("Resumable", resumable),
     "backends_agree": ("Backends agree", backends_agree),
     "donation": ("Donation is loud", donation),
@@ -43,25 +46,26 @@ def check_step(
     exempt: Collection[str] = (),
     backend: str = "eager",
     ranks: int = 1,
-    max_examples: int = 12,
-) -> None:
+    max_examples: int = 10,
+) -> dict[str, str]:
     """Try each law that applies, and raise `LawError` for the first that is broken.
 
     `batches` is a strategy, such as `batches_like(example)`, or a list of batches. `exempt` names
     laws to leave out. The step runs on `backend`, whatever it was compiled for. With `ranks`, it
-    also runs on so many real processes.
+    also runs on so many real processes. The result names the laws that did not apply, and why.
     """
     exempt = [exempt] if isinstance(exempt, str) else exempt
     if unknown := set(exempt) - set(LAWS):
         raise ArgumentError(f"exempt names {min(unknown)!r}, but the laws are {list(LAWS)}.")
     check_count("ranks", ranks)
     names = [name for name in LAWS if name not in exempt]
-    case, tried = _check(names, step, model, batches, carry, backend, max_examples)
+    case, tried, left_out = _check(names, step, model, batches, carry, backend, max_examples)
     if ranks > 1:
         try:
             on_ranks(case, tried[-4:], ranks, compare="split_invariant" in names)
         except Broken as broken:
             raise failure("split_invariant", broken, None) from None
+    return left_out
 
 
 class Law(Protocol):
@@ -73,8 +77,8 @@ class Law(Protocol):
         *,
         carry: Tree = None,
         backend: str = "eager",
-        max_examples: int = 12,
-    ) -> None: ...
+        max_examples: int = 10,
+    ) -> dict[str, str]: ...
 
 
 def _alone(name: str) -> Law:
@@ -85,9 +89,9 @@ def _alone(name: str) -> Law:
         *,
         carry: Tree = None,
         backend: str = "eager",
-        max_examples: int = 12,
-    ) -> None:
-        _check([name], step, model, batches, carry, backend, max_examples)
+        max_examples: int = 10,
+    ) -> dict[str, str]:
+        return _check([name], step, model, batches, carry, backend, max_examples)[2]
 
     check.__name__ = check.__qualname__ = f"check_{name}"
     check.__doc__ = f'`check_step` for the law "{LAWS[name][0]}" alone.'
@@ -107,49 +111,91 @@ check_faithful = _alone("faithful")
 
 def _check(
     names: list[str], step: Any, model: Any, batches: Any, carry: Tree, backend: str, examples: int
-) -> tuple[Case, list[Batch]]:
-    """Returns the batches that the step takes. One that it refuses says nothing of the laws."""
+) -> tuple[Case, list[Batch], dict[str, str]]:
     if not (isinstance(batches, st.SearchStrategy) or (isinstance(batches, list) and batches)):
         raise ArgumentError(
             "batches must be a Hypothesis strategy or a list of batches. For one example batch, "
             "pass batches_like(example)."
         )
     check_count("max_examples", examples)
-    with _random.host_generators(0):
-        case, tried, refusals = Case(step, model, carry, backend), [], []
-
-        def takes(batch: Batch) -> bool:
-            try:
-                case.plain(case.first.clone(), own(batch))
-            except Exception as error:
-                refusals.append(error)
-                return False
-            tried.append(batch)
-            return True
-
-        with settings_kept():
-            for name in names:
-                _try(name, case, batches, takes, examples)
-                if not tried:
-                    raise refusals[-1]
-    return case, tried
+    left_out = {}
+    with _random.host_generators(0), _each_warning_once(), settings_kept():
+        gate = _Gate(case := Case(step, model, carry, backend))
+        for name in names:
+            if reason := _try(name, case, batches, gate, examples):
+                left_out[name] = reason
+            gate.require_some()
+    return case, gate.taken, left_out
 
 
-def _try(
-    name: str, case: Case, batches: Any, takes: Callable[[Batch], bool], examples: int
-) -> None:
-    failures = []
+class _Gate:
+    """Lets through the batches that the step takes. One that it refuses says nothing of a law."""
+
+    def __init__(self, case: Case) -> None:
+        self.taken: list[Batch] = []
+        self._case, self._refusal, self._trains = case, Exception(), False
+
+    def takes(self, batch: Batch) -> bool:
+        case = self._case
+        try:
+            with settings_kept():
+                _, metrics = case.plain(case.first.clone(), own(batch))
+                if not self.taken:
+                    case.learn_dtypes(batch)
+        except Exception as error:
+            self._refusal = error
+            return False
+        self.taken.append(batch)
+        finite = metrics["finite"] if case.first.scaler is None else metrics["loss"].isfinite()
+        self._trains |= bool(finite and (metrics["weight"] or not metrics.get("dropped", 0)))
+        return True
+
+    def require_some(self) -> None:
+        if not self.taken:
+            raise self._refusal
+        if not self._trains:
+            why = explain(self._case.plain, self._case.first, self.taken[-1])
+            raise ArgumentError(f"No batch gives a finite gradient to try the laws on. {why}")
+
+
+@contextmanager
+def _each_warning_once() -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", StepfnWarning)
+            yield
+    finally:
+        for found in {str(found.message)[:60]: found for found in caught}.values():
+            warnings.warn_explicit(found.message, found.category, found.filename, found.lineno)
+
+
+def _try(name: str, case: Case, batches: Any, gate: _Gate, examples: int) -> str | None:
+    """The reason, if the law applies to none of the batches."""
+    failures: list[LawError] = []
+    reasons: list[str | None] = []
 
     def attempt(batch: Batch) -> None:
         try:
-            with settings_kept():
-                fit = takes(batch)
-            if fit:
+            if gate.takes(batch):
                 LAWS[name][1](case, batch)
+                reasons.append(None)
+        except Exempt as exempt:
+            reasons.append(str(exempt))
         except Broken as broken:
             failures.append(failure(name, broken, batch))
             raise failures[-1] from None
 
+    try:
+        _for_all(batches, attempt, examples)
+    except Exception:
+        if not failures:  # An impure step may not fail twice, which Hypothesis would object to.
+            raise
+    if failures:
+        raise failures[-1].with_traceback(None) from None
+    return reasons[0] if reasons and all(reasons) else None
+
+
+def _for_all(batches: Any, attempt: Callable[[Batch], None], examples: int) -> None:
     if isinstance(batches, list):
         for batch in batches:
             attempt(batch)
@@ -164,14 +210,8 @@ def _try(
         verbosity=Verbosity.quiet,
         suppress_health_check=list(HealthCheck),
     )
-    try:
-        for_all: Any = given(batches)
-        search(for_all(attempt))()
-    except Exception:
-        if not failures:  # An impure step may not fail twice, which Hypothesis would object to.
-            raise
-    if failures:
-        raise failures[-1].with_traceback(None) from None
+    for_all: Any = given(batches)
+    search(for_all(attempt))()
 
 
 def failure(name: str, broken: Broken, batch: Batch) -> LawError:

@@ -29,6 +29,10 @@ class Broken(Exception):
     """Raised by a law, with what was found and its usual cause."""
 
 
+class Exempt(Exception):
+    """Raised by a law that does not apply, with the reason."""
+
+
 class Difference(NamedTuple):
     leaf: str
     how: str
@@ -102,11 +106,9 @@ def _how(value: Any, expected: Any, tolerance: float, scale: float) -> str | Non
     limit = tolerance * max(scale, largest({"": b.abs()})) if _is_real(expected) else 0
     if not gaps.numel() or gaps.max() <= limit:
         return None
-    worst = gaps.argmax()
-    return (
-        f"differs by {gaps[worst].item():.3g} ({a.flatten()[worst].item():.6g} against "
-        f"{b.flatten()[worst].item():.6g})"
-    )
+    gap, got, wanted = (x.flatten()[gaps.argmax()].item() for x in (gaps, a, b))
+    digits = next((n for n in (6, 9) if f"{got:.{n}g}" != f"{wanted:.{n}g}"), 17)
+    return f"differs by {gap:.3g} ({got:.{digits}g} against {wanted:.{digits}g})"
 
 
 def _is_real(value: Any) -> bool:

@@ -1,17 +1,20 @@
 """The law that randomness is state."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _random, _torch
+from .._backend import Backend
 from .._stack import Batch
 from .._state import TrainState
 from ._case import Case, is_random, own
-from ._compare import Broken, differ, leaves, outcome
+from ._compare import Broken, Leaves, differ, leaves, outcome
+from ._purity import generators
 
 # Operators whose result is all chance, and does not follow from a tensor of probabilities.
 _CHANCE = re.compile(
@@ -23,6 +26,11 @@ _OTHERS: dict[str, Callable[[TrainState, int], TrainState]] = {
     "step": lambda state, n: state.replace(rng=state.rng + torch.tensor([0, n])),
     "microbatch": lambda state, n: state._under(microbatch=(n,)),
 }
+
+_RESEEDED = (
+    "The loss or a wrap seeds a generator itself. Leave out manual_seed() and seed(): a step seeds "
+    "the global generators."
+)
 
 
 def randomness(case: Case, batch: Batch) -> None:
@@ -47,9 +55,13 @@ def randomness(case: Case, batch: Batch) -> None:
         if alike:
             raise Broken(
                 f"a draw of shape {tuple(first[min(alike)].shape)} is the same for every {name}",
-                "The loss or a wrap seeds a generator itself. Leave out manual_seed(): a step "
-                "seeds the global generators.",
+                _RESEEDED,
             )
+    ends = [_ends(case, _OTHERS["seed"](state, n), batch) for n in (0, 1)]
+    for one, other_end in zip(*ends, strict=False):
+        for name in one:
+            if not differ({name: one[name]}, {name: other_end[name]}):
+                raise Broken(f"{name} draws the same for every seed", _RESEEDED)
 
     if case.backend != "eager" and is_random(
         case.plain.grads, state, case.seen_by("optimize", batch)
@@ -69,7 +81,7 @@ def randomness(case: Case, batch: Batch) -> None:
 def _draws(case: Case, state: TrainState, batch: Batch) -> list[Tensor]:
     drawn = []
 
-    def note(operator: Any, result: Any) -> None:
+    def note(operator: Any, arguments: Any, result: Any) -> None:
         if _CHANCE.match(str(operator)):
             drawn.append((result[-1] if isinstance(result, tuple) else result).detach().clone())
 
@@ -77,6 +89,21 @@ def _draws(case: Case, state: TrainState, batch: Batch) -> list[Tensor]:
     with _torch.watching_operators(note):
         case.plain(state, given)
     return drawn
+
+
+def _ends(case: Case, state: TrainState, batch: Batch) -> list[Leaves]:
+    """Where the generators stand at the end of each block that borrows them."""
+    ends = []
+
+    class Noting(Backend):
+        @contextmanager
+        def seed_device(self, *arguments: Any) -> Iterator[None]:
+            with super().seed_device(*arguments):
+                yield
+                ends.append(generators(state))
+
+    case.plain(state._under(backend=Noting(state._device, strict=True)), own(batch))
+    return ends
 
 
 def _trained(state: TrainState, metrics: Any) -> Any:

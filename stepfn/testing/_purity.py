@@ -31,9 +31,9 @@ def pure(case: Case, batch: Batch) -> None:
         given = own(batch)
         before = _surroundings(case, state, given)
         with _random.host_generators(1), settings_kept():
-            generators, settings = _generators(state), _settings()
+            positions, settings = generators(state), _settings()
             new, metrics = case.step(state, given)
-            if changed := differ(_generators(state), generators):
+            if changed := differ(generators(state), positions):
                 raise Broken(
                     f"the step drew from {changed.leaf}",
                     "A wrap or a schedule draws random numbers. Randomness is state: draw inside "
@@ -71,7 +71,7 @@ def _surroundings(case: Case, state: TrainState, batch: Batch) -> Leaves:
     return {**leaves("state", state), **leaves("batch", batch), **leaves("model", model)}
 
 
-def _generators(state: TrainState) -> Leaves:
+def generators(state: TrainState) -> Leaves:
     numpy: Any = np.random.get_state()
     found = {
         "torch's global generator": torch.get_rng_state(),

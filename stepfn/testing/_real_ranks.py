@@ -18,7 +18,7 @@ from .._stack import Batch, contains, rebuilt
 from ..loop import check_replicas
 from ._case import Case, own, unsplit, without
 from ._compare import Broken, differ, largest, leaves
-from ._splitting import is_exempt
+from ._splitting import exemption
 from ._strategies import split_at
 
 _TIMEOUT = 120
@@ -83,7 +83,7 @@ def _gradient_function(case: Case) -> Any:
 def _alone(case: Case, batch: Batch) -> Any:
     grads, state = _gradient_function(case), case.init(case.calm(batch_norm=False))
     whole = grads(state, own(batch))
-    exempt = is_exempt(grads, state, batch, whole)
+    exempt = exemption(grads, state, batch, whole)
     return None if exempt else leaves("the gradient of params", whole.mean())
 
 

@@ -71,13 +71,18 @@ def _check(case: Case, before: TrainState, after: TrainState, batch: Batch, when
 
 
 def _fixed(state: TrainState) -> Leaves:
-    """A user's own slot may count calls, but one that is shaped like the parameters must stay."""
-    extras = {
-        name: tree
-        for name, tree in state.extras.items()
-        if name.startswith(_BUILT_IN) or not _pytree.mismatch("", tree, state.params, dtypes=False)
-        if name.startswith(_BUILT_IN) or _pytree.children(tree) is not None
-    }
+    """A user's own slot may count calls, but one that is shaped like parameters must stay."""
+    shapes = {shape for shape in state._skeleton.layout.shapes if shape.numel() > 1}
+
+    def stays(name: str, tree: Any) -> bool:
+        if name.startswith(_BUILT_IN):
+            return True
+        if any(x.is_floating_point() and x.shape in shapes for x in _pytree.tensors(tree)):
+            return True
+        alike = not _pytree.mismatch("", tree, state.params, dtypes=False)
+        return alike and _pytree.children(tree) is not None
+
+    extras = {name: tree for name, tree in state.extras.items() if stays(name, tree)}
     found = leaves("state", state.replace(extras=extras))
     moving = ("state.scaler", "state.rng", "state.carry", "state.counters['s")
     return {name: value for name, value in found.items() if not name.startswith(moving)}

@@ -7,7 +7,7 @@ import attrs
 
 from .. import _pytree, _torch
 from .._batch import Microbatches
-from .._errors import BatchError
+from .._errors import BatchError, warn
 from .._grads import Grads
 from .._metrics import RESERVED
 from .._split import count_examples
@@ -15,32 +15,38 @@ from .._stack import Batch, GradFn, contains, rebuilt
 from .._state import TrainState
 from ..combinators._accumulate import accumulate
 from ..combinators._wrap import wrap
-from ._case import Case, attempt, is_random, own, unsplit, without
-from ._compare import Broken, Leaves, differ, largest, leaves
+from ._case import DRAWS, Case, attempt, beyond_chance, is_random, own, unsplit, without
+from ._compare import Broken, Exempt, Leaves, differ, largest, leaves
 from ._strategies import split_at
 
 _OR_EXEMPT = " If examples are meant to affect each other, pass exempt=['split_invariant']."
 
 
+@beyond_chance
 def split_invariant(case: Case, batch: Batch) -> None:
-    state = case.once("apart", lambda: case.init(case.calm(batch_norm=False)))
+    state = case.calm_state(batch_norm=False)
     grads: GradFn = rebuilt(rebuilt(case.plain.grads, without("add_noise")), unsplit)
     whole = grads(state, own(batch := case.seen_by("optimize", batch)))
-    if is_exempt(grads, state, batch, whole):
-        return
+    if reason := exemption(grads, state, batch, whole):
+        raise Exempt(reason)
     _check_own_split(case, grads, state, batch, whole)
     if (size := count_examples(batch)) == 0 or isinstance(batch, Microbatches):
-        return
+        raise Exempt("the batches are empty, or split already")
     ways = {(1,), (size - 1,), (size // 2,), tuple(range(1, min(size, 8)))} if size > 1 else set()
     for cuts in sorted(ways):
         try:
             parts = split_at(batch, cuts)
-        except BatchError:
-            return
+        except BatchError as error:
+            raise Exempt(f"the batches cannot be split: {error}") from None
         sizes = [count_examples(part) for part in parts.parts]
         seen: list[Grads] = []
-        if found := attempt(lambda: _splitting(grads, cuts, seen)(state, own(batch))):  # noqa: B023
-            _compare(case, found, whole, seen, f"in microbatches of {sizes}", size)
+        try:
+            split = _splitting(grads, cuts, seen)(state, own(batch))
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            warn(f"The step takes a whole batch, but raises on a part of it ({cause}).{_OR_EXEMPT}")
+        else:
+            _compare(case, split, whole, seen, f"in microbatches of {sizes}", size)
     if found := attempt(lambda: _splitting(grads, (0,), [])(state, own(batch))):
         changed = differ(_results(found), _results(whole), case.tolerance(False), _scale(whole))
         if changed:
@@ -50,16 +56,19 @@ def split_invariant(case: Case, batch: Batch) -> None:
             )
 
 
-def is_exempt(grads: GradFn, state: TrainState, batch: Batch, whole: Grads) -> bool:
+def exemption(grads: GradFn, state: TrainState, batch: Batch, whole: Grads) -> str | None:
     root = getattr(state._skeleton, "root", None)
-    return bool(
-        state.carry is not None
-        or (root is not None and any(map(_torch.mixes_examples, root.modules())))
-        or differ(leaves("", whole.buffers), leaves("", state.buffers))
-        or not all(x.isfinite().all() for x in _pytree.tensors((whole.total, whole.sums)))
-        or whole.metrics.get("dropped", 0)
-        or is_random(grads, state, batch)
-    )
+    if state.carry is not None:
+        return "the state has a carry"
+    if root is not None and any(map(_torch.mixes_examples, root.modules())):
+        return "the model normalises by statistics of the batch"
+    if differ(leaves("", whole.buffers), leaves("", state.buffers)):
+        return "buffers move in eval mode too"
+    finite = all(x.isfinite().all() for x in _pytree.tensors((whole.total, whole.sums)))
+    dropped = whole.metrics.get("dropped")
+    if not finite or (dropped is not None and dropped):
+        return "the gradient is not finite"
+    return DRAWS if is_random(grads, state, batch) else None
 
 
 def _splitting(grads: GradFn, cuts: tuple[int, ...], seen: list[Grads]) -> GradFn:
@@ -148,9 +157,14 @@ def _compare(
             "Loss(total, weight)."
         )
     elif in_loss:
-        cause = "Loss.total must be a sum. For a mean, use Loss.from_mean(mean, weight)."
+        cause = (
+            "Loss.total must be a sum over what the weight counts. For a mean, use "
+            "Loss.from_mean(mean, weight) with the count that it divides by."
+        )
     else:
         cause = "A wrap or a hook clips or scales each microbatch. Move it outside accumulate()."
+    if in_loss and in_loss.leaf != "the weight":
+        cause += " Add a penalty on the parameters times the weight."
     if in_gradient or in_loss:
         raise Broken(f"{how}, {in_gradient or in_loss}", cause + _OR_EXEMPT)
     if not all(part.weight for part in parts):
