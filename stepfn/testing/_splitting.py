@@ -164,7 +164,7 @@ def _compare(
     else:
         cause = "A wrap or a hook clips or scales each microbatch. Move it outside accumulate()."
     if in_loss and in_loss.leaf != "the weight":
-        cause += " Add a penalty on the parameters times the weight."
+        cause += " A penalty on the parameters is added times the weight."
     if in_gradient or in_loss:
         raise Broken(f"{how}, {in_gradient or in_loss}", cause + _OR_EXEMPT)
     if not all(part.weight for part in parts):
