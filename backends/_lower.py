@@ -1,9 +1,7 @@
 """From a function to a graph, and from a graph to kernels."""
 
-import itertools
 import math
 import re
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from stepfn import _torch
+from stepfn._backend import twin_of
 
 _OPTIONS = {
     # Dynamo's guards have checked the inputs already; these would check every buffer on every call.
@@ -29,18 +28,12 @@ _FIXED = re.compile(
     r"|model\.skeleton\._(param|buffer)_sites"
 )
 
-_serial = itertools.count()
-
 
 def compile_anew(stage: Any, backend: Callable[..., Any], fullgraph: bool = False) -> Any:
-    """Compile a copy that Dynamo has never seen: it keeps and limits graphs by code object."""
-    name = f"{stage.__name__}_{next(_serial)}"
-    code = stage.__code__.replace(co_name=name)
-    twin = types.FunctionType(code, stage.__globals__, name, stage.__defaults__, stage.__closure__)
     options: dict[str, Any] = {
         "guard_filter_fn": lambda guards: [not _FIXED.match(guard.name) for guard in guards]
     }
-    return torch.compile(twin, backend=backend, fullgraph=fullgraph, options=options)
+    return torch.compile(twin_of(stage), backend=backend, fullgraph=fullgraph, options=options)
 
 
 def lower(compiler: str, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -44,7 +44,7 @@ class CudaGraphs(Inductor):
     def obstacle(self) -> str | None:
         return self.recorder_type.obstacle(self.device) or super().obstacle()
 
-    def on_host(self, reason: str) -> None:
+    def _on_host(self, reason: str) -> None:
         self._refusal = self._refusal or reason
 
     def call(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
@@ -54,10 +54,10 @@ class CudaGraphs(Inductor):
                 try:
                     return self._call(step, state, batch)
                 except Unreplayable as error:
-                    self.on_host(str(error))
+                    self._on_host(str(error))
         self._replays.clear()
         problem = f"The step cannot be captured in a CUDA graph: {self._refusal}"
-        self.fall_back(problem, "it runs on the inductor backend")
+        self._fall_back(problem, "it runs on the inductor backend")
         return step(state, batch)
 
     def _call(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
@@ -89,11 +89,11 @@ class CudaGraphs(Inductor):
         with recorder.rehearsal() as reads:
             new, metrics = step(state, batch)
         if count > 0 and reads:
-            self.on_host("it reads a tensor's value on the host")
+            self._on_host("it reads a tensor's value on the host")
         if effect := snapshot.output or (count > 0 and snapshot.change()):
-            self.on_host(f"it has a Python side effect ({effect})")
+            self._on_host(f"it has a Python side effect ({effect})")
         if not all(isinstance(leaf, Tensor) for leaf in _pytree.leaves(metrics)):
-            self.on_host("a metric is no tensor")
+            self._on_host("a metric is no tensor")
         self._snapshot = Snapshot(step, state)
         self._rehearsed[form] = count + 1
         if len(self._rehearsed) > _MOST_SIGNATURES:
@@ -122,18 +122,18 @@ class CudaGraphs(Inductor):
         if self._refusal is not None:
             raise Unreplayable(self._refusal)
         replay.stream = self._stream
-        self.note("graph", "The step was captured in a CUDA graph")
+        self._note("graph", "The step was captured in a CUDA graph")
         return replay
 
     @contextmanager
-    def seed_device(
+    def _seed_device(
         self, device: torch.device, rng: Tensor, stream: _random.Stream
     ) -> Iterator[None]:
         """A graph can be seeded only as a whole, so later microbatches draw on from the first."""
         if isinstance(stream.tag, str | int):
-            self.on_host("seeded() reseeds the device in the middle of the step")
+            self._on_host("seeded() reseeds the device in the middle of the step")
         if self._refusal is not None and not self._capturing:
-            with super().seed_device(device, rng, stream):
+            with super()._seed_device(device, rng, stream):
                 yield
             return
         if self._stream is None:
@@ -143,4 +143,4 @@ class CudaGraphs(Inductor):
         before = _random.host_positions()
         yield
         if _random.host_positions() != before:
-            self.on_host("it draws random numbers on the host")
+            self._on_host("it draws random numbers on the host")

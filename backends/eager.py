@@ -1,6 +1,6 @@
 """The backend that compiles nothing."""
 
-from stepfn._backend import Backend
+from stepfn import Backend
 
 
 class Eager(Backend):

@@ -45,7 +45,7 @@ class _Family:
 
 class Inductor(Backend):
     compiler = "inductor"
-    compiles = True
+    _compiles = True
 
     def __init__(self, device: torch.device, strict: bool) -> None:
         super().__init__(device, strict)
@@ -55,9 +55,11 @@ class Inductor(Backend):
         self.fuses = device.type == "cpu" and _torch.CAN_TRACE_AUTOGRAD
 
     def obstacle(self) -> str | None:
+        if self.device.type == "xla":
+            return "its compiler is XLA's own. Use backend='xla'"
         return _torch.missing_compiler(self.device)
 
-    def fuse(
+    def _fuse(
         self,
         stage: Stage,
         key: Key,
@@ -81,7 +83,7 @@ class Inductor(Backend):
         family.given_up = True
         return result
 
-    def run(self, stage: Stage, key: Key, work: Callable[[Stage], T], shapes: object = ()) -> T:
+    def _run(self, stage: Stage, key: Key, work: Callable[[Stage], T], shapes: object = ()) -> T:
         family = self._family(stage, key, shapes)
         if family.given_up:
             return work(stage)
@@ -103,9 +105,9 @@ class Inductor(Backend):
                 raise BackendError(f"{problem}. With backend='auto' it runs uncompiled.") from error
         else:
             if compiled.left_over:
-                self.on_host(f"{name.lower()} is more than its kernels: {compiled.left_over}")
+                self._on_host(f"{name.lower()} is more than its kernels: {compiled.left_over}")
             return result
-        self.on_host(f"{name.lower()} runs uncompiled")
+        self._on_host(f"{name.lower()} runs uncompiled")
         result = work(stage)  # An error in the user's own code shows here, as itself.
         family.given_up = True
         self.warn_once(f"{problem}. It runs uncompiled.")
@@ -117,11 +119,11 @@ class Inductor(Backend):
 
         def tell(graph: fx.GraphModule) -> None:
             if cause := _torch.recompilation_cause() or (causes.pop() if causes else None):
-                self.note("recompilation", f"{name} was compiled again: {cause}")
+                self._note("recompilation", f"{name} was compiled again: {cause}")
             else:
-                self.note("graph", f"{name} was compiled")
+                self._note("graph", f"{name} was compiled")
             if cause := _torch.graph_break_cause(graph):
-                self.note("break", f"{name} breaks at {cause}")
+                self._note("break", f"{name} breaks at {cause}")
 
         return tell
 

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import optim
+from ._backend import Backend
 from ._batch import Microbatches, Shared
 from ._compile import compile
 from ._compile_report import compile_report
@@ -71,6 +72,7 @@ else:
 
 __all__ = [
     "ArgumentError",
+    "Backend",
     "BackendError",
     "BatchError",
     "CheckpointError",

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _torch, _tree
+from . import _lazy, _torch, _tree
 from ._errors import LossError, ModelError, warn
 from ._packed import Packed
 from ._skeleton import Buffers
@@ -117,9 +117,10 @@ def _data_guarded(names: list[str], aliases: list[Tensor]) -> Iterator[None]:
     finally:
         for alias, cls in classes:
             alias.__class__ = cls
-    for alias, copy in lent:
-        if _torch.version(copy):
-            refuse(alias)
+        written_to = [alias for alias, copy in lent if _torch.version(copy)]
+        del guarded.data  # type: ignore[attr-defined]  # A class is a cycle, which would hold them.
+    for alias in written_to:
+        refuse(alias)
 
 
 def reaches_nothing() -> LossError:
@@ -150,7 +151,12 @@ def thorough_marks(tensors: list[Tensor]) -> list[Any]:
 
     def checksum(tensor: Tensor) -> str:
         plain = type(tensor.detach()) is Tensor and tensor.layout == torch.strided
-        if not plain or not tensor.is_floating_point() or tensor.element_size() < 2:
+        if (
+            not plain
+            or _lazy.is_lazy(tensor.device)
+            or not tensor.is_floating_point()
+            or tensor.element_size() < 2
+        ):
             return ""
         return repr(
             torch.linalg.vector_norm(tensor.detach(), dtype=_tree.wide(tensor.dtype)).item()

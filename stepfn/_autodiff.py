@@ -63,14 +63,14 @@ def run(owner: object, question: Question, state: TrainState) -> Result:
     key = owner, skeleton, state.training
     shapes = [leaf.shape for leaf in _pytree.tensors(question.batch)]
     if state.training and skeleton.traceable and not _sections.timed():
-        return backend.fuse(
+        return backend._fuse(
             forward_and_backward,
             key,
             fused_work,
             shapes,
-            otherwise=lambda: backend.run(forward, key, work, shapes),
+            otherwise=lambda: backend._run(forward, key, work, shapes),
         )
-    return backend.run(forward, key, work, shapes)
+    return backend._run(forward, key, work, shapes)
 
 
 def _with_autograd(

@@ -1,11 +1,12 @@
 """Batches: their markers, and how one is handed to a loss function."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from . import _pytree, _torch
 from ._errors import ArgumentError, BatchError
@@ -52,6 +53,20 @@ def unmark(batch: Batch) -> Batch:
     if not any(isinstance(leaf, Shared) for leaf in _pytree.leaves(batch)):
         return batch
     return _pytree.map_leaves(lambda x: unmark(x.value) if isinstance(x, Shared) else x, batch)
+
+
+def moved(batch: Batch, move: Callable[[Tensor], Tensor]) -> Batch:
+    """The batch with `move` applied to each tensor that belongs on the device."""
+
+    def leaf(value: Any) -> Any:
+        if isinstance(value, Shared):
+            return Shared(moved(value.value, move))
+        if isinstance(value, PackedSequence):  # whose batch_sizes stay on the host
+            data, sizes, *indices = value
+            return PackedSequence(move(data), sizes, *moved(indices, move))
+        return move(value) if isinstance(value, Tensor) else value
+
+    return _pytree.map_leaves(leaf, batch)
 
 
 def check_devices(batch: Batch, device: torch.device, *, host_allowed: bool = True) -> None:

@@ -1,24 +1,26 @@
 """`compile`: choosing how a step runs."""
 
-from collections.abc import Callable
 from importlib.metadata import entry_points
+from typing import Any
 
 import attrs
 import torch
 
-from . import _torch
+from . import _lazy, _torch
 from ._backend import Backend
 from ._donation import Claim
 from ._errors import ArgumentError, BackendError, check_flag
 from ._packed import Packed, storage
+from ._pytree import Tree
 from ._stack import Batch, Metrics, Step, contains, require_step
 from ._state import TrainState
 
 _GROUP = "stepfn.backends"
+_FASTEST = {"cuda": "cuda_graphs", "xla": "xla"}
 
 
 def compile(step: Step, backend: str = "auto", donate: bool = False) -> Step:
-    """Run a step on a backend: `"eager"`, `"inductor"`, `"cuda_graphs"` or `"auto"`.
+    """Run a step on a backend: `"eager"`, `"inductor"`, `"cuda_graphs"`, `"xla"`, or a plug-in.
 
     `"auto"` takes the fastest that is right for the state's device, and warns once if it has to
     fall back. A named backend raises instead.
@@ -31,7 +33,14 @@ def compile(step: Step, backend: str = "auto", donate: bool = False) -> Step:
     if not isinstance(backend, str) or (backend != "auto" and backend not in _installed()):
         names = ", ".join(map(repr, ["auto", *sorted(_installed())]))
         raise ArgumentError(f"backend must be one of {names}, not {backend!r}.")
+    if backend != "auto":
+        _load(backend)  # which raises if it lacks a package
     return Compiled(step, backend, donate and not contains(step, "eval_step"))
+
+
+def with_barrier(step: Step, state: TrainState) -> Step:
+    """For a loop: on a lazy device, steps that are not compiled would pile up in one graph."""
+    return compile(step) if _lazy.is_lazy(state._device) and not contains(step, "compile") else step
 
 
 @attrs.frozen(repr=False, eq=False)
@@ -42,6 +51,16 @@ class Compiled(Step):
     _chosen: dict[torch.device, Backend] = attrs.field(init=False, factory=dict)
 
     _name = "compile"
+
+    def init(self, model: Any, seed: int = 0, carry: Tree = None) -> TrainState:
+        return self._placed(self.inner.init(model, seed, carry))
+
+    def _placed(self, state: TrainState) -> TrainState:
+        if self.backend == "auto":
+            return state
+        home = _load(self.backend)(state._device, True).home()
+        with torch.inference_mode(False):
+            return state if home == state._device else state._to(home)
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         if _torch.tracing():  # the caller's compiler or transform is in charge
@@ -78,25 +97,32 @@ def _installed() -> set[str]:
     return entry_points(group=_GROUP).names
 
 
-def _load(name: str) -> Callable[[torch.device, bool], Backend]:
+def _load(name: str) -> type[Backend]:
     if name not in _installed():
         raise BackendError(
             f"The backend {name!r} is not registered. Install stepfn with pip; putting its "
             "folder on the path is not enough."
         )
-    factory: Callable[[torch.device, bool], Backend] = entry_points(group=_GROUP)[name].load()
+    try:
+        factory: type[Backend] = entry_points(group=_GROUP)[name].load()
+    except ImportError as error:
+        raise BackendError(f"The backend {name!r} cannot be loaded: {error}") from error
+    if not (isinstance(factory, type) and issubclass(factory, Backend)):
+        raise BackendError(f"The backend {name!r} is {factory!r}, no subclass of stepfn.Backend.")
     return factory
 
 
 def _choose(name: str, device: torch.device) -> Backend:
     strict = name != "auto"
     if not strict:
-        name = "cuda_graphs" if device.type == "cuda" else "inductor"
+        name = _FASTEST.get(device.type, "inductor")
     backend = _load(name)(device, strict)
-    backend.name = name
+    backend._name = name
     if (obstacle := backend.obstacle()) is None:
         return backend
     problem = f"The {name} backend cannot run on {device}: {obstacle}"
+    if _lazy.is_lazy(backend.home()):  # where there is nothing to fall back to
+        raise BackendError(f"{problem}.")
     if strict:
         raise BackendError(f"{problem}. Use backend='auto' or backend='eager'.")
     backend = _load("eager")(device, strict)

@@ -36,13 +36,13 @@ def compile_report(step: Step) -> CompileReport:
             f"{getattr(step, '_name', name_of(step))}(...).\nPass the result of compile(step)."
         )
     backends = list(step._chosen.values())
-    events = [event for backend in backends for event in backend.events]
+    events = [event for backend in backends for event in backend._events]
 
     def causes(kind: str) -> tuple[str, ...]:
         return tuple(str(event) for event in events if event.kind == kind)
 
     return CompileReport(
-        backend=", ".join(backend.name for backend in backends) or None,
+        backend=", ".join(backend._name for backend in backends) or None,
         graphs=len(causes("graph") + causes("recompilation")),
         graph_breaks=tuple(dict.fromkeys(causes("break"))),
         recompilations=causes("recompilation"),

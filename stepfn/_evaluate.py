@@ -8,6 +8,7 @@ import attrs
 
 from . import _random, _tree
 from ._batch import check_batches
+from ._compile import with_barrier
 from ._errors import BatchError, CompositionError
 from ._peers import Peers
 from ._stack import Batch, GradFn, Metrics, Step, contains, name_of, require_grad_fn
@@ -52,7 +53,7 @@ def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> di
     check_batches("batches", batches)
     check_state(state)
     state = state._with(opt_state=None, claim=state._claim)  # or a CUDA graph would copy it
-    tally = Tally()
+    eval_step, tally = with_barrier(eval_step, state), Tally()
     for batch in _in_step(iter(batches), peers_in(eval_step)):
         state, metrics = eval_step(state, batch)
         tally.add(metrics)

@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 import torch
 
-from . import _batch, _scaler, _torch
+from . import _batch, _lazy, _scaler, _torch
 from ._errors import CompositionError
 from ._grad import Grad
 from ._grads import Grads
@@ -44,6 +44,8 @@ def explain(step: Step, state: TrainState, batch: Batch) -> Explanation:
             f"{getattr(step, '_name', name_of(step))}(...).\nFor a stack, use unstack(state)."
         )
     check_state(state)
+    if _lazy.is_lazy(state._device):
+        state, batch = state._settled(), _batch.moved(batch, torch.Tensor.cpu)
     found: list[Explanation] = []
 
     def watching(layer: Any) -> Any:

@@ -48,7 +48,7 @@ def run(
             if attached or not compiled:
                 return work(mapped)
             shapes = [leaf.shape for leaf in _pytree.tensors(batch)]
-            return backend.run(mapped, (owner, state._skeleton, state.training), work, shapes)
+            return backend._run(mapped, (owner, state._skeleton, state.training), work, shapes)
     except RuntimeError as error:
         if not any(sign in str(error) for sign in ("vmap", "Batching rule", "broadcast shape")):
             raise

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
-from . import _pytree, _random, _scaler, _sections, _tally, _torch, _tree
+from . import _lazy, _pytree, _random, _scaler, _sections, _tally, _torch, _tree
 from ._backend import Stage
 from ._errors import CompositionError, StateError
 from ._forms import MISFIT, pack_like
@@ -151,13 +151,15 @@ class Optimize(Step):
         backend = plan.backend
         with torch.no_grad():
             if (reason := self.optimizer._host_work()) is None:
-                return backend.run(update, (self, layout), apply)
-            backend.on_host(reason)
+                return backend._run(update, (self, layout), apply)
+            backend._on_host(reason)
             return apply(update)
 
     def _settings(self, state: TrainState, params: Packed) -> Settings:
         settings = self.optimizer._settings(params, state.counters.updates)
         if LR_SCALE not in state._extras:
+            if _lazy.is_lazy(device := params.device):  # so that a first scale gives the same graph
+                return self.optimizer._rescale(settings, _tree.number(1, torch.float64, device))
             return settings
         if not self.optimizer._has_rates(settings):
             raise StateError(
@@ -169,7 +171,9 @@ class Optimize(Step):
     def _remember(self, layout: Layout, opt_state: Tree) -> Tree:
         if _torch.tracing():
             return opt_state
-        self._forms[layout] = _tree.map(lambda x: torch.empty_like(x, device="meta"), opt_state)
+        self._forms[layout] = _tree.map(
+            lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), opt_state
+        )
         return self._forms[layout]
 
     def _packed_state(self, opt_state: Tree, params: Packed) -> Tree:

@@ -5,6 +5,7 @@ parameter (Adam's step count, "was it used?") has the same rows and one column. 
 therefore reads the same on a leaf and on a buffer, and costs the same for 10 tensors or 1,000.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -13,7 +14,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from . import _pytree, _torch
+from . import _lazy, _pytree, _torch
 from ._cut import Cut, whole
 from ._errors import StateError
 from ._pytree import Tree
@@ -184,6 +185,9 @@ class Layout:
         """
 
         def build() -> Packed:
+            if _lazy.is_lazy(device):  # where the first step's graph would differ from the others
+                columns = self.flags(values, _lazy.HOST).buffers
+                return Packed(self, [_lazy.sent(column, device) for column in columns])
             no, yes = (torch.full((), value, device=device) for value in (False, True))
             return self.pack_scalars([yes if value else no for value in values])
 
@@ -200,6 +204,9 @@ class Layout:
 
     def _padding(self, device: torch.device) -> list[list[Tensor]]:
         def build() -> list[list[Tensor]]:
+            if _lazy.is_lazy(device):
+                send = functools.cache(lambda n, d: _lazy.sent(torch.zeros(n, dtype=d), device))
+                return [[send(len(x), x.dtype) for x in pads] for pads in self._padding(_lazy.HOST)]
             rows = [torch.zeros(ROW, dtype=dtype, device=device) for dtype in self.dtypes]
             return [
                 [row[: slot.rows * ROW - slot.size] for slot in slots]
@@ -227,7 +234,7 @@ def layout_of(params: Tree, cut: Cut | None = None) -> Layout:
 
 
 def _hollow(leaf: Tensor, with_strides: bool) -> Tensor:
-    if with_strides:
+    if with_strides and not _lazy.is_lazy(leaf.device):
         return torch.empty_like(leaf, device="meta")
     return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
 
@@ -274,7 +281,12 @@ class Packed(_pytree.Opaque):
         return self.layout.pack(leaves, leaves[0].device)
 
     def leaves(self) -> list[Tensor]:
-        if _torch.tracing() or any(buffer.requires_grad for buffer in self.buffers):
+        # A lazy view that was kept would be computed, as a copy, at the next barrier.
+        if (
+            _torch.tracing()
+            or _lazy.is_lazy(self.device)
+            or any(x.requires_grad for x in self.buffers)
+        ):
             return self._split()
         if self._views is None:
             with torch.inference_mode(False):

@@ -12,7 +12,7 @@ import torch
 from numpy.random import mtrand
 from torch import Tensor
 
-from . import _torch
+from . import _lazy, _torch
 from ._errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def _borrow(state: "TrainState", tag: Tag) -> Iterator[None]:
     with (
         LOCK,
         host_generators(derive(state.rng, stream)),
-        plan.backend.seed_device(state._device, state.rng, stream),
+        plan.backend._seed_device(state._device, state.rng, stream),
     ):
         yield
 
@@ -124,7 +124,7 @@ def device_generator(device: torch.device, seed: int) -> AbstractContextManager[
 
 @contextmanager
 def _device_generator(device: torch.device, seed: int) -> Iterator[None]:
-    module = torch.get_device_module(device)
+    module = _lazy.device_module(device)
     before = module.get_rng_state(device)
     try:
         seed_device(device, seed)
@@ -137,4 +137,4 @@ def seed_device(device: torch.device, seed: int) -> None:
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
     elif device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
+        _lazy.device_module(device).manual_seed(seed)

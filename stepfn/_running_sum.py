@@ -42,7 +42,7 @@ def _add(total: Grads | None, grads: Grads, state: TrainState) -> Grads:
             _add_into(raw, grads._raw, grads._factor)
         else:  # a select for each element, which is worth compiling
             sums, part = raw, (grads._raw, grads._factor.view(1))  # See `Summed`.
-            state._plan.backend.run(_add_into, (raw.layout,), lambda add: add(sums, *part))
+            state._plan.backend._run(_add_into, (raw.layout,), lambda add: add(sums, *part))
     loss, weight = total.total + grads.total, total.weight + grads.weight
     return grads._with(raw=raw, factor=torch.ones_like(loss), used=used, total=loss, weight=weight)
 

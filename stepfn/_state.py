@@ -7,7 +7,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from . import _pytree, _random, _torch, _tree
+from . import _lazy, _pytree, _random, _torch, _tree
 from ._donation import Claim, unshare
 from ._errors import ArgumentError, StateError, check_count, check_number
 from ._module_skeleton import take_apart
@@ -114,11 +114,11 @@ class TrainState:
         if not isinstance(scale, Tensor):
             for number in scale if isinstance(scale, Sequence) else [scale]:
                 check_number("scale", number)
-        value = torch.as_tensor(scale, dtype=dtype, device=self._device)
+        value = torch.as_tensor(scale, dtype=dtype)
         if value.shape not in ((), members):
             wanted = f"one number or {members[0]}" if members else "one number"
             raise ArgumentError(f"scale must be {wanted}, but has shape {tuple(value.shape)}.")
-        return self.with_extra(LR_SCALE, value.expand(members).clone())
+        return self.with_extra(LR_SCALE, _lazy.sent(value.expand(members).clone(), self._device))
 
     def clone(self) -> "TrainState":
         """A state with a copy of every tensor."""
@@ -152,6 +152,18 @@ class TrainState:
 
     def _fields(self) -> dict[str, Tree]:
         return {name: getattr(self, _ATTRIBUTES[name]) for name in _FIELDS}
+
+    def _to(self, device: torch.device) -> "TrainState":
+        """The state on that device. Its `rng` stays on the host."""
+        self._claim.check()
+        fields = {name: tree for name, tree in self._fields().items() if name != "rng"}
+        if all(tensor.device == device for tensor in storage(fields)):
+            return self
+        return self._with(**_tree.map(lambda leaf: _lazy.sent(leaf, device), fields))
+
+    def _settled(self) -> "TrainState":
+        """The state, on the host if it is lazy."""
+        return self._to(_lazy.HOST) if _lazy.is_lazy(self._device) else self
 
     def _slot(self, name: str) -> Tree:
         if name not in self._extras:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import _terms
+from . import _lazy, _terms
 from ._errors import CompositionError
 from ._merge import merge
 from ._metrics import Part, Parts
@@ -47,6 +47,19 @@ def recall(
     return {name: part(value) for name, value in metrics.items()}
 
 
+def fetched(metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The metrics with their rules, on the host if they are lazy."""
+    if not _lazy.is_lazy(metrics["loss"].device):
+        return metrics
+    return publish({name: _fetched(part) for name, part in recall(metrics).items()}, Plan())
+
+
+def _fetched(part: Any) -> Any:
+    if not isinstance(part, Part):
+        return _lazy.fetched(part)
+    return part._replace(value=_lazy.fetched(part.value), share=_lazy.fetched(part.share))
+
+
 def derived(function: Derive, value: Tensor) -> Part:
     """A value that is not merged, but computed again from the merged metrics."""
     return Part("derived", value, torch.ones_like(value), function)
@@ -74,10 +87,16 @@ class Tally:
     def add_parts(self, parts: Parts) -> None:
         self._waiting.append(parts)
         if len(self._waiting) > _MOST_WAITING:
-            self._waiting = [merge(self._waiting, precise=True)]
+            self._waiting = [self._merged()]
+
+    def _merged(self) -> Parts:
+        many = self._waiting
+        if any(_lazy.is_lazy(part.value.device) for parts in many[-1:] for part in parts.values()):
+            many = [{name: _fetched(part) for name, part in parts.items()} for parts in many]
+        return merge(many, precise=True)
 
     def result(self) -> dict[str, Tensor]:
-        parts = merge(self._waiting, precise=True)
+        parts = self._merged()
         values = {name: part.value for name, part in parts.items()}
         results: dict[Derive, Mapping[str, Any]] = {}
         for name, part in parts.items():

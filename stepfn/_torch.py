@@ -85,6 +85,10 @@ def watching_operators(note: Callable[[Any, Any, Any], None]) -> Any:
     return watch()
 
 
+def register_device_module(kind: str, module: Any) -> None:
+    torch._register_device_module(kind, module)
+
+
 # Modules
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _pytree, _torch
+from . import _lazy, _pytree, _torch
 from ._packed import ROW, Packed, storage, unpack
 from ._pytree import Tree
 
@@ -73,6 +73,13 @@ def precise(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def number(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A scalar that may change from step to step."""
+    if _lazy.is_lazy(device):
+        return _lazy.sent(torch.tensor(value, dtype=dtype, device=_lazy.HOST), device)
+    return torch.full((), value, dtype=dtype, device=device)
+
+
 def zeros(params: Tree) -> Tree:
     return map(lambda leaf: torch.zeros_like(leaf, dtype=wide(leaf.dtype)), params)
 
@@ -134,9 +141,9 @@ def scale(tree: Tree, factor: Tensor) -> Tree:
 
 def scale_(tree: Packed, factor: Tensor) -> Packed:
     """The same in place, on the host."""
-    if (number := factor.item()) != 1:
+    if (value := factor.item()) != 1:
         for buffer in tree.buffers:
-            buffer.mul_(number)
+            buffer.mul_(value)
     return tree
 
 

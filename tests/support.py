@@ -1,6 +1,7 @@
 """References in plain PyTorch, and comparisons."""
 
 import copy
+import sys
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -111,4 +112,7 @@ def assert_holds(state, module, **tolerances):
 
 
 def graphs_compiled():
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    """By Dynamo's own count, and by torch_xla's."""
+    xla = sys.modules.get("torch_xla.debug.metrics")
+    by_xla = (xla and xla.counter_value("UncachedCompile")) or 0
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"] + by_xla

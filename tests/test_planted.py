@@ -17,7 +17,6 @@ from torch.utils._pytree import tree_map
 import stepfn as sf
 import test_terms
 from stepfn import optim, testing
-from stepfn._backend import Backend
 from stepfn.testing import _operators
 from support import mse, on, t
 from zoo import ZOO, mlp, pairs
@@ -396,7 +395,7 @@ def test_a_faulty_optimizer(law, faulty):
 
 
 def test_a_faulty_backend():
-    class Stale(Backend):
+    class Stale(sf.Backend):
         def call(self, step, state, batch):
             return step(state.replace(rng=state.rng * 0), batch)
 

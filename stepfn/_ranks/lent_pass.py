@@ -28,7 +28,7 @@ def run(lender: Lender, owner: object, question: Question, state: TrainState) ->
     model = Model(state._skeleton, state._params, state.buffers, state._plan.autocast)
     audit = Audit(owner, state)
     forwards: dict[str, Run] = {}
-    if state._plan.backend.compiles and hasattr(state._skeleton, "root"):
+    if state._plan.backend._compiles and hasattr(state._skeleton, "root"):
         known = state._skeleton.fit_blocks.setdefault(owner, {})
         if state.training not in known:
             known[state.training] = _fit_to_compile(lender, question, model, state)
@@ -157,7 +157,9 @@ def _as_stage(
             _torch.set_own_parameters(module, dict(table.items()))
         key: Any = owner, type(model), state.training, tuple(p.shape for p in model.parameters())
         shapes = [tensor.shape for tensor in _pytree.tensors((args, kwargs))]
-        return state._plan.backend.run(block, key, lambda stage: stage(model, args, kwargs), shapes)
+        return state._plan.backend._run(
+            block, key, lambda stage: stage(model, args, kwargs), shapes
+        )
     finally:
         for module, table in tables:
             _torch.set_own_parameters(module, table)

@@ -90,7 +90,7 @@ class AllReduce(GradFn):
         """Buckets may leave before the ranks meet at the end, so they meet at the start too."""
         peers.meet(position(state), None)
         early = self._only_adds() and not (
-            state._plan.backend.compiles or state._skeleton.layout.cut
+            state._plan.backend._compiles or state._skeleton.layout.cut
         )
         with peers.reporting_failure():
             try:
@@ -110,7 +110,7 @@ class AllReduce(GradFn):
 
     def _own(self, state: TrainState, batch: Batch, peers: Peers) -> Grads:
         """This rank's gradients."""
-        state._plan.backend.on_host(f"{self._name}() compares notes with the other ranks")
+        state._plan.backend._on_host(f"{self._name}() compares notes with the other ranks")
         foreign = _torch.transforming() and not state._plan.mapped
         if foreign or state._plan.attached or _tree.needs_grad(state._params, state.carry, batch):
             raise RankError(

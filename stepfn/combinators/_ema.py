@@ -56,7 +56,7 @@ class Ema(Step):
         if _torch.tracing() or _tree.needs_grad(inputs):
             average = _move(*inputs)
         else:
-            average = state._plan.backend.run(_move, (self, layout), lambda move: move(*inputs))
+            average = state._plan.backend._run(_move, (self, layout), lambda move: move(*inputs))
         return state._with_slot(EMA, average), metrics
 
     def _setup(self, state: TrainState) -> TrainState:

@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         "--backend",
         default="auto",
         metavar="B",
-        help="auto (default), eager, inductor, cuda_graphs",
+        help="auto (default), eager, inductor, cuda_graphs, xla",
     )
     add("--precision", default="fp32", choices=["fp32", "bf16", "fp16"], help="default: fp32")
     add("--out", type=Path, metavar="DIR", help="keep checkpoints and a log there, and resume")

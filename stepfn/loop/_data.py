@@ -7,12 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
-from .. import _pytree
-from .._batch import Microbatches, Shared
+from .. import _lazy
+from .._batch import Microbatches, moved
 from .._errors import check_count
 from .._stack import Batch
+
+
+def for_step(batch: Batch, device: torch.device) -> Batch:
+    """The XLA backend moves a batch itself, in a part for each device."""
+    return batch if _lazy.is_lazy(device) else to_device(batch, device)
 
 
 def windows(batches: Iterable[Batch], size: int) -> Iterator[Microbatches]:
@@ -29,7 +33,7 @@ def to_device(batch: Batch, device: torch.device | str) -> Batch:
     """
     device = torch.device(device)
     if device.type != "cuda":
-        return _moved(batch, lambda x: x.to(device))
+        return moved(batch, lambda x: x.to(device))
     main, side = torch.cuda.current_stream(device), _side_stream(device)
 
     def send(tensor: Tensor) -> Tensor:
@@ -40,21 +44,9 @@ def to_device(batch: Batch, device: torch.device | str) -> Batch:
         sent.record_stream(main)
         return sent
 
-    batch = _moved(batch, send)
+    batch = moved(batch, send)
     main.wait_stream(side)
     return batch
-
-
-def _moved(batch: Batch, move: Any) -> Batch:
-    def leaf(value: Any) -> Any:
-        if isinstance(value, Shared):
-            return Shared(_moved(value.value, move))
-        if isinstance(value, PackedSequence):  # whose batch_sizes stay on the host
-            data, sizes, *indices = value
-            return PackedSequence(move(data), sizes, *_moved(indices, move))
-        return move(value) if isinstance(value, Tensor) else value
-
-    return _pytree.map_leaves(leaf, batch)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._batch import check_batches
+from .._compile import with_barrier
 from .._errors import ArgumentError, CompositionError, check_count, check_flag, check_number
 from .._stack import Step, contains, name_of
 from .._state import TrainState, check_state
@@ -96,7 +97,7 @@ def fit(
         raise ArgumentError(
             "Nothing would stop fit(). Give max_updates, max_epochs or max_seconds."
         )
-    return Run(step, state, data, options).complete()
+    return Run(with_barrier(step, state), state, data, options).complete()
 
 
 def _check_step(step: object, window: int, redraws: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _tally
+from .. import _lazy, _tally
 from .._errors import ArgumentError, check_count
 from .._merge import spread
 from .._metrics import Part, Parts
@@ -87,9 +87,12 @@ class Logger:
             sink(dict(record))
 
     def _send(self) -> None:
-        steps, self._steps = self._steps, []
+        steps, self._steps = list(map(_tally.fetched, self._steps)), []
         counters = {"step": self._counters.steps, "updates": self._counters.updates}
-        tensors = {**_merged(steps), **{name: count.max() for name, count in counters.items()}}
+        tensors = {
+            **_merged(steps),
+            **{name: _lazy.fetched(count).max() for name, count in counters.items()},
+        }
         device, event = steps[0]["loss"].device, None
         tensors = {name: x.detach().to("cpu", non_blocking=True) for name, x in tensors.items()}
         if device.type != "cpu":

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .. import _tally
 from .._stack import Metrics
 
 _MOST_UNREAD = 256
@@ -70,7 +71,7 @@ class Ledger:
         return self.updates + unread >= updates or unread >= min(room, _MOST_UNREAD)
 
     def read(self) -> None:
-        steps, self._unread = self._unread, []
+        steps, self._unread = list(map(_tally.fetched, self._unread)), []
         if not steps:
             return
         flags = torch.stack([column(steps, "applied"), column(steps, "skipped")], dim=1)

@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from .. import _tree
+from .. import _lazy, _tree
 from .._errors import CheckpointError, warn
 from .._slots import INITIAL_CARRY, LR_SCALE
 from .._state import TrainState
@@ -21,6 +21,8 @@ from ._team import Team
 
 
 def read(path: Path, manifest: Manifest, like: TrainState, team: Team) -> TrainState:
+    if _lazy.is_lazy(like._device):
+        return read(path, manifest, like._settled(), team)._to(like._device)
     leaves = manifest["leaves"]
     if f"extras/{LR_SCALE}" in leaves:  # which a step needs no layer to follow
         like = like.with_lr_scale(1.0)

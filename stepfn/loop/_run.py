@@ -18,7 +18,7 @@ from .._state import TrainState
 from ..combinators._all_reduce import peers_in
 from . import _hooks, _validation
 from ._checkpoints import Checkpoints
-from ._data import to_device
+from ._data import for_step
 from ._feed import Feed
 from ._history import History
 from ._keeper import Keeper, own_copy
@@ -192,7 +192,7 @@ class Run:
 
     def _take(self, count: int) -> list[Batch]:
         with _sections.section("load"):
-            return [to_device(batch, self.state._device) for batch in self.feed.take(count)]
+            return [for_step(batch, self.state._device) for batch in self.feed.take(count)]
 
     def _step(self, batch: Batch, examples: int) -> None:
         state, self.spares = self.state, self.options.redraws

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import _sections
+from .. import _lazy, _sections
 from .._errors import ArgumentError, check_count
 
 Summary = dict[str, dict[str, float]]
 Mark = Any  # a reading of the host's clock, or an event on the device
 
 _ON_HOST = {"load"}
+_IN_THE_GRAPH = {"forward", "backward", "reduce", "optimizer"}  # which a lazy device runs as one
 
 
 def section(name: str) -> AbstractContextManager[object]:
@@ -80,6 +81,9 @@ class Timer:
     @contextmanager
     def _section(self, name: str) -> Iterator[None]:
         with torch.profiler.record_function(name):
+            if name in _IN_THE_GRAPH and _lazy.is_lazy(self._device):
+                yield
+                return
             start = self._mark(name)
             try:
                 yield
@@ -87,7 +91,9 @@ class Timer:
                 self._spans.append((name, start, self._mark(name)))
 
     def _mark(self, name: str) -> Mark:
-        if self._device.type == "cpu" or name in _ON_HOST:
+        if _lazy.is_lazy(self._device) and name not in _ON_HOST:
+            _lazy.wait()
+        if self._device.type in ("cpu", "xla") or name in _ON_HOST:
             return time.perf_counter()
         event = torch.Event(self._device, enable_timing=True)
         event.record(torch.accelerator.current_stream(self._device))

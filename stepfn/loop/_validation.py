@@ -14,7 +14,7 @@ from .._slots import INITIAL_CARRY, LR_SCALE
 from .._stack import Step, contains
 from .._state import TrainState
 from ..combinators._vmap import vmap
-from ._data import to_device
+from ._data import for_step
 from ._logger import Record
 
 
@@ -97,7 +97,7 @@ def measure(validation: Validation, trained_by: Step, state: TrainState) -> Reco
         if validation._is_function:
             result = validation.data(state)
         else:
-            batches = (to_device(batch, state._device) for batch in validation.data)
+            batches = (for_step(batch, state._device) for batch in validation.data)
             result = evaluate(validation.step or _eval_step_for(trained_by), state, batches)
     if not isinstance(result, Mapping):
         raise ArgumentError(f"The validation function must return a dict, not {result!r}.")

@@ -43,7 +43,7 @@ def snapshot(state: TrainState, info: Any, team: Team, *, copy: bool) -> Snapsho
     taken = []
 
     def boxes() -> set[tuple[object, ...]]:
-        pieces.update(_leaves.pieces(state, team.rank))
+        pieces.update(_leaves.pieces(state._settled(), team.rank))
         return {piece.key(name) for name, piece in pieces.items()}
 
     def take(earlier: list[set[tuple[object, ...]]]) -> None:

@@ -8,7 +8,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from .. import _pytree, _tree
+from .. import _lazy, _pytree, _tree
 from .._errors import ArgumentError, check_count, check_number
 from ._transform import call_repr
 
@@ -129,11 +129,11 @@ def rate_at(lr: Rate, count: Tensor, name: str = "lr", below: float = math.inf) 
     if isinstance(rate, Tensor) and rate.numel() == 1:
         if _tree.readable(rate):
             check_number(f"The value that {name} gives", rate.item(), below=below)
-        return rate.reshape(()).to(count.device, dtype, copy=True)
+        return _lazy.sent(rate.reshape(()).to(dtype, copy=True), count.device)
     if isinstance(rate, (int, float)):
         if callable(lr) and not torch.compiler.is_compiling():
             check_number(f"The value that {name} gives", rate, below=below)
-        return torch.full((), rate, dtype=dtype, device=count.device)
+        return _tree.number(rate, dtype, count.device)
     raise ArgumentError(
         f"The schedule given as {name} returned {_pytree.summary(rate)}, not a scalar."
     )

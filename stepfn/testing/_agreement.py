@@ -20,7 +20,7 @@ _WARM_UP = 3  # calls, after which a CUDA graph is captured
 def backends_agree(case: Case, batch: Batch) -> None:
     if case.backend == "eager":
         raise Exempt("no other backend than 'eager' was asked for")
-    state = case.first
+    state = case.start
     for call in range(_WARM_UP + 2):
         with compilations() as compiled:
             state, _ = case.step(state, own(batch))
@@ -39,7 +39,8 @@ def _same_numbers(case: Case, batch: Batch) -> None:
     if is_random(case.plain.grads, state, inner):
         raise Exempt(DRAWS)
     for _ in range(_WARM_UP + 2):
-        new, metrics = case.step(state, own(batch))
+        new, metrics = case.step(case.placed(state), own(batch))
+        new = new._to(state._device)
         expected, wanted = case.plain(state, own(batch))
         if not (wanted["finite"] and metrics["finite"]) and state.scaler is not None:
             return  # Rounding decides what overflows.

@@ -3,14 +3,14 @@
 import copy
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import attrs
 import torch
 from torch import nn
 
 from .. import _pytree, _random, _torch
-from .._compile import compile
+from .._compile import Compiled, compile
 from .._copy import copy_module
 from .._errors import CompositionError, StepfnWarning
 from .._grad import Grad
@@ -42,14 +42,19 @@ class Case:
         self.model, self.carry, self.backend = model, carry, backend
         self.step = self.compiled(self.plain)
         self.first = self.init(model)
+        self.start = self.placed(self.first)
         self.base = next(layer for layer in step._layers() if isinstance(layer, Grad))
         self.calls: int = max(getattr(layer, "calls", 1) for layer in step._layers())
         self.seed = 0  # of the calm states
         self._dtypes = set(self.first._skeleton.layout.dtypes)
         self._made: dict[str, Any] = {}
 
-    def compiled(self, step: Step, donate: bool = False) -> Step:
-        return compile(step, self.backend, donate)
+    def compiled(self, step: Step, donate: bool = False) -> Compiled:
+        return cast(Compiled, compile(step, self.backend, donate))
+
+    def placed(self, state: TrainState) -> TrainState:
+        """Where the backend wants it. References run on the model's own device."""
+        return self.step._placed(state)
 
     def once(self, key: str, make: Callable[[], T]) -> T:
         """What is made once for all batches, so that it compiles once."""
@@ -62,7 +67,7 @@ class Case:
         with warnings.catch_warnings():
             if model is not self.model:
                 warnings.simplefilter("ignore", StepfnWarning)  # of the eval mode that `calm` sets
-            return self.plain.init(model, seed, self.carry)
+            return self.plain.init(model, seed, self.carry)._settled()
 
     def update(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         """As many calls as make one update, each with a copy of the batch."""
@@ -70,9 +75,9 @@ class Case:
             state, metrics = step(state, own(batch))
         return state, metrics
 
-    def warm(self, batch: Batch, state: TrainState | None = None) -> TrainState:
+    def warm(self, batch: Batch) -> TrainState:
         """A state with one update behind it, so that its moments are not zero."""
-        return self.update(self.step, (state or self.first).clone(), batch)[0]
+        return self.update(self.step, self.start.clone(), batch)[0]
 
     def seen_by(self, name: str, batch: Batch) -> Batch:
         """The batch as the wraps outside hand it to `"optimize"`, or in one piece to `"grad"`."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _cut, _pytree
+from .. import _cut, _lazy, _pytree
 from .._batch import Shared
 from .._errors import StepfnError
 from .._packed import unpack
@@ -44,7 +44,7 @@ class Difference(NamedTuple):
 def leaves(name: str, tree: Tree) -> Leaves:
     """A copy of each leaf, under the expression that reaches it."""
     if isinstance(tree, TrainState):
-        fields = unpack(tree._fields())
+        fields = unpack((tree := tree._settled())._fields())
         if tree.scaler is not None:
             fields["scaler"] = {
                 k: getattr(tree.scaler, k) for k in ("scale", "clean_steps", "budget")
@@ -59,7 +59,9 @@ def leaves(name: str, tree: Tree) -> Leaves:
         if isinstance(leaf, Shared):
             found.update(leaves(_pytree.describe(name, path), leaf.value))
         elif isinstance(leaf, Tensor):
-            found[_pytree.describe(name, path)] = _cut.whole(leaf).detach().to_dense().clone()
+            found[_pytree.describe(name, path)] = (
+                _lazy.fetched(_cut.whole(leaf)).detach().to_dense().clone()
+            )
         elif isinstance(leaf, int | float | str):
             found[_pytree.describe(name, path)] = leaf
     return found

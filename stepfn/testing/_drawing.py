@@ -37,7 +37,7 @@ def randomness(case: Case, batch: Batch) -> None:
     state, runs = case.first, []
     for seed in (1, 2):
         with _random.host_generators(seed):
-            runs.append(outcome(*case.step(state.clone(), own(batch))))
+            runs.append(outcome(*case.step(case.start.clone(), own(batch))))
     if changed := differ(runs[0], runs[1], case.exactness):
         raise Broken(
             f"with other global generators, {changed}",
@@ -67,9 +67,9 @@ def randomness(case: Case, batch: Batch) -> None:
         case.plain.grads, state, case.seen_by("optimize", batch)
     ):
         for name in ("seed", "step"):
-            results = (case.step(_OTHERS[name](state, n), own(batch)) for n in range(1, 9))
+            results = (case.step(_OTHERS[name](case.start, n), own(batch)) for n in range(1, 9))
             if not any(
-                differ(_trained(*result), _trained(*case.step(state, own(batch))))
+                differ(_trained(*result), _trained(*case.step(case.start, own(batch))))
                 for result in results
             ):
                 raise Broken(
@@ -97,8 +97,8 @@ def _ends(case: Case, state: TrainState, batch: Batch) -> list[Leaves]:
 
     class Noting(Backend):
         @contextmanager
-        def seed_device(self, *arguments: Any) -> Iterator[None]:
-            with super().seed_device(*arguments):
+        def _seed_device(self, *arguments: Any) -> Iterator[None]:
+            with super()._seed_device(*arguments):
                 yield
                 ends.append(generators(state))
 
@@ -107,4 +107,5 @@ def _ends(case: Case, state: TrainState, batch: Batch) -> list[Leaves]:
 
 
 def _trained(state: TrainState, metrics: Any) -> Any:
+    state = state._settled()
     return leaves("", (state.params, state.extras, metrics))

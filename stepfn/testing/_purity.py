@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from .. import _pytree, _random
+from .. import _lazy, _pytree, _random
 from .._errors import DonatedStateError
 from .._packed import unpack
 from .._stack import Batch
@@ -26,7 +26,7 @@ _HIDDEN = (
 
 
 def pure(case: Case, batch: Batch) -> None:
-    state = case.first.clone()
+    state = case.start.clone()
     for _ in range(2):
         given = own(batch)
         before = _surroundings(case, state, given)
@@ -79,7 +79,7 @@ def generators(state: TrainState) -> Leaves:
         "NumPy's global generator": hash((numpy[1].tobytes(), numpy[2])),
     }
     if (device := state._device).type != "cpu":
-        found[f"the generator of {device}"] = torch.get_device_module(device).get_rng_state(device)
+        found[f"the generator of {device}"] = _lazy.device_module(device).get_rng_state(device)
     return found
 
 
@@ -112,7 +112,7 @@ def settings_kept() -> Iterator[None]:
 
 def stable(case: Case, batch: Batch) -> None:
     spoilt = _pytree.map_tensors(lambda x: x * torch.nan if x.is_floating_point() else x, batch)
-    state, first = case.first.clone(), _form(case.first)
+    state, first = case.start.clone(), _form(case.start)
     for given in (batch, batch, None, spoilt, batch):
         if result := attempt(lambda state=state, given=given: case.step(state, own(given))):  # type: ignore[misc]
             state = result[0]
@@ -139,7 +139,7 @@ def resumable(case: Case, batch: Batch) -> None:
     with tempfile.TemporaryDirectory() as folder:
         save(state, folder, alone=True)
         unbroken = outcome(*case.update(case.step, state, batch))
-        loaded = load(folder, like=case.init(case.model, seed=1), alone=True)
+        loaded = load(folder, like=case.placed(case.init(case.model, seed=1)), alone=True)
     if changed := differ(outcome(*case.update(case.step, loaded, batch)), unbroken, case.exactness):
         raise Broken(f"after save and load, {changed}", _HIDDEN)
 

@@ -1,0 +1,60 @@
+"""The backend for torch_xla: a step is traced lazily, and runs as one graph at one barrier."""
+
+import torch
+import torch.distributed as dist
+
+from stepfn import Backend
+from stepfn._packed import storage
+from stepfn._stack import Batch, Metrics, Step
+from stepfn._state import TrainState
+
+from . import _torch_xla as xla
+from ._batch_norm import unbiased_variance
+from ._spmd import Mesh
+
+
+class Xla(Backend):
+    def __init__(self, device: torch.device, strict: bool) -> None:
+        super().__init__(device, strict)
+        self._mesh: Mesh | None = None
+
+    def home(self) -> torch.device:
+        return xla.device()
+
+    def obstacle(self) -> str | None:
+        if xla.runtime.world_size() > 1 or (dist.is_initialized() and dist.get_world_size() > 1):
+            return (
+                "it would not add up the gradients of several processes. Start one process, which "
+                "shares each batch among all devices"
+            )
+        return None
+
+    def call(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        self._mesh = self._mesh or Mesh(self.home())
+        state, donated = state._to(self.home()), state._plan.donated
+        with xla.undisturbed():
+            if xla.has_pending_work():  # It would change the step's graph.
+                xla.barrier()
+            before = xla.counts()
+            with unbiased_variance(state):
+                result = step(state._under(donated=False), self._mesh.place(batch))
+            traced = xla.counts()
+            spare = storage((state._params, state._opt_state)) if donated else []
+            xla.barrier(spare, kept=storage((result[0]._fields(), result[1])))
+        self._report(before, traced, xla.counts())
+        return result
+
+    def _report(self, before: xla.Counts, traced: xla.Counts, after: xla.Counts) -> None:
+        for _ in range(after.compiled - before.compiled):
+            if any(event.kind == "graph" for event in self._events):
+                self._note("recompilation", "The step was compiled again: a shape or a path is new")
+            else:
+                self._note("graph", "The step was compiled")
+        if traced.launched > before.launched:
+            cause = (
+                "it reads a value on the host, or uses an operator that XLA lacks (seen so far: "
+                f"{', '.join(xla.host_operators()) or 'none'})"
+            )
+            if not self._warned:
+                self._note("break", f"The step breaks where {cause}")
+                self.warn_once(f"The step is more than one graph, as {cause}. That costs speed.")
