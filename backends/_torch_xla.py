@@ -93,8 +93,9 @@ def undisturbed() -> Iterator[None]:
                 gc.enable()
 
 
-def has_pending_work() -> bool:
-    return any(torch_xla._XLAC._check_device_tensor_need_materialization(""))
+def run_pending_work() -> None:
+    """Without a barrier, and at no cost if there is none. A clone gets its own memory only now."""
+    torch_xla._XLAC._xla_sync_live_tensors("", [], False)
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 
-from stepfn import Backend
-from stepfn._packed import storage
+from stepfn import Backend, _pytree
+from stepfn._packed import Packed, storage
 from stepfn._stack import Batch, Metrics, Step
 from stepfn._state import TrainState
 
@@ -33,13 +33,12 @@ class Xla(Backend):
         self._mesh = self._mesh or Mesh(self.home())
         state, donated = state._to(self.home()), state._plan.donated
         with xla.undisturbed():
-            if xla.has_pending_work():  # It would change the step's graph.
-                xla.barrier()
+            xla.run_pending_work()  # which would change the step's graph
             before = xla.counts()
             with unbiased_variance(state):
                 result = step(state._under(donated=False), self._mesh.place(batch))
             traced = xla.counts()
-            spare = storage((state._params, state._opt_state)) if donated else []
+            spare = _packed((state._params, state._opt_state)) if donated else []
             xla.barrier(spare, kept=storage((result[0]._fields(), result[1])))
         self._report(before, traced, xla.counts())
         return result
@@ -58,3 +57,9 @@ class Xla(Backend):
             if not self._warned:
                 self._note("break", f"The step breaks where {cause}")
                 self.warn_once(f"The step is more than one graph, as {cause}. That costs speed.")
+
+
+def _packed(tree: _pytree.Tree) -> list[torch.Tensor]:
+    """The flat buffers. Users see only views of them, and on XLA a view has its own memory."""
+    packed = [leaf for leaf in _pytree.leaves(tree) if isinstance(leaf, Packed)]
+    return storage(packed)

@@ -5,6 +5,7 @@ Linux's /proc.
 """
 
 import contextlib
+import gc
 import io
 import os
 import re
@@ -55,6 +56,7 @@ def peak_growth(work: Callable[[], object]) -> int:
     def resident() -> int:
         return 1024 * int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
+    gc.collect()
     readings, done = [resident()], threading.Event()
 
     def watch() -> None:

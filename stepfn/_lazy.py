@@ -29,6 +29,18 @@ def fetched(tensor: Tensor) -> Tensor:
     return tensor.cpu() if isinstance(tensor, Tensor) and is_lazy(tensor.device) else tensor
 
 
+def copied(tensor: Tensor) -> Tensor:
+    """A clone. On XLA a plain one may keep sharing memory, which a donation takes from both."""
+    return (tensor[None][0] if is_lazy(tensor.device) else tensor).clone()
+
+
+def addmm(first: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1) -> Tensor:
+    """Rounded once, as torch's is. XLA has it only without factors."""
+    if is_lazy(first.device):
+        return (beta * first.float() + alpha * (a.float() @ b.float())).to(first.dtype)
+    return first.addmm(a, b, beta=beta, alpha=alpha)
+
+
 class Generators:
     """What `torch.cuda` offers for random numbers, and torch_xla has under other names."""
 

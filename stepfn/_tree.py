@@ -43,7 +43,7 @@ def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
 
 
 def clone(tree: Tree) -> Tree:
-    return map(torch.clone, tree)
+    return map(_lazy.copied, tree)
 
 
 def select(condition: Tensor, new: Tree, old: Tree) -> Tree:

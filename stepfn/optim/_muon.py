@@ -7,7 +7,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from .. import _tree
+from .. import _lazy, _tree
 from .._errors import ArgumentError, check_count, check_flag, check_number
 from .._pytree import Tree
 from ._arithmetic import average, decayed, per_tensor
@@ -96,5 +96,5 @@ class Muon(Descent):
         x = x / _tree.hoist(norm.clamp(min=max(self.eps, torch.finfo(x.dtype).tiny)))
         for _ in range(self.ns_steps):
             gram = x @ x.T
-            x = x.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
+            x = _lazy.addmm(x, _lazy.addmm(gram, gram, gram, cubic, quintic), x, linear)
         return x.to(wide.dtype)

@@ -4,11 +4,13 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import torch_xla
 from torch import nn
+from torch.utils._pytree import tree_map
 from torch_xla import runtime
 from torch_xla.core import xla_model
 from torch_xla.debug import metrics as counters
@@ -83,6 +85,15 @@ def test_work_between_steps_does_not_change_the_graph():
         run(step, state, [pairs()] * 3)
     assert_same(values(copy._settled()), before)
     assert module[0].weight.cpu().equal(before[".params['0.weight']"])
+
+
+def test_what_was_cloned_and_read_outlives_a_donation():
+    step = build()
+    state, _ = step(step.init(mlp()), pairs())
+    kept = state.clone(), tree_map(torch.clone, state.opt_state)
+    before = tree_map(torch.Tensor.cpu, (kept[0]._settled(), kept[1]))
+    run(step, state, [pairs()] * 2)
+    assert_same(tree_map(torch.Tensor.cpu, (kept[0]._settled(), kept[1])), before)
 
 
 def test_bf16_is_in_the_graph():
@@ -164,9 +175,10 @@ def test_a_donated_state_gives_up_its_memory():
         step(state, pairs())
 
 
-def test_a_state_that_a_wrap_hands_back_is_not_given_up():
+@pytest.mark.parametrize("copy", [lambda x: x, torch.detach, torch.clone])
+def test_a_state_that_a_wrap_hands_back_is_not_given_up(copy):
     def trial(inner, state, batch):
-        return state, inner(state, batch)[1]
+        return tree_map(copy, state), inner(state, batch)[1]
 
     step = sf.compile(sf.wrap(sf.make_step(dot, optim.adam()), trial), "xla", donate=True)
     state, history = run(step, step.init(weight(2.0)), [t(1), t(2), t(3)])
@@ -235,3 +247,10 @@ def test_the_demo():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert float(re.search(r"validation bits per byte: (.*)", done.stdout)[1]) < 5
     assert "StepfnWarning" not in done.stderr
+
+
+def test_the_example_in_the_docs():
+    page = (Path(__file__).parents[2] / "docs/xla.md").read_text("utf-8")
+    source = re.search(r"```py\n(.*?)```", page, re.S)[1]
+    assert "assert" in source
+    subprocess.run([sys.executable, "-c", source], check=True)
