@@ -32,6 +32,7 @@ _KNOWN = "_known_to_all_ranks"
 _WIRE = {torch.bool: torch.uint8, torch.int16: torch.int32}  # dtypes that collectives lack
 
 _host_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+_twins: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()  # how many each has had
 
 
 def peers_of(group: dist.ProcessGroup | None) -> "Peers | None":
@@ -70,9 +71,8 @@ def talking() -> Iterator[None]:
 
 
 def _new_host_group(group: Any) -> dist.ProcessGroup:
-    ranks = dist.get_process_group_ranks(group)
-    new: dist.ProcessGroup = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
-    return new
+    _twins[group] = _twins.get(group, 0) + 1
+    return _torch.gloo_twin(group, f"stepfn-{group.group_name}-{_twins[group]}")
 
 
 class Peers:

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -343,3 +344,23 @@ def writes_to_inputs(graph: torch.fx.GraphModule) -> bool:
         return True
     values = [traced_value(node) for node in graph.graph.find_nodes(op="placeholder")]
     return any(isinstance(x, Tensor) and x._version > 0 for x in values)
+
+
+# Process groups
+
+
+def gloo_twin(group: Any, name: str) -> "torch.distributed.ProcessGroup":
+    """A gloo group with the same ranks and timeout. Only they call this, all with one new name.
+
+    torch would name it by how many groups a rank is in, so ranks that differ in that never meet.
+    """
+    c10d = torch.distributed.distributed_c10d
+    options = group._get_backend(group._device_types[0]).options
+    with mock.patch.object(c10d, "_hash_ranks_to_str", return_value=name):
+        twin: torch.distributed.ProcessGroup = c10d.new_group(
+            c10d.get_process_group_ranks(group),
+            getattr(options, "_timeout", None),
+            "gloo",
+            use_local_synchronization=True,
+        )
+    return twin

@@ -107,7 +107,7 @@ class Recorder:
 
 @contextmanager
 def emulated_graphs():
-    """The CPU's torch generator plays the device's, and `random` the host's."""
+    """The CPU's torch generator plays the device's, and `random` and NumPy's the host's."""
 
     @contextmanager
     def generator(device, seed):
@@ -117,9 +117,12 @@ def emulated_graphs():
 
     @contextmanager
     def host_generators(seed):
-        before = _random.random.getstate()
+        before = _random.random.getstate(), _random.np.random.get_state()
+        _random.random.seed(seed)
+        _random.np.random.seed(seed >> 31)
         yield
-        _random.random.setstate(before)
+        _random.random.setstate(before[0])
+        _random.np.random.set_state(before[1])
 
     replacements = [
         (CudaGraphs, "recorder_type", Recorder),

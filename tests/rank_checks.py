@@ -298,6 +298,16 @@ def ranks_that_run_dry_take_part_and_one_logs(rank, size):
 
 
 @check
+def ranks_that_are_in_different_counts_of_groups_save_in_the_background(rank, size):
+    dist.new_group([0])
+    state = sf.make_step(dot, optim.sgd()).init(weight(3.0))
+    checkpoints = sf.loop.Checkpoints(shared_folder("uneven"), background=True)
+    checkpoints.save(state)
+    checkpoints.wait()
+    assert checkpoints.resume(like=state)[0].params["w"] == 3
+
+
+@check
 def a_resumed_run_keeps_each_ranks_carry_and_place(rank, size):
     def loss_fn(model, batch, context):
         carry = context.carry / 2 + batch[0].sum()
