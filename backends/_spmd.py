@@ -40,5 +40,6 @@ class Mesh:
                 tensor.contiguous(), self._device, sharding
             )[0]
         elif not xla.is_sharded(tensor := self._whole(tensor)):
-            xla.spmd.mark_sharding(tensor := tensor.clone(), mesh, rows)
+            # Marking a plain clone would take it to the host and back.
+            xla.spmd.mark_sharding(tensor := _lazy.copied(tensor), mesh, rows)
         return tensor

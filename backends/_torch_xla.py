@@ -81,9 +81,10 @@ def barrier(spare: Sequence[Tensor] = (), kept: Sequence[Tensor] = ()) -> None:
 def undisturbed() -> Iterator[None]:
     """Keep the generator, which a barrier moves, and hold up the garbage collector.
 
-    Each tensor that is alive at a barrier is a result of the graph, garbage too.
+    Each tensor that is alive at a barrier is a result of the graph: garbage too, and a gradient
+    that autograd's own thread has yet to let go of.
     """
-    with _random.LOCK, xla_model.fork_rng():
+    with _random.LOCK, xla_model.fork_rng(), torch.autograd.set_multithreading_enabled(False):
         collecting = gc.isenabled()
         gc.disable()
         try:

@@ -42,7 +42,8 @@ class Audit:
 
     def protect(self, params: Packed) -> Packed:
         """The parameters for a pass: a copy, until one pass has shown that it leaves them alone."""
-        return params if self._mode in self._passed else _tree.clone(params)
+        # A plain clone leaves no mark in a lazy device's graph, which later calls then reuse.
+        return params if self._mode in self._passed else _tree.map(torch.clone, params)
 
     @contextmanager
     def watch(self, params: Sequence[Tensor], buffers: Buffers, compiled: bool) -> Iterator[None]:
