@@ -31,6 +31,7 @@ __all__ = ["runtime", "spmd", "xla_model"]
 class Counts(NamedTuple):
     compiled: int
     launched: int
+    on_host: dict[str, int]  # by operator
 
 
 def _lend_generators() -> None:
@@ -50,14 +51,22 @@ _lend_generators()
 
 @functools.cache
 def device() -> torch.device:
-    """With several devices, the one that stands for them all under SPMD."""
-    if runtime.global_runtime_device_count() > 1 and runtime.world_size() == 1:
+    """With several devices, the one that stands for them all under SPMD, unless it is too late.
+
+    If SPMD is turned on after a tensor was made, the next barrier kills the process.
+    """
+    several = runtime.global_runtime_device_count() > 1 and runtime.world_size() == 1
+    if several and not runtime.is_spmd() and not _has_had_tensors():
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Replicating tensors|XLA_USE_SPMD")
-            if not runtime.is_spmd():
-                runtime.use_spmd()
+            warnings.filterwarnings("ignore", "Replicating tensors|XLA_USE_SPMD")  # There are none.
+            runtime.use_spmd()
     found: torch.device = torch_xla.device()
     return found
+
+
+def _has_had_tensors() -> bool:
+    alive = torch_xla._XLAC._check_device_tensor_need_materialization("")  # a flag for each
+    return bool(alive or metrics.counter_value("CreateXlaTensor"))
 
 
 def barrier(spare: Sequence[Tensor] = (), kept: Sequence[Tensor] = ()) -> None:
@@ -105,8 +114,5 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def counts() -> Counts:
     new, known = (metrics.counter_value(name) or 0 for name in ("UncachedCompile", "CachedCompile"))
-    return Counts(new, new + known)
-
-
-def host_operators() -> list[str]:
-    return sorted(metrics.executed_fallback_ops())
+    on_host = {name: metrics.counter_value(name) or 0 for name in metrics.executed_fallback_ops()}
+    return Counts(new, new + known, on_host)

@@ -4,13 +4,20 @@ import torch
 import torch.distributed as dist
 
 from stepfn import Backend, _pytree
+from stepfn._errors import warn
 from stepfn._packed import Packed, storage
 from stepfn._stack import Batch, Metrics, Step
 from stepfn._state import TrainState
 
 from . import _torch_xla as xla
-from ._batch_norm import unbiased_variance
 from ._spmd import Mesh
+from ._xla_kernels import mended
+
+_ONE_DEVICE = (
+    "The step runs on one of XLA's devices, because SPMD cannot be turned on once XLA tensors "
+    "exist. To use them all, give init() a model on the host before you make any such tensor, or "
+    "start with torch_xla.runtime.use_spmd()."
+)
 
 
 class Xla(Backend):
@@ -30,12 +37,15 @@ class Xla(Backend):
         return None
 
     def call(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        self._mesh = self._mesh or Mesh(self.home())
+        if self._mesh is None:
+            self._mesh = Mesh(self.home())
+            if xla.runtime.global_runtime_device_count() > 1 and not xla.runtime.is_spmd():
+                warn(_ONE_DEVICE)
         state, donated = state._to(self.home()), state._plan.donated
         with xla.undisturbed():
             xla.run_pending_work()  # which would change the step's graph
             before = xla.counts()
-            with unbiased_variance(state):
+            with mended():
                 result = step(state._under(donated=False), self._mesh.place(batch))
             traced = xla.counts()
             spare = _packed((state._params, state._opt_state)) if donated else []
@@ -44,16 +54,15 @@ class Xla(Backend):
         return result
 
     def _report(self, before: xla.Counts, traced: xla.Counts, after: xla.Counts) -> None:
-        for _ in range(after.compiled - before.compiled):
-            if any(event.kind == "graph" for event in self._events):
-                self._note("recompilation", "The step was compiled again: a shape or a path is new")
-            else:
-                self._note("graph", "The step was compiled")
+        first = not self._events  # It counts even if an equal step has left its graph in the cache.
+        if first:
+            self._note("graph", "The step was compiled")
+        for _ in range(after.compiled - before.compiled - first):
+            self._note("recompilation", "The step was compiled again: a shape or a path is new")
         if traced.launched > before.launched:
-            cause = (
-                "it reads a value on the host, or uses an operator that XLA lacks (seen so far: "
-                f"{', '.join(xla.host_operators()) or 'none'})"
-            )
+            used = [name for name, n in traced.on_host.items() if n > before.on_host.get(name, 0)]
+            cause = "it reads a value on the host, or uses an operator that XLA lacks"
+            cause += f" ({', '.join(sorted(used))})" if used else ""
             if not self._warned:
                 self._note("break", f"The step breaks where {cause}")
                 self.warn_once(f"The step is more than one graph, as {cause}. That costs speed.")

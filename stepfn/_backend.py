@@ -91,7 +91,8 @@ class Backend:
         if (stage, key) not in self._stages:
             if len(self._stages) >= _MOST_STAGES:
                 del self._stages[next(iter(self._stages))]
-            self._stages[stage, key] = self.compile_stage(twin_of(stage))
+            compiled = self.compile_stage(twin_of(stage))
+            self._stages[stage, key] = self._checked("compile_stage()", compiled, Callable)
             self._note("graph", f"The stage {stage.__name__!r} was compiled")
         return work(self._stages[stage, key])
 
@@ -114,6 +115,14 @@ class Backend:
     ) -> AbstractContextManager[None]:
         """Lend the device's generator to a block."""
         return _random.device_generator(device, _random.derive(rng, stream))
+
+    def _checked(self, method: str, result: T, kind: Any) -> T:
+        if not isinstance(result, kind):
+            raise BackendError(
+                f"{method} of the backend {self._name!r} must return a {kind.__name__}, but "
+                f"returned {result!r}."
+            )
+        return result
 
     def _on_host(self, reason: str) -> None:
         """Hear that the step has done something which a replay of its kernels would leave out."""

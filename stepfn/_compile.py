@@ -58,23 +58,29 @@ class Compiled(Step):
     def _placed(self, state: TrainState) -> TrainState:
         if self.backend == "auto":
             return state
-        home = _load(self.backend)(state._device, True).home()
+        backend = self._backend(state._device)
+        home = backend._checked("home()", backend.home(), torch.device)
+        self._chosen.setdefault(home, backend)
         with torch.inference_mode(False):
             return state if home == state._device else state._to(home)
+
+    def _backend(self, device: torch.device) -> Backend:
+        if (backend := self._chosen.get(device)) is None:
+            backend = self._chosen[device] = _choose(self.backend, device)
+        return backend
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         if _torch.tracing():  # the caller's compiler or transform is in charge
             return self.inner(state, batch)
-        if (backend := self._chosen.get(state._device)) is None:
-            backend = self._chosen[state._device] = _choose(self.backend, state._device)
+        backend = self._backend(state._device)
         given = state._under(backend=backend, donated=self.donate)
         if not self.donate:
-            new, metrics = backend.call(self.inner, given, batch)
+            new, metrics = _call(backend, self.inner, given, batch)
             return new._with(plan=state._plan), metrics
 
         trained, versions = (state._params, state._opt_state), _versions(state)
         try:
-            new, metrics = backend.call(self.inner, given, batch)
+            new, metrics = _call(backend, self.inner, given, batch)
         except BaseException:
             if _versions(state) != versions:  # interrupted after the update was written
                 state._claim.spend(trained)
@@ -86,6 +92,12 @@ class Compiled(Step):
     def _arguments(self) -> list[str]:
         backend = [] if self.backend == "auto" else [f"backend={self.backend!r}"]
         return backend + ["donate=True"] * self.donate
+
+
+def _call(
+    backend: Backend, step: Step, state: TrainState, batch: Batch
+) -> tuple[TrainState, Metrics]:
+    return backend._checked("call()", backend.call(step, state, batch), tuple)
 
 
 def _versions(state: TrainState) -> list[int]:
@@ -105,7 +117,7 @@ def _load(name: str) -> type[Backend]:
         )
     try:
         factory: type[Backend] = entry_points(group=_GROUP)[name].load()
-    except ImportError as error:
+    except (ImportError, AttributeError) as error:
         raise BackendError(f"The backend {name!r} cannot be loaded: {error}") from error
     if not (isinstance(factory, type) and issubclass(factory, Backend)):
         raise BackendError(f"The backend {name!r} is {factory!r}, no subclass of stepfn.Backend.")
@@ -121,7 +133,7 @@ def _choose(name: str, device: torch.device) -> Backend:
     if (obstacle := backend.obstacle()) is None:
         return backend
     problem = f"The {name} backend cannot run on {device}: {obstacle}"
-    if _lazy.is_lazy(backend.home()):  # where there is nothing to fall back to
+    if name == "xla" or _lazy.is_lazy(device):  # where there is nothing to fall back to
         raise BackendError(f"{problem}.")
     if strict:
         raise BackendError(f"{problem}. Use backend='auto' or backend='eager'.")

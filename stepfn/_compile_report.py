@@ -9,7 +9,7 @@ from ._stack import Step, name_of
 
 @attrs.frozen(repr=False)
 class CompileReport:
-    """`backend` is the one that was chosen, and `None` before the first call."""
+    """`backend` is the one that was chosen, and `None` until one is."""
 
     backend: str | None
     graphs: int
@@ -35,7 +35,7 @@ def compile_report(step: Step) -> CompileReport:
             f"compile_report() takes a compiled step, but got "
             f"{getattr(step, '_name', name_of(step))}(...).\nPass the result of compile(step)."
         )
-    backends = list(step._chosen.values())
+    backends = list(dict.fromkeys(step._chosen.values()))
     events = [event for backend in backends for event in backend._events]
 
     def causes(kind: str) -> tuple[str, ...]:

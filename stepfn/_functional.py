@@ -59,7 +59,8 @@ def with_gradients(question: Question, model: Model) -> Result:
     try:
         (gradients, slopes), aux = torch.func.grad(objective, (0, 1), has_aux=True)(leaves, probes)
     except RuntimeError as error:
-        if "torch.func" in str(error) or "functorch" in str(error):
+        signs = ("torch.func", "functorch", "does not have vmap support")
+        if any(sign in str(error) for sign in signs) and not str(error).startswith("vmap:"):
             raise ModelError(
                 f"This model cannot run under a torch.func transform or your own torch.compile: "
                 f"{error}\nCall the step directly, or through stepfn.compile()."

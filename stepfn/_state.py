@@ -266,9 +266,11 @@ def check_tensors(name: str, tree: Tree) -> None:
 def to_module(state: TrainState) -> Any:
     """An ordinary module with a copy of the state's values (for a pytree model, a copy of it).
 
-    Sharded parameters are gathered, so all ranks must call this.
+    Sharded parameters are gathered, so all ranks must call this. From XLA it comes to the host,
+    since moving it there afterwards would untie its weights.
     """
     check_state(state)
+    state = state._settled()
     skeleton = state._skeleton
     skeleton.check(state.buffers)
     params = skeleton.layout.params(state._params)

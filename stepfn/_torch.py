@@ -24,6 +24,11 @@ def tracing() -> bool:
     return torch.compiler.is_compiling() or transforming()
 
 
+def graph_break() -> None:
+    if torch.compiler.is_compiling():
+        torch._dynamo.graph_break()
+
+
 def is_batched(tensor: Tensor) -> bool:
     """Whether `vmap` hides several values behind it, under whatever other transforms."""
     functorch = torch._C._functorch
@@ -45,6 +50,11 @@ def version(tensor: Tensor) -> int:
 def backward_pass_id() -> int:
     """Of the one that is running, and -1 if none is."""
     return int(torch._C._current_graph_task_id())
+
+
+def aten_overrides() -> Any:
+    """A context with a `Library`, whose kernels stand in for torch's until it ends."""
+    return torch.library._scoped_library("aten", "IMPL")
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -318,7 +328,8 @@ def side_effect(but: str) -> str | None:
         if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
             if isinstance(variable, TorchFunctionModeStackVariable):  # which `with` has restored
                 continue
-            source = str(getattr(variable.source, "name", "an object"))
+            name = getattr(variable.source, "name", "an object")
+            source = name() if callable(name) else name  # a method in torch 2.9
             if not re.match(but, source):
                 return f"it changes {source}"
     return None

@@ -22,5 +22,5 @@ def test_a_pages_examples_run(name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for target in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8")):
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / target).exists(), target

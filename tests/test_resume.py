@@ -209,7 +209,10 @@ def test_a_process_that_a_hook_starts_can_be_terminated():
 @pytest.mark.parametrize(
     ("number", "error"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
 )
-def test_a_signal_in_mid_step_finishes_it_and_saves(number, error, tmp_path):
+def test_a_signal_in_mid_step_finishes_it_and_saves(number, error, tmp_path, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     class Signalling(nn.Dropout):
         def forward(self, x):
             if calls.append(1) or len(calls) == 3:

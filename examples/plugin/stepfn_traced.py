@@ -1,6 +1,7 @@
 """A backend as a plug-in. It traces each stage, and runs the graph with torch's own kernels.
 
 Install this folder, and `sf.compile(step, "traced")` finds it through pyproject.toml's entry point.
+It raises Dynamo's errors for a loss that is not one graph, and after eight recompilations.
 """
 
 from collections.abc import Callable

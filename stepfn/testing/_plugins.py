@@ -1,11 +1,14 @@
 """The laws, for an optimizer or a backend of your own."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import _pytree, _random, optim
+from .. import _pytree, _random, _torch, optim
+from .._compile import compile
+from .._errors import StepfnWarning
 from .._grad import grad
 from .._loss import Loss
 from .._metrics import Sum
@@ -96,3 +99,35 @@ def check_backend(name: str, device: torch.device | str = "cpu") -> None:
     optimizer = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(optim.linear(0.01, 0, 9)))
     grads = accumulate(precision(grad(_loss), "fp32", loss_scale=4.0), 2)
     check_step(ema(skip_nonfinite(optimize(grads, optimizer)), 0.9), model, batches, backend=name)
+    for loss_fn in (_metric_across_a_break, _penalty_across_a_break):
+        _check_refused_or_right(name, loss_fn, device)
+
+
+def _metric_across_a_break(model: dict[str, Tensor], x: Tensor) -> Loss:
+    total, aside = (model["used"] * x).sum(), (model["other"] * x).sum()
+    _torch.graph_break()
+    return Loss(total, len(x), {"aside": aside})
+
+
+def _penalty_across_a_break(model: dict[str, Tensor], x: Tensor) -> Tensor:
+    x = x.detach().requires_grad_()
+    out = (model["used"] * x).square().sum()
+    _torch.graph_break()
+    return out + torch.autograd.grad(out, x, create_graph=True)[0].square().sum()
+
+
+def _check_refused_or_right(name: str, loss_fn: Any, device: torch.device | str) -> None:
+    """On a loss whose compiled pieces give a wrong gradient."""
+    model = {key: torch.ones(2, device=device) for key in ("used", "other")}
+    plain, x = optimize(grad(loss_fn), optim.sgd(0.1, weight_decay=0.5)), model["used"][None]
+    step = compile(plain, name)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", StepfnWarning)
+        try:
+            state, _ = step(step.init(model), x)
+        except Exception:  # A backend may refuse it, in any way.
+            return
+    expected, _ = plain(plain.init(model), x)
+    if changed := differ(leaves("state", state), leaves("state", expected), 1e-4):
+        cause = "Compile a stage as one graph (fullgraph=True), or run it as it is."
+        raise failure("backends_agree", Broken(f"across a graph break, {changed}", cause), None)

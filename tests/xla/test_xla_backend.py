@@ -1,6 +1,7 @@
 """The laws on XLA, one graph for a step, and the loop. Counts are torch_xla's own."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -24,6 +25,13 @@ from zoo import mlp, pairs
 def build(rate=0.01, backend="xla", **options):
     step = sf.make_step(mse, optim.adamw(rate), microbatches=2, clip=1.0, **options)
     return sf.compile(step, backend, donate=True)
+
+
+def python(*arguments):
+    env = {name: value for name, value in os.environ.items() if name != "XLA_USE_SPMD"}
+    done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
 
 
 def counted(work):
@@ -159,6 +167,18 @@ def test_a_model_on_the_device_and_auto():
     assert_near(state._settled(), expected)
 
 
+def test_a_model_that_was_moved_before_spmd_could_be_turned_on():
+    source = """
+import torch, torch_xla, stepfn as sf
+model = {"w": torch.zeros(()).to("xla")}
+step = sf.compile(sf.make_step(lambda m, x: (m["w"] * x).mean(), sf.optim.sgd(1.0)))
+print(step(step.init(model), torch.tensor([1.0, 3.0]))[0].params["w"].item())
+"""
+    done = python("-c", source)
+    assert done.stdout.split() == ["-2.0"], done.stderr
+    assert ("use_spmd()" in done.stderr) == (runtime.global_runtime_device_count() > 1)
+
+
 def test_a_state_on_the_host_follows_too():
     step = sf.compile(plain := sf.make_step(dot, optim.sgd(1.0)), "xla")
     state, _ = step(plain.init(weight()), t(1, 3))
@@ -243,8 +263,7 @@ def test_skips_are_explained():
 
 
 def test_the_demo():
-    command = [sys.executable, "-m", "stepfn", "demo", "--backend", "xla", "--updates", "60"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    done = python("-m", "stepfn", "demo", "--backend", "xla", "--updates", "60")
     assert float(re.search(r"validation bits per byte: (.*)", done.stdout)[1]) < 5
     assert "StepfnWarning" not in done.stderr
 
@@ -253,4 +272,4 @@ def test_the_example_in_the_docs():
     page = (Path(__file__).parents[2] / "docs/xla.md").read_text("utf-8")
     source = re.search(r"```py\n(.*?)```", page, re.S)[1]
     assert "assert" in source
-    subprocess.run([sys.executable, "-c", source], check=True)
+    python("-c", source)

@@ -18,6 +18,7 @@ from zoo import ZOO, Net, mlp, pairs
 
 SETTINGS = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
 CLOSE = {"rtol": 1e-3, "atol": 1e-5}
+IN_BF16 = {"rtol": 0, "atol": torch.finfo(torch.bfloat16).eps}
 
 
 def on_host(tree):
@@ -69,6 +70,50 @@ def test_running_statistics_are_torchs(momentum):
     compiled = sf.compile(step, "xla")
     state, _ = run(compiled, compiled.init(model), [x, 2 * x])
     assert_near(state._settled(), run(step, step.init(model), [x, 2 * x])[0], **CLOSE)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.filterwarnings("ignore:.*eval mode")
+def test_a_frozen_batch_norm_and_one_written_by_hand(precision):
+    def forward(self, x):
+        x = F.batch_norm(self.frozen(self.conv(x)), self.mu, self.var, training=True)
+        return x.sin().mean()
+
+    model = Net(forward, conv=nn.Conv2d(1, 2, 2), frozen=nn.BatchNorm2d(2).eval())
+    model.register_buffer("mu", torch.zeros(2))
+    model.register_buffer("var", torch.ones(2))
+    model.frozen.running_var.fill_(0.5)
+    batches = list(torch.randn(2, 2, 1, 3, 3))
+    step = sf.make_step(lambda m, x: m(x), optim.sgd(0.1), precision=precision)
+    step = sf.compile(step, "xla")
+    state, _ = run(step, step.init(model), batches)
+    expected, _ = plain_loop(model, lambda m, x: m(x), batches, lambda p: torch.optim.SGD(p, 0.1))
+    assert_holds(state._settled(), expected, **CLOSE if precision == "fp32" else IN_BF16)
+
+
+def test_a_permutation_is_drawn_from_the_state_in_a_checkpointed_block_too():
+    def block(self, x):
+        def shuffle(w):
+            return w[torch.randperm(16, device=w.device)]
+
+        return (checkpoint(shuffle, self.w, use_reentrant=False) * x).sum()
+
+    w, x = torch.randn(16), torch.arange(16.0)[None]
+    step = sf.compile(sf.make_step(lambda m, x: m(x), optim.sgd(1.0)), "xla")
+    first = step.init(Net(block, w=nn.Parameter(w)))
+    (second, metrics), (again, _) = step(first, x), step(first, x)
+    third, _ = step(second, x)
+    gradient = (w - second.params["w"].cpu()).round()
+    assert sorted(gradient.tolist()) == list(range(16))
+    assert metrics["loss"].item() == pytest.approx((gradient @ w).item(), abs=1e-3)
+    assert again.params["w"].cpu().equal(second.params["w"].cpu())
+    assert not (second.params["w"].cpu() - third.params["w"].cpu()).round().equal(gradient)
+
+
+def test_a_module_comes_back_on_the_host_with_its_weights_tied():
+    model, loss_fn, _ = ZOO["tied"]()
+    module = sf.to_module(sf.compile(sf.make_step(loss_fn, optim.sgd()), "xla").init(model))
+    assert_near(dict(module.named_parameters()), dict(model.named_parameters()))
 
 
 def measured(model, batch):
