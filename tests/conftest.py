@@ -23,6 +23,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers fill the cores already.
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if torch.__version__ < "2.13":
+        if item.get_closest_marker("new_dynamo"):
+            pytest.skip("this torch's Dynamo cannot trace it")
+        if "replayed" in item.name.partition("[")[2]:
+            pytest.skip("this torch's Dynamo compiles again under the stand-in for CUDA graphs")
 
 
 @pytest.fixture(autouse=True)

@@ -192,6 +192,7 @@ def test_the_users_own_compiled_loop_with_wraps_and_evaluation():
     assert loop(step.init(weight()), t(4), t(0, 0, 0)) == -8
 
 
+@pytest.mark.new_dynamo
 def test_the_users_own_compile_with_a_graph_break():
     model, loss_fn, make_batch = ZOO["graph_break"]()
     step, batches = sf.make_step(loss_fn, optim.adamw(0.1, eps=1e-3)), [make_batch()] * 2
@@ -199,6 +200,7 @@ def test_the_users_own_compile_with_a_graph_break():
     assert_near(torch.compile(run, backend="aot_eager")(step, step.init(model), batches), expected)
 
 
+@pytest.mark.new_dynamo
 @pytest.mark.parametrize("name", ["gradient_penalty", "checkpointed"])
 def test_a_model_that_the_users_own_compile_cannot_run_is_an_error(name):
     model, loss_fn, make_batch = ZOO[name]()

@@ -148,6 +148,7 @@ def test_vmap_and_differentiation():
     assert_near(torch.func.grad(trained)(rates.mean()), (high - low) / 2e-6)
 
 
+@pytest.mark.new_dynamo
 def test_the_users_own_compiled_loop():
     model, batches = problem(steps=3)
     step = sf.make_step(loss_fn, mixture(optim.warmup(0.01, 3)))

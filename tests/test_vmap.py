@@ -137,7 +137,7 @@ def test_refusals(build, message):
         build()
 
 
-@on("eager", "aot_eager")
+@on("eager", pytest.param("aot_eager", marks=pytest.mark.new_dynamo))
 def test_norm_layers_under_autocast(backend):
     step, batch = sf.make_step(mse, optim.sgd(0.1), precision="bf16"), pairs()
     state = step.init(mlp(nn.LayerNorm(5), nn.BatchNorm1d(5)))
