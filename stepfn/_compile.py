@@ -1,5 +1,6 @@
 """`compile`: choosing how a step runs."""
 
+import functools
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -126,6 +127,8 @@ def _load(name: str) -> type[Backend]:
 
 def _choose(name: str, device: torch.device) -> Backend:
     strict = name != "auto"
+    if device.type == "cpu":
+        _keep_freed_memory()
     if not strict:
         name = _FASTEST.get(device.type, "inductor")
     backend = _load(name)(device, strict)
@@ -140,3 +143,12 @@ def _choose(name: str, device: torch.device) -> Backend:
     backend = _load("eager")(device, strict)
     backend.warn_once(f"{problem}. The step runs on the eager backend.")
     return backend
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc keeps free memory up to twice the largest block it has seen freed, of at most 32 MiB.
+
+    A step frees all that it took, and to fault that in again can cost a quarter of the next one.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")  # never touched, and freed at once

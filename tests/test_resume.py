@@ -276,11 +276,13 @@ def test_sigkill_at_50_random_moments(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_memory_is_flat_over_20_000_steps(tmp_path):
+def test_memory_is_flat_over_20_000_steps(tmp_path, request):
+    gc.freeze()  # or the list of what earlier tests have left would itself take megabytes
+    request.addfinalizer(gc.unfreeze)
+
     def measure(state, metrics):
         gc.collect()
-        resident, of_files = map(int, Path("/proc/self/statm").read_text().split()[1:3])
-        pages = resident - of_files  # The kernel drops and reads those of files as it likes.
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
         sizes.append((pages * os.sysconf("SC_PAGE_SIZE"), len(gc.get_objects())))
 
     sizes, step = [], sf.optimize(sf.grad(dot), optim.sgd(1.0))

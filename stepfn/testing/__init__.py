@@ -1,9 +1,12 @@
 """Property-test your own step, optimizer or backend against stepfn's laws. It needs Hypothesis."""
 
 try:
+    import cloudpickle as _cloudpickle  # noqa: F401
     import hypothesis as _hypothesis  # noqa: F401
 except ImportError as error:
-    raise ImportError("stepfn.testing needs Hypothesis. Run: pip install hypothesis") from error
+    raise ImportError(
+        "stepfn.testing needs its extra. Run: pip install hypothesis cloudpickle"
+    ) from error
 
 from ._autocast import check_autocast
 from ._check import (

@@ -27,19 +27,22 @@ _LOSSES = _names("""
     poisson_nll_loss soft_margin_loss triplet_margin_loss cdist prod
 """)
 
+_GONE_IN_2_14 = ["cholesky", "qr"] if torch.__version__ < "2.14" else []
+
 CPU_POLICIES = {
     "lower": [*_LOWER, "conv_tbc", "linalg_vecdot", "scaled_dot_product_attention"],
     "fp32": _LOSSES
     + _FFTS
+    + _GONE_IN_2_14
     + _names("""
-        adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d binary_cross_entropy cholesky
+        adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d binary_cross_entropy
         cholesky_inverse cholesky_solve ctc_loss fake_quantize_per_tensor_affine
         fractional_max_pool2d fractional_max_pool3d geqrf grid_sample huber_loss inverse
         linalg_cholesky linalg_cholesky_ex linalg_cond linalg_eig linalg_eigh linalg_eigvals
         linalg_eigvalsh linalg_householder_product linalg_inv linalg_inv_ex linalg_lstsq
         linalg_matrix_rank linalg_qr linalg_solve linalg_svd linalg_svdvals linalg_tensorinv
         linalg_tensorsolve lu_solve max_pool3d max_unpool2d max_unpool3d nanquantile orgqr ormqr
-        pinverse polar qr quantile reflection_pad1d reflection_pad2d replication_pad1d
+        pinverse polar quantile reflection_pad1d reflection_pad2d replication_pad1d
         replication_pad2d replication_pad3d stft svd trace triangular_solve view_as_complex
     """),
     "promote": ["cat", "stack", "index_copy"],

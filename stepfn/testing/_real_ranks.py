@@ -1,14 +1,16 @@
 """Trying a step on real processes, which meet in a file and talk over loopback."""
 
+import contextlib
 import datetime
-import multiprocessing
 import os
+import subprocess
 import sys
 import tempfile
 import traceback
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 
@@ -22,26 +24,36 @@ from ._splitting import exemption
 from ._strategies import split_at
 
 _TIMEOUT = 120
+_RANK = f"import sys; from {__name__} import main; main(*sys.argv[1:])"
 
 
 def on_ranks(case: Case, batches: list[Batch], size: int, compare: bool) -> None:
-    """The processes are forked, so that the step need not be picklable."""
+    """The processes are new ones: autograd refuses to run in a fork where there is a GPU."""
     if not (contains(case.plain, "all_reduce") or contains(case.plain, "shard")):
         raise ArgumentError(f"ranks={size} needs a step with all_reduce() or shard().")
-    if dist.is_initialized() or case.first._device.type != "cpu" or sys.platform == "win32":
-        raise ArgumentError("ranks needs a model on the CPU, no process group yet, and fork().")
-    context = multiprocessing.get_context("fork")
+    if dist.is_initialized() or case.first._device.type != "cpu":
+        raise ArgumentError("ranks needs a model on the CPU, and no process group yet.")
+    try:
+        task = cloudpickle.dumps((case.plain, case.model, case.carry, batches, compare))
+    except Exception as error:
+        raise ArgumentError(
+            f"ranks sends the step and the model to other processes, but cannot: {error}"
+        ) from error
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": loopback}
     with tempfile.TemporaryDirectory() as folder:
-        arguments = case, batches, size, Path(folder), compare
-        ranks = [context.Process(target=_main, args=(rank, *arguments)) for rank in range(size)]
+        Path(folder, "task").write_bytes(task)
+        command, ranks = [sys.executable, "-c", _RANK, folder, str(size)], []
         try:
-            for process in ranks:
-                process.start()
-            for process in ranks:
-                process.join(2 * _TIMEOUT)
+            for rank in range(size):
+                ranks.append(subprocess.Popen([*command, str(rank)], env=env))
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                for process in ranks:
+                    process.wait(2 * _TIMEOUT)
         finally:
             for process in ranks:
-                process.kill() if process.pid else None
+                process.kill()
+        codes = [process.wait() for process in ranks]
         reports = {
             path.name: path.read_text("utf-8") for path in sorted(Path(folder).glob("*.txt"))
         }
@@ -51,17 +63,17 @@ def on_ranks(case: Case, batches: list[Batch], size: int, compare: bool) -> None
             if "\0" in report
             else RankError(f"On rank {name[:-4]}: {report}")
         )
-    if any(process.exitcode != 0 for process in ranks):
-        raise RankError(f"The ranks ended with the codes {[p.exitcode for p in ranks]}.")
+    if any(codes):
+        raise RankError(f"The ranks ended with the codes {codes}.")
 
 
-def _main(
-    rank: int, case: Case, batches: list[Batch], size: int, folder: Path, compare: bool
-) -> None:
+def main(where: str, count: str, index: str) -> None:
+    folder, size, rank = Path(where), int(count), int(index)
     torch.set_num_threads(1)
     torch.manual_seed(rank)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     try:
+        step, model, carry, batches, compare = cloudpickle.loads((folder / "task").read_bytes())
+        case = Case(step, model, carry, "eager")
         same = [not differ(leaves("", case.seen_by("optimize", x)), leaves("", x)) for x in batches]
         expected = [
             _alone(case, x) if compare and ok else None for x, ok in zip(batches, same, strict=True)
@@ -74,6 +86,9 @@ def _main(
         (folder / f"{rank}.txt").write_text("\0".join(broken.args), "utf-8")
     except Exception:
         (folder / f"{rank}.txt").write_text(traceback.format_exc(), "utf-8")
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
 
 def _gradient_function(case: Case) -> Any:
