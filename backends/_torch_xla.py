@@ -40,6 +40,7 @@ def _lend_generators() -> None:
         _torch.register_device_module("xla", types.ModuleType("torch.xla"))
     module = torch.get_device_module("xla")
     members = {name: getattr(_lazy.Generators, name) for name in ("get_rng_state", "set_rng_state")}
+    # `_initialized` makes checkpoint() replay the draws.
     members.update(_initialized=True, device=lambda _: nullcontext())
     for name, member in members.items():
         if not hasattr(module, name):

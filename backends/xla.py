@@ -59,13 +59,12 @@ class Xla(Backend):
             self._note("graph", "The step was compiled")
         for _ in range(after.compiled - before.compiled - first):
             self._note("recompilation", "The step was compiled again: a shape or a path is new")
-        if traced.launched > before.launched:
+        if traced.launched > before.launched and not self._warned:
             used = [name for name, n in traced.on_host.items() if n > before.on_host.get(name, 0)]
             cause = "it reads a value on the host, or uses an operator that XLA lacks"
             cause += f" ({', '.join(sorted(used))})" if used else ""
-            if not self._warned:
-                self._note("break", f"The step breaks where {cause}")
-                self.warn_once(f"The step is more than one graph, as {cause}. That costs speed.")
+            self._note("break", f"The step breaks where {cause}")
+            self.warn_once(f"The step is more than one graph, as {cause}. That costs speed.")
 
 
 def _packed(tree: _pytree.Tree) -> list[torch.Tensor]:

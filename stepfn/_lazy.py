@@ -44,8 +44,6 @@ def addmm(first: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1) ->
 class Generators:
     """What `torch.cuda` offers for random numbers, and torch_xla has under other names."""
 
-    _initialized = True  # which makes torch's checkpoint() replay the draws
-
     @staticmethod
     def get_rng_state(device: object = None) -> Tensor:
         seed = _xla_model().get_rng_state()

@@ -54,7 +54,7 @@ def train(
         log=[loop.JsonLines(out / "log.jsonl")] if out else [],
         log_every=20,
     )
-    return sf.to_module(state).cpu(), history.validations[-1]["loss"]
+    return sf.to_module(state), history.validations[-1]["loss"]
 
 
 def is_matrix(name: str) -> bool:

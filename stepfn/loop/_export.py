@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .. import _cut, _pytree
 from .._errors import ArgumentError
-from .._state import TrainState, check_state, to_module
+from .._state import TrainState, to_module
 from ._files import PathLike, as_path, explained, partial_name, sync
 from ._team import Team
 
@@ -22,8 +22,7 @@ def export_weights(state: TrainState, path: PathLike) -> None:
     """
     if (path := as_path("path", path)).suffix not in _SUFFIXES:
         raise ArgumentError(f"path must end in one of {', '.join(_SUFFIXES)}, not {path.name!r}.")
-    check_state(state)
-    model = to_module(state._settled())
+    model = to_module(state)
     if isinstance(model, nn.Module):
         weights = model.state_dict()
     else:
