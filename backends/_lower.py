@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from stepfn import _torch
 from stepfn._backend import twin_of
+from stepfn._guess import note_graph
 
 _OPTIONS = {
     # Dynamo's guards have checked the inputs already; these would check every buffer on every call.
@@ -37,6 +38,7 @@ def compile_anew(stage: Any, backend: Callable[..., Any], fullgraph: bool = Fals
 
 
 def lower(compiler: str, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    note_graph(graph)
     aten = torch.ops.aten
     rewrites: dict[Any, Any] = {
         aten.gelu.default: _gelu,

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from stepfn import _pytree, _torch
-from stepfn._audit import graph_nodes
 from stepfn._backend import Stage
+from stepfn._backward import graph_nodes
 
 from ._lower import compile_anew, lower
 from ._writes import compile_without_writes

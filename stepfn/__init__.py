@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from . import optim
 from ._backend import Backend
 from ._batch import Microbatches, Shared
+from ._batch_types import register_batch
 from ._compile import compile
 from ._compile_report import compile_report
 from ._errors import (
@@ -124,6 +125,7 @@ __all__ = [
     "precision",
     "project",
     "prune",
+    "register_batch",
     "report_norms",
     "save",
     "seeded",

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from . import _lazy, _torch, _tree
-from ._errors import LossError, ModelError, warn
+from ._backward import graph_nodes
+from ._errors import LossError, ModelError
 from ._packed import Packed
 from ._skeleton import Buffers
 from ._state import TrainState
@@ -47,11 +48,10 @@ class Audit:
 
     @contextmanager
     def watch(self, params: Sequence[Tensor], buffers: Buffers, compiled: bool) -> Iterator[None]:
-        """Refuse a pass that writes to a parameter, and warn of one that sets an attribute."""
+        """Refuse a pass that writes to a parameter."""
         skeleton, first = self._skeleton, self.is_first
         weights = [*params, *(buffers[name] for name in skeleton.frozen)]
         marks = thorough_marks if first else quick_marks
-        attributes = _marked_attributes(skeleton.attributes()) if first else {}
         before = marks(weights)
         names = [*skeleton.layout.names, *skeleton.frozen]
         with _data_guarded(names, weights) if first and not compiled else nullcontext():
@@ -66,7 +66,6 @@ class Audit:
                 "term to the loss that you return, or use torch.autograd.grad()."
             )
         if first:
-            _warn_of_changes(attributes, _marked_attributes(skeleton.attributes()))
             self.came_through()
 
     def check_graph(
@@ -80,12 +79,6 @@ class Audit:
             return
         originals = {id(tensor): name for name, tensor in self._skeleton.originals.items()}
         for node in graph_nodes(objective):
-            if _torch.is_reentrant_checkpoint(node):
-                raise ModelError(
-                    "The model uses reentrant activation checkpointing, which hides gradients "
-                    "from a step. Pass use_reentrant=False to checkpoint(); for a Hugging Face "
-                    "model, gradient_checkpointing_enable({'use_reentrant': False})."
-                )
             name = originals.get(id(getattr(node, "variable", None)))
             if name is not None and not from_originals:
                 raise LossError(
@@ -106,10 +99,15 @@ def _data_guarded(names: list[str], aliases: list[Tensor]) -> Iterator[None]:
         lent.append((alias, alias.detach().clone()))
         return lent[-1][1]
 
-    def refuse(alias: Tensor, _: object = None) -> None:
+    def assign(alias: Tensor, value: Tensor) -> None:
+        """`Module.to` assigns even if it changes nothing."""
+        if value is not alias and not any(x is alias and copy is value for x, copy in lent):
+            refuse(alias)
+
+    def refuse(alias: Tensor) -> None:
         raise written([name for name, x in zip(names, aliases, strict=True) if x is alias])
 
-    guarded = type("Parameter", (nn.Parameter,), {"data": property(lend, refuse)})
+    guarded = type("Parameter", (nn.Parameter,), {"data": property(lend, assign)})
     classes = [(x, type(x)) for x in aliases if type(x) in (Tensor, nn.Parameter) and x.is_leaf]
     for alias, _ in classes:
         alias.__class__ = guarded
@@ -130,17 +128,6 @@ def reaches_nothing() -> LossError:
         "`model` argument, without detach() or no_grad(). For a batch with nothing to learn from, "
         "return a Loss of weight 0."
     )
-
-
-def graph_nodes(output: Tensor) -> list[Any]:
-    nodes: list[Any] = [] if output.grad_fn is None else [output.grad_fn]
-    seen = set(nodes)
-    for node in nodes:
-        for parent, _ in node.next_functions:
-            if parent is not None and parent not in seen:
-                seen.add(parent)
-                nodes.append(parent)
-    return nodes
 
 
 def quick_marks(tensors: list[Tensor]) -> list[Any]:
@@ -177,28 +164,3 @@ def written(names: list[str]) -> ModelError:
         f"The forward pass wrote to {which}. What a forward pass changes must be a buffer "
         "(register_buffer); to constrain a parameter, change it after the update, with project()."
     )
-
-
-def _marked_attributes(attributes: dict[str, Any]) -> dict[str, tuple[Any, int]]:
-    return {
-        name: (value, _torch.version(value) if isinstance(value, Tensor) else 0)
-        for name, value in attributes.items()
-    }
-
-
-def _warn_of_changes(before: dict[str, tuple[Any, int]], after: dict[str, tuple[Any, int]]) -> None:
-    def changed(old: Any, version: int, new: Any, new_version: int) -> bool:
-        if isinstance(old, Tensor) and old.is_meta:  # derived from parameters on every pass
-            return False
-        if isinstance(old, int | float | str) and isinstance(new, int | float | str):
-            return old != new
-        return old is not new or version != new_version
-
-    names = [name for name in before if name in after and changed(*before[name], *after[name])]
-    names += [n for n in after.keys() - before.keys() if type(after[n][0]) in (int, float)]
-    if names:
-        warn(
-            f"The forward pass changes the attribute {', '.join(map(repr, names[:5]))}, which is "
-            "not part of the state. That is harmless for a cache. If it should last from step to "
-            "step, make it a buffer, or pass it on as Loss.carry."
-        )

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _pytree, _random, _sections, _torch, _tree
+from . import _batch, _random, _sections, _torch, _tree
 from ._audit import Audit, reaches_nothing
 from ._backend import Stage
+from ._backward import differentiate, has_custom_functions
 from ._forward import Outcome, Question, forward
 from ._functional import forward_only, with_gradients
 from ._packed import Packed
@@ -21,7 +22,6 @@ from ._pass import (
     Result,
     autocast,
     backward_pass,
-    differentiate,
     moved_buffers,
     scratch_buffers,
     taped_if_need_be,
@@ -61,7 +61,7 @@ def run(owner: object, question: Question, state: TrainState) -> Result:
         return _result(model, Outcome(*outcome), {**model.buffers, **moved}, gradients, used)
 
     key = owner, skeleton, state.training
-    shapes = [leaf.shape for leaf in _pytree.tensors(question.batch)]
+    shapes = _batch.shapes(question.batch)
     if state.training and skeleton.traceable and not _sections.timed():
         return backend._fuse(
             forward_and_backward,
@@ -85,14 +85,19 @@ def _with_autograd(
         watch = audit.watch(leaves, buffers, stage is not forward)
         with watch, autocast(model), _sections.section("forward"):
             outcome = stage(bound, question.private_copy())
-        if plan.sink is not None and outcome.objective.requires_grad:
+        reentrant = has_custom_functions(outcome.objective)
+        if plan.sink is not None and outcome.objective.requires_grad and not reentrant:
             _hand_on(plan, leaves, outcome)
         try:
             with backward_pass(model, buffers, outcome, attached) as moved:
-                gradients = differentiate(outcome.objective, leaves, attached)
+                gradients = differentiate(outcome.objective, leaves, attached, reentrant)
         except RuntimeError:
             audit.check_graph(outcome.objective, None)
             raise
+    if plan.sink is not None and reentrant:  # where only the end shows a gradient to be whole
+        for index, gradient in enumerate(gradients):
+            if gradient is not None:
+                plan.sink.take(index, gradient, outcome.factor, plan.last)
     used = tuple(gradient is not None for gradient in gradients)
     audit.check_graph(outcome.objective, used, from_originals=_tree.needs_grad(params))
     raw = skeleton.layout.pack(gradients, params.device) if plan.sink is None else None
@@ -100,21 +105,16 @@ def _with_autograd(
 
 
 def _hand_on(plan: Plan, leaves: list[Tensor], outcome: Outcome) -> None:
-    """Give each gradient to the plan's sink as it is made.
-
-    A custom backward pass may take gradients of its own, which call the same hooks.
-    """
-    ours: list[int] = []
+    """Give each gradient to the plan's sink as it is made."""
     factor = outcome.factor
 
     def hook(index: int, gradient: Tensor | None) -> Tensor | None:
-        if gradient is None or _torch.backward_pass_id() != ours[0]:
+        if gradient is None:
             return None
         plan.sink.take(index, gradient.to_dense(), factor, plan.last)
         # In its place, one without memory, since autograd holds it to the end.
         return None if gradient.is_sparse else gradient.new_zeros(()).expand_as(gradient)
 
-    outcome.objective.register_hook(lambda _: ours.append(_torch.backward_pass_id()))
     for index, leaf in enumerate(leaves):
         if leaf.requires_grad:
             leaf.register_hook(functools.partial(hook, index))
@@ -123,7 +123,7 @@ def _hand_on(plan: Plan, leaves: list[Tensor], outcome: Outcome) -> None:
 def forward_and_backward(question: Question, model: Model) -> tuple[Any, ...]:
     """The same pass as one stage, for a backend that can trace `torch.autograd.grad`."""
     leaves = [leaf.detach().requires_grad_() for leaf in model.params.leaves()]
-    buffers = scratch_buffers(model)
+    buffers = scratch_buffers(model, fused=True)
     with model.skeleton.bound(leaves, buffers, True) as bound:
         with autocast(model):
             outcome = forward(bound, question.private_copy())

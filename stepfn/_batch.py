@@ -1,14 +1,15 @@
 """Batches: their markers, and how one is handed to a loss function."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
 from . import _pytree, _torch
+from ._batch_types import batch_type, tensor_attributes
 from ._errors import ArgumentError, BatchError
 from ._stack import Batch
 
@@ -56,17 +57,38 @@ def unmark(batch: Batch) -> Batch:
 
 
 def moved(batch: Batch, move: Callable[[Tensor], Tensor]) -> Batch:
-    """The batch with `move` applied to each tensor that belongs on the device."""
+    """A new batch with `move` applied to each tensor that belongs on the device."""
+    if isinstance(batch, Tensor):
+        return move(batch)
+    if isinstance(batch, Shared):
+        return Shared(moved(batch.value, move))
+    if (kind := batch_type(batch)) is not None:
+        return kind.map_tensors(batch, move)
+    if (items := _pytree.children(batch)) is not None:
+        return _pytree.rebuild(batch, [moved(child, move) for _, child in items])
+    if batch is None or isinstance(batch, (str, int, float)):
+        return batch
+    if not (attributes := tensor_attributes(batch)):
+        return batch
+    twin = copy.copy(batch)
+    for name, value in attributes.items():
+        object.__setattr__(twin, name, moved(value, move))
+    return twin
 
-    def leaf(value: Any) -> Any:
-        if isinstance(value, Shared):
-            return Shared(moved(value.value, move))
-        if isinstance(value, PackedSequence):  # whose batch_sizes stay on the host
-            data, sizes, *indices = value
-            return PackedSequence(move(data), sizes, *moved(indices, move))
-        return move(value) if isinstance(value, Tensor) else value
 
-    return _pytree.map_leaves(leaf, batch)
+def tensors(batch: Batch) -> list[Tensor]:
+    """Those that `moved` would move."""
+    found: list[Tensor] = []
+    for leaf in _pytree.leaves(batch):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        else:
+            moved(leaf, lambda tensor: (found.append(tensor), tensor)[1])  # type: ignore[func-returns-value]
+    return found
+
+
+def shapes(batch: Batch) -> list[object]:
+    return [x.size(0) if x.is_nested else x.shape for x in tensors(batch)]
 
 
 def check_devices(batch: Batch, device: torch.device, *, host_allowed: bool = True) -> None:

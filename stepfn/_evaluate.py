@@ -13,7 +13,7 @@ from ._errors import BatchError, CompositionError
 from ._peers import Peers
 from ._stack import Batch, GradFn, Metrics, Step, contains, name_of, require_grad_fn
 from ._state import TrainState, check_state
-from ._tally import Tally, with_own
+from ._tally import Tally, file_guess, with_own
 from .combinators._all_reduce import peers_in
 
 
@@ -36,6 +36,7 @@ class EvalStep(Step):
         grads = self.inner(state._under(training=False), batch)
         loss = _tree.divide(grads.total, grads.weight)
         metrics = with_own({"loss": loss, "weight": grads.weight}, grads._parts, state._plan)
+        file_guess(grads.weight, grads._guess)
         return state._with(carry=grads.carry, rng=_random.advance(state.rng)), metrics
 
 

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
-from . import _cut, _metrics, _pytree, _terms, _tree
+from . import _batch, _cut, _metrics, _pytree, _terms, _tree
 from ._errors import LossError
 from ._loss import Context, as_loss, as_weight
 from ._metrics import Part, Parts
@@ -31,20 +30,16 @@ class Question(NamedTuple):
     def private_copy(self) -> "Question":
         """One whose tensors the loss function may write to, or mark as requiring grad."""
 
-        def copy(leaf: Any) -> Any:
-            if isinstance(leaf, PackedSequence):
-                return leaf._replace(data=copy(leaf.data))
-            if not isinstance(leaf, Tensor):
-                return leaf
+        def copy(leaf: Tensor) -> Tensor:
             return (leaf.detach() if leaf.requires_grad and not self.attached else leaf).clone()
 
         context = self.context
         if context is not None:
-            updates, carry, totals = _pytree.map_leaves(
+            updates, carry, totals = _pytree.map_tensors(
                 copy, (context.updates, context.carry, context.totals)
             )
             context = Context(updates, context.training, carry, totals)
-        return self._replace(batch=_pytree.map_leaves(copy, self.batch), context=context)
+        return self._replace(batch=_batch.moved(self.batch, copy), context=context)
 
 
 class Outcome(NamedTuple):
@@ -56,6 +51,7 @@ class Outcome(NamedTuple):
     weight: Tensor
     metrics: Parts
     carry: Tree
+    guessed: bool  # whether the loss was a bare mean
 
 
 def forward(model: Any, question: Question) -> Outcome:
@@ -92,4 +88,5 @@ def forward(model: Any, question: Question) -> Outcome:
             raise LossError(f"{name!r} names both a count and a metric or term. Rename one.")
         metrics[name] = Part("Sum", count, weight)
     metrics = _metrics.only_if(~empty, metrics) if metrics else {}
-    return Outcome(objective, factor, total, weight, metrics, _pytree.map_tensors(keep, loss.carry))
+    carry = _pytree.map_tensors(keep, loss.carry)
+    return Outcome(objective, factor, total, weight, metrics, carry, isinstance(result, Tensor))

@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import attrs
 import torch
 
-from . import _autodiff, _batch, _metrics, _pytree, _terms, _tree
+from . import _autodiff, _batch, _metrics, _pytree, _terms, _torch, _tree
 from ._errors import (
     ArgumentError,
     BatchError,
@@ -17,6 +18,7 @@ from ._errors import (
 )
 from ._forward import Outcome, Question
 from ._grads import Grads, empty_grads
+from ._guess import Guess, MeanAudit
 from ._loss import Context, negative_weight
 from ._pass import Result
 from ._pytree import Tree
@@ -50,6 +52,7 @@ def grad(loss_fn: Callable[..., Any]) -> GradFn:
 class Grad(GradFn):
     loss_fn: Callable[..., Any]
     wants_context: bool
+    _means: MeanAudit = attrs.field(init=False, factory=MeanAudit)
 
     _name = "grad"
 
@@ -65,7 +68,7 @@ class Grad(GradFn):
         count = count_examples(batch) if count is None else count
         if count == 0:
             return empty_grads(state)
-        batch = _batch.unmark(batch)
+        marked, batch = batch, _batch.unmark(batch)
         _batch.check_devices(batch, device)
         context, counts, totals = None, {}, {}
         if (asked := state._plan.totals) is not None:
@@ -75,16 +78,19 @@ class Grad(GradFn):
         examples = torch.full((), count, dtype=torch.int64, device=device)
         scale = state.scaler.scale if state.scaler is not None and state.training else None
         question = Question(self.loss_fn, batch, context, examples, scale, counts, totals)
+        tracing = _torch.tracing()
         try:
-            result = (state._plan.run_pass or _autodiff.run)(self, question, state)
+            with nullcontext() if tracing else self._means.watching(state._plan.backend._compiles):
+                result = (state._plan.run_pass or _autodiff.run)(self, question, state)
         except RuntimeError as error:
             if "device" in str(error):
                 _batch.check_devices(batch, device, host_allowed=False)
             raise
-        return _as_grads(state, result)
+        guessed = result.outcome.guessed and not tracing
+        return _as_grads(state, result, Guess(self._means, marked, count) if guessed else None)
 
 
-def _as_grads(state: TrainState, result: Result) -> Grads:
+def _as_grads(state: TrainState, result: Result, guess: Guess | None) -> Grads:
     outcome, used = result.outcome, result.used
     weight = outcome.weight
     if (cut := state._skeleton.layout.cut) is not None:
@@ -108,6 +114,7 @@ def _as_grads(state: TrainState, result: Result) -> Grads:
         parts=_metrics.without_void_rows(outcome.metrics),
         buffers=result.buffers,
         carry=_next_carry(state, outcome),
+        guess=guess,
     )
     return grads._off_tape_unless(weight != 0) if outcome.total.requires_grad else grads
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import _metrics, _pytree, _terms, _torch, _tree
 from ._errors import ArgumentError
+from ._guess import Guess
 from ._loss import as_dict, as_weight
 from ._metrics import Parts
 from ._packed import Layout, Packed, unpack
@@ -35,10 +36,12 @@ class Grads:
     _parts: Parts
     buffers: dict[str, Tensor]
     carry: Tree
+    _guess: Guess | None  # if the weight is only the count of examples
     _lent: list[tuple[Tree, object]]  # the sums, once asked for, and marks that show an edit
 
     def __init__(self, **fields: Any) -> None:
         fields.setdefault("lent", [])
+        fields.setdefault("guess", None)
         for alias, name in _ATTRIBUTES.items():
             object.__setattr__(self, name, fields[alias])
 
@@ -69,7 +72,11 @@ class Grads:
         return {} if self._raw is None else self._mean().tree()
 
     def replace(self, **changes: Any) -> "Grads":
-        """These gradients with some fields changed. A metric keeps its rule, unless given one."""
+        """These gradients with some fields changed. A metric keeps its rule, unless given one.
+
+        A parameter whose new sum is not zero counts as used. One that is marked as unused loses
+        its sum.
+        """
         for name in changes:
             if name not in _FIELDS:
                 raise ArgumentError(f"Grads has no field {name!r}; it has {', '.join(_FIELDS)}.")
@@ -79,7 +86,11 @@ class Grads:
             changes["raw"] = _pack_sums(self._raw.layout, sums, device)
             changes["factor"] = torch.ones_like(self._factor)
         if self._used is not None and used is not None:
-            changes["used"] = _pack_used(self._used.layout, used, device)
+            changes["used"] = flags = _pack_used(self._used.layout, used, device)
+            raw = changes.get("raw", self._raw)
+            changes["raw"] = _tree.map(lambda x, flag: torch.where(flag, x, 0), raw, flags)
+        elif self._used is not None and sums is not None:
+            changes["used"] = _used_or_nonzero(self._used, changes["raw"])
         if "total" in changes:
             changes["total"] = _tree.widen(torch.as_tensor(changes["total"], device=device))
         weight, metrics = changes.pop("weight", None), changes.pop("metrics", None)
@@ -99,13 +110,21 @@ class Grads:
             fields["lent"] = []
         return Grads(**{**fields, **changes})
 
+    def _to_merge(self) -> "Grads":
+        """For a part of a larger whole, in which its weight decides how much it counts."""
+        if self._guess is None:
+            return self
+        self._guess.check()
+        return self._with(guess=None)
+
     def _reweighed(self, weight: Tensor) -> "Grads":
         """With another weight, by which the metrics count too."""
         ratio = _tree.divide(weight.to(self.total.dtype), self.weight)
         parts = {
             name: part._replace(share=part.share * ratio) for name, part in self._parts.items()
         }
-        return self._with(weight=weight, parts={**parts, **self._counts()})._only_if(weight != 0)
+        grads = self._with(weight=weight, parts={**parts, **self._counts()}, guess=None)
+        return grads._only_if(weight != 0)
 
     def _only_if(self, kept: Tensor) -> "Grads":
         """These gradients, or nothing, even if they are NaN."""
@@ -198,6 +217,16 @@ def _pack_sums(layout: Layout, sums: Tree, device: torch.device) -> Packed:
         raise ArgumentError(f"{fault}: sums must be shaped like state.params.")
     leaves = zip(layout.flatten(sums), _pytree.leaves(layout.like), strict=True)
     return layout.pack([leaf.to(_tree.wide(param.dtype)) for leaf, param in leaves], device)
+
+
+def _used_or_nonzero(used: Packed, sums: Packed) -> Packed:
+    if all(_tree.readable(flags) and flags.all() for flags in used.buffers):
+        return used
+    nonzero = torch.stack([leaf.ne(0).any() for leaf in sums.leaves()])
+    if sums.layout.cut is not None:
+        nonzero = sums.layout.cut.summed(nonzero.long()) > 0
+    joined: Packed = _tree.map(torch.logical_or, used, used.refill(nonzero.unbind()))
+    return joined
 
 
 def _pack_used(layout: Layout, used: Tree, device: torch.device) -> Packed:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _pytree, _random, _torch, _tree
+from . import _batch, _random, _torch, _tree
 from ._errors import ModelError
 from ._packed import restock, storage
 from ._pytree import Tree
@@ -47,7 +47,7 @@ def run(
         with torch.set_grad_enabled(attached):
             if attached or not compiled:
                 return work(mapped)
-            shapes = [leaf.shape for leaf in _pytree.tensors(batch)]
+            shapes = _batch.shapes(batch)
             return backend._run(mapped, (owner, state._skeleton, state.training), work, shapes)
     except RuntimeError as error:
         if not any(sign in str(error) for sign in ("vmap", "Batching rule", "broadcast shape")):

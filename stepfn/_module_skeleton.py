@@ -12,9 +12,12 @@ from ._copy import copy_module, placeholder
 from ._cut import cut_in
 from ._errors import ModelError
 from ._fingerprint import fingerprint
+from ._lost_state import LostState
 from ._packed import Packed, layout_of
 from ._skeleton import Buffers, Fetch, Skeleton, digest
 from ._tables import OnDemand, Tables
+
+_LARGE_BYTES = 2**18
 
 
 class Site(NamedTuple):
@@ -41,6 +44,7 @@ class ModuleSkeleton(Skeleton):
         self._names = {id(hole): name for name, hole in self._holes.items()}
         self._marked = any(self._hooks.values()) or any(vars(param) for param in params.values())
         self.buffers_like = {name: self._holes[name] for name in buffers}
+        self.large_buffers = frozenset(n for n, x in self.buffers_like.items() if _is_large(n, x))
         self.root = copy_module(model, [(tensors[n], hole) for n, hole in self._holes.items()])
         self.structure = fingerprint(self.root)
         self.digest = digest((self.layout.like, self.buffers_like))
@@ -50,18 +54,13 @@ class ModuleSkeleton(Skeleton):
         self._param_sites = self._sites(_torch.own_parameters)
         self._buffer_sites = self._sites(_torch.own_buffers)
         self._tables = Tables(self.root)
-        self._unset_buffers = {
-            f"{prefix}.{key}".lstrip(".")
-            for prefix, module in self._modules.items()
-            for key, value in _torch.own_buffers(module).items()
-            if value is None
-        }
         self._holders = [
             (vars(module), key, value)
             for module in self._modules.values()
             for key, value in _own_attributes(module)
             if any(id(leaf) in self._names for leaf in _pytree.leaves(value))
         ]
+        self._lost_state = LostState(self._modules, own=self._set_for_a_pass())
         self.traceable = not (self._marked or self._holders or self.layout.cut)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,6 +69,16 @@ class ModuleSkeleton(Skeleton):
     def hollow(self) -> nn.Module:
         """A copy of the module on the meta device."""
         return self._fill(self._holes)
+
+    def _set_for_a_pass(self) -> set[str]:
+        prefixes = {id(vars(module)): prefix for prefix, module in self._modules.items()}
+        return {f"{prefixes[id(table)]}.{key}".lstrip(".") for table, key, _ in self._holders}
+
+    @contextmanager
+    def _restored(self) -> Iterator[None]:
+        with self._tables.restored() as changes:
+            yield
+        self._lost_state.report(changes)
 
     def _sites(self, table_of: Callable[[nn.Module], dict[str, Any]]) -> list[Site]:
         return [
@@ -115,7 +124,7 @@ class ModuleSkeleton(Skeleton):
             with self._bound_while_compiling(tensors, training):
                 yield self.root
             return
-        with self._tables.restored():
+        with self._restored():
             for table, key, name in self._param_sites + self._buffer_sites:
                 table[key] = tensors[name]
             self._enter(tensors.__getitem__, training)
@@ -128,7 +137,7 @@ class ModuleSkeleton(Skeleton):
         def tensor(name: str) -> Tensor:
             return fetch(places[name]) if name in places else buffers[name]
 
-        with self._tables.restored():
+        with self._restored():
             for table, key, name in self._buffer_sites:
                 table[key] = buffers[name]
             for module in self._modules.values():
@@ -176,17 +185,6 @@ class ModuleSkeleton(Skeleton):
                 moved[name] = table[key]
         return moved
 
-    def attributes(self) -> dict[str, Any]:
-        found = self._tables.contents()
-        for prefix, module in self._modules.items():
-            for key, value in (*_own_attributes(module), *_torch.own_buffers(module).items()):
-                name = f"{prefix}.{key}".lstrip(".")
-                if _torch.is_derived(module, key):
-                    found = {k: v for k, v in found.items() if not f"{k}.".startswith(f"{name}.")}
-                elif name in self._unset_buffers:
-                    found[name] = value
-        return found
-
     def rebuild(self, params: Sequence[Tensor], buffers: Buffers) -> nn.Module:
         model = self._fill(
             {**dict(zip(self.layout.names, self.layout.dressed(params), strict=True)), **buffers}
@@ -213,6 +211,12 @@ class ModuleSkeleton(Skeleton):
             else:
                 table[key] = value
         return model
+
+
+def _is_large(name: str, buffer: Tensor) -> bool:
+    """Normalisation layers write their statistics in a way that a compiler does not see."""
+    is_statistic = name.endswith(("running_mean", "running_var"))
+    return buffer.nbytes >= _LARGE_BYTES and not is_statistic
 
 
 def _do_nothing() -> None:

@@ -1,14 +1,15 @@
 """What every way to run one forward and backward pass has in common."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import _sections, _torch
+from . import _sections, _torch, _tree
 from ._audit import Audit
+from ._backward import no_autocast
 from ._forward import Outcome, Question
 from ._packed import Packed
 from ._skeleton import Buffers, Skeleton
@@ -45,16 +46,6 @@ def backward_pass(
         moved.update({name: late[name] for name in hooked & late.keys()})
 
 
-def differentiate(objective: Tensor, leaves: list[Tensor], attached: bool) -> list[Tensor | None]:
-    live = [leaf for leaf in leaves if leaf.requires_grad]  # a loss may freeze some as it goes
-    if not (live and objective.requires_grad):
-        return [None] * len(leaves)
-    with _no_autocast(objective.device):
-        found = iter(torch.autograd.grad(objective, live, allow_unused=True, create_graph=attached))
-    gradients = [next(found) if leaf.requires_grad else None for leaf in leaves]
-    return [g.to_dense() if g is not None and g.is_sparse else g for g in gradients]
-
-
 def taped_if_need_be(
     audit: Audit, question: Question, run_pass: Callable[[bool], Result]
 ) -> Result:
@@ -69,37 +60,47 @@ def taped_if_need_be(
     return run_pass(True)
 
 
-def scratch_buffers(model: Model) -> Buffers:
-    """Buffers that a forward pass may write to. Frozen parameters are not copied."""
-    frozen = model.skeleton.frozen
-    return {
-        name: (x if x.requires_grad else x.detach()) if name in frozen else x.clone()
-        for name, x in model.buffers.items()
-    }
+def scratch_buffers(model: Model, fused: bool = False) -> Buffers:
+    """Buffers that a forward pass may write to. Frozen parameters are not copied.
+
+    A large buffer is copied only when it is written. A `fused` pass gets it as it is, since a
+    backend does not fuse a pass that writes to its inputs.
+    """
+
+    def scratch(name: str, buffer: Tensor) -> Tensor:
+        if name in model.skeleton.frozen:
+            return buffer if buffer.requires_grad else buffer.detach()
+        if name not in model.skeleton.large_buffers or buffer.requires_grad:
+            return buffer.clone()
+        if fused:
+            return buffer
+        return _torch.copy_on_write(buffer) if _tree.readable(buffer) else buffer.clone()
+
+    return {name: scratch(name, buffer) for name, buffer in model.buffers.items()}
 
 
 def moved_buffers(model: Model, scratch: Buffers, outcome: Outcome, attached: bool) -> Buffers:
     """Copies of the buffers, before a recomputation moves them again. Weight zero moves nothing."""
-    if len(scratch) == len(model.skeleton.frozen):
+    skeleton = model.skeleton
+    if len(scratch) == len(skeleton.frozen):
         return {}
+
+    def was_only_read(name: str, new: Tensor) -> bool:
+        if name not in skeleton.large_buffers or new is not scratch[name]:
+            return False
+        return new is model.buffers[name] or (_tree.readable(new) and _torch.is_unwritten(new))
+
     counted = outcome.weight != 0
     return {
         name: torch.where(counted, new if attached else new.detach(), model.buffers[name])
-        for name, new in model.skeleton.buffers_after(scratch).items()
-        if name not in model.skeleton.frozen
+        for name, new in skeleton.buffers_after(scratch).items()
+        if name not in skeleton.frozen and not was_only_read(name, new)
     }
 
 
 def autocast(model: Model) -> AbstractContextManager[Any]:
     dtype, device = model.autocast, model.params.device
     if dtype is None:
-        return _no_autocast(device)
+        return no_autocast(device)
     # With the cache, a weight that is used twice would have its gradients added in half precision.
     return torch.autocast(device.type, dtype, cache_enabled=False)
-
-
-def _no_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    """Keep out an autocast that the caller has entered."""
-    if torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return nullcontext()

@@ -110,7 +110,7 @@ def describe(root: str, path: Sequence[Any]) -> str:
 
 
 def summary(leaf: object) -> str:
-    if isinstance(leaf, Tensor):
+    if isinstance(leaf, Tensor) and not leaf.is_nested:
         return f"a {str(leaf.dtype).removeprefix('torch.')} tensor of shape {tuple(leaf.shape)}"
     return "None" if leaf is None else f"a {type(leaf).__name__}"
 

@@ -20,7 +20,7 @@ class RunningSum:
         self._metrics: list[Parts] = []
 
     def add(self, grads: Grads) -> None:
-        self._sum = _add(self._sum, grads, self.state)
+        self._sum = _add(self._sum, grads._to_merge(), self.state)
         self._metrics.append(grads._parts)
         self.state = self.state._with(buffers=grads.buffers, carry=grads.carry)
 

@@ -10,6 +10,8 @@ from . import _pytree, _torch
 from ._cut import local
 from ._errors import ModelError, warn
 
+_LARGE_TABLE = 2**22  # elements
+
 
 def module(model: nn.Module, meta: bool) -> None:
     """With `meta`, the caller will make the first values."""
@@ -34,6 +36,7 @@ def module(model: nn.Module, meta: bool) -> None:
         raise ModelError("The model has no parameter with requires_grad=True: nothing to train.")
     _check_trained({name: local(param) for name, param in trained.items()}, meta)
     _warn_of_eval_mode(model)
+    _warn_of_sparse_tables(model)
 
 
 def _module_problem(part: nn.Module) -> str | None:
@@ -108,3 +111,15 @@ def _warn_of_eval_mode(model: nn.Module) -> None:
             f"These modules are in eval mode and will be trained in it: {', '.join(names[:8])}"
             f"{more}. If that is not meant, call model.train() before step.init()."
         )
+
+
+def _warn_of_sparse_tables(model: nn.Module) -> None:
+    for name, part in model.named_modules():
+        if not (isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse):
+            continue
+        if part.weight.requires_grad and part.weight.numel() >= _LARGE_TABLE:
+            warn(
+                f"{name or type(part).__name__} has sparse=True, but a step makes its gradient "
+                f"dense, so each update costs as much as all {part.num_embeddings:,} rows. Freeze "
+                "the table, or set sparse=False to accept that cost."
+            )

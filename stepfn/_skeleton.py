@@ -24,6 +24,7 @@ class Skeleton:
         self.name = type(layout.like).__name__
         self.buffers_like: Buffers = {}
         self.frozen: frozenset[str] = frozenset()
+        self.large_buffers: frozenset[str] = frozenset()  # those too dear to copy for each pass
         self.structure: object = None
         self.traceable = True  # whether `bound` does all its work under a compiler too
         self.digest = digest(layout.like)
@@ -95,10 +96,6 @@ class Skeleton:
     def buffers_after(self, buffers: Buffers) -> Buffers:
         """The buffers as a forward pass has left them. Call it inside `bound`."""
         return buffers
-
-    def attributes(self) -> dict[str, Any]:
-        """The model's Python attributes, by name."""
-        return {}
 
     def rebuild(self, params: Sequence[Tensor], buffers: Buffers) -> Any:
         return self.layout.unflatten(

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
 from . import _pytree
 from ._batch import Shared
+from ._batch_types import batch_type, tensor_attributes
 from ._errors import BatchError
 from ._stack import Batch
 
@@ -35,16 +35,26 @@ def count_examples(batch: Batch) -> int:
     """The weight of a bare mean. It is zero only for a batch without data."""
     if batch is None:
         return 0
-    if (
-        type(batch) is tuple and batch and _has_rows(batch[0]) and batch[0].shape[0]
-    ):  # the usual case
-        return batch[0].shape[0]  # type: ignore[no-any-return]
+    if type(batch) is tuple and batch and _has_rows(batch[0]) and (usual := _length(batch[0])):
+        return usual
     size = _size(batch)
     if size is not None and size.examples > 0 and not size.ambiguous:
         return size.examples
     rows = _rows(batch)
     fallback = 0 if rows else 1 if size is None else size.examples
     return next((count for count in rows if count > 0), fallback)
+
+
+def count_elements(node: Batch) -> int:
+    """The rows, nodes or tokens of all its parts. Ragged batches differ in these per example."""
+    if (kind := batch_type(node)) is not None:
+        return (kind.elements or kind.count)(node)
+    if _has_rows(node):
+        return len(node)
+    if isinstance(node, Shared):
+        return 0
+    items = _pytree.children(node) or tensor_attributes(node).items()
+    return sum(count_elements(child) for _, child in items)
 
 
 def split(batch: Batch, count: int) -> list[tuple[Batch, int]]:
@@ -68,7 +78,7 @@ def _sure_size(batch: Batch) -> Size:
     if (size := _size(batch)) is None:
         raise BatchError(
             f"The batch ({_pytree.summary(batch)}) holds no tensor or list to split. Use dicts, "
-            f"tuples or dataclasses of tensors, {_OR_PRESPLIT}."
+            f"tuples or dataclasses of tensors, use register_batch(), {_OR_PRESPLIT}."
         )
     if size.ambiguous:
         raise _ambiguous(size.examples, size.path)
@@ -76,17 +86,29 @@ def _sure_size(batch: Batch) -> Size:
 
 
 def _pick(node: Any, rows: Rows) -> Any:
+    if (kind := batch_type(node)) is not None and kind.select is not None:
+        indices = list(range(kind.count(node))[rows]) if isinstance(rows, slice) else rows
+        return kind.select(node, indices) if indices else node
     if isinstance(rows, slice) or _has_rows(node):
         return node[rows]
     return type(node)(node[row] for row in rows)
 
 
 def _has_rows(leaf: Any) -> bool:
-    return isinstance(leaf, (Tensor, np.ndarray)) and leaf.ndim > 0
+    if isinstance(leaf, (Tensor, np.ndarray)):
+        return leaf.ndim > 0
+    return batch_type(leaf) is not None
+
+
+def _length(leaf: Any) -> int:
+    kind = batch_type(leaf)
+    return leaf.shape[0] if kind is None else kind.count(leaf)  # type: ignore[no-any-return]
 
 
 def _rows(node: Any) -> list[int]:
-    return [leaf.shape[0] for leaf in _pytree.leaves(node) if _has_rows(leaf)]
+    if _has_rows(node):
+        return [_length(node)]
+    return [count for _, child in _pytree.children(node) or () for count in _rows(child)]
 
 
 def _is_list(node: Any) -> bool:
@@ -104,7 +126,12 @@ def _may_list_examples(node: Any, path: Path) -> bool:
     # The outermost one is a record, as a DataLoader makes it, unless it looks uncollated.
     if len(node) > 1 and all(isinstance(entry, Mapping) for entry in node):
         return all(entry.keys() == node[0].keys() for entry in node)
-    return _is_flat(node) and not any(isinstance(entry, PackedSequence) for entry in node)
+    return _is_flat(node) or all(_is_one_example(entry) for entry in node)
+
+
+def _is_one_example(node: Any) -> bool:
+    """Such as a single graph. A list of them is a batch that was not collated."""
+    return (kind := batch_type(node)) is not None and kind.select is None and kind.count(node) == 1
 
 
 def _inner_sizes(node: Any) -> set[int]:
@@ -112,7 +139,7 @@ def _inner_sizes(node: Any) -> set[int]:
     sizes: set[int] = set()
     for _, child in _pytree.children(node) or ():
         if _has_rows(child) or _is_flat(child):
-            sizes.add(len(child))
+            sizes.add(_length(child) if _has_rows(child) else len(child))
         else:
             sizes |= _inner_sizes(child)
     return sizes
@@ -120,7 +147,7 @@ def _inner_sizes(node: Any) -> set[int]:
 
 def _outline(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     """The leaves with rows, and the lists, that lie in no list of possible examples."""
-    if _has_rows(node) or isinstance(node, PackedSequence) or _may_list_examples(node, path):
+    if _has_rows(node) or _may_list_examples(node, path):
         yield path, node
     else:
         for key, child in _pytree.children(node) or ():
@@ -131,12 +158,10 @@ def _size(batch: Batch) -> Size | None:
     lists = []
     for path, node in _outline(batch, ()):
         if _has_rows(node):
-            return Size(node.shape[0], path)
-        if isinstance(node, PackedSequence):
-            return Size(int(node.batch_sizes[0]), path)
+            return Size(_length(node), path)
         lists.append((path, node))
     for path, node in lists:
-        if _is_flat(node):
+        if _is_flat(node) or all(map(_is_one_example, node)):
             return Size(len(node), path)
     for path, node in lists:
         inner = {size for _, other in lists for size in _inner_sizes(other)}
@@ -146,9 +171,11 @@ def _size(batch: Batch) -> Size | None:
 
 def _cut(node: Any, path: Path, rows: Rows, size: Size) -> Any:
     if _has_rows(node):
-        if node.shape[0] != size.examples:
+        if (kind := batch_type(node)) is not None and kind.select is None:
+            raise _cannot_split(node, path)
+        if _length(node) != size.examples:
             raise BatchError(
-                f"{_pytree.describe('batch', path)} has {node.shape[0]} rows, but "
+                f"{_pytree.describe('batch', path)} has {_length(node)} rows, but "
                 f"{_pytree.describe('batch', size.path)} has {size.examples}, so the batch cannot "
                 "be split. Mark a value that all microbatches need whole as Shared(value), "
                 f"{_OR_PRESPLIT}."
@@ -161,7 +188,8 @@ def _cut(node: Any, path: Path, rows: Rows, size: Size) -> Any:
             raise _ambiguous(len(node), path)
     items = _pytree.children(node)
     if items is None:
-        _check_opaque(node, path)
+        if not isinstance(node, (Shared, str, int, float)) and _rows(tensor_attributes(node)):
+            raise _cannot_split(node, path)
         return node
     cuts = [_cut(child, (*path, key), rows, size) for key, child in items]
     part = _pytree.rebuild(node, cuts)
@@ -183,11 +211,9 @@ def _ambiguous(length: int, path: Path) -> BatchError:
     )
 
 
-def _check_opaque(leaf: Any, path: Path) -> None:
-    if isinstance(leaf, (Shared, Tensor, str, int, float)) or leaf is None:
-        return
-    if isinstance(leaf, PackedSequence) or _rows(getattr(leaf, "__dict__", None)):
-        raise BatchError(
-            f"{_pytree.describe('batch', path)} is {_pytree.summary(leaf)}, which holds tensors "
-            f"but cannot be split. Mark it as Shared(value), {_OR_PRESPLIT}."
-        )
+def _cannot_split(leaf: Any, path: Path) -> BatchError:
+    return BatchError(
+        f"{_pytree.describe('batch', path)} is {_pytree.summary(leaf)}, which holds tensors but "
+        "cannot be split. Mark it as Shared(value), say how with register_batch(..., select=), "
+        f"{_OR_PRESPLIT}."
+    )

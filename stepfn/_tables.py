@@ -1,24 +1,38 @@
-"""The mutable containers inside a module, to undo what a forward pass does to them."""
+"""The Python state inside a module: undoing what a pass does to it, and telling what that was."""
 
 import enum
 import logging
+import operator
 import types
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from . import _torch
 
-_OPAQUE = (Tensor, type, types.FunctionType, types.ModuleType, logging.Logger, enum.Enum)
+_OPAQUE = (type, types.FunctionType, types.ModuleType, logging.Logger, enum.Enum, nn.Module)
+_CONTAINERS = (dict, list, set, deque)
+_SMALL = 4096  # elements; up to this size a write through `.data` is found by comparing
+
+ABSENT: Any = object()
+
+
+class Change(NamedTuple):
+    name: str
+    old: Any  # or `ABSENT`
+    new: Any
 
 
 class Tables:
-    """Attributes, hooks, and the dicts, lists, sets and plain objects that attributes hold."""
+    """Attributes, hooks, and the containers, plain objects and tensors that attributes hold."""
 
     def __init__(self, root: nn.Module) -> None:
         self._named: list[tuple[str, Any]] = []
+        self._tensors: list[_PlainTensor] = []
         self._seen: set[int] = set()
         registries = []
         for name, module in root.named_modules():
@@ -28,50 +42,98 @@ class Tables:
                     self._collect(f"{name}.{key}", value)
                 elif isinstance(value, dict | set):
                     registries.append(value)
-        tables = [table for _, table in self._named] + registries
-        self._full = [table for table in tables if table]
-        self._empty = [table for table in tables if not table]  # most are, and stay so
+            if any(buffer is None for buffer in _torch.own_buffers(module).values()):
+                self._named.append((name, _torch.own_buffers(module)))
+        self._full = [table for table in registries if table]
+        self._empty = [table for table in registries if not table]  # most are, and stay so
 
     def _collect(self, name: str, value: Any) -> None:
-        if id(value) in self._seen or isinstance(value, (nn.Module, *_OPAQUE)):
+        if id(value) in self._seen or isinstance(value, _OPAQUE):
+            return
+        self._seen.add(id(value))
+        if isinstance(value, Tensor):
+            if type(value) is Tensor and value.layout == torch.strided and not value.is_meta:
+                self._tensors.append(_PlainTensor(name.lstrip("."), value))
             return
         if type(value).__module__.startswith("torch."):  # such as a compiled submodule's caches
             return
-        self._seen.add(id(value))
-        table = value if isinstance(value, dict | list | set) else getattr(value, "__dict__", None)
-        if isinstance(table, dict | list | set):
+        table = value if isinstance(value, _CONTAINERS) else getattr(value, "__dict__", None)
+        if isinstance(table, _CONTAINERS):
             self._named.append((name, table))
-        for key, item in _entries(value if isinstance(value, tuple) else table):
+        for key, item in _entries(value if isinstance(value, tuple) else table).items():
             self._collect(f"{name}.{key}", item)
 
     @contextmanager
-    def restored(self) -> Iterator[None]:
-        # A table that began empty holds something now only inside another such block.
-        tables = [*self._full, *filter(None, self._empty)]
-        before = [table.copy() for table in tables]
+    def restored(self) -> Iterator[list[Change]]:
+        """After the block, the list holds what had to be undone."""
+        # A registry that began empty holds something now only inside another such block.
+        registries = [(table, table.copy()) for table in (*self._full, *filter(None, self._empty))]
+        before = [table.copy() for _, table in self._named]
+        changes: list[Change] = []
         try:
-            yield
+            yield changes
         finally:
+            for (name, table), saved in zip(self._named, before, strict=True):
+                if not _is_same(table, saved):
+                    changes += _changes(name, saved, table)
+                    _refill(table, saved)
+            changes += [Change(x.name, x.value, x.live) for x in self._tensors if x.restore()]
             for table in filter(None, self._empty):
                 table.clear()
-            for table, saved in zip(tables, before, strict=True):
-                table.clear()
-                table.extend(saved) if isinstance(table, list) else table.update(saved)
-
-    def contents(self) -> dict[str, Any]:
-        """Every attribute and entry, by its dotted name."""
-        return {
-            f"{name}.{key}".lstrip("."): value
-            for name, table in self._named
-            for key, value in _entries(table)
-            if key not in _torch.MODULE_ATTRIBUTES
-        }
+            for table, saved in registries:
+                _refill(table, saved)
 
 
-def _entries(table: Any) -> list[tuple[Any, Any]]:
+class _PlainTensor:
+    """One that is no parameter and no buffer. All states of a model share it."""
+
+    def __init__(self, name: str, live: Tensor) -> None:
+        self.name, self.live, self._version = name, live, _torch.version(live)
+        self.value = _torch.copy_on_write(live.detach()) if live.is_cpu else live.detach().cpu()
+
+    def restore(self) -> bool:
+        """Whether it had been written to."""
+        live = self.live
+        if _torch.version(live) == self._version and (
+            not live.is_cpu or live.numel() > _SMALL or _is_equal(live, self.value)
+        ):
+            return False
+        live.detach_().detach().copy_(self.value) if live.grad_fn else live.data.copy_(self.value)
+        self._version = _torch.version(live)
+        return True
+
+
+def _is_equal(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a, b) or torch.allclose(a, b, 0, 0, equal_nan=True)
+
+
+def _is_same(table: Any, saved: Any) -> bool:
+    if isinstance(table, set) or len(table) != len(saved):
+        return isinstance(table, set) and table == saved
     if isinstance(table, dict):
-        return list(table.items())
-    return list(enumerate(table)) if isinstance(table, list | tuple) else []
+        return all(map(operator.is_, table.values(), saved.values()))
+    return all(map(operator.is_, table, saved))
+
+
+def _changes(name: str, saved: Any, table: Any) -> list[Change]:
+    if not isinstance(table, dict):
+        return [Change(name.lstrip("."), saved, table.copy())]
+    return [
+        Change(f"{name}.{key}".lstrip("."), saved.get(key, ABSENT), value)
+        for key, value in table.items()
+        if value is not saved.get(key, ABSENT) and key not in _torch.MODULE_ATTRIBUTES
+    ]
+
+
+def _refill(table: Any, saved: Any) -> None:
+    table.clear()
+    table.update(saved) if isinstance(table, dict | set) else table.extend(saved)
+
+
+def _entries(table: Any) -> dict[Any, Any]:
+    if isinstance(table, dict):
+        return table
+    return dict(enumerate(table)) if isinstance(table, list | tuple | deque) else {}
 
 
 class OnDemand(dict[str, Any]):

@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _lazy, _terms
 from ._errors import CompositionError
+from ._guess import Guess
 from ._merge import merge
 from ._metrics import Part, Parts
 from ._plan import Plan
@@ -21,6 +22,7 @@ Derive = Callable[[dict[str, Tensor]], Mapping[str, Any]]
 
 _MOST_WAITING = 256
 _rules = WeakIdKeyDictionary()
+_guesses = WeakIdKeyDictionary()
 
 
 def publish(parts: Mapping[str, Part | Tensor], plan: Plan) -> dict[str, Tensor]:
@@ -72,17 +74,29 @@ def with_own(metrics: dict[str, Tensor], parts: Parts, plan: Plan) -> dict[str, 
     return {**metrics, **publish(parts, plan)} if parts else metrics
 
 
+def file_guess(weight: Tensor, guess: Guess | None) -> None:
+    """Have a `Tally` check a guessed weight, if it merges it with another."""
+    if guess is not None:
+        _guesses[weight] = guess
+
+
 class Tally:
     """The metrics of steps, merged on their device in double precision."""
 
     def __init__(self) -> None:
         self._waiting: list[Parts] = []
+        self._unchecked: list[Guess | None] = []
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
 
     def add(self, metrics: Mapping[str, Tensor]) -> None:
-        self.add_parts(as_parts(metrics))
+        parts = as_parts(metrics)
+        self._unchecked.append(_guesses.pop(metrics["weight"], None))
+        while self._waiting and self._unchecked:
+            if (guess := self._unchecked.pop(0)) is not None:
+                guess.check()
+        self.add_parts(parts)
 
     def add_parts(self, parts: Parts) -> None:
         self._waiting.append(parts)

@@ -3,7 +3,8 @@
 import functools
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -75,10 +76,23 @@ def has_accumulation_hooks(parameter: Tensor) -> bool:
     return bool(parameter._post_accumulate_grad_hooks)
 
 
-def is_reentrant_checkpoint(node: object) -> bool:
-    from torch.utils.checkpoint import CheckpointFunction
+def is_custom_function(node: object) -> bool:
+    """Whether an autograd node runs a user's Python, and not a kernel or a compiled graph."""
+    cls = getattr(node, "_forward_cls", None)
+    return cls is not None and not cls.__module__.startswith("torch._functorch")
 
-    return getattr(node, "_forward_cls", None) is CheckpointFunction
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A clone that takes memory of its own only when it, or the tensor, is written."""
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:  # memory that is not torch's own, or a tensor without any
+        return tensor.clone()
+
+
+def is_unwritten(clone: Tensor) -> bool:
+    """Whether a `copy_on_write` clone still shares its memory."""
+    return type(clone) is Tensor and not clone.is_sparse and torch._C._is_cow_tensor(clone)  # type: ignore[attr-defined]
 
 
 def watching_operators(note: Callable[[Any, Any, Any], None]) -> Any:
@@ -94,6 +108,24 @@ def watching_operators(note: Callable[[Any, Any, Any], None]) -> Any:
 
     watch: Callable[[], Any] = Watch
     return watch()
+
+
+@contextmanager
+def watching_cross_entropies(note: Callable[[Tensor, Tensor | None, int], None]) -> Iterator[None]:
+    """Call `note(labels, class_weights, ignore_index)` for each one that takes a mean.
+
+    A `TorchFunctionMode` would switch off the fast path of attention, and so change results.
+    """
+
+    def watched(kernel: Any, scores: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > 3 and args[2] == nn._reduction.get_enum("mean"):
+            note(args[0], args[1], args[3])
+        return kernel(scores, *args, **kwargs)
+
+    names = "cross_entropy_loss", "nll_loss_nd"
+    patches: Any = {n: functools.partial(watched, getattr(torch._C._nn, n)) for n in names}
+    with mock.patch.multiple(torch._C._nn, **patches):
+        yield
 
 
 def register_device_module(kind: str, module: Any) -> None:

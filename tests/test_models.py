@@ -305,20 +305,6 @@ def test_what_cannot_work_is_refused_at_init(build, remedy):
         sf.grad(mse).init(build())
 
 
-@pytest.mark.filterwarnings("ignore:None of the inputs")
-@pytest.mark.parametrize("reached", [True, False])
-def test_reentrant_checkpointing_is_refused(reached):
-    def run_net(self, x):
-        # Unless its input depends on a parameter, autograd passes the block by without an error.
-        x = self.first(x) if reached else x.requires_grad_()
-        return self.last(checkpoint(self.body, x, use_reentrant=True))
-
-    grads = sf.grad(mse)
-    state = grads.init(Net(run_net, first=nn.Linear(4, 4), body=mlp(), last=nn.Linear(2, 2)))
-    with pytest.raises(sf.ModelError, match="use_reentrant=False"):
-        grads(state, pairs())
-
-
 @pytest.mark.parametrize("write", [lambda p: p.detach().mul_(2), lambda p: p.data.mul_(2)])
 @on("eager", "aot_eager")
 def test_writing_to_a_parameter_is_refused_and_the_state_is_whole(write, backend):

@@ -301,3 +301,27 @@ def hugging_face_gpt2():
     model = GPT2LMHeadModel(GPT2Config(**sizes, **rates, **ids, use_cache=False))
     model.gradient_checkpointing_enable({"use_reentrant": False})
     return model, loss_fn, _encodings
+
+
+class _Recompute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, layer, x):
+        ctx.layer = layer
+        ctx.save_for_backward(x)
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.layer(x).backward(gradient)
+        return None, x.grad
+
+
+def recomputed(layer, x):
+    """Checkpointing as people write it themselves."""
+    return _Recompute.apply(layer, x)
+
+
+def reentrant(layer, x):
+    return checkpoint(layer, x, use_reentrant=True)

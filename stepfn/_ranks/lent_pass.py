@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .. import _pass, _pytree, _random, _sections, _torch
 from .._audit import Audit, reaches_nothing
+from .._backward import differentiate
 from .._errors import ModelError
 from .._forward import Outcome, Question, forward
 from .._pass import Model, Result
@@ -66,7 +67,7 @@ def _train(
         audit.check_graph(outcome.objective, ())
         lender.receive = receive
         with _pass.backward_pass(model, buffers, outcome, False) as moved:
-            _pass.differentiate(outcome.objective, [lender.anchor], False)
+            differentiate(outcome.objective, [lender.anchor], False, reentrant=True)
     if not any(used) and outcome.weight != 0:
         raise reaches_nothing()
     raw = layout.pack(gradients, lender.device) if lender.scatter is None else None

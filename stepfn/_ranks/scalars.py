@@ -32,7 +32,7 @@ def reduce(
     """`raw` is the gradient, summed already."""
     device, weight = state._device, grads.weight
     names = [name for name in state.buffers if name not in state._skeleton.frozen]
-    moved = [(grads.buffers[name] != state.buffers[name]).any() for name in names if state.training]
+    moved = [_differ(grads.buffers[name], state.buffers[name]) for name in names if state.training]
     mail = Mail([form.metrics for form in forms], peers.rank, device)
     small: dict[str, Any] = {
         "total": grads.total,
@@ -56,6 +56,10 @@ def reduce(
         parts=mail.merged(small["metrics"]),
         buffers=_reduce_buffers(grads.buffers, state, changed, small["had_data"], peers),
     )
+
+
+def _differ(new: Tensor, old: Tensor) -> Tensor:
+    return new.new_zeros((), dtype=torch.bool) if new is old else (new != old).any()
 
 
 def _reduce_buffers(

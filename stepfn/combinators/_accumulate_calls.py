@@ -46,7 +46,7 @@ class AccumulateCalls(Step):
         moved = {name: state.buffers[name] for name in pending["buffers"]}
         moved = _tree.select(pending["calls"] > 0, pending["buffers"], moved)
         grads = self.inner.inner(ready.state._with(buffers={**state.buffers, **moved}), batch)
-        pending = _add(pending, grads)
+        pending = _add(pending, grads._to_merge() if self.calls > 1 else grads)
 
         # Until it is due, the update is given no weight, and so changes nothing.
         due = pending["calls"] >= self.calls

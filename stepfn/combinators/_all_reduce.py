@@ -117,7 +117,7 @@ class AllReduce(GradFn):
                 f"{self._name}() over several ranks cannot be differentiated, or run under "
                 "torch.func. If that is not meant, detach the batch and the state."
             )
-        return self.inner(state._under(rank=peers.rank), batch)
+        return self.inner(state._under(rank=peers.rank), batch)._to_merge()
 
     def _only_adds(self, *also: str) -> bool:
         """Whether no layer inside has to see a gradient before it leaves."""

@@ -55,7 +55,7 @@ class Wrapped(Layer[Any]):
 
     def _call(self, state: TrainState, batch: Batch) -> Any:
         try:
-            return self.fn(self.inner, state, batch)
+            return self.fn(self.inner, state._under(examples=None), batch)
         except KeyError as error:
             slot = error.args[0] if error.args else None
             if slot not in state.extras and slot in self._add_slots(state).extras:

@@ -1,0 +1,203 @@
+"""Batches that are no plain containers, and the weight that is guessed for a bare mean."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tensordict import TensorDict, tensorclass
+from torch_geometric.data import Batch, Data, HeteroData
+
+import stepfn as sf
+from stepfn import loop, optim
+from support import on, t
+
+VALUES = [4.0, 0.0, 2.0, 1.0, 3.0]  # whose mean is 2
+
+
+class Rows:
+    def __init__(self, x):
+        self.x = x
+
+
+class MoreRows(Rows):
+    pass
+
+
+sf.register_batch(
+    Rows,
+    count=lambda batch: len(batch.x),
+    map_tensors=lambda batch, fn: type(batch)(fn(batch.x)),
+    select=lambda batch, indices: type(batch)(batch.x[indices]),
+)
+
+
+@tensorclass
+class Fields:
+    x: torch.Tensor
+
+
+def graphs(values):
+    return Batch.from_data_list([Data(x=t(value)) for value in values])
+
+
+def hetero_graphs(values):
+    return Batch.from_data_list([HeteroData(paper={"x": t(value)}) for value in values])
+
+
+KINDS = {
+    "registered": (lambda v: MoreRows(t(*v)), lambda b: b.x),
+    "inside a dict": (lambda v: {"rows": Rows(t(*v)), "y": t(*v)}, lambda b: b["rows"].x),
+    "graphs": (graphs, lambda b: b.x),
+    "hetero graphs": (hetero_graphs, lambda b: b["paper"].x),
+    "tensordict": (lambda v: TensorDict({"in": {"x": t(*v)}}, [len(v)]), lambda b: b["in", "x"]),
+    "tensordict without a size": (lambda v: TensorDict(x=t(*v)), lambda b: b["x"]),
+    "tensorclass": (lambda v: Fields(x=t(*v), batch_size=[len(v)]), lambda b: b.x),
+    "jagged": (
+        lambda v: torch.nested.nested_tensor([t(x) for x in v], layout=torch.jagged),
+        lambda b: b.values(),
+    ),
+    "nested": (lambda v: torch.nested.nested_tensor([t(x) for x in v]), lambda b: b.values()),
+}
+each_kind = pytest.mark.parametrize(("make", "read"), KINDS.values(), ids=KINDS)
+pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+
+
+@each_kind
+@pytest.mark.parametrize("microbatches", [1, 2, 5])
+def test_it_is_counted_split_and_copied(make, read, microbatches):
+    grads = sf.accumulate(sf.grad(lambda w, b: (w * read(b).mul_(3)).mean()), microbatches)
+    batch = make(VALUES)
+    result = grads(grads.init(torch.ones(())), batch)
+    assert (result.weight, result.mean().item()) == (5, pytest.approx(6))
+    assert read(batch).tolist() == VALUES
+
+
+@each_kind
+def test_it_is_weighted_in_an_evaluation(make, read):
+    grads = sf.grad(lambda w, b: (w * read(b)).mean())
+    batches = [make(VALUES[:1]), make(VALUES[1:])]
+    assert sf.evaluate(sf.eval_step(grads), grads.init(torch.ones(())), batches)["loss"] == 2
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("nested", "jagged")])
+def test_it_is_moved(kind):
+    make, read = KINDS[kind]
+    batch = make(VALUES)
+    assert read(loop.to_device(batch, "meta")).is_meta and read(batch).is_cpu
+
+
+@pytest.mark.parametrize("kind", ["registered", "graphs", "tensordict", "jagged"])
+@on("aot_eager")
+def test_it_trains_compiled(kind, backend):
+    make, read = KINDS[kind]
+    step = sf.make_step(lambda w, b: (w * read(b)).mean(), optim.sgd(1.0), microbatches=2)
+    assert sf.compile(step, backend)(step.init(torch.ones(())), make(VALUES))[0].params == -1
+
+
+def test_a_list_of_graphs_is_a_batch_of_them():
+    grads = sf.accumulate(sf.grad(lambda w, b: w * torch.cat([g.x for g in b]).mean()), 2)
+    result = grads(grads.init(torch.ones(())), [Data(x=t(value)) for value in VALUES])
+    assert (result.weight, result.mean()) == (5, 2)
+
+
+def test_graphs_that_were_changed_after_collation_are_not_split():
+    batch, grads = graphs(VALUES), sf.accumulate(sf.grad(lambda w, b: (w * b.x).mean()), 2)
+    batch.extra = t(*VALUES)
+    with pytest.raises(sf.BatchError, match=r"extra.*Microbatches"):
+        grads(grads.init(torch.ones(())), batch)
+
+
+class Slotted:
+    __slots__ = ("x",)
+
+    def __init__(self, x):
+        self.x = x
+
+
+@pytest.mark.parametrize("unknown", [SimpleNamespace, Slotted])
+def test_an_unknown_object_is_copied_but_not_split(unknown):
+    batch, grads = unknown(x=t(1, 3)), sf.grad(lambda w, b: (w * b.x.mul_(2)).mean())
+    state = grads.init(torch.ones(()))
+    assert grads(state, batch).mean() == 4 and batch.x.tolist() == [1, 3]
+    with pytest.raises(sf.BatchError, match="register_batch"):
+        sf.accumulate(grads, 2)(state, batch)
+
+
+@pytest.mark.parametrize("microbatches", [1, 2, 4])
+def test_a_wrap_that_drops_rows_is_counted_anew(microbatches):
+    positives = sf.wrap(sf.grad(lambda w, x: (w * x).mean()), lambda f, s, x: f(s, x[x > 0]))
+    grads = sf.accumulate(positives, microbatches)
+    assert grads(grads.init(torch.zeros(())), t(4, -1, 1, 1)).mean() == 2
+
+
+def entropy(**options):
+    return lambda w, y: F.cross_entropy(w.expand(len(y), 2), y, **options)
+
+
+def labels(*values):
+    return torch.tensor(values)
+
+
+def masked(w, y):
+    return F.nll_loss(w.expand(len(y), 2), y.masked_fill(y == 1, -100))
+
+
+DOUBTFUL = {
+    "class weights": (entropy(weight=t(1, 9)), [labels(0), labels(1)]),
+    "ignores": (entropy(), [labels(0, 1), labels(1, -100)]),
+    "ignores some": (entropy(ignore_index=0), [labels(0, 1), labels(1, 1)]),
+    "ragged": (lambda w, b: (w * b.x).mean(), [SimpleNamespace(x=t(*[1] * n)) for n in (1, 2)]),
+    "are ragged": (
+        lambda w, b: w.sum() * b.x.mean(),
+        [Batch.from_data_list([Data(x=torch.ones(n, 1))]) for n in (1, 2)],
+    ),
+    "more than": (lambda w, b: w.sum() * b[1].mean(), [(t(0, 0), t(1)), (t(0, 0), t(1, 2, 3))]),
+}
+
+
+def by_accumulate(grads, parts, backend):
+    step = sf.compile(sf.optimize(sf.accumulate(grads), optim.sgd(0.1)), backend)
+    return lambda: step(step.init(torch.zeros(2)), sf.Microbatches(parts))
+
+
+def by_calls(grads, parts, backend):
+    step = sf.compile(sf.accumulate_calls(sf.optimize(grads, optim.sgd(0.1)), 2), backend)
+    return lambda: [step(step.init(torch.zeros(2)), part) for part in parts]
+
+
+def by_evaluate(grads, parts, backend):
+    step = sf.compile(sf.eval_step(grads), backend)
+    return lambda: sf.evaluate(step, grads.init(torch.zeros(2)), parts)
+
+
+@pytest.mark.parametrize("reason", DOUBTFUL)
+@pytest.mark.parametrize("merge", [by_accumulate, by_calls, by_evaluate])
+def test_a_doubtful_guess_is_told_once(reason, merge):
+    loss_fn, parts = DOUBTFUL[reason]
+    run = merge(sf.grad(loss_fn), parts, "eager")
+    with pytest.warns(sf.StepfnWarning, match=rf"{reason}.*Loss\(total, weight\)") as caught:
+        run()
+        run()
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("reason", ["class weights", "ignores"])
+@on("aot_eager")
+def test_a_compiled_loss_is_told_too(reason, backend):
+    with pytest.warns(sf.StepfnWarning, match=reason):
+        by_accumulate(sf.grad(DOUBTFUL[reason][0]), DOUBTFUL[reason][1], backend)()
+
+
+def test_labels_that_the_loss_masks_itself_are_seen():
+    with pytest.warns(sf.StepfnWarning, match="ignores"):
+        by_accumulate(sf.grad(masked), [labels(0, 1), labels(0, 0)], "eager")()
+
+
+@pytest.mark.parametrize("merge", [by_accumulate, by_evaluate])
+def test_a_sound_guess_and_a_single_part_are_quiet(merge, recwarn):
+    weighted = entropy(weight=t(1, 9))
+    merge(sf.grad(entropy()), [labels(0), labels(1, 1)], "eager")()
+    merge(sf.grad(weighted), [labels(0, 1)], "eager")()
+    merge(sf.grad(lambda w, y: sf.Loss.from_mean(weighted(w, y), 1)), [labels(0)] * 2, "eager")()
+    assert not recwarn
