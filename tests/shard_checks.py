@@ -31,7 +31,7 @@ from support import (
     t,
     weight,
 )
-from zoo import ZOO, mlp, pairs
+from zoo import ZOO, mlp, pairs, recomputed, reentrant
 
 MODES = ["buckets", "optimizer", "params"]
 
@@ -103,6 +103,33 @@ def deep(width=4, depth=5):
 
 def square(model, x):
     return model(x).square().mean()
+
+
+@check
+def a_backward_pass_inside_another_trains_its_layers(rank, size):
+    for mode in MODES:
+        for again in (recomputed, reentrant):
+
+            def twice(model, x, again=again):
+                return again(model[2], model[1](again(model[1], model[0](x)))).square().mean()
+
+            model, batches = deep(depth=3), list(torch.randn(2, 2 * size, 4))
+            step = stepper(twice, mode, optim.sgd(0.1), microbatches=2)
+            state, _ = run(step, step.init(model), [batch[rank::size] for batch in batches])
+            expected, _ = plain_loop(model, twice, batches, lambda p: torch.optim.SGD(p, 0.1))
+            assert_near(sf.to_module(state).state_dict(), expected.state_dict())
+
+
+@check
+def a_replaced_sum_is_used_on_all_ranks_if_any_part_is_not_zero(rank, size):
+    def push(inner, state, batch):
+        grads = inner(state, batch)
+        return grads.replace(sums={**grads.sums, "b": (torch.arange(6) == 0) * 1.0 * size})
+
+    grads = sf.wrap(sf.shard(sf.grad(lambda m, x: m["a"].sum()), "params"), push)
+    step = sf.optimize(grads, optim.sgd(1.0, weight_decay=0.5))
+    state, _ = step(step.init({"a": torch.ones(6), "b": torch.ones(6)}), torch.ones(1))
+    assert sf.to_module(state)["b"].tolist() == [-0.5] + [0.5] * 5
 
 
 @check
