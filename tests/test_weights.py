@@ -134,3 +134,9 @@ def test_slots_survive_a_round_trip_through_plain_trees():
 def test_refusals(build, message):
     with pytest.raises(sf.StepfnError, match=message):
         build()
+
+
+def test_a_decay_schedule_may_reach_one():
+    step = sf.ema(sf.make_step(dot, optim.sgd(1.0)), optim.linear(0.5, 1.0, updates=2))
+    state, _ = run(step, step.init(weight()), [t(1)] * 4)
+    assert (state.params["w"], state.extras["ema"]["w"]) == (-4, 0.75 * -0.5 + 0.25 * -2)

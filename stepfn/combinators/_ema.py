@@ -19,7 +19,7 @@ def ema(step: Step, decay: float | Schedule) -> Step:
     """After each applied update, `average = decay * average + (1 - decay) * params`.
 
     The average starts as the first parameters, and is `state.extras["ema"]`, in fp32 or wider.
-    `decay` may be a function of the count of earlier updates.
+    `decay` may be a function of the count of earlier updates, and may then reach 1.
     """
     require_update(step, "ema")
     forbid(step, "ema", "ema() stands twice, and a state has one average.\nKeep one.")
@@ -50,7 +50,7 @@ class Ema(Step):
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         layout = state._skeleton.layout
         old = layout.alike("state.extras['ema']", state._slot(EMA))
-        rate = 1 - rate_at(self.decay, state.counters.updates, "decay", below=1)[None]
+        rate = 1 - rate_at(self.decay, state.counters.updates, "decay", at_most=1)[None]
         state, metrics = self.inner(state, batch)
         inputs = old, layout.params(state._params), rate, metrics["applied"]
         if _torch.tracing() or _tree.needs_grad(inputs):

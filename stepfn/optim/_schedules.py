@@ -122,17 +122,25 @@ def check_rate(name: str, lr: object) -> None:
         check_number(name, lr)
 
 
-def rate_at(lr: Rate, count: Tensor, name: str = "lr", below: float = math.inf) -> Tensor:
+def rate_at(
+    lr: Rate, count: Tensor, name: str = "lr", below: float = math.inf, at_most: float = math.inf
+) -> Tensor:
     """The rate for this update, as a new scalar tensor beside `count`."""
+
+    def check(value: float) -> None:
+        check_number(f"The value that {name} gives", value, below=below)
+        if value > at_most:
+            raise ArgumentError(f"The value that {name} gives must be at most {at_most}: {value}.")
+
     rate = lr(count.clone()) if callable(lr) else lr
     dtype = _tree.precise(count.device)
     if isinstance(rate, Tensor) and rate.numel() == 1:
         if _tree.readable(rate):
-            check_number(f"The value that {name} gives", rate.item(), below=below)
+            check(rate.item())
         return _lazy.sent(rate.reshape(()).to(dtype, copy=True), count.device)
     if isinstance(rate, (int, float)):
         if callable(lr) and not torch.compiler.is_compiling():
-            check_number(f"The value that {name} gives", rate, below=below)
+            check(rate)
         return _tree.number(rate, dtype, count.device)
     raise ArgumentError(
         f"The schedule given as {name} returned {_pytree.summary(rate)}, not a scalar."
