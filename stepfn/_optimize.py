@@ -11,13 +11,16 @@ from ._backend import Stage
 from ._errors import CompositionError, StateError
 from ._forms import MISFIT, pack_like
 from ._grads import Grads
+from ._module_skeleton import ModuleSkeleton
 from ._packed import Layout, Packed, unpack
 from ._plan import Plan
 from ._pytree import Tree
+from ._skeleton import Skeleton
 from ._slots import LR_SCALE
 from ._stack import Batch, GradFn, Metrics, Step, contains, require_grad_fn
 from ._state import TrainState
 from ._update import Summed, Updated, update
+from .optim._mask import ModelNames
 from .optim._transform import Optimizer, Settings, Transform, as_transform
 
 
@@ -72,7 +75,7 @@ class Optimize(Step):
                 "all_reduce() on a model that is not cut, or an optimizer that works element by "
                 "element, such as adamw()."
             )
-        opt_state = self.optimizer.init(own)
+        opt_state = self._first_opt_state(state, own)
         self._remember(own.layout, opt_state)
         return state._with(params=params, opt_state=opt_state)
 
@@ -93,7 +96,7 @@ class Optimize(Step):
         else:
             params = state._skeleton.layout.params(state._params)
             own = _own_part(state, params)
-            opt_state = self._packed_state(state._opt_state, own)
+            opt_state = self._packed_state(state, own)
             # The claim stays: what is packed already is still shared with the caller's state.
             state = state._with(params=params, opt_state=opt_state, claim=state._claim)
             taped = _tree.needs_grad(params, opt_state)
@@ -176,11 +179,17 @@ class Optimize(Step):
         )
         return self._forms[layout]
 
-    def _packed_state(self, opt_state: Tree, params: Packed) -> Tree:
+    def _first_opt_state(self, state: TrainState, params: Packed) -> Tree:
+        if not torch.compiler.is_compiling():
+            self.optimizer._check_names(_model_names(state._skeleton))
+        return self.optimizer._init(params)
+
+    def _packed_state(self, state: TrainState, params: Packed) -> Tree:
         """`opt_state` packed as `init` packs it, after a check that it is this optimizer's."""
+        opt_state = state._opt_state
         form = None if torch.compiler.is_compiling() else self._forms.get(params.layout)
         if form is None:
-            form = self._remember(params.layout, self.optimizer.init(params))
+            form = self._remember(params.layout, self._first_opt_state(state, params))
         packed = pack_like(form, opt_state)
         if packed is MISFIT:
             fault = _pytree.mismatch("state.opt_state", unpack(opt_state), unpack(form))
@@ -205,6 +214,15 @@ def _own_part(state: TrainState, params: Packed) -> Packed:
     shards = state._skeleton.shards
     part: Packed = shards.part(params) if shards and shards.what == "optimizer" else params
     return part
+
+
+def _model_names(skeleton: Skeleton) -> ModelNames:
+    names: dict[str, str | None] = {name: name for name in skeleton.layout.names}
+    if isinstance(skeleton, ModuleSkeleton):
+        first: dict[int, str] = {}
+        for name, param in skeleton.root.named_parameters(remove_duplicate=False):
+            names[name] = names.get(first.setdefault(id(param), name))
+    return names
 
 
 def _require_guard(state: TrainState) -> None:

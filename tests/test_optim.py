@@ -211,3 +211,45 @@ def test_a_multiplier_that_would_miss_some_parameters_is_refused():
     step = sf.make_step(mse, optim.groups({"bias": Trace()}, default=optim.sgd()))
     with pytest.raises(sf.StateError, match="lacks a learning rate"):
         step(step.init(nn.Linear(1, 1)).with_lr_scale(0.5), (t(1), t(1)))
+
+
+def frozen_and_tied():
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(4))).double()
+    model[0].requires_grad_(False)
+    model[3].weight = model[1].weight
+    return model
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda adamw: adamw,
+        lambda adamw: optim.chain(optim.clip_by_value(1e9), optim.groups({"2.*": adamw}, adamw)),
+    ],
+)
+def test_a_mask_may_name_any_parameter_of_the_model(around):
+    def build(*mask):
+        return sf.make_step(mse, around(optim.adamw(0.1, weight_decay=1, mask=mask)))
+
+    model, batch = frozen_and_tied(), tuple(torch.randn(2, 5, 2).double())
+    step = build("0.weight", "1.weight", "2.weight", "3.weight")
+    state, _ = step(step.init(model), batch)
+    with pytest.raises(sf.ArgumentError, match=r"'2\.wieght'"):
+        build("2.wieght").init(model)
+    with pytest.raises(sf.ArgumentError, match=r"'2\.wieght'"):
+        build("2.wieght")(state, batch)
+    with pytest.warns(sf.StepfnWarning, match=r"'3\.weight' but not '1\.weight'"):
+        build("3.weight").init(model)
+
+    weights, biases = ([p for p in model.parameters() if p.ndim == n] for n in (2, 1))
+    groups = [{"params": weights, "weight_decay": 1}, {"params": biases, "weight_decay": 0}]
+    mse(model, batch).backward()
+    torch.optim.AdamW(groups, 0.1).step()
+    torch.testing.assert_close(sf.to_module(state).state_dict(), model.state_dict())
+
+
+def test_outside_a_step_a_mask_is_held_against_all_the_params():
+    params = {"a": torch.ones(1), "b": torch.ones(1)}
+    optim.groups({"a": optim.adamw(mask=["a", "b"])}, optim.sgd()).init(params)
+    with pytest.raises(sf.ArgumentError, match="'c'"):
+        optim.chain(optim.adamw(mask=["c"])).init(params)

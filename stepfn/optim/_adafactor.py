@@ -57,7 +57,7 @@ class Adafactor(Descent):
     def _elementwise(self) -> bool:
         return False
 
-    def init(self, params: Tree) -> Tree:
+    def _init(self, params: Tree) -> Tree:
         check_real("adafactor", params)
         zeros = unpack(_tree.zeros(params))
         rows, columns = _tree.map(_row_means, zeros), _tree.map(_column_means, zeros)

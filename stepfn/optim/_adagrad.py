@@ -43,7 +43,7 @@ class Adagrad(Descent):
     def __repr__(self) -> str:
         return call_repr(adagrad, self)
 
-    def init(self, params: Tree) -> Tree:
+    def _init(self, params: Tree) -> Tree:
         fill = by_parts(lambda zero: zero + self.initial_accumulator_value)
         return {"step": _tree.counts(params), "sum": per_tensor(fill, _tree.zeros(params))}
 

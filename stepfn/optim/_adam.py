@@ -1,22 +1,18 @@
 """Adam and AdamW."""
 
-from collections.abc import Callable, Collection
-from typing import TypeAlias
-
 import attrs
 import torch
 from torch import Tensor
 
 from .. import _torch, _tree
-from .._errors import ArgumentError, check_flag, check_number
+from .._errors import check_flag, check_number
 from .._packed import Packed
 from .._pytree import Tree
 from ._arithmetic import average, average_square, by_parts, sqrt
 from ._descent import Descent, check_betas
+from ._mask import Mask, ModelNames, as_mask, check_mask
 from ._schedules import Rate, check_rate, rate_at
 from ._transform import Optimizer, Settings, call_repr
-
-Mask: TypeAlias = Callable[[str], bool] | Collection[str]
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _DECAYS = 2**62  # a flag above any step count
@@ -53,16 +49,6 @@ def adamw(
     return Adam(lr, betas, eps, weight_decay, amsgrad, maximize, mask, decoupled=True)
 
 
-def _frozen_mask(mask: Mask | None) -> Mask | None:
-    if mask is None or callable(mask):
-        return mask
-    if isinstance(mask, str | dict) or not isinstance(mask, Collection):
-        raise ArgumentError(
-            f"mask must be a function of a parameter's name, or a list of names, not {mask!r}."
-        )
-    return frozenset(mask)
-
-
 @attrs.frozen(repr=False, eq=False)
 class Adam(Descent):
     betas: tuple[float, float]
@@ -70,7 +56,7 @@ class Adam(Descent):
     weight_decay: float
     amsgrad: bool
     maximize: bool
-    mask: Mask | None = attrs.field(converter=_frozen_mask)
+    mask: Mask | None = attrs.field(converter=as_mask)
     decoupled: bool
 
     def __attrs_post_init__(self) -> None:
@@ -84,9 +70,11 @@ class Adam(Descent):
     def __repr__(self) -> str:
         return call_repr(adamw if self.decoupled else adam, self)
 
-    def init(self, params: Tree) -> Tree:
-        if isinstance(self.mask, frozenset) and (unknown := self.mask - set(_tree.names(params))):
-            raise ArgumentError(f"mask names {min(unknown)!r}, which is no trained parameter.")
+    def _check_names(self, model: ModelNames) -> None:
+        if isinstance(self.mask, frozenset):
+            check_mask(self.mask, model)
+
+    def _init(self, params: Tree) -> Tree:
         moments = _MOMENTS if self.amsgrad else _MOMENTS[:2]
         return {"step": _tree.counts(params), **{name: _tree.zeros(params) for name in moments}}
 

@@ -43,8 +43,8 @@ class Chain(Composite):
     def _inner(self) -> Sequence[Transform]:
         return self.links
 
-    def init(self, params: Tree) -> Tree:
-        return tuple(link.init(params) for link in self.links)
+    def _init(self, params: Tree) -> Tree:
+        return tuple(link._init(params) for link in self.links)
 
     def _settings(self, params: Tree, count: Tensor) -> Settings:
         return {"inner": [link._settings(params, count) for link in self.links]}

@@ -97,10 +97,10 @@ class FromTorch(Transform):
     def _host_work(self) -> str:
         return f"{self} runs in Python"
 
-    def init(self, params: Tree) -> Tree:
-        return torch.compiler.disable(self._init)(params)
-
     def _init(self, params: Tree) -> Tree:
+        return torch.compiler.disable(self._init_in_python)(params)
+
+    def _init_in_python(self, params: Tree) -> Tree:
         with self._in_python():
             named = by_name(params)
             return _first_state(self._forms(named), _device(named))

@@ -70,9 +70,9 @@ class Groups(Composite):
     def _inner(self) -> Sequence[Transform]:
         return [group.optimizer for group in self.groups]
 
-    def init(self, params: Tree) -> Tree:
+    def _init(self, params: Tree) -> Tree:
         parts = zip(self.groups, self._partition(params).split(params), strict=False)
-        return {group.key: group.optimizer.init(part) for group, part in parts}
+        return {group.key: group.optimizer._init(part) for group, part in parts}
 
     def _settings(self, params: Tree, count: Tensor) -> Settings:
         partition = self._partition(params)

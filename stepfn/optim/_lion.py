@@ -35,7 +35,7 @@ class Lion(Descent):
     def __repr__(self) -> str:
         return call_repr(lion, self)
 
-    def init(self, params: Tree) -> Tree:
+    def _init(self, params: Tree) -> Tree:
         return {"exp_avg": _tree.zeros(params)}
 
     def _update(

@@ -60,7 +60,7 @@ class Muon(Descent):
     def _elementwise(self) -> bool:
         return False
 
-    def init(self, params: Tree) -> Tree:
+    def _init(self, params: Tree) -> Tree:
         check_real("muon", params)
         for name, param in by_name(params).items():
             if param.ndim != 2:

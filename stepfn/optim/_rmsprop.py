@@ -46,7 +46,7 @@ class RmsProp(Descent):
     def __repr__(self) -> str:
         return call_repr(rmsprop, self)
 
-    def init(self, params: Tree) -> Tree:
+    def _init(self, params: Tree) -> Tree:
         kept = {"square_avg": True, "grad_avg": self.centered, "momentum_buffer": self.momentum > 0}
         return {name: _tree.zeros(params) for name, keep in kept.items() if keep}
 

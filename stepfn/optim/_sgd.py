@@ -45,7 +45,7 @@ class Sgd(Descent):
     def __repr__(self) -> str:
         return call_repr(sgd, self)
 
-    def init(self, params: Tree) -> Tree:
+    def _init(self, params: Tree) -> Tree:
         if not self.momentum:
             return {}
         return {"step": _tree.counts(params), "momentum_buffer": _tree.zeros(params)}

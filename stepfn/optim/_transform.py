@@ -14,6 +14,7 @@ from .._packed import Packed, unpack
 from .._pytree import Tree
 from .._stack import name_of, show
 from .._state import check_tensors
+from ._mask import ModelNames
 from ._moves import Moves, choose
 
 Settings = Any
@@ -40,13 +41,20 @@ class Transform:
     """
 
     def init(self, params: Tree) -> Tree:
-        return ()
+        self._check_names({name: name for name in _tree.names(params)})
+        return self._init(params)
 
     def update(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor
     ) -> tuple[Tree, Tree]:
         count = torch.as_tensor(count)
         return self._apply(grads, opt_state, params, count, self._settings(params, count), None)
+
+    def _check_names(self, model: ModelNames) -> None:
+        """Raise if it names a parameter that the whole model lacks. `_init` may see only a part."""
+
+    def _init(self, params: Tree) -> Tree:
+        return ()
 
     def _settings(self, params: Tree, count: Tensor) -> Settings:
         return {}
@@ -130,6 +138,10 @@ class Composite(Transform):
     def _inner(self) -> Sequence[Transform]:
         raise NotImplementedError
 
+    def _check_names(self, model: ModelNames) -> None:
+        for inner in self._inner():
+            inner._check_names(model)
+
     def _paired(self, settings: Settings) -> Iterator[tuple[Transform, Settings]]:
         return zip(self._inner(), settings["inner"], strict=False)
 
@@ -186,7 +198,7 @@ class Foreign(Transform):
     def _user_code(self) -> list[Any]:
         return [self.optimizer]
 
-    def init(self, params: Tree) -> Tree:
+    def _init(self, params: Tree) -> Tree:
         opt_state = self.optimizer.init(unpack(params))
         check_tensors(f"{self!r}.init()", opt_state)
         return () if opt_state is None else _tree.clone(opt_state)
