@@ -232,3 +232,67 @@ def test_exported_weights_load_strictly(name, read, tmp_path):
     (model := build()).load_state_dict(read(tmp_path / name))
     assert_same(values(model.state_dict()), values(sf.to_module(state).state_dict()))
     assert names(tmp_path) == [name]
+
+
+class Trace:
+    """Momentum, in a tuple of its own."""
+
+    def __init__(self, decay):
+        self.decay = decay
+
+    def init(self, params):
+        return ({name: torch.zeros_like(param) for name, param in params.items()},)
+
+    def update(self, grads, opt_state, params, count):
+        sums = {name: self.decay * opt_state[0][name] + grad for name, grad in grads.items()}
+        return sums, (sums,)
+
+
+CLIP, ADAM, SGD = optim.clip_by_value(1e9), optim.adam(0.1), optim.sgd(0.1)
+FAST, SLOW, chain, groups = Trace(0.1), Trace(0.9), optim.chain, optim.groups
+
+
+def trained(optimizer):
+    step = sf.make_step(lambda m, x: (m["0"] * x + m["a/1"]).square().mean(), optimizer)
+    like = step.init({"0": t(1), "a/1": t(2)})
+    return step, like, run(step, like, [t(1), t(3)])[0]
+
+
+@pytest.mark.parametrize(
+    "equals",
+    [
+        [ADAM, chain(CLIP, ADAM), chain(chain(groups({"0": CLIP}, CLIP), CLIP), chain(ADAM), CLIP)],
+        [
+            chain(FAST, SLOW, SGD),
+            chain(CLIP, FAST, SLOW, SGD),
+            chain(*[CLIP] * 9, FAST, chain(CLIP, SLOW), SGD),
+        ],
+        [
+            groups({"0": ADAM, "a/*": ADAM}),
+            chain(CLIP, groups({"0": chain(CLIP, ADAM), "a/*": ADAM})),
+            chain(groups({"0": chain(ADAM, CLIP), "a/*": chain(CLIP, ADAM)}), CLIP),
+        ],
+    ],
+)
+def test_transforms_without_state_may_come_and_go(equals, tmp_path):
+    runs = [trained(optimizer) for optimizer in equals]
+    for _, _, saved in runs:
+        sf.save(saved, tmp_path)
+        for step, like, unbroken in runs:
+            assert_near(step(sf.load(tmp_path, like), t(2))[0], step(unbroken, t(2))[0])
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (chain(CLIP, ADAM), SGD),
+        (chain(FAST, SLOW, SGD), chain(CLIP, SLOW, SGD)),
+        (chain(FAST, ADAM), chain(CLIP, ADAM, FAST)),
+        (groups({"0": ADAM}, SGD), chain(CLIP, groups({"0": SGD}, ADAM))),
+    ],
+)
+def test_state_is_never_dropped_made_up_or_misplaced(pair, tmp_path):
+    for saved, other in (pair, pair[::-1]):
+        sf.save(trained(saved)[2], tmp_path)
+        with pytest.raises(sf.CheckpointError, match="leaf 'opt_state/"):
+            sf.load(tmp_path, trained(other)[1])

@@ -143,3 +143,12 @@ def test_norm_layers_under_autocast(backend):
     state = step.init(mlp(nn.LayerNorm(5), nn.BatchNorm1d(5)))
     stacked, _ = sf.compile(sf.vmap(step), backend)(sf.stack([state] * 2), batch)
     assert_near(sf.unstack(stacked)[1], step(state, batch)[0], rtol=0.02, atol=0.005)
+
+
+def test_fit_resumes_a_stack_to_the_same_bits(tmp_path):
+    step, data = rich(), [pairs() for _ in range(4)]
+    stacked = sf.stack([step.init(mlp(), seed) for seed in range(3)]).with_lr_scale([1, 2, 3])
+    for updates in (2, 4):
+        options = {"max_updates": updates, "progress": False}
+        state, _ = sf.fit(sf.vmap(step), stacked, data, checkpoint_dir=tmp_path, **options)
+    assert_same(state, sf.fit(sf.vmap(step), stacked, data, **options)[0])

@@ -77,7 +77,7 @@ def finished(state: TrainState, like: TrainState) -> TrainState:
 
     def finish(tree: Tree, model: Tree) -> Tree:
         if isinstance(model, Packed):
-            return tree if isinstance(tree, Packed) else model.refill(model.layout.flatten(tree))
+            return tree if isinstance(tree, Packed) else _pack_scalars(tree, model)
         if (items := _pytree.children(model)) is None:
             dense = model is None or model.layout == torch.strided
             return tree if dense else tree.to_sparse(layout=model.layout)
@@ -85,6 +85,15 @@ def finished(state: TrainState, like: TrainState) -> TrainState:
         return _pytree.rebuild(model, [finish(new, old) for (_, new), (_, old) in pairs])
 
     return like._with(**finish(state._fields(), like._fields()))
+
+
+def _pack_scalars(tree: Tree, like: Packed) -> Packed:
+    def pack(leaves: list[Tensor]) -> tuple[Tensor, ...]:
+        return like.layout.pack_scalars(leaves).buffers
+
+    is_stack = like.buffers[0].ndim > 2
+    buffers = (torch.func.vmap(pack) if is_stack else pack)(like.layout.flatten(tree))
+    return Packed(like.layout, [buffer.contiguous() for buffer in buffers])
 
 
 def on_host(piece: Piece, copy: bool) -> Callable[[], Tensor]:

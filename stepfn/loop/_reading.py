@@ -13,7 +13,7 @@ from .. import _lazy, _tree
 from .._errors import CheckpointError, warn
 from .._slots import INITIAL_CARRY, LR_SCALE
 from .._state import TrainState
-from . import _leaves, _manifest
+from . import _chains, _leaves, _manifest
 from ._files import explained, sha256
 from ._leaves import Piece
 from ._manifest import Manifest
@@ -32,6 +32,8 @@ def read(path: Path, manifest: Manifest, like: TrainState, team: Team) -> TrainS
     with torch.inference_mode(False), torch.no_grad():
         state = _leaves.blank(like)
         wanted = _leaves.pieces(state, team.rank if same_ranks else 0)
+        moved = _chains.saved_names(like._opt_state, leaves)
+        wanted = {moved.get(name, name): piece for name, piece in wanted.items()}
         _check_forms(path, leaves, wanted, f"carry@{team.rank if same_ranks else 0}")
         _fill(path, manifest, wanted)
         state = _leaves.finished(state, like)
@@ -83,7 +85,10 @@ def _fill(path: Path, manifest: Manifest, wanted: dict[str, Piece]) -> None:
             checks[name].result()
             with explained("read", path / name), safe_open(path / name, "pt") as file:
                 for leaf, source, target in copies:
-                    _copy(file.get_tensor(leaf)[source], target)
+                    if not _copy(file.get_tensor(leaf), source, target):
+                        raise CheckpointError(
+                            f"{path / name} is damaged: {leaf!r} is not as the manifest says."
+                        )
 
 
 def _overlap(start: list[int], shape: list[int], target: Piece) -> tuple[Any, Any, int]:
@@ -99,8 +104,13 @@ def _overlap(start: list[int], shape: list[int], target: Piece) -> tuple[Any, An
     return tuple(source), tuple(into), math.prod(sizes)
 
 
-def _copy(source: Tensor, target: Tensor) -> None:
-    (torch.view_as_real(target) if target.is_complex() else target).copy_(source)
+def _copy(stored: Tensor, box: tuple[slice, ...], target: Tensor) -> bool:
+    """Whether the box fits the target, with no cast or broadcast."""
+    target = torch.view_as_real(target) if target.is_complex() else target
+    fits = (stored.dtype, stored.ndim) == (target.dtype, target.ndim)
+    if fits := fits and stored[box].shape == target.shape:
+        target.copy_(stored[box])
+    return fits
 
 
 def _verify(path: Path, name: str, expected: Manifest, needed: bool) -> None:
