@@ -25,7 +25,16 @@ def save(state: TrainState, path: PathLike, *, info: Any = None, alone: bool = F
         raise CheckpointError(
             "Each rank has only a part of this state. All must save it, to one path."
         )
+    team.first(lambda: _refuse_link_into_run(path))
     _writing.write(_writing.snapshot(state, info, team, copy=False), path, team, {})
+
+
+def _refuse_link_into_run(path: Path) -> None:
+    if path.is_symlink() and managed(path):
+        raise CheckpointError(
+            f"{path} is a link to {path.resolve()}, a checkpoint of a run, which saving would "
+            "overwrite. Remove the link, or choose a new path."
+        )
 
 
 def load(path: PathLike, like: TrainState, *, alone: bool = False) -> TrainState:
@@ -47,6 +56,15 @@ def read_info(path: PathLike) -> Any:
 def own_info(manifest: _manifest.Manifest, team: Team) -> Any:
     infos = manifest["info"]
     return _codec.decode(infos[team.rank if len(infos) == team.size else 0])
+
+
+def managed(path: Path) -> _manifest.Manifest | None:
+    """The manifest, if it can be read and `Checkpoints` wrote it."""
+    try:
+        manifest = _manifest.read(path)
+    except CheckpointError:
+        return None
+    return manifest if manifest.get("managed") else None
 
 
 def remove(path: Path) -> None:

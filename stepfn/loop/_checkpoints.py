@@ -1,16 +1,19 @@
 """A directory of checkpoints that keeps the last few and the best."""
 
 import itertools
+import os
 import re
 import shutil
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .._errors import CheckpointError, check_count, check_flag, warn
 from .._state import TrainState, check_state
-from . import _checkpoint, _manifest, _reading, _writing
+from . import _checkpoint, _lock, _manifest, _reading, _writing
 from ._files import PathLike, as_path, explained
 from ._manifest import Manifest
 from ._team import Team
@@ -23,6 +26,9 @@ class Checkpoints:
 
     With `background=True`, `save` copies the state to the host and returns. Its errors are then
     raised by the next call, so end with `wait`, or use this as a context manager.
+
+    The directory is locked against other processes during each save, and in a `with` block from the
+    first save to the block's end.
     """
 
     def __init__(
@@ -40,12 +46,25 @@ class Checkpoints:
         self._team = Team.of_all()
         self._writers: Team | None = None
         self._running: Future[None] | None = None
+        self._blocks: list[ExitStack] = []  # what each open `with` block holds
 
     def __enter__(self) -> "Checkpoints":
+        self._blocks.append(ExitStack())
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.wait()
+        with self._blocks[-1]:
+            try:
+                self.wait()
+            finally:
+                self._blocks.pop()
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Keep other runs out for the block, even those of this process. All ranks call this."""
+        with ExitStack() as held:
+            self._team.first(lambda: held.enter_context(_lock.locked(self.directory, run=self)))
+            yield
 
     def save(self, state: TrainState, *, info: Any = None, best: bool = False) -> Path:
         """With `best`, it is kept until a later one is marked so."""
@@ -93,8 +112,8 @@ class Checkpoints:
                 failures.append((path, error))
                 continue
             for failed, cause in failures:
-                aside = self._team.first(lambda failed=failed: _set_aside(failed))  # type: ignore[misc]
-                warn(f"{cause} It is now {aside.name}, and training resumes from {path.name}.")
+                fate = self._team.first(partial(self._pass_over, failed))
+                warn(f"{cause} It {fate}, and training resumes from {path.name}.")
             return found
         if failures:
             raise CheckpointError(
@@ -102,6 +121,15 @@ class Checkpoints:
                 "anew, use another directory."
             )
         return None
+
+    def _pass_over(self, path: Path) -> str:
+        """Rename it, unless the directory is another run's. Says which."""
+        with ExitStack() as held:
+            try:
+                held.enter_context(_lock.locked(self.directory))
+            except CheckpointError:
+                return "stays, since the directory is in use"
+            return f"is now {_set_aside(path).name}"
 
     def _load(self, path: Path, like: TrainState) -> tuple[TrainState, Manifest]:
         found = []
@@ -114,14 +142,17 @@ class Checkpoints:
         return found[0]
 
     def _write(self, snapshot: _writing.Snapshot, path: Path, best: bool, team: Team) -> None:
-        was_best = team.first(lambda: self._make_room(path))
-        _writing.write(snapshot, path, team, {"managed": True, "best": best or was_best})
-        team.first(lambda: self._prune(path))
+        with ExitStack() as this_save:
+            held = self._blocks[0] if self._blocks else this_save
+            team.first(lambda: held.enter_context(_lock.locked(self.directory)))
+            was_best = team.first(lambda: self._make_room(path))
+            _writing.write(snapshot, path, team, {"managed": True, "best": best or was_best})
+            team.first(lambda: self._prune(path))
 
     def _make_room(self, path: Path) -> bool:
         """Whether the checkpoint that is about to be replaced is marked as the best."""
         own = self._own()
-        if path in self._all() and path not in own:
+        if path.is_symlink() or (path in self._all() and path not in own):
             _set_aside(path)
         for stale in self.directory.glob(".step-*.partial"):
             shutil.rmtree(stale, ignore_errors=True)
@@ -129,9 +160,10 @@ class Checkpoints:
 
     def _prune(self, newest: Path) -> None:
         own = self._own()
-        kept = {newest, self._best(own), *list(own)[-self._keep :]} if self._keep else own
+        real = [path for path in own if not path.is_symlink()]  # A link leads to another run's.
+        kept = {newest, self._best(own), *real[-self._keep :]} if self._keep else own
         with explained("delete old checkpoints in", self.directory):
-            for path in own.keys() - kept:
+            for path in set(real).difference(kept):
                 _checkpoint.remove(path)
 
     def _all(self) -> list[Path]:
@@ -143,12 +175,7 @@ class Checkpoints:
         return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
     def _own(self) -> dict[Path, Manifest]:
-        own = {}
-        for path in self._all():
-            with suppress(CheckpointError):
-                if (manifest := _manifest.read(path)).get("managed"):
-                    own[path] = manifest
-        return own
+        return {path: manifest for path in self._all() if (manifest := _checkpoint.managed(path))}
 
     def _best(self, own: dict[Path, Manifest]) -> Path | None:
         return next((path for path in reversed(own) if own[path]["best"]), None)
@@ -157,4 +184,4 @@ class Checkpoints:
 def _set_aside(path: Path) -> Path:
     names = (path.with_name(f"{path.name}.unused-{number}") for number in itertools.count(1))
     with explained("rename", path):
-        return path.rename(next(name for name in names if not name.exists()))
+        return path.rename(next(name for name in names if not os.path.lexists(name)))

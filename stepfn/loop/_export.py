@@ -3,13 +3,12 @@
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from .. import _cut, _pytree
 from .._errors import ArgumentError
 from .._state import TrainState, to_module
-from ._files import PathLike, as_path, explained, partial_name, sync
+from ._files import PathLike, as_path, explained, partial_name, save_file, sync
 from ._team import Team
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")

@@ -3,23 +3,37 @@
 import hashlib
 import json
 import re
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from .._errors import CheckpointError
+from . import _codec, _schema
 from ._files import explained, sync
 
 NAME = "manifest.json"
 FORMAT, VERSION = "stepfn checkpoint", 1
 TENSOR_FILE = re.compile(r"g(\d+)-r\d+-\d+\.safetensors")  # generation, rank, serial number
+MAX_BYTES, MAX_DEPTH = 2**30, 200
+
+_NO_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 Manifest = dict[str, Any]
 
 
 def write(directory: Path, content: Manifest) -> None:
+    """Write nothing that `read` would refuse."""
     manifest = {"format": FORMAT, "version": VERSION, **content}
-    text = json.dumps({**manifest, "sha256": _checksum(manifest)}, indent=1, allow_nan=False)
-    (directory / NAME).write_text(text, "ascii")
+    try:
+        text = json.dumps({**manifest, "sha256": _checksum(manifest)}, indent=1, allow_nan=False)
+        _check_size(len(text))
+        _parse(data := text.encode("ascii"), directory / NAME)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(
+            f"The manifest could not be read again: {error}. Keep `info` and a loader's "
+            "state_dict() small and plain."
+        ) from None
+    (directory / NAME).write_bytes(data)
     sync(directory / NAME)
 
 
@@ -31,11 +45,16 @@ def read(directory: Path) -> Manifest:
             if inside := sorted(directory.glob(f"*/{NAME}")):
                 missing += f". Did you mean {inside[-1].parent}"
             raise CheckpointError(f"There is no checkpoint at {directory}: {missing}.")
-        data = path.read_bytes()
-    try:
-        manifest = json.loads(data)
-    except ValueError as error:
-        raise CheckpointError(f"{path} is damaged: {error}") from None
+        try:
+            _check_size(path.stat().st_size)
+            return _parse(path.read_bytes(), path)
+        except ValueError as error:
+            raise CheckpointError(f"{path} is damaged: {error}.") from None
+
+
+def _parse(data: bytes, path: Path) -> Manifest:
+    _check_depth(data)
+    manifest = json.loads(data)
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise CheckpointError(f"{path} is not the manifest of a {FORMAT}.")
     if (version := manifest.get("version")) != VERSION:
@@ -45,7 +64,25 @@ def read(directory: Path) -> Manifest:
         )
     if manifest.pop("sha256", None) != _checksum(manifest):
         raise CheckpointError(f"{path} has been altered: its checksum does not match.")
+    _schema.check(manifest)
+    try:
+        _codec.decode(manifest["info"])
+    except Exception as error:
+        raise ValueError(f"its field info cannot be decoded ({error!r})") from None
     return manifest
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(f"it has {size:,} bytes, and the limit is {MAX_BYTES:,}")
+
+
+def _check_depth(data: bytes) -> None:
+    """Count brackets outside strings, before the parser can run out of stack."""
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NO_STRUCTURE)
+    brackets = re.sub(rb'"[^"]*"', b"", marks)
+    if MAX_DEPTH + 1 in accumulate(1 if mark in b"[{" else -1 for mark in brackets):
+        raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
 
 
 def tensor_files(directory: Path) -> list[Path]:

@@ -6,13 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors.torch import save_file
 from torch import Tensor
 
 from .._errors import CheckpointError
 from .._state import TrainState
 from . import _codec, _leaves, _manifest
-from ._files import explained, partial_name, sha256, sync
+from ._files import explained, partial_name, save_file, sha256, sync
 from ._leaves import Piece
 from ._manifest import Manifest
 from ._team import Team
@@ -59,11 +58,18 @@ def snapshot(state: TrainState, info: Any, team: Team, *, copy: bool) -> Snapsho
             for name, piece in pieces.items()
             if not any(piece.key(name) in held for held in earlier)
         ]
-        taken.append(Snapshot(entries, _codec.encode(info)))
+        taken.append(Snapshot(entries, _encoded(info)))
 
     earlier = team.each(boxes)[: team.rank]
     team.each(lambda: take(earlier))
     return taken[0]
+
+
+def _encoded(info: Any) -> Any:
+    try:
+        return _codec.encode(info)
+    except RecursionError:
+        raise CheckpointError("`info` is nested too deeply, or contains itself.") from None
 
 
 def write(snapshot: Snapshot, path: Path, team: Team, marks: Manifest) -> None:

@@ -1,0 +1,249 @@
+"""Checkpoint directories: links, locks, file modes, and manifests that cannot be trusted."""
+
+import errno
+import fcntl
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import stepfn as sf
+from stepfn import loop
+from stepfn.loop import _manifest
+from support import t
+from test_checkpoint import STEP, after, names
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+LINKS = {
+    "the checkpoint": os.symlink,
+    "its files": lambda old, new: shutil.copytree(old, new, copy_function=os.symlink),
+    "its files, hard": lambda old, new: shutil.copytree(old, new, copy_function=os.link),
+}
+
+
+@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.parametrize("first", [2, 3], ids=["replaced", "pruned"])
+def test_nothing_is_changed_through_a_link(link, first, tmp_path):
+    old, new = loop.Checkpoints(tmp_path / "old").save(after(2)), tmp_path / "new"
+    before = contents(old)
+    new.mkdir()
+    LINKS[link](old, new / old.name)
+    LINKS[link](old, new / ".step-00000003.0.partial")
+    (new / "step-00000004").symlink_to(tmp_path / "gone")
+    (new / ".lock").symlink_to(old / "manifest.json")
+
+    checkpoints = loop.Checkpoints(new, keep=1)
+    assert checkpoints.resume(after(0))[0].params["w"] == -2
+    for steps in range(first, 6):
+        checkpoints.save(after(steps), info="new")
+    assert contents(old) == before
+    assert [path.name for path in new.iterdir() if not path.is_symlink()] == ["step-00000005"]
+
+
+def test_save_and_export_leave_what_a_link_leads_to(tmp_path):
+    old = loop.Checkpoints(tmp_path / "old").save(after(2))
+    before = contents(old)
+    (tmp_path / "latest").symlink_to(old)
+    (tmp_path / "w.pt").symlink_to(old / "manifest.json")
+    with pytest.raises(sf.CheckpointError, match="is a link"):
+        sf.save(after(3), tmp_path / "latest")
+    loop.export_weights(after(3), tmp_path / "w.pt")
+    assert contents(old) == before
+
+
+def test_a_directory_may_be_a_link_to_another_disk(tmp_path):
+    for name in ("run", "single"):
+        (tmp_path / "disk" / name).mkdir(parents=True)
+        (tmp_path / name).symlink_to(tmp_path / "disk" / name)
+    for steps in range(4):
+        loop.Checkpoints(tmp_path / "run", keep=2).save(after(steps))
+        sf.save(after(steps), tmp_path / "single")
+    assert names(tmp_path / "disk" / "run") == ["step-00000002", "step-00000003"]
+    assert sf.load(tmp_path / "disk" / "single", after(0)).params["w"] == -3
+
+
+JOB = """
+import os, sys, types
+from pathlib import Path
+for name in ("stepfn", "stepfn.loop"):  # without their __init__, which takes seconds
+    sys.modules[name] = types.ModuleType(name)
+    sys.modules[name].__path__ = [str(Path(sys.argv[1], *name.split(".")))]
+from stepfn.loop._lock import locked
+with locked(Path(sys.argv[2])):
+    if not os.fork():  # a worker, which lives until stdin is closed
+        print("locked", flush=True)
+    sys.stdin.read()
+"""
+
+
+@contextmanager
+def another_job(directory):
+    command = [sys.executable, "-c", JOB, Path(sf.__file__).parent.parent, directory]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        assert job.stdout.readline() == b"locked\n"
+        yield job
+
+
+def is_locked(directory):
+    if not (directory / ".lock").exists():
+        return False
+    with open(directory / ".lock") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def test_a_job_keeps_others_out_until_it_is_killed(tmp_path):
+    checkpoints = loop.Checkpoints(tmp_path / "run", keep=2)
+    checkpoints.save(after(1), best=True)
+    (checkpoints.save(after(2)) / "manifest.json").write_text("{")
+    (tmp_path / "alias").symlink_to(tmp_path / "run")
+    with another_job(tmp_path / "alias") as job:
+        before = contents(tmp_path / "run")
+        with pytest.raises(sf.CheckpointError, match="is in use"):
+            checkpoints.save(after(3))
+        with pytest.raises(sf.CheckpointError, match="is in use"), checkpoints._locked():
+            pass
+        with checkpoints, pytest.warns(sf.StepfnWarning, match="It stays"):
+            assert checkpoints.resume(after(0))[0].params["w"] == -1
+            assert checkpoints.best(after(0)).params["w"] == -1
+        assert contents(tmp_path / "run") == before
+
+        job.send_signal(signal.SIGKILL), job.wait()
+        checkpoints.save(after(3))
+    assert names(tmp_path / "run") == ["step-00000001", "step-00000002", "step-00000003"]
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_with_block_holds_the_lock_from_its_first_save(background, tmp_path):
+    with loop.Checkpoints(tmp_path, background=background) as checkpoints:
+        assert not is_locked(tmp_path)
+        checkpoints.save(after(1)), checkpoints.wait()
+        loop.Checkpoints(tmp_path).save(after(2))
+        assert is_locked(tmp_path)
+    assert names(tmp_path) == ["step-00000001", "step-00000002"]
+
+
+def test_a_run_may_lock_again_and_another_in_its_process_may_not(tmp_path):
+    run, other = loop.Checkpoints(tmp_path), loop.Checkpoints(tmp_path)
+    with run._locked():
+        with run._locked():
+            other.save(after(1))
+        with pytest.raises(sf.CheckpointError, match="is in use"), other._locked():
+            pass
+        assert is_locked(tmp_path)
+    with other._locked():
+        assert is_locked(tmp_path)
+    assert names(tmp_path) == ["step-00000001"]
+
+
+def fit(directory, **options):
+    options = {"max_updates": 2, "checkpoint_dir": directory, "progress": False, **options}
+    return sf.fit(STEP, after(0), [t(1)], **options)[0]
+
+
+def test_fit_locks_its_directory_for_the_whole_run(tmp_path):
+    seen = []
+    fit(tmp_path, hooks=lambda *_: seen.append(is_locked(tmp_path)))
+    assert seen == [True, True] and names(tmp_path) == ["step-00000002"]
+    with another_job(tmp_path), pytest.raises(sf.CheckpointError, match="is in use"):
+        fit(tmp_path, max_updates=4, hooks=lambda *_: seen.append("trained"))
+    assert seen == [True, True]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_serves(code, tmp_path):
+    with mock.patch.object(fcntl, "flock", side_effect=OSError(code, "no locks")):
+        assert fit(tmp_path).params["w"] == -2
+    assert names(tmp_path) == ["step-00000002"]
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o007])
+def test_modes_follow_the_umask(umask, tmp_path):
+    before = os.umask(umask)
+    try:
+        sf.save(after(1), tmp_path / "run")
+        for name in ("w.pt", "w.safetensors"):
+            loop.export_weights(after(1), tmp_path / name)
+    finally:
+        os.umask(before)
+    for path in tmp_path.rglob("*"):
+        assert path.stat().st_mode & 0o777 == (0o777 if path.is_dir() else 0o666) & ~umask
+
+
+@pytest.mark.parametrize("url", ["s3://b/w.pt", Path("gs://b/w.pt"), "zip::file:///w.pt"])
+def test_a_url_is_refused(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for write in (sf.save, loop.export_weights, lambda _, path: loop.Checkpoints(path)):
+        with pytest.raises(sf.ArgumentError, match="not the URL"):
+            write(after(1), url)
+    sf.save(after(1), "run-12:30/a")
+    assert names(tmp_path) == ["run-12:30"]
+
+
+def test_a_manifest_past_the_limits_is_damaged(tmp_path):
+    (tmp_path / "manifest.json").write_text('["]\\\\",' * 100_000)
+    with pytest.raises(sf.CheckpointError, match=r"damaged.*200 levels"):
+        loop.read_info(tmp_path)
+    os.truncate(tmp_path / "manifest.json", 2**30 + 1)
+    with pytest.raises(sf.CheckpointError, match=r"damaged.*limit"):
+        loop.read_info(tmp_path)
+
+
+def nested(depth):
+    value = []
+    for _ in range(depth - 1):
+        value = [value]
+    return value
+
+
+def test_what_is_saved_can_be_read(tmp_path):
+    for info in (nested(198), ['\\"[' * 300, "\\", "{" * 300]):
+        sf.save(after(1), tmp_path, info=info)
+        assert loop.read_info(tmp_path) == info
+    with mock.patch.object(_manifest, "MAX_BYTES", 500_000):
+        for bad in (nested(199), nested(5000), "x" * 500_000):
+            with pytest.raises(sf.CheckpointError, match="`info`"):
+                sf.save(after(2), tmp_path, info=bad)
+    assert loop.read_info(tmp_path) == info
+
+
+def test_any_missing_or_ill_typed_field_is_damage(tmp_path):
+    state = STEP.init({"w": t(1, 2)})
+    path = loop.Checkpoints(tmp_path).save(state)
+    manifest = json.loads((path / "manifest.json").read_text())
+    del manifest["sha256"]
+    leaf, (file,) = manifest["leaves"]["params/w"], manifest["files"].values()
+    piece = leaf["pieces"][0]
+
+    def assert_refused():
+        signed = {**manifest, "sha256": _manifest._checksum(manifest)}
+        (path / "manifest.json").write_text(json.dumps(signed))
+        with pytest.raises(sf.CheckpointError):
+            sf.load(path, state)
+
+    for table in (manifest, leaf, file, piece):
+        for key, good in list(table.items()):
+            for bad in (None, -1, "x", [], [{"$tensor": "x"}], {"x": 1}):
+                table[key] = bad
+                assert_refused()
+            del table[key]
+            if key != "managed":
+                assert_refused()
+            table[key] = good
+    leaf["shape"] = piece["shape"] = [3]
+    state = STEP.init({"w": t(1, 2, 3)})
+    assert_refused()
