@@ -1,5 +1,6 @@
 """Classes of `torch.optim`, and others like them, through `from_torch`."""
 
+import copy
 import warnings
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import stepfn as sf
-from optim_support import Lion, Several, assert_follows, loss_fn, problem
+from optim_support import TIGHT, Lion, Several, assert_follows, loss_fn, problem
 from stepfn import optim
 from support import assert_near, assert_same, graphs_compiled, on, run, values
 
@@ -204,3 +205,31 @@ def test_state_that_would_be_lost_is_an_error(rule, message):
     step = sf.make_step(lambda w, x: (w * x).sum(), optim.from_torch(Odd))
     with pytest.raises(sf.ArgumentError, match=f"cannot be made pure.*{message}"):
         run(step, step.init(torch.zeros(2)), [torch.ones(2)] * 9)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "SGD", "RAdam"])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_schedule_free_gives_the_training_and_the_evaluation_weights(name, grouped, tmp_path):
+    cls = getattr(pytest.importorskip("schedulefree"), f"{name}ScheduleFree")
+    model, batches = problem(steps=12)
+    optimizer = optim.from_torch(cls, lr=0.05, weight_decay=0.1)
+    if grouped:
+        inner = optim.groups({"main.*": optimizer}, default=optim.sgd(0.1))
+        optimizer = optim.chain(optim.clip_by_value(1e9), inner)
+    step = sf.make_step(loss_fn, optimizer)
+    first = step.init(model)
+    assert_same(sf.averaged(first).params, first.params)
+    sf.save(run(step, first, batches[:6])[0], tmp_path)
+    state, _ = run(step, sf.load(tmp_path, first), [*batches[6:], None])
+
+    model = copy.deepcopy(model)
+    free = cls((model.main if grouped else model).parameters(), lr=0.05, weight_decay=0.1)
+    theirs = Several(free, *[torch.optim.SGD(model.side.parameters(), 0.1)] * grouped)
+    free.train()
+    for batch in batches:
+        theirs.zero_grad()
+        loss_fn(model, batch).backward()
+        theirs.step()
+    torch.testing.assert_close(state.params, dict(model.named_parameters()), **TIGHT)
+    free.eval()
+    torch.testing.assert_close(sf.averaged(state).params, dict(model.named_parameters()), **TIGHT)

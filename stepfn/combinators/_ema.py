@@ -9,9 +9,12 @@ from torch import Tensor
 from .. import _torch, _tree
 from .._errors import check_number
 from .._packed import Packed
+from .._pytree import Tree
 from .._slots import EMA, MASKS
 from .._stack import Batch, Metrics, Step, forbid, require_update, show
 from .._state import TrainState, check_state
+from ..optim._from_torch import eval_params
+from ..optim._names import by_name, shaped_like
 from ..optim._schedules import Schedule, rate_at
 
 
@@ -31,13 +34,21 @@ def ema(step: Step, decay: float | Schedule) -> Step:
 def averaged(state: TrainState) -> TrainState:
     """The state with the average of `ema` as its parameters, for `evaluate` or `to_module`.
 
-    It is pruned if the state is. It has no `opt_state`, so no later donation can consume it.
+    Without `ema`, they are the evaluation weights of a Schedule-Free optimizer. It is pruned if the
+    state is. It has no `opt_state`, so no later donation can consume it.
     """
     check_state(state)
-    params = _tree.map(lambda p, x: x.to(p.dtype, copy=True), state._params, state._slot(EMA))
+    params = _tree.map(lambda p, x: x.to(p.dtype, copy=True), state._params, _average(state))
     if MASKS in state._extras:
         params = _tree.map(lambda p, mask: p.masked_fill(~mask, 0), params, state._extras[MASKS])
     return state._with(params=params, opt_state=None)
+
+
+def _average(state: TrainState) -> Tree:
+    if EMA not in state._extras and (weights := eval_params(state._opt_state)):
+        params = _tree.map(_tree.widen, state._params)
+        return shaped_like(params, by_name(params) | weights)
+    return state._slot(EMA)
 
 
 @attrs.frozen(repr=False, eq=False)

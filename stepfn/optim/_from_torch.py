@@ -14,18 +14,19 @@ import attrs
 import torch
 from torch import Tensor
 
-from .. import _torch, _tree
+from .. import _pytree, _torch, _tree
 from .._errors import ArgumentError, CompositionError
 from .._pytree import Tree
 from .._stack import name_of, show
 from ._moves import Moves
 from ._names import by_name, shaped_like
 from ._schedules import Rate, check_rate, rate_at
-from ._stateful import Form, Stateful, Unfit, Value, changed
+from ._stateful import Form, Stateful, Unfit, Value, changed, has_modes
 from ._transform import Optimizer, Settings, Transform
 
 _TRIAL_GRADS = (0.5, -0.25, 1.0)
 _SOME_RATE = 1e-3
+_EVAL_PARAMS = "eval_params"
 
 Named = dict[str, Tensor]
 
@@ -49,6 +50,12 @@ def from_torch(cls: type[torch.optim.Optimizer], /, **kwargs: Any) -> Optimizer:
     except (TypeError, ValueError, RuntimeError) as error:
         raise ArgumentError(f"{cls.__name__} refuses these arguments: {error}") from error
     return FromTorch(cls, kwargs, options, probe.param_groups[0].get("lr") if lr is None else lr)
+
+
+def eval_params(opt_state: Tree) -> Named:
+    """By name, the evaluation weights of the Schedule-Free optimizers anywhere in this state."""
+    found = _pytree.walk(opt_state)
+    return {path[-1]: leaf for path, leaf in found if path[-2:-1] == (_EVAL_PARAMS,)}
 
 
 def _check_class(cls: object) -> None:
@@ -103,7 +110,10 @@ class FromTorch(Transform):
     def _init_in_python(self, params: Tree) -> Tree:
         with self._in_python():
             named = by_name(params)
-            return _first_state(self._forms(named), _device(named))
+            opt_state = _first_state(self._forms(named), _device(named))
+            if has_modes(self.cls):
+                opt_state[_EVAL_PARAMS] = {n: _tree.widen(p).clone() for n, p in named.items()}
+            return opt_state
 
     def _settings(self, params: Tree, count: Tensor) -> Settings:
         return {} if self.lr is None else {"lr": rate_at(self.lr, count)[None]}
@@ -151,7 +161,7 @@ class FromTorch(Transform):
         after = live.shared()
 
         kept = {path: after.get(path) for path in forms.shared.kinds}
-        return live.params, {
+        new_state = {
             "started": {
                 name: flag | (name in grads) for name, flag in opt_state["started"].items()
             },
@@ -163,6 +173,9 @@ class FromTorch(Transform):
             },
             "shared": forms.shared.store(kept | changed(before, after), device),
         }
+        if has_modes(self.cls):
+            new_state[_EVAL_PARAMS] = live.eval_params()
+        return live.params, new_state
 
     def _forms(self, params: Named) -> _Forms:
         key = tuple((name, p.shape, p.dtype, p.device) for name, p in params.items())
@@ -188,6 +201,8 @@ class FromTorch(Transform):
         for grads in _trial_grads(params):
             live.step(grads)
             shared |= changed(before, live.shared())
+        if has_modes(self.cls):  # RAdamScheduleFree's sums start to change only after the trial.
+            shared |= live.statistics()
         if any(path.startswith("group") and path.endswith(".lr") for path in shared):
             raise Unfit("it changes its own lr")
         return _Forms({name: Form(live.own(name)) for name in params}, Form(shared)), live.params

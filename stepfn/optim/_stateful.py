@@ -1,5 +1,6 @@
 """Moving the state of a `torch.optim` optimizer out into tensors, and back in."""
 
+import inspect
 from collections.abc import MutableMapping
 from typing import Any, TypeAlias
 
@@ -24,13 +25,21 @@ class Stateful:
         self, cls: type[torch.optim.Optimizer], kwargs: dict[str, Any], params: dict[str, Tensor]
     ) -> None:
         self.params = {name: _copy(param).requires_grad_() for name, param in params.items()}
-        self.optimizer = cls(list(self.params.values()), **kwargs)
+        self.optimizer: Any = cls(list(self.params.values()), **kwargs)
+        if has_modes(cls):
+            self.optimizer.train()
 
     def step(self, grads: dict[str, Tensor]) -> None:
         """A parameter without a gradient sits out."""
         for name, grad in grads.items():
             self.params[name].grad = torch.empty_like(self.params[name]).copy_(grad)
         self.optimizer.step()
+
+    def eval_params(self) -> dict[str, Tensor]:
+        """The weights that `optimizer.eval()` gives. `params` stay, but no step may follow."""
+        live, self.params = self.params, {name: _copy(p) for name, p in self.params.items()}
+        self.optimizer.eval()
+        return {name: param.detach() for name, param in live.items()}
 
     def own(self, name: str) -> dict[str, Any]:
         """What it keeps for one parameter."""
@@ -46,6 +55,16 @@ class Stateful:
             if isinstance(key, str) and isinstance(value, Value) and not _is_note(key, value)
         }
 
+    def statistics(self) -> dict[str, Value]:
+        """The numbers in its groups that are no arguments of the class."""
+        bases = [c for c in type(self.optimizer).__mro__ if issubclass(c, torch.optim.Optimizer)]
+        arguments = {name for base in bases for name in inspect.signature(base).parameters}
+        return {
+            path: value
+            for path, value in self.shared().items()
+            if path.startswith("group") and path.partition(".")[2] not in arguments
+        }
+
     def share(self, values: dict[str, Value]) -> None:
         for path, value in values.items():
             place, _, key = path.partition(".")
@@ -54,6 +73,11 @@ class Stateful:
     def _places(self) -> dict[str, MutableMapping[Any, Any]]:
         groups = {f"group{i}": group for i, group in enumerate(self.optimizer.param_groups)}
         return {**groups, "state": self.optimizer.state, "self": vars(self.optimizer)}
+
+
+def has_modes(cls: type[torch.optim.Optimizer]) -> bool:
+    """Whether it has `train()` and `eval()`, which swap the weights, as Schedule-Free ones do."""
+    return all(callable(getattr(cls, mode, None)) for mode in ("train", "eval"))
 
 
 def _copy(param: Tensor) -> Tensor:
