@@ -27,7 +27,7 @@ from .optim._transform import Optimizer, Settings, Transform, as_transform
 def optimize(grads: GradFn, optimizer: Optimizer) -> Step:
     """Divide the summed gradients by their weight and apply the optimizer.
 
-    A total weight of zero is a skip, with loss 0.
+    A total weight of zero is a skip, with loss 0. Under `add_noise` the noise is still applied.
 
     >>> import stepfn as sf
     >>> step = sf.optimize(sf.grad(lambda w, x: (w * x).mean()), sf.optim.sgd(0.5))
@@ -51,12 +51,17 @@ class Optimize(Step):
     optimizer: Transform
     _forms: dict[Layout, Tree] = attrs.field(init=False, factory=dict)  # opt_state, on meta
     _has_no_reader: bool = attrs.field(init=False)
+    _adds_noise: bool = attrs.field(init=False)
 
     _name = "optimize"
 
     @_has_no_reader.default
     def _no_layer_reads_the_sums(self) -> bool:
         return not (contains(self.inner, "wrap") or contains(self.inner, "add_noise"))
+
+    @_adds_noise.default
+    def _a_layer_adds_noise(self) -> bool:
+        return contains(self.inner, "add_noise")
 
     def _arguments(self) -> list[str]:
         return [repr(self.optimizer)]
@@ -115,7 +120,8 @@ class Optimize(Step):
             raw, used = state._skeleton.shards.part(raw), state._skeleton.shards.flags(used)
         factor, total, weight = (x.view(1) for x in (grads._factor, grads.total, grads.weight))
         overflows = grads._parts["overflows"].value.view(1) if "overflows" in grads._parts else None
-        summed = Summed(raw, used, factor, total, weight, overflows, spare)
+        noisy = _has_noise(grads).view(1) if self._adds_noise else None
+        summed = Summed(raw, used, factor, total, weight, overflows, noisy, spare)
         attached = _torch.tracing() or state._plan.attached or _tree.needs_grad(raw, total)
         in_place = plan.donated and not attached
 
@@ -133,6 +139,8 @@ class Optimize(Step):
         if attached and _tree.peek(new.metrics["applied"]) is False:  # or 0 * NaN would come back
             new = new._replace(params=_tree.clone(params), opt_state=_tree.clone(opt_state))
 
+        if noisy is not None:  # The observer's mean is the one that was applied.
+            grads = grads._with(weight=grads.weight + (noisy[0] & (grads.weight == 0)))
         metrics = {**new.metrics, **(plan.observer(grads) if plan.observer else {})}
         if (rate := self.optimizer._rate(settings)) is not None:
             metrics["lr"] = rate
@@ -214,6 +222,12 @@ def _own_part(state: TrainState, params: Packed) -> Packed:
     shards = state._skeleton.shards
     part: Packed = shards.part(params) if shards and shards.what == "optimizer" else params
     return part
+
+
+def _has_noise(grads: Grads) -> torch.Tensor:
+    """False if a wrap has set the weight to zero, or data was dropped: that is no empty batch."""
+    counts = [grads._parts[name] for name in ("dropped", "oom_dropped") if name in grads._parts]
+    return (grads._factor != 0) & (sum(count.value for count in counts) == 0)
 
 
 def _model_names(skeleton: Skeleton) -> ModelNames:

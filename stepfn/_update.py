@@ -28,6 +28,7 @@ class Summed(NamedTuple):
     total: Tensor
     weight: Tensor
     overflows: Tensor | None  # in microbatches that were dropped for it
+    noisy: Tensor | None  # whether the sums have noise to apply, even at a weight of zero
     spare: bool  # whether nobody else has `raw`, so that it may be written over
 
 
@@ -54,6 +55,7 @@ def update(
     """A skip is a select at the very end, where it fuses with the arithmetic."""
     weight = summed.weight[0]
     has_data = weight != 0
+    due = has_data if summed.noisy is None else has_data | summed.noisy[0]
     factor = _tree.hoist(_tree.divide(summed.factor[0], weight))
     by_kernel = (
         _tree.readable(weight) and not torch.is_grad_enabled() and optimizer._can_write(params)
@@ -63,13 +65,13 @@ def update(
     else:
         grads = _tree.scale(_tree.map(_tree.widen, summed.raw), factor)
     loss = _tree.divide(summed.total[0], weight)
-    norm = torch.where(has_data, _tree.global_norm(grads), 0)
+    norm = torch.where(due, _tree.global_norm(grads), 0)
     finite = loss.isfinite() & norm.isfinite()
-    applied = has_data & finite if guarded else has_data
+    applied = due & finite if guarded else due
     metrics = {"loss": loss, "weight": weight.clone(), "grad_norm": norm, "finite": finite}
     if limits:
         within = torch.cat([metrics[name] <= limit for name, limit in limits]).all()
-        metrics["spike"], applied = has_data & finite & ~within, applied & within
+        metrics["spike"], applied = due & finite & ~within, applied & within
 
     if by_kernel:
         new_params, new_state = (

@@ -4,6 +4,7 @@ They are those of `stepfn.testing`. Where plain PyTorch can say what the result 
 """
 
 import copy
+import tempfile
 
 import pytest
 import torch
@@ -15,7 +16,9 @@ from stepfn import optim, testing
 from strategies import (
     BACKENDS,
     OPTIMIZERS,
+    STEP_LAYERS,
     Net,
+    Stack,
     batches,
     loss_fn,
     models,
@@ -74,6 +77,33 @@ def test_pure_stable_and_resumable(backend, data, model, stack, batch):
 def test_the_other_laws_as_users_check_them(model, stack, batch):
     assume(stack.suits(model))
     testing.check_step(stack.build(), model, [batch], exempt=["pure", "stable", "resumable"])
+
+
+def assert_loads_alone_and_stacked(stack, model, batch):
+    """Also into the same stack with its clip added or removed."""
+    step, other = stack.build(), stack._replace(clip=None if stack.clip else 0.5).build()
+    states = [run(step, step.init(model, seed), [batch] * (seed + 1))[0] for seed in range(2)]
+    for form in (lambda states: states[1], sf.stack):
+        with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+            sf.save(form(states), first)
+            sf.save(sf.load(first, form([other.init(model, 9)] * 2)), second)
+            loaded = sf.load(second, form([step.init(model, 9)] * 2))
+        assert_same(loaded, form(states))
+    assert_same(step(sf.unstack(loaded)[1], batch), step(states[1], batch))
+
+
+@settings(max_examples=10)
+@given(model=models(), stack=stacks(), batch=batches())
+def test_every_stack_is_saved_and_loaded(model, stack, batch):
+    assume(stack.suits(model))
+    assert_loads_alone_and_stacked(stack, model, batch)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_each_optimizer_is_saved_and_loaded(name):
+    stack = Stack([], list(STEP_LAYERS), name, "constant", None, "fp32", None, 1, True, False)
+    batch = {"x": torch.randn(2, 4, 3), "y": torch.randn(2, 4, 3), "mask": torch.ones(2, 4) > 0}
+    assert_loads_alone_and_stacked(stack, Net(17, [], frozen=True, tied=True), batch)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -138,8 +168,16 @@ def test_a_skip_is_total(backend, data, model, stack, batch, poison, donate):
     step = sf.compile(stack.build(), backend, donate=donate)
     state, _ = run(step, step.init(model), [batch] * 4)
     before, counts = fixed(state), [n.item() for n in state.counters]
+    before_buffers = values(state.buffers)
     bad = {**batch, "mask": batch["mask"] & False} if poison is None else poisoned(batch, poison)
     state, (*_, metrics) = run(step, state, [bad] * stack.calls)
+    if poison is None and "add_noise" in stack.grad_layers:  # an update by the noise alone
+        assert metrics["finite"] and metrics["weight"] == metrics["loss"] == 0
+        assert metrics["applied"] != metrics.get("spike", False)
+        assert_same(values(state.buffers), before_buffers)
+        if metrics["applied"]:
+            assert state.counters.updates == counts[1] + 1
+            return
     assert metrics["skipped"] and not metrics["applied"]
     assert_same(fixed(state), before)
     assert [n.item() for n in state.counters] == [counts[0] + stack.calls, counts[1], counts[2] + 1]

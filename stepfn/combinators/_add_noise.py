@@ -16,7 +16,8 @@ def add_noise(grads: GradFn, std: float) -> GradFn:
     """Add noise of this standard deviation to the sums, once per step and alike on all ranks.
 
     Every parameter gets it, and counts as used. With `clip_per_example(grads, c)` inside and
-    `std = noise_multiplier * c`, this is the gradient of DP-SGD.
+    `std = noise_multiplier * c`, this is the gradient of DP-SGD. An empty batch gets its noise and
+    its update too, as if its weight were 1.
     """
     require_grad_fn(grads, "add_noise", "Move it inside: optimize(add_noise(...), optimizer).")
     forbid(grads, "add_noise", "add_noise() stands twice, and would draw alike.\nKeep one.")
