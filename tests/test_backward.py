@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stepfn as sf
-from stepfn import optim
+from stepfn import optim, testing
 from support import assert_holds, assert_near, mse, on, plain_loop, run
 from zoo import Net, mlp, pairs, recomputed, reentrant
 
@@ -49,6 +49,11 @@ def test_reentrant_checkpointing_keeps_dropout_and_moves_buffers_once():
     state, _ = step(step.init(inside), batch)
     plain, _ = step(step.init(Net(lambda s, x: s.body(x), body=body)), batch)
     assert_near((state.params, state.buffers), (plain.params, plain.buffers))
+
+
+def test_a_reentrant_model_is_faithful_to_the_plain_loop():
+    model = Net(lambda s, x: reentrant(s.body, s.first(x)), first=nn.Linear(4, 4), body=mlp())
+    assert testing.check_faithful(sf.grad(mse), model, [pairs()]) == {}
 
 
 def test_a_teacher_outside_the_state_gets_no_gradient():

@@ -134,7 +134,8 @@ def _plain_pass(case: Case, model: Any, state: TrainState, batch: Batch) -> tupl
     params = model
     if isinstance(model, nn.Module):
         params = {name: param for name, param in model.named_parameters() if param.requires_grad}
-    inputs = [leaf.requires_grad_() for leaf in _pytree.tensors(params)]
+    for leaf in _pytree.tensors(params):
+        leaf.requires_grad_().grad = None
     counters = [x.count_fn for x in case.plain._layers() if hasattr(x, "count_fn")]
     totals = _terms.count(counters[0], batch, state._device) if counters else {}
     context = [Context(state.counters.updates, True, own(state.carry), totals)]
@@ -145,5 +146,6 @@ def _plain_pass(case: Case, model: Any, state: TrainState, batch: Batch) -> tupl
             loss = sum(t.coefficient * t.total / (totals[t.per].item() or 1) for t in terms)
         elif isinstance(loss, Loss):
             loss = loss.total / loss.weight
-        found = iter(torch.autograd.grad(loss, inputs, allow_unused=True, materialize_grads=True))
-    return loss.detach().reshape(()), _pytree.map_tensors(lambda _: next(found), params)
+        loss.backward()
+    found = _pytree.map_tensors(lambda x: torch.zeros_like(x) if x.grad is None else x.grad, params)
+    return loss.detach().reshape(()), found
