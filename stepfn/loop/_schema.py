@@ -26,7 +26,7 @@ def check(manifest: dict[str, Any]) -> None:
 
 
 def _check_type(value: Any, schema: Any, field: str) -> None:
-    kind = schema if isinstance(schema, type) else type(schema)
+    kind: Any = schema if isinstance(schema, type) else type(schema)
     if type(value) is not kind or (kind is int and value < 0):
         raise ValueError(f"its field {field.lstrip('.')} is missing or not a valid {kind.__name__}")
     if isinstance(schema, list):
