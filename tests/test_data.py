@@ -1,13 +1,18 @@
 """The sampler, windows, and moving batches."""
 
+import hashlib
+import itertools
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import DataLoader
 
 import stepfn as sf
 from stepfn import loop
+from stepfn.loop import _order
 
 
 @given(st.integers(1, 30), st.integers(1, 9), st.integers(1, 5), st.booleans(), st.integers(0, 30))
@@ -52,6 +57,40 @@ def test_the_order_depends_on_the_seed_and_the_epoch_alone():
 def test_bad_sizes(options):
     with pytest.raises(sf.ArgumentError):
         loop.Sampler(5, **options)
+
+
+def test_the_order_is_the_one_that_checkpoints_count_on():
+    seed = int.from_bytes(hashlib.blake2b(b"3 0", digest_size=7).digest(), "little")
+    expected = torch.randperm(100_000, generator=torch.Generator().manual_seed(seed))
+    assert list(loop.Sampler(100_000, 30_000, seed=3)) == [
+        x.tolist() for x in expected.split(30_000)
+    ]
+
+
+@pytest.mark.parametrize("examples", [2, 4097, 20_000])
+def test_a_computed_order_has_each_example_once(examples, monkeypatch):
+    monkeypatch.setattr(_order, "_MOST_STORED", 1)
+    order = list(itertools.chain(*loop.Sampler(examples, 777)))
+    assert sorted(order) == list(range(examples))
+
+
+def test_a_huge_order_is_shuffled_without_being_stored():
+    first = torch.tensor(next(iter(loop.Sampler(10**12, 10_000)))) / 10**12
+    assert first.histc(10, 0, 1).tolist() == pytest.approx([1000] * 10, abs=120)
+    assert first.diff().abs().mean() == pytest.approx(1 / 3, abs=0.01)
+
+
+def test_workers_are_seeded_by_epoch_and_position():
+    sampler = loop.Sampler(6, 2)
+
+    def numbers(workers):
+        options = {"num_workers": workers, "collate_fn": lambda _: torch.rand(()).item()}
+        return list(DataLoader(range(6), batch_sampler=sampler, **options))
+
+    first, second = numbers(1), numbers(1)
+    assert len({*first, *second}) == 6
+    sampler.set_epoch(0, skip=2)
+    assert numbers(2) == first[1:]
 
 
 def test_the_last_window_is_short():

@@ -1,11 +1,14 @@
 """`Sampler`: each rank's share of each batch."""
 
-import hashlib
+import random
 from collections.abc import Iterator, Sized
+from typing import Any
 
+import numpy as np
 import torch
 
 from .._errors import ArgumentError, check_count, check_flag
+from ._order import Order, order_of, seed_of
 from ._team import Team
 
 
@@ -15,6 +18,8 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
     `batch_size` is over all ranks, which share it as evenly as they can; or give `per_device`. The
     order depends only on `seed` and the epoch, so a run can go on with another count of ranks.
     `rank` and `ranks` default to those of the process group.
+
+    A loader's workers are seeded for each batch, by `seed`, the epoch and the batch's position.
     """
 
     def __init__(
@@ -51,6 +56,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
                 f"With drop_last=True, {self.examples} examples give no batch of {self.batch_size}."
             )
         self.shuffle, self.drop_last, self.seed = shuffle, drop_last, seed
+        self._always_randperm = False  # for a checkpoint from before large orders were computed
         self.set_epoch(0)
 
     @property
@@ -68,17 +74,20 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         check_count("epoch", epoch, least=0)
         check_count("skip", skip, least=0)
         self.epoch, self.skip = epoch, skip
+        self._passes = 0  # since then, so that augmentation varies even if the epoch is never set
 
     def __iter__(self) -> Iterator[list[int]]:
+        seed = seed_of(f"{self.seed} {self.epoch}") if self.shuffle else None
+        return self._shares(order_of(self.examples, seed, self._always_randperm), self._starts())
+
+    def _shares(self, order: Order, starts: range) -> Iterator[list[int]]:
         (rank, ranks), size = self._rank_and_ranks(), self.batch_size
-        order = torch.arange(self.examples, device="cpu")
-        if self.shuffle:
-            digest = hashlib.blake2b(f"{self.seed} {self.epoch}".encode(), digest_size=7).digest()
-            generator = torch.Generator().manual_seed(int.from_bytes(digest, "little"))
-            order = torch.randperm(self.examples, generator=generator, device="cpu")
-        # A rank whose share is empty has run dry: there is no way to collate nothing.
-        shares = (order[start : start + size][rank::ranks] for start in self._starts())
-        return (share.tolist() for share in shares if len(share))
+        key, self._passes = f"{self.seed} {self.epoch} {self._passes} {rank}", self._passes + 1
+        for start in starts:
+            # A rank whose share is empty has run dry: there is no way to collate nothing.
+            if share := _Share(order(start, min(start + size, self.examples))[rank::ranks]):
+                share.key = f"{key} {start}"
+                yield share
 
     def __len__(self) -> int:
         starts, rank = self._starts(), self._rank_and_ranks()[0]
@@ -89,3 +98,21 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
     def _starts(self) -> range:
         end = self.examples - (self.batch_size - 1) * self.drop_last
         return range(self.skip, end, self.batch_size)
+
+
+class _Share(list[int]):
+    """Indices that seed the worker which unpickles them, just before it loads their examples."""
+
+    key = ""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_worker, (list(self), self.key)
+
+
+def _seed_worker(indices: list[int], key: str) -> list[int]:
+    if torch.utils.data.get_worker_info() is not None:
+        seed = seed_of(key)
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed >> 24)  # other bits than torch's, which runs the same algorithm
+    return indices
