@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tracemalloc
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
@@ -87,6 +88,17 @@ def test_a_bad_file_gets_one_line(content, message, tmp_path, capsys):
     assert main(["demo", "--text", str(path)]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and str(path) in line
+
+
+def test_the_text_is_in_memory_once(tmp_path):
+    (tmp_path / "text").write_bytes(bytes(10**7))
+    tracemalloc.start()
+    try:
+        training, held_out = text.hold_out(text.read(tmp_path / "text"))
+        assert tracemalloc.get_traced_memory()[1] < 1.1 * 10**7
+    finally:
+        tracemalloc.stop()
+    assert (len(training), len(held_out)) == (9 * 10**6, 10**6)
 
 
 @pytest.mark.parametrize("length", [9, 10, 11, 12])

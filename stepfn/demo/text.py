@@ -15,13 +15,16 @@ class TextError(Exception):
     """The file cannot be trained on."""
 
 
-def read(path: Path | None) -> bytes:
+def read(path: Path | None) -> bytearray:
     if path is None:
         # The topics repeat one another, and a repeated paragraph would leak into the held-out text.
         paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
-        return "\n\n".join(paragraphs).encode()
+        return bytearray("\n\n".join(paragraphs).encode())
     try:
-        text = path.read_bytes()
+        with path.open("rb") as file:  # in place, so that the text is in memory only once
+            text = bytearray(path.stat().st_size)
+            del text[file.readinto(text) :]
+            text += file.read()  # A pipe has no size.
     except OSError as error:
         raise TextError(f"cannot read {path}: {error.strerror}") from None
     if len(text) < SHORTEST:
@@ -30,14 +33,14 @@ def read(path: Path | None) -> bytes:
     return text
 
 
-def hold_out(text: bytes) -> tuple[Tensor, Tensor]:
+def hold_out(text: bytearray) -> tuple[Tensor, Tensor]:
     """The first nine tenths, and the last."""
-    data = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    data = torch.frombuffer(text, dtype=torch.uint8)
     return data[: len(data) * 9 // 10], data[len(data) * 9 // 10 :]
 
 
 class Windows(Dataset[Tensor]):
-    """Every run of so many bytes."""
+    """Every run of `length` bytes."""
 
     def __init__(self, text: Tensor, length: int) -> None:
         self.windows = text.unfold(0, length, 1)

@@ -14,6 +14,7 @@ from .model import CONTEXT, GPT
 from .text import Windows, every_window
 
 BATCH_SIZE = 32  # windows per update, over all ranks
+MOST_VALIDATED = 2**17  # bytes of the held-out text, so that a large file validates in seconds
 
 
 def loss_fn(model: GPT, windows: Tensor) -> sf.Loss:
@@ -40,7 +41,7 @@ def train(
 
     windows = Windows(text, CONTEXT + 1)
     sampler = loop.Sampler(windows, BATCH_SIZE, drop_last=True)
-    validation = list(every_window(held_out, CONTEXT + 1, BATCH_SIZE))[world.rank :: world.size]
+    batches = list(every_window(held_out[:MOST_VALIDATED], CONTEXT + 1, BATCH_SIZE))
 
     torch.manual_seed(0)
     state, history = sf.fit(
@@ -48,7 +49,7 @@ def train(
         step.init(GPT().to(world.device), seed=0),
         DataLoader(windows, batch_sampler=sampler),
         max_updates=updates,
-        validation=loop.Validation(validation, every=200),
+        validation=loop.Validation(batches[world.rank :: world.size], every=200),
         checkpoint_dir=out and out / "checkpoints",
         checkpoint_every=100,
         log=[loop.JsonLines(out / "log.jsonl")] if out else [],
