@@ -6,11 +6,12 @@ from typing import Any
 
 import attrs
 
-from . import _random, _tree
+from . import _pytree, _random, _tree
 from ._batch import check_batches
 from ._compile import with_barrier
 from ._errors import BatchError, CompositionError
-from ._peers import Peers
+from ._peers import Peers, Purpose
+from ._slots import INITIAL_CARRY
 from ._stack import Batch, GradFn, Metrics, Step, contains, name_of, require_grad_fn
 from ._state import TrainState, check_state
 from ._tally import Tally, file_guess, with_own
@@ -43,7 +44,8 @@ class EvalStep(Step):
 def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> dict[str, Any]:
     """The metrics of a whole pass as Python numbers, merged by their rules.
 
-    Under `all_reduce` every rank gets the result of all, and may hold any number of batches.
+    The pass starts from the initial carry. Under `all_reduce` every rank gets the result of all,
+    and may hold any number of batches.
     """
     if not isinstance(eval_step, Step) or not contains(eval_step, "eval_step"):
         raise CompositionError(
@@ -53,6 +55,7 @@ def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> di
         )
     check_batches("batches", batches)
     check_state(state)
+    state = with_initial_carry(state)
     state = state._with(opt_state=None, claim=state._claim)  # or a CUDA graph would copy it
     eval_step, tally = with_barrier(eval_step, state), Tally()
     for batch in _in_step(iter(batches), peers_in(eval_step)):
@@ -63,12 +66,20 @@ def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> di
     return {name: value.tolist() for name, value in tally.result().items()}
 
 
+def with_initial_carry(state: TrainState) -> TrainState:
+    """Training keeps a carry's shapes, so one of other shapes is the caller's, and stays."""
+    initial = state._extras.get(INITIAL_CARRY)
+    if initial is None or _pytree.mismatch("carry", state.carry, initial, dtypes=False):
+        return state
+    return state._with(carry=_tree.clone(initial))
+
+
 def _in_step(batches: Iterator[Batch], peers: Peers | None) -> Iterator[Batch]:
     """This rank's batches, and then empty ones for as long as another rank has any."""
     done = object()
     while True:
         with peers.reporting_failure() if peers else nullcontext():
             batch = next(batches, done)
-        if not (peers.anyone(batch is not done) if peers else batch is not done):
+        if not (peers.add(Purpose.EVALUATE, batch is not done)[0] if peers else batch is not done):
             return
         yield None if batch is done else batch

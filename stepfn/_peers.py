@@ -1,6 +1,7 @@
 """Talking to the other ranks of a process group."""
 
 import contextlib
+import enum
 import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -17,16 +18,33 @@ from ._pytree import Tree
 
 T = TypeVar("T")
 
-# Every message on the host has one length and says what it is for, so that ranks which are at
-# different things get an error and not a wrong sum.
-_STEP, _FAILED, _POLL, _ADD, _GATHER, _LEND = range(6)
-_DOING = {
-    _STEP: "a step or init()",
-    _POLL: "evaluate()",
-    _ADD: "fit()",
-    _GATHER: "save(), load() or to_module()",
-    _LEND: "a sharded step",
-}
+
+class Purpose(enum.Enum):
+    """What a message on the host is for.
+
+    Every message has one length and begins with its purpose, so that ranks which are at different
+    things get an error and not a wrong sum.
+    """
+
+    FAILED = "an error"
+    STEP = "a step or init()"
+    SHARDS = "a sharded step"
+    EVALUATE = "evaluate()"
+    GATHER = "save(), load() or to_module()"
+    REPLICAS = "check_replicas()"
+    START = "the start of fit()"
+    BATCH = "fit(), before a step"
+    HOOKS = "fit(), after its hooks"
+    VALIDATION = "fit(), after a validation"
+
+
+# Large numbers, which a collective of the user's own will not hit by chance.
+_CODES = {purpose: zlib.crc32(purpose.name.encode()) for purpose in Purpose}
+_PURPOSES = {code: purpose for purpose, code in _CODES.items()}
+_COLLECTIVE_IN_LOSS = (
+    "If the loss or the model calls a collective, every rank needs the same count of batches and "
+    "microbatches, none of them empty: use loop.Sampler(..., drop_last=True)."
+)
 _LENGTH = 6
 _KNOWN = "_known_to_all_ranks"
 _WIRE = {torch.bool: torch.uint8, torch.int16: torch.int32}  # dtypes that collectives lack
@@ -66,8 +84,29 @@ def talking() -> Iterator[None]:
         raise
     except RuntimeError as error:
         raise SharedError(
-            f"Another rank has died, or has not answered within the group's timeout: {error}"
+            f"Another rank has died, or has not answered within the group's timeout: {error}\n"
+            + _COLLECTIVE_IN_LOSS
         ) from error
+
+
+def _check_purposes(purposes: list[Purpose | None]) -> None:
+    if None in purposes:
+        raise SharedError(
+            f"A rank is in a collective that the others are not in. {_COLLECTIVE_IN_LOSS}"
+        )
+    if Purpose.FAILED in purposes:
+        raise SharedError(
+            f"Rank {purposes.index(Purpose.FAILED)} raised an error in this step; see its output. "
+            "No rank's state has changed."
+        )
+    if len(set(purposes)) > 1:
+        doing = ", ".join(
+            f"rank {purposes.index(p)} in {p.value}" for p in Purpose if p in purposes
+        )
+        raise SharedError(
+            f"The ranks are at different things: {doing}. Make the same calls on all, or "
+            "save(..., alone=True) on one."
+        )
 
 
 def _new_host_group(group: Any) -> dist.ProcessGroup:
@@ -85,15 +124,17 @@ class Peers:
 
     def meet(self, position: tuple[int, int], form: T) -> list[T]:
         """Check that all ranks are at this step of this model, and get each one's `form`."""
-        forms = self._at(position, _STEP, zlib.crc32(repr(form).encode()))
+        forms = self._at(position, Purpose.STEP, zlib.crc32(repr(form).encode()))
         return [form] * self.size if len(set(forms)) == 1 else self._gather(form)
 
     def ask(self, position: tuple[int, int], *request: int) -> list[tuple[int, ...]]:
         """Every rank's request for sharded parameters, after the same check."""
-        return self._at(position, _LEND, *request)
+        return self._at(position, Purpose.SHARDS, *request)
 
-    def _at(self, position: tuple[int, int], status: int, *values: int) -> list[tuple[int, ...]]:
-        rows = self._exchange(status, *position, *values)
+    def _at(
+        self, position: tuple[int, int], purpose: Purpose, *values: int
+    ) -> list[tuple[int, ...]]:
+        rows = self._exchange(purpose, *position, *values)
         steps, models = [row[0] for row in rows], [row[1] for row in rows]
         if len(set(models)) > 1:
             raise SharedError(
@@ -107,14 +148,11 @@ class Peers:
             )
         return [tuple(row[2:]) for row in rows]
 
-    def anyone(self, flag: bool) -> bool:
-        return any(row[0] for row in self._exchange(_POLL, int(flag)))
+    def add(self, purpose: Purpose, *numbers: int) -> list[int]:
+        return [sum(column) for column in zip(*self._exchange(purpose, *numbers), strict=True)]
 
-    def add(self, *numbers: int) -> list[int]:
-        return [sum(column) for column in zip(*self._exchange(_ADD, *numbers), strict=True)]
-
-    def gather(self, value: T) -> list[T]:
-        self._exchange(_GATHER)
+    def gather(self, value: T, purpose: Purpose = Purpose.GATHER) -> list[T]:
+        self._exchange(purpose)
         return self._gather(value)
 
     def apart(self) -> "Peers":
@@ -129,7 +167,7 @@ class Peers:
         except Exception as error:
             if not isinstance(error, SharedError) and not vars(error).get(_KNOWN):
                 with contextlib.suppress(RankError):
-                    self._exchange(_FAILED)
+                    self._exchange(Purpose.FAILED)
             known_to_all(error)
             raise
 
@@ -145,23 +183,12 @@ class Peers:
             dist.all_gather_object(gathered, value, group=self._host_group())
         return gathered
 
-    def _exchange(self, status: int, *values: int) -> list[list[int]]:
+    def _exchange(self, purpose: Purpose, *values: int) -> list[list[int]]:
         rows = torch.zeros(self.size, _LENGTH, dtype=torch.int64, device="cpu")
-        rows[self.rank, : 1 + len(values)] = torch.tensor([status, *values], device="cpu")
+        rows[self.rank, : 1 + len(values)] = torch.tensor([_CODES[purpose], *values], device="cpu")
         with talking():
             dist.all_reduce(rows, group=self._host_group())
-        statuses = rows[:, 0].tolist()
-        if _FAILED in statuses:
-            raise SharedError(
-                f"Rank {statuses.index(_FAILED)} raised an error in this step; see its output. "
-                "No rank's state has changed."
-            )
-        if len(set(statuses)) > 1:
-            doing = ", ".join(f"rank {statuses.index(s)} in {_DOING[s]}" for s in set(statuses))
-            raise SharedError(
-                f"The ranks are at different things: {doing}. Make the same calls on all, or "
-                "save(..., alone=True) on one."
-            )
+        _check_purposes([_PURPOSES.get(code) for code in rows[:, 0].tolist()])
         return rows[:, 1 : 1 + len(values)].tolist()
 
     def _host_group(self) -> dist.ProcessGroup:

@@ -1,6 +1,7 @@
 """Checks that each rank of a real process group runs. `test_ranks.py` starts the processes."""
 
 import signal
+import warnings
 from contextlib import nullcontext
 from unittest import mock
 
@@ -15,7 +16,7 @@ import test_metrics
 import test_terms
 from ranks import assert_agree, check, gather, main, mine, shared_folder
 from stepfn import optim
-from stepfn.loop import _writing
+from stepfn.loop import _lock, _writing
 from strategies import GRAD_LAYERS, STEP_LAYERS, Net, Stack, loss_fn, poisoned
 from support import (
     assert_holds,
@@ -297,6 +298,100 @@ def ranks_that_run_dry_take_part_and_one_logs(rank, size):
         sf.fit(step, state, [], max_epochs=1, progress=False)
 
 
+def fit(step=None, data=None, **options):
+    """Any warning is an error. By default, each update subtracts the mean of the ranks' numbers."""
+    step = step or sf.make_step(dot, optim.sgd(1.0))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", sf.StepfnWarning)
+        data = data or [t(dist.get_rank())] * 4
+        return sf.fit(step, step.init(weight()), data, progress=False, **options)
+
+
+@check
+def ranks_may_differ_in_their_hooks(rank, size):
+    def note(state, metrics):
+        seen.append(int(state.counters.updates))
+
+    seen, every = [], sf.loop.every
+    hooks = mine(rank, [every(3, note)], [every("epoch", note), every("validation", note)]) or []
+    state, history = fit(max_updates=10, hooks=hooks, validation=sf.loop.Validation([t(1)], 5))
+    assert (state.params["w"], history.stopped) == (-5 * (size - 1), "max_updates")
+    assert seen == mine(rank, [3, 6, 9], [4, 5, 8, 10], [])
+
+    _, history = fit(hooks=[every(7, lambda *_: True)] if rank == 1 else [])
+    assert (history.updates, history.stopped) == (7, "hook")
+    assert fit(max_seconds=0 if rank == 1 else None)[1].stopped == "max_seconds"
+    with pytest.raises(sf.RankError, match=r"check_replicas.*after its hooks"):
+        fit(max_updates=2, hooks=[sf.loop.check_replicas] if rank == 0 else [])
+    with pytest.raises(ZeroDivisionError if rank == 0 else sf.RankError):
+        fit(max_updates=2, hooks=[lambda *_: 1 / 0] if rank == 0 else [])
+
+
+@check
+def ranks_that_differ_in_their_settings_are_refused(rank, size):
+    for name, options in {
+        "max_updates": {"max_updates": 2 + rank},
+        "window": {"window": 1 + rank},
+        "validation": {"validation": mine(rank, [t(1)])},
+        "validation.every": {"validation": sf.loop.Validation([t(1)], 1 + rank)},
+        "checkpoint_dir": {"checkpoint_dir": mine(rank, shared_folder("one"))},
+        "keep": {"checkpoint_dir": shared_folder("one"), "keep": 1 + rank},
+        "the step": {"step": sf.make_step(dot, optim.sgd(1.0 + rank))},
+        "the learning rate": {"step": sf.make_step(dot, optim.sgd(lambda n: 1.0 + rank))},
+    }.items():
+        with pytest.raises(sf.RankError, match=f"differ in {name}:"):
+            fit(**{"max_epochs": 1, **options})
+
+    names = set("abcdefgh")  # in an order of each process's own
+    optimizer = optim.adamw(lambda n: 0.1, mask=names)
+    step = sf.make_step(lambda m, x: m["a"] * x.mean(), optimizer, microbatches=1 + rank)
+    step = sf.compile(step, "eager") if rank else step
+    state = step.init({name: torch.zeros(()) for name in "abcdefgh"})
+    assert_agree(
+        sf.fit(step, state, [t(rank)], max_epochs=1, log_every=1 + rank, progress=False)[0]
+    )
+
+
+@check
+def ranks_that_do_not_share_the_work_are_warned(rank, size):
+    with pytest.raises(sf.StepfnWarning, match="no all_reduce"):
+        fit(sf.optimize(sf.grad(dot), optim.sgd()), max_epochs=1)
+    with pytest.raises(sf.StepfnWarning, match="same first batch"):
+        fit(data=[t(1, 2)], max_epochs=1)
+    with pytest.raises(sf.StepfnWarning, match="samplers differ"):
+        fit(data=DataLoader(range(9), batch_sampler=sf.loop.Sampler(9, 3, seed=rank)), max_epochs=1)
+
+
+@check
+def the_first_rank_locks_the_directory_for_all(rank, size):
+    def try_to_lock(*_):
+        if rank == 1:
+            with pytest.raises(sf.CheckpointError, match="is in use"), _lock.locked(folder):
+                pass
+
+    folder = shared_folder("locked")
+    options = {"checkpoint_dir": folder, "checkpoint_every": 1, "background": True}
+    fit(max_updates=2, hooks=try_to_lock, **options)
+    dist.barrier()
+    with _lock.locked(folder) if rank == 1 else nullcontext():  # as another job would
+        dist.barrier()
+        with pytest.raises(sf.CheckpointError, match="is in use"):
+            fit(max_updates=4, **options)
+    dist.barrier()
+    assert fit(max_updates=4, **options)[0].params["w"] == -2 * (size - 1)
+
+
+@check
+def a_collective_in_the_loss_beside_a_dry_rank_names_the_remedy(rank, size):
+    step = sf.make_step(dot, optim.sgd())
+    state = step.init(weight())
+    if rank == 0:  # One of another size would make gloo abort the process.
+        dist.all_reduce(torch.ones(size, 6, dtype=torch.int64))
+    else:
+        with pytest.raises(sf.RankError, match="drop_last"):
+            step(state, None)
+
+
 @check
 def ranks_that_are_in_different_counts_of_groups_save_in_the_background(rank, size):
     dist.new_group([0])
@@ -341,7 +436,8 @@ def a_run_goes_on_with_fewer_ranks(rank, size):
     train(sf.make_step(loss_fn, optim.sgd(1.0)), sf.loop.Sampler(16, 4), max_updates=2)
     if rank == 0:
         alone = sf.optimize(sf.grad(loss_fn), optim.sgd(1.0))
-        train(alone, sf.loop.Sampler(16, 4, rank=0, ranks=1), max_epochs=1)
+        with pytest.warns(sf.StepfnWarning, match="no all_reduce"):
+            train(alone, sf.loop.Sampler(16, 4, rank=0, ranks=1), max_epochs=1)
     dist.barrier()
     assert sorted(item for items in gather(seen) for item in items) == list(range(16))
 

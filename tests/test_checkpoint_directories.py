@@ -16,7 +16,7 @@ import pytest
 
 import stepfn as sf
 from stepfn import loop
-from stepfn.loop import _manifest
+from stepfn.loop import _manifest, _reading, _writing
 from support import t
 from test_checkpoint import STEP, after, names
 
@@ -162,6 +162,27 @@ def test_fit_locks_its_directory_for_the_whole_run(tmp_path):
     with another_job(tmp_path), pytest.raises(sf.CheckpointError, match="is in use"):
         fit(tmp_path, max_updates=4, hooks=lambda *_: seen.append("trained"))
     assert seen == [True, True]
+
+
+def test_fit_holds_the_lock_from_its_resume_through_a_save_after_an_error(tmp_path):
+    def noting(real):
+        return lambda *arguments: seen.append(is_locked(tmp_path)) or real(*arguments)
+
+    seen = []
+    fit(tmp_path)
+    with (
+        mock.patch.object(_reading, "read", noting(_reading.read)),
+        mock.patch.object(_writing, "write", noting(_writing.write)),
+        pytest.raises(ZeroDivisionError),
+    ):
+        fit(tmp_path, max_updates=4, background=True, hooks=lambda *_: 1 / 0)
+    assert seen == [True, True] and names(tmp_path) == ["step-00000002", "step-00000003"]
+
+
+def test_a_fit_that_only_evaluates_needs_no_lock(tmp_path):
+    fit(tmp_path)
+    with another_job(tmp_path):
+        assert fit(tmp_path, max_updates=0, validation=[t(1)]).params["w"] == -2
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])

@@ -3,6 +3,9 @@
 import itertools
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -214,6 +217,94 @@ def test_an_error_carries_the_state():
 def test_refusals(options, message):
     with pytest.raises(sf.StepfnError, match=message):
         train(**{"data": [t(1)], "max_epochs": 1, **options})
+
+
+def twice(inner, state, batch):
+    return inner(inner(state, batch)[0], batch)
+
+
+@on("eager", "blind")
+def test_a_call_that_makes_several_updates_counts_them_all(backend, tmp_path):
+    seen = []
+    w, history = train(
+        [t(1)],
+        sf.wrap(STEP, twice),
+        max_updates=12,
+        hooks=loop.every(3, lambda state, _: seen.append(int(state.counters.updates))),
+        validation=loop.Validation(lambda state: {"loss": 1}, 5),
+        checkpoint_dir=tmp_path,
+        checkpoint_every=7,
+    )
+    assert (w, history.updates, seen) == (-12, 12, [4, 6, 10, 12])
+    assert [v["updates"] for v in history.validations] == [6, 10, 12]
+    assert sorted(int(path.name[5:]) for path in tmp_path.glob("step-*")) == [6, 8, 12]
+
+
+UNGUARDED = sf.optimize(sf.grad(dot), optim.sgd(1.0))
+
+
+def test_a_run_that_diverges_warns_and_keeps_its_last_finite_checkpoint(tmp_path):
+    options = {"checkpoint_dir": tmp_path, "checkpoint_every": 1, "keep": 1, "max_epochs": 1}
+    with pytest.warns(sf.StepfnWarning) as said:
+        train([t(1), t(1), NAN, t(1), t(1)], UNGUARDED, **options)
+    assert ["skip_nonfinite" in str(w.message) for w in said] == [True, False]
+    assert "last finite checkpoint" in str(said[1].message)
+    with pytest.warns(sf.StepfnWarning, match="data has changed"):
+        assert train([t(1)] * 5, UNGUARDED, **options)[0] == -5
+    with pytest.warns(sf.StepfnWarning, match="skip_nonfinite"):
+        train([NAN], UNGUARDED, max_epochs=1)
+
+
+def test_an_infinite_first_value_and_a_diverged_member_are_still_saved(tmp_path):
+    options = {"max_updates": 2, "checkpoint_dir": tmp_path / "mask"}
+    fit(STEP, STEP.init({**weight(), "mask": t(-torch.inf)}), [t(1)], **options)
+    assert (tmp_path / "mask" / "step-00000002").exists()
+    state = sf.stack([STEP.init(weight())] * 2).with_lr_scale([1, 1e30])
+    fit(sf.vmap(STEP), state, [t(1e15)], max_updates=2, checkpoint_dir=tmp_path / "sweep")
+    assert (tmp_path / "sweep" / "step-00000002").exists()
+
+
+def test_evaluation_starts_from_the_initial_carry():
+    step = sf.make_step(
+        lambda w, x, c: sf.Loss(w * 0 + c.carry.sum(), 1, carry=c.carry + 1), optim.sgd()
+    )
+    state, history = fit(
+        step, step.init(t(0).sum(), carry=t(10)), [t(1)], max_updates=3, validation=[t(1)] * 2
+    )
+    evaluate = partial(sf.evaluate, sf.eval_step(step.grads), batches=[t(1)] * 2)
+    assert (state.carry, history.best["loss"], evaluate(state)["loss"]) == (13, 10.5, 10.5)
+    assert evaluate(state.replace(carry=t(1, 2)))["loss"] == 4
+
+
+def test_no_metric_is_lost_by_its_name():
+    names = ["step", "updates", "epoch", "seconds", "skipped/empty", "tokens_per_second"]
+    values = {name: 70.0 + n for n, name in enumerate([*names, "metrics/step"])}
+    step, log = sf.make_step(lambda m, x: sf.Loss(m["w"] * 1, 1, values), optim.sgd()), []
+    validation = loop.Validation([t(1)], monitor="epoch", patience=1)
+    _, history = train([t(1)], step, validation=validation, log=log.append)
+    assert set(values.values()) <= set(log[0].values())
+    assert (log[0]["step"], log[0]["epoch"], log[0]["metrics/epoch"]) == (1, 1, 72)
+    assert {name: log[1][f"validation/{name}"] for name in values} == values
+    assert (history.best["epoch"], history.best["metrics/epoch"]) == (1, 72)
+
+
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_a_thread_that_uses_the_global_generators_is_noticed(own_generator):
+    generator = torch.Generator() if own_generator else None
+
+    def load():
+        time.sleep(0.01)
+        return torch.rand(1, generator=generator)
+
+    def prefetched():
+        with ThreadPoolExecutor(1) as pool:
+            ahead = pool.submit(load)
+            for _ in range(4):
+                batch, ahead = ahead.result(), pool.submit(load)
+                yield batch
+
+    with nullcontext() if own_generator else pytest.warns(sf.StepfnWarning, match="thread"):
+        train(prefetched(), max_epochs=1)
 
 
 def test_the_core_does_not_import_the_loop():

@@ -11,7 +11,9 @@ import subprocess
 import sys
 import time
 import weakref
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,6 +23,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import stepfn as sf
 from stepfn import loop, optim
+from stepfn.loop import _order, _reading
+from stepfn.loop._resumable import ResumableFeed
 from support import assert_near, assert_same, dot, mse, running_on, t, weight
 from zoo import mlp, pairs
 
@@ -69,6 +73,15 @@ LOADERS = {
     ),
     "workers": lambda data: DataLoader(data, 2, shuffle=True, num_workers=1),
     "sampler": lambda data: DataLoader(data, batch_sampler=loop.Sampler(data, 2)),
+    "sampler_workers": lambda data: DataLoader(
+        data, batch_sampler=loop.Sampler(data, 2), num_workers=2
+    ),
+    "sampler_persistent": lambda data: DataLoader(
+        data, batch_sampler=loop.Sampler(data, 2), num_workers=1, persistent_workers=True
+    ),
+    "stateful_workers": lambda data: stateful(
+        data, batch_sampler=loop.Sampler(data, 2), num_workers=1
+    ),
     "stateful": lambda data: stateful(data, batch_size=2, shuffle=True),
     "stateful_sampler": lambda data: stateful(data, batch_sampler=loop.Sampler(data, 2)),
     "persistent": lambda data: DataLoader(
@@ -90,7 +103,7 @@ def train(loader="shuffled", backend="eager", seed=0, model=nn.Dropout, **option
     return sf.fit(step, state, data, progress=False, **options)[0]
 
 
-IN_PROCESS = [name for name in LOADERS if name not in ("workers", "persistent")]
+IN_PROCESS = [name for name in LOADERS if not name.endswith(("workers", "persistent"))]
 
 
 @pytest.mark.parametrize(
@@ -108,6 +121,116 @@ def test_a_run_in_whole_epochs(loader, tmp_path):
     for seed, epochs in enumerate([1, 1, 3]):
         state = train(loader, seed=seed, max_epochs=epochs, checkpoint_dir=tmp_path)
     assert_same(state, train(loader, max_epochs=3))
+
+
+@pytest.mark.parametrize("loader", [*IN_PROCESS, "sampler_workers", "stateful_workers"])
+def test_errors_in_the_step_leave_no_trace(loader, tmp_path):
+    class Failing(nn.Dropout):
+        def forward(self, x):
+            if next(countdown) == 0:
+                raise torch.OutOfMemoryError
+            return super().forward(x)
+
+    for seed, steps in enumerate([2, 1, 0, 3, 2, 1]):
+        countdown = itertools.count(-steps)
+        with pytest.raises(torch.OutOfMemoryError):
+            options = {"checkpoint_dir": tmp_path, "checkpoint_every": 5}
+            train(loader, seed=seed, model=Failing, max_updates=11, **options)
+    resumed = train(loader, seed=9, max_updates=11, checkpoint_dir=tmp_path)
+    assert_same(resumed, train(loader, max_updates=11))
+
+
+def test_persistent_workers_that_augment_are_noticed(tmp_path, monkeypatch):
+    loader = partial(DataLoader, batch_size=2, num_workers=1, persistent_workers=True)
+    monkeypatch.setitem(LOADERS, "augmenting", loader)
+    train("augmenting", max_epochs=1, checkpoint_dir=tmp_path)
+    with pytest.warns(sf.StepfnWarning, match="persistent workers use random numbers"):
+        train("augmenting", max_epochs=2, checkpoint_dir=tmp_path)
+
+
+def sampled(x, **options):
+    return DataLoader(x, batch_sampler=loop.Sampler(x, 2, **options))
+
+
+X = torch.arange(6.0)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "change"),
+    [
+        (sampled(X), sampled(X[:4]), "length, from 6 to 4"),
+        (sampled(X), sampled(X, seed=4), "seed, from 0 to 4"),
+        (sampled(X), sampled(X, shuffle=False), "shuffle"),
+        (sampled(X), sampled(X + 1), "its examples"),
+        (DataLoader(X, 2), DataLoader(X + 1, 2), "its examples"),
+        (DataLoader(range(6), 2), DataLoader(range(8), 2), "length, from 6 to 8"),
+    ],
+)
+def test_changed_data_is_noticed_between_epochs_too(first, second, change, tmp_path):
+    step, options = sf.make_step(dot, optim.sgd()), {"checkpoint_dir": tmp_path, "progress": False}
+    sf.fit(step, step.init(weight()), first, max_epochs=1, **options)
+    with pytest.warns(sf.StepfnWarning, match=change):
+        sf.fit(step, step.init(weight()), second, max_epochs=2, **options)
+
+
+@pytest.mark.parametrize("function", [False, True])
+def test_an_old_best_is_measured_on_new_validation_data(function, tmp_path):
+    def fit(updates, x):
+        data = (lambda state: {"loss": state.params["w"] * x}) if function else [t(x)]
+        options = {"validation": loop.Validation(data, 1, patience=2), "checkpoint_dir": tmp_path}
+        return sf.fit(
+            step, step.init(weight()), [t(1)], max_updates=updates, progress=False, **options
+        )
+
+    step = sf.make_step(dot, optim.sgd(1.0))
+    fit(3, 100)
+    with pytest.warns(sf.StepfnWarning, match="loss of -300, and now has -3"):
+        state, history = fit(8, 1)
+    assert (state.params["w"], history.best["loss"], history.stopped) == (-8, -8, "max_updates")
+
+
+@pytest.mark.parametrize("then", ["goes on", "ends", "raises"])
+@pytest.mark.parametrize("at", [1, 5], ids=["while resuming", "while training"])
+def test_a_signal_that_reaches_the_data(at, then, tmp_path):
+    def data(at=None):
+        for x in range(8):
+            if x == at:
+                signal.raise_signal(signal.SIGTERM)
+                if then == "ends":
+                    return
+                assert then != "raises"
+            yield t(x)
+
+    step = sf.make_step(dot, optim.sgd(1.0))
+    fit = partial(sf.fit, step, step.init(weight()), checkpoint_dir=tmp_path, progress=False)
+    fit(data(), max_updates=3)
+    with pytest.raises(SystemExit) as caught:
+        fit(data(at), max_epochs=1)
+    assert (caught.value.code, caught.value.history.stopped) == (143, "signal")
+    assert fit(data(), max_epochs=1)[0].params["w"] == -sum(range(8))
+
+
+def test_a_signal_while_the_checkpoint_loads(tmp_path):
+    def read(*arguments, real=_reading.read):
+        signal.raise_signal(signal.SIGTERM)
+        return real(*arguments)
+
+    train(max_updates=2, checkpoint_dir=tmp_path)
+    with pytest.raises(SystemExit) as caught, mock.patch.object(_reading, "read", read):
+        train(max_updates=5, checkpoint_dir=tmp_path)
+    assert (caught.value.history.stopped, caught.value.history.updates) == ("signal", 2)
+
+
+def test_a_released_position_keeps_its_order_in_a_large_sampler(tmp_path, monkeypatch):
+    def released(self, real=ResumableFeed.position):
+        return {k: x for k, x in real(self).items() if k not in ("identity", "always_randperm")}
+
+    expected = train("sampler", max_updates=7)
+    with mock.patch.object(ResumableFeed, "position", released):
+        train("sampler", max_updates=2, checkpoint_dir=tmp_path)
+    monkeypatch.setattr(_order, "_MOST_STORED", 1)
+    train("sampler", max_updates=3, checkpoint_dir=tmp_path)
+    assert_same(train("sampler", max_updates=7, checkpoint_dir=tmp_path), expected)
 
 
 def test_a_sampler_resumes_without_loading_the_past(tmp_path):

@@ -5,7 +5,9 @@ whatever hooks and validation draw in between, and its position can be saved.
 """
 
 import copy
+import pickle
 import random
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -44,6 +46,13 @@ class Draws:
             with _random.LOCK:
                 self._torch, self._python, self._numpy = self._swap(*theirs)
 
+    def are_used_by_a_thread(self, seconds: float) -> bool:
+        """Whether the generators move while this thread sleeps."""
+        with self.lent():
+            before = _positions()
+            time.sleep(seconds)
+            return _positions() != before
+
     def saved(self) -> dict[str, Any]:
         version, words, spare = self._python
         return {
@@ -68,3 +77,8 @@ class Draws:
         random.setstate(of_python)
         mtrand.set_bit_generator(of_numpy)
         return before
+
+
+def _positions() -> object:
+    numpy = pickle.dumps(mtrand.get_bit_generator().state)
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), numpy

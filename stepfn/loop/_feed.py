@@ -1,43 +1,49 @@
-"""One rank's data, epoch after epoch, with a position that can be saved."""
+"""One rank's data, epoch after epoch."""
 
 import itertools
-import zlib
+import threading
+import time
 from collections.abc import Iterator, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
-from .. import _pytree
-from .._errors import BatchError, CheckpointError, warn
+from .._errors import BatchError, warn
 from .._stack import Batch
 from ._data import parts_of
 from ._draws import Draws
 from ._sampler import Sampler
-from ._team import Team
 
-Position = dict[str, Any]
+
+class Mark(NamedTuple):
+    """How far an epoch has been trained on."""
+
+    asked: int
+    dry: bool
+    last: list[Batch]
 
 
 class Feed:
-    def __init__(self, data: Any, team: Team, steps: int) -> None:
-        self._data, self._team, self._parts = data, team, list(parts_of(data))
-        self._stateful = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+    def __init__(self, data: Any, steps: int) -> None:
+        self._data, self._parts = data, list(parts_of(data))
         self._samplers = {part: part.epoch for part in self._parts if isinstance(part, Sampler)}
         self._shift = steps  # so that a state with steps behind it gets another order
         generators = [getattr(part, "generator", None) for part in self._parts]
         self._draws = Draws([g for g in generators if isinstance(g, torch.Generator)], steps)
         self._batches: Iterator[Batch] | None = None
-        self._torn = False  # whether the loader is not where the counts below say
+        self._torn = False  # whether an error has left the loader at an unknown place
+        self._thread_checks = 2 if _may_use_threads(data) else 0
         self._begin(0)
 
     def _begin(self, epoch: int) -> None:
         self.epoch = epoch
         self.asked = 0  # batches; a rank that has run dry goes on counting
         self._skipped = 0  # examples of a Sampler's epoch that came before those
-        self._dry = self._epoch_is_set = False
+        self.dry = self._epoch_is_set = False
         self._last: list[Batch] = []
         self._batches, self._at_start = None, self._draws.saved()
+        self.commit()
 
     @property
     def fresh(self) -> bool:
@@ -52,18 +58,19 @@ class Feed:
     def take(self, count: int) -> list[Batch]:
         """The next batches of this epoch: fewer, or none, at its end."""
         taken: list[Batch] = []
-        if not self._dry:
-            self._torn = True
+        if not self.dry:
+            self._torn, start = True, time.perf_counter()
             with self._draws.lent(needed=type(self._data) not in (list, tuple)):
                 taken += itertools.islice(self._open(), count)
-            self._torn, self._dry, self._last = False, len(taken) < count, taken[-1:] or self._last
+            self._torn, self.dry, self._last = False, len(taken) < count, taken[-1:] or self._last
+            if self._thread_checks:
+                self._check_threads(time.perf_counter() - start)
         self.asked += count
         return taken
 
-    def put_back(self, asked: int) -> None:
-        """Go back to an earlier count of batches. Only `position` may follow."""
-        if asked != self.asked:
-            self.asked, self._torn, self._dry, self._last = asked, True, False, []
+    def commit(self) -> None:
+        """Count the batches taken so far as trained on."""
+        self._committed = Mark(self.asked, self.dry, self._last)
 
     def next_epoch(self) -> None:
         self._begin(self.epoch + 1)
@@ -71,8 +78,10 @@ class Feed:
     def close(self) -> None:
         """Let the loader's workers end, and leave the caller's sampler as it was."""
         self._batches, self._last = None, []
+        self.commit()
         for sampler, epoch in self._samplers.items():
             sampler.set_epoch(epoch)
+            sampler._always_randperm = False
 
     def why_empty(self) -> BatchError:
         if self.epoch and isinstance(self._data, Iterator):
@@ -84,6 +93,18 @@ class Feed:
             f"The data is empty in epoch {self.epoch}. If it is a DataLoader with drop_last=True, "
             "its dataset may be smaller than one batch."
         )
+
+    def _check_threads(self, load_seconds: float) -> None:
+        """A thread that prefetches has room for another batch now, so watch it make one."""
+        self._thread_checks -= 1
+        wait = min(max(load_seconds, 0.05), 1.0)
+        if threading.active_count() > 1 and self._draws.are_used_by_a_thread(wait):
+            self._thread_checks = 0
+            warn(
+                "Another thread uses the global random generators, which each step reseeds. It "
+                "will get the same numbers again, and the run cannot be reproduced. "
+                "Give the thread a torch.Generator of its own, or use a DataLoader's workers."
+            )
 
     def _open(self) -> Iterator[Batch]:
         if self._batches is None:
@@ -105,111 +126,17 @@ class Feed:
     def _stride(self) -> int | None:
         """The examples in a batch of all ranks, if each batch is known to be one of a Sampler's."""
         data = self._data
-        plain = isinstance(data, DataLoader) and type(data).__iter__.__module__.startswith("torch")
+        plain = _is_plain_loader(data)
         sampler = data.batch_sampler if plain and data.batch_sampler is not None else data
         sampler = data.sampler if plain and data.batch_sampler is None else sampler
         return sampler.batch_size if isinstance(sampler, Sampler) else None
 
-    # Saving and resuming
 
-    def position(self) -> Position:
-        exact, stride = not self._torn, self._stride()
-        used = self._batches is not None or self.epoch > 0
-        return {
-            "epoch": self.epoch,
-            "shift": self._shift,
-            "skipped": self._skipped,
-            "asked": self.asked,
-            "dry": self._dry,
-            "examples": stride and self._skipped + self.asked * stride,
-            "last_batch": _checksum(self._last),
-            "draws_at_start": self._at_start,
-            "draws": self._draws.saved() if exact else None,
-            "loader": self._data.state_dict() if self._stateful and exact and used else None,
-        }
-
-    def resume(self, positions: list[Position]) -> None:
-        """Go on from the positions of the ranks that saved, however many they were."""
-        saved, same_ranks = (
-            positions[self._team.rank % len(positions)],
-            len(positions) == self._team.size,
-        )
-        if (
-            saved["epoch"]
-            and getattr(self._data, "persistent_workers", False)
-            and not self._stateful
-        ):
-            self._warm_up()
-        self._draws.restore(saved["draws_at_start"])
-        self._shift = saved["shift"]
-        self._begin(saved["epoch"])
-        if same_ranks and saved["loader"] is not None and self._stateful:
-            self._by_state_dict(saved)
-        elif self._stride() and saved["examples"] is not None:
-            self._by_skipping([saved] if same_ranks else positions, saved)
-        elif same_ranks:
-            self._by_loading_again(saved)
-        elif saved["asked"]:
-            warn(
-                f"{len(positions)} ranks saved their place in the data, and there are "
-                f"{self._team.size} now, so the epoch begins again. A loop.Sampler would go on."
-            )
-
-    def _by_state_dict(self, saved: Position) -> None:
-        self._skipped, self.asked, self._dry = saved["skipped"], saved["asked"], saved["dry"]
-        if self.fresh or self._dry:
-            self._data.load_state_dict(saved["loader"])
-            if isinstance(self._data, DataLoader):
-                self._warm_up()
-            self._draws.restore(saved["draws"])
-        else:
-            self._set_epoch()  # first, since it may rewind
-            self._data.load_state_dict(saved["loader"])
-            self._reopen(saved)
-
-    def _by_skipping(self, positions: list[Position], saved: Position) -> None:
-        places = {position["examples"] for position in positions}
-        if len(places) > 1:
-            warn("The ranks had drawn replacements for bad batches, so a few examples come again.")
-        self._skipped = min(places)
-        if self._skipped:
-            self._reopen(saved)
-
-    def _by_loading_again(self, saved: Position) -> None:
-        self._skipped, self.asked, self._dry = saved["skipped"], saved["asked"], saved["dry"]
-        passed = 0
-        with self._draws.lent():
-            for batch in itertools.islice(self._open(), self.asked) if self.asked else ():
-                passed, self._last = passed + 1, [batch]
-        if passed < self.asked and not self._dry:
-            raise CheckpointError(
-                f"The checkpoint is from after batch {self.asked} of epoch {self.epoch}, but the "
-                f"data has only {passed}. Resume with the same data, from its beginning."
-            )
-        if saved["last_batch"] not in (None, _checksum(self._last)):
-            warn(
-                f"Batch {passed} of epoch {self.epoch} is not the one that the checkpoint "
-                "followed, so examples may be lost or repeated. Has the data or its batch size "
-                "changed? If it keeps an order or a generator of its own, give it state_dict()."
-            )
-
-    def _reopen(self, saved: Position) -> None:
-        """Start a pass as it was started before, and let it draw on from where it was."""
-        with self._draws.lent():
-            self._open()
-        if saved["draws"] is not None:
-            self._draws.restore(saved["draws"], own=not self._stateful)
-
-    def _warm_up(self) -> None:
-        """A loader's first pass draws more, if it keeps its workers or has a state to take up."""
-        with self._draws.lent():
-            iter(self._data)
+def _is_plain_loader(data: Any) -> bool:
+    return isinstance(data, DataLoader) and type(data).__iter__.__module__.startswith("torch")
 
 
-def _checksum(batches: list[Batch]) -> int | None:
-    total = 0
-    for tensor in _pytree.tensors(batches):
-        if tensor.layout == torch.strided and tensor.numel():
-            data = tensor.detach().cpu().resolve_conj().flatten().contiguous().view(torch.uint8)
-            total = zlib.crc32(data.numpy().data, total)
-    return total if batches else None
+def _may_use_threads(data: Any) -> bool:
+    if _is_plain_loader(data):
+        return not data.num_workers and isinstance(data.dataset, IterableDataset)
+    return type(data) not in (list, tuple)

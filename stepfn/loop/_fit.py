@@ -5,15 +5,18 @@ from typing import Any
 
 from .._batch import check_batches
 from .._compile import with_barrier
-from .._errors import ArgumentError, CompositionError, check_count, check_flag, check_number
+from .._errors import CompositionError, check_count, check_flag, check_number
 from .._stack import Step, contains, name_of
 from .._state import TrainState, check_state
+from . import _agreement
 from ._files import PathLike, as_path
 from ._history import History
-from ._hooks import Every, Hook, as_hooks
+from ._hooks import Every, Hook, Hooks, as_hooks
+from ._keeper import Keeper
 from ._logger import Sink, as_sinks
 from ._options import Options
 from ._run import Run
+from ._stop import Stop
 from ._validation import Validation
 
 
@@ -91,13 +94,23 @@ def fit(
         if save_first_skip is None
         else as_path("save_first_skip", save_first_skip),
     )
-    if (max_updates, max_epochs, max_seconds) == (None,) * 3 and not (
-        options.hooks or (validation and validation.patience)
-    ):
-        raise ArgumentError(
-            "Nothing would stop fit(). Give max_updates, max_epochs or max_seconds."
-        )
-    return Run(with_barrier(step, state), state, data, options).complete()
+    return _fit(with_barrier(step, state), state, data, options)
+
+
+def _fit(step: Step, state: TrainState, data: Any, options: Options) -> tuple[TrainState, History]:
+    team = _agreement.team_of(step, state)
+    _agreement.check_settings(team, step, state, data, options)
+    hooks = Hooks(options.hooks, team)
+    stop, keeper, run = Stop(options, team, hooks), Keeper(options, team, state), None
+    try:
+        with stop.interrupts, keeper.open(), team.reporting_failure():
+            run = Run(step, state, data, options, team, hooks, keeper, stop)
+            run.complete()
+    except BaseException as error:
+        if run is not None:
+            vars(error).update(state=run.state, history=run.history(failed=True))
+        raise
+    return run.state, run.history()
 
 
 def _check_step(step: object, window: int, redraws: int) -> None:

@@ -1,12 +1,14 @@
 """The user's functions, and when `fit` calls them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from typing import Any
 
 import attrs
 
 from .._errors import ArgumentError, check_count, check_function
+from .._peers import Purpose
 from .._state import TrainState
+from ._team import Team
 
 Hook = Callable[[TrainState, dict[str, Any]], object]
 _EVENTS = ("epoch", "validation")
@@ -17,20 +19,15 @@ class Every:
     when: int | str
     fn: Hook
 
-    def is_due(self, event: int | str) -> bool:
-        """`event` is a count of updates, or the name of one."""
-        if isinstance(event, str) or isinstance(self.when, str):
-            return event == self.when
-        return event % self.when == 0
-
 
 def every(when: int | str, fn: Hook) -> Every:
-    """A hook for `fit` that runs after so many updates, each `"epoch"` or each `"validation"`.
+    """A hook for `fit` that runs after every n updates, each `"epoch"` or each `"validation"`.
 
-    `fn(state, metrics)` runs on every rank. If it returns `True`, training stops.
+    `fn(state, metrics)` runs on each rank that has it. If it returns `True`, all ranks stop.
     """
     if not isinstance(when, str):
         check_count("when", when)
+        when = int(when)
     elif when not in _EVENTS:
         raise ArgumentError(
             f"when must be a count of updates, 'epoch' or 'validation', not {when!r}."
@@ -45,7 +42,23 @@ def as_hooks(hooks: Hook | Every | Iterable[Hook | Every]) -> tuple[Every, ...]:
     return tuple(hook if isinstance(hook, Every) else every(1, hook) for hook in found)
 
 
-def call(hook: Every, state: TrainState, metrics: dict[str, Any]) -> bool:
+class Hooks:
+    """This rank's hooks. The ranks vote on stopping whenever a hook is due on any of them."""
+
+    def __init__(self, own: tuple[Every, ...], team: Team) -> None:
+        self._own, self._team = own, team
+        of_each = team.gather({hook.when for hook in own}, Purpose.START)
+        self.events: set[int | str] = set().union(*of_each)
+
+    def call(self, events: Set[int | str], state: TrainState, metrics: dict[str, Any]) -> bool:
+        """Whether a hook for these periods or events, on any rank, asks to stop."""
+        if self.events.isdisjoint(events):
+            return False
+        wishes = [_call(hook, state, metrics) for hook in self._own if hook.when in events]
+        return bool(self._team.add(Purpose.HOOKS, any(wishes))[0])
+
+
+def _call(hook: Every, state: TrainState, metrics: dict[str, Any]) -> bool:
     """Whether the hook asks to stop."""
     result = hook.fn(state, dict(metrics))
     if isinstance(result, TrainState):

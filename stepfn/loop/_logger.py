@@ -35,8 +35,19 @@ def as_sinks(name: str, sinks: Sink | Iterable[Sink]) -> tuple[Sink, ...]:
     return found
 
 
+def with_fields(metrics: Record, fields: Record) -> Record:
+    """Both in one record. A metric that is named like a field becomes `metrics/<name>`."""
+    record = {**metrics, **fields}
+    for name in metrics.keys() & fields.keys():
+        free = name
+        while free in record:
+            free = f"metrics/{free}"
+        record[free] = metrics[name]
+    return record
+
+
 class Logger:
-    """Hands a record of Python numbers to each sink, for every so many steps, on the first rank.
+    """Hands a record of Python numbers to each sink, every n steps, on the first rank.
 
     Call it with each step's state and metrics, and with the count of examples over all ranks if
     you want their rate. The end of its `with` block logs the steps that are left.
@@ -89,10 +100,8 @@ class Logger:
     def _send(self) -> None:
         steps, self._steps = list(map(_tally.fetched, self._steps)), []
         counters = {"step": self._counters.steps, "updates": self._counters.updates}
-        tensors = {
-            **_merged(steps),
-            **{name: _lazy.fetched(count).max() for name, count in counters.items()},
-        }
+        counts = {name: _lazy.fetched(count).max() for name, count in counters.items()}
+        tensors = with_fields(_merged(steps), counts)
         device, event = steps[0]["loss"].device, None
         tensors = {name: x.detach().to("cpu", non_blocking=True) for name, x in tensors.items()}
         if device.type != "cpu":
@@ -112,9 +121,10 @@ class Logger:
             self._in_flight.popleft()
             record = {name: value.tolist() for name, value in tensors.items()}
             tokens = tensors[host.pop("tokens")].max().item()
-            record.update(self._pace(host.pop("now"), examples=host.pop("examples"), tokens=tokens))
+            pace = self._pace(host.pop("now"), examples=host.pop("examples"), tokens=tokens)
+            record = with_fields(record, {**pace, **host})
             for sink in (*self._watchers, *self._sinks):
-                sink({**record, **host})
+                sink(dict(record))
 
     def _pace(self, now: float, **amounts: float | None) -> Record:
         interval, self._last = max(now - self._last, 1e-9), now
@@ -150,10 +160,8 @@ def _merged(steps: list[Metrics]) -> dict[str, Tensor]:
     merged["loss"] = torch.where(sound, loss, torch.nan)
     merged.update({name: steps[-1][name] for name in _LAST if name in steps[-1]})
     merged.update({name: column(steps, name).sum(0) for name in ("applied", "skipped")})
-    merged.update(
-        {f"skipped/{cause}": hits.sum(0) for cause, hits in skips_by_cause(steps).items()}
-    )
-    return merged
+    causes = {f"skipped/{cause}": hits.sum(0) for cause, hits in skips_by_cause(steps).items()}
+    return with_fields(merged, causes)
 
 
 def _loggable(metrics: Metrics) -> Parts:

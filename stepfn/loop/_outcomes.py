@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import _tally
+from .. import _lazy, _tally, _tree
+from .._errors import warn
 from .._stack import Metrics
+from .._state import TrainState
 
 _MOST_UNREAD = 256
 
@@ -50,42 +52,66 @@ def skips_by_cause(steps: Sequence[Metrics]) -> dict[str, Tensor]:
 class Ledger:
     """The count of updates, read from the device only when a decision may depend on it.
 
-    For a stack of states, a step is an update if any member applied it.
+    It is `counters.updates`: for a stack of states, the largest.
     """
 
-    def __init__(self, updates: int, max_skips: int | None) -> None:
-        self.updates = updates
+    def __init__(self, state: TrainState, max_skips: int | None) -> None:
         self.skips: Counter[str] = Counter()
         self.streak: Counter[str] = Counter()  # the skips since the last update
-        self.mid_window = False  # whether the last step was neither applied nor skipped
+        self._applied_nonfinite = self._has_warned = False
         self._max_skips = max_skips
         self._unread: list[Metrics] = []
+        self._counter, self._rng = state.counters.updates, state.rng
+        self.updates, self._steps = self._count(), self._inner_steps()
 
-    def add(self, metrics: Metrics) -> None:
+    def add(self, state: TrainState, metrics: Metrics) -> None:
+        self._counter, self._rng = state.counters.updates, state.rng
         self._unread.append(metrics)
 
     def may_have_reached(self, updates: float) -> bool:
         """Whether it is time to `read`: for this count of updates, or for too many skips."""
         unread = len(self._unread)
         room = self._max_skips - self.streak.total() if self._max_skips else _MOST_UNREAD
-        return self.updates + unread >= updates or unread >= min(room, _MOST_UNREAD)
+        if unread >= min(room, _MOST_UNREAD):
+            return True
+        if _tree.readable(self._counter):
+            return self._count() >= updates
+        return self.updates + max(unread, self._inner_steps() - self._steps) >= updates
 
     def read(self) -> None:
         steps, self._unread = list(map(_tally.fetched, self._unread)), []
         if not steps:
             return
-        flags = torch.stack([column(steps, "applied"), column(steps, "skipped")], dim=1)
-        for metrics, (applied, skipped) in zip(
-            steps, flags.view(len(steps), 2, -1).any(2).tolist(), strict=True
-        ):
-            self.mid_window = not (applied or skipped)
-            if applied:
-                self.updates += 1
+        before, self.updates, self._steps = self.updates, self._count(), self._inner_steps()
+        applied, skipped, finite = (column(steps, x) for x in ("applied", "skipped", "finite"))
+        flags = torch.stack([applied, skipped, applied & finite.logical_not()], dim=1)
+        rows = flags.view(len(steps), 3, -1).any(2).tolist()
+        for metrics, (was_applied, was_skipped, nonfinite) in zip(steps, rows, strict=True):
+            self._applied_nonfinite |= nonfinite and "finite" in metrics
+            if was_applied:
                 self.streak.clear()
-            elif skipped:
+            elif was_skipped:
                 cause = next(name for name, hit in skips_by_cause([metrics]).items() if hit.any())
                 self.skips[cause] += 1
                 self.streak[cause] += 1
+        if self.updates > before and not any(row[0] for row in rows):
+            self.streak.clear()  # A wrap made updates that its metrics do not show.
+
+    def _count(self) -> int:
+        counter = _lazy.fetched(self._counter)
+        return int(counter.max() if counter.ndim else counter)
+
+    def _inner_steps(self) -> int:
+        """A wrap may step several times in one call. `rng` counts each, and is on the host."""
+        return int(self._rng.flatten().tolist()[-1])
+
+    def warn_of_nonfinite(self) -> None:
+        if self._applied_nonfinite and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"By update {self.updates}, fit() has applied an update whose loss or gradient "
+                "was NaN or infinite. To skip such updates, use skip_nonfinite(step)."
+            )
 
     def too_many_skips(self) -> str | None:
         if self._max_skips is None or self.streak.total() < self._max_skips:

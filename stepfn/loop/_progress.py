@@ -22,7 +22,8 @@ class Progress:
         self._bar: tqdm[Any] | None = None
 
     def __call__(self, record: Record) -> None:
-        if scores := [name for name in record if name.startswith(_PREFIX)]:
+        scores = [name for name in record if name.startswith(_PREFIX)]
+        if scores and "seconds" not in record:
             figures = _figures(record, scores).replace(_PREFIX, "")
             tqdm.write(f"validation after {record['updates']} updates: {figures}", sys.stderr)
         elif "seconds" in record:

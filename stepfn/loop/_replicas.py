@@ -4,7 +4,7 @@ import hashlib
 
 import torch
 
-from .._peers import SharedError
+from .._peers import Purpose, SharedError
 from .._state import TrainState, check_state
 from . import _leaves
 from ._team import Team
@@ -21,7 +21,7 @@ def check_replicas(state: TrainState, metrics: object = None) -> None:
         piece.key(name): _digest(piece) for name, piece in _leaves.pieces(state, team.rank).items()
     }
     first: dict[tuple[object, ...], tuple[int, bytes]] = {}
-    for rank, digests in enumerate(team.gather(own)):
+    for rank, digests in enumerate(team.gather(own, Purpose.REPLICAS)):
         for key, digest in digests.items():
             if (other := first.setdefault(key, (rank, digest)))[1] != digest:
                 raise SharedError(

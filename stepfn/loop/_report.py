@@ -64,11 +64,11 @@ class Report:
         if self.timer:
             self._epoch_timings.append(self.timer._since(self._timed["epoch"]))
 
-    def validation(self, result: Record, steps: int) -> None:
+    def validation(self, scores: Record, result: Record, steps: int) -> None:
+        """`result` is `scores` with the counts of updates and epochs."""
         self._validations.append(result)
         place = {"step": steps, "updates": result["updates"], "epoch": result["epoch"]}
-        scores = {f"validation/{k}": x for k, x in scalars(result).items() if k not in place}
-        self._logger.write({**place, **scores})
+        self._logger.write({**place, **{f"validation/{k}": x for k, x in scalars(scores).items()}})
 
     def history(self, best: Record | None, ledger: Ledger, stopped: str) -> History:
         return History(

@@ -1,128 +1,127 @@
-"""One call of `fit`."""
+"""One call of `fit`: the order in which things happen."""
 
 import math
-import signal
 import time
-from collections import Counter
-from contextlib import nullcontext, suppress
+from collections.abc import Set
+from contextlib import closing, nullcontext, suppress
 from typing import Any
 
 from .. import _sections
 from .._batch import Microbatches
 from .._errors import CheckpointError, SkipError, warn
-from .._peers import known_to_all
+from .._peers import Purpose, known_to_all
 from .._slots import LR_SCALE, PENDING
 from .._split import count_examples
 from .._stack import Batch, Metrics, Step
 from .._state import TrainState
-from ..combinators._all_reduce import peers_in
-from . import _hooks, _validation
-from ._checkpoints import Checkpoints
+from . import _agreement, _validation
 from ._data import for_step
-from ._feed import Feed
 from ._history import History
-from ._keeper import Keeper, own_copy
+from ._hooks import Hooks
+from ._keeper import Keeper, Position, own_copy
 from ._last_step import LastStep
 from ._options import Options
 from ._outcomes import Ledger
+from ._periods import Periods
 from ._report import Report
-from ._signals import Interrupts
+from ._resumable import ResumableFeed
+from ._stop import Stop
 from ._team import Team
-from ._validation import Standing
+from ._validator import Validator
 
 
 class Run:
-    def __init__(self, step: Step, state: TrainState, data: Any, options: Options) -> None:
+    def __init__(
+        self,
+        step: Step,
+        state: TrainState,
+        data: Any,
+        options: Options,
+        team: Team,
+        hooks: Hooks,
+        keeper: Keeper,
+        stop: Stop,
+    ) -> None:
         self.step, self.options, self.validation = step, options, options.validation
-        # The ranks of a model axis work on the same batch.
-        cut = (state._skeleton.unsharded or state._skeleton).layout.cut
-        self.team = Team.of_all() if cut else Team(peers_in(step))
-        self.replicas: int = cut.mesh.size() if cut else 1
-        self.interrupts = Interrupts()
+        self.team, self.hooks, self.keeper, self.stop = team, hooks, keeper, stop
+        self.replicas = _agreement.replicas_of(state)
         budget = math.inf if options.max_seconds is None else options.max_seconds
         self.deadline = time.monotonic() + budget
-        self.stopped: str | None = None
         self.metrics: Metrics = {}
         self.unsaved_skip = options.save_first_skip
         self.common_error: Exception | None = None
 
-        checkpoints = None
-        if options.checkpoint_dir is not None:
-            checkpoints = Checkpoints(
-                options.checkpoint_dir, keep=options.keep, background=options.background
-            )
-            checkpoints._team = self.team
-        self.keeper = Keeper(checkpoints, bool(self.validation and self.validation.restore_best))
-        state, positions = self.keeper.resume(state) or (self._own(state), [])
+        state, self.positions = keeper.resume(state) or (self._own(state), [])
         if self.validation and self.validation.lr_patience and LR_SCALE not in state._extras:
             state = state.with_lr_scale(1.0)
-        self.state, self.steps = state, int(state.counters.steps.max())
-
-        self.feed, self.standing = Feed(data, self.team, self.steps), Standing()
-        self.ledger = Ledger(int(state.counters.updates.max()), options.max_skips)
-        if positions:
-            self.feed.epoch = positions[0]["data"]["epoch"]
-            self.standing = _validation.resumed(self.validation, positions[0]["validation"])
-            self.ledger.updates = positions[0]["updates"]
-            self.keeper.saved = self._moment()
-        self.positions, self.stepped_up_to = [position["data"] for position in positions], 0
-        self.first_update = self.ledger.updates
-        self.report = Report(step, state, options, self.feed, self.ledger.updates, bool(positions))
-        self.due = self._next_due()
+        self.state, self.ledger = state, Ledger(state, options.max_skips)
+        self.first_update = updates = self.ledger.updates
+        self.periods = Periods(options, hooks, updates)
+        saving, resumed = options.checkpoint_dir is not None, bool(self.positions)
+        self.feed = ResumableFeed(data, int(state.counters.steps.max()), team, saving)
+        self.report = Report(step, state, options, self.feed, updates, resumed)
+        self.validator = Validator(self.validation, step, team, keeper, self.report)
+        for position in self.positions[:1]:
+            self.feed.epoch = position["data"]["epoch"]
+            self.validator.standing = _validation.resumed(self.validation, position["validation"])
+            keeper.saved = self._moment()
 
     def _own(self, state: TrainState) -> TrainState:
         return own_copy(state) if getattr(self.step, "donate", False) else state
 
-    def complete(self) -> tuple[TrainState, History]:
-        try:
-            with self.interrupts, self.report, self.team.reporting_failure():
+    def complete(self) -> None:
+        with self.report, closing(self.feed):
+            with self.stop.excusing_errors(), self.team.reporting_failure():
+                self.validator.measure_best_again(self.state)
+            if not self._reached_limit() and self._resume_data():
                 self._train()
-                if self.stopped != "signal":
+            if self.stop.reason != "signal":
+                with self.stop.excusing_errors(), self.team.reporting_failure():
                     self._conclude()
-        except BaseException as error:
-            with suppress(Exception):
-                self.keeper.wait()
-            self.ledger.read()
-            self.stopped = self.stopped if self.stopped == "signal" else "error"
-            vars(error).update(state=self.state, history=self._history())
-            raise
-        finally:
-            self.feed.close()
-        return self.state, self._history()
+        self.stop.hear(self.stop.signalled())
 
-    def _train(self) -> None:
-        if self._reached_limit():
-            return
+    def history(self, failed: bool = False) -> History:
+        if failed:
+            self.ledger.read()
+        reason = "error" if failed and self.stop.reason != "signal" else self.stop.reason
+        return self.report.history(self.validator.standing.best, self.ledger, reason or "error")
+
+    def _resume_data(self) -> bool:
+        """Whether training can begin. After a signal, the checkpoint stays as it is."""
         self.keeper.prepare()
         if self.positions:
-            self.feed.resume(self.positions)
-            self.stepped_up_to = self.feed.asked
+            with self.stop.excusing_errors():
+                self.feed.resume([p["data"] for p in self.positions], self.stop.signalled)
+            self.stop.hear(*self.team.add(Purpose.START, self.stop.signalled()))
+        return not self.stop.reason
+
+    def _train(self) -> None:
         try:
-            self._catch_up()
-            while not self._is_over():
-                with self.report.timer or nullcontext():
-                    stepped = self._step_on_next_batch()
-                if stepped:
-                    self._after_step()
-                elif not self.stopped:
-                    self._end_epoch()
+            with self.stop.excusing_errors(), self.team.reporting_failure():
+                self._catch_up()
+                while not self._is_over():
+                    with self.report.timer or nullcontext():
+                        stepped = self._step_on_next_batch()
+                    if stepped:
+                        self._after_step()
+                    elif not self.stop.reason:
+                        self._end_epoch()
         except Exception as error:
-            # A signal may have ended the workers of any loader.
-            if self.interrupts and not isinstance(error, CheckpointError):
-                self.stopped = "signal"
-            else:
-                self._save_what_can_be(error)
-                raise
+            self._save_what_can_be(error)
+            raise
         self._save()
         self.keeper.wait()
 
     def _catch_up(self) -> None:
         """Make up for a validation that an error or a signal cut short."""
         validation, updates = self.validation, self.ledger.updates
-        if self.positions and validation and updates and self.standing.at != updates:
+        if self.positions and validation and updates and self.validator.standing.at != updates:
             every, new_epoch = validation.every, self.feed.fresh and self.feed.epoch > 0
-            if updates % every == 0 if every else new_epoch:
+            done = self.positions[0].get("periods_done", updates - 1)
+            if updates // every > done // every if every else new_epoch:
+                self.periods.done = done
                 self._validate()
+                self.periods.finish(updates)
 
     def _save_what_can_be(self, error: Exception) -> None:
         """Several ranks can save only after an error that they raise together."""
@@ -137,57 +136,42 @@ class Run:
 
     def _is_over(self) -> bool:
         if self.team.size == 1:  # Several ranks agree on this along with each batch.
-            self._hear(*self._wishes())
+            self.stop.hear(*self._wishes())
         return self._reached_limit()
 
     def _reached_limit(self) -> bool:
-        options, patience = self.options, self.validation.patience if self.validation else None
-        for reason, reached, limit in (
-            ("max_updates", self.ledger.updates, options.max_updates),
-            ("max_epochs", self.feed.epoch, options.max_epochs),
-            ("patience", self.standing.stale, patience),
-        ):
-            if limit is not None and reached >= limit:
-                self.stopped = self.stopped or reason
-        return self.stopped is not None
+        return self.stop.check(self.ledger.updates, self.feed.epoch, self.validator.standing.stale)
 
     def _wishes(self) -> tuple[bool, bool]:
-        return bool(self.interrupts), time.monotonic() >= self.deadline
-
-    def _hear(self, signalled: int, late: int) -> None:
-        if signalled:
-            self.stopped = "signal"
-            if not self.interrupts:  # It came to another rank.
-                self.interrupts._receive(signal.SIGTERM)
-        elif late:
-            self.stopped = self.stopped or "max_seconds"
+        return self.stop.signalled(), time.monotonic() >= self.deadline
 
     # Steps
 
     def _step_on_next_batch(self) -> bool:
-        fresh, failed = self.feed.fresh, False
+        fresh, first = self.feed.fresh, not self.metrics
         try:
             parts = self._take(self.options.window)
+            failed = self.feed.dry and self.stop.signalled()  # which may have cut the data short
         except Exception:
-            if not self.interrupts:  # which may have ended the loader's workers
+            if not self.stop.signalled():  # or ended the loader's workers
                 raise
             parts, failed = [], True
-        examples = sum(map(_count_examples, parts))
         batches, examples, failures, *wishes = self.team.add(
-            len(parts), examples, failed, *self._wishes()
+            Purpose.BATCH, len(parts), sum(map(_count_examples, parts)), failed, *self._wishes()
         )
         if failures or (batches and self.team.size > 1):
-            self._hear(*wishes)
+            self.stop.hear(*wishes)
         if failures or not batches:
             if fresh and not failures:
                 self._fail_together(self.feed.why_empty())
             self.report.no_step()
             return False
-        windowed = self.options.window > 1
-        self._step(
-            Microbatches(parts) if windowed else parts[0] if parts else None,
-            examples // self.replicas,
-        )
+        if first:
+            _agreement.check_first_batches(self.team, parts, self.replicas)
+        batch = Microbatches(parts) if self.options.window > 1 else parts[0] if parts else None
+        self._step(batch, examples // self.replicas)
+        if first:
+            _agreement.check_first_rate(self.team, self.metrics)
         return True
 
     def _take(self, count: int) -> list[Batch]:
@@ -200,8 +184,8 @@ class Run:
         self.last_step = LastStep.of(state, batch)
         new, self.metrics = self.step(given, batch)
         self.state = new._with(plan=state._plan) if self.options.redraws else new
-        self.steps, self.stepped_up_to = self.steps + 1, self.feed.asked
-        self.ledger.add(self.metrics)
+        self.feed.commit()
+        self.ledger.add(self.state, self.metrics)
         self.report.step(self.state, self.metrics, examples)
 
     def _redraw(self) -> list[Batch]:
@@ -211,9 +195,10 @@ class Run:
     # What follows a count of updates, and an epoch
 
     def _after_step(self) -> None:
-        if not (self.unsaved_skip or self.ledger.may_have_reached(self.due)):
+        if not (self.unsaved_skip or self.ledger.may_have_reached(self.periods.next)):
             return
         self.ledger.read()
+        self.ledger.warn_of_nonfinite()
         if self.unsaved_skip and self.ledger.streak.keys() - {"overflow", "empty"}:
             self.last_step.save(self.state, self.unsaved_skip, self.team)
             self.unsaved_skip = None
@@ -221,24 +206,14 @@ class Run:
             self._fail_together(
                 SkipError(problem + self.last_step.explained(self.step, self.state))
             )
-        if (updates := self.ledger.updates) < self.due:
-            return
-        self._call_hooks(updates, self.metrics)
-        if self.validation and self.validation.every and updates % self.validation.every == 0:
+        due = self.periods.due(updates := self.ledger.updates)
+        self._call_hooks(due, self.metrics)
+        if self.validation and self.validation.every in due:
             self._validate()
-        if updates % self.options.checkpoint_every == 0:
+        if self.options.checkpoint_every in due:
             self._save()
-        self.due = self._next_due()
-
-    def _next_due(self) -> float:
-        """The next count of updates at which something happens."""
-        options, updates = self.options, self.ledger.updates
-        periods = [hook.when for hook in options.hooks] + [
-            self.validation and self.validation.every
-        ]
-        periods += [options.checkpoint_dir is not None and options.checkpoint_every]
-        counts = [(updates // n + 1) * n for n in periods if n and isinstance(n, int)]
-        return min([*counts, math.inf if options.max_updates is None else options.max_updates])
+        if due:
+            self.periods.finish(updates)
 
     def _end_epoch(self) -> None:
         while PENDING in self.state._extras and self.state._extras[PENDING]["calls"].any():
@@ -247,69 +222,52 @@ class Run:
             self._step(None, 0)  # to close the short last window of `accumulate_calls`
             self._after_step()
         self.feed.next_epoch()
-        self.stepped_up_to = 0
         self.report.end_epoch()
-        self._call_hooks("epoch", self.metrics)
+        self._call_hooks({"epoch"}, self.metrics)
         if self.validation and not self.validation.every:
             self.ledger.read()
-            if self.standing.at != self.ledger.updates:
+            if self.validator.standing.at != self.ledger.updates:
                 self._validate()
 
-    def _call_hooks(self, event: int | str, metrics: dict[str, Any]) -> None:
-        if hooks := [hook for hook in self.options.hooks if hook.is_due(event)]:
-            wishes = [_hooks.call(hook, self.state, metrics) for hook in hooks]
-            if self.team.add(any(wishes))[0]:
-                self.stopped = self.stopped or "hook"
+    def _call_hooks(self, events: Set[int | str], metrics: dict[str, Any]) -> None:
+        if self.hooks.call(events, self.state, metrics):
+            self.stop.because("hook")
 
     def _validate(self, last: bool = False) -> None:
-        assert self.validation is not None
-        result = _validation.measure(self.validation, self.step, self.state)
-        result = {**result, "updates": self.ledger.updates, "epoch": self.feed.epoch}
-        if self.validation._is_function:  # All ranks must conclude the same.
-            result = self.team.gather(result)[0]
-        self.standing = _validation.judge(self.validation, self.standing, result)
-        self.report.validation(result, self.steps)
-        self._call_hooks("validation", result)
-        if last:
-            return
-        self.standing, self.state = _validation.on_plateau(
-            self.validation, self.standing, self.state
-        )
-        if self.standing.stale == 0:
-            self._save(best=True)
+        result = self.validator.validate(self.state, self.ledger.updates, self.feed.epoch)
+        self._call_hooks({"validation"}, result)
+        if not last:
+            self.state = self.validator.on_plateau(self.state)
+            if self.validator.standing.stale == 0:
+                self._save(best=True)
 
     # The end
 
     def _save(self, best: bool = False) -> None:
-        def position() -> dict[str, Any]:
-            return {
-                "updates": self.ledger.updates,
-                "data": self.feed.position(),
-                "validation": self.standing._asdict(),
-            }
-
         self.ledger.read()
-        self.feed.put_back(self.stepped_up_to)
-        self.keeper.save(self.state, position, self._moment(), best)
+        self.keeper.save(self.state, self._position, self._moment(), best)
+
+    def _position(self) -> Position:
+        return {
+            "updates": self.ledger.updates,
+            "periods_done": self.periods.done,
+            "data": self.feed.position(),
+            "validation": self.validator.standing._asdict(),
+        }
 
     def _moment(self) -> object:
-        return self.steps, self.feed.epoch, self.standing
+        return int(self.state.counters.steps.max()), self.feed.epoch, self.validator.standing
 
     def _conclude(self) -> None:
         """This comes after the last checkpoint, so that a run that goes on is as if unbroken."""
-        skips: Counter[str] = self.ledger.skips
-        if skips and self.ledger.updates == self.first_update:
+        updates, skips = self.ledger.updates, self.ledger.skips
+        self.ledger.warn_of_nonfinite()
+        if skips and updates == self.first_update:
             warn(f"fit() applied no update. Of the steps, {self.ledger.explained(skips)}.")
-        if self.validation is None:
-            return
-        if self.standing.at != self.ledger.updates or not self.report.has_validated:
+        validated = self.validator.standing.at == updates and self.report.has_validated
+        if self.validation and not validated:
             self._validate(last=True)
-        best = self.standing.best
-        if self.validation.restore_best and best and best["updates"] != self.ledger.updates:
-            self.state = self.keeper.best(self.state, best["updates"])
-
-    def _history(self) -> History:
-        return self.report.history(self.standing.best, self.ledger, self.stopped or "error")
+        self.state = self.validator.best_or(self.state, updates)
 
 
 def _count_examples(batch: Batch) -> int:

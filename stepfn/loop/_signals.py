@@ -53,7 +53,7 @@ class Interrupts:
             and child not in self._before
             and callable(signal.getsignal(child))
         ):
-            self._before[child] = signal.signal(child, signal.SIG_DFL)
+            self._before[child] = signal.signal(child, lambda *_: None)
 
 
 _active: list[Interrupts] = []

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from .._errors import CheckpointError
-from .._peers import Peers, known_to_all
+from .._peers import Peers, Purpose, known_to_all
 
 T = TypeVar("T")
 
@@ -29,11 +29,11 @@ class Team:
     def reporting_failure(self) -> AbstractContextManager[None]:
         return self.peers.reporting_failure() if self.peers else nullcontext()
 
-    def add(self, *numbers: int) -> list[int]:
-        return self.peers.add(*numbers) if self.peers else list(numbers)
+    def add(self, purpose: Purpose, *numbers: int) -> list[int]:
+        return self.peers.add(purpose, *numbers) if self.peers else list(numbers)
 
-    def gather(self, value: T) -> list[T]:
-        return self.peers.gather(value) if self.peers else [value]
+    def gather(self, value: T, purpose: Purpose = Purpose.GATHER) -> list[T]:
+        return self.peers.gather(value, purpose) if self.peers else [value]
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. If any rank raises, all do."""

@@ -6,21 +6,22 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from .. import _random, _tree
+from .. import _random
 from .._batch import check_batches
-from .._errors import ArgumentError, CompositionError, check_count, check_flag, check_number
-from .._evaluate import eval_step, evaluate
-from .._slots import INITIAL_CARRY, LR_SCALE
+from .._errors import ArgumentError, CompositionError, check_count, check_flag, check_number, warn
+from .._evaluate import eval_step, evaluate, with_initial_carry
+from .._slots import LR_SCALE
 from .._stack import Step, contains
 from .._state import TrainState
 from ..combinators._vmap import vmap
-from ._data import for_step
+from ._data import for_step, parts_of
 from ._logger import Record
+from ._sampler import Sampler
 
 
 @attrs.frozen(eq=False)
 class Validation:
-    """Validate on `data` after every so many updates, or by default after each epoch.
+    """Validate on `data` after every n updates, or by default after each epoch.
 
     `data` is batches, which `step` evaluates (by default `eval_step` of the training step's
     gradient function), or a function from a state to a dict of numbers. A result is better if its
@@ -71,6 +72,11 @@ class Validation:
     def _is_function(self) -> bool:
         return callable(self.data) and not hasattr(self.data, "__iter__")
 
+    def _score(self, result: Record) -> Any:
+        """The monitored value, which is renamed if it is called `updates` or `epoch`."""
+        renamed = self.monitor in ("updates", "epoch") and f"metrics/{self.monitor}" in result
+        return result.get(f"metrics/{self.monitor}" if renamed else self.monitor)
+
 
 class Standing(NamedTuple):
     """What the validations so far have shown."""
@@ -90,9 +96,11 @@ def resumed(validation: Validation | None, saved: Record) -> Standing:
 
 
 def measure(validation: Validation, trained_by: Step, state: TrainState) -> Record:
-    """Each validation draws alike, and starts from the first carry."""
-    if state.carry is not None and INITIAL_CARRY in state._extras:
-        state = state._with(carry=_tree.clone(state._extras[INITIAL_CARRY]))
+    """Each validation gets the same random numbers, and starts from the initial carry."""
+    state = with_initial_carry(state)
+    for part in parts_of(validation.data):
+        if isinstance(part, Sampler):
+            part.set_epoch(part.epoch, part.skip)
     with _random.host_generators(0):
         if validation._is_function:
             result = validation.data(state)
@@ -112,18 +120,33 @@ def _eval_step_for(step: Step) -> Step:
 
 def judge(validation: Validation, standing: Standing, result: Record) -> Standing:
     """`stale` is zero afterwards if the result is the best so far. A NaN never is."""
-    if not isinstance(score := result.get(validation.monitor), int | float):
+    if not isinstance(score := validation._score(result), int | float):
         if isinstance(score, list) and not (validation.restore_best or validation.lr_patience):
             return Standing(result["updates"], stale=1)  # a stack, which has no one best
         numbers = [name for name, value in result.items() if isinstance(value, int | float)]
         raise ArgumentError(f"monitor is {validation.monitor!r}, but the numbers are {numbers}.")
     sign = -1 if validation.maximize else 1
-    best = sign * standing.best[validation.monitor] if standing.best else math.inf
+    best = sign * validation._score(standing.best) if standing.best else math.inf
     if sign * score < best - validation.min_delta and result.get("weight") != 0:
         return Standing(result["updates"], scalars(result))
     return Standing(
         result["updates"], standing.best, standing.stale + 1, standing.since_lowered + 1
     )
+
+
+def rejudged(validation: Validation, standing: Standing, again: Record) -> Standing:
+    """The standing, given that the best state now has the result `again`."""
+    assert standing.best is not None
+    fresh = judge(validation, Standing(), again)
+    old, new = validation._score(standing.best), validation._score(again)
+    if fresh.best and math.isclose(old, new, rel_tol=1e-4):
+        return standing
+    warn(
+        f"The best checkpoint, from update {again['updates']}, had a validation "
+        f"{validation.monitor} of {old:.6g}, and now has {new:.6g}. Has the validation data "
+        "changed? Results are compared with the new value, and patience starts again."
+    )
+    return fresh._replace(at=standing.at)
 
 
 def on_plateau(
