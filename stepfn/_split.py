@@ -102,7 +102,7 @@ def _has_rows(leaf: Any) -> bool:
 
 def _length(leaf: Any) -> int:
     kind = batch_type(leaf)
-    return leaf.shape[0] if kind is None else kind.count(leaf)  # type: ignore[no-any-return]
+    return leaf.shape[0] if kind is None else kind.count(leaf)
 
 
 def _rows(node: Any) -> list[int]:

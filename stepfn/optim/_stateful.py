@@ -25,7 +25,8 @@ class Stateful:
         self, cls: type[torch.optim.Optimizer], kwargs: dict[str, Any], params: dict[str, Tensor]
     ) -> None:
         self.params = {name: _copy(param).requires_grad_() for name, param in params.items()}
-        self.optimizer: Any = cls(list(self.params.values()), **kwargs)
+        build: Any = cls
+        self.optimizer = build(list(self.params.values()), **kwargs)
         if has_modes(cls):
             self.optimizer.train()
 
