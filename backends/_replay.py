@@ -16,6 +16,7 @@ from stepfn import _pytree, _random, _sections, _tally, _torch
 from stepfn._batch import Shared, check_devices
 from stepfn._packed import Packed, restock, storage
 from stepfn._pytree import Tree
+from stepfn._scaler import Scaler
 from stepfn._stack import Batch, Metrics, Step
 from stepfn._state import TrainState
 
@@ -63,7 +64,7 @@ def _form(node: Any, device: torch.device) -> Any:
     if isinstance(node, Shared):
         return Shared, _form(node.value, device)
     if (items := _pytree.children(node)) is not None:
-        rule = getattr(node, "rule", None)  # a scaler's
+        rule = node.rule if isinstance(node, Scaler) else None
         return type(node), rule, *[(key, _form(child, device)) for key, child in items]
     if node is None or isinstance(node, int | float | str | torch.Size | torch.dtype):
         return type(node), node
