@@ -13,14 +13,15 @@ from torch import Tensor, fx
 from stepfn import _torch
 from stepfn._backend import Stage
 
-from ._lower import compile_anew, lower
-from ._stage import Unfit
+from ._guards import is_tensor_table
+from ._lower import Unfit, compile_anew, lower
+from ._reporter import Reporter
 
 
 class FusedStage:
-    def __init__(self, stage: Stage, compiler: str, tell: Callable[[fx.GraphModule], None]) -> None:
+    def __init__(self, stage: Stage, compiler: str, report: Reporter) -> None:
         self.graphs = 0
-        self._compiler, self._tell = compiler, tell
+        self._compiler, self._report = compiler, report
         self._compiled = compile_anew(stage, self._compile, fullgraph=True)
 
     def __call__(self, *args: Any) -> Any:
@@ -34,13 +35,15 @@ class FusedStage:
             raise Unfit("it has a checkpoint or a backward pass of its own")
         if _torch.writes_to_inputs(graph):
             raise Unfit("it writes to a parameter or to a tensor outside the state")
+        if _torch.traced_python_random():
+            raise Unfit("it takes a number from Python's random module")
         marked = [
             n.args[0] for n in graph.graph.find_nodes(op="call_method", target="requires_grad_")
         ]
         if len(set(marked)) < len(marked):  # Dynamo records switching it off as switching it on.
             raise Unfit("it freezes a parameter as it goes")
-        if effect := _torch.side_effect(but=r".*_sites\[\d+\](\.table|\[0\])$"):
+        if effect := _torch.side_effect(but=is_tensor_table):
             raise Unfit(effect)
         self.graphs += 1
-        self._tell(graph)
+        self._report.compiled(graph)
         return lower(self._compiler, graph, inputs)

@@ -1,16 +1,18 @@
 """From a function to a graph, and from a graph to kernels."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from stepfn import _torch
-from stepfn._backend import twin_of
+from stepfn._backend import Stage, twin_of
 from stepfn._guess import note_graph
+
+from ._guards import is_private_module, needs_guard
 
 _OPTIONS = {
     # Dynamo's guards have checked the inputs already; these would check every buffer on every call.
@@ -21,30 +23,38 @@ _OPTIONS = {
 }
 
 
-# Guards on what cannot change: stepfn's own code, and the tables that a stage's key has fixed.
-# They would be most of the guards, and a tenth of a small step.
-_FIXED = re.compile(
-    r"G\['__import_stepfn_dot_(_|optim)"
-    r"|(model\.(params|skeleton)|params|opt_state.*|summed\.\w+|settings.*)\.layout\b"
-    r"|model\.skeleton\._(param|buffer)_sites"
-)
+class Unfit(Exception):
+    """Compiled code would not give what the plain function gives."""
 
 
-def compile_anew(stage: Any, backend: Callable[..., Any], fullgraph: bool = False) -> Any:
-    options: dict[str, Any] = {
-        "guard_filter_fn": lambda guards: [not _FIXED.match(guard.name) for guard in guards]
-    }
-    return torch.compile(twin_of(stage), backend=backend, fullgraph=fullgraph, options=options)
+def compile_anew(stage: Stage, backend: Callable[..., Any], fullgraph: bool = False) -> Any:
+    def keep(access: _torch.Access, on_hooks: bool) -> bool:
+        # Only the loss could add a hook to the state's model, and one graph has traced all of it.
+        return needs_guard(access) and not (on_hooks and fullgraph and is_private_module(access))
+
+    return _torch.compile_with_guards(twin_of(stage), backend, fullgraph, keep)
 
 
-def lower(compiler: str, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def lower(
+    compiler: str, graph: fx.GraphModule, inputs: Sequence[Any], repeatable: bool = False
+) -> Callable[..., Any]:
+    """If `repeatable`, it has the plain graph's random numbers, and allows `retain_graph`."""
     note_graph(graph)
+    options = _OPTIONS
+    if repeatable:  # On a GPU, dropout's mask depends on the memory format too.
+        dropout = any("dropout" in str(node.target) for node in graph.graph.nodes)
+        options = (
+            options
+            | {"fallback_random": True}
+            | ({"layout_optimization": False} if dropout else {})
+        )
     aten = torch.ops.aten
     rewrites: dict[Any, Any] = {
         aten.gelu.default: _gelu,
         aten.gelu_backward.default: _gelu_backward,
     }
-    return _torch.compile_graph(compiler, graph, inputs, _OPTIONS, rewrites)
+    with _torch.keeping_saved_tensors() if repeatable else nullcontext():
+        return _torch.compile_graph(compiler, graph, inputs, options, rewrites)
 
 
 # GELU's tanh form, by (1 + tanh(u)) / 2 = sigmoid(2u). On a CPU a sigmoid is much the cheaper.

@@ -18,6 +18,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from stepfn import _torch
+from stepfn._module_skeleton import ModuleSkeleton
 from stepfn._stack import Step
 from stepfn._state import TrainState
 
@@ -37,9 +38,10 @@ class Snapshot:
             self._compiled = layer._inner() is None  # There Dynamo finds output, and more exactly.
             for code in layer._user_code():
                 self._visit("", code, frozenset({"__call__", "init", "update", "forward"}), _DEPTH)
-        root = getattr(state._skeleton, "root", nn.Module())
-        for cls in {type(module) for module in root.modules()}:
-            self._visit("", cls, frozenset({"forward"}), _DEPTH)
+        self._watch("a global hook", lambda: hash(_torch.global_hook_counts()))
+        if isinstance(state._skeleton, ModuleSkeleton):
+            for cls in {type(module) for module in state._skeleton.root.modules()}:
+                self._visit("", cls, frozenset({"forward"}), _DEPTH)
 
     def change(self) -> str | None:
         """The name of something that is no longer as it was."""
@@ -48,6 +50,9 @@ class Snapshot:
             if now is not before and not (isinstance(now, int | float | str) and now == before):
                 return f"{name} changes"
         return None
+
+    def _watch(self, name: str, read: Callable[[], int]) -> None:
+        self._probes.append((name, read, read()))
 
     def _follow(
         self, name: str, read: Callable[[], Any], names: frozenset[str], depth: int
@@ -63,7 +68,7 @@ class Snapshot:
         self._seen.add((id(value), names))
         if isinstance(value, Tensor):
             if value.is_cpu:  # whose value a graph would take for a constant
-                self._probes.append((name, lambda: _torch.version(value), _torch.version(value)))
+                self._watch(name, lambda: _torch.version(value))
         elif isinstance(value, logging.Logger | io.IOBase):
             self._note_output(name)
         elif isinstance(value, types.FunctionType):
@@ -94,13 +99,15 @@ class Snapshot:
         self._visit("a default argument", function.__defaults__, names, depth)
 
     def _visit_container(self, name: str, value: Any, names: frozenset[str], depth: int) -> None:
-        self._probes.append((name, value.__len__, len(value)))
+        self._watch(name, value.__len__)
         if not isinstance(value, set):
             keys = value if isinstance(value, dict) else range(-1, -len(value) - 1, -1)
             for key in itertools.islice(keys, _WIDTH):
                 self._follow(f"{name}[{key!r}]", functools.partial(_item, value, key), names, depth)
 
     def _visit_object(self, name: str, value: Any, names: frozenset[str], depth: int) -> None:
+        if isinstance(value, nn.Module):
+            self._watch(f"a hook of {name}", functools.partial(_hooks_hash, list(value.modules())))
         owner = value if isinstance(value, type) else type(value)
         tables: list[Any] = [vars(cls) for cls in owner.__mro__ if not _is_library(cls)]
         for method in [table[key] for table in tables for key in names & table.keys()]:
@@ -118,6 +125,10 @@ class Snapshot:
     def _note_output(self, name: str) -> None:
         if not self._compiled:
             self.output = f"it uses {name}"
+
+
+def _hooks_hash(modules: list[nn.Module]) -> int:
+    return hash(tuple(id(hook) for module in modules for hook in _torch.module_hooks(module)))
 
 
 def _is_library(value: Any) -> bool:

@@ -1,124 +1,124 @@
-"""One stage under `torch.compile`, with the faults of graph breaks caught.
+"""One stage under `torch.compile`, as one graph or in pieces.
 
-A graph break cuts a function into pieces, each a single node to autograd. That is wrong in two
-cases, and in silence: a piece cannot be differentiated twice (a gradient penalty), and it passes
-zeros back from an output that the loss ignores, so that unused parameters seem used and decay.
-In both the stage raises `Unfit`, and is run uncompiled instead.
+Once a piece has run, so has the Python around it, and to start again uncompiled would repeat its
+side effects. So a piece that cannot be compiled runs as it was traced, and the others stay as they
+are.
 """
 
+import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, fx
 
-from stepfn import _pytree, _torch
+from stepfn import _torch
 from stepfn._backend import Stage
-from stepfn._backward import graph_nodes
+from stepfn._forward import forward
+from stepfn._guess import note_graph
 
-from ._lower import compile_anew, lower
+from ._guards import ends_with_call
+from ._lower import Unfit, compile_anew, lower
+from ._pieces import Piece
+from ._reporter import Reporter, first_line
 from ._writes import compile_without_writes
-
-# Operations that turn a gradient of zero into zero, whatever their input holds.
-_SUMMARIES = {"mean", "sum", "abs", "float", "view", "reshape", "flatten", "squeeze"}
-
-_OWN_ARGUMENTS = (
-    r"L\['(model|question|state)'\](?!\[0\]|\.loss_fn)"  # whose changes end with the call
-)
-
-
-class Unfit(Exception):
-    """The compiled pieces would not give the gradient that the plain function gives."""
-
-
-class _Piece(NamedTuple):
-    """One run of a piece: its differentiable outputs, and the others that each was made from."""
-
-    edges: dict[int, tuple[Any, int]]
-    sources: dict[int, set[int]]
 
 
 class CompiledStage:
-    def __init__(self, stage: Stage, compiler: str, tell: Callable[[fx.GraphModule], None]) -> None:
+    def __init__(self, stage: Stage, compiler: str, report: Reporter) -> None:
         self.graphs = 0
         self.raised = False
         self.left_over: str | None = None  # what the last call did in Python, if anything
-        self._compiler, self._tell = compiler, tell
-        self._pieces: list[_Piece] | None = None
-        self._compiled = compile_anew(stage, self._compile_piece)
+        self._compiler, self._report = compiler, report
+        self._is_loss = stage is forward
+        self._compiled = compile_anew(stage, self._compile)
         self._name = self._compiled.__name__
 
     def __call__(self, *args: Any) -> Any:
         self.left_over, self.raised = "Dynamo did not compile it", True
-        pieces: list[_Piece] = []
-        self._pieces = pieces
-        try:
+        limits_hit = _torch.recompile_limits_hit()
+        with _torch.tracing_faithfully():
             result = self._compiled(*args)
-        finally:
-            self._pieces = None
-        if pieces:
-            _check_outputs_are_used(pieces, result)
+        if _torch.recompile_limits_hit() > limits_hit:
+            self._report.slower(
+                "has reached torch's limit on recompilations, and runs uncompiled where no graph "
+                "fits. compile_report(step) lists the causes. Make a number that changes a tensor"
+            )
         self.raised = False
         return result
 
-    def _compile_piece(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def had_begun(self, error: Exception) -> bool:
+        """Whether some of the stage's Python had run when the error came."""
+        frames = traceback.walk_tb(error.__traceback__)
+        return any(frame.f_code.co_name == self._name for frame, _ in frames)
+
+    def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if _torch.traced_python_random():
+            raise Unfit("it takes a number from Python's random module")
         self.graphs += 1
-        self._tell(graph)
-        whole = _torch.is_whole(graph, self._name)
-        left_over = _torch.side_effect(but=_OWN_ARGUMENTS) if whole else "it has a graph break"
-        sources = {} if whole else _sources(graph)
-        compiled = compile_without_writes(partial(lower, self._compiler), graph, inputs)
+        self._report.compiled(graph)
+        if _torch.is_whole(graph, self._name):
+            left_over = _torch.side_effect(but=ends_with_call)
+            compiled = self._compile_whole(graph, inputs)
+        else:
+            left_over = "it has a graph break"
+            compiled = self._compile_piece(graph, inputs)
 
         def run(*args: Any) -> Any:
             outputs = compiled(*args)
             self.left_over = left_over
-            if not whole:
-                self._follow(outputs, sources)
             return outputs
 
         return run
 
-    def _follow(self, outputs: Sequence[Any], sources: dict[int, set[int]]) -> None:
-        edges = {
-            index: (output.grad_fn, output.output_nr)
-            for index, output in enumerate(outputs)
-            if isinstance(output, Tensor) and output.grad_fn is not None
-        }
-        if self._pieces is not None and edges:
-            self._pieces.append(_Piece(edges, sources))
-            for node in {node for node, _ in edges.values()}:
-                node.register_prehook(self._refuse_inner_backward)
+    def _compile_whole(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if len(outputs := _differentiable_outputs(graph)) > 1:
+            if not self._is_loss:
+                return self._uncompiled(graph, "it has several outputs, which may go unused")
+            # The objective is computed last. The others are stored, and must get no gradient.
+            _detach_outputs(graph, outputs[:-1])
+        return compile_without_writes(partial(lower, self._compiler), graph, inputs)
 
-    def _refuse_inner_backward(self, _: object) -> None:
-        if self._pieces is not None:
-            raise Unfit("a gradient is taken inside it")
+    def _compile_piece(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if _writes_to_activation(graph, inputs):
+            return self._uncompiled(graph, "it changes a result in place after a graph break")
+        if _differentiable_outputs(graph) and not self._is_loss:
+            # A `Piece` would hold on to a sharded block's gathered parameters.
+            return self._uncompiled(graph, "it has a graph break")
+        return compile_without_writes(self._lower_piece, graph, inputs)
+
+    def _lower_piece(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        differentiable = bool(_differentiable_outputs(graph))
+        try:
+            compiled = lower(self._compiler, graph, inputs, repeatable=differentiable)
+        except Exception as error:
+            if self._report.strict or _torch.is_request_to_retrace(error):
+                raise
+            self._report.slower(f"has a part that runs uncompiled ({first_line(error)})")
+            return graph.forward
+        return Piece(graph, compiled, self._report) if differentiable else compiled
+
+    def _uncompiled(self, graph: fx.GraphModule, reason: str) -> Callable[..., Any]:
+        self._report.slower(f"has a graph that runs uncompiled, as {reason}", warn=False)
+        note_graph(graph)
+        return graph.forward
 
 
-def _sources(graph: fx.GraphModule) -> dict[int, set[int]]:
-    """For each output, the outputs that may go unused, with no harm, if this one is used.
-
-    They are those that its gradient flows through, and plain summaries of such values.
-    """
-    outputs: Any = graph.graph.output_node().args[0]
-    through: dict[fx.Node, set[int]] = {node: set() for node in graph.graph.nodes}
-    for index, node in enumerate(outputs):
-        while isinstance(node, fx.Node):
-            through[node].add(index)
-            plain = getattr(node.target, "__name__", node.target) in _SUMMARIES
-            node = node.all_input_nodes[0] if plain and len(node.all_input_nodes) == 1 else None
-    for node in graph.graph.nodes:
-        if _torch.traced_needs_grad(node):
-            through[node].update(*(through[parent] for parent in node.all_input_nodes))
-    return {index: through.get(output, set()) for index, output in enumerate(outputs)}
+def _differentiable_outputs(graph: fx.GraphModule) -> list[fx.Node]:
+    """In the order in which they are computed."""
+    return sorted(filter(_torch.traced_needs_grad, graph.graph.output_node().all_input_nodes))
 
 
-def _check_outputs_are_used(pieces: list[_Piece], result: Any) -> None:
-    roots = [tensor for tensor in _pytree.tensors(result) if tensor.grad_fn is not None]
-    reached = {(root.grad_fn, root.output_nr) for root in roots}
-    reached.update(
-        edge for root in roots for node in graph_nodes(root) for edge in node.next_functions
+def _detach_outputs(graph: fx.GraphModule, nodes: list[fx.Node]) -> None:
+    output = graph.graph.output_node()
+    with graph.graph.inserting_before(output):
+        for node in nodes:
+            output.replace_input_with(node, graph.graph.call_method("detach", (node,)))
+    graph.recompile()
+
+
+def _writes_to_activation(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    return any(
+        isinstance(x, Tensor) and not x.is_leaf and _torch.traced_is_written(node)
+        for node, x in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True)
     )
-    for edges, sources in pieces:
-        live = [index for index, edge in edges.items() if edge in reached]
-        if live and set(edges) - set().union(*(sources[index] for index in live)):
-            raise Unfit("a value that it never uses crosses a graph break")

@@ -3,6 +3,9 @@
 Inductor may recompute a value from a graph's input in the backward pass, even if the graph wrote to
 that input afterwards. A BatchNorm run in eval mode and then in training, or a spectral norm applied
 twice, then gets a wrong gradient. So such a graph works on a copy and returns the new value.
+
+After a graph break the write may come from any later code, as with a queue of negatives. So a piece
+keeps copies of those saved tensors that such code can reach.
 """
 
 from collections import Counter
@@ -22,10 +25,12 @@ def compile_without_writes(
 ) -> Callable[..., Any]:
     nodes = list(graph.graph.find_nodes(op="placeholder"))
     sharers = Counter(map(_memory, inputs))
+    replaced = _torch.inputs_with_new_data(graph)
+    through_data = _torch.inputs_written_through_data(graph) | replaced
     written = [
         index
         for index, node in enumerate(nodes)
-        if _is_written(node) and sharers[_memory(inputs[index])] == 1
+        if _is_written(node, through_data) and sharers[_memory(inputs[index])] == 1
     ]
     if not written or not any(map(_torch.traced_needs_grad, nodes)):
         return compile(graph, inputs)
@@ -42,25 +47,38 @@ def compile_without_writes(
     output.args = (results,)
     graph.recompile()
     compiled = compile(graph, inputs)
+    copied = [index for index in written if nodes[index] not in replaced]
 
     def run(*args: Any) -> Any:
         outputs = compiled(*[x.clone() if i in written else x for i, x in enumerate(args)])
-        with torch.no_grad():
-            _torch.copy_all([args[index] for index in written], list(outputs[-len(written) :]))
+        new = dict(zip(written, outputs[-len(written) :], strict=True))
+        if copied:
+            with torch.no_grad():
+                _torch.copy_all([args[i] for i in copied], [new.pop(i) for i in copied])
+        for index, value in new.items():
+            args[index].data = value
         return outputs[: -len(written)]
 
     return run
 
 
-def _memory(value: Any) -> int | None:
+def copy_saved_tensors(node: Any, shared_with: Sequence[Any], but: Sequence[Any]) -> None:
+    """Have an autograd node keep copies of the saved tensors that share memory with these."""
+    exposed = set(map(_memory, shared_with)) - set(map(_memory, but)) - {None}
+    _torch.copy_saved_tensors(node, lambda saved: _memory(saved) in exposed)
+
+
+def _memory(value: Any) -> torch.UntypedStorage | None:
     dense = type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
-    return value.untyped_storage().data_ptr() if dense else None
+    return value.untyped_storage() if dense else None
 
 
-def _is_written(node: fx.Node) -> bool:
+def _is_written(node: fx.Node, through_data: set[fx.Node]) -> bool:
     value = _torch.traced_value(node)
     if not isinstance(value, Tensor) or value.requires_grad:
         return False
+    if node in through_data:
+        return True
     # Normalisation layers write their statistics without raising the version.
     norms = [getattr(user.target, "__name__", "") for user in node.users]
     if {"batch_norm", "instance_norm"} & set(norms):

@@ -4,19 +4,23 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import fx
 
 from stepfn import _torch
 from stepfn._backend import Backend, Key, Stage
 from stepfn._errors import BackendError
 
 from ._fused import FusedStage
-from ._stage import CompiledStage, Unfit
+from ._lower import Unfit
+from ._reporter import Reporter, first_line, name_of
+from ._stage import CompiledStage
 
 T = TypeVar("T")
 
 _MOST_FAMILIES = 32
-_NAMES = {"forward": "The loss", "mapped": "The mapped function", "block": "A block"}
+_REPEATED = (
+    " It had begun to run, so in this one call its side effects happened twice. "
+    "backend='eager' avoids that."
+)
 
 
 class _Family:
@@ -73,7 +77,9 @@ class Inductor(Backend):
             return work(
                 family.form(
                     shapes,
-                    lambda: FusedStage(stage, self.compiler, self._teller(family, "The loss")),
+                    lambda: FusedStage(
+                        stage, self.compiler, Reporter(self, stage, bool(family.forms))
+                    ),
                 )
             )
         except Exception as error:
@@ -87,22 +93,26 @@ class Inductor(Backend):
         family = self._family(stage, key, shapes)
         if family.given_up:
             return work(stage)
-        name = _NAMES.get(stage.__name__, "The update")
+        name = name_of(stage)
         compiled = family.form(
-            shapes, lambda: CompiledStage(stage, self.compiler, self._teller(family, name))
+            shapes,
+            lambda: CompiledStage(stage, self.compiler, Reporter(self, stage, bool(family.forms))),
         )
         try:
             result = work(compiled)
-        except Unfit as unfit:
-            problem = f"{name} cannot be compiled, as {unfit}"
         except Exception as error:
             if compiled.raised and not isinstance(error, torch.OutOfMemoryError):
                 family.forget(shapes)  # Dynamo may have given up on it for good.
-            if not _torch.is_compiler_error(error):
+            if isinstance(cause := _torch.compiler_cause(error), Unfit):
+                problem = f"{name} cannot be compiled, as {cause}"
+            elif not _torch.is_compiler_error(error):
                 raise
-            problem = f"{name} could not be compiled ({_first_line(error)})"
-            if self.strict and _torch.is_backend_failure(error):
-                raise BackendError(f"{problem}. With backend='auto' it runs uncompiled.") from error
+            else:
+                problem = f"{name} could not be compiled ({first_line(error)})"
+                if self.strict and _torch.is_backend_failure(error):
+                    message = f"{problem}. With backend='auto' it runs uncompiled."
+                    raise BackendError(message) from error
+            repeats = not compiled.raised or compiled.had_begun(error)
         else:
             if compiled.left_over:
                 self._on_host(f"{name.lower()} is more than its kernels: {compiled.left_over}")
@@ -110,24 +120,11 @@ class Inductor(Backend):
         self._on_host(f"{name.lower()} runs uncompiled")
         result = work(stage)  # An error in the user's own code shows here, as itself.
         family.given_up = True
-        self.warn_once(f"{problem}. It runs uncompiled.")
+        self.warn_once(f"{problem}. It runs uncompiled.{_REPEATED if repeats else ''}")
         return result
 
-    def _teller(self, family: _Family, name: str) -> Callable[[fx.GraphModule], None]:
-        """For a new form of a stage: tell of each graph as it is compiled."""
-        causes = ["the shapes of its inputs are new"] * bool(family.forms)
-
-        def tell(graph: fx.GraphModule) -> None:
-            if cause := _torch.recompilation_cause() or (causes.pop() if causes else None):
-                self._note("recompilation", f"{name} was compiled again: {cause}")
-            else:
-                self._note("graph", f"{name} was compiled")
-            if cause := _torch.graph_break_cause(graph):
-                self._note("break", f"{name} breaks at {cause}")
-
-        return tell
-
     def _family(self, stage: Stage, key: Key, shapes: object) -> _Family:
+        key = (*key, _torch.global_hook_counts())
         family = self._families.pop((stage, key), None) or _Family(key, shapes)
         if any(
             a is not b and not isinstance(a, tuple) for a, b in zip(key, family.key, strict=True)
@@ -140,8 +137,3 @@ class Inductor(Backend):
         if len(self._families) > _MOST_FAMILIES:
             del self._families[next(iter(self._families))]
         return family
-
-
-def _first_line(error: Exception) -> str:
-    cause = getattr(error, "inner_exception", error)
-    return f"{type(cause).__name__}: {cause}".partition("\n")[0]

@@ -1,11 +1,12 @@
 """Every private PyTorch API that stepfn touches, so that a new release breaks only this file."""
 
 import functools
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -301,6 +302,12 @@ def is_backend_failure(error: BaseException) -> bool:
     return isinstance(error, BackendCompilerFailed)
 
 
+def compiler_cause(error: Exception) -> Exception:
+    """The error that a compiler raised, where Dynamo has wrapped it."""
+    cause: Exception = getattr(error, "inner_exception", error)
+    return cause
+
+
 def traced_value(node: torch.fx.Node) -> Any:
     """The stand-in that Dynamo computed for a node."""
     return node.meta.get("example_value")
@@ -347,33 +354,210 @@ def graphs_compiled() -> int:
     return 0 if utils is None else int(utils.counters["stats"]["unique_graphs"])
 
 
-def side_effect(but: str) -> str | None:
-    """A change to a Python object in the function that Dynamo is compiling, if there is one.
+class Access(NamedTuple):
+    """How traced code has reached a value: for `a.b[0]`, the objects `a`, `a.b` and `a.b[0]`."""
 
-    Objects whose source matches the pattern `but` do not count.
-    """
+    objects: list[object]  # those that are known
+    from_argument: bool  # rather than from a global, or a variable of the user's code
+
+
+def _source_name(source: Any) -> str:
+    name: str = source.name() if callable(source.name) else source.name  # a method in torch 2.9
+    return name
+
+
+def _access(source: Any, value_of: Callable[[str], object], arguments: Sequence[str]) -> Access:
+    objects: list[object] = []
+    while True:
+        with suppress(Exception):
+            objects.insert(0, value_of(_source_name(source)))
+        if getattr(source, "base", None) is None:
+            return Access(objects, getattr(source, "local_name", None) in arguments)
+        source = source.base
+
+
+def compile_with_guards(
+    function: Callable[..., Any],
+    backend: Callable[..., Any],
+    fullgraph: bool,
+    keep: Callable[[Access, bool], bool],
+) -> Any:
+    """`torch.compile`, with the guards for which `keep(access, is_on_hooks)` is true."""
+    arguments = list(inspect.signature(function).parameters)
+
+    def guard_filter(entries: Sequence[Any]) -> list[bool]:
+        values = {entry.orig_guard.name: entry.value for entry in entries if entry.has_value}
+        for entry in entries:
+            # Guards are built again after a filter, and this is compared by `==` with the new one.
+            # For a NumPy array those are two tensors.
+            entry.orig_guard.obj_weakref = None
+        return [
+            keep(
+                _access(entry.orig_guard.originating_source, values.__getitem__, arguments),
+                entry.guard_type == "EMPTY_NN_MODULE_HOOKS_DICT",
+            )
+            for entry in entries
+        ]
+
+    settings: dict[str, Any] = {"options": {"guard_filter_fn": guard_filter}}
+    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+        settings["isolate_recompiles"] = True  # or all steps with one loss would share its limit
+    return torch.compile(function, backend=backend, fullgraph=fullgraph, **settings)
+
+
+def side_effect(but: Callable[[Access], bool]) -> str | None:
+    """A change to a Python object in the function that Dynamo is compiling, if there is one."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
     from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
 
-    for variable in InstructionTranslator.current_tx().output.side_effects._get_modified_vars():
+    frame = InstructionTranslator.current_tx()
+    scope = {"L": frame.f_locals, "G": frame.f_globals}
+    for variable in frame.output.side_effects._get_modified_vars():
         if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
             if isinstance(variable, TorchFunctionModeStackVariable):  # which `with` has restored
                 continue
-            name = getattr(variable.source, "name", "an object")
-            source = name() if callable(name) else name  # a method in torch 2.9
-            if not re.match(but, source):
-                return f"it changes {source}"
+            if variable.source is None:
+                return "it changes an object"
+            if not but(_access(variable.source, lambda x: eval(x, scope), list(frame.f_locals))):
+                return f"it changes {_source_name(variable.source)}"
     return None
 
 
 CAN_TRACE_AUTOGRAD = torch.__version__ >= "2.13"
 
 
-@functools.cache  # building it costs a small step 1%
-def tracing_autograd() -> Any:
+# By default Dynamo misses a hook that is added later, and gives NumPy torch's random numbers.
+_FAITHFUL = {"skip_nnmodule_hook_guards": False, "use_numpy_random_stream": True}
+
+
+@functools.cache  # `config.patch` would cost a small step 4%
+def _dynamo_settings(**settings: bool) -> Callable[[], Callable[[], None]]:
+    """A function that makes these settings and `_FAITHFUL`, and returns one that undoes them."""
+    config: Any = torch._dynamo.config
+    return config._make_closure_patcher(**settings, **_FAITHFUL)  # type: ignore[no-any-return]
+
+
+@contextmanager
+def tracing_autograd() -> Iterator[None]:
     """A context in which Dynamo traces `torch.autograd.grad`, and replays no side effect."""
-    return torch._dynamo.config.patch(trace_autograd_ops=True, replay_side_effects=False)
+    restore = _dynamo_settings(trace_autograd_ops=True, replay_side_effects=False)()
+    try:
+        yield
+    finally:
+        restore()
+
+
+@contextmanager
+def tracing_faithfully() -> Iterator[None]:
+    """A context in which Dynamo guards on hooks, and leaves `random` and NumPy's to Python.
+
+    It would pass on `random.uniform()` in the wrong dtype, and never advance a `random.Random`.
+    """
+    patches, restore = _random_patches(), _dynamo_settings()()
+    try:
+        for owner, name, _, replacement in patches:
+            setattr(owner, name, replacement)
+        yield
+    finally:
+        for owner, name, original, _ in patches:
+            setattr(owner, name, original)
+        restore()
+
+
+@functools.cache
+def _random_patches() -> list[tuple[Any, str, Any, Any]]:
+    from torch._dynamo.variables import user_defined
+    from torch._dynamo.variables.misc import RandomVariable
+
+    def break_graph(*_: object) -> None:
+        raise torch._dynamo.exc.Unsupported("a number from Python's random module")
+
+    replacements: list[tuple[Any, str, Any]] = [
+        (user_defined, "call_random_fn", break_graph),
+        (RandomVariable, "is_supported_random_obj", staticmethod(lambda _: False)),
+        (RandomVariable, "_supported_fn_names", set()),
+    ]
+    return [(c, name, vars(c)[name], new) for c, name, new in replacements if name in vars(c)]
+
+
+def traced_python_random() -> bool:
+    """Whether the graph that Dynamo is compiling takes a number from Python's `random`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().output.random_calls)
+
+
+def recompile_limits_hit() -> int:
+    """How often Dynamo has given up on a function that it had compiled too many times."""
+    reasons = torch._dynamo.utils.counters["unimplemented"]
+    return sum(n for reason, n in reasons.items() if _LIMIT_HIT.match(reason))
+
+
+_LIMIT_HIT = re.compile(r"Dynamo (recompile|cache) limit|\w*recompile_limit reached")
+
+
+def is_request_to_retrace(error: BaseException) -> bool:
+    """Whether it is how a compiler asks Dynamo to trace again, as with a float held constant."""
+    return isinstance(error, torch._dynamo.exc.RestartAnalysis)
+
+
+def keeping_saved_tensors() -> Any:
+    """A context for compiling a backward pass that does not write over what was saved for it."""
+    from torch._functorch import config
+
+    return config.patch(donated_buffer=False)
+
+
+def copy_saved_tensors(node: Any, wanted: Callable[[Tensor], bool]) -> None:
+    """Replace some of an autograd node's saved tensors by copies, unless a hook has taken them."""
+    from torch._prims_common import clone_preserve_strides
+
+    autograd: Any = torch._C._autograd
+    if autograd._top_saved_tensors_default_hooks(False) is None:
+        for tensor, slot in zip(node.saved_tensors, node._raw_saved_tensors, strict=True):
+            if wanted(tensor):
+                slot.register_hooks(clone_preserve_strides, lambda copy: copy)
+
+
+def global_hook_counts() -> tuple[int, ...]:
+    """Of the hooks for all modules. Dynamo has no guard that fails when the first is added."""
+    module = nn.modules.module
+    forward = len(module._global_forward_pre_hooks), len(module._global_forward_hooks)
+    return *forward, len(module._global_backward_pre_hooks), len(module._global_backward_hooks)
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def is_module_parameter(placeholder: torch.fx.Node) -> bool:
+    """Whether an input of a Dynamo graph is some module's parameter, trained or frozen."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    return getattr(getattr(source, "base", None), "member", None) == "_parameters"
+
+
+def traced_is_written(node: torch.fx.Node) -> bool:
+    value = traced_value(node)
+    return isinstance(value, Tensor) and value._version > 0
+
+
+def inputs_written_through_data(graph: torch.fx.GraphModule) -> set[torch.fx.Node]:
+    """Of a Dynamo graph. A tensor's `.data` shares its memory, but counts its own writes."""
+    aliases = graph.graph.find_nodes(op="call_function", target=torch._C._autograd._get_data_attr)  # type: ignore[attr-defined]
+    written = [traced_value(node) for node in aliases if traced_is_written(node)]
+    return {
+        node
+        for node in graph.graph.find_nodes(op="placeholder")
+        if isinstance(value := traced_value(node), Tensor)
+        and any(torch._C._is_alias_of(value, alias) for alias in written)  # type: ignore[attr-defined]
+    }
+
+
+def inputs_with_new_data(graph: torch.fx.GraphModule) -> set[torch.fx.Node]:
+    """Those of a Dynamo graph whose `.data` is assigned to, which raises no version."""
+    calls = graph.graph.find_nodes(op="call_function", target=Tensor.set_)
+    return {call.args[0] for call in calls if call.args[0].op == "placeholder"}
 
 
 def has_subgraphs(graph: torch.fx.GraphModule) -> bool:
@@ -385,8 +569,8 @@ def writes_to_inputs(graph: torch.fx.GraphModule) -> bool:
     # A write through `.data` leaves no trace, so any use of it counts.
     if any(getattr(node.target, "__name__", "") == "_get_data_attr" for node in graph.graph.nodes):
         return True
-    values = [traced_value(node) for node in graph.graph.find_nodes(op="placeholder")]
-    return any(isinstance(x, Tensor) and x._version > 0 for x in values)
+    written = any(map(traced_is_written, graph.graph.find_nodes(op="placeholder")))
+    return written or bool(inputs_with_new_data(graph))
 
 
 # Process groups

@@ -17,7 +17,6 @@ from support import assert_holds, assert_near, assert_same, mse, on, plain_loop,
 from zoo import ZOO, Net, mlp, pairs
 
 SETTINGS = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
-UNCOMPILED = {"gradient_penalty": "gradient is taken", "ignored_head_across_a_break": "never uses"}
 
 
 def check_against_plain_loop(name, backend):
@@ -29,9 +28,8 @@ def check_against_plain_loop(name, backend):
         warnings.simplefilter("always", sf.StepfnWarning)
         state, history = run(step, step.init(model), batches)
     caught = [str(w.message) for w in caught if w.category is sf.StepfnWarning]
-    traced_whole = name == "gradient_penalty" and _torch.CAN_TRACE_AUTOGRAD
-    if backend != "eager" and name in UNCOMPILED and not traced_whole:
-        assert len(caught) == 1 and UNCOMPILED[name] in caught[0]
+    if backend != "eager" and name == "gradient_penalty" and not _torch.CAN_TRACE_AUTOGRAD:
+        assert len(caught) == 1 and "takes a gradient across a graph break" in caught[0]
     else:
         assert caught == []
 
