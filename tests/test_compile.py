@@ -102,6 +102,57 @@ def test_an_ordinary_loss_and_its_gradient_are_one_graph(backend):
     assert not any("CompiledFunctionBackward" in event.name for event in profile.events())
 
 
+@pytest.fixture
+def guards(monkeypatch):
+    """How many guards each stage keeps, in the order in which they are compiled."""
+    counts, torch_compile = [], torch.compile
+
+    def counting_compile(stage, options, **settings):
+        def count(entries):
+            kept = options["guard_filter_fn"](entries)
+            counts.append(sum(kept))
+            return kept
+
+        return torch_compile(stage, options={**options, "guard_filter_fn": count}, **settings)
+
+    monkeypatch.setattr(torch, "compile", counting_compile)
+    return counts
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the counts are torch 2.13's")
+@on("aot_eager")
+def test_each_stage_keeps_few_guards(backend, guards):
+    """Every call checks them. Each limit is about a twentieth above the count."""
+    grads = sf.grad(mse)
+    step = sf.ema(sf.optimize(grads, optim.adamw(0.1)), 0.9)
+    step = sf.compile(step, backend, donate=True)
+    state, _ = step(step.init(mlp(nn.BatchNorm1d(5))), pairs())
+    sf.compile(sf.eval_step(grads), backend)(state, pairs())
+    limits = {"loss and gradient": 164, "update": 103, "average": 27, "loss": 130}
+    found = dict(zip(limits, guards, strict=True))
+    assert all(found[stage] <= limits[stage] for stage in limits), found
+
+
+@pytest.mark.new_dynamo
+@on("aot_eager")
+@pytest.mark.parametrize("make_model", [lambda: mlp(nn.BatchNorm1d(5)), weight])
+def test_a_plain_step_is_fused(backend, make_model, monkeypatch):
+    """Its loss is compiled with the gradient, and so returns nothing for autograd to follow."""
+    attached, compile_graph = [], _torch.compile_graph
+
+    def record(compiler, graph, *args):
+        attached.append(any(map(_torch.traced_needs_grad, graph.graph.output_node().args[0])))
+        return compile_graph(compiler, graph, *args)
+
+    monkeypatch.setattr(_torch, "compile_graph", record)
+    model = make_model()
+    loss_fn, batch = (mse, pairs()) if isinstance(model, nn.Module) else (dot, t(1, 2))
+    step = sf.compile(sf.make_step(loss_fn, optim.adamw(0.1), clip=1.0), backend, donate=True)
+    run(step, step.init(model), [batch] * 3)
+    assert attached == [False, False]  # the loss with its gradient, and the update
+    assert sf.compile_report(step).fallbacks == ()
+
+
 @on("aot_eager")
 def test_python_side_effects_happen_once_per_microbatch(backend):
     calls = []
