@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 import stepfn as sf
-from stepfn_backends._replay import Replay, addresses, signature
-from stepfn_backends._snapshot import Snapshot
+from stepfn_backends.cuda_graphs.python_guards import Snapshot
+from stepfn_backends.cuda_graphs.replay import Replay, addresses, signature
 
 from .worker import Runner
 from .workloads import MLP, Vectors, Workload

@@ -3,13 +3,43 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import optim
-from ._backend import Backend
-from ._batch import Microbatches, Shared
-from ._batch_types import register_batch
-from ._compile import compile
-from ._compile_report import compile_report
-from ._errors import (
+from stepfn import optim
+from stepfn.combinators.grads.accumulate import accumulate
+from stepfn.combinators.grads.add_noise import add_noise
+from stepfn.combinators.grads.all_reduce import all_reduce
+from stepfn.combinators.grads.clip_per_example import clip_per_example
+from stepfn.combinators.grads.drop_nonfinite import drop_nonfinite
+from stepfn.combinators.grads.grad import grad
+from stepfn.combinators.grads.precision import precision
+from stepfn.combinators.grads.shard import shard
+from stepfn.combinators.grads.split_on_oom import split_on_oom
+from stepfn.combinators.grads.with_totals import with_totals
+from stepfn.combinators.steps.accumulate_calls import accumulate_calls
+from stepfn.combinators.steps.derive import derive
+from stepfn.combinators.steps.ema import averaged, ema
+from stepfn.combinators.steps.evaluate import eval_step, evaluate
+from stepfn.combinators.steps.optimize import optimize
+from stepfn.combinators.steps.project import project
+from stepfn.combinators.steps.prune import prune
+from stepfn.combinators.steps.report_norms import report_norms
+from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
+from stepfn.combinators.steps.skip_spikes import skip_spikes
+from stepfn.combinators.steps.vmap import vmap
+from stepfn.combinators.wrap import wrap
+from stepfn.compiler.backend import Backend
+from stepfn.compiler.compile import compile
+from stepfn.compiler.report import compile_report
+from stepfn.core.batch import Microbatches, Shared
+from stepfn.core.batch_types import register_batch
+from stepfn.core.ensemble import stack, unstack
+from stepfn.core.grads import Grads
+from stepfn.core.layer import GradFn, Step
+from stepfn.core.loss import Context, Loss
+from stepfn.core.loss_scale import DynamicScale
+from stepfn.core.state import TrainState, to_module
+from stepfn.core.terms import Term, Terms
+from stepfn.debug.explain import explain
+from stepfn.errors import (
     ArgumentError,
     BackendError,
     BatchError,
@@ -24,43 +54,13 @@ from ._errors import (
     StepfnError,
     StepfnWarning,
 )
-from ._evaluate import eval_step, evaluate
-from ._explain import explain
-from ._grad import grad
-from ._grads import Grads
-from ._loss import Context, Loss
-from ._make_step import make_step
-from ._members import stack, unstack
-from ._metrics import Concat, Max, Mean, Sum
-from ._optimize import optimize
-from ._random import seeded
-from ._scaler import DynamicScale
-from ._stack import GradFn, Step
-from ._state import TrainState, to_module
-from ._terms import Term, Terms
-from .combinators._accumulate import accumulate
-from .combinators._accumulate_calls import accumulate_calls
-from .combinators._add_noise import add_noise
-from .combinators._all_reduce import all_reduce
-from .combinators._clip_per_example import clip_per_example
-from .combinators._derive import derive
-from .combinators._drop_nonfinite import drop_nonfinite
-from .combinators._ema import averaged, ema
-from .combinators._precision import precision
-from .combinators._project import project
-from .combinators._prune import prune
-from .combinators._report_norms import report_norms
-from .combinators._shard import shard
-from .combinators._skip_nonfinite import skip_nonfinite
-from .combinators._skip_spikes import skip_spikes
-from .combinators._split_on_oom import split_on_oom
-from .combinators._vmap import vmap
-from .combinators._with_totals import with_totals
-from .combinators._wrap import wrap
+from stepfn.metrics.rules import Concat, Max, Mean, Sum
+from stepfn.recipes import make_step
+from stepfn.tensors.prng import seeded
 
 if TYPE_CHECKING:
-    from . import loop
-    from .loop import fit, load, save
+    from stepfn import loop
+    from stepfn.loop import fit, load, save
 else:
 
     def __getattr__(name: str) -> Any:

@@ -2,7 +2,7 @@
 
 import sys
 
-from .demo.cli import main
+from stepfn.demo.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

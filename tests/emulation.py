@@ -12,8 +12,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stepfn import _random, _torch
-from stepfn_backends.cuda_graphs import CudaGraphs
+from stepfn.compat import torch_private
+from stepfn.tensors import prng
+from stepfn_backends.cuda_graphs.backend import CudaGraphs
 
 
 class Tape(TorchDispatchMode):
@@ -117,21 +118,21 @@ def emulated_graphs():
 
     @contextmanager
     def host_generators(seed):
-        before = _random.random.getstate(), _random.np.random.get_state()
-        _random.random.seed(seed)
-        _random.np.random.seed(seed >> 31)
+        before = prng.random.getstate(), prng.np.random.get_state()
+        prng.random.seed(seed)
+        prng.np.random.seed(seed >> 31)
         yield
-        _random.random.setstate(before[0])
-        _random.np.random.set_state(before[1])
+        prng.random.setstate(before[0])
+        prng.np.random.set_state(before[1])
 
     replacements = [
         (CudaGraphs, "recorder_type", Recorder),
         (Recorder, "tapes", []),
-        (_torch, "missing_compiler", lambda device: None),
-        (_random, "device_generator", generator),
-        (_random, "seed_device", lambda device, seed: torch.default_generator.manual_seed(seed)),
-        (_random, "host_generators", host_generators),
-        (_random, "host_positions", _random.random.getstate),
+        (torch_private, "missing_compiler", lambda device: None),
+        (prng, "device_generator", generator),
+        (prng, "seed_device", lambda device, seed: torch.default_generator.manual_seed(seed)),
+        (prng, "host_generators", host_generators),
+        (prng, "host_positions", prng.random.getstate),
     ]
     with ExitStack() as stack:
         for replacement in replacements:

@@ -16,7 +16,7 @@ import test_metrics
 import test_terms
 from ranks import assert_agree, check, gather, main, mine, shared_folder
 from stepfn import optim
-from stepfn.loop import _lock, _writing
+from stepfn.checkpoint import lock, writer
 from strategies import GRAD_LAYERS, STEP_LAYERS, Net, Stack, loss_fn, poisoned
 from support import (
     assert_holds,
@@ -366,14 +366,14 @@ def ranks_that_do_not_share_the_work_are_warned(rank, size):
 def the_first_rank_locks_the_directory_for_all(rank, size):
     def try_to_lock(*_):
         if rank == 1:
-            with pytest.raises(sf.CheckpointError, match="is in use"), _lock.locked(folder):
+            with pytest.raises(sf.CheckpointError, match="is in use"), lock.locked(folder):
                 pass
 
     folder = shared_folder("locked")
     options = {"checkpoint_dir": folder, "checkpoint_every": 1, "background": True}
     fit(max_updates=2, hooks=try_to_lock, **options)
     dist.barrier()
-    with _lock.locked(folder) if rank == 1 else nullcontext():  # as another job would
+    with lock.locked(folder) if rank == 1 else nullcontext():  # as another job would
         dist.barrier()
         with pytest.raises(sf.CheckpointError, match="is in use"):
             fit(max_updates=4, **options)
@@ -475,7 +475,7 @@ def saving_together_apart_and_alone(rank, size):
     with pytest.raises(sf.RankError, match="alone=True"):
         sf.save(state, shared_folder("first")) if rank == 0 else step(state, t(1))
 
-    full = mock.patch.object(_writing, "save_file", side_effect=OSError(28, "No space left"))
+    full = mock.patch.object(writer, "save_file", side_effect=OSError(28, "No space left"))
     with pytest.raises(sf.CheckpointError, match="No space"), full if rank == 1 else nullcontext():
         sf.save(state, shared_folder("together"), info="lost")
     assert sf.loop.read_info(shared_folder("together")) == rank

@@ -11,8 +11,9 @@ from torch.utils import _pytree as pytree
 
 import stepfn as sf
 from emulation import emulated_graphs
-from stepfn import _torch, _tree
-from stepfn_backends.inductor import Inductor
+from stepfn.compat import torch_private
+from stepfn.tensors import ops
+from stepfn_backends.inductor.backend import Inductor
 
 # "blind" is eager with no value readable on the host, which takes the code paths of a GPU.
 # "aot_eager" is the inductor backend, tracing and all, short of generating kernels.
@@ -35,11 +36,11 @@ def on(*backends):
 def running_on(name):
     with ExitStack() as stack:
         if name in ("blind", "staged", "replayed"):
-            stack.enter_context(mock.patch.object(_tree, "HOST_DEVICES", set()))
+            stack.enter_context(mock.patch.object(ops, "HOST_DEVICES", set()))
         if name in ("aot_eager", "staged", "replayed"):
             stack.enter_context(mock.patch.object(Inductor, "compiler", "aot_eager"))
         if name == "staged":
-            stack.enter_context(mock.patch.object(_torch, "CAN_TRACE_AUTOGRAD", False))
+            stack.enter_context(mock.patch.object(torch_private, "CAN_TRACE_AUTOGRAD", False))
         if name == "replayed":
             stack.enter_context(emulated_graphs())
         yield _REAL_NAMES.get(name, name)

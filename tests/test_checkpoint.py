@@ -18,7 +18,7 @@ from torch import nn
 
 import stepfn as sf
 from stepfn import loop, optim
-from stepfn.loop import _writing
+from stepfn.checkpoint import writer
 from support import assert_near, assert_same, dot, mse, run, t, values, weight
 from zoo import ZOO, mlp, pairs
 
@@ -39,7 +39,7 @@ def test_every_model_comes_back_whole(name, tmp_path):
     batch = make_batch()
     step = sf.make_step(loss_fn, optim.adam())
     state, _ = step(step.init(model, seed=3), batch)
-    with mock.patch.object(_writing, "FILE_BYTES", 256):
+    with mock.patch.object(writer, "FILE_BYTES", 256):
         sf.save(state, tmp_path / "a" / "b")
     assert_same(step(sf.load(tmp_path / "a" / "b", step.init(model)), batch), step(state, batch))
 
@@ -181,8 +181,8 @@ def test_all_is_synced_before_the_rename(tmp_path):
 
 
 def test_a_background_save_is_of_the_state_as_it_was(tmp_path):
-    go, write = threading.Event(), _writing.write
-    late = mock.patch.object(_writing, "write", lambda *args: go.wait(60) and write(*args))
+    go, write = threading.Event(), writer.write
+    late = mock.patch.object(writer, "write", lambda *args: go.wait(60) and write(*args))
     with late, loop.Checkpoints(tmp_path, background=True) as checkpoints:
         path = checkpoints.save(state := after(1))
         sf.compile(STEP, "eager", donate=True)(state, t(5))

@@ -16,7 +16,8 @@ import pytest
 
 import stepfn as sf
 from stepfn import loop
-from stepfn.loop import _manifest, _reading, _writing
+from stepfn.checkpoint import manifest as _manifest
+from stepfn.checkpoint import reader, writer
 from support import t
 from test_checkpoint import STEP, after, names
 
@@ -79,7 +80,7 @@ from pathlib import Path
 for name in ("stepfn", "stepfn.loop"):  # without their __init__, which takes seconds
     sys.modules[name] = types.ModuleType(name)
     sys.modules[name].__path__ = [str(Path(sys.argv[1], *name.split(".")))]
-from stepfn.loop._lock import locked
+from stepfn.checkpoint.lock import locked
 with locked(Path(sys.argv[2])):
     if not os.fork():  # a worker, which lives until stdin is closed
         print("locked", flush=True)
@@ -171,8 +172,8 @@ def test_fit_holds_the_lock_from_its_resume_through_a_save_after_an_error(tmp_pa
     seen = []
     fit(tmp_path)
     with (
-        mock.patch.object(_reading, "read", noting(_reading.read)),
-        mock.patch.object(_writing, "write", noting(_writing.write)),
+        mock.patch.object(reader, "read", noting(reader.read)),
+        mock.patch.object(writer, "write", noting(writer.write)),
         pytest.raises(ZeroDivisionError),
     ):
         fit(tmp_path, max_updates=4, background=True, hooks=lambda *_: 1 / 0)

@@ -11,7 +11,7 @@ from torch import nn
 import stepfn as sf
 from emulation import Recorder
 from stepfn import optim
-from stepfn_backends import cuda_graphs
+from stepfn_backends.cuda_graphs import backend as cuda_graphs
 from support import assert_near, assert_same, dot, mse, on, run, t, values, weight
 from zoo import Net, mlp, pairs
 

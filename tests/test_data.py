@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import stepfn as sf
 from stepfn import loop
-from stepfn.loop import _order
+from stepfn.loop import _shuffle
 
 
 @given(st.integers(1, 30), st.integers(1, 9), st.integers(1, 5), st.booleans(), st.integers(0, 30))
@@ -69,7 +69,7 @@ def test_the_order_is_the_one_that_checkpoints_count_on():
 
 @pytest.mark.parametrize("examples", [2, 4097, 20_000])
 def test_a_computed_order_has_each_example_once(examples, monkeypatch):
-    monkeypatch.setattr(_order, "_MOST_STORED", 1)
+    monkeypatch.setattr(_shuffle, "_MOST_STORED", 1)
     order = list(itertools.chain(*loop.Sampler(examples, 777)))
     assert sorted(order) == list(range(examples))
 

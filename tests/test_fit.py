@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import stepfn as sf
 from stepfn import loop, optim
-from stepfn.loop import _outcomes, _run
+from stepfn.loop import _trainer, _update_counter
 from support import assert_same, dot, mse, on, run, t, weight
 from zoo import mlp, pairs
 
@@ -57,7 +57,7 @@ def test_the_first_limit_stops_it_exactly(limits, w, stopped):
 def test_a_time_budget_and_no_batch_drawn_in_vain():
     data = iter([t(1)] * 9)
     clock = mock.Mock(monotonic=lambda: -data.__length_hint__())  # Each batch takes a second.
-    with mock.patch.object(_run, "time", clock):
+    with mock.patch.object(_trainer, "time", clock):
         assert train(data, max_seconds=2.5)[0] == -3
     assert train(data, max_updates=2)[0] == -2 and len(list(data)) == 4
 
@@ -92,7 +92,7 @@ def test_a_hook_can_stop_it():
 
 def test_the_device_is_read_only_when_a_decision_needs_it():
     with mock.patch.object(
-        _outcomes.Ledger, "read", autospec=True, side_effect=_outcomes.Ledger.read
+        _update_counter.Ledger, "read", autospec=True, side_effect=_update_counter.Ledger.read
     ) as spy:
         train([t(1)], max_updates=150)
     assert spy.call_count <= 3

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map
 import stepfn as sf
 import test_terms
 from stepfn import optim, testing
-from stepfn.testing import _operators
+from stepfn.testing import _autocast_ops
 from support import mse, on, t
 from zoo import ZOO, mlp, pairs
 
@@ -452,8 +452,10 @@ def test_autocast_conforms(device, dtype):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_operators_for_cuda_take_their_arguments():
-    for name in itertools.chain(*_operators.CUDA_POLICIES.values()):
-        results = [call(*_operators.ARGUMENTS[name]()) for call in _operators.forms(name).values()]
+    for name in itertools.chain(*_autocast_ops.CUDA_POLICIES.values()):
+        results = [
+            call(*_autocast_ops.ARGUMENTS[name]()) for call in _autocast_ops.forms(name).values()
+        ]
         assert results, name
 
 

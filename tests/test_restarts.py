@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import stepfn as sf
 from stepfn import loop, optim
-from stepfn.loop import _writing
+from stepfn.checkpoint import writer
 from support import assert_same, mse
 from test_demo import torchrun
 from zoo import mlp, pairs
@@ -30,7 +30,7 @@ def job(folder):
             os.kill(os.getpid(), signal.SIGKILL)
         return mse(model, batch)
 
-    def save_file(tensors, path, real=_writing.save_file):
+    def save_file(tensors, path, real=writer.save_file):
         real(tensors, path)
         if doomed == 1 and "step-00000006" in str(path):
             os.kill(os.getpid(), signal.SIGKILL)
@@ -45,7 +45,7 @@ def job(folder):
         state, _ = sf.fit(step, step.init(mlp(nn.Dropout())), data, max_updates=9, **options)
         return pytree.tree_map_only(DTensor, DTensor.to_local, state)
 
-    with mock.patch.object(_writing, "save_file", save_file):
+    with mock.patch.object(writer, "save_file", save_file):
         resumed = train(checkpoint_dir=folder, checkpoint_every=2)
     assert_same(resumed, train(progress=False))
     print(f"rank {world.rank} of {world.size} ended in attempt {attempt}", flush=True)

@@ -23,8 +23,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import stepfn as sf
 from stepfn import loop, optim
-from stepfn.loop import _order, _reading
-from stepfn.loop._resumable import ResumableFeed
+from stepfn.checkpoint import reader
+from stepfn.loop import _shuffle
+from stepfn.loop._data_position import ResumableFeed
 from support import assert_near, assert_same, dot, mse, running_on, t, weight
 from zoo import mlp, pairs
 
@@ -211,12 +212,12 @@ def test_a_signal_that_reaches_the_data(at, then, tmp_path):
 
 
 def test_a_signal_while_the_checkpoint_loads(tmp_path):
-    def read(*arguments, real=_reading.read):
+    def read(*arguments, real=reader.read):
         signal.raise_signal(signal.SIGTERM)
         return real(*arguments)
 
     train(max_updates=2, checkpoint_dir=tmp_path)
-    with pytest.raises(SystemExit) as caught, mock.patch.object(_reading, "read", read):
+    with pytest.raises(SystemExit) as caught, mock.patch.object(reader, "read", read):
         train(max_updates=5, checkpoint_dir=tmp_path)
     assert (caught.value.history.stopped, caught.value.history.updates) == ("signal", 2)
 
@@ -228,7 +229,7 @@ def test_a_released_position_keeps_its_order_in_a_large_sampler(tmp_path, monkey
     expected = train("sampler", max_updates=7)
     with mock.patch.object(ResumableFeed, "position", released):
         train("sampler", max_updates=2, checkpoint_dir=tmp_path)
-    monkeypatch.setattr(_order, "_MOST_STORED", 1)
+    monkeypatch.setattr(_shuffle, "_MOST_STORED", 1)
     train("sampler", max_updates=3, checkpoint_dir=tmp_path)
     assert_same(train("sampler", max_updates=7, checkpoint_dir=tmp_path), expected)
 

@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import stepfn as sf
-from stepfn import _torch, optim
+from stepfn import optim
+from stepfn.compat import torch_private
 from support import assert_same, dot, mse, on, run, t, weight
 from zoo import mlp, pairs
 
@@ -119,7 +120,7 @@ def test_a_compiled_donated_step_allocates_only_the_gradient():
         step(state, x)
     events = profile.profiler.kineto_results.events()
     large = [event.nbytes() for event in events if event.nbytes() >= 4 * size]
-    assert 1 <= len(large) <= (1 if _torch.CAN_TRACE_AUTOGRAD else 3)
+    assert 1 <= len(large) <= (1 if torch_private.CAN_TRACE_AUTOGRAD else 3)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +182,7 @@ def test_an_interruption_after_the_write_consumes_the_state(monkeypatch):
 
     step = donating()
     state = step.init(weight())
-    monkeypatch.setattr("stepfn._random.advance", interrupt)
+    monkeypatch.setattr("stepfn.tensors.prng.advance", interrupt)
     with pytest.raises(KeyboardInterrupt):
         step(state, t(1))
     with pytest.raises(sf.DonatedStateError):

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import stepfn as sf
-
-from . import text
-from .train import train
+from stepfn.demo import text
+from stepfn.demo.train import train
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,9 +9,8 @@ from torch.utils.data import DataLoader
 
 import stepfn as sf
 from stepfn import loop, optim
-
-from .model import CONTEXT, GPT
-from .text import Windows, every_window
+from stepfn.demo.model import CONTEXT, GPT
+from stepfn.demo.text import Windows, every_window
 
 BATCH_SIZE = 32  # windows per update, over all ranks
 MOST_VALIDATED = 2**17  # bytes of the held-out text, so that a large file validates in seconds

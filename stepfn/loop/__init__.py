@@ -1,21 +1,21 @@
 """A thin loop around the step. `fit` joins these pieces, and each works alone in a `for` loop."""
 
-from ._checkpoint import load, read_info, save
-from ._checkpoints import Checkpoints
-from ._data import to_device, windows
-from ._export import export_weights
-from ._fit import fit
-from ._history import History
-from ._hooks import every
-from ._join import join
-from ._logger import Logger
-from ._progress import Progress
-from ._replicas import check_replicas
-from ._sampler import Sampler
-from ._signals import Interrupts
-from ._sinks import JsonLines, TensorBoard
-from ._timer import Timer, section
-from ._validation import Validation
+from stepfn.checkpoint.export import export_weights
+from stepfn.checkpoint.manager import Checkpoints
+from stepfn.checkpoint.save_load import load, read_info, save
+from stepfn.loop._data import to_device, windows
+from stepfn.loop._fit import fit
+from stepfn.loop._history import History
+from stepfn.loop._hooks import every
+from stepfn.loop._launch import join
+from stepfn.loop._logger import Logger
+from stepfn.loop._progress import Progress
+from stepfn.loop._replicas import check_replicas
+from stepfn.loop._sampler import Sampler
+from stepfn.loop._signals import Interrupts
+from stepfn.loop._sinks import JsonLines, TensorBoard
+from stepfn.loop._timer import Timer, section
+from stepfn.loop._validation import Validation
 
 __all__ = [
     "Checkpoints",

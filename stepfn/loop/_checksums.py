@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from .. import _cut, _pytree
-from .._stack import Batch
+from stepfn.core.layer import Batch
+from stepfn.tensors import pytree
+from stepfn.tensors.sharding import local_tensor
 
 _ROWS = 4  # how many examples of a dataset are looked at
 
 
 def of_tensors(batches: list[Batch]) -> int | None:
     total = 0
-    for tensor in map(_cut.local, _pytree.tensors(batches)):
+    for tensor in map(local_tensor, pytree.tensors(batches)):
         dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
         if dense and tensor.numel():
             flat = tensor.detach().cpu().resolve_conj().flatten()
@@ -28,7 +29,7 @@ def of_tensors(batches: list[Batch]) -> int | None:
 def of_contents(batches: list[Batch]) -> int:
     """Of tensors, arrays and strings. It is 0 if there are none."""
     total = of_tensors(batches) or 0
-    for leaf in _pytree.leaves(batches):
+    for leaf in pytree.leaves(batches):
         if isinstance(leaf, str):
             total = zlib.crc32(leaf.encode(errors="replace"), total)
         elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:

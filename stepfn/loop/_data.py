@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _lazy
-from .._batch import Microbatches, moved
-from .._errors import check_count
-from .._stack import Batch
+from stepfn.compat import devices
+from stepfn.core.batch import Microbatches, map_batch
+from stepfn.core.layer import Batch
+from stepfn.errors import check_count
 
 
 def for_step(batch: Batch, device: torch.device) -> Batch:
     """The XLA backend moves a batch itself, in a part for each device."""
-    return batch if _lazy.is_lazy(device) else to_device(batch, device)
+    return batch if devices.is_lazy(device) else to_device(batch, device)
 
 
 def windows(batches: Iterable[Batch], size: int) -> Iterator[Microbatches]:
@@ -33,7 +33,7 @@ def to_device(batch: Batch, device: torch.device | str) -> Batch:
     """
     device = torch.device(device)
     if device.type != "cuda":
-        return moved(batch, lambda x: x.to(device))
+        return map_batch(batch, lambda x: x.to(device))
     main, side = torch.cuda.current_stream(device), _side_stream(device)
 
     def send(tensor: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def to_device(batch: Batch, device: torch.device | str) -> Batch:
         sent.record_stream(main)
         return sent
 
-    batch = moved(batch, send)
+    batch = map_batch(batch, send)
     main.wait_stream(side)
     return batch
 

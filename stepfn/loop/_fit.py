@@ -3,21 +3,21 @@
 from collections.abc import Iterable
 from typing import Any
 
-from .._batch import check_batches
-from .._compile import with_barrier
-from .._errors import CompositionError, check_count, check_flag, check_number
-from .._stack import Step, contains, name_of
-from .._state import TrainState, check_state
-from . import _agreement
-from ._files import PathLike, as_path
-from ._history import History
-from ._hooks import Every, Hook, Hooks, as_hooks
-from ._keeper import Keeper
-from ._logger import Sink, as_sinks
-from ._options import Options
-from ._run import Run
-from ._stop import Stop
-from ._validation import Validation
+from stepfn.checkpoint.files import PathLike, as_path
+from stepfn.compiler.compile import with_barrier
+from stepfn.core.batch import check_batches
+from stepfn.core.layer import Step, contains, name_of
+from stepfn.core.state import TrainState, check_state
+from stepfn.errors import CompositionError, check_count, check_flag, check_number
+from stepfn.loop import _rank_checks
+from stepfn.loop._checkpointing import Keeper
+from stepfn.loop._history import History
+from stepfn.loop._hooks import Every, Hook, Hooks, as_hooks
+from stepfn.loop._logger import Sink, as_sinks
+from stepfn.loop._options import Options
+from stepfn.loop._stop import Stop
+from stepfn.loop._trainer import Run
+from stepfn.loop._validation import Validation
 
 
 def fit(
@@ -98,8 +98,8 @@ def fit(
 
 
 def _fit(step: Step, state: TrainState, data: Any, options: Options) -> tuple[TrainState, History]:
-    team = _agreement.team_of(step, state)
-    _agreement.check_settings(team, step, state, data, options)
+    team = _rank_checks.team_of(step, state)
+    _rank_checks.check_settings(team, step, state, data, options)
     hooks = Hooks(options.hooks, team)
     stop, keeper, run = Stop(options, team, hooks), Keeper(options, team, state), None
     try:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import attrs
 
-from ._logger import Record
-from ._timer import Summary
+from stepfn.loop._logger import Record
+from stepfn.loop._timer import Summary
 
 
 @attrs.frozen(repr=False)

@@ -5,10 +5,10 @@ from typing import Any
 
 import attrs
 
-from .._errors import ArgumentError, check_count, check_function
-from .._peers import Purpose
-from .._state import TrainState
-from ._team import Team
+from stepfn.comm.group import Purpose
+from stepfn.comm.team import Team
+from stepfn.core.state import TrainState
+from stepfn.errors import ArgumentError, check_count, check_function
 
 Hook = Callable[[TrainState, dict[str, Any]], object]
 _EVENTS = ("epoch", "validation")

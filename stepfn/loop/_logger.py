@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _lazy, _tally
-from .._errors import ArgumentError, check_count
-from .._merge import spread
-from .._metrics import Part, Parts
-from .._stack import Metrics
-from .._state import TrainState
-from ._outcomes import column, skips_by_cause
-from ._team import Team
+from stepfn.comm.team import Team
+from stepfn.compat import devices
+from stepfn.core.layer import Metrics
+from stepfn.core.state import TrainState
+from stepfn.errors import ArgumentError, check_count
+from stepfn.loop._update_counter import column, skips_by_cause
+from stepfn.metrics.aggregate import Tally, fetch_metrics, recall, with_rules
+from stepfn.metrics.merge import spread
+from stepfn.metrics.rules import Part, Parts
 
 Record = dict[str, Any]
 Sink = Callable[[Record], object]
@@ -98,9 +99,9 @@ class Logger:
             sink(dict(record))
 
     def _send(self) -> None:
-        steps, self._steps = list(map(_tally.fetched, self._steps)), []
+        steps, self._steps = list(map(fetch_metrics, self._steps)), []
         counters = {"step": self._counters.steps, "updates": self._counters.updates}
-        counts = {name: _lazy.fetched(count).max() for name, count in counters.items()}
+        counts = {name: devices.fetched(count).max() for name, count in counters.items()}
         tensors = with_fields(_merged(steps), counts)
         device, event = steps[0]["loss"].device, None
         tensors = {name: x.detach().to("cpu", non_blocking=True) for name, x in tensors.items()}
@@ -143,12 +144,12 @@ class Logger:
 
 def _tokens(steps: list[Metrics]) -> str:
     """The metric that counts them."""
-    part = _tally.recall(next((m for m in steps if "tokens" in m), {})).get("tokens")
+    part = recall(next((m for m in steps if "tokens" in m), {})).get("tokens")
     return "tokens" if isinstance(part, Part) and part.rule == "Sum" else "weight"
 
 
 def _merged(steps: list[Metrics]) -> dict[str, Tensor]:
-    tally = _tally.Tally()
+    tally = Tally()
     for metrics in steps:
         tally.add_parts(_loggable(metrics))
     merged = tally.result()
@@ -166,7 +167,7 @@ def _merged(steps: list[Metrics]) -> dict[str, Tensor]:
 
 def _loggable(metrics: Metrics) -> Parts:
     """A step that is not finite counts as work done, but would turn every mean into NaN."""
-    parts = _tally.as_parts({name: x for name, x in metrics.items() if name not in _APART})
+    parts = with_rules({name: x for name, x in metrics.items() if name not in _APART})
     parts = {name: part for name, part in parts.items() if part.rule != "Concat"}
     if "applied" in metrics:
         for name, part in parts.items():

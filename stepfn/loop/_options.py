@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from ._files import PathLike
-from ._hooks import Every
-from ._logger import Sink
-from ._validation import Validation
+from stepfn.checkpoint.files import PathLike
+from stepfn.loop._hooks import Every
+from stepfn.loop._logger import Sink
+from stepfn.loop._validation import Validation
 
 
 class Options(NamedTuple):

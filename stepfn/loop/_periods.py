@@ -2,8 +2,8 @@
 
 import math
 
-from ._hooks import Hooks
-from ._options import Options
+from stepfn.loop._hooks import Hooks
+from stepfn.loop._options import Options
 
 
 class Periods:

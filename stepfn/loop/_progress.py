@@ -5,8 +5,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from .._errors import check_count
-from ._logger import Record
+from stepfn.errors import check_count
+from stepfn.loop._logger import Record
 
 _PREFIX = "validation/"
 

@@ -4,10 +4,10 @@ import hashlib
 
 import torch
 
-from .._peers import Purpose, SharedError
-from .._state import TrainState, check_state
-from . import _leaves
-from ._team import Team
+from stepfn.checkpoint import state_dict
+from stepfn.comm.group import Purpose, SharedError
+from stepfn.comm.team import Team
+from stepfn.core.state import TrainState, check_state
 
 
 def check_replicas(state: TrainState, metrics: object = None) -> None:
@@ -18,7 +18,8 @@ def check_replicas(state: TrainState, metrics: object = None) -> None:
     check_state(state)
     team = Team.of_all()
     own = {
-        piece.key(name): _digest(piece) for name, piece in _leaves.pieces(state, team.rank).items()
+        piece.key(name): _digest(piece)
+        for name, piece in state_dict.pieces(state, team.rank).items()
     }
     first: dict[tuple[object, ...], tuple[int, bytes]] = {}
     for rank, digests in enumerate(team.gather(own, Purpose.REPLICAS)):
@@ -30,6 +31,6 @@ def check_replicas(state: TrainState, metrics: object = None) -> None:
                 )
 
 
-def _digest(piece: _leaves.Piece) -> bytes:
-    data = _leaves.on_host(piece, copy=False)().flatten()
+def _digest(piece: state_dict.Piece) -> bytes:
+    data = state_dict.on_host(piece, copy=False)().flatten()
     return hashlib.sha256(data.view(torch.uint8).numpy().data if len(data) else b"").digest()

@@ -1,17 +1,17 @@
 """All that a run tells: its banner, its logs, its timings and its history."""
 
-from .. import _pytree
-from .._stack import Step
-from .._state import TrainState
-from ._feed import Feed
-from ._history import History
-from ._logger import Logger, Record
-from ._options import Options
-from ._outcomes import Ledger
-from ._progress import Progress
-from ._team import Team
-from ._timer import Summary, Timer
-from ._validation import scalars
+from stepfn.comm.team import Team
+from stepfn.core.layer import Step
+from stepfn.core.state import TrainState
+from stepfn.loop._data_iterator import Feed
+from stepfn.loop._history import History
+from stepfn.loop._logger import Logger, Record
+from stepfn.loop._options import Options
+from stepfn.loop._progress import Progress
+from stepfn.loop._timer import Summary, Timer
+from stepfn.loop._update_counter import Ledger
+from stepfn.loop._validation import scalars
+from stepfn.tensors import pytree
 
 
 class Report:
@@ -90,7 +90,7 @@ class Report:
 
 def _parameters(state: TrainState) -> str:
     skeleton = state._skeleton
-    trained = [leaf.numel() for leaf in _pytree.leaves(skeleton.layout.like)]
+    trained = [leaf.numel() for leaf in pytree.leaves(skeleton.layout.like)]
     frozen = sum(skeleton.buffers_like[name].numel() for name in skeleton.frozen)
     return (
         f"{skeleton.name} on {state._device}: {sum(trained):,} trained parameters in "

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._errors import ArgumentError, check_count, check_flag
-from ._order import Order, order_of, seed_of
-from ._team import Team
+from stepfn.comm.team import Team
+from stepfn.errors import ArgumentError, check_count, check_flag
+from stepfn.loop._shuffle import Order, order_of, seed_of
 
 
 class Sampler(torch.utils.data.Sampler[list[int]]):

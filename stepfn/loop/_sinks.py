@@ -5,9 +5,9 @@ import json
 import math
 from typing import Any
 
-from .._errors import ArgumentError
-from ._files import PathLike, as_path
-from ._logger import Record
+from stepfn.checkpoint.files import PathLike, as_path
+from stepfn.errors import ArgumentError
+from stepfn.loop._logger import Record
 
 
 class JsonLines:

@@ -4,12 +4,12 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._errors import ArgumentError, CheckpointError
-from .._peers import Purpose
-from ._hooks import Hooks
-from ._options import Options
-from ._signals import Interrupts
-from ._team import Team
+from stepfn.comm.group import Purpose
+from stepfn.comm.team import Team
+from stepfn.errors import ArgumentError, CheckpointError
+from stepfn.loop._hooks import Hooks
+from stepfn.loop._options import Options
+from stepfn.loop._signals import Interrupts
 
 
 class Stop:

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import _lazy, _sections
-from .._errors import ArgumentError, check_count
+from stepfn.compat import devices
+from stepfn.core import timing
+from stepfn.errors import ArgumentError, check_count
 
 Summary = dict[str, dict[str, float]]
 Mark = Any  # a reading of the host's clock, or an event on the device
@@ -24,7 +25,7 @@ def section(name: str) -> AbstractContextManager[object]:
     """Time a block under this name, if a `Timer` is at work. In compiled code it does nothing."""
     if not isinstance(name, str):
         raise ArgumentError(f"A section's name must be a string, not {name!r}.")
-    return _sections.section(name)
+    return timing.section(name)
 
 
 class Timer:
@@ -44,14 +45,14 @@ class Timer:
 
     def __enter__(self) -> "Timer":
         self._spans: list[tuple[str, Mark, Mark]] = []
-        self._token = _sections.TIMER.set(self._section)
+        self._token = timing.TIMER.set(self._section)
         self._whole = self._section("step")
         self._whole.__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
         self._whole.__exit__(*error)
-        _sections.TIMER.reset(self._token)
+        timing.TIMER.reset(self._token)
         self._waiting.append(self._spans)
         self._read(wait=False)
 
@@ -81,7 +82,7 @@ class Timer:
     @contextmanager
     def _section(self, name: str) -> Iterator[None]:
         with torch.profiler.record_function(name):
-            if name in _IN_THE_GRAPH and _lazy.is_lazy(self._device):
+            if name in _IN_THE_GRAPH and devices.is_lazy(self._device):
                 yield
                 return
             start = self._mark(name)
@@ -91,8 +92,8 @@ class Timer:
                 self._spans.append((name, start, self._mark(name)))
 
     def _mark(self, name: str) -> Mark:
-        if _lazy.is_lazy(self._device) and name not in _ON_HOST:
-            _lazy.wait()
+        if devices.is_lazy(self._device) and name not in _ON_HOST:
+            devices.wait()
         if self._device.type in ("cpu", "xla") or name in _ON_HOST:
             return time.perf_counter()
         event = torch.Event(self._device, enable_timing=True)

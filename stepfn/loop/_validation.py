@@ -6,17 +6,24 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from .. import _random
-from .._batch import check_batches
-from .._errors import ArgumentError, CompositionError, check_count, check_flag, check_number, warn
-from .._evaluate import eval_step, evaluate, with_initial_carry
-from .._slots import LR_SCALE
-from .._stack import Step, contains
-from .._state import TrainState
-from ..combinators._vmap import vmap
-from ._data import for_step, parts_of
-from ._logger import Record
-from ._sampler import Sampler
+from stepfn.combinators.steps.evaluate import eval_step, evaluate, with_initial_carry
+from stepfn.combinators.steps.vmap import vmap
+from stepfn.core.batch import check_batches
+from stepfn.core.layer import Step, contains
+from stepfn.core.slots import LR_SCALE
+from stepfn.core.state import TrainState
+from stepfn.errors import (
+    ArgumentError,
+    CompositionError,
+    check_count,
+    check_flag,
+    check_number,
+    warn,
+)
+from stepfn.loop._data import for_step, parts_of
+from stepfn.loop._logger import Record
+from stepfn.loop._sampler import Sampler
+from stepfn.tensors import prng
 
 
 @attrs.frozen(eq=False)
@@ -101,7 +108,7 @@ def measure(validation: Validation, trained_by: Step, state: TrainState) -> Reco
     for part in parts_of(validation.data):
         if isinstance(part, Sampler):
             part.set_epoch(part.epoch, part.skip)
-    with _random.host_generators(0):
+    with prng.host_generators(0):
         if validation._is_function:
             result = validation.data(state)
         else:

@@ -2,16 +2,16 @@
 
 import torch
 
-from .._errors import CheckpointError, warn
-from .._peers import Purpose
-from .._stack import Step
-from .._state import TrainState
-from . import _validation
-from ._keeper import Keeper
-from ._logger import Record, with_fields
-from ._report import Report
-from ._team import Team
-from ._validation import Standing, Validation
+from stepfn.comm.group import Purpose
+from stepfn.comm.team import Team
+from stepfn.core.layer import Step
+from stepfn.core.state import TrainState
+from stepfn.errors import CheckpointError, warn
+from stepfn.loop import _validation
+from stepfn.loop._checkpointing import Keeper
+from stepfn.loop._logger import Record, with_fields
+from stepfn.loop._report import Report
+from stepfn.loop._validation import Standing, Validation
 
 
 class Validator:

@@ -1,18 +1,18 @@
 """Optimizers as pure functions: pairs of `init(params)` and `update(grads, opt_state, ...)`."""
 
-from ._adafactor import adafactor
-from ._adagrad import adagrad
-from ._adam import adam, adamw
-from ._chain import chain
-from ._clip import clip_by_global_norm, clip_by_value
-from ._from_torch import from_torch
-from ._groups import groups
-from ._lion import lion
-from ._muon import muon
-from ._rmsprop import rmsprop
-from ._schedules import Schedule, cosine, linear, step_decay, warmup
-from ._sgd import sgd
-from ._transform import Optimizer
+from stepfn.optim._adafactor import adafactor
+from stepfn.optim._adagrad import adagrad
+from stepfn.optim._adam import adam, adamw
+from stepfn.optim._chain import chain
+from stepfn.optim._clip import clip_by_global_norm, clip_by_value
+from stepfn.optim._from_torch import from_torch
+from stepfn.optim._groups import groups
+from stepfn.optim._lion import lion
+from stepfn.optim._muon import muon
+from stepfn.optim._rmsprop import rmsprop
+from stepfn.optim._schedules import Schedule, cosine, linear, step_decay, warmup
+from stepfn.optim._sgd import sgd
+from stepfn.optim._transform import Optimizer
 
 __all__ = [
     "Optimizer",

@@ -7,14 +7,14 @@ import attrs
 import torch
 from torch import Tensor
 
-from .. import _tree
-from .._errors import ArgumentError, check_flag, check_number
-from .._packed import unpack
-from .._pytree import Tree
-from ._arithmetic import decayed, penalized, per_tensor
-from ._descent import Descent, check_length, check_real
-from ._schedules import Rate, check_rate
-from ._transform import Optimizer, Settings, call_repr
+from stepfn.errors import ArgumentError, check_flag, check_number
+from stepfn.optim._arithmetic import decayed, penalized, per_tensor
+from stepfn.optim._descent import Descent, check_length, check_real
+from stepfn.optim._schedules import Rate, check_rate
+from stepfn.optim._transform import Optimizer, Settings, call_repr
+from stepfn.tensors import ops
+from stepfn.tensors.flat import unpack
+from stepfn.tensors.pytree import Tree
 
 
 def adafactor(
@@ -59,22 +59,22 @@ class Adafactor(Descent):
 
     def _init(self, params: Tree) -> Tree:
         check_real("adafactor", params)
-        zeros = unpack(_tree.zeros(params))
-        rows, columns = _tree.map(_row_means, zeros), _tree.map(_column_means, zeros)
-        return {"step": _tree.counts(params), "row_var": rows, "col_var": columns}
+        zeros = unpack(ops.zeros(params))
+        rows, columns = ops.map(_row_means, zeros), ops.map(_column_means, zeros)
+        return {"step": ops.counts(params), "row_var": rows, "col_var": columns}
 
     def _update(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
         lr = settings["lr"][0]
-        grads = _tree.map(_tree.widen, penalized(grads, params, 0, self.maximize))
-        step = _tree.map(lambda n: n + 1, opt_state["step"])
-        share = _tree.map(lambda n: n.to(lr.dtype) ** self.beta2_decay, step)
-        rate = _tree.map(lambda n: torch.minimum(lr, n.to(lr.dtype).rsqrt()), step)
+        grads = ops.map(ops.widen, penalized(grads, params, 0, self.maximize))
+        step = ops.map(lambda n: n + 1, opt_state["step"])
+        share = ops.map(lambda n: n.to(lr.dtype) ** self.beta2_decay, step)
+        rate = ops.map(lambda n: torch.minimum(lr, n.to(lr.dtype).rsqrt()), step)
 
-        rows = _tree.map(_blend, opt_state["row_var"], _tree.map(_row_means, unpack(grads)), share)
-        columns = _tree.map(
-            _blend, opt_state["col_var"], _tree.map(_column_means, unpack(grads)), share
+        rows = ops.map(_blend, opt_state["row_var"], ops.map(_row_means, unpack(grads)), share)
+        columns = ops.map(
+            _blend, opt_state["col_var"], ops.map(_column_means, unpack(grads)), share
         )
         updates = per_tensor(self._descend, grads, params, rows, columns, rate)
         new_state = {"step": step, "row_var": rows, "col_var": columns}
@@ -89,7 +89,7 @@ class Adafactor(Descent):
             variance = rows * columns / rows.mean(-2, keepdim=True).clamp(min=max(eps, tiny))
         direction = grad * variance.clamp(min=max(eps * eps, tiny)).rsqrt()
         size = _rms(param).clamp(min=self.eps[1]) / (_rms(direction) / self.d).clamp(min=1)
-        return direction * _tree.hoist(size * -rate.to(size.dtype))
+        return direction * ops.hoist(size * -rate.to(size.dtype))
 
 
 def _row_means(grad: Tensor) -> Tensor:
@@ -105,5 +105,5 @@ def _blend(old: Tensor, new: Tensor, share: Tensor) -> Tensor:
 
 
 def _rms(tensor: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(_tree.widen(tensor))
+    norm: Tensor = torch.linalg.vector_norm(ops.widen(tensor))
     return norm / math.sqrt(tensor.numel())

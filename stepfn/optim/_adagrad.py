@@ -4,13 +4,13 @@ import attrs
 import torch
 from torch import Tensor
 
-from .. import _tree
-from .._errors import check_flag, check_number
-from .._pytree import Tree
-from ._arithmetic import by_parts, over_root, penalized, per_tensor
-from ._descent import Descent
-from ._schedules import Rate, check_rate
-from ._transform import Optimizer, Settings, call_repr
+from stepfn.errors import check_flag, check_number
+from stepfn.optim._arithmetic import by_parts, over_root, penalized, per_tensor
+from stepfn.optim._descent import Descent
+from stepfn.optim._schedules import Rate, check_rate
+from stepfn.optim._transform import Optimizer, Settings, call_repr
+from stepfn.tensors import ops
+from stepfn.tensors.pytree import Tree
 
 
 def adagrad(
@@ -45,18 +45,18 @@ class Adagrad(Descent):
 
     def _init(self, params: Tree) -> Tree:
         fill = by_parts(lambda zero: zero + self.initial_accumulator_value)
-        return {"step": _tree.counts(params), "sum": per_tensor(fill, _tree.zeros(params))}
+        return {"step": ops.counts(params), "sum": per_tensor(fill, ops.zeros(params))}
 
     def _update(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
         lr, step = settings["lr"][0], opt_state["step"]
         grads = penalized(grads, params, self.weight_decay, self.maximize)
-        total = _tree.map(by_parts(lambda s, g: torch.addcmul(s, g, g)), opt_state["sum"], grads)
+        total = ops.map(by_parts(lambda s, g: torch.addcmul(s, g, g)), opt_state["sum"], grads)
 
         def descend(grad: Tensor, total: Tensor, step: Tensor) -> Tensor:
             size = -lr / (1 + step.to(lr.dtype) * self.lr_decay)
-            return over_root(grad, total, self.eps) * _tree.hoist(size.to(total.dtype))
+            return over_root(grad, total, self.eps) * ops.hoist(size.to(total.dtype))
 
-        updates = _tree.map(by_parts(descend), grads, total, step)
-        return updates, {"step": _tree.map(lambda n: n + 1, step), "sum": total}
+        updates = ops.map(by_parts(descend), grads, total, step)
+        return updates, {"step": ops.map(lambda n: n + 1, step), "sum": total}

@@ -4,15 +4,16 @@ import attrs
 import torch
 from torch import Tensor
 
-from .. import _torch, _tree
-from .._errors import check_flag, check_number
-from .._packed import Packed
-from .._pytree import Tree
-from ._arithmetic import average, average_square, by_parts, sqrt
-from ._descent import Descent, check_betas
-from ._mask import Mask, ModelNames, as_mask, check_mask
-from ._schedules import Rate, check_rate, rate_at
-from ._transform import Optimizer, Settings, call_repr
+from stepfn.compat import torch_private
+from stepfn.errors import check_flag, check_number
+from stepfn.optim._arithmetic import average, average_square, by_parts, sqrt
+from stepfn.optim._decay_mask import Mask, ModelNames, as_mask, check_mask
+from stepfn.optim._descent import Descent, check_betas
+from stepfn.optim._schedules import Rate, check_rate, rate_at
+from stepfn.optim._transform import Optimizer, Settings, call_repr
+from stepfn.tensors import ops
+from stepfn.tensors.flat import Packed
+from stepfn.tensors.pytree import Tree
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _DECAYS = 2**62  # a flag above any step count
@@ -76,47 +77,45 @@ class Adam(Descent):
 
     def _init(self, params: Tree) -> Tree:
         moments = _MOMENTS if self.amsgrad else _MOMENTS[:2]
-        return {"step": _tree.counts(params), **{name: _tree.zeros(params) for name in moments}}
+        return {"step": ops.counts(params), **{name: ops.zeros(params) for name in moments}}
 
     def _settings(self, params: Tree, count: Tensor) -> Settings:
-        mask, names = self.mask, _tree.names(params)
+        mask, names = self.mask, ops.names(params)
         if mask is None:
             decays = (True,) * len(names)
         else:
             decays = tuple(bool(mask(name)) if callable(mask) else name in mask for name in names)
-        return {"lr": rate_at(self.lr, count)[None], "decays": _tree.flags(params, decays)}
+        return {"lr": rate_at(self.lr, count)[None], "decays": ops.flags(params, decays)}
 
     def _update(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
         lr, (beta1, beta2) = settings["lr"][0], self.betas
-        decay = _tree.map(lambda flag: flag.to(lr.dtype) * self.weight_decay, settings["decays"])
+        decay = ops.map(lambda flag: flag.to(lr.dtype) * self.weight_decay, settings["decays"])
         if self.maximize:
-            grads = _tree.map(torch.neg, grads)
+            grads = ops.map(torch.neg, grads)
         if self.weight_decay and not self.decoupled:
-            grads = _tree.map(_tree.add_times, grads, params, decay)
+            grads = ops.map(ops.add_times, grads, params, decay)
 
-        step = _tree.map(lambda n: n + 1, opt_state["step"])
+        step = ops.map(lambda n: n + 1, opt_state["step"])
         mean = average(opt_state["exp_avg"], grads, beta1)
         square = average_square(opt_state["exp_avg_sq"], grads, beta2)
         new_state = {"step": step, "exp_avg": mean, "exp_avg_sq": square}
         if self.amsgrad:
-            square = _tree.map(by_parts(torch.maximum), opt_state["max_exp_avg_sq"], square)
+            square = ops.map(by_parts(torch.maximum), opt_state["max_exp_avg_sq"], square)
             new_state["max_exp_avg_sq"] = square
 
         def descend(mean: Tensor, square: Tensor, step: Tensor) -> Tensor:
             # lr * (mean / bias1) / (sqrt(square / bias2) + eps), with the scalars gathered.
             bias1, root2 = 1 - beta1 ** step.to(lr.dtype), (1 - beta2 ** step.to(lr.dtype)).sqrt()
-            size = _tree.hoist((-lr * root2 / bias1).to(mean.dtype))
+            size = ops.hoist((-lr * root2 / bias1).to(mean.dtype))
             # The floor keeps 0 / 0 out of a packed tree's padding when eps is 0.
             eps = (self.eps * root2).to(mean.dtype).clamp(min=torch.finfo(mean.dtype).tiny)
-            return mean / (sqrt(square) + _tree.hoist(eps)) * size
+            return mean / (sqrt(square) + ops.hoist(eps)) * size
 
-        updates = _tree.map(by_parts(descend), mean, square, step)
+        updates = ops.map(by_parts(descend), mean, square, step)
         if self.weight_decay and self.decoupled:
-            updates = _tree.map(
-                _tree.add_times, updates, params, _tree.map(lambda d: -lr * d, decay)
-            )
+            updates = ops.map(ops.add_times, updates, params, ops.map(lambda d: -lr * d, decay))
         return updates, new_state
 
     def _can_write(self, params: Packed) -> bool:
@@ -144,7 +143,7 @@ class Adam(Descent):
                 rows, start = slice(start, start + length), start + length
                 if step := kind % _DECAYS:
                     tensors = [[tree.buffers[group][rows]] if tree else [] for tree in trees]
-                    _torch.fused_adam(
+                    torch_private.fused_adam(
                         self.decoupled,
                         [*tensors, [torch.full((), step, dtype=torch.float32, device="cpu")]],
                         lr=settings["lr"].item(),

@@ -5,17 +5,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .. import _tree
-from .._packed import Packed, unpack
-from .._pytree import Tree
+from stepfn.tensors import ops
+from stepfn.tensors.flat import Packed, unpack
+from stepfn.tensors.pytree import Tree
 
 
 def penalized(grads: Tree, params: Tree, weight_decay: float, maximize: bool) -> Tree:
     """The gradient of what is minimized: the loss or its negative, with an L2 penalty."""
     if maximize:
-        grads = _tree.map(torch.neg, grads)
+        grads = ops.map(torch.neg, grads)
     if weight_decay:
-        grads = _tree.map(lambda g, p: g.add(p, alpha=weight_decay), grads, params)
+        grads = ops.map(lambda g, p: g.add(p, alpha=weight_decay), grads, params)
     return grads
 
 
@@ -23,18 +23,18 @@ def decayed(updates: Tree, params: Tree, lr: Tensor, weight_decay: float) -> Tre
     """The updates with a decoupled weight decay."""
     if not weight_decay:
         return updates
-    return _tree.map(lambda u, p: _tree.add_times(u, p, -lr * weight_decay), updates, params)
+    return ops.map(lambda u, p: ops.add_times(u, p, -lr * weight_decay), updates, params)
 
 
 def average(means: Tree, grads: Tree, beta: float) -> Tree:
     """The next value of an exponential moving average."""
-    return _tree.map(lambda m, g: m.lerp(g.to(m.dtype), 1 - beta), means, grads)
+    return ops.map(lambda m, g: m.lerp(g.to(m.dtype), 1 - beta), means, grads)
 
 
 def average_square(squares: Tree, grads: Tree, beta: float) -> Tree:
     """The next value of an exponential moving average of squares."""
     blend = by_parts(lambda square, g: torch.addcmul(square * beta, g, g, value=1 - beta))
-    return _tree.map(blend, squares, grads)
+    return ops.map(blend, squares, grads)
 
 
 def over_root(grad: Tensor, square: Tensor, eps: float) -> Tensor:
@@ -64,5 +64,5 @@ def by_parts(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def per_tensor(fn: Callable[..., Tensor], tree: Tree, *rest: Tree) -> Tree:
     """Like `_tree.map`, for a function that needs whole tensors or would fill the padding."""
-    result = _tree.map(fn, unpack(tree), *rest)
+    result = ops.map(fn, unpack(tree), *rest)
     return tree.refill(tree.layout.flatten(result)) if isinstance(tree, Packed) else result

@@ -6,13 +6,13 @@ import attrs
 import torch
 from torch import Tensor
 
-from .. import _tree
-from .._errors import ArgumentError, CompositionError
-from .._packed import Packed
-from .._pytree import Tree
-from ._clip import ClipByGlobalNorm
-from ._moves import Moves
-from ._transform import Composite, Optimizer, Settings, Transform, as_transform
+from stepfn.errors import ArgumentError, CompositionError
+from stepfn.optim._clip import ClipByGlobalNorm
+from stepfn.optim._transform import Composite, Optimizer, Settings, Transform, as_transform
+from stepfn.optim._update_mask import Moves
+from stepfn.tensors import ops
+from stepfn.tensors.flat import Packed
+from stepfn.tensors.pytree import Tree
 
 
 def chain(*optimizers: Optimizer) -> Optimizer:
@@ -79,7 +79,7 @@ class Chain(Composite):
     ) -> None:
         for clip, state, own in zip(self.links[:-1], opt_state, settings["inner"], strict=False):
             if isinstance(clip, ClipByGlobalNorm) and norm is not None:
-                grads = _tree.scale_(grads, clip._factor(norm))
+                grads = ops.scale_(grads, clip._factor(norm))
             else:
                 grads, _ = clip._apply(grads, state, params, torch.zeros(()), own, None)
             norm = None

@@ -3,11 +3,11 @@
 import attrs
 from torch import Tensor
 
-from .. import _tree
-from .._errors import check_number
-from .._pytree import Tree
-from ._arithmetic import by_parts
-from ._transform import Optimizer, Settings, Transform, call_repr
+from stepfn.errors import check_number
+from stepfn.optim._arithmetic import by_parts
+from stepfn.optim._transform import Optimizer, Settings, Transform, call_repr
+from stepfn.tensors import ops
+from stepfn.tensors.pytree import Tree
 
 
 def clip_by_global_norm(max_norm: float) -> Optimizer:
@@ -43,10 +43,10 @@ class ClipByGlobalNorm(Clip):
     def _update(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
-        return _tree.scale(grads, self._factor(_tree.global_norm(grads))), opt_state
+        return ops.scale(grads, self._factor(ops.global_norm(grads))), opt_state
 
     def _factor(self, norm: Tensor) -> Tensor:
-        return _tree.hoist((self.max_norm / (norm + 1e-6)).clamp(max=1))
+        return ops.hoist((self.max_norm / (norm + 1e-6)).clamp(max=1))
 
 
 @attrs.frozen(repr=False, eq=False)
@@ -59,4 +59,4 @@ class ClipByValue(Clip):
     def _update(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
-        return _tree.map(by_parts(lambda g: g.clamp(-self.limit, self.limit)), grads), opt_state
+        return ops.map(by_parts(lambda g: g.clamp(-self.limit, self.limit)), grads), opt_state

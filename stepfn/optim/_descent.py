@@ -3,11 +3,11 @@
 import attrs
 from torch import Tensor
 
-from .._errors import ArgumentError, check_number
-from .._pytree import Tree
-from ._names import by_name
-from ._schedules import Rate, rate_at
-from ._transform import Settings, Transform
+from stepfn.errors import ArgumentError, check_number
+from stepfn.optim._schedules import Rate, rate_at
+from stepfn.optim._transform import Settings, Transform
+from stepfn.tensors.by_name import by_name
+from stepfn.tensors.pytree import Tree
 
 
 @attrs.frozen(repr=False, eq=False)

@@ -14,15 +14,16 @@ import attrs
 import torch
 from torch import Tensor
 
-from .. import _pytree, _torch, _tree
-from .._errors import ArgumentError, CompositionError
-from .._pytree import Tree
-from .._stack import name_of, show
-from ._moves import Moves
-from ._names import by_name, shaped_like
-from ._schedules import Rate, check_rate, rate_at
-from ._stateful import Form, Stateful, Unfit, Value, changed, has_modes
-from ._transform import Optimizer, Settings, Transform
+from stepfn.compat import torch_private
+from stepfn.core.layer import name_of, show
+from stepfn.errors import ArgumentError, CompositionError
+from stepfn.optim._schedules import Rate, check_rate, rate_at
+from stepfn.optim._torch_state import Form, Stateful, Unfit, Value, changed, has_modes
+from stepfn.optim._transform import Optimizer, Settings, Transform
+from stepfn.optim._update_mask import Moves
+from stepfn.tensors import ops, pytree
+from stepfn.tensors.by_name import by_name, shaped_like
+from stepfn.tensors.pytree import Tree
 
 _TRIAL_GRADS = (0.5, -0.25, 1.0)
 _SOME_RATE = 1e-3
@@ -54,7 +55,7 @@ def from_torch(cls: type[torch.optim.Optimizer], /, **kwargs: Any) -> Optimizer:
 
 def eval_params(opt_state: Tree) -> Named:
     """By name, the evaluation weights of the Schedule-Free optimizers anywhere in this state."""
-    found = _pytree.walk(opt_state)
+    found = pytree.walk(opt_state)
     return {path[-1]: leaf for path, leaf in found if path[-2:-1] == (_EVAL_PARAMS,)}
 
 
@@ -112,7 +113,7 @@ class FromTorch(Transform):
             named = by_name(params)
             opt_state = _first_state(self._forms(named), _device(named))
             if has_modes(self.cls):
-                opt_state[_EVAL_PARAMS] = {n: _tree.widen(p).clone() for n, p in named.items()}
+                opt_state[_EVAL_PARAMS] = {n: ops.widen(p).clone() for n, p in named.items()}
             return opt_state
 
     def _settings(self, params: Tree, count: Tensor) -> Settings:
@@ -138,7 +139,7 @@ class FromTorch(Transform):
             if moves is not None:
                 moving = {name: moving[name] for name in _true(by_name(moves.each))}
             if not moving:
-                return _tree.zeros(params), _tree.clone(opt_state)
+                return ops.zeros(params), ops.clone(opt_state)
             lr = settings["lr"].item() if settings else None
             new, opt_state = self._step(self._forms(old), moving, opt_state, old, lr)
             return shaped_like(params, {name: new[name] - old[name] for name in old}), opt_state
@@ -168,7 +169,7 @@ class FromTorch(Transform):
             "state": {
                 name: form.store(live.own(name), device)
                 if name in grads
-                else _tree.clone(opt_state["state"][name])
+                else ops.clone(opt_state["state"][name])
                 for name, form in forms.own.items()
             },
             "shared": forms.shared.store(kept | changed(before, after), device),
@@ -209,7 +210,7 @@ class FromTorch(Transform):
 
     @contextmanager
     def _in_python(self, *inputs: Tree) -> Iterator[None]:
-        if _torch.transforming() or _tree.needs_grad(*inputs):
+        if torch_private.transforming() or ops.needs_grad(*inputs):
             raise CompositionError(
                 f"{self} works in place, so it cannot be differentiated or vmapped.\nUse one of "
                 "stepfn's own optimizers, or detach the tensors of the batch and the state."

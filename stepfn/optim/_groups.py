@@ -8,14 +8,15 @@ import attrs
 import torch
 from torch import Tensor
 
-from .. import _torch, _tree
-from .._errors import ArgumentError
-from .._packed import Layout, Packed
-from .._patterns import as_patterns, matching
-from .._pytree import Tree
-from ._moves import Moves
-from ._partition import PackedPartition, Partition
-from ._transform import Composite, Optimizer, Settings, Transform, as_transform
+from stepfn.compat import torch_private
+from stepfn.errors import ArgumentError
+from stepfn.optim._transform import Composite, Optimizer, Settings, Transform, as_transform
+from stepfn.optim._update_mask import Moves
+from stepfn.tensors import ops
+from stepfn.tensors.flat import Layout, Packed
+from stepfn.tensors.names import as_patterns, matching
+from stepfn.tensors.partition import PackedPartition, Partition
+from stepfn.tensors.pytree import Tree
 
 
 def groups(optimizers: Mapping[Any, Optimizer], default: Optimizer | None = None) -> Optimizer:
@@ -128,10 +129,10 @@ class Groups(Composite):
 
     def _partition(self, params: Tree) -> Partition:
         if not isinstance(params, Packed):
-            return Partition(self._members(_tree.names(params)))
+            return Partition(self._members(ops.names(params)))
         if (partition := self._known.get((params.layout, params.device))) is None:
             partition = PackedPartition(self._members(params.layout.names), params)
-            if not _torch.tracing():
+            if not torch_private.tracing():
                 self._known[params.layout, params.device] = partition
         return partition
 

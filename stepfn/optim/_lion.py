@@ -4,13 +4,13 @@ import attrs
 import torch
 from torch import Tensor
 
-from .. import _tree
-from .._errors import check_number
-from .._pytree import Tree
-from ._arithmetic import average, by_parts, decayed
-from ._descent import Descent, check_betas
-from ._schedules import Rate, check_rate
-from ._transform import Optimizer, Settings, call_repr
+from stepfn.errors import check_number
+from stepfn.optim._arithmetic import average, by_parts, decayed
+from stepfn.optim._descent import Descent, check_betas
+from stepfn.optim._schedules import Rate, check_rate
+from stepfn.optim._transform import Optimizer, Settings, call_repr
+from stepfn.tensors import ops
+from stepfn.tensors.pytree import Tree
 
 
 def lion(
@@ -36,14 +36,14 @@ class Lion(Descent):
         return call_repr(lion, self)
 
     def _init(self, params: Tree) -> Tree:
-        return {"exp_avg": _tree.zeros(params)}
+        return {"exp_avg": ops.zeros(params)}
 
     def _update(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
         lr, mean, (beta1, beta2) = settings["lr"][0], opt_state["exp_avg"], self.betas
-        signs = _tree.map(by_parts(_sign), average(mean, grads, beta1))
-        updates = decayed(_tree.scale(signs, -lr), params, lr, self.weight_decay)
+        signs = ops.map(by_parts(_sign), average(mean, grads, beta1))
+        updates = decayed(ops.scale(signs, -lr), params, lr, self.weight_decay)
         return updates, {"exp_avg": average(mean, grads, beta2)}
 
 

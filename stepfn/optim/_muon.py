@@ -7,14 +7,15 @@ import attrs
 import torch
 from torch import Tensor
 
-from .. import _lazy, _tree
-from .._errors import ArgumentError, check_count, check_flag, check_number
-from .._pytree import Tree
-from ._arithmetic import average, decayed, per_tensor
-from ._descent import Descent, check_length, check_real
-from ._names import by_name
-from ._schedules import Rate, check_rate
-from ._transform import Optimizer, Settings, call_repr
+from stepfn.compat import devices
+from stepfn.errors import ArgumentError, check_count, check_flag, check_number
+from stepfn.optim._arithmetic import average, decayed, per_tensor
+from stepfn.optim._descent import Descent, check_length, check_real
+from stepfn.optim._schedules import Rate, check_rate
+from stepfn.optim._transform import Optimizer, Settings, call_repr
+from stepfn.tensors import ops
+from stepfn.tensors.by_name import by_name
+from stepfn.tensors.pytree import Tree
 
 _ADJUSTMENTS = (None, "original", "match_rms_adamw")
 
@@ -69,7 +70,7 @@ class Muon(Descent):
                     "Give it the hidden layers' weights, and the rest to another optimizer: "
                     "groups({'blocks.*.linear.weight': muon()}, default=adamw())."
                 )
-        return {"momentum_buffer": _tree.zeros(params)}
+        return {"momentum_buffer": ops.zeros(params)}
 
     def _update(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
@@ -77,7 +78,7 @@ class Muon(Descent):
         lr = settings["lr"][0]
         velocity = average(opt_state["momentum_buffer"], grads, self.momentum)
         ahead = average(velocity, grads, self.momentum) if self.nesterov else velocity
-        updates = _tree.scale(per_tensor(self._direction, ahead), -lr)
+        updates = ops.scale(per_tensor(self._direction, ahead), -lr)
         return decayed(updates, params, lr, self.weight_decay), {"momentum_buffer": velocity}
 
     def _direction(self, matrix: Tensor) -> Tensor:
@@ -91,10 +92,10 @@ class Muon(Descent):
         """Newton-Schulz steps in bf16, which bring every singular value near 1."""
         linear, cubic, quintic = self.ns_coefficients
         # Hoisted, so that a compiler rounds these to bf16 where torch does.
-        x = _tree.hoist(wide.bfloat16())
-        norm = _tree.hoist(torch.linalg.vector_norm(x))
-        x = x / _tree.hoist(norm.clamp(min=max(self.eps, torch.finfo(x.dtype).tiny)))
+        x = ops.hoist(wide.bfloat16())
+        norm = ops.hoist(torch.linalg.vector_norm(x))
+        x = x / ops.hoist(norm.clamp(min=max(self.eps, torch.finfo(x.dtype).tiny)))
         for _ in range(self.ns_steps):
             gram = x @ x.T
-            x = _lazy.addmm(x, _lazy.addmm(gram, gram, gram, cubic, quintic), x, linear)
+            x = devices.addmm(x, devices.addmm(gram, gram, gram, cubic, quintic), x, linear)
         return x.to(wide.dtype)

@@ -4,13 +4,13 @@ import attrs
 import torch
 from torch import Tensor
 
-from .. import _tree
-from .._errors import check_flag, check_number
-from .._pytree import Tree
-from ._arithmetic import average, average_square, by_parts, over_root, penalized
-from ._descent import Descent
-from ._schedules import Rate, check_rate
-from ._transform import Optimizer, Settings, call_repr
+from stepfn.errors import check_flag, check_number
+from stepfn.optim._arithmetic import average, average_square, by_parts, over_root, penalized
+from stepfn.optim._descent import Descent
+from stepfn.optim._schedules import Rate, check_rate
+from stepfn.optim._transform import Optimizer, Settings, call_repr
+from stepfn.tensors import ops
+from stepfn.tensors.pytree import Tree
 
 
 def rmsprop(
@@ -48,7 +48,7 @@ class RmsProp(Descent):
 
     def _init(self, params: Tree) -> Tree:
         kept = {"square_avg": True, "grad_avg": self.centered, "momentum_buffer": self.momentum > 0}
-        return {name: _tree.zeros(params) for name, keep in kept.items() if keep}
+        return {name: ops.zeros(params) for name, keep in kept.items() if keep}
 
     def _update(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
@@ -58,13 +58,13 @@ class RmsProp(Descent):
         new_state = {"square_avg": square}
         if self.centered:
             new_state["grad_avg"] = average(opt_state["grad_avg"], grads, self.alpha)
-            square = _tree.map(by_parts(_variance), square, new_state["grad_avg"])
-        direction = _tree.map(by_parts(lambda g, s: over_root(g, s, self.eps)), grads, square)
+            square = ops.map(by_parts(_variance), square, new_state["grad_avg"])
+        direction = ops.map(by_parts(lambda g, s: over_root(g, s, self.eps)), grads, square)
         if self.momentum:
-            direction = new_state["momentum_buffer"] = _tree.map(
+            direction = new_state["momentum_buffer"] = ops.map(
                 lambda d, v: d.add(v, alpha=self.momentum), direction, opt_state["momentum_buffer"]
             )
-        return _tree.scale(direction, -settings["lr"][0]), new_state
+        return ops.scale(direction, -settings["lr"][0]), new_state
 
 
 def _variance(square: Tensor, mean: Tensor) -> Tensor:

@@ -8,9 +8,10 @@ import attrs
 import torch
 from torch import Tensor
 
-from .. import _lazy, _pytree, _tree
-from .._errors import ArgumentError, check_count, check_number
-from ._transform import call_repr
+from stepfn.compat import devices
+from stepfn.errors import ArgumentError, check_count, check_number
+from stepfn.optim._transform import call_repr
+from stepfn.tensors import ops, pytree
 
 Schedule: TypeAlias = Callable[[Tensor], Tensor | float]
 Rate: TypeAlias = float | Tensor | Schedule
@@ -110,7 +111,7 @@ class Warmup:
 
 def _as_float(count: Tensor) -> Tensor:
     count = torch.as_tensor(count)
-    return count.to(_tree.precise(count.device))
+    return count.to(ops.precise(count.device))
 
 
 def _progress(count: Tensor, updates: int) -> Tensor:
@@ -133,15 +134,15 @@ def rate_at(
             raise ArgumentError(f"The value that {name} gives must be at most {at_most}: {value}.")
 
     rate = lr(count.clone()) if callable(lr) else lr
-    dtype = _tree.precise(count.device)
+    dtype = ops.precise(count.device)
     if isinstance(rate, Tensor) and rate.numel() == 1:
-        if _tree.readable(rate):
+        if ops.readable(rate):
             check(rate.item())
-        return _lazy.sent(rate.reshape(()).to(dtype, copy=True), count.device)
+        return devices.sent(rate.reshape(()).to(dtype, copy=True), count.device)
     if isinstance(rate, (int, float)):
         if callable(lr) and not torch.compiler.is_compiling():
             check(rate)
-        return _tree.number(rate, dtype, count.device)
+        return ops.number(rate, dtype, count.device)
     raise ArgumentError(
-        f"The schedule given as {name} returned {_pytree.summary(rate)}, not a scalar."
+        f"The schedule given as {name} returned {pytree.summary(rate)}, not a scalar."
     )

@@ -4,13 +4,13 @@ import attrs
 import torch
 from torch import Tensor
 
-from .. import _tree
-from .._errors import ArgumentError, check_flag, check_number
-from .._pytree import Tree
-from ._arithmetic import penalized
-from ._descent import Descent
-from ._schedules import Rate, check_rate
-from ._transform import Optimizer, Settings, call_repr
+from stepfn.errors import ArgumentError, check_flag, check_number
+from stepfn.optim._arithmetic import penalized
+from stepfn.optim._descent import Descent
+from stepfn.optim._schedules import Rate, check_rate
+from stepfn.optim._transform import Optimizer, Settings, call_repr
+from stepfn.tensors import ops
+from stepfn.tensors.pytree import Tree
 
 
 def sgd(
@@ -48,7 +48,7 @@ class Sgd(Descent):
     def _init(self, params: Tree) -> Tree:
         if not self.momentum:
             return {}
-        return {"step": _tree.counts(params), "momentum_buffer": _tree.zeros(params)}
+        return {"step": ops.counts(params), "momentum_buffer": ops.zeros(params)}
 
     def _update(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
@@ -56,13 +56,13 @@ class Sgd(Descent):
         grads = penalized(grads, params, self.weight_decay, self.maximize)
         if self.momentum:
             step = opt_state["step"]
-            velocity = _tree.map(self._accelerate, opt_state["momentum_buffer"], grads, step)
-            opt_state = {"step": _tree.map(lambda n: n + 1, step), "momentum_buffer": velocity}
+            velocity = ops.map(self._accelerate, opt_state["momentum_buffer"], grads, step)
+            opt_state = {"step": ops.map(lambda n: n + 1, step), "momentum_buffer": velocity}
             if self.nesterov:
-                grads = _tree.map(lambda g, v: g.add(v, alpha=self.momentum), grads, velocity)
+                grads = ops.map(lambda g, v: g.add(v, alpha=self.momentum), grads, velocity)
             else:
                 grads = velocity
-        return _tree.scale(grads, -settings["lr"][0]), opt_state
+        return ops.scale(grads, -settings["lr"][0]), opt_state
 
     def _accelerate(self, velocity: Tensor, grad: Tensor, step: Tensor) -> Tensor:
         if self.dampening:  # which spares a parameter's first gradient

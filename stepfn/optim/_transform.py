@@ -8,14 +8,14 @@ import attrs
 import torch
 from torch import Tensor
 
-from .. import _pytree, _tree
-from .._errors import ArgumentError
-from .._packed import Packed, unpack
-from .._pytree import Tree
-from .._stack import name_of, show
-from .._state import check_tensors
-from ._mask import ModelNames
-from ._moves import Moves, choose
+from stepfn.core.layer import name_of, show
+from stepfn.core.state import check_tensors
+from stepfn.errors import ArgumentError
+from stepfn.optim._decay_mask import ModelNames
+from stepfn.optim._update_mask import Moves, choose
+from stepfn.tensors import ops, pytree
+from stepfn.tensors.flat import Packed, unpack
+from stepfn.tensors.pytree import Tree
 
 Settings = Any
 
@@ -41,7 +41,7 @@ class Transform:
     """
 
     def init(self, params: Tree) -> Tree:
-        self._check_names({name: name for name in _tree.names(params)})
+        self._check_names({name: name for name in ops.names(params)})
         return self._init(params)
 
     def update(
@@ -201,7 +201,7 @@ class Foreign(Transform):
     def _init(self, params: Tree) -> Tree:
         opt_state = self.optimizer.init(unpack(params))
         check_tensors(f"{self!r}.init()", opt_state)
-        return () if opt_state is None else _tree.clone(opt_state)
+        return () if opt_state is None else ops.clone(opt_state)
 
     def _update(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
@@ -218,9 +218,9 @@ class Foreign(Transform):
         )
 
     def _conform(self, name: str, tree: Tree, like: Tree) -> Tree:
-        if fault := _pytree.mismatch(name, tree, like, dtypes=False):
+        if fault := pytree.mismatch(name, tree, like, dtypes=False):
             raise ArgumentError(f"{self!r}.update() must keep the form of its inputs: {fault}.")
-        return _tree.map(lambda old, new: new.to(old.dtype), like, tree)
+        return ops.map(lambda old, new: new.to(old.dtype), like, tree)
 
 
 def as_transform(optimizer: Any) -> Transform:

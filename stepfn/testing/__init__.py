@@ -8,8 +8,8 @@ except ImportError as error:
         "stepfn.testing needs its extra. Run: pip install hypothesis cloudpickle"
     ) from error
 
-from ._autocast import check_autocast
-from ._check import (
+from stepfn.testing._autocast import check_autocast
+from stepfn.testing._check import (
     check_backends_agree,
     check_donation,
     check_faithful,
@@ -21,10 +21,10 @@ from ._check import (
     check_stable,
     check_step,
 )
-from ._compare import LawError
-from ._compilation import assert_no_compilation
-from ._plugins import check_backend, check_optimizer
-from ._strategies import batches_like, masks, poisoned, splits
+from stepfn.testing._compare import LawError
+from stepfn.testing._compilation import assert_no_compilation
+from stepfn.testing._plugins import check_backend, check_optimizer
+from stepfn.testing._strategies import batches_like, masks, poisoned, splits
 
 __all__ = [
     "LawError",

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _pytree, _random
-from .._errors import ArgumentError
-from ._compare import differ, leaves
-from ._operators import ARGUMENTS, CPU_POLICIES, CUDA_POLICIES, forms
+from stepfn.errors import ArgumentError
+from stepfn.tensors import prng, pytree
+from stepfn.testing._autocast_ops import ARGUMENTS, CPU_POLICIES, CUDA_POLICIES, forms
+from stepfn.testing._compare import differ, leaves
 
 Call = Callable[..., Any]
 Operator = str | tuple[Call, tuple[Any, ...]]
@@ -35,12 +35,12 @@ def check_autocast(
             f"The policies are 'lower', 'fp32' and 'promote', not {min(unknown)!r}."
         )
     faults = []
-    with _random.host_generators(0), warnings.catch_warnings():
+    with prng.host_generators(0), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Some of the documented operators are deprecated.
         for policy, listed in operators.items():
             for operator in listed:
                 name, calls, arguments = _resolve(operator)
-                arguments = _pytree.map_tensors(lambda x: x.to(device), arguments)
+                arguments = pytree.map_tensors(lambda x: x.to(device), arguments)
                 if fault := _fault(calls, arguments, policy, device.type, dtype):
                     faults.append(f"{name} ({policy}): {fault}")
         faults += _nesting_faults(device, dtype)
@@ -85,17 +85,17 @@ def _inputs(arguments: Any, policy: str, low: torch.dtype) -> Any:
     """In the dtypes that autocast has to change: for a promotion, all but the first are low."""
     if policy != "promote":
         return arguments if policy == "lower" else _cast(arguments, low)
-    first = next(x for x in _pytree.tensors(arguments) if _is_float(x))
-    return _pytree.map_tensors(lambda x: x if x is first else _cast(x, low), arguments)
+    first = next(x for x in pytree.tensors(arguments) if _is_float(x))
+    return pytree.map_tensors(lambda x: x if x is first else _cast(x, low), arguments)
 
 
 def _repeatably(call: Call, arguments: Any) -> Any:
-    with _random.host_generators(1):  # for fractional pooling, which draws
+    with prng.host_generators(1):  # for fractional pooling, which draws
         return call(*arguments)
 
 
 def _cast(tree: Any, dtype: torch.dtype) -> Any:
-    return _pytree.map_tensors(lambda x: x.to(dtype) if _is_float(x) else x, tree)
+    return pytree.map_tensors(lambda x: x.to(dtype) if _is_float(x) else x, tree)
 
 
 def _is_float(value: Any) -> bool:

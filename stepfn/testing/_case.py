@@ -9,19 +9,20 @@ import attrs
 import torch
 from torch import nn
 
-from .. import _pytree, _random, _torch
-from .._compile import Compiled, compile
-from .._copy import copy_module
-from .._errors import CompositionError, StepfnWarning
-from .._grad import Grad
-from .._optimize import optimize
-from .._pytree import Tree
-from .._stack import Batch, GradFn, Layer, Metrics, Step, contains, name_of, rebuilt
-from .._state import TrainState
-from ..combinators._skip_nonfinite import skip_nonfinite
-from ..combinators._wrap import wrap
-from ..optim import sgd
-from ._compare import Broken, Exempt, differ, leaves, rounding
+from stepfn.combinators.grads.grad import Grad
+from stepfn.combinators.steps.optimize import optimize
+from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
+from stepfn.combinators.wrap import wrap
+from stepfn.compat import torch_private
+from stepfn.compiler.compile import Compiled, compile
+from stepfn.core.layer import Batch, GradFn, Layer, Metrics, Step, contains, name_of, rebuilt
+from stepfn.core.state import TrainState
+from stepfn.errors import CompositionError, StepfnWarning
+from stepfn.model.deepcopy import copy_module
+from stepfn.optim import sgd
+from stepfn.tensors import prng, pytree
+from stepfn.tensors.pytree import Tree
+from stepfn.testing._compare import Broken, Exempt, differ, leaves, rounding
 
 T = TypeVar("T")
 
@@ -105,11 +106,11 @@ class Case:
         """A model may compute in a narrower dtype than its parameters have."""
 
         def note(operator: Any, arguments: Any, result: Any) -> None:
-            tensors = _pytree.tensors(result)
+            tensors = pytree.tensors(result)
             self._dtypes.update(x.dtype for x in tensors if x.is_floating_point() and x.numel() > 1)
 
         grads, given = rebuilt(self.plain.grads, unsplit), own(self.seen_by("optimize", batch))
-        with _torch.watching_operators(note):
+        with torch_private.watching_operators(note):
             attempt(lambda: grads(self.first.clone(), given))
 
     def tolerance(self, autocast: bool = True) -> float:
@@ -125,18 +126,18 @@ class Case:
     def calm(self, batch_norm: bool) -> Any:
         """A copy of the model without dropout, and with or without statistics of the batch."""
         if not isinstance(self.model, nn.Module):
-            return _pytree.map_tensors(lambda leaf: leaf.detach().clone(), self.model)
-        model = copy_module(_torch.uncompiled(self.model), [])
+            return pytree.map_tensors(lambda leaf: leaf.detach().clone(), self.model)
+        model = copy_module(torch_private.uncompiled(self.model), [])
         for module in model.modules():
             if isinstance(module, nn.RNNBase):  # which has no backward pass in eval mode on a GPU
                 module.dropout = 0.0
-            elif not (batch_norm and _torch.mixes_examples(module)):
+            elif not (batch_norm and torch_private.mixes_examples(module)):
                 module.training = False
         return model
 
     def calm_state(self, batch_norm: bool) -> TrainState:
         state = self.once(f"calm {batch_norm}", lambda: self.init(self.calm(batch_norm)))
-        return state.replace(rng=_random.initial(self.seed))
+        return state.replace(rng=prng.initial(self.seed))
 
 
 Law = Callable[[Case, Batch], None]
@@ -148,7 +149,7 @@ def beyond_chance(law: Law) -> Law:
     def finding(case: Case, batch: Batch, seed: int) -> str | None:
         try:
             case.seed = 100 * seed
-            with _random.host_generators(case.seed):
+            with prng.host_generators(case.seed):
                 law(case, batch)
         except (Broken, Exempt) as raised:
             return str(raised.args[0]).partition(" differs by")[0]
@@ -181,7 +182,7 @@ def own(batch: Batch) -> Batch:
     try:
         return copy.deepcopy(batch)
     except (RuntimeError, TypeError):  # such as for a tensor in the middle of a graph
-        return _pytree.map_tensors(lambda leaf: leaf.detach().clone(), batch)
+        return pytree.map_tensors(lambda leaf: leaf.detach().clone(), batch)
 
 
 def attempt(work: Callable[[], T]) -> T | None:

@@ -8,19 +8,19 @@ from typing import Any, Protocol
 from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis import strategies as st
 
-from .. import _random
-from .._errors import ArgumentError, StepfnWarning, check_count
-from .._explain import explain
-from .._pytree import Tree
-from .._stack import Batch, GradFn, Step
-from ._agreement import backends_agree, faithful
-from ._case import Case, own
-from ._compare import Broken, Exempt, LawError
-from ._drawing import randomness
-from ._purity import donation, pure, resumable, settings_kept, stable
-from ._real_ranks import on_ranks
-from ._skipping import skip
-from ._splitting import split_invariant
+from stepfn.core.layer import Batch, GradFn, Step
+from stepfn.debug.explain import explain
+from stepfn.errors import ArgumentError, StepfnWarning, check_count
+from stepfn.tensors import prng
+from stepfn.tensors.pytree import Tree
+from stepfn.testing._case import Case, own
+from stepfn.testing._compare import Broken, Exempt, LawError
+from stepfn.testing._laws.agreement import backends_agree, faithful
+from stepfn.testing._laws.purity import donation, pure, resumable, settings_kept, stable
+from stepfn.testing._laws.randomness import randomness
+from stepfn.testing._laws.skip import skip
+from stepfn.testing._laws.split_invariance import split_invariant
+from stepfn.testing._multiprocess import on_ranks
 
 Batches = st.SearchStrategy[Batch] | Sequence[Batch]
 
@@ -119,7 +119,7 @@ def _check(
         )
     check_count("max_examples", examples)
     left_out = {}
-    with _random.host_generators(0), _each_warning_once(), settings_kept():
+    with prng.host_generators(0), _each_warning_once(), settings_kept():
         gate = _Gate(case := Case(step, model, carry, backend))
         for name in names:
             if reason := _try(name, case, batches, gate, examples):

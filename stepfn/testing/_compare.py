@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _cut, _lazy, _pytree
-from .._batch import Shared
-from .._errors import StepfnError
-from .._packed import unpack
-from .._pytree import Tree
-from .._state import TrainState
+from stepfn.compat import devices
+from stepfn.core.batch import Shared
+from stepfn.core.state import TrainState
+from stepfn.errors import StepfnError
+from stepfn.tensors import pytree
+from stepfn.tensors.flat import unpack
+from stepfn.tensors.pytree import Tree
+from stepfn.tensors.sharding import full_tensor
 
 Leaves = dict[str, Any]
 
@@ -55,15 +57,15 @@ def leaves(name: str, tree: Tree) -> Leaves:
             for k, x in leaves(f"{name}.{field}", part).items()
         }
     found = {}
-    for path, leaf in _pytree.walk(tree):
+    for path, leaf in pytree.walk(tree):
         if isinstance(leaf, Shared):
-            found.update(leaves(_pytree.describe(name, path), leaf.value))
+            found.update(leaves(pytree.describe(name, path), leaf.value))
         elif isinstance(leaf, Tensor):
-            found[_pytree.describe(name, path)] = (
-                _lazy.fetched(_cut.whole(leaf)).detach().to_dense().clone()
+            found[pytree.describe(name, path)] = (
+                devices.fetched(full_tensor(leaf)).detach().to_dense().clone()
             )
         elif isinstance(leaf, int | float | str):
-            found[_pytree.describe(name, path)] = leaf
+            found[pytree.describe(name, path)] = leaf
     return found
 
 
@@ -98,7 +100,7 @@ def _how(value: Any, expected: Any, tolerance: float, scale: float) -> str | Non
         same = type(value) is type(expected) and repr(value) == repr(expected)
         return None if same else f"is {value!r}, not {expected!r}"
     if value.shape != expected.shape or (value.dtype != expected.dtype and not tolerance):
-        return f"is {_pytree.summary(value)}, not {_pytree.summary(expected)}"
+        return f"is {pytree.summary(value)}, not {pytree.summary(expected)}"
     wide = torch.complex128 if value.is_complex() or expected.is_complex() else torch.float64
     a, b = value.cpu().to(wide), expected.cpu().to(wide)
     alike = ~a.isfinite() & ~b.isfinite() if tolerance else a.isnan() & b.isnan()

@@ -3,22 +3,23 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .. import _backend, _torch
+from stepfn.compat import torch_private
+from stepfn.compiler.backend import LISTENERS, Event
 
 
 @contextmanager
 def compilations() -> Iterator[list[str]]:
     """Afterwards the list tells what the block compiled, and why."""
     found: list[str] = []
-    events: list[_backend.Event] = []
-    before = _torch.graphs_compiled()
-    _backend.LISTENERS.append(events.append)
+    events: list[Event] = []
+    before = torch_private.graphs_compiled()
+    LISTENERS.append(events.append)
     try:
         yield found
     finally:
-        _backend.LISTENERS.remove(events.append)
+        LISTENERS.remove(events.append)
     found += [str(event) for event in events if event.kind != "fallback"]
-    if not found and _torch.graphs_compiled() > before:
+    if not found and torch_private.graphs_compiled() > before:
         found.append("torch.compile compiled a graph outside the step")
 
 

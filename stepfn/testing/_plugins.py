@@ -6,20 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _pytree, _random, _torch, optim
-from .._compile import compile
-from .._errors import StepfnWarning
-from .._grad import grad
-from .._loss import Loss
-from .._metrics import Sum
-from .._optimize import optimize
-from ..combinators._accumulate import accumulate
-from ..combinators._ema import ema
-from ..combinators._precision import precision
-from ..combinators._skip_nonfinite import skip_nonfinite
-from ..optim._transform import as_transform
-from ._check import check_step, failure
-from ._compare import Broken, differ, leaves
+from stepfn import optim
+from stepfn.combinators.grads.accumulate import accumulate
+from stepfn.combinators.grads.grad import grad
+from stepfn.combinators.grads.precision import precision
+from stepfn.combinators.steps.ema import ema
+from stepfn.combinators.steps.optimize import optimize
+from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
+from stepfn.compat import torch_private
+from stepfn.compiler.compile import compile
+from stepfn.core.loss import Loss
+from stepfn.errors import StepfnWarning
+from stepfn.metrics.rules import Sum
+from stepfn.optim._transform import as_transform
+from stepfn.tensors import prng, pytree
+from stepfn.testing._check import check_step, failure
+from stepfn.testing._compare import Broken, differ, leaves
 
 
 class Model(nn.Module):
@@ -51,7 +53,7 @@ def check_optimizer(optimizer: optim.Optimizer, model: nn.Module | None = None) 
 
     Give a `model` if the optimizer needs certain names or shapes. It is never run.
     """
-    with _random.host_generators(0):
+    with prng.host_generators(0):
         model = Model() if model is None else model
         params = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
         _check_alone(optimizer, params)
@@ -80,8 +82,8 @@ def _check_alone(optimizer: Any, params: dict[str, Tensor]) -> None:
         updates, new_state = optimizer.update(*inputs.values())
         if changed := differ(leaves("the argument ", inputs), before):
             raise failure("pure", Broken(f"in update(), {changed}", "Make new tensors."), None)
-        fault = _pytree.mismatch("updates", updates, params, dtypes=False)
-        if fault := fault or _pytree.mismatch("opt_state", new_state, opt_state):
+        fault = pytree.mismatch("updates", updates, params, dtypes=False)
+        if fault := fault or pytree.mismatch("opt_state", new_state, opt_state):
             cause = "Let init() make every slot, in its final shape and dtype."
             raise failure("stable", Broken(f"after update(), {fault}", cause), None)
         for name, value in (leaves("updates", updates) | leaves("opt_state", new_state)).items():
@@ -93,7 +95,7 @@ def _check_alone(optimizer: Any, params: dict[str, Tensor]) -> None:
 
 def check_backend(name: str, device: torch.device | str = "cpu") -> None:
     """Raise `LawError` unless steps obey the laws on the backend of that name."""
-    with _random.host_generators(0):
+    with prng.host_generators(0):
         model = Model(nn.BatchNorm1d(5), nn.Dropout(0.3)).to(device)
         batches = [_batch(device)]
     optimizer = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(optim.linear(0.01, 0, 9)))
@@ -105,14 +107,14 @@ def check_backend(name: str, device: torch.device | str = "cpu") -> None:
 
 def _metric_across_a_break(model: dict[str, Tensor], x: Tensor) -> Loss:
     total, aside = (model["used"] * x).sum(), (model["other"] * x).sum()
-    _torch.graph_break()
+    torch_private.graph_break()
     return Loss(total, len(x), {"aside": aside})
 
 
 def _penalty_across_a_break(model: dict[str, Tensor], x: Tensor) -> Tensor:
     x = x.detach().requires_grad_()
     out = (model["used"] * x).square().sum()
-    _torch.graph_break()
+    torch_private.graph_break()
     return out + torch.autograd.grad(out, x, create_graph=True)[0].square().sum()
 
 

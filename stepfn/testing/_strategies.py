@@ -8,11 +8,11 @@ import torch
 from hypothesis import strategies as st
 from torch import Tensor
 
-from .. import _pytree
-from .._batch import Microbatches
-from .._errors import ArgumentError, check_count
-from .._split import count_examples, take
-from .._stack import Batch
+from stepfn.core.batch import Microbatches
+from stepfn.core.layer import Batch
+from stepfn.core.split import count_examples, take
+from stepfn.errors import ArgumentError, check_count
+from stepfn.tensors import pytree
 
 
 def batches_like(
@@ -33,15 +33,15 @@ def batches_like(
 
     def build(rows: list[int], seed: int) -> Batch:
         batch, generator = take(example, rows), torch.Generator().manual_seed(seed)
-        whole = dict(_pytree.walk(example))
+        whole = dict(pytree.walk(example))
         leaves = [
             _redrawn(leaf, whole.get(path, leaf), generator)
             if seed % 3 and _has_rows(leaf)
             else leaf
-            for path, leaf in _pytree.walk(batch)
+            for path, leaf in pytree.walk(batch)
         ]
         remaining = iter(leaves)
-        return _pytree.map_leaves(lambda _: next(remaining), batch)
+        return pytree.map_leaves(lambda _: next(remaining), batch)
 
     return st.builds(build, rows, st.integers(0, 2**16))
 
@@ -83,14 +83,14 @@ def masks(rows: int, length: int) -> st.SearchStrategy[Tensor]:
 
 def poisoned(batch: Batch) -> st.SearchStrategy[Batch]:
     """The batch with one element of one floating-point tensor set to NaN or an infinity."""
-    floats = [x for x in _pytree.tensors(batch) if x.is_floating_point() and x.numel()]
+    floats = [x for x in pytree.tensors(batch) if x.is_floating_point() and x.numel()]
     if not floats:
         raise ArgumentError("The batch has no floating-point tensor that could hold a NaN.")
 
     def build(target: Tensor, place: int, value: float) -> Batch:
         spoilt = target.detach().flatten().clone()
         spoilt[place % len(spoilt)] = value
-        return _pytree.map_tensors(lambda x: spoilt.view(x.shape) if x is target else x, batch)
+        return pytree.map_tensors(lambda x: spoilt.view(x.shape) if x is target else x, batch)
 
     targets = st.integers(0, len(floats) - 1).map(floats.__getitem__)
     values = st.sampled_from([torch.nan, torch.inf, -torch.inf])

@@ -1,0 +1,5 @@
+"""Compiling each stage with `torch.compile`."""
+
+from .backend import Inductor
+
+__all__ = ["Inductor"]

@@ -1,0 +1,139 @@
+"""The backend that compiles each stage with `torch.compile`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from stepfn.compat import torch_private
+from stepfn.compiler.backend import Backend, Key, Stage
+from stepfn.errors import BackendError
+
+from .fused_stage import FusedStage
+from .lowering import Unfit
+from .reporter import Reporter, first_line, name_of
+from .stage import CompiledStage
+
+T = TypeVar("T")
+
+_MOST_FAMILIES = 32
+_REPEATED = (
+    " It had begun to run, so in this one call its side effects happened twice. "
+    "backend='eager' avoids that."
+)
+
+
+class _Family:
+    """The compiled forms of one stage.
+
+    The first shapes keep a graph to themselves. Dynamo prefers its newest graph, so a short last
+    batch would otherwise move all later batches onto slower code for dynamic shapes.
+    """
+
+    def __init__(self, key: Key, shapes: object) -> None:
+        self.key = key
+        self.first_shapes = shapes
+        self.forms: dict[bool, Any] = {}
+        self.given_up = False
+
+    def form(self, shapes: object, build: Callable[[], T]) -> T:
+        usual = shapes == self.first_shapes
+        if usual not in self.forms:
+            self.forms[usual] = build()
+        form: T = self.forms[usual]
+        return form
+
+    def forget(self, shapes: object) -> None:
+        del self.forms[shapes == self.first_shapes]
+
+
+class Inductor(Backend):
+    compiler = "inductor"
+    _compiles = True
+
+    def __init__(self, device: torch.device, strict: bool) -> None:
+        super().__init__(device, strict)
+        self._families: dict[tuple[Stage, Key], _Family] = {}
+        # On a GPU a CUDA graph hides the same overhead, and a separate backward graph lets
+        # inductor recompute activations to save memory.
+        self.fuses = device.type == "cpu" and torch_private.CAN_TRACE_AUTOGRAD
+
+    def obstacle(self) -> str | None:
+        if self.device.type == "xla":
+            return "its compiler is XLA's own. Use backend='xla'"
+        return torch_private.missing_compiler(self.device)
+
+    def _fuse(
+        self,
+        stage: Stage,
+        key: Key,
+        work: Callable[[Stage], T],
+        shapes: object,
+        otherwise: Callable[[], T],
+    ) -> T:
+        if not self.fuses or (family := self._family(stage, key, shapes)).given_up:
+            return otherwise()
+        try:
+            return work(
+                family.form(
+                    shapes,
+                    lambda: FusedStage(
+                        stage, self.compiler, Reporter(self, stage, bool(family.forms))
+                    ),
+                )
+            )
+        except Exception as error:
+            if not torch_private.is_compiler_error(error):
+                raise
+        result = otherwise()  # which raises, if the fault was the user's own
+        family.given_up = True
+        return result
+
+    def _run(self, stage: Stage, key: Key, work: Callable[[Stage], T], shapes: object = ()) -> T:
+        family = self._family(stage, key, shapes)
+        if family.given_up:
+            return work(stage)
+        name = name_of(stage)
+        compiled = family.form(
+            shapes,
+            lambda: CompiledStage(stage, self.compiler, Reporter(self, stage, bool(family.forms))),
+        )
+        try:
+            result = work(compiled)
+        except Exception as error:
+            if compiled.raised and not isinstance(error, torch.OutOfMemoryError):
+                family.forget(shapes)  # Dynamo may have given up on it for good.
+            if isinstance(cause := torch_private.compiler_cause(error), Unfit):
+                problem = f"{name} cannot be compiled, as {cause}"
+            elif not torch_private.is_compiler_error(error):
+                raise
+            else:
+                problem = f"{name} could not be compiled ({first_line(error)})"
+                if self.strict and torch_private.is_backend_failure(error):
+                    message = f"{problem}. With backend='auto' it runs uncompiled."
+                    raise BackendError(message) from error
+            repeats = not compiled.raised or compiled.had_begun(error)
+        else:
+            if compiled.left_over:
+                self._on_host(f"{name.lower()} is more than its kernels: {compiled.left_over}")
+            return result
+        self._on_host(f"{name.lower()} runs uncompiled")
+        result = work(stage)  # An error in the user's own code shows here, as itself.
+        family.given_up = True
+        self.warn_once(f"{problem}. It runs uncompiled.{_REPEATED if repeats else ''}")
+        return result
+
+    def _family(self, stage: Stage, key: Key, shapes: object) -> _Family:
+        key = (*key, torch_private.global_hook_counts())
+        family = self._families.pop((stage, key), None) or _Family(key, shapes)
+        if any(
+            a is not b and not isinstance(a, tuple) for a, b in zip(key, family.key, strict=True)
+        ):
+            # An equal model shares the graphs if Dynamo's guards allow. If they do not, a series
+            # of such models must not run into the limit on recompilations.
+            family.key = key
+            family.forms = {usual: form for usual, form in family.forms.items() if form.graphs < 4}
+        self._families[stage, key] = family
+        if len(self._families) > _MOST_FAMILIES:
+            del self._families[next(iter(self._families))]
+        return family

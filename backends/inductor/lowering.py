@@ -1,0 +1,79 @@
+"""From a function to a graph, and from a graph to kernels."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from stepfn.compat import torch_private
+from stepfn.compiler.backend import Stage, twin_of
+from stepfn.core.weight_guess import note_graph
+
+from .guards import is_private_module, needs_guard
+
+_OPTIONS = {
+    # Dynamo's guards have checked the inputs already; these would check every buffer on every call.
+    "size_asserts": False,
+    "alignment_asserts": False,
+    # It would put off all weight gradients to the end, and keep every activation until then.
+    "reorder_for_locality": False,
+}
+
+
+class Unfit(Exception):
+    """Compiled code would not give what the plain function gives."""
+
+
+def compile_anew(stage: Stage, backend: Callable[..., Any], fullgraph: bool = False) -> Any:
+    def keep(access: torch_private.Access, on_hooks: bool) -> bool:
+        # Only the loss could add a hook to the state's model, and one graph has traced all of it.
+        return needs_guard(access) and not (on_hooks and fullgraph and is_private_module(access))
+
+    return torch_private.compile_with_guards(twin_of(stage), backend, fullgraph, keep)
+
+
+def lower(
+    compiler: str, graph: fx.GraphModule, inputs: Sequence[Any], repeatable: bool = False
+) -> Callable[..., Any]:
+    """If `repeatable`, it has the plain graph's random numbers, and allows `retain_graph`."""
+    note_graph(graph)
+    options = _OPTIONS
+    if repeatable:  # On a GPU, dropout's mask depends on the memory format too.
+        dropout = any("dropout" in str(node.target) for node in graph.graph.nodes)
+        options = (
+            options
+            | {"fallback_random": True}
+            | ({"layout_optimization": False} if dropout else {})
+        )
+    aten = torch.ops.aten
+    rewrites: dict[Any, Any] = {
+        aten.gelu.default: _gelu,
+        aten.gelu_backward.default: _gelu_backward,
+    }
+    with torch_private.keeping_saved_tensors() if repeatable else nullcontext():
+        return torch_private.compile_graph(compiler, graph, inputs, options, rewrites)
+
+
+# GELU's tanh form, by (1 + tanh(u)) / 2 = sigmoid(2u). On a CPU a sigmoid is much the cheaper.
+
+_SLOPE, _CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+
+
+def _gate(x: Tensor, approximate: str) -> Tensor | None:
+    if approximate == "tanh" and x.is_cpu and x.dtype == torch.float32:
+        return torch.sigmoid(_SLOPE * x * (1 + _CUBIC * x * x))
+    return None
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor | None:
+    gate = _gate(x, approximate)
+    return None if gate is None else x * gate
+
+
+def _gelu_backward(grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor | None:
+    if (gate := _gate(x, approximate)) is None:
+        return None
+    return grad * (gate + x * gate * (1 - gate) * _SLOPE * (1 + 3 * _CUBIC * x * x))

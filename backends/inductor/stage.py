@@ -1,0 +1,126 @@
+"""One stage under `torch.compile`, as one graph or in pieces.
+
+Once a piece has run, so has the Python around it, and to start again uncompiled would repeat its
+side effects. So a piece that cannot be compiled runs as it was traced, and the others stay as they
+are.
+"""
+
+import traceback
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, fx
+
+from stepfn.autodiff.forward import forward
+from stepfn.compat import torch_private
+from stepfn.compiler.backend import Stage
+from stepfn.core.weight_guess import note_graph
+
+from .guards import ends_with_call
+from .input_mutation import compile_without_writes
+from .lowering import Unfit, compile_anew, lower
+from .pieces import Piece
+from .reporter import Reporter, first_line
+
+
+class CompiledStage:
+    def __init__(self, stage: Stage, compiler: str, report: Reporter) -> None:
+        self.graphs = 0
+        self.raised = False
+        self.left_over: str | None = None  # what the last call did in Python, if anything
+        self._compiler, self._report = compiler, report
+        self._is_loss = stage is forward
+        self._compiled = compile_anew(stage, self._compile)
+        self._name = self._compiled.__name__
+
+    def __call__(self, *args: Any) -> Any:
+        self.left_over, self.raised = "Dynamo did not compile it", True
+        limits_hit = torch_private.recompile_limits_hit()
+        with torch_private.tracing_faithfully():
+            result = self._compiled(*args)
+        if torch_private.recompile_limits_hit() > limits_hit:
+            self._report.slower(
+                "has reached torch's limit on recompilations, and runs uncompiled where no graph "
+                "fits. compile_report(step) lists the causes. Make a number that changes a tensor"
+            )
+        self.raised = False
+        return result
+
+    def had_begun(self, error: Exception) -> bool:
+        """Whether some of the stage's Python had run when the error came."""
+        frames = traceback.walk_tb(error.__traceback__)
+        return any(frame.f_code.co_name == self._name for frame, _ in frames)
+
+    def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if torch_private.traced_python_random():
+            raise Unfit("it takes a number from Python's random module")
+        self.graphs += 1
+        self._report.compiled(graph)
+        if torch_private.is_whole(graph, self._name):
+            left_over = torch_private.side_effect(but=ends_with_call)
+            compiled = self._compile_whole(graph, inputs)
+        else:
+            left_over = "it has a graph break"
+            compiled = self._compile_piece(graph, inputs)
+
+        def run(*args: Any) -> Any:
+            outputs = compiled(*args)
+            self.left_over = left_over
+            return outputs
+
+        return run
+
+    def _compile_whole(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if len(outputs := _differentiable_outputs(graph)) > 1:
+            if not self._is_loss:
+                return self._uncompiled(graph, "it has several outputs, which may go unused")
+            # The objective is computed last. The others are stored, and must get no gradient.
+            _detach_outputs(graph, outputs[:-1])
+        return compile_without_writes(partial(lower, self._compiler), graph, inputs)
+
+    def _compile_piece(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if _writes_to_activation(graph, inputs):
+            return self._uncompiled(graph, "it changes a result in place after a graph break")
+        if _differentiable_outputs(graph) and not self._is_loss:
+            # A `Piece` would hold on to a sharded block's gathered parameters.
+            return self._uncompiled(graph, "it has a graph break")
+        return compile_without_writes(self._lower_piece, graph, inputs)
+
+    def _lower_piece(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        differentiable = bool(_differentiable_outputs(graph))
+        try:
+            compiled = lower(self._compiler, graph, inputs, repeatable=differentiable)
+        except Exception as error:
+            if self._report.strict or torch_private.is_request_to_retrace(error):
+                raise
+            self._report.slower(f"has a part that runs uncompiled ({first_line(error)})")
+            return graph.forward
+        return Piece(graph, compiled, self._report) if differentiable else compiled
+
+    def _uncompiled(self, graph: fx.GraphModule, reason: str) -> Callable[..., Any]:
+        self._report.slower(f"has a graph that runs uncompiled, as {reason}", warn=False)
+        note_graph(graph)
+        return graph.forward
+
+
+def _differentiable_outputs(graph: fx.GraphModule) -> list[fx.Node]:
+    """In the order in which they are computed."""
+    return sorted(
+        filter(torch_private.traced_needs_grad, graph.graph.output_node().all_input_nodes)
+    )
+
+
+def _detach_outputs(graph: fx.GraphModule, nodes: list[fx.Node]) -> None:
+    output = graph.graph.output_node()
+    with graph.graph.inserting_before(output):
+        for node in nodes:
+            output.replace_input_with(node, graph.graph.call_method("detach", (node,)))
+    graph.recompile()
+
+
+def _writes_to_activation(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    return any(
+        isinstance(x, Tensor) and not x.is_leaf and torch_private.traced_is_written(node)
+        for node, x in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True)
+    )

@@ -1,0 +1,5 @@
+"""Running a step as one XLA graph."""
+
+from .backend import Xla
+
+__all__ = ["Xla"]

@@ -1,0 +1,74 @@
+"""The backend for torch_xla: a step is traced lazily, and runs as one graph at one barrier."""
+
+import torch
+import torch.distributed as dist
+
+from stepfn import Backend
+from stepfn.core.layer import Batch, Metrics, Step
+from stepfn.core.state import TrainState
+from stepfn.errors import warn
+from stepfn.tensors import pytree
+from stepfn.tensors.flat import Packed, storage
+
+from . import runtime as xla
+from .op_overrides import mended
+from .spmd import Mesh
+
+_ONE_DEVICE = (
+    "The step runs on one of XLA's devices, because SPMD cannot be turned on once XLA tensors "
+    "exist. To use them all, give init() a model on the host before you make any such tensor, or "
+    "start with torch_xla.runtime.use_spmd()."
+)
+
+
+class Xla(Backend):
+    def __init__(self, device: torch.device, strict: bool) -> None:
+        super().__init__(device, strict)
+        self._mesh: Mesh | None = None
+
+    def home(self) -> torch.device:
+        return xla.device()
+
+    def obstacle(self) -> str | None:
+        if xla.runtime.world_size() > 1 or (dist.is_initialized() and dist.get_world_size() > 1):
+            return (
+                "it would not add up the gradients of several processes. Start one process, which "
+                "shares each batch among all devices"
+            )
+        return None
+
+    def call(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        if self._mesh is None:
+            self._mesh = Mesh(self.home())
+            if xla.runtime.global_runtime_device_count() > 1 and not xla.runtime.is_spmd():
+                warn(_ONE_DEVICE)
+        state, donated = state._to(self.home()), state._plan.donated
+        with xla.undisturbed():
+            xla.run_pending_work()  # which would change the step's graph
+            before = xla.counts()
+            with mended():
+                result = step(state._under(donated=False), self._mesh.place(batch))
+            traced = xla.counts()
+            spare = _packed((state._params, state._opt_state)) if donated else []
+            xla.barrier(spare, kept=storage((result[0]._fields(), result[1])))
+        self._report(before, traced, xla.counts())
+        return result
+
+    def _report(self, before: xla.Counts, traced: xla.Counts, after: xla.Counts) -> None:
+        first = not self._events  # It counts even if an equal step has left its graph in the cache.
+        if first:
+            self._note("graph", "The step was compiled")
+        for _ in range(after.compiled - before.compiled - first):
+            self._note("recompilation", "The step was compiled again: a shape or a path is new")
+        if traced.launched > before.launched and not self._warned:
+            used = [name for name, n in traced.on_host.items() if n > before.on_host.get(name, 0)]
+            cause = "it reads a value on the host, or uses an operator that XLA lacks"
+            cause += f" ({', '.join(sorted(used))})" if used else ""
+            self._note("break", f"The step breaks where {cause}")
+            self.warn_once(f"The step is more than one graph, as {cause}. That costs speed.")
+
+
+def _packed(tree: pytree.Tree) -> list[torch.Tensor]:
+    """The flat buffers. Users see only views of them, and on XLA a view has its own memory."""
+    packed = [leaf for leaf in pytree.leaves(tree) if isinstance(leaf, Packed)]
+    return storage(packed)

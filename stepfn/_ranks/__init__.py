@@ -1,1 +1,0 @@
-"""What `all_reduce` and `shard` are made of."""

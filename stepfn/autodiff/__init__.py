@@ -1,0 +1,1 @@
+"""One forward and backward pass over a state's tensors."""

@@ -1,0 +1,98 @@
+"""The backward pass, for models that run backward passes of their own inside it too.
+
+Reversible layers and reentrant checkpoints call `backward()` in a custom `autograd.Function`. Their
+gradients arrive in `.grad`, and `torch.autograd.grad` may not visit them at all.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepfn.compat import torch_private
+from stepfn.errors import ModelError
+
+
+def differentiate(
+    objective: Tensor, leaves: list[Tensor], attached: bool, reentrant: bool = False
+) -> list[Tensor | None]:
+    """The gradient of each leaf. With `reentrant`, the graph may hold custom functions."""
+    live = [leaf for leaf in leaves if leaf.requires_grad]  # a loss may freeze some as it goes
+    if not (live and objective.requires_grad):
+        return [None] * len(leaves)
+    with no_autocast(objective.device):
+        if reentrant and not attached:
+            found = iter(_by_backward(objective, live))
+        elif reentrant:
+            with _refusing_backward(live):
+                found = iter(_by_grad(objective, live, attached))
+        else:
+            found = iter(_by_grad(objective, live, attached))
+    gradients = [next(found) if leaf.requires_grad else None for leaf in leaves]
+    return [g.to_dense() if g is not None and g.is_sparse else g for g in gradients]
+
+
+def graph_nodes(*outputs: Tensor) -> list[Any]:
+    nodes: list[Any] = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    seen = set(nodes)
+    for node in nodes:
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                nodes.append(parent)
+    return nodes
+
+
+def has_custom_functions(objective: Tensor) -> bool:
+    return any(map(torch_private.is_custom_function, graph_nodes(objective)))
+
+
+def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """Keep out an autocast that the caller has entered."""
+    if torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
+
+
+def _by_grad(objective: Tensor, leaves: list[Tensor], attached: bool) -> Sequence[Tensor | None]:
+    return torch.autograd.grad(objective, leaves, allow_unused=True, create_graph=attached)
+
+
+def _by_backward(objective: Tensor, leaves: list[Tensor]) -> list[Tensor | None]:
+    """Other leaves, such as a teacher's weights, keep the `.grad` that they had."""
+    reached = [node.variable for node in graph_nodes(objective) if hasattr(node, "variable")]
+    before = [(leaf, leaf.grad) for leaf in (*leaves, *reached)]
+    for leaf, _ in before:
+        leaf.grad = None
+    try:
+        objective.backward()
+        return [leaf.grad for leaf in leaves]
+    finally:
+        for leaf, gradient in before:
+            leaf.grad = gradient
+
+
+@contextmanager
+def _refusing_backward(leaves: list[Tensor]) -> Iterator[None]:
+    """Only a `backward()` accumulates into the tensors that the leaves stem from."""
+    refusal = ModelError(
+        "The model calls backward() inside its backward pass, as reversible layers and reentrant "
+        "checkpointing do, so this step cannot be differentiated. Pass use_reentrant=False to "
+        "checkpoint(), or detach the tensors of the state and the batch."
+    )
+
+    def refuse(_: object) -> None:
+        raise refusal
+
+    with ExitStack() as hooks:
+        for node in graph_nodes(*[leaf.view_as(leaf) for leaf in leaves]):
+            if hasattr(node, "variable"):
+                hooks.enter_context(node.register_prehook(refuse))
+        try:
+            yield
+        except RuntimeError as error:
+            if "use_reentrant" in str(error):
+                raise refusal from error
+            raise

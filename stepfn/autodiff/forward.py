@@ -1,0 +1,94 @@
+"""The stage that a backend compiles for each microbatch: the loss, and its bookkeeping."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepfn.core.batch import map_batch
+from stepfn.core.layer import Batch
+from stepfn.core.loss import Context, as_loss, as_weight
+from stepfn.core.terms import Counts, Terms, terms_as_loss
+from stepfn.errors import LossError
+from stepfn.metrics.rules import Part, Parts, as_metric_values, metrics_if
+from stepfn.tensors import ops, pytree
+from stepfn.tensors.pytree import Tree
+from stepfn.tensors.sharding import full_tensor
+
+
+class Question(NamedTuple):
+    """All that a microbatch's loss depends on, besides the model."""
+
+    loss_fn: Callable[..., Any]
+    batch: Batch
+    context: Context | None
+    examples: Tensor  # the weight of a bare mean
+    scale: Tensor | None
+    counts: Counts  # of this microbatch, under `with_totals`
+    totals: Counts  # and of the whole step
+    attached: bool = False  # whether the caller may differentiate the results
+
+    def private_copy(self) -> "Question":
+        """One whose tensors the loss function may write to, or mark as requiring grad."""
+
+        def copy(leaf: Tensor) -> Tensor:
+            return (leaf.detach() if leaf.requires_grad and not self.attached else leaf).clone()
+
+        context = self.context
+        if context is not None:
+            updates, carry, totals = pytree.map_tensors(
+                copy, (context.updates, context.carry, context.totals)
+            )
+            context = Context(updates, context.training, carry, totals)
+        return self._replace(batch=map_batch(self.batch, copy), context=context)
+
+
+class Outcome(NamedTuple):
+    """A microbatch's loss, tidied. With weight zero the total and the metrics are zero."""
+
+    objective: Tensor  # what is differentiated
+    factor: Tensor  # what turns its gradient into that of the total
+    total: Tensor
+    weight: Tensor
+    metrics: Parts
+    carry: Tree
+    guessed: bool  # whether the loss was a bare mean
+
+
+def forward(model: Any, question: Question) -> Outcome:
+    loss_fn, batch, context, examples, scale, counts, totals, attached = question
+    result = loss_fn(model, batch) if context is None else loss_fn(model, batch, context)
+    if isinstance(result, Terms):
+        result = terms_as_loss(result, counts, totals)
+    loss = as_loss(result, examples)
+    if loss.total.is_meta:
+        raise LossError(
+            "The loss was computed from a tensor that the model derived from its parameters "
+            "before step.init(). Compute that tensor in forward(), from the parameters."
+        )
+    total = ops.widen(full_tensor(loss.total)).reshape(()).to(examples.device)
+    weight = as_weight(loss.weight, total)
+
+    # The mean is differentiated, as in a plain loop: a sum would overflow in fp16, and hooks and
+    # custom backward passes would see gradients of another size.
+    objective, factor = ops.divide(total, weight), weight.to(total.dtype, copy=True)
+    if scale is not None:
+        objective, factor = objective * scale, factor / scale
+
+    # Detaching must happen in the stage. If a compiled graph returned these attached, parameters
+    # that only they reach would get gradients of zero and count as used.
+    def keep(tensor: Tensor) -> Tensor:
+        return (tensor if attached else tensor.detach()).clone()
+
+    empty = weight == 0
+    # A negative weight on a device cannot raise without a synchronisation, so it spoils the loss.
+    total = torch.where(weight < 0, torch.nan, torch.where(empty, 0, keep(total)))
+    metrics = as_metric_values(loss.metrics, weight)
+    for name, count in counts.items():
+        if name in metrics:
+            raise LossError(f"{name!r} names both a count and a metric or term. Rename one.")
+        metrics[name] = Part("Sum", count, weight)
+    metrics = metrics_if(~empty, metrics) if metrics else {}
+    carry = pytree.map_tensors(keep, loss.carry)
+    return Outcome(objective, factor, total, weight, metrics, carry, isinstance(result, Tensor))

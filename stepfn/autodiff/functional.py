@@ -1,0 +1,77 @@
+"""One pass by `torch.func`, for a step that is traced as a whole."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepfn.autodiff.checks import reaches_nothing
+from stepfn.autodiff.forward import Outcome, Question, forward
+from stepfn.autodiff.passes import Model, Result, moved_buffers, pass_autocast, scratch_buffers
+from stepfn.autodiff.wide_norms import WideNorms
+from stepfn.compat import torch_private
+from stepfn.errors import ModelError
+from stepfn.model.skeleton import Buffers
+from stepfn.tensors.flat import restock, storage
+
+
+def forward_only(question: Question, model: Model) -> Result:
+    leaves, buffers = model.params.leaves(), scratch_buffers(model)
+    with (
+        model.skeleton.bound(leaves, buffers, False) as bound,
+        pass_autocast(model),
+        _mixed_norms(model),
+    ):
+        return Result(
+            forward(bound, question._replace(attached=True).private_copy()), model.buffers
+        )
+
+
+def with_gradients(question: Question, model: Model) -> Result:
+    """The pass under `torch.func` transforms and a user's own `torch.compile`."""
+    skeleton, leaves, device = model.skeleton, model.params.leaves(), model.params.device
+
+    # torch.func gives an unused parameter a gradient of zeros. To tell it from a used one, each
+    # gets sqrt(probe) added at probe = 0: no change in value, but an infinite slope, so the
+    # probe's gradient is finite only if the backward pass never came by.
+    def objective(leaves: Sequence[Tensor], probes: Sequence[Tensor]) -> tuple[Tensor, Any]:
+        probed = [leaf + probe.sqrt() for leaf, probe in zip(leaves, probes, strict=True)]
+        buffers = scratch_buffers(model)
+        with skeleton.bound(skeleton.hooked(probed), buffers, True) as bound:
+            with pass_autocast(model), _mixed_norms(model):
+                outcome = forward(bound, question._replace(attached=True).private_copy())
+            moved = moved_buffers(model, buffers, outcome, True)
+        if not outcome.objective.requires_grad:
+            raise reaches_nothing()
+        results.append((outcome, moved))
+        return outcome.objective, storage(results)  # torch.func hands on nothing but tensors
+
+    results: list[tuple[Outcome, Buffers]] = []
+    probes = [torch.zeros((), dtype=torch.float32, device=device) for _ in leaves]
+    try:
+        (gradients, slopes), aux = torch.func.grad(objective, (0, 1), has_aux=True)(leaves, probes)
+    except RuntimeError as error:
+        signs = ("torch.func", "functorch", "does not have vmap support")
+        if any(sign in str(error) for sign in signs) and not str(error).startswith("vmap:"):
+            raise ModelError(
+                f"This model cannot run under a torch.func transform or your own torch.compile: "
+                f"{error}\nCall the step directly, or through stepfn.compile()."
+            ) from error
+        raise
+    outcome, moved = restock(results[0], aux)
+    return Result(
+        outcome,
+        {**model.buffers, **moved},
+        skeleton.layout.pack(gradients, device),
+        skeleton.layout.pack_scalars([~slope.detach().isfinite() for slope in slopes]),
+    )
+
+
+def _mixed_norms(model: Model) -> AbstractContextManager[Any]:
+    return (
+        WideNorms()
+        if model.autocast is not None and torch_private.transforming()
+        else nullcontext()
+    )

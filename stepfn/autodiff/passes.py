@@ -1,0 +1,108 @@
+"""What every way to run one forward and backward pass has in common."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepfn.autodiff.backward import no_autocast
+from stepfn.autodiff.checks import Audit
+from stepfn.autodiff.forward import Outcome, Question
+from stepfn.compat import torch_private
+from stepfn.core import timing
+from stepfn.model.skeleton import Buffers, Skeleton
+from stepfn.tensors import ops
+from stepfn.tensors.flat import Packed
+
+
+class Model(NamedTuple):
+    """What a pass needs of the state."""
+
+    skeleton: Skeleton
+    params: Packed
+    buffers: Buffers
+    autocast: torch.dtype | None
+
+
+class Result(NamedTuple):
+    outcome: Outcome
+    buffers: Buffers
+    gradients: Packed | None = None
+    used: Packed | None = None
+
+
+@contextmanager
+def backward_pass(
+    model: Model, scratch: Buffers, outcome: Outcome, attached: bool
+) -> Iterator[Buffers]:
+    """Stands around one, and gives the buffers as the whole pass leaves them."""
+    moved = {**model.buffers, **moved_buffers(model, scratch, outcome, attached)}
+    unmoved = [name for name, x in scratch.items() if not torch_private.version(x)]
+    with timing.section("backward"):
+        yield moved
+    # A recomputation repeats the forward pass's writes. Any other write is a backward hook's.
+    if hooked := {name for name in unmoved if torch_private.version(scratch[name])}:
+        late = moved_buffers(model, scratch, outcome, attached)
+        moved.update({name: late[name] for name in hooked & late.keys()})
+
+
+def taped_if_need_be(
+    audit: Audit, question: Question, run_pass: Callable[[bool], Result]
+) -> Result:
+    """Evaluate without a tape, unless the loss takes a gradient of its own, as a penalty does."""
+    taped = question.attached or audit.differentiates_in_eval
+    try:
+        return run_pass(taped)
+    except RuntimeError as error:
+        if taped or "does not require grad" not in str(error):
+            raise
+    audit.differentiates_in_eval = True
+    return run_pass(True)
+
+
+def scratch_buffers(model: Model, fused: bool = False) -> Buffers:
+    """Buffers that a forward pass may write to. Frozen parameters are not copied.
+
+    A large buffer is copied only when it is written. A `fused` pass gets it as it is, since a
+    backend does not fuse a pass that writes to its inputs.
+    """
+
+    def scratch(name: str, buffer: Tensor) -> Tensor:
+        if name in model.skeleton.frozen:
+            return buffer if buffer.requires_grad else buffer.detach()
+        if name not in model.skeleton.large_buffers or buffer.requires_grad:
+            return buffer.clone()
+        if fused:
+            return buffer
+        return torch_private.copy_on_write(buffer) if ops.readable(buffer) else buffer.clone()
+
+    return {name: scratch(name, buffer) for name, buffer in model.buffers.items()}
+
+
+def moved_buffers(model: Model, scratch: Buffers, outcome: Outcome, attached: bool) -> Buffers:
+    """Copies of the buffers, before a recomputation moves them again. Weight zero moves nothing."""
+    skeleton = model.skeleton
+    if len(scratch) == len(skeleton.frozen):
+        return {}
+
+    def was_only_read(name: str, new: Tensor) -> bool:
+        if name not in skeleton.large_buffers or new is not scratch[name]:
+            return False
+        return new is model.buffers[name] or (ops.readable(new) and torch_private.is_unwritten(new))
+
+    counted = outcome.weight != 0
+    return {
+        name: torch.where(counted, new if attached else new.detach(), model.buffers[name])
+        for name, new in skeleton.buffers_after(scratch).items()
+        if name not in skeleton.frozen and not was_only_read(name, new)
+    }
+
+
+def pass_autocast(model: Model) -> AbstractContextManager[Any]:
+    dtype, device = model.autocast, model.params.device
+    if dtype is None:
+        return no_autocast(device)
+    # With the cache, a weight that is used twice would have its gradients added in half precision.
+    return torch.autocast(device.type, dtype, cache_enabled=False)

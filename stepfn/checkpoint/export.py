@@ -1,0 +1,66 @@
+"""The weights alone, for use without stepfn."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from stepfn.checkpoint.files import PathLike, as_path, explained, partial_name, save_file, sync
+from stepfn.comm.team import Team
+from stepfn.core.state import TrainState, to_module
+from stepfn.errors import ArgumentError
+from stepfn.tensors import pytree
+from stepfn.tensors.sharding import full_tensor
+
+_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
+
+
+def export_weights(state: TrainState, path: PathLike) -> None:
+    """Write the model's `state_dict`: with safetensors, or for `.pt` with `torch.save`.
+
+    In a process group the first rank writes. If the state is cut, all must call this.
+    """
+    if (path := as_path("path", path)).suffix not in _SUFFIXES:
+        raise ArgumentError(f"path must end in one of {', '.join(_SUFFIXES)}, not {path.name!r}.")
+    model = to_module(state)
+    if isinstance(model, nn.Module):
+        weights = model.state_dict()
+    else:
+        weights = dict(zip(state._skeleton.layout.names, pytree.leaves(model), strict=True))
+    weights = {name: full_tensor(value) for name, value in weights.items()}
+    if Team.of_all().rank == 0:
+        _write(weights, path)
+
+
+def _write(weights: dict[str, Tensor], path: Path) -> None:
+    scratch = path.with_name(partial_name(path.name))
+    with explained("write", path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            if path.suffix == ".safetensors":
+                save_file(_each_apart(weights), scratch, metadata={"format": "pt"})
+            else:
+                with open(scratch, "wb") as file:
+                    torch.save({name: _on_host(value) for name, value in weights.items()}, file)
+            sync(scratch)
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+        sync(path.parent)
+
+
+def _on_host(value: object) -> object:
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+def _each_apart(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A tied weight goes under each of its names, since `load_state_dict` wants them all."""
+    seen: set[int] = set()
+    apart = {}
+    for name, tensor in weights.items():
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+            raise ArgumentError(f"safetensors cannot hold {name!r}. Let the path end in .pt.")
+        memory = tensor.untyped_storage().data_ptr()
+        apart[name] = tensor.to("cpu", copy=memory in seen).contiguous()
+        seen.add(memory)
+    return apart

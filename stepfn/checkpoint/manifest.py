@@ -1,0 +1,95 @@
+"""`manifest.json`, which makes a directory a checkpoint. docs/checkpoints.md gives the format."""
+
+import hashlib
+import json
+import re
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from stepfn.checkpoint import json_codec, schema
+from stepfn.checkpoint.files import explained, sync
+from stepfn.errors import CheckpointError
+
+MANIFEST_NAME = "manifest.json"
+FORMAT, VERSION = "stepfn checkpoint", 1
+TENSOR_FILE = re.compile(r"g(\d+)-r\d+-\d+\.safetensors")  # generation, rank, serial number
+MAX_BYTES, MAX_DEPTH = 2**30, 200
+
+_NO_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+Manifest = dict[str, Any]
+
+
+def write_manifest(directory: Path, content: Manifest) -> None:
+    """Write nothing that `read` would refuse."""
+    manifest = {"format": FORMAT, "version": VERSION, **content}
+    try:
+        text = json.dumps({**manifest, "sha256": _checksum(manifest)}, indent=1, allow_nan=False)
+        _check_size(len(text))
+        _parse(data := text.encode("ascii"), directory / MANIFEST_NAME)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(
+            f"The manifest could not be read again: {error}. Keep `info` and a loader's "
+            "state_dict() small and plain."
+        ) from None
+    (directory / MANIFEST_NAME).write_bytes(data)
+    sync(directory / MANIFEST_NAME)
+
+
+def read_manifest(directory: Path) -> Manifest:
+    path = directory / MANIFEST_NAME
+    with explained("read", path):
+        if not path.is_file():
+            missing = f"it has no {MANIFEST_NAME}" if directory.is_dir() else "it is no directory"
+            if inside := sorted(directory.glob(f"*/{MANIFEST_NAME}")):
+                missing += f". Did you mean {inside[-1].parent}"
+            raise CheckpointError(f"There is no checkpoint at {directory}: {missing}.")
+        try:
+            _check_size(path.stat().st_size)
+            return _parse(path.read_bytes(), path)
+        except ValueError as error:
+            raise CheckpointError(f"{path} is damaged: {error}.") from None
+
+
+def _parse(data: bytes, path: Path) -> Manifest:
+    _check_depth(data)
+    manifest = json.loads(data)
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise CheckpointError(f"{path} is not the manifest of a {FORMAT}.")
+    if (version := manifest.get("version")) != VERSION:
+        raise CheckpointError(
+            f"{path} has format version {version}, and this stepfn reads up to {VERSION}. If a "
+            "newer stepfn wrote it, upgrade."
+        )
+    if manifest.pop("sha256", None) != _checksum(manifest):
+        raise CheckpointError(f"{path} has been altered: its checksum does not match.")
+    schema.check(manifest)
+    try:
+        json_codec.decode(manifest["info"])
+    except Exception as error:
+        raise ValueError(f"its field info cannot be decoded ({error!r})") from None
+    return manifest
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(f"it has {size:,} bytes, and the limit is {MAX_BYTES:,}")
+
+
+def _check_depth(data: bytes) -> None:
+    """Count brackets outside strings, before the parser can run out of stack."""
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NO_STRUCTURE)
+    brackets = re.sub(rb'"[^"]*"', b"", marks)
+    if MAX_DEPTH + 1 in accumulate(1 if mark in b"[{" else -1 for mark in brackets):
+        raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
+
+
+def tensor_files(directory: Path) -> list[Path]:
+    """Those that stepfn has written there, whether or not the manifest lists them."""
+    return sorted(path for path in directory.iterdir() if TENSOR_FILE.fullmatch(path.name))
+
+
+def _checksum(manifest: Manifest) -> str:
+    text = json.dumps(manifest, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()

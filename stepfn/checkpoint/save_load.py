@@ -1,0 +1,76 @@
+"""One checkpoint: `save` and `load`."""
+
+from pathlib import Path
+from typing import Any
+
+from stepfn.checkpoint import json_codec, reader, writer
+from stepfn.checkpoint.files import PathLike, as_path
+from stepfn.checkpoint.manifest import MANIFEST_NAME, Manifest, read_manifest, tensor_files
+from stepfn.comm.team import Team
+from stepfn.core.state import TrainState, check_state
+from stepfn.errors import CheckpointError, check_flag
+
+
+def save(state: TrainState, path: PathLike, *, info: Any = None, alone: bool = False) -> None:
+    """Write a checkpoint directory. One that is there already stays whole until it is replaced.
+
+    `info` is plain data to keep beside the state, for `read_info`. In a process group all ranks
+    call this, unless the caller says that it acts `alone`.
+    """
+    check_state(state)
+    check_flag("alone", alone)
+    path, team = as_path("path", path), Team(None) if alone else Team.of_all()
+    if len(set(team.gather(path))) == team.size:  # each rank has a directory of its own
+        team = Team(None)
+    if team.size == 1 and (state._skeleton.shards or state._skeleton.layout.cut):
+        raise CheckpointError(
+            "Each rank has only a part of this state. All must save it, to one path."
+        )
+    team.first(lambda: _refuse_link_into_run(path))
+    writer.write(writer.snapshot(state, info, team, copy=False), path, team, {})
+
+
+def _refuse_link_into_run(path: Path) -> None:
+    if path.is_symlink() and managed(path):
+        raise CheckpointError(
+            f"{path} is a link to {path.resolve()}, a checkpoint of a run, which saving would "
+            "overwrite. Remove the link, or choose a new path."
+        )
+
+
+def load(path: PathLike, like: TrainState, *, alone: bool = False) -> TrainState:
+    """The saved state, with the form and the device of `like`, which `step.init` can make.
+
+    Each file is checked against its checksum. With `alone`, a rank reads as a single process would.
+    """
+    check_state(like)
+    check_flag("alone", alone)
+    path = as_path("path", path)
+    return reader.read(path, read_manifest(path), like, Team(None) if alone else Team.of_all())
+
+
+def read_info(path: PathLike) -> Any:
+    """The `info` that this rank gave to `save`; the first rank's, if the ranks have changed."""
+    return own_info(read_manifest(as_path("path", path)), Team.of_all())
+
+
+def own_info(manifest: Manifest, team: Team) -> Any:
+    infos = manifest["info"]
+    return json_codec.decode(infos[team.rank if len(infos) == team.size else 0])
+
+
+def managed(path: Path) -> Manifest | None:
+    """The manifest, if it can be read and `Checkpoints` wrote it."""
+    try:
+        manifest = read_manifest(path)
+    except CheckpointError:
+        return None
+    return manifest if manifest.get("managed") else None
+
+
+def remove(path: Path) -> None:
+    """Delete what stepfn wrote into a checkpoint, and the directory if that was all."""
+    for file in (*tensor_files(path), path / MANIFEST_NAME):
+        file.unlink(missing_ok=True)
+    if not any(path.iterdir()):
+        path.rmdir()

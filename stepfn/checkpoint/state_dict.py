@@ -1,0 +1,112 @@
+"""A state's tensors under the names that a checkpoint gives them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepfn.core.state import TrainState
+from stepfn.errors import CheckpointError
+from stepfn.tensors import ops, pytree
+from stepfn.tensors.flat import Packed, unpack
+from stepfn.tensors.pytree import Tree
+from stepfn.tensors.sharding import dims_of, is_dtensor, local_tensor, shard_box
+
+_SCALER = ("scale", "clean_steps", "budget")
+
+
+class Piece(NamedTuple):
+    """The box of a leaf that this rank holds."""
+
+    tensor: Tensor
+    start: tuple[int, ...]
+    whole: tuple[int, ...]  # the leaf's shape
+
+    @property
+    def size(self) -> int:
+        return self.tensor.numel() * self.tensor.element_size()
+
+    def key(self, name: str) -> tuple[object, ...]:
+        """Equal on the ranks that hold the same box of this leaf."""
+        return name, self.start, tuple(self.tensor.shape)
+
+    @property
+    def form(self) -> dict[str, object]:
+        return {"dtype": str(self.tensor.dtype).removeprefix("torch."), "shape": list(self.whole)}
+
+
+def pieces(state: TrainState, rank: int) -> dict[str, Piece]:
+    """Views of all the state's tensors. The carry's names begin with `carry@<rank>`."""
+    fields = unpack(state._fields())
+    fields[f"carry@{rank}"] = fields.pop("carry")
+    if state.scaler is not None:
+        fields["scaler"] = {name: getattr(state.scaler, name) for name in _SCALER}
+    found = {}
+    for path, leaf in pytree.walk(fields):
+        if isinstance(leaf, Tensor):
+            if (name := "/".join(map(str, path))) in found:
+                raise CheckpointError(f"Two leaves of the state are called {name!r}. Rename one.")
+            found[name] = _piece(name, leaf.detach())
+    return found
+
+
+def _piece(name: str, leaf: Any) -> Piece:
+    start = [0] * leaf.ndim
+    if is_dtensor(leaf):
+        start, _ = shard_box(leaf.device_mesh, dims_of(name, leaf), leaf.shape)
+    return Piece(local_tensor(leaf), tuple(start), tuple(leaf.shape))
+
+
+def is_carry(name: str) -> bool:
+    return name.startswith("carry@")
+
+
+def blank(like: TrainState) -> TrainState:
+    """A state of the same form in new, dense memory, packed where `like` is."""
+
+    def new(leaf: Tree) -> Tree:
+        if isinstance(leaf, Packed) and not leaf.scalars:
+            return leaf.layout.blank(leaf.buffers, leaf.device)
+        return ops.map(lambda x: torch.zeros_like(_dense(x.detach())), unpack(leaf))
+
+    return like._with(**pytree.map_leaves(new, like._fields()))
+
+
+def finished(state: TrainState, like: TrainState) -> TrainState:
+    """A filled `blank` with its scalars packed, and its sparse tensors sparse, as in `like`."""
+
+    def finish(tree: Tree, model: Tree) -> Tree:
+        if isinstance(model, Packed):
+            return tree if isinstance(tree, Packed) else _pack_scalars(tree, model)
+        if (items := pytree.children(model)) is None:
+            dense = model is None or model.layout == torch.strided
+            return tree if dense else tree.to_sparse(layout=model.layout)
+        pairs = zip(pytree.children(tree) or (), items, strict=True)
+        return pytree.rebuild(model, [finish(new, old) for (_, new), (_, old) in pairs])
+
+    return like._with(**finish(state._fields(), like._fields()))
+
+
+def _pack_scalars(tree: Tree, like: Packed) -> Packed:
+    def pack(leaves: list[Tensor]) -> tuple[Tensor, ...]:
+        return like.layout.pack_scalars(leaves).buffers
+
+    is_stack = like.buffers[0].ndim > 2
+    buffers = (torch.func.vmap(pack) if is_stack else pack)(like.layout.flatten(tree))
+    return Packed(like.layout, [buffer.contiguous() for buffer in buffers])
+
+
+def on_host(piece: Piece, copy: bool) -> Callable[[], Tensor]:
+    """A way to get the piece as safetensors takes it: from a copy made now, or on demand."""
+    tensor = piece.tensor.to("cpu", copy=True) if copy else piece.tensor
+
+    def get() -> Tensor:
+        dense = _dense(tensor).resolve_conj().cpu().contiguous()
+        return torch.view_as_real(dense) if dense.is_complex() else dense
+
+    return get
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()

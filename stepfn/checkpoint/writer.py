@@ -1,0 +1,184 @@
+"""Writing a checkpoint so that a crash at any moment leaves either the old one or the new."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from stepfn.checkpoint import json_codec, state_dict
+from stepfn.checkpoint.files import explained, partial_name, save_file, sha256, sync
+from stepfn.checkpoint.manifest import (
+    MANIFEST_NAME,
+    TENSOR_FILE,
+    Manifest,
+    tensor_files,
+    write_manifest,
+)
+from stepfn.checkpoint.state_dict import Piece
+from stepfn.comm.team import Team
+from stepfn.core.state import TrainState
+from stepfn.errors import CheckpointError
+
+# Small files keep small what has to be staged on the host, and can be hashed side by side.
+FILE_BYTES = 2**26
+
+
+class Entry(NamedTuple):
+    name: str
+    form: dict[str, Any]
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+    size: int
+    get: Callable[[], Tensor]
+
+
+class Snapshot(NamedTuple):
+    """This rank's part of a checkpoint."""
+
+    entries: list[Entry]
+    info: Any
+
+
+def snapshot(state: TrainState, info: Any, team: Team, *, copy: bool) -> Snapshot:
+    """A box that several ranks hold is written by the first of them."""
+    pieces: dict[str, Piece] = {}
+    taken = []
+
+    def boxes() -> set[tuple[object, ...]]:
+        pieces.update(state_dict.pieces(state._settled(), team.rank))
+        return {piece.key(name) for name, piece in pieces.items()}
+
+    def take(earlier: list[set[tuple[object, ...]]]) -> None:
+        entries = [
+            Entry(
+                name,
+                piece.form,
+                piece.start,
+                tuple(piece.tensor.shape),
+                piece.size,
+                state_dict.on_host(piece, copy),
+            )
+            for name, piece in pieces.items()
+            if not any(piece.key(name) in held for held in earlier)
+        ]
+        taken.append(Snapshot(entries, _encoded(info)))
+
+    earlier = team.each(boxes)[: team.rank]
+    team.each(lambda: take(earlier))
+    return taken[0]
+
+
+def _encoded(info: Any) -> Any:
+    try:
+        return json_codec.encode(info)
+    except RecursionError:
+        raise CheckpointError("`info` is nested too deeply, or contains itself.") from None
+
+
+def write(snapshot: Snapshot, path: Path, team: Team, marks: Manifest) -> None:
+    scratch, generation = team.first(lambda: _begin(path))
+    try:
+        prefix = f"g{generation}-r{team.rank}"
+        parts = team.each(lambda: _write_part(snapshot, scratch, prefix, path))
+        team.first(lambda: _commit(scratch, path, {**marks, **_joined(parts)}))
+    finally:
+        if team.rank == 0:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _begin(path: Path) -> tuple[Path, int]:
+    """A directory to write into, and a number that no file of an earlier checkpoint has."""
+    with explained("write", path):
+        generation, home = 0, path.parent
+        if path.exists():
+            generation, home = _last_generation(path) + 1, path
+        for stale in home.glob(".*.partial"):
+            if stale.name.rsplit(".", 2)[0] == f".{path.name}":
+                shutil.rmtree(stale, ignore_errors=True)
+        scratch = home / partial_name(path.name)
+        scratch.mkdir(parents=True)
+        return scratch, generation
+
+
+def _last_generation(path: Path) -> int:
+    if not path.is_dir():
+        raise CheckpointError(f"{path} is a file, and a checkpoint is a directory.")
+    matches = [TENSOR_FILE.fullmatch(file.name) for file in path.iterdir()]
+    generations = [int(match[1]) for match in matches if match]
+    if not generations and any(not entry.name.startswith(".") for entry in path.iterdir()):
+        raise CheckpointError(f"{path} holds other files, and no checkpoint. Choose a new path.")
+    return max(generations, default=-1)
+
+
+def _write_part(snapshot: Snapshot, scratch: Path, prefix: str, path: Path) -> Manifest:
+    leaves, sealing = {}, {}
+    with explained("write", path), ThreadPoolExecutor(2) as pool:
+        if not scratch.is_dir():
+            raise CheckpointError(f"{path.parent} is not on a file system that all ranks share.")
+        for index, entries in enumerate(_by_file(snapshot.entries)):
+            file = scratch / f"{prefix}-{index:03}.safetensors"
+            save_file(_unshared(entries), file)
+            sealing[file.name] = pool.submit(sha256, file), pool.submit(sync, file), file
+            for entry in entries:
+                piece = {"file": file.name, "start": entry.start, "shape": entry.shape}
+                leaves[entry.name] = {**entry.form, "pieces": [piece]}
+        files = {}
+        for name, (checksum, synced, file) in sealing.items():
+            synced.result()
+            files[name] = {"bytes": file.stat().st_size, "sha256": checksum.result()}
+    return {"files": files, "leaves": leaves, "info": snapshot.info}
+
+
+def _by_file(entries: list[Entry]) -> Iterator[list[Entry]]:
+    batch: list[Entry] = []
+    size = 0
+    for entry in entries:
+        if batch and size + entry.size > FILE_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(entry)
+        size += entry.size
+    if batch:
+        yield batch
+
+
+def _unshared(entries: list[Entry]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that overlap in memory."""
+    tensors, end = {entry.name: entry.get() for entry in entries}, 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: item[1].data_ptr()):
+        if tensor.data_ptr() < end or not tensor.numel():
+            tensors[name] = tensor.clone()
+        end = max(end, tensor.data_ptr() + tensor.nbytes)
+    return tensors
+
+
+def _joined(parts: list[Manifest]) -> Manifest:
+    leaves: dict[str, Any] = {}
+    for part in parts:
+        for name, leaf in part["leaves"].items():
+            leaves.setdefault(name, {**leaf, "pieces": []})["pieces"] += leaf["pieces"]
+    files = {name: file for part in parts for name, file in part["files"].items()}
+    return {"files": files, "leaves": leaves, "info": [part["info"] for part in parts]}
+
+
+def _commit(scratch: Path, path: Path, manifest: Manifest) -> None:
+    with explained("write", path):
+        write_manifest(scratch, manifest)
+        sync(scratch)
+        if scratch.parent != path:
+            scratch.rename(path)
+            sync(path.parent)
+            return
+        # A directory cannot be renamed over another. So the new files join the old, and replacing
+        # the manifest commits them.
+        old = tensor_files(path)
+        for name in manifest["files"]:
+            (scratch / name).rename(path / name)
+        sync(path)
+        (scratch / MANIFEST_NAME).replace(path / MANIFEST_NAME)
+        sync(path)
+        for file in old:
+            file.unlink()

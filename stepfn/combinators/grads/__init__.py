@@ -1,0 +1,1 @@
+"""Combinators of gradient functions: `(state, batch) -> Grads`."""

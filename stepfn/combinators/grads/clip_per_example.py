@@ -1,0 +1,131 @@
+"""`clip_per_example`: bound what any one example adds to the gradient."""
+
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from stepfn.autodiff.vmap import run_mapped, vmap_tree
+from stepfn.compat import torch_private
+from stepfn.core.batch import Microbatches
+from stepfn.core.grad_sum import RunningSum
+from stepfn.core.grads import Grads
+from stepfn.core.layer import Batch, GradFn, forbid, forbid_around, require_grad_fn
+from stepfn.core.split import count_examples, split_evenly
+from stepfn.core.state import TrainState
+from stepfn.core.terms import terms_in
+from stepfn.errors import BatchError, CompositionError, check_flag, check_number
+from stepfn.metrics.merge import merge_stacked
+from stepfn.metrics.rules import Part
+from stepfn.tensors import ops, pytree
+
+
+def clip_per_example(grads: GradFn, max_norm: float, *, vectorize: bool = True) -> GradFn:
+    """Shrink the gradient of each example's `total` to a norm of `max_norm`, and add them up.
+
+    The loss sees batches of one example. They run side by side under `torch.func.vmap`, or with
+    `vectorize=False` in turn, which takes any model and batch, and less memory.
+    """
+    name = "clip_per_example"
+    require_grad_fn(grads, name, "Move it inside: optimize(clip_per_example(...), optimizer).")
+    forbid_around(name, grads, "run it once per example", inside="accumulate")
+    forbid(
+        grads, "split_on_oom", f"One example cannot be split.\nSwap them: split_on_oom({name}())."
+    )
+    check_number("max_norm", max_norm, above=0)
+    check_flag("vectorize", vectorize)
+    return ClipPerExample(grads, max_norm, vectorize)
+
+
+@attrs.frozen(repr=False, eq=False)
+class ClipPerExample(GradFn):
+    inner: GradFn
+    max_norm: float
+    vectorize: bool
+
+    _name = "clip_per_example"
+
+    def _run(self, state: TrainState, batch: Batch) -> Grads:
+        size = count_examples(batch) if state._plan.examples is None else state._plan.examples
+        if size == 0 or not state.training or isinstance(batch, Microbatches):
+            return self.inner(state, batch)
+        if self.vectorize:
+            _check_rows(batch, size)
+            raw, used, total, weight, parts = run_mapped(self, self._summed, state, batch)
+            return Grads(
+                raw=raw,
+                factor=torch.ones_like(total),
+                used=used,
+                total=total,
+                weight=weight,
+                parts={name: _merged(part) for name, part in parts.items()},
+                buffers=state.buffers,
+                carry=None,
+            )
+        running = RunningSum(state)
+        for index, (example, _) in enumerate(split_evenly(batch, size)):
+            given = state._under(microbatch=(*state._plan.microbatch, index))
+            running.add(self._clipped(given, example)._with(buffers=state.buffers))
+        return running.result()
+
+    def _clipped(self, state: TrainState, example: Batch) -> Grads:
+        grads = self.inner(state._under(examples=1), example)
+        if terms_in(grads._parts):
+            raise CompositionError(
+                "Terms are divided by counts of the whole batch, so an example has no loss of its "
+                "own to clip.\nReturn a Loss, with each example's terms combined in its total."
+            )
+        norm = torch.where(grads._factor == 0, 0, grads._norm())
+        # An infinite norm must not shrink its gradient to nothing, but make the step a skip.
+        shrink = torch.where(norm.isfinite(), self.max_norm / norm.clamp(min=self.max_norm), 1)
+        return grads._with(factor=grads._factor * shrink, lent=[])
+
+    def _summed(self, state: TrainState, batch: Batch) -> tuple[Any, ...]:
+        def one(example: Batch) -> tuple[Any, ...]:
+            grads = self._clipped(state, example)
+            return grads._times(grads._factor), grads._used, grads.total, grads.weight, grads._parts
+
+        raw, used, total, weight, parts = vmap_tree(one, pytree.map_tensors(_singly, batch))
+        raw, used = ops.map(lambda x: x.sum(0), raw), ops.map(lambda x: x.any(0), used)
+        return raw, used, total.sum(), weight.sum(), parts
+
+    def _setup(self, state: TrainState) -> TrainState:
+        root = getattr(state._skeleton, "root", torch.nn.Module())
+        mixing = [
+            name for name, module in root.named_modules() if torch_private.mixes_examples(module)
+        ]
+        if mixing or state.carry is not None:
+            what = f"The BatchNorm {mixing[0]!r}" if mixing else "A carry"
+            raise CompositionError(
+                f"{what} couples the examples, so none has a gradient of its own to clip.\n"
+                + ("Use GroupNorm or LayerNorm." if mixing else "Leave the carry out.")
+            )
+        return self.inner._setup(state)
+
+    def _arguments(self) -> list[str]:
+        return [repr(self.max_norm), *self._keywords(vectorize=True)]
+
+
+def _singly(rows: Tensor) -> Tensor:
+    """Each row as a batch of one."""
+    return rows[:, None] if rows.ndim else rows
+
+
+def _check_rows(batch: Batch, size: int) -> None:
+    def shapes(tree: Batch) -> list[Any]:
+        leaves = pytree.leaves(tree)
+        return [x.shape[1:] if isinstance(x, Tensor) else id(x) for x in leaves]
+
+    if not torch.compiler.is_compiling() and shapes(split_evenly(batch, 2)[0][0]) != shapes(batch):
+        raise BatchError(
+            f"The batch holds a list or an array with an entry for each of its {size} examples, "
+            "which cannot be vectorized. Use clip_per_example(..., vectorize=False)."
+        )
+
+
+def _merged(each: Part) -> Part:
+    if each.rule != "Concat":
+        return merge_stacked(each)
+    rows = each.value if torch_private.tracing() else each.value[each.share != 0]
+    return each._replace(value=rows.flatten(0, 1), share=each.share.sum())

@@ -1,0 +1,180 @@
+"""`grad`: from a loss function to a gradient function."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import attrs
+import torch
+
+from stepfn.autodiff import autograd
+from stepfn.autodiff.forward import Outcome, Question
+from stepfn.autodiff.passes import Result
+from stepfn.comm import tensor_parallel
+from stepfn.compat import torch_private
+from stepfn.core.batch import Microbatches, check_devices, unmark
+from stepfn.core.grads import Grads, empty_grads
+from stepfn.core.layer import Batch, GradFn, Layer, name_of
+from stepfn.core.loss import Context, negative_weight
+from stepfn.core.slots import INITIAL_CARRY
+from stepfn.core.split import count_examples
+from stepfn.core.state import TrainState
+from stepfn.core.terms import count_batch, uncounted
+from stepfn.core.weight_guess import Guess, MeanAudit
+from stepfn.errors import ArgumentError, BatchError, CompositionError, LossError, StateError
+from stepfn.metrics.rules import without_void_rows
+from stepfn.tensors import ops, pytree
+from stepfn.tensors.pytree import Tree
+
+
+def grad(loss_fn: Callable[..., Any]) -> GradFn:
+    """Differentiate `loss_fn(model, batch)` with respect to the state's parameters.
+
+    `model` is what `init` was given, holding the state's values. With a third parameter the
+    function also gets a `Context`. It returns a `Loss`, `Terms`, or a bare mean over the examples.
+
+    >>> import stepfn as sf
+    >>> grads = sf.grad(lambda w, x: sf.Loss((w * x).sum(), weight=len(x)))
+    >>> grads(grads.init(torch.zeros(())), torch.tensor([2.0, 4.0])).mean()
+    tensor(3.)
+    """
+    if isinstance(loss_fn, Layer):
+        raise CompositionError(
+            f"grad() takes a loss function, but got {loss_fn._name}(...), which has a grad() "
+            "inside already.\nUse it as it is."
+        )
+    return Grad(loss_fn, _wants_context(loss_fn))
+
+
+@attrs.frozen(repr=False, eq=False)
+class Grad(GradFn):
+    loss_fn: Callable[..., Any]
+    wants_context: bool
+    _means: MeanAudit = attrs.field(init=False, factory=MeanAudit)
+
+    _name = "grad"
+
+    def _arguments(self) -> list[str]:
+        return [name_of(self.loss_fn)]
+
+    def _user_code(self) -> list[Any]:
+        return [self.loss_fn]
+
+    def _run(self, state: TrainState, batch: Batch) -> Grads:
+        _check(state, batch)
+        count, device = state._plan.examples, state._device
+        count = count_examples(batch) if count is None else count
+        if count == 0:
+            return empty_grads(state)
+        marked, batch = batch, unmark(batch)
+        check_devices(batch, device)
+        context, counts, totals = None, {}, {}
+        if (asked := state._plan.totals) is not None:
+            counts, totals = count_batch(asked.count_fn, batch, device), dict(asked.items)
+        if self.wants_context:
+            context = Context(state.counters.updates, state.training, state.carry, totals)
+        examples = torch.full((), count, dtype=torch.int64, device=device)
+        scale = state.scaler.scale if state.scaler is not None and state.training else None
+        question = Question(self.loss_fn, batch, context, examples, scale, counts, totals)
+        tracing = torch_private.tracing()
+        try:
+            with nullcontext() if tracing else self._means.watching(state._plan.backend._compiles):
+                result = (state._plan.run_pass or autograd.run)(self, question, state)
+        except RuntimeError as error:
+            if "device" in str(error):
+                check_devices(batch, device, host_allowed=False)
+            raise
+        guessed = result.outcome.guessed and not tracing
+        return _as_grads(state, result, Guess(self._means, marked, count) if guessed else None)
+
+
+def _as_grads(state: TrainState, result: Result, guess: Guess | None) -> Grads:
+    outcome, used = result.outcome, result.used
+    weight = outcome.weight
+    if (cut := state._skeleton.layout.cut) is not None:
+        outcome = outcome._replace(
+            total=tensor_parallel.checked(cut, outcome.total, weight, result.gradients)
+        )
+    if ops.readable(weight):
+        if weight.item() < 0:
+            counted = state._plan.totals is not None
+            raise uncounted() if counted else negative_weight(weight.item())
+        if used is not None and weight.item() == 0:
+            used = ops.map(torch.zeros_like, used)
+    elif used is not None:
+        used = ops.map(lambda flag: flag & (weight != 0), used)
+    grads = Grads(
+        raw=result.gradients,
+        factor=outcome.factor,
+        used=used,
+        total=outcome.total,
+        weight=weight,
+        parts=without_void_rows(outcome.metrics),
+        buffers=result.buffers,
+        carry=_next_carry(state, outcome),
+        guess=guess,
+    )
+    return grads._off_tape_unless(weight != 0) if outcome.total.requires_grad else grads
+
+
+def _next_carry(state: TrainState, outcome: Outcome) -> Tree:
+    """The new carry, or the initial one after a loss or a carry that is not finite."""
+    if state.carry is None or INITIAL_CARRY not in state._extras:
+        if state.carry is None and outcome.carry is None:
+            return None
+        raise LossError(
+            "The loss carries a value on, but the state was made without one. Give its first "
+            "value to step.init(model, carry=...)."
+        )
+    carry = state.carry
+    if outcome.carry is not None:
+        if fault := pytree.mismatch("Loss.carry", outcome.carry, carry, dtypes=False):
+            raise LossError(f"{fault}. A carry keeps the form that step.init() was given.")
+        # Autocast may have narrowed it.
+        carry = ops.map(lambda old, new: new.to(old.dtype), carry, outcome.carry)
+    sound = outcome.total.isfinite()
+    for leaf in pytree.tensors(carry):
+        sound = sound & leaf.isfinite().all()
+    return ops.select(sound, carry, state._extras[INITIAL_CARRY])
+
+
+def _check(state: TrainState, batch: Batch) -> None:
+    if isinstance(batch, Microbatches):
+        raise BatchError(
+            "Got Microbatches, but the stack has no accumulate() to take them.\n"
+            "Add one: accumulate(grads)."
+        )
+    if state._skeleton.unsharded is not None:
+        raise StateError(
+            "The state's parameters are sharded, but this stack has no shard(grads, 'params'). To "
+            "evaluate, use eval_step(step.grads)."
+        )
+    state._skeleton.check(state.buffers)
+    rule = None if state.scaler is None else state.scaler.rule
+    if state.training and rule is not state._plan.loss_scale and rule != state._plan.loss_scale:
+        raise StateError(
+            f"state.scaler follows {rule}, but this step's loss scale is {state._plan.loss_scale}: "
+            "the state is from another step. Make one with this step's init()."
+        )
+
+
+def _wants_context(loss_fn: object) -> bool:
+    """Whether there is a third parameter. One with a default other than `None` is the user's."""
+    if not callable(loss_fn):
+        raise ArgumentError(f"loss_fn must be a function, not {pytree.summary(loss_fn)}.")
+    try:
+        signature = inspect.signature(getattr(loss_fn, "forward", loss_fn))
+    except ValueError:  # some builtins have none
+        return False
+    positional = [p for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    wants = len(positional) > 2 and any(
+        positional[2].default is default for default in (inspect.Parameter.empty, None)
+    )
+    try:
+        signature.bind(*[None] * (3 if wants else 2))
+    except TypeError:
+        raise ArgumentError(
+            f"loss_fn must take (model, batch) or (model, batch, context), but takes {signature}."
+        ) from None
+    return wants

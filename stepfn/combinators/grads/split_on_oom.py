@@ -1,0 +1,102 @@
+"""`split_on_oom`: halve a microbatch that does not fit into memory."""
+
+import math
+
+import attrs
+import torch
+
+from stepfn.core.grad_sum import RunningSum
+from stepfn.core.grads import Grads, empty_grads
+from stepfn.core.layer import Batch, GradFn, forbid, forbid_around, require_grad_fn
+from stepfn.core.split import count_examples, split_evenly
+from stepfn.core.state import TrainState
+from stepfn.errors import CompositionError, check_flag
+from stepfn.metrics.rules import count_metric
+from stepfn.tensors import pytree
+
+
+def split_on_oom(grads: GradFn, *, drop: bool = False) -> GradFn:
+    """When memory runs out, halve the microbatch and add up the halves' gradients.
+
+    Later microbatches of that many elements or more are halved at once. An example that does not
+    fit alone raises, or with `drop=True` is left out. The metrics `oom_retries` and `oom_dropped`
+    count the faults and those examples.
+    """
+    require_grad_fn(grads, "split_on_oom", "Move it inside: optimize(split_on_oom(grads), ...).")
+    forbid(grads, "split_on_oom", "split_on_oom() stands twice.\nKeep one.")
+    forbid_around("split_on_oom", grads, "repeat the work of all microbatches", inside="accumulate")
+    check_flag("drop", drop)
+    return SplitOnOom(grads, drop)
+
+
+@attrs.frozen(repr=False, eq=False)
+class SplitOnOom(GradFn):
+    inner: GradFn
+    drop: bool
+    # The fewest elements that have failed. That is a fact about the machine, so it is not state.
+    _too_many: dict[tuple[int, bool], int] = attrs.field(init=False, factory=dict)
+
+    _name = "split_on_oom"
+
+    def _run(self, state: TrainState, batch: Batch) -> Grads:
+        key, plan = (state._skeleton.digest, state.training), state._plan
+        too_many, failed, dropped = self._too_many.get(key, math.inf), [], 0
+        examples = count_examples(batch) if plan.examples is None else plan.examples
+        running, waiting = RunningSum(state), [(batch, examples, plan.microbatch)]
+        while waiting:
+            part, size, path = waiting.pop()
+            if size <= 1 or _elements(part) < too_many:
+                given = running.state._under(microbatch=path, examples=size)
+                if (grads := self._attempt(given, part, size)) is not None:
+                    if path == plan.microbatch:
+                        return _counted(grads, 0, 0)
+                    running.add(grads)
+                    del grads
+                    continue
+                failed.append(_elements(part))
+            if size <= 1:
+                dropped += 1
+                running.add(empty_grads(running.state))
+            else:
+                halves = [
+                    (*half, (*path, index)) for index, half in enumerate(split_evenly(part, 2))
+                ]
+                waiting += halves[::-1]
+        if failed and not dropped:  # One monstrous example says nothing about other batches.
+            self._too_many[key] = min(failed)
+        return _counted(running.result(), len(failed), dropped)
+
+    def _attempt(self, state: TrainState, batch: Batch, size: int) -> Grads | None:
+        """`None` if memory ran out. The error is gone by then, and the tensors that it held."""
+        try:
+            return self.inner(state, batch)
+        except (RuntimeError, MemoryError) as error:
+            if not _is_out_of_memory(error) or (size <= 1 and not self.drop):
+                raise
+            return None
+
+    def _setup(self, state: TrainState) -> TrainState:
+        if state.carry is not None:
+            raise CompositionError(
+                "split_on_oom() would hand the carry of one half of a microbatch to the other.\n"
+                "Leave it out, and use smaller batches."
+            )
+        return self.inner._setup(state)
+
+    def _arguments(self) -> list[str]:
+        return self._keywords(drop=False)
+
+
+def _elements(batch: Batch) -> int:
+    return sum(leaf.numel() if torch.is_tensor(leaf) else 1 for leaf in pytree.leaves(batch))
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    on_cpu = "can't allocate memory" in str(error) or "not enough memory" in str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or on_cpu
+
+
+def _counted(grads: Grads, retries: int, dropped: int) -> Grads:
+    numbers = {"oom_retries": retries, "oom_dropped": dropped}
+    counts = {name: count_metric(grads.weight.new_full((), n)) for name, n in numbers.items()}
+    return grads._with(parts={**grads._parts, **counts})

@@ -1,0 +1,113 @@
+"""`with_totals`: counts over the whole step, before the forward pass."""
+
+from typing import Any
+
+import attrs
+import torch
+
+from stepfn.combinators.grads.all_reduce import peers_in, position
+from stepfn.compat import torch_private
+from stepfn.core.batch import Microbatches, unmark
+from stepfn.core.grads import Grads
+from stepfn.core.layer import Batch, GradFn, contains, forbid, name_of, require_grad_fn
+from stepfn.core.split import count_examples
+from stepfn.core.state import TrainState
+from stepfn.core.terms import CountFn, Counts, Totals, count_batch, over_totals, terms_in
+from stepfn.distributed.metric_exchange import Mail, forms_of
+from stepfn.errors import LossError, check_function
+from stepfn.metrics.merge import merge_metrics
+from stepfn.metrics.rules import Part, Parts, count_metric
+from stepfn.tensors import ops
+
+
+def with_totals(grads: GradFn, count_fn: CountFn) -> GradFn:
+    """Count the whole step's tokens, sentences or boxes, for `Terms` and `Context.totals`.
+
+    `count_fn(batch)` returns a dict of counts for any part of a batch. They are summed over the
+    microbatches and ranks of the `accumulate` and `all_reduce` inside, and are reported.
+    """
+    require_grad_fn(grads, "with_totals", "Move it inside: optimize(with_totals(...), optimizer).")
+    forbid(grads, "with_totals", "with_totals() stands twice.\nLet one function count everything.")
+    check_function("with_totals", "count_fn", count_fn)
+    return WithTotals(grads, count_fn)
+
+
+@attrs.frozen(repr=False, eq=False)
+class WithTotals(GradFn):
+    inner: GradFn
+    count_fn: CountFn
+
+    _name = "with_totals"
+
+    def _run(self, state: TrainState, batch: Batch) -> Grads:
+        asked = Totals(self.count_fn, tuple(self._count(state, batch).items()), {})
+        grads = self.inner(state._under(totals=asked), batch)
+        has_terms = bool(terms_in(grads._parts))
+        if not has_terms and not any(getattr(x, "wants_context", False) for x in self._layers()):
+            return grads
+        # What is dropped must leave the denominators, and that is known only afterwards. Under
+        # other denominators, more may overflow.
+        lost = 0
+        while (
+            self._may_drop()
+            and (now := 1 if torch_private.tracing() else _count_lost(grads)) > lost
+        ):
+            kept = [(name, grads.metrics.get(name, count * 0)) for name, count in asked.items]
+            asked, lost = asked._replace(items=tuple(kept)), now
+            grads = self.inner(state._under(totals=asked), batch)
+        return _checked(grads, dict(asked.items)) if has_terms else grads
+
+    def _may_drop(self) -> bool:
+        return contains(self, "drop_nonfinite") or any(
+            getattr(x, "drop", False) for x in self._layers()
+        )
+
+    def _count(self, state: TrainState, batch: Batch) -> Counts:
+        if (peers := peers_in(self.inner)) is None:
+            return {name: part.value for name, part in self._count_here(state, batch).items()}
+        if torch.compiler.is_compiling():
+            parts = self._count_here(state, batch)
+            forms = [forms_of(parts)] * peers.size
+        else:
+            with peers.reporting_failure():
+                parts = self._count_here(state, batch)
+            forms = peers.meet(position(state), forms_of(parts))
+        mail = Mail(forms, peers.rank, state._device)
+        summed = peers.sum(mail.offer(parts), member=state.counters.steps)
+        return {name: part.value for name, part in mail.merged(summed).items()}
+
+    def _count_here(self, state: TrainState, batch: Batch) -> Parts:
+        if isinstance(batch, Microbatches):
+            return merge_metrics([self._count_here(state, part) for part in batch.parts])
+        if count_examples(batch) == 0:
+            return {}
+        counts = count_batch(self.count_fn, unmark(batch), state._device)
+        return {name: Part("Sum", n, count_metric(n).share) for name, n in counts.items()}
+
+    def _arguments(self) -> list[str]:
+        return [name_of(self.count_fn)]
+
+    def _user_code(self) -> list[Any]:
+        return [self.count_fn]
+
+
+def _count_lost(grads: Grads) -> int:
+    lost = sum(grads.metrics.get(name, 0) for name in ("dropped", "oom_dropped"))
+    return int(lost * (grads.weight != 0))
+
+
+def _checked(grads: Grads, totals: Counts) -> Grads:
+    """The gradient is right only if the microbatches' own counts add up to the totals."""
+    seen = torch.stack([grads.metrics.get(name, n * 0) for name, n in totals.items()])
+    agree = torch.isclose(
+        seen, torch.stack(list(totals.values())).to(seen.dtype), rtol=1e-4, atol=0
+    )
+    agree = agree.all() | (grads.weight == 0)
+    if ops.readable(agree) and not agree:
+        raise LossError(
+            f"The counts {list(totals)} are {[n.item() for n in totals.values()]} for the batch, "
+            f"but add up to {seen.tolist()} over its microbatches. Each must be a sum over the "
+            "examples, and a wrap() that changes the batch must stand outside with_totals()."
+        )
+    total = torch.where(agree, grads.total, torch.nan)
+    return grads._with(total=total, parts=over_totals(grads._parts, totals))

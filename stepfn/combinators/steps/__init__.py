@@ -1,0 +1,1 @@
+"""Combinators of steps: `(state, batch) -> (state, metrics)`."""

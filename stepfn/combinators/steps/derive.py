@@ -1,0 +1,79 @@
+"""`derive`: metrics computed from the merged ones."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from stepfn.core.layer import Batch, Metrics, Step, contains, name_of, require_step
+from stepfn.core.state import TrainState
+from stepfn.errors import CompositionError, check_function
+from stepfn.metrics.aggregate import Derive, derived_metric, publish
+from stepfn.metrics.rules import RESERVED_METRICS, check_metric_name, metric_tensor
+from stepfn.tensors import pytree
+
+
+def derive(step: Step, fn: Derive) -> Step:
+    """Add the metrics `fn(metrics)`, such as a perplexity or an F1 score.
+
+    Where steps are merged, as in `evaluate`, they are computed anew from the merged metrics. A
+    step without data has none of the loss's metrics, and then none of these.
+    """
+    require_step(step, "derive")
+    check_function("derive", "fn", fn)
+    return Derived(step, fn)
+
+
+@attrs.frozen(repr=False, eq=False)
+class Derived(Step):
+    inner: Step
+    fn: Derive
+
+    _name = "derive"
+
+    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        # Not in place, or a fault in `fn` would cost the caller its state.
+        new, metrics = self.inner(state._under(donated=False), batch)
+        # Whether the loss has run can be told without a look at the device only in these cases.
+        idle = (batch is None or contains(self, "accumulate_calls")) and not _has_own(metrics)
+        more = self._derive(metrics, idle)
+        for name in more.keys() & metrics.keys():
+            raise CompositionError(
+                f"{name_of(self.fn)}(), given to derive(), returns {name!r}, which is a metric "
+                "already.\nGive the new one a name of its own."
+            )
+        more = publish(
+            {name: derived_metric(self._derive, x) for name, x in more.items()}, state._plan
+        )
+        return new._with(plan=state._plan), {**metrics, **more}
+
+    def _derive(self, metrics: Metrics, idle: bool = False) -> Metrics:
+        try:
+            more = self.fn(dict(metrics))
+        except KeyError as error:
+            if idle or not metrics["weight"].any():
+                return {}
+            raise CompositionError(
+                f"{name_of(self.fn)}(), given to derive(), reads {error}, but this step's metrics "
+                f"are {list(metrics)}.\nIf some steps lack it, return {{}} for those."
+            ) from error
+        if not isinstance(more, Mapping):
+            raise CompositionError(
+                f"{name_of(self.fn)}(), given to derive(), returned {pytree.summary(more)}.\n"
+                "Return a dict of the new metrics."
+            )
+        fresh = {name: value for name, value in more.items() if value is not metrics.get(name)}
+        for name in fresh:
+            check_metric_name(name)
+        device = metrics["loss"].device
+        return {name: metric_tensor(name, value, device) for name, value in fresh.items()}
+
+    def _arguments(self) -> list[str]:
+        return [name_of(self.fn)]
+
+    def _user_code(self) -> list[Any]:
+        return [self.fn]
+
+
+def _has_own(metrics: Metrics) -> bool:
+    return any(name not in RESERVED_METRICS and "_norm/" not in name for name in metrics)

@@ -1,0 +1,89 @@
+"""`ema`: a moving average of the parameters."""
+
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from stepfn.compat import torch_private
+from stepfn.core.layer import Batch, Metrics, Step, forbid, require_update, show
+from stepfn.core.slots import EMA, MASKS
+from stepfn.core.state import TrainState, check_state
+from stepfn.errors import check_number
+from stepfn.optim._from_torch import eval_params
+from stepfn.optim._schedules import Schedule, rate_at
+from stepfn.tensors import ops
+from stepfn.tensors.by_name import by_name, shaped_like
+from stepfn.tensors.flat import Packed
+from stepfn.tensors.pytree import Tree
+
+
+def ema(step: Step, decay: float | Schedule) -> Step:
+    """After each applied update, `average = decay * average + (1 - decay) * params`.
+
+    The average starts as the first parameters, and is `state.extras["ema"]`, in fp32 or wider.
+    `decay` may be a function of the count of earlier updates, and may then reach 1.
+    """
+    require_update(step, "ema")
+    forbid(step, "ema", "ema() stands twice, and a state has one average.\nKeep one.")
+    if not callable(decay):
+        check_number("decay", decay, below=1)
+    return Ema(step, decay)
+
+
+def averaged(state: TrainState) -> TrainState:
+    """The state with the average of `ema` as its parameters, for `evaluate` or `to_module`.
+
+    Without `ema`, they are the evaluation weights of a Schedule-Free optimizer. It is pruned if the
+    state is. It has no `opt_state`, so no later donation can consume it.
+    """
+    check_state(state)
+    params = ops.map(lambda p, x: x.to(p.dtype, copy=True), state._params, _average(state))
+    if MASKS in state._extras:
+        params = ops.map(lambda p, mask: p.masked_fill(~mask, 0), params, state._extras[MASKS])
+    return state._with(params=params, opt_state=None)
+
+
+def _average(state: TrainState) -> Tree:
+    if EMA not in state._extras and (weights := eval_params(state._opt_state)):
+        params = ops.map(ops.widen, state._params)
+        return shaped_like(params, by_name(params) | weights)
+    return state._slot(EMA)
+
+
+@attrs.frozen(repr=False, eq=False)
+class Ema(Step):
+    inner: Step
+    decay: float | Schedule
+
+    _name = "ema"
+
+    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        layout = state._skeleton.layout
+        old = layout.alike("state.extras['ema']", state._slot(EMA))
+        rate = 1 - rate_at(self.decay, state.counters.updates, "decay", at_most=1)[None]
+        state, metrics = self.inner(state, batch)
+        inputs = old, layout.params(state._params), rate, metrics["applied"]
+        if torch_private.tracing() or ops.needs_grad(inputs):
+            average = _move(*inputs)
+        else:
+            average = state._plan.backend._run(_move, (self, layout), lambda move: move(*inputs))
+        return state._with_slot(EMA, average), metrics
+
+    def _setup(self, state: TrainState) -> TrainState:
+        state = self.inner._setup(state)
+        params = state._skeleton.layout.params(state._params)
+        return state._with_slot(EMA, ops.map(lambda p: ops.widen(p).clone(), params))
+
+    def _arguments(self) -> list[str]:
+        return [show(self.decay)]
+
+    def _user_code(self) -> list[Any]:
+        return [self.decay]
+
+
+def _move(average: Packed, params: Packed, rate: Tensor, applied: Tensor) -> Packed:
+    moved = ops.map(lambda x, p: torch.lerp(x, p.to(x.dtype), rate.to(x.dtype)), average, params)
+    result: Packed = ops.select(applied, moved, average)
+    return result

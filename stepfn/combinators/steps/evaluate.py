@@ -1,0 +1,87 @@
+"""Running a stack forward only."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import attrs
+
+from stepfn.combinators.grads.all_reduce import peers_in
+from stepfn.comm.group import Peers, Purpose
+from stepfn.compiler.compile import with_barrier
+from stepfn.core.batch import check_batches
+from stepfn.core.layer import Batch, GradFn, Metrics, Step, contains, name_of, require_grad_fn
+from stepfn.core.slots import INITIAL_CARRY
+from stepfn.core.state import TrainState, check_state
+from stepfn.errors import BatchError, CompositionError
+from stepfn.metrics.aggregate import Tally, file_guess, with_loss_metrics
+from stepfn.tensors import ops, prng, pytree
+
+
+def eval_step(grads: GradFn) -> Step:
+    """A step that runs the gradient function forward only, with the model in eval mode.
+
+    Its metrics are `loss`, `weight` and the loss's own. In the state only `carry` and `rng` move.
+    """
+    require_grad_fn(grads, "eval_step", "Give it the step's gradient function: step.grads.")
+    return EvalStep(grads)
+
+
+@attrs.frozen(repr=False, eq=False)
+class EvalStep(Step):
+    inner: GradFn
+
+    _name = "eval_step"
+
+    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        grads = self.inner(state._under(training=False), batch)
+        loss = ops.divide(grads.total, grads.weight)
+        metrics = with_loss_metrics(
+            {"loss": loss, "weight": grads.weight}, grads._parts, state._plan
+        )
+        file_guess(grads.weight, grads._guess)
+        return state._with(carry=grads.carry, rng=prng.advance(state.rng)), metrics
+
+
+def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> dict[str, Any]:
+    """The metrics of a whole pass as Python numbers, merged by their rules.
+
+    The pass starts from the initial carry. Under `all_reduce` every rank gets the result of all,
+    and may hold any number of batches.
+    """
+    if not isinstance(eval_step, Step) or not contains(eval_step, "eval_step"):
+        raise CompositionError(
+            f"evaluate() takes an evaluation step, but got "
+            f"{getattr(eval_step, '_name', name_of(eval_step))}(...).\n"
+            "Make one with eval_step(grads) or eval_step(step.grads)."
+        )
+    check_batches("batches", batches)
+    check_state(state)
+    state = with_initial_carry(state)
+    state = state._with(opt_state=None, claim=state._claim)  # or a CUDA graph would copy it
+    eval_step, tally = with_barrier(eval_step, state), Tally()
+    for batch in _in_step(iter(batches), peers_in(eval_step)):
+        state, metrics = eval_step(state, batch)
+        tally.add(metrics)
+    if not tally:
+        raise BatchError("evaluate() got no batches. A generator is used up after one pass.")
+    return {name: value.tolist() for name, value in tally.result().items()}
+
+
+def with_initial_carry(state: TrainState) -> TrainState:
+    """Training keeps a carry's shapes, so one of other shapes is the caller's, and stays."""
+    initial = state._extras.get(INITIAL_CARRY)
+    if initial is None or pytree.mismatch("carry", state.carry, initial, dtypes=False):
+        return state
+    return state._with(carry=ops.clone(initial))
+
+
+def _in_step(batches: Iterator[Batch], peers: Peers | None) -> Iterator[Batch]:
+    """This rank's batches, and then empty ones for as long as another rank has any."""
+    done = object()
+    while True:
+        with peers.reporting_failure() if peers else nullcontext():
+            batch = next(batches, done)
+        if not (peers.add(Purpose.EVALUATE, batch is not done)[0] if peers else batch is not done):
+            return
+        yield None if batch is done else batch

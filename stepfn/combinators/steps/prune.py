@@ -1,0 +1,110 @@
+"""`prune`: set the smallest weights to zero, and keep them there."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from stepfn.core.layer import Batch, Metrics, Step, forbid, require_update, show
+from stepfn.core.slots import MASKS
+from stepfn.core.state import TrainState
+from stepfn.errors import ArgumentError, check_count, check_flag, check_number
+from stepfn.optim._schedules import Schedule, rate_at
+from stepfn.tensors import ops, pytree
+from stepfn.tensors.flat import Layout, Packed
+from stepfn.tensors.names import as_patterns, matching
+
+
+def prune(
+    step: Step,
+    sparsity: float | Schedule,
+    *,
+    params: str | Iterable[str] | None = None,
+    scope: str = "tensor",
+    start: int = 1,
+    every: int = 1,
+    cumulative: bool = True,
+) -> Step:
+    """Mask the fraction `sparsity` of the weights that are smallest in magnitude.
+
+    The masks are `state.extras["masks"]`. They are chosen after update number `start` and after
+    `every` so many more, within each `"tensor"` or by one `"global"` ranking, and are applied after
+    each update. If `cumulative`, a pruned weight never returns. `params` are name patterns; by
+    default, all parameters of two or more dimensions are pruned.
+    """
+    require_update(step, "prune")
+    forbid(step, "prune", "prune() stands twice, and a state has one set of masks.\nKeep one.")
+    if not callable(sparsity):
+        check_number("sparsity", sparsity, below=1)
+    if scope not in ("tensor", "global"):
+        raise ArgumentError(f"scope must be 'tensor' or 'global', not {scope!r}.")
+    check_count("start", start, least=0)
+    check_count("every", every)
+    check_flag("cumulative", cumulative)
+    patterns = None if params is None else as_patterns("params", params)
+    return Prune(step, sparsity, patterns, scope, start, every, cumulative)
+
+
+@attrs.frozen(repr=False, eq=False)
+class Prune(Step):
+    inner: Step
+    sparsity: float | Schedule
+    params: tuple[str, ...] | None
+    scope: str
+    start: int
+    every: int
+    cumulative: bool
+
+    _name = "prune"
+
+    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        layout = state._skeleton.layout
+        masks = layout.alike("state.extras['masks']", state._slot(MASKS))
+        sparsity = rate_at(self.sparsity, state.counters.updates, "sparsity", below=1)
+        state, metrics = self.inner(state, batch)
+        params, applied = layout.params(state._params), metrics["applied"]
+
+        since = state.counters.updates - self.start
+        due = applied & (since >= 0) & (since % self.every == 0)
+        if not ops.readable(due) or due:
+            masks = ops.select(due, self._choose(params, masks, sparsity), masks)
+        params = ops.map(lambda p, mask: torch.where(applied & ~mask, 0, p), params, masks)
+        return state._with(params=params)._with_slot(MASKS, masks), metrics
+
+    def _choose(self, params: Packed, masks: Packed, sparsity: Tensor) -> Packed:
+        layout, weights, old = params.layout, params.wholes(), masks.wholes()
+        chosen, new = self._chosen(layout), list(old)
+        for group in [chosen] if self.scope == "global" else [[index] for index in chosen]:
+            sizes = torch.cat([weights[index].detach().abs().flatten() for index in group])
+            alive = torch.cat([old[index].flatten() for index in group])
+            if self.cumulative:
+                sizes = torch.where(alive, sizes, -1)
+            kept = sizes.argsort(stable=True).argsort() >= (sparsity * len(sizes)).round()
+            kept = kept & alive if self.cumulative else kept
+            for index, mask in zip(group, kept.split([old[i].numel() for i in group]), strict=True):
+                new[index] = mask.view(old[index].shape)
+        return layout.alike("masks", layout.unflatten(new))
+
+    def _chosen(self, layout: Layout) -> list[int]:
+        if self.params is None:
+            flags = tuple(leaf.ndim > 1 for leaf in pytree.leaves(layout.like))
+        else:
+            flags = matching(layout.names, self.params)
+        return [index for index, flag in enumerate(flags) if flag]
+
+    def _setup(self, state: TrainState) -> TrainState:
+        layout = state._skeleton.layout
+        if not self._chosen(layout):
+            raise ArgumentError("No parameter has two dimensions. Name those to prune: params='*'.")
+        one = torch.ones((), dtype=torch.bool, device=state._device)
+        ones = layout.unflatten([one.expand(shape) for shape in layout.shapes])
+        return self.inner._setup(state)._with_slot(MASKS, layout.alike("masks", ones))
+
+    def _arguments(self) -> list[str]:
+        defaults = {"params": None, "scope": "tensor", "start": 1, "every": 1, "cumulative": True}
+        return [show(self.sparsity), *self._keywords(**defaults)]
+
+    def _user_code(self) -> list[Any]:
+        return [self.sparsity]

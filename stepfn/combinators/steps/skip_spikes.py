@@ -1,0 +1,89 @@
+"""`skip_spikes`: leave out an update whose loss or gradient is unusually large."""
+
+import attrs
+import torch
+from torch import Tensor
+
+from stepfn.combinators.steps.guarded import undo_if_skipped
+from stepfn.core.layer import Batch, Metrics, Step, require_update
+from stepfn.core.slots import SPIKES
+from stepfn.core.state import TrainState
+from stepfn.errors import ArgumentError, CompositionError, check_count, check_number
+from stepfn.tensors import ops
+
+
+def skip_spikes(
+    step: Step,
+    metric: str = "loss",
+    *,
+    limit: float | None = None,
+    sigmas: float | None = None,
+    window: int = 100,
+) -> Step:
+    """Skip a step whose `"loss"` or `"grad_norm"` is too high, and say so in the metric `spike`.
+
+    Too high is above `limit`, or `sigmas` standard deviations above the mean of about the last
+    `window` applied updates. That test starts once there have been so many.
+    """
+    require_update(step, "skip_spikes")
+    if metric not in ("loss", "grad_norm"):
+        raise ArgumentError(f"metric must be 'loss' or 'grad_norm', not {metric!r}.")
+    if limit is None and sigmas is None:
+        raise ArgumentError("skip_spikes() needs limit=..., sigmas=..., or both.")
+    if limit is not None:
+        check_number("limit", limit, above=-torch.inf)
+    if sigmas is not None:
+        check_number("sigmas", sigmas, above=0)
+    check_count("window", window, least=2)
+    if any(isinstance(layer, SkipSpikes) and layer.metric == metric for layer in step._layers()):
+        raise CompositionError(f"skip_spikes() stands twice for {metric!r}.\nKeep one.")
+    return SkipSpikes(step, metric, limit, sigmas, window)
+
+
+@attrs.frozen(repr=False, eq=False)
+class SkipSpikes(Step):
+    inner: Step
+    metric: str
+    limit: float | None
+    sigmas: float | None
+    window: int
+
+    _name = "skip_spikes"
+
+    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        # `optimize` makes the select, fused into its update.
+        limits = *state._plan.limits, (self.metric, self._limit(state).view(1))
+        new, metrics = self.inner(state._under(limits=limits), batch)
+        new = undo_if_skipped(self.inner, new, state)
+        if self.sigmas is None:
+            return new, metrics
+        seen, value = state._slot(SPIKES + self.metric), metrics[self.metric].detach()
+        seen = ops.select(metrics["applied"] & value.isfinite(), self._observe(seen, value), seen)
+        return new._with_slot(SPIKES + self.metric, seen), metrics
+
+    def _limit(self, state: TrainState) -> Tensor:
+        fixed = torch.inf if self.limit is None else self.limit
+        limit = torch.full((), fixed, dtype=ops.precise(state._device), device=state._device)
+        if self.sigmas is None:
+            return limit
+        seen = state._slot(SPIKES + self.metric)
+        usual = seen["mean"] + self.sigmas * seen["variance"].sqrt()
+        return torch.where(seen["count"] < self.window, limit, limit.minimum(usual))
+
+    def _observe(self, seen: dict[str, Tensor], value: Tensor) -> dict[str, Tensor]:
+        """Plain averages until the window is full, and exponential ones from then on."""
+        count, gap = seen["count"] + 1, value - seen["mean"]
+        rate = 1 / count.clamp(max=self.window).to(gap.dtype)
+        variance = (1 - rate) * (seen["variance"] + rate * gap**2)
+        return {"count": count, "mean": seen["mean"] + rate * gap, "variance": variance}
+
+    def _setup(self, state: TrainState) -> TrainState:
+        state = self.inner._setup(state)
+        if self.sigmas is None:
+            return state
+        zero = torch.zeros((), dtype=ops.precise(state._device), device=state._device)
+        seen = {"count": zero.long(), "mean": zero, "variance": zero.clone()}
+        return state._with_slot(SPIKES + self.metric, seen)
+
+    def _arguments(self) -> list[str]:
+        return [repr(self.metric), *self._keywords(limit=None, sigmas=None, window=100)]

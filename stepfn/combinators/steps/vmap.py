@@ -1,0 +1,108 @@
+"""`vmap`: many models in one step."""
+
+from typing import Any
+
+import attrs
+import torch
+
+from stepfn.autodiff.vmap import run_mapped, vmap_tree
+from stepfn.combinators.grads.all_reduce import peers_in
+from stepfn.compat import torch_private
+from stepfn.core.ensemble import count_members
+from stepfn.core.layer import Batch, Metrics, Step, forbid, require_step
+from stepfn.core.state import TrainState
+from stepfn.errors import BatchError, CompositionError, check_flag
+from stepfn.metrics.aggregate import Derive, publish, recall
+from stepfn.metrics.rules import Part
+from stepfn.tensors import prng, pytree
+from stepfn.tensors.flat import Packed
+from stepfn.tensors.pytree import Tree
+
+
+def vmap(step: Step, *, shared_batch: bool = True) -> Step:
+    """Run a step on a `stack` of states. Each member has its own draws, skips and `lr_scale`.
+
+    Metrics get a leading axis too. With `shared_batch=False`, so has each tensor of the batch.
+    """
+    require_step(step, "vmap")
+    forbid(step, "vmap", "vmap() stands twice.\nStack all the states at once, and keep one.")
+    forbid(
+        step, "shard", "vmap() cannot map sharded states.\nUse all_reduce() in place of shard()."
+    )
+    check_flag("shared_batch", shared_batch)
+    return Vmap(step, shared_batch)
+
+
+@attrs.frozen(repr=False, eq=False)
+class Vmap(Step):
+    inner: Step
+    shared_batch: bool
+
+    _name = "vmap"
+
+    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        count = count_members(state, "vmap")
+        if not self.shared_batch:
+            _check_members(batch, count)
+        # The members draw side by side, from one stream that depends on all their seeds.
+        rng = state.rng[0] if torch_private.tracing() else prng.joined(state.rng)
+        fields = pytree.map_leaves(_as_marked, {**state._fields(), "rng": rng})
+        given = state._with(**fields, claim=state._claim)._under(donated=False)
+        alone = peers_in(self.inner) is None  # Ranks compare notes in Python.
+        fields, advance, metrics = run_mapped(self, self._each, given, batch, compiled=alone)
+        new = state._with(**fields, rng=state.rng + advance)
+        return new, publish({name: _for_all(part) for name, part in metrics.items()}, state._plan)
+
+    def _each(self, state: TrainState, batch: Batch) -> Tree:
+        def one(inputs: Tree) -> Tree:
+            fields, own = inputs
+            given = state._with(**fields)._under(rules=[])
+            new, metrics = self.inner(given, batch if self.shared_batch else own)
+            parts = recall(metrics, given._plan.rules)
+            return _members_fields(new), new.rng - state.rng, parts
+
+        return vmap_tree(one, (_members_fields(state), None if self.shared_batch else batch))
+
+    def _setup(self, state: TrainState) -> TrainState:
+        raise CompositionError(
+            "vmap(step) runs a stack of states, and init() makes one state.\nMake them with the "
+            "step inside: stack([step.init(model, seed) for ...])."
+        )
+
+    def _arguments(self) -> list[str]:
+        return self._keywords(shared_batch=True)
+
+
+def _members_fields(state: TrainState) -> dict[str, Tree]:
+    return {name: tree for name, tree in state._fields().items() if name != "rng"}
+
+
+def _as_marked(leaf: Any) -> Any:
+    """Leaves in place of a buffer, if someone wants gradients for them."""
+    return leaf.tree() if isinstance(leaf, Packed) and leaf.marked() else leaf
+
+
+@attrs.frozen
+class _ForEach:
+    """A derivation, for the metrics of a stack."""
+
+    derive: Derive
+
+    def __call__(self, metrics: Metrics) -> Any:
+        return torch.func.vmap(self.derive)(metrics)
+
+
+def _for_all(part: Any) -> Any:
+    if isinstance(part, Part) and part.rule == "derived":
+        return part._replace(detail=_ForEach(part.detail))
+    return part
+
+
+def _check_members(batch: Batch, count: int) -> None:
+    for path, leaf in pytree.walk(batch):
+        if isinstance(leaf, torch.Tensor) and leaf.shape[:1] != (count,):
+            raise BatchError(
+                f"{pytree.describe('batch', path)} is {pytree.summary(leaf)}, but with "
+                f"shared_batch=False it needs a row for each of the {count} members. Mark what "
+                "they share as Shared(value)."
+            )

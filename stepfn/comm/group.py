@@ -1,0 +1,257 @@
+"""Talking to the other ranks of a process group."""
+
+import contextlib
+import enum
+import os
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stepfn.compat import torch_private
+from stepfn.errors import RankError
+from stepfn.tensors import pytree
+from stepfn.tensors.pytree import Tree
+from stepfn.tensors.sharding import local_tensor
+
+T = TypeVar("T")
+
+
+class Purpose(enum.Enum):
+    """What a message on the host is for.
+
+    Every message has one length and begins with its purpose, so that ranks which are at different
+    things get an error and not a wrong sum.
+    """
+
+    FAILED = "an error"
+    STEP = "a step or init()"
+    SHARDS = "a sharded step"
+    EVALUATE = "evaluate()"
+    GATHER = "save(), load() or to_module()"
+    REPLICAS = "check_replicas()"
+    START = "the start of fit()"
+    BATCH = "fit(), before a step"
+    HOOKS = "fit(), after its hooks"
+    VALIDATION = "fit(), after a validation"
+
+
+# Large numbers, which a collective of the user's own will not hit by chance.
+_CODES = {purpose: zlib.crc32(purpose.name.encode()) for purpose in Purpose}
+_PURPOSES = {code: purpose for purpose, code in _CODES.items()}
+_COLLECTIVE_IN_LOSS = (
+    "If the loss or the model calls a collective, every rank needs the same count of batches and "
+    "microbatches, none of them empty: use loop.Sampler(..., drop_last=True)."
+)
+_LENGTH = 6
+_KNOWN = "_known_to_all_ranks"
+_WIRE = {torch.bool: torch.uint8, torch.int16: torch.int32}  # dtypes that collectives lack
+
+_host_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+_twins: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()  # how many each has had
+
+
+def peers_of(group: dist.ProcessGroup | None) -> "Peers | None":
+    """The group's ranks, or `None` if this process is alone."""
+    if dist.is_available() and dist.is_initialized():
+        return Peers(group) if dist.get_world_size(group) > 1 else None
+    if (size := os.environ.get("WORLD_SIZE", "1")) not in ("", "1"):
+        raise RankError(
+            f"This is one of {size} processes (WORLD_SIZE), but there is no process group, so each "
+            "would train alone. Call stepfn.loop.join() or init_process_group() first."
+        )
+    return None
+
+
+class SharedError(RankError):
+    """One that every rank raises by itself, so that none has to tell the others."""
+
+
+def known_to_all(error: Exception) -> Exception:
+    """Mark an error as one that the other ranks have heard of."""
+    vars(error)[_KNOWN] = True
+    return error
+
+
+@contextlib.contextmanager
+def talking() -> Iterator[None]:
+    """Around collectives, whose faults are those of the group."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise SharedError(
+            f"Another rank has died, or has not answered within the group's timeout: {error}\n"
+            + _COLLECTIVE_IN_LOSS
+        ) from error
+
+
+def _check_purposes(purposes: list[Purpose | None]) -> None:
+    if None in purposes:
+        raise SharedError(
+            f"A rank is in a collective that the others are not in. {_COLLECTIVE_IN_LOSS}"
+        )
+    if Purpose.FAILED in purposes:
+        raise SharedError(
+            f"Rank {purposes.index(Purpose.FAILED)} raised an error in this step; see its output. "
+            "No rank's state has changed."
+        )
+    if len(set(purposes)) > 1:
+        doing = ", ".join(
+            f"rank {purposes.index(p)} in {p.value}" for p in Purpose if p in purposes
+        )
+        raise SharedError(
+            f"The ranks are at different things: {doing}. Make the same calls on all, or "
+            "save(..., alone=True) on one."
+        )
+
+
+def _new_host_group(group: Any) -> dist.ProcessGroup:
+    _twins[group] = _twins.get(group, 0) + 1
+    return torch_private.gloo_twin(group, f"stepfn-{group.group_name}-{_twins[group]}")
+
+
+class Peers:
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.group = group
+        self.rank: int = dist.get_rank(group)
+        self.size: int = dist.get_world_size(group)
+
+    # On the host. Collectives add whatever they are given, so the ranks first agree on what it is.
+
+    def meet(self, position: tuple[int, int], form: T) -> list[T]:
+        """Check that all ranks are at this step of this model, and get each one's `form`."""
+        forms = self._at(position, Purpose.STEP, zlib.crc32(repr(form).encode()))
+        return [form] * self.size if len(set(forms)) == 1 else self._gather(form)
+
+    def ask(self, position: tuple[int, int], *request: int) -> list[tuple[int, ...]]:
+        """Every rank's request for sharded parameters, after the same check."""
+        return self._at(position, Purpose.SHARDS, *request)
+
+    def _at(
+        self, position: tuple[int, int], purpose: Purpose, *values: int
+    ) -> list[tuple[int, ...]]:
+        rows = self._exchange(purpose, *position, *values)
+        steps, models = [row[0] for row in rows], [row[1] for row in rows]
+        if len(set(models)) > 1:
+            raise SharedError(
+                "The ranks hold different models, or some train while others evaluate. Build the "
+                "same model and make the same calls on every rank."
+            )
+        if len(set(steps)) > 1:
+            raise SharedError(
+                f"The ranks are at different steps: {list(steps)}. Every rank must make every "
+                "call; one that has run out of data passes None as its batch."
+            )
+        return [tuple(row[2:]) for row in rows]
+
+    def add(self, purpose: Purpose, *numbers: int) -> list[int]:
+        return [sum(column) for column in zip(*self._exchange(purpose, *numbers), strict=True)]
+
+    def gather(self, value: T, purpose: Purpose = Purpose.GATHER) -> list[T]:
+        self._exchange(purpose)
+        return self._gather(value)
+
+    def apart(self) -> "Peers":
+        """The same ranks in a new group on the host, which another thread can use."""
+        return Peers(_new_host_group(self.group or dist.group.WORLD))
+
+    @contextlib.contextmanager
+    def reporting_failure(self) -> Iterator[None]:
+        """If the block raises, make the other ranks raise at their next meeting, and not hang."""
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, SharedError) and not vars(error).get(_KNOWN):
+                with contextlib.suppress(RankError):
+                    self._exchange(Purpose.FAILED)
+            known_to_all(error)
+            raise
+
+    def first_ranks(self, tensor: Tensor) -> Tensor:
+        """The first rank's value of a tensor on the host."""
+        tensor = tensor.clone()
+        dist.broadcast(tensor, group=self._host_group(), group_src=0)
+        return tensor
+
+    def _gather(self, value: T) -> list[T]:
+        gathered: list[Any] = [None] * self.size
+        with talking():
+            dist.all_gather_object(gathered, value, group=self._host_group())
+        return gathered
+
+    def _exchange(self, purpose: Purpose, *values: int) -> list[list[int]]:
+        rows = torch.zeros(self.size, _LENGTH, dtype=torch.int64, device="cpu")
+        rows[self.rank, : 1 + len(values)] = torch.tensor([_CODES[purpose], *values], device="cpu")
+        with talking():
+            dist.all_reduce(rows, group=self._host_group())
+        _check_purposes([_PURPOSES.get(code) for code in rows[:, 0].tolist()])
+        return rows[:, 1 : 1 + len(values)].tolist()
+
+    def _host_group(self) -> dist.ProcessGroup:
+        """A group for tensors on the host. Through NCCL, reading them would stall the device."""
+        group = self.group or dist.group.WORLD
+        assert group is not None
+        if "cpu:" in dist.get_backend_config(group):
+            return group
+        if group not in _host_groups:
+            _host_groups[group] = _new_host_group(group)
+        return _host_groups[group]
+
+    # On the state's device.
+
+    def sum(self, tree: Tree, member: Tensor) -> Tree:
+        """The tree summed over ranks, in one bucket per dtype.
+
+        `member` is any tensor of the state, which under `vmap` tells how many models there are.
+        """
+        by_dtype: dict[torch.dtype, list[Tensor]] = {}
+        for leaf in pytree.tensors(tree):
+            by_dtype.setdefault(leaf.dtype, []).append(leaf.flatten())
+        buckets = [torch.cat(xs).to(_WIRE.get(dtype, dtype)) for dtype, xs in by_dtype.items()]
+        sums = [self.sum_over(bucket, member) for bucket in buckets]
+        pieces = {
+            dtype: iter(bucket.to(dtype).split([x.numel() for x in xs]))
+            for (dtype, xs), bucket in zip(by_dtype.items(), sums, strict=True)
+        }
+        return pytree.map_tensors(lambda leaf: next(pieces[leaf.dtype]).view(leaf.shape), tree)
+
+    def sum_over(self, bucket: Tensor, member: Tensor) -> Tensor:
+        """One tensor's sum, which may be written over it."""
+        if not torch.compiler.is_compiling() and torch_private.transforming():
+            apply: Callable[..., Tensor] = _SumOfEachMember.apply
+            return apply(bucket, member, self.group)
+        with talking():
+            dist.all_reduce(bucket, group=self.group)
+        return bucket
+
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
+        """Overwrite tensors with the first rank's."""
+        for tensor in map(local_tensor, tensors):
+            wire = tensor.to(_WIRE.get(tensor.dtype, tensor.dtype)).contiguous()
+            dist.broadcast(wire, group=self.group, group_src=0)
+            if wire is not tensor:
+                tensor.copy_(wire)
+
+
+class _SumOfEachMember(torch.autograd.Function):
+    """An all-reduce under `vmap`. A rank without data has one value for all members."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(
+        info: Any, dims: tuple[int | None, ...], bucket: Tensor, _: Tensor, group: Any
+    ) -> tuple[Tensor, int]:
+        if dims[0] is None:
+            bucket = bucket.expand(info.batch_size, *bucket.shape)
+        bucket = bucket.movedim(dims[0] or 0, 0).contiguous()
+        dist.all_reduce(bucket, group=group)
+        return bucket, 0

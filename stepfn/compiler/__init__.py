@@ -1,0 +1,1 @@
+"""`compile`, and the protocol that backends implement."""

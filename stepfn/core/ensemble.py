@@ -1,0 +1,53 @@
+"""Several states as one, with a leading axis."""
+
+from collections.abc import Iterable
+
+import torch
+
+from stepfn.core.state import TrainState, check_state
+from stepfn.errors import ArgumentError, StateError
+from stepfn.tensors import ops, pytree
+from stepfn.tensors.flat import unpack
+
+
+def stack(states: Iterable[TrainState]) -> TrainState:
+    """One state for `vmap`, from several of one step and one kind of model. It copies them."""
+    members = [] if isinstance(states, TrainState) else list(states)
+    if not members:
+        raise ArgumentError("stack() takes a list of at least one state.")
+    for index, state in enumerate(members):
+        check_state(state)
+        if fault := _difference(state, members[0]):
+            raise StateError(f"states[{index}] cannot be stacked with states[0]: {fault}.")
+    fields = ops.map(lambda *leaves: torch.stack(leaves), *[state._fields() for state in members])
+    return members[0]._with(**fields)
+
+
+def unstack(state: TrainState) -> list[TrainState]:
+    """Copies of the members of a stack of states."""
+    count, fields = count_members(state, "unstack"), state._fields()
+    return [state._with(**ops.map(lambda x, i=i: x[i].clone(), fields)) for i in range(count)]
+
+
+def count_members(state: TrainState, caller: str) -> int:
+    check_state(state)
+    if state.rng.ndim != 2:
+        raise StateError(
+            f"{caller}() takes a stack of states, but got one state. Make a stack with "
+            "stack([step.init(model, seed) for ...])."
+        )
+    return len(state.rng)
+
+
+def _difference(state: TrainState, first: TrainState) -> str | None:
+    if state.rng.ndim != 1:
+        return "it is a stack already"
+    if state._device != first._device:
+        return f"it is on {state._device}, not on {first._device}"
+    if fault := pytree.mismatch("state", unpack(state._fields()), unpack(first._fields())):
+        return fault
+    if state._skeleton != first._skeleton:
+        return "their models differ in a layer or a setting"
+    if state.scaler is not None and first.scaler and state.scaler.rule != first.scaler.rule:
+        return "their loss scales follow different rules"
+    return None

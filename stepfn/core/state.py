@@ -1,0 +1,284 @@
+"""The training state."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+
+from stepfn.comm import tensor_parallel
+from stepfn.comm.group import Peers
+from stepfn.compat import devices, torch_private
+from stepfn.core.donation import Claim, unshare
+from stepfn.core.loss_scale import Scaler
+from stepfn.core.scope import Plan
+from stepfn.core.slots import INITIAL_CARRY, LR_SCALE
+from stepfn.errors import ArgumentError, StateError, check_count, check_number
+from stepfn.model.module import take_apart
+from stepfn.model.skeleton import Skeleton
+from stepfn.tensors import ops, prng, pytree
+from stepfn.tensors.flat import Packed, storage, unpack
+from stepfn.tensors.pytree import Tree
+
+_FIELDS = ("params", "buffers", "opt_state", "scaler", "rng", "carry", "counters", "extras")
+
+
+class Counters(NamedTuple):
+    steps: Tensor
+    updates: Tensor
+    skipped: Tensor
+
+
+@attrs.frozen(init=False, eq=False, repr=False, slots=False)
+class TrainState:
+    """Everything that training changes, as an immutable pytree of tensors. `step.init` makes one.
+
+    `params` is what is trained. `buffers` holds a module's buffers and frozen parameters.
+    `counters` counts `steps` (calls), `updates` (applied) and `skipped`. `extras` has named slots
+    for combinators.
+    """
+
+    _params: Tree  # usually packed
+    buffers: dict[str, Tensor]
+    _opt_state: Tree
+    scaler: Scaler | None
+    rng: Tensor
+    carry: Tree
+    counters: Counters
+    _extras: dict[str, Tree]
+    _skeleton: Skeleton
+    _plan: Plan
+    _claim: Claim
+
+    def __init__(
+        self, *, skeleton: Skeleton, plan: Plan, claim: Claim | None = None, **fields: Tree
+    ) -> None:
+        if claim is not None:  # from attrs.evolve
+            claim.check()
+        trained, claim = (fields["params"], fields["opt_state"]), Claim()
+        claim.file(trained)
+        object.__setattr__(self, "_params", trained[0])
+        object.__setattr__(self, "_opt_state", trained[1])
+        object.__setattr__(self, "_skeleton", skeleton)
+        object.__setattr__(self, "_plan", plan)
+        object.__setattr__(self, "_claim", claim)
+        for name in ("scaler", "rng", "counters"):
+            object.__setattr__(self, name, fields[name])
+        for name in ("buffers", "carry", "extras"):
+            object.__setattr__(self, _ATTRIBUTES[name], unshare(fields[name]))
+
+    @property
+    def params(self) -> Tree:
+        """A dict by `named_parameters()` name, or the pytree that `init` was given."""
+        self._expose()
+        return unpack(self._params)
+
+    @property
+    def opt_state(self) -> Tree:
+        self._expose()
+        return unpack(self._opt_state)
+
+    @property
+    def extras(self) -> dict[str, Tree]:
+        extras: dict[str, Tree] = unpack(self._extras)
+        return extras
+
+    @property
+    def training(self) -> bool:
+        """False while the state passes through `eval_step`."""
+        return self._plan.training
+
+    def replace(self, **changes: Tree) -> "TrainState":
+        """A state with these fields changed, which shares all other tensors with this one."""
+        self._expose()
+        for name, value in changes.items():
+            if name not in _FIELDS:
+                raise ArgumentError(f"A state has no field {name!r}; it has {', '.join(_FIELDS)}.")
+            check_tensors(name, value)
+        # New containers, so that changing the caller's own cannot change the state.
+        changes = {name: ops.map(lambda leaf: leaf, value) for name, value in changes.items()}
+        fields = {**self._fields(), **changes}
+        return TrainState(skeleton=self._skeleton, plan=self._plan, **fields)
+
+    def with_extra(self, name: str, value: Tree) -> "TrainState":
+        """A state with `extras[name]` set to a pytree of tensors."""
+        new = self.replace(extras={name: value})
+        return new._with(extras={**self._extras, **new._extras})
+
+    def with_lr_scale(self, scale: float | Sequence[float] | Tensor) -> "TrainState":
+        """A state whose learning rates are all multiplied by `scale`, in place of any earlier one.
+
+        A stack of states takes one number, or one for each member.
+        """
+        members, dtype = self.rng.shape[:-1], ops.precise(self._device)
+        if not isinstance(scale, Tensor):
+            for number in scale if isinstance(scale, Sequence) else [scale]:
+                check_number("scale", number)
+        value = torch.as_tensor(scale, dtype=dtype)
+        if value.shape not in ((), members):
+            wanted = f"one number or {members[0]}" if members else "one number"
+            raise ArgumentError(f"scale must be {wanted}, but has shape {tuple(value.shape)}.")
+        return self.with_extra(LR_SCALE, devices.sent(value.expand(members).clone(), self._device))
+
+    def clone(self) -> "TrainState":
+        """A state with a copy of every tensor."""
+        self._claim.check()
+        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():  # or it could not be trained on
+                return self.clone()
+        return self._with(**ops.clone(self._fields()))
+
+    def __repr__(self) -> str:
+        if self._claim.spent:
+            return "TrainState(donated)"
+        sizes = [leaf.numel() for leaf in pytree.leaves(self._skeleton.layout.like)]
+        parts = [self._skeleton.name, f"params={sum(sizes):,} in {len(sizes)} tensors"]
+        if not torch_private.tracing() and all(isinstance(n, Tensor) for n in self.counters):
+            parts += [f"{name}={n.tolist()}" for name, n in self.counters._asdict().items()]
+        if self._extras:
+            parts.append(f"extras={list(self._extras)}")
+        return f"TrainState({', '.join(parts)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._expose()
+        return _restore, (self._fields(), self._skeleton)
+
+    # The rest is for stepfn's own layers, which keep trees packed and skip the checks.
+
+    @property
+    def _device(self) -> torch.device:
+        params = self._params
+        return params.device if isinstance(params, Packed) else storage(params)[0].device
+
+    def _fields(self) -> dict[str, Tree]:
+        return {name: getattr(self, _ATTRIBUTES[name]) for name in _FIELDS}
+
+    def _to(self, device: torch.device) -> "TrainState":
+        """The state on that device. Its `rng` stays on the host."""
+        self._claim.check()
+        fields = {name: tree for name, tree in self._fields().items() if name != "rng"}
+        if all(tensor.device == device for tensor in storage(fields)):
+            return self
+        return self._with(**ops.map(lambda leaf: devices.sent(leaf, device), fields))
+
+    def _settled(self) -> "TrainState":
+        """The state, on the host if it is lazy."""
+        return self._to(devices.HOST) if devices.is_lazy(self._device) else self
+
+    def _slot(self, name: str) -> Tree:
+        if name not in self._extras:
+            raise missing_slot(name)
+        return self._extras[name]
+
+    def _with_slot(self, name: str, value: Tree) -> "TrainState":
+        return self._with(extras={**self._extras, name: value})
+
+    def _expose(self) -> None:
+        self._claim.check()
+        self._claim.file((self._params, self._opt_state))
+
+    def _with(self, **changes: Any) -> "TrainState":
+        """Like `replace`. New `params` or `opt_state` must share nothing with a live state."""
+        if "params" in changes or "opt_state" in changes:
+            changes.setdefault("claim", Claim())
+        twin = object.__new__(TrainState)
+        if torch.compiler.is_compiling():
+            for alias, name in _ATTRIBUTES.items():
+                object.__setattr__(twin, name, changes.get(alias, getattr(self, name)))
+        else:
+            vars(twin).update(vars(self))
+            for alias, value in changes.items():
+                vars(twin)[_ATTRIBUTES[alias]] = value
+        return twin
+
+    def _under(self, **changes: Any) -> "TrainState":
+        """This state, asking something else of the layers below."""
+        return self._with(plan=self._plan._replace(**changes))
+
+
+_ATTRIBUTES = {field.name.lstrip("_"): field.name for field in attrs.fields(TrainState)}
+
+
+def _restore(fields: dict[str, Tree], skeleton: Skeleton, plan: Plan | None = None) -> TrainState:
+    fields = {**dict.fromkeys(_FIELDS), **fields}
+    return TrainState(skeleton=skeleton, plan=Plan() if plan is None else plan, **fields)
+
+
+def _flatten(state: TrainState) -> tuple[dict[str, Tree], tuple[Skeleton, Plan]]:
+    state._expose()
+    # To torch `None` is a leaf, and a state's leaves are all tensors.
+    fields = {name: unpack(tree) for name, tree in state._fields().items() if tree is not None}
+    return fields, (state._skeleton, state._plan)
+
+
+torch_private.register_pytree(
+    TrainState, _flatten, lambda fields, static: _restore(fields, *static)
+)
+
+
+def new_state(model: Any, seed: int, carry: Tree, device: torch.device | None = None) -> TrainState:
+    """`device` is given for a model on the meta device, whose values come later."""
+    check_count("seed", seed, least=-(2**63))
+    check_tensors("carry", carry)
+    skeleton, params, buffers = take_apart(model, meta=device is not None)
+    device, rng = device or params.device, prng.initial(int(seed))
+    if skeleton.layout.cut is not None and not params.buffers[0].is_meta:
+        rng = tensor_parallel.align(skeleton.layout.cut, params, buffers, rng)
+    carry = ops.map(lambda leaf: leaf.detach().to(device, copy=True), carry)
+    zero = torch.zeros((), dtype=torch.int64, device=device)
+    return TrainState(
+        params=params,
+        buffers=buffers,
+        opt_state=None,
+        scaler=None,
+        rng=rng,
+        carry=carry,
+        counters=Counters(zero, zero.clone(), zero.clone()),
+        extras={} if carry is None else {INITIAL_CARRY: ops.clone(carry)},
+        skeleton=skeleton,
+        plan=Plan(),
+    )
+
+
+def check_state(state: object) -> None:
+    if not isinstance(state, TrainState):
+        raise StateError(
+            f"Expected a TrainState, but got {pytree.summary(state)}. Make one with "
+            "state = step.init(model), and go on with state, metrics = step(state, batch)."
+        )
+    state._claim.check()
+
+
+def missing_slot(name: object) -> StateError:
+    return StateError(
+        f"state.extras[{name!r}] is missing: the state is from another step. Make one with this "
+        "step's init()."
+    )
+
+
+def check_tensors(name: str, tree: Tree) -> None:
+    for path, leaf in pytree.walk(tree):
+        if leaf is not None and not isinstance(leaf, Tensor):
+            raise ArgumentError(
+                f"{pytree.describe(name, path)} is {pytree.summary(leaf)}, but a state holds "
+                "only tensors. Wrap a number in torch.tensor()."
+            )
+
+
+def to_module(state: TrainState) -> Any:
+    """An ordinary module with a copy of the state's values (for a pytree model, a copy of it).
+
+    Sharded parameters are gathered, so all ranks must call this. From XLA it comes to the host,
+    since moving it there afterwards would untie its weights.
+    """
+    check_state(state)
+    state = state._settled()
+    skeleton = state._skeleton
+    skeleton.check(state.buffers)
+    params = skeleton.layout.params(state._params)
+    if skeleton.unsharded is not None:
+        peers = Peers(skeleton.shards.group)
+        peers.gather(None)  # which tells a rank that calls this alone so
+        skeleton, params = skeleton.unsharded, skeleton.shards.whole(params)
+    return skeleton.rebuild(params.leaves(), state.buffers)

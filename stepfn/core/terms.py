@@ -1,0 +1,189 @@
+"""Losses of several terms, each divided by a count of its own."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+
+from stepfn.core.loss import Loss, as_dict, check_scalar
+from stepfn.errors import LossError
+from stepfn.metrics.rules import (
+    Mean,
+    Part,
+    Parts,
+    Ratio,
+    as_metric_values,
+    check_metric_name,
+    metric_tensor,
+    metrics_if,
+)
+from stepfn.tensors import ops, pytree
+from stepfn.tensors.pytree import Tree
+
+Counts = dict[str, Tensor]
+CountFn = Callable[[Any], Mapping[str, Any]]
+
+PREFIX = "loss/"  # before a count's name, the metric for the part of the loss that it divides
+
+
+@attrs.frozen(init=False, eq=False)
+class Term:
+    """A summed loss, the name of the count that divides it, and its coefficient."""
+
+    total: Tensor
+    per: str
+    coefficient: Tensor | float
+
+    def __init__(self, total: Tensor, per: str, coefficient: Tensor | float = 1.0) -> None:
+        check_scalar("Term.total", total)
+        if not isinstance(per, str):
+            raise LossError(
+                f"Term.per is {pytree.summary(per)}, but must be the name of a count that "
+                "with_totals() makes, such as 'tokens'."
+            )
+        object.__setattr__(self, "total", total)
+        object.__setattr__(self, "per", per)
+        object.__setattr__(self, "coefficient", coefficient)
+
+
+@attrs.frozen(init=False, eq=False)
+class Terms:
+    """The loss `sum(term.coefficient * term.total / totals[term.per])`. It needs `with_totals`.
+
+    Each term is reported under its name, without its coefficient. A plain tensor in `metrics` is a
+    mean by the first term's count.
+    """
+
+    terms: dict[str, Term]
+    metrics: dict[str, Any]
+    carry: Tree
+
+    def __init__(
+        self,
+        terms: Mapping[str, Term],
+        metrics: Mapping[str, Any] | None = None,
+        carry: Tree = None,
+    ) -> None:
+        terms = as_dict("Terms.terms", terms)
+        if not terms or not all(isinstance(term, Term) for term in terms.values()):
+            raise LossError("Terms takes a dict of at least one Term(total, per, coefficient).")
+        object.__setattr__(self, "terms", terms)
+        object.__setattr__(self, "metrics", as_dict("Terms.metrics", metrics))
+        object.__setattr__(self, "carry", carry)
+
+
+class Totals(NamedTuple):
+    """The counts of a whole step, on their way down to the loss."""
+
+    count_fn: CountFn
+    items: tuple[tuple[str, Tensor], ...]
+    verdicts: dict[tuple[int, ...], tuple[Tensor, Tensor]]  # of `drop_nonfinite`, in earlier passes
+
+
+def count_batch(count_fn: CountFn, batch: Any, device: torch.device) -> Counts:
+    found = count_fn(batch)
+    if not isinstance(found, Mapping) or not found:
+        raise LossError(
+            f"The function given to with_totals() returned {pytree.summary(found)}. Return a "
+            "dict of counts, such as {'tokens': mask.sum()}."
+        )
+    counts = {}
+    for name, value in found.items():
+        check_metric_name(name)
+        value = metric_tensor(name, value, device)
+        if value.numel() != 1 or (ops.readable(value) and not value >= 0):
+            raise LossError(f"The count {name!r} must be one number of at least 0, not {value}.")
+        counts[name] = value.reshape(())
+    return counts
+
+
+def terms_as_loss(result: Terms, counts: Counts, totals: Counts) -> Loss:
+    """The microbatch's part of the loss. Its weight is the sum of its counts."""
+    _check(result, counts)
+    first = next(iter(result.terms.values()))
+    sums = {per: torch.zeros_like(ops.widen(first.total).reshape(())) for per in counts}
+    metrics: dict[str, Any] = {}
+    for name, term in result.terms.items():
+        total = ops.widen(term.total).reshape(())
+        sums[term.per] = sums[term.per] + term.coefficient * total
+        metrics[name] = _mean(total, counts, Ratio(term.per))
+    metrics.update(
+        {PREFIX + per: _mean(total, counts, Ratio(per, True)) for per, total in sums.items()}
+    )
+    metrics.update(as_metric_values(result.metrics, counts[first.per]))
+    for name, metric in result.metrics.items():
+        if metrics[name].rule != "Mean":
+            metrics[name] = metric  # It counts wherever any term does.
+        elif not isinstance(metric, Mean):
+            metrics.update(metrics_if(counts[first.per] != 0, {name: metrics[name]}))
+
+    loss = torch.stack([ops.divide(total, totals[per]) for per, total in sums.items()]).sum()
+    weight = torch.stack(list(counts.values())).sum()
+    # A microbatch of weight zero is left out, which is wrong if it has a loss. See `uncounted`.
+    weight = torch.where((weight == 0) & (loss.detach().nan_to_num(0, 0, 0) != 0), -1, weight)
+    return Loss(loss * torch.stack(list(totals.values())).sum(), weight, metrics, result.carry)
+
+
+def uncounted() -> LossError:
+    return LossError(
+        "A microbatch has a loss, but its counts are all zero, as for padding. Let the function "
+        "given to with_totals() count something that every example has, such as {'images': len(x)}."
+    )
+
+
+class WholeLoss(pytree.Opaque):
+    """The loss over many steps, with each term divided by its count over all of them."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
+
+    def __call__(self, metrics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        found = [metrics[name] for name in self.names if name in metrics]
+        return {"loss": torch.stack(found).sum(0)} if found else {}
+
+
+def loss_parts(parts: Parts) -> list[str]:
+    return [name for name in terms_in(parts) if parts[name].detail.is_loss]
+
+
+def apart_from_loss(parts: Parts) -> Parts:
+    """For a loss that is no longer the sum of its terms."""
+    freed = {n: parts[n]._replace(detail=Ratio(parts[n].detail.per)) for n in loss_parts(parts)}
+    return {**parts, **freed}
+
+
+def terms_in(parts: Parts) -> list[str]:
+    return [n for n, part in parts.items() if isinstance(part.detail, Ratio) and part.detail.per]
+
+
+def over_totals(parts: Parts, totals: Counts) -> Parts:
+    """A term that some microbatches lack is zero there, as it is in the loss."""
+    whole = dict(parts)
+    for name in terms_in(parts):
+        _, mean, share, ratio = parts[name]
+        whole[name] = _mean(mean * (share + (share == 0)).to(mean.dtype), totals, ratio)
+    return whole
+
+
+def _mean(total: Tensor, counts: Counts, ratio: Ratio) -> Part:
+    count = counts[str(ratio.per)]
+    return Part("Mean", ops.divide(total.detach(), count), count, ratio)
+
+
+def _check(result: Terms, counts: Counts) -> None:
+    if not counts:
+        raise LossError(
+            "The loss returns Terms, but nothing counts their denominators.\n"
+            "Add with_totals(grads, count_fn), outside accumulate() and all_reduce()."
+        )
+    for name, term in result.terms.items():
+        if term.per not in counts:
+            raise LossError(
+                f"The term {name!r} is per {term.per!r}, but the counts are {list(counts)}."
+            )
+    taken = [*result.terms, *[PREFIX + per for per in counts], *result.metrics]
+    for name in taken:
+        if taken.count(name) > 1:
+            raise LossError(f"{name!r} is the name of two terms or metrics. Rename one.")

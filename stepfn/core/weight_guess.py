@@ -1,0 +1,107 @@
+"""Warning when the weight that is guessed for a bare mean may be wrong.
+
+A bare mean counts by its batch's examples. That is right if it is a mean over them, or over
+something that each has equally many of. It matters only where parts are merged.
+"""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from stepfn.compat import devices, torch_private
+from stepfn.core.batch import batch_tensors
+from stepfn.core.layer import Batch
+from stepfn.core.split import count_elements
+from stepfn.errors import warn
+from stepfn.tensors import ops, prng
+
+_listener: ContextVar["MeanAudit | None"] = ContextVar("listener", default=None)
+
+
+class MeanAudit:
+    """What is known of the mean that one loss function returns."""
+
+    def __init__(self) -> None:
+        self._watched = self._checked = self._warned = False
+        self._uneven: str | None = None  # why examples are known to count unequally
+        self._ignored: set[int] = set()  # the labels that a cross-entropy leaves out
+        self._density: float | None = None  # elements per example, in the first part
+
+    @contextmanager
+    def watching(self, compiled: bool) -> Iterator[None]:
+        """Look for cross-entropies: in the first pass, or else in each graph that is compiled."""
+        token = _listener.set(self)
+        try:
+            if self._watched or compiled:
+                yield
+            else:
+                with prng.LOCK, torch_private.watching_cross_entropies(self.note_mean):
+                    yield
+                self._watched = True
+        finally:
+            _listener.reset(token)
+
+    def note_mean(self, labels: object, class_weights: object, ignored: int) -> None:
+        self._ignored.add(ignored)
+        if class_weights is not None:
+            self._uneven = "its cross-entropy has class weights"
+        elif type(labels) is Tensor and self._holds_ignored(labels):
+            self._uneven = "its cross-entropy ignores some labels"
+
+    def check(self, batch: Batch, examples: int) -> None:
+        """For a part that is merged with others."""
+        if self._warned or torch_private.tracing():
+            return
+        density = count_elements(batch) / examples
+        self._density = self._density or density
+        reason = self._uneven
+        if density != self._density:
+            reason = "the batches are ragged, or hold more than their examples"
+        if self._ignored and any(map(self._holds_ignored, batch_tensors(batch))):
+            reason = "its cross-entropy ignores some labels"
+        self._checked = True
+        if reason is not None:
+            self._warned = True
+            warn(
+                "The loss is a bare mean, so microbatches, ranks and evaluation batches are "
+                f"weighted by their numbers of examples. That may be wrong, as {reason}. Return "
+                "Loss(total, weight) or Loss.from_mean(mean, weight), with the weight that the "
+                "mean divides by. To count a batch type of your own, use register_batch()."
+            )
+
+    def _holds_ignored(self, labels: Tensor) -> bool:
+        """A device is waited for only until the first merge."""
+        if labels.dtype != torch.int64 or labels.is_nested or devices.is_lazy(labels.device):
+            return False
+        if self._checked and not ops.readable(labels):
+            return False
+        return any(ops.peek((labels == ignored).any()) for ignored in self._ignored)
+
+
+class Guess(NamedTuple):
+    """A part whose weight was guessed. Whoever merges it with another calls `check`."""
+
+    audit: MeanAudit
+    batch: Batch
+    examples: int
+
+    def check(self) -> None:
+        self.audit.check(self.batch, self.examples)
+
+
+def note_graph(graph: fx.GraphModule) -> None:
+    """For a backend, since a compiled loss cannot be watched as it runs."""
+    audit = _listener.get()
+    for node in graph.graph.nodes:
+        if audit is not None and node.target in (F.cross_entropy, F.nll_loss):
+            call = inspect.signature(node.target).bind(*node.args, **node.kwargs)
+            call.apply_defaults()
+            ignored = call.arguments["ignore_index"]
+            if call.arguments["reduction"] == "mean" and isinstance(ignored, int):
+                audit.note_mean(None, call.arguments["weight"], ignored)

@@ -1,0 +1,1 @@
+"""Finding out why a step was skipped."""

@@ -1,0 +1,149 @@
+"""`explain`: why a step is skipped."""
+
+from typing import Any
+
+import attrs
+import torch
+
+from stepfn.combinators.grads.grad import Grad
+from stepfn.compat import devices, torch_private
+from stepfn.core.batch import map_batch, unmark
+from stepfn.core.grads import Grads
+from stepfn.core.layer import Batch, GradFn, Metrics, Step, contains, name_of, rebuilt
+from stepfn.core.loss_scale import Scaler
+from stepfn.core.state import TrainState, check_state
+from stepfn.debug.module_tracker import Origin, Tracker
+from stepfn.debug.value_tracker import Lineage
+from stepfn.errors import CompositionError
+
+
+@attrs.frozen(repr=False)
+class Explanation:
+    """`cause` is `"input"`, `"state"`, `"forward"`, `"backward"`, `"loss_scale"`, `"spike"`,
+    `"empty"`, `"elsewhere"`, or `None` if nothing is wrong. It prints as a sentence.
+
+    `module` is a name from `named_modules()`, and `None` for the loss function's own code.
+    """
+
+    cause: str | None
+    message: str
+    microbatch: int | None = None
+    module: str | None = None
+
+    def __repr__(self) -> str:
+        return self.message
+
+
+def explain(step: Step, state: TrainState, batch: Batch) -> Explanation:
+    """Replay a step, uncompiled, and find where the first value that is not finite arises.
+
+    `state` is the one that the step was given, and is not consumed. With several ranks all call
+    this, and each hears of its own batch.
+    """
+    if not isinstance(step, Step) or not contains(step, "optimize") or contains(step, "vmap"):
+        raise CompositionError(
+            f"explain() takes a training step for one model, but got "
+            f"{getattr(step, '_name', name_of(step))}(...).\nFor a stack, use unstack(state)."
+        )
+    check_state(state)
+    if devices.is_lazy(state._device):
+        state, batch = state._settled(), map_batch(batch, torch.Tensor.cpu)
+    found: list[Explanation] = []
+
+    def watching(layer: Any) -> Any:
+        if isinstance(layer, Grad):
+            return Watched(layer, found)
+        if layer._name == "clip_per_example":
+            return attrs.evolve(layer, vectorize=False)
+        return layer.inner if layer._name == "compile" else layer
+
+    _, metrics = rebuilt(step, watching)(state, batch)
+    return found[0] if found else _without_a_pass(metrics, getattr(step, "backend", "eager"))
+
+
+@attrs.frozen(repr=False, eq=False)
+class Watched(GradFn):
+    inner: Grad
+    found: list[Explanation]
+
+    _name = "watched"
+
+    def _run(self, state: TrainState, batch: Batch) -> Grads:
+        tracker = Tracker()
+        lineage = Lineage(tracker.place)
+        lineage.given("input", "batch", unmark(batch))
+        lineage.given("state", "state.buffers", state.buffers)
+        lineage.given("state", "state.carry", state.carry)
+        if state._plan.run_pass is None:
+            state = state._under(sink=None)
+            lineage.given("state", "state.params", state.params)
+        watched = attrs.evolve(self.inner, loss_fn=tracker.watching(self.inner.loss_fn))
+        with torch_private.watching_operators(lineage.note):
+            grads = watched(state, batch)
+        bad = not grads.total.isfinite() or tracker.backward is not None or not _is_finite(grads)
+        if grads.weight and bad and not self.found:
+            cause, origin = self._cause(tracker, lineage, grads, state, batch)
+            microbatch = (*state._plan.microbatch, 0)[0]
+            message = f"In microbatch {microbatch}, {origin.what}."
+            self.found.append(Explanation(cause, message, microbatch, origin.module))
+        return grads
+
+    def _cause(
+        self, tracker: Tracker, lineage: Lineage, grads: Grads, state: TrainState, batch: Batch
+    ) -> tuple[str, Origin]:
+        in_loss = not grads.total.isfinite()
+        source = lineage.source(grads.total if in_loss else grads._raw and grads._raw.buffers)
+        if source is not None and source.kind in ("input", "state"):
+            what = f"the {source.kind} held a value that is not finite: {source.name}"
+            return source.kind, Origin(None, what)
+        if in_loss and source is not None and source.kind == "backward" and tracker.backward:
+            return "backward", tracker.backward  # one inside the loss, as for a gradient penalty
+        if in_loss:
+            name, place = tracker.place() if source is None else (source.name, source.place)
+            what = f"the first value that is not finite arose in the forward pass of {place}"
+            return "forward", Origin(name, what)
+        origin = tracker.backward or Origin(None, "the gradient is not finite")
+        if (
+            state.scaler is not None
+            and state.scaler.scale > 1
+            and self._is_finite_unscaled(state, batch)
+        ):
+            scale = state.scaler.scale.item()
+            return "loss_scale", origin._replace(
+                what=f"the loss scale of {scale:g} overflowed: {origin.what}"
+            )
+        return "backward", origin
+
+    def _is_finite_unscaled(self, state: TrainState, batch: Batch) -> bool:
+        assert state.scaler is not None
+        one = Scaler(
+            state.scaler.rule,
+            torch.ones_like(state.scaler.scale),
+            state.scaler.clean_steps,
+            state.scaler.budget,
+        )
+        tracker = Tracker()
+        attrs.evolve(self.inner, loss_fn=tracker.watching(self.inner.loss_fn))(
+            state._with(scaler=one), batch
+        )
+        return tracker.backward is None
+
+
+def _is_finite(grads: Grads) -> bool:
+    return grads._raw is None or all(buffer.isfinite().all() for buffer in grads._raw.buffers)
+
+
+def _without_a_pass(metrics: Metrics, backend: str) -> Explanation:
+    if not metrics["finite"]:
+        return Explanation(
+            "elsewhere",
+            "Each pass here is finite, but the step's loss or gradient norm is not. The value "
+            "arose in a wrap, on another rank, in an earlier call, or in the norm itself.",
+        )
+    if metrics.get("spike", False):
+        figures = f"loss {metrics['loss'].item():.4g}, grad_norm {metrics['grad_norm'].item():.4g}"
+        return Explanation("spike", f"skip_spikes() found a spike: {figures}.")
+    if metrics["skipped"]:
+        return Explanation("empty", "The batch has a weight of zero.")
+    draws = "" if backend == "eager" else " Compiled code may draw and round differently."
+    return Explanation(None, f"All is finite, and the step is not skipped.{draws}")

@@ -1,0 +1,1 @@
+"""Reducing gradients over ranks, and sharding a state."""

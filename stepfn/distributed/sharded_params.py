@@ -1,0 +1,114 @@
+"""Parameters cut over the data axis, and the way between a rank's parts and the whole.
+
+On the wire, a bucket is every rank's rows of it, one after another.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepfn.comm import collectives
+from stepfn.distributed.buckets import Bucket, buckets_of
+from stepfn.tensors import pytree
+from stepfn.tensors.flat import Layout, Packed, layout_of
+from stepfn.tensors.sharding import REPLICATED, cut_of
+
+_GATHER_BYTES = 2**21  # of each rank
+
+
+class Shards:
+    """`layout` is that of a rank's parts, and `parent` that of the model's parameters."""
+
+    def __init__(self, parent: Layout, mesh: Any, what: str) -> None:
+        self.parent, self.what = parent, what
+        self.group, self.size, self.rank = mesh.get_group(0), mesh.size(0), mesh.get_local_rank(0)
+        others = parent.cut.dims if parent.cut else [(None,) * (mesh.ndim - 1)] * len(parent.names)
+        shapes = [leaf.shape for leaf in pytree.leaves(parent.like)]
+        self.dims = [_best_dim(*pair, self.size) for pair in zip(shapes, others, strict=True)]
+        dims = [(dim, *other) for dim, other in zip(self.dims, others, strict=True)]
+        self.layout = layout_of(parent.like, cut_of(mesh, dims))
+        self._buckets = buckets_of(self.layout, _GATHER_BYTES)
+
+    def part(self, whole: Packed) -> Packed:
+        """A copy of this rank's part."""
+        parts = self.layout.zeros(whole.device)
+        parts = Packed(
+            self.layout, [x.to(y.dtype) for x, y in zip(parts.buffers, whole.buffers, strict=True)]
+        )
+        for index, (part, leaf) in enumerate(zip(parts.leaves(), whole.leaves(), strict=True)):
+            self.keep(index, leaf, part)
+        return parts
+
+    def keep(self, index: int, leaf: Tensor, part: Tensor) -> None:
+        if (dim := self.dims[index]) == REPLICATED:
+            part.copy_(leaf)
+            return
+        start = min(self.rank * part.shape[dim], leaf.shape[dim])
+        length = min(part.shape[dim], leaf.shape[dim] - start)
+        part.narrow(dim, 0, length).copy_(leaf.narrow(dim, start, length))
+
+    def flags(self, whole: Packed) -> Packed:
+        """One scalar per parameter, in the layout of the parts."""
+        return self.layout.pack_scalars(whole.leaves())
+
+    def whole(self, parts: Packed, out: Packed | None = None) -> Packed:
+        """All ranks' parts, joined in new memory or in `out`."""
+        if out is None:
+            out = self.parent.empty(parts.device)
+        transfers = [self.send(parts, bucket) for bucket in self._buckets[:1]]
+        for number, bucket in enumerate(self._buckets, 1):  # One travels while one is unpacked.
+            transfers += [self.send(parts, later) for later in self._buckets[number : number + 1]]
+            wire = transfers.pop(0).wait()
+            for index in bucket.slots:
+                self.unpack(wire, bucket, index, out.leaves()[index])
+        return out
+
+    def send(self, parts: Packed, bucket: Bucket) -> collectives.Transfer:
+        """Start to gather a bucket."""
+        return collectives.gather(
+            parts.buffers[bucket.buffer][bucket.rows].detach().flatten(), self.group
+        )
+
+    def unpack(self, wire: Tensor, bucket: Bucket, index: int, leaf: Tensor) -> Tensor:
+        if self.dims[index] == REPLICATED:
+            return leaf.copy_(_parts(wire, bucket, index)[0])
+        for chunks, parts in self.pairs(wire, bucket, index, leaf):
+            chunks.copy_(parts)
+        return leaf
+
+    def pairs(
+        self, wire: Tensor, bucket: Bucket, index: int, leaf: Tensor
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Views of a whole parameter, each with the view of the wire that has the same elements."""
+        (start, slot), dim = bucket.slots[index], self.dims[index]
+        if dim == 0 and leaf.numel() == self.size * slot.size and leaf.is_contiguous():
+            yield leaf.view(self.size, -1), wire.narrow(1, start, slot.size)  # the usual case
+            return
+        parts = _parts(wire, bucket, index)
+        if dim == REPLICATED:
+            yield leaf.expand_as(parts), parts
+            return
+        chunk = parts.shape[1 + dim]
+        full, rest = divmod(leaf.shape[dim], chunk)
+        chunks = leaf.narrow(dim, 0, full * chunk).unflatten(dim, (full, chunk))
+        yield chunks.movedim(dim, 0), parts[:full]
+        if rest:
+            yield leaf.narrow(dim, full * chunk, rest), parts[full].narrow(dim, 0, rest)
+
+
+def _parts(wire: Tensor, bucket: Bucket, index: int) -> Tensor:
+    start, slot = bucket.slots[index]
+    return wire[:, start : start + slot.size].view(len(wire), *slot.shape)
+
+
+def _best_dim(shape: torch.Size, taken: tuple[int | None, ...], ranks: int) -> int:
+    """The first that needs next to no padding, or else the one that needs the least."""
+
+    def padding(dim: int) -> float:
+        return max(math.ceil(shape[dim] / ranks) * ranks / shape[dim], 1.01)
+
+    free = [dim for dim in range(len(shape)) if dim not in taken]
+    return min(free, key=padding) if free and shape.numel() else REPLICATED

@@ -1,0 +1,67 @@
+"""`join`: this process's place among those that `torchrun` has started."""
+
+import atexit
+import os
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
+
+from stepfn.errors import RankError, check_number
+
+
+class World(NamedTuple):
+    rank: int
+    size: int
+    device: torch.device
+
+
+def join(device: torch.device | str | None = None, *, timeout: float = 600.0) -> World:
+    """Join the process group that torchrun's environment describes. Alone, only pick a device.
+
+    The device is this rank's GPU if the machine has one for each of its ranks, and otherwise the
+    CPU. A rank that waits `timeout` seconds for another raises.
+    """
+    check_number("timeout", timeout, above=0)
+    device = _pick(device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE") or 1) > 1:
+        _start(device, timedelta(seconds=timeout))
+    if not dist.is_initialized():
+        return World(0, 1, device)
+    return World(dist.get_rank(), dist.get_world_size(), device)
+
+
+def _pick(asked: torch.device | str | None) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    enough = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    device = torch.device(asked or ("cuda" if enough else "cpu"))
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK") or 0))
+    return device
+
+
+def _start(device: torch.device, timeout: timedelta) -> None:
+    if missing := [n for n in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(n)]:
+        raise RankError(
+            f"WORLD_SIZE is set, but not {', '.join(missing)}. Start the script with torchrun."
+        )
+    store, rank, size = next(rendezvous("env://", timeout=timeout))
+    # torchrun's store outlives a restart, and still has the addresses of the dead processes.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        store=dist.PrefixStore(f"attempt-{attempt}", store),  # type: ignore[attr-defined]
+        rank=rank,
+        world_size=size,
+        timeout=timeout,
+    )
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

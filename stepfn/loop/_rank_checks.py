@@ -1,0 +1,125 @@
+"""What the ranks of one `fit` must have in common, and what they must not."""
+
+import os
+import re
+from typing import Any
+
+import attrs
+
+from stepfn.combinators.grads.all_reduce import AllReduce, peers_in
+from stepfn.comm.group import Purpose, SharedError
+from stepfn.comm.team import Team
+from stepfn.core.layer import Batch, Metrics, Step, contains
+from stepfn.core.slots import LR_SCALE
+from stepfn.core.state import TrainState
+from stepfn.errors import warn
+from stepfn.loop import _checksums
+from stepfn.loop._data import parts_of
+from stepfn.loop._options import Options
+from stepfn.loop._sampler import Sampler
+
+_OPTIONS = ("max_updates", "max_epochs", "window", "max_skips")
+_CHECKPOINT_OPTIONS = ("checkpoint_every", "keep", "background")
+
+
+def team_of(step: Step, state: TrainState) -> Team:
+    if replicas_of(state) > 1:
+        return Team.of_all()
+    reduces = contains(step, "all_reduce") or contains(step, "shard")
+    if not reduces and (size := Team.of_all().size) > 1:
+        warn(
+            f"This is one of {size} ranks, but the step has no all_reduce() or shard(), so each "
+            "rank trains a model of its own. If that is meant, give all_reduce() a group of this "
+            "rank alone, and each rank its own checkpoint_dir."
+        )
+    return Team(peers_in(step))
+
+
+def replicas_of(state: TrainState) -> int:
+    """How many ranks work on each batch: those of a model axis."""
+    sharding = (state._skeleton.unsharded or state._skeleton).layout.cut
+    return int(sharding.mesh.size()) if sharding else 1
+
+
+def check_settings(team: Team, step: Step, state: TrainState, data: Any, options: Options) -> None:
+    """Refuse what would let the replicas drift apart, or leave a rank waiting."""
+    if team.size == 1:
+        return
+    settings = {name: getattr(options, name) for name in _OPTIONS}
+    for name in ("checkpoint_dir", "save_first_skip"):
+        path = getattr(options, name)
+        settings[name] = None if path is None else os.path.abspath(path)
+    if options.checkpoint_dir is not None:
+        settings.update({name: getattr(options, name) for name in _CHECKPOINT_OPTIONS})
+    settings["validation"] = None
+    if (validation := options.validation) is not None:
+        settings["validation"] = "a function" if validation._is_function else "batches"
+        for name, value in attrs.asdict(validation, recurse=False).items():
+            if name != "data":
+                settings[f"validation.{name}"] = _describe(value) if name == "step" else value
+    scale = state._extras.get(LR_SCALE)
+    settings["the step"] = _describe(step)
+    settings["the loss scale"] = state.scaler and repr(state.scaler.rule)
+    settings["lr_scale"] = None if scale is None else scale.tolist()
+    settings["counters.updates"] = state.counters.updates.tolist()
+    _require_equal(team, settings)
+    _check_samplers(team, data)
+
+
+def check_first_batches(team: Team, batches: list[Batch], replicas: int) -> None:
+    if team.size <= replicas:
+        return
+    sums = team.gather(_checksums.of_contents(batches), Purpose.START)
+    if any(checksum and sums.count(checksum) > replicas for checksum in sums):
+        warn(
+            "Several ranks got the same first batch, so an epoch would train on each example more "
+            "than once. Give each rank its share, with DataLoader(dataset, "
+            "batch_sampler=loop.Sampler(dataset, batch_size))."
+        )
+
+
+def check_first_rate(team: Team, metrics: Metrics) -> None:
+    """A schedule of the user's own shows only its name in the step's description."""
+    if team.size > 1:
+        rates = metrics["lr"].flatten().tolist() if "lr" in metrics else []
+        _require_equal(team, {"the learning rate": ", ".join(f"{rate:.6g}" for rate in rates)})
+
+
+def _require_equal(team: Team, settings: dict[str, Any]) -> None:
+    first, *others = team.gather(settings, Purpose.START)
+    for name, value in first.items():
+        for rank, other in enumerate(others, start=1):
+            if other.get(name) != value:
+                raise SharedError(
+                    f"The ranks differ in {name}: rank 0 has {value}, and rank {rank} has "
+                    f"{other.get(name)}. Give fit() the same on every rank."
+                )
+
+
+def _check_samplers(team: Team, data: Any) -> None:
+    own = [
+        f"{part.examples} examples, batch_size={part.batch_size}, seed={part.seed}, "
+        f"shuffle={part.shuffle}"
+        for part in parts_of(data)
+        if isinstance(part, Sampler) and part._rank_and_ranks()[1] > 1
+    ]
+    if len(kinds := {x for found in team.gather(own[:1], Purpose.START) for x in found}) > 1:
+        warn(
+            f"The ranks' samplers differ ({'; '.join(sorted(kinds))}), so their shares overlap or "
+            "leave examples out. Build the same loop.Sampler on every rank."
+        )
+
+
+def _describe(step: Step | None) -> str | None:
+    """The layers down to the reduction. Those inside it only make this rank's gradient."""
+    if step is None:
+        return None
+    layers = []
+    for layer in step._layers():
+        if layer._name not in ("compile", "derive"):
+            layers.append(f"{layer._name}({', '.join(layer._arguments())})")
+        if isinstance(layer, AllReduce):
+            break
+    # Addresses, devices and the order of a set differ from one process to the next.
+    text = re.sub(r" at 0x\w+|, device='[^']*'", "", " of ".join(layers))
+    return re.sub(r"(?<=\{)'[^{}]*'(?=\})", lambda m: ", ".join(sorted(m[0].split(", "))), text)

@@ -1,0 +1,41 @@
+"""What it takes to replay the last step, if it was a skip."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stepfn.checkpoint import writer
+from stepfn.comm.team import Team
+from stepfn.core.layer import Batch, Step, contains
+from stepfn.core.state import TrainState
+from stepfn.debug.explain import explain
+from stepfn.errors import CheckpointError, warn
+
+
+class LastStep(NamedTuple):
+    """A skip leaves the trained tensors as they were, so they need not be kept from a donation."""
+
+    moving: dict[str, Any]
+    batch: Batch
+
+    @classmethod
+    def of(cls, state: TrainState, batch: Batch) -> "LastStep":
+        return cls(
+            {name: getattr(state, name) for name in ("scaler", "rng", "carry", "counters")}, batch
+        )
+
+    def explained(self, step: Step, after: TrainState) -> str:
+        if contains(step, "vmap"):
+            return ""
+        try:
+            return f"\nThe last of them: {explain(step, after._with(**self.moving), self.batch)}"
+        except Exception as error:  # which must not hide the skips
+            return f"\nThe last of them could not be replayed: {error}"
+
+    def save(self, after: TrainState, path: Path, team: Team) -> None:
+        try:
+            snapshot = writer.snapshot(
+                after._with(**self.moving), {"batch": self.batch}, team, copy=False
+            )
+            writer.write(snapshot, path, team, {})
+        except CheckpointError as error:
+            warn(f"The first skipped step could not be saved. {error}")

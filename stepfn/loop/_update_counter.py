@@ -1,0 +1,128 @@
+"""What became of steps: applied, or skipped and why."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from stepfn.compat import devices
+from stepfn.core.layer import Metrics
+from stepfn.core.state import TrainState
+from stepfn.errors import warn
+from stepfn.metrics.aggregate import fetch_metrics
+from stepfn.tensors import ops
+
+_MOST_UNREAD = 256
+
+CAUSES = {
+    "nonfinite": "the loss or the gradient was not finite",
+    "overflow": "the gradient overflowed under the loss scale",
+    "spike": "skip_spikes() found a spike",
+    "dropped": "every microbatch was dropped",
+    "empty": "the batch had a weight of zero",
+}
+
+
+def column(steps: Sequence[Metrics], name: str) -> Tensor:
+    """One metric of many steps, with zero where a step lacks it."""
+    if not any(name in metrics for metrics in steps):
+        return torch.zeros(
+            (len(steps), *steps[0]["applied"].shape), device=steps[0]["applied"].device
+        )
+    zero = torch.zeros_like(next(metrics[name] for metrics in steps if name in metrics))
+    return torch.stack([metrics.get(name, zero) for metrics in steps])
+
+
+def skips_by_cause(steps: Sequence[Metrics]) -> dict[str, Tensor]:
+    """For each cause, which of the steps it has skipped. This waits for no device."""
+    left, spoilt = column(steps, "skipped"), ~column(steps, "finite")
+    scaled = (column(steps, "loss_scale") != 0) & column(steps, "loss").isfinite()
+    signs = {
+        "overflow": spoilt & scaled,
+        "nonfinite": spoilt,
+        "spike": column(steps, "spike") != 0,
+        "dropped": column(steps, "dropped") + column(steps, "oom_dropped") > 0,
+        "empty": left,
+    }
+    found = {}
+    for cause, sign in signs.items():
+        found[cause], left = left & sign, left & ~sign
+    return found
+
+
+class Ledger:
+    """The count of updates, read from the device only when a decision may depend on it.
+
+    It is `counters.updates`: for a stack of states, the largest.
+    """
+
+    def __init__(self, state: TrainState, max_skips: int | None) -> None:
+        self.skips: Counter[str] = Counter()
+        self.streak: Counter[str] = Counter()  # the skips since the last update
+        self._applied_nonfinite = self._has_warned = False
+        self._max_skips = max_skips
+        self._unread: list[Metrics] = []
+        self._counter, self._rng = state.counters.updates, state.rng
+        self.updates, self._steps = self._count(), self._inner_steps()
+
+    def add(self, state: TrainState, metrics: Metrics) -> None:
+        self._counter, self._rng = state.counters.updates, state.rng
+        self._unread.append(metrics)
+
+    def may_have_reached(self, updates: float) -> bool:
+        """Whether it is time to `read`: for this count of updates, or for too many skips."""
+        unread = len(self._unread)
+        room = self._max_skips - self.streak.total() if self._max_skips else _MOST_UNREAD
+        if unread >= min(room, _MOST_UNREAD):
+            return True
+        if ops.readable(self._counter):
+            return self._count() >= updates
+        return self.updates + max(unread, self._inner_steps() - self._steps) >= updates
+
+    def read(self) -> None:
+        steps, self._unread = list(map(fetch_metrics, self._unread)), []
+        if not steps:
+            return
+        before, self.updates, self._steps = self.updates, self._count(), self._inner_steps()
+        applied, skipped, finite = (column(steps, x) for x in ("applied", "skipped", "finite"))
+        flags = torch.stack([applied, skipped, applied & finite.logical_not()], dim=1)
+        rows = flags.view(len(steps), 3, -1).any(2).tolist()
+        for metrics, (was_applied, was_skipped, nonfinite) in zip(steps, rows, strict=True):
+            self._applied_nonfinite |= nonfinite and "finite" in metrics
+            if was_applied:
+                self.streak.clear()
+            elif was_skipped:
+                cause = next(name for name, hit in skips_by_cause([metrics]).items() if hit.any())
+                self.skips[cause] += 1
+                self.streak[cause] += 1
+        if self.updates > before and not any(row[0] for row in rows):
+            self.streak.clear()  # A wrap made updates that its metrics do not show.
+
+    def _count(self) -> int:
+        counter = devices.fetched(self._counter)
+        return int(counter.max() if counter.ndim else counter)
+
+    def _inner_steps(self) -> int:
+        """A wrap may step several times in one call. `rng` counts each, and is on the host."""
+        return int(self._rng.flatten().tolist()[-1])
+
+    def warn_of_nonfinite(self) -> None:
+        if self._applied_nonfinite and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"By update {self.updates}, fit() has applied an update whose loss or gradient "
+                "was NaN or infinite. To skip such updates, use skip_nonfinite(step)."
+            )
+
+    def too_many_skips(self) -> str | None:
+        if self._max_skips is None or self.streak.total() < self._max_skips:
+            return None
+        return (
+            f"{self.streak.total()} steps in a row were skipped, after update {self.updates}: "
+            f"{self.explained(self.streak)}. To wait longer, raise max_skips."
+        )
+
+    @staticmethod
+    def explained(counts: Counter[str]) -> str:
+        return "; ".join(f"in {count}, {CAUSES[cause]}" for cause, count in counts.most_common())

@@ -1,0 +1,165 @@
+"""Metrics with a rule for merging them, and the form in which they travel."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+
+from stepfn.compat import torch_private
+from stepfn.errors import LossError
+from stepfn.tensors import ops, pytree
+from stepfn.tensors.sharding import full_tensor
+
+RESERVED_METRICS = (
+    *("loss", "weight", "grad_norm", "finite", "applied", "skipped", "lr", "loss_scale"),
+    *("dropped", "overflows", "spike", "oom_retries", "oom_dropped"),
+)
+
+
+@attrs.frozen(init=False, eq=False)
+class Sum:
+    """A metric that is added up, element by element: a count, or a confusion matrix."""
+
+    value: Tensor | float
+
+    def __init__(self, value: Tensor | float) -> None:
+        object.__setattr__(self, "value", value)
+
+
+@attrs.frozen(init=False, eq=False)
+class Mean:
+    """A metric with a weight of its own. It reports the sum of totals over the sum of weights."""
+
+    total: Tensor | float
+    weight: Tensor | float
+
+    def __init__(self, total: Tensor | float, weight: Tensor | float) -> None:
+        object.__setattr__(self, "total", total)
+        object.__setattr__(self, "weight", weight)
+
+
+@attrs.frozen(init=False, eq=False)
+class Max:
+    """A metric of which the largest value is kept, element by element."""
+
+    value: Tensor | float
+
+    def __init__(self, value: Tensor | float) -> None:
+        object.__setattr__(self, "value", value)
+
+
+@attrs.frozen(init=False, eq=False)
+class Concat:
+    """A metric whose rows are all kept. With `pad`, shorter rows are filled up with that value."""
+
+    rows: Tensor
+    pad: float | None
+
+    def __init__(self, rows: Tensor, pad: float | None = None) -> None:
+        object.__setattr__(self, "rows", rows)
+        object.__setattr__(self, "pad", pad)
+
+
+class Part(NamedTuple):
+    """A metric over some of the data.
+
+    `share` is a mean's weight. For the other rules it only tells whether there was any data.
+    Without data the value is zero.
+    """
+
+    rule: str  # "Mean", "Sum", "Max", "Concat" or "derived"
+    value: Tensor
+    share: Tensor
+    detail: Any = None  # a Concat's pad, the function that derives the value, or a `Ratio`
+
+
+Parts = dict[str, Part]
+
+
+class Ratio(NamedTuple):
+    """The detail of a mean whose total stands even where its share is zero, and is its value."""
+
+    per: str | None = None  # for a term, its count
+    is_loss: bool = False  # whether it is one of the parts that add up to the loss
+
+
+def count_metric(number: Tensor) -> Part:
+    """A Sum that stands whatever becomes of the loss."""
+    return Part("Sum", number.long(), torch.ones_like(number, dtype=torch.int64))
+
+
+def as_metric_values(metrics: Mapping[str, Any], weight: Tensor) -> Parts:
+    """A loss's metrics, in tensors that share memory with nothing."""
+    for name in metrics:
+        check_metric_name(name)
+    return {name: _as_part(name, metric, weight) for name, metric in metrics.items()}
+
+
+def check_metric_name(name: object) -> None:
+    if not isinstance(name, str) or name in RESERVED_METRICS:
+        raise LossError(
+            f"A metric cannot be named {name!r}. Use a string other than the step's own: "
+            f"{', '.join(RESERVED_METRICS)}."
+        )
+
+
+def _as_part(name: str, metric: Any, weight: Tensor) -> Part:
+    device = weight.device
+    if isinstance(metric, Part):
+        return metric
+    if isinstance(metric, Mean):
+        total, share = ops.widen(metric_tensor(name, metric.total, device)), metric.weight
+        if (share := metric_tensor(name, share, device)).numel() != 1:
+            raise LossError(f"The weight of {name!r} is {pytree.summary(share)}, not a scalar.")
+        share = share.reshape(())
+        mean = torch.where(share == 0, total.nan_to_num(0, 0, 0), ops.divide(total, share))
+        return Part("Mean", mean, share, Ratio())
+    if isinstance(metric, (Sum, Max)):
+        rule = "Sum" if isinstance(metric, Sum) else "Max"
+        return Part(rule, metric_tensor(name, metric.value, device), weight)
+    if isinstance(metric, Concat):
+        if not isinstance(metric.rows, Tensor):
+            raise LossError(
+                f"Concat takes a tensor, but {name!r} is {pytree.summary(metric.rows)}."
+            )
+        rows = torch.atleast_1d(metric.rows.detach().to(device, copy=True))
+        return Part("Concat", rows, weight, metric.pad)
+    return Part("Mean", ops.widen(metric_tensor(name, metric, device)), weight)
+
+
+def metric_tensor(name: str, value: object, device: torch.device) -> Tensor:
+    """A copy in int64, so that counts add up exactly, or in fp32 or wider."""
+    if isinstance(value, Tensor):
+        value = full_tensor(value)
+        whole = not (value.is_floating_point() or value.is_complex())
+        return value.detach().to(device, torch.int64 if whole else ops.wide(value.dtype), copy=True)
+    if isinstance(value, (int, numbers.Integral)):
+        return torch.full((), int(value), dtype=torch.int64, device=device)
+    if isinstance(value, (float, numbers.Real)):
+        return torch.full((), float(value), dtype=torch.float32, device=device)
+    raise LossError(f"The metric {name!r} is {pytree.summary(value)}, not a tensor or a number.")
+
+
+def metrics_if(kept: Tensor, parts: Parts) -> Parts:
+    """The parts, or nothing, even where they are NaN. Follow it with `without_void_rows`."""
+
+    def select(part: Part) -> Part:
+        value = part.value if part.rule == "Concat" else torch.where(kept, part.value, 0)
+        return Part(part.rule, value, torch.where(kept, part.share, 0), part.detail)
+
+    return {name: select(part) for name, part in parts.items()}
+
+
+def without_void_rows(parts: Parts) -> Parts:
+    """Empty each Concat that has no data. That changes a shape, so the host has to look."""
+    if torch_private.tracing():
+        return parts
+    return {
+        name: part._replace(value=part.value[:0])
+        if part.rule == "Concat" and not part.share
+        else part
+        for name, part in parts.items()
+    }

@@ -1,0 +1,1 @@
+"""A model without its tensors, and binding a state's tensors into it."""

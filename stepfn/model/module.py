@@ -1,0 +1,253 @@
+"""An `nn.Module` without its tensors, and taking a model apart."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stepfn.compat import torch_private
+from stepfn.errors import ModelError
+from stepfn.model.attributes import OnDemand, Tables
+from stepfn.model.deepcopy import copy_module, placeholder
+from stepfn.model.fingerprint import fingerprint
+from stepfn.model.lost_state import LostState
+from stepfn.model.skeleton import Buffers, Fetch, Skeleton, digest
+from stepfn.model.validate import check_module, check_pytree
+from stepfn.tensors import pytree
+from stepfn.tensors.flat import Packed, layout_of
+from stepfn.tensors.sharding import cut_in
+
+_LARGE_BYTES = 2**18
+
+
+class Site(NamedTuple):
+    """An entry of some module's parameters or buffers, and the tensor that belongs in it."""
+
+    table: dict[str, Any]
+    key: str
+    name: str
+
+
+class ModuleSkeleton(Skeleton):
+    """A private copy of a module, with meta tensors in place of its parameters and buffers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        params, buffers = _named_tensors(model)
+        super().__init__(layout_of(params, cut_in(params)))
+        self.name = type(model).__name__
+        self.frozen = frozenset(n for n, p in model.named_parameters() if not p.requires_grad)
+        self.originals.update(params)
+        self._hooks = {name: torch_private.gradient_hooks(param) for name, param in params.items()}
+
+        tensors = {**params, **buffers}
+        self._holes = {name: placeholder(tensor) for name, tensor in tensors.items()}
+        self._names = {id(hole): name for name, hole in self._holes.items()}
+        self._marked = any(self._hooks.values()) or any(vars(param) for param in params.values())
+        self.buffers_like = {name: self._holes[name] for name in buffers}
+        self.large_buffers = frozenset(n for n, x in self.buffers_like.items() if _is_large(n, x))
+        self.root = copy_module(model, [(tensors[n], hole) for n, hole in self._holes.items()])
+        self.structure = fingerprint(self.root)
+        self.digest = digest((self.layout.like, self.buffers_like))
+
+        self._modules = dict(self.root.named_modules())
+        self._patches = [patch for name in self._modules for patch in self._patch(name)]
+        self._param_sites = self._sites(torch_private.own_parameters)
+        self._buffer_sites = self._sites(torch_private.own_buffers)
+        self._tables = Tables(self.root)
+        self._holders = [
+            (vars(module), key, value)
+            for module in self._modules.values()
+            for key, value in _own_attributes(module)
+            if any(id(leaf) in self._names for leaf in pytree.leaves(value))
+        ]
+        self._lost_state = LostState(self._modules, own=self._set_for_a_pass())
+        self.traceable = not (self._marked or self._holders or self.layout.cut)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModuleSkeleton, (self.hollow(),)
+
+    def hollow(self) -> nn.Module:
+        """A copy of the module on the meta device."""
+        return self._fill(self._holes)
+
+    def _set_for_a_pass(self) -> set[str]:
+        prefixes = {id(vars(module)): prefix for prefix, module in self._modules.items()}
+        return {f"{prefixes[id(table)]}.{key}".lstrip(".") for table, key, _ in self._holders}
+
+    @contextmanager
+    def _restored(self) -> Iterator[None]:
+        with self._tables.restored() as changes:
+            yield
+        self._lost_state.report(changes)
+
+    def _sites(self, table_of: Callable[[nn.Module], dict[str, Any]]) -> list[Site]:
+        return [
+            Site(table, key, self._names[id(hole)])
+            for table in map(table_of, self._modules.values())
+            for key, hole in table.items()
+            if hole is not None
+        ]
+
+    def _patch(self, name: str) -> Iterator[tuple[str, str, Any]]:
+        """Switch off what flat buffers cannot serve, and say what `rebuild` must switch on."""
+        module = self._modules[name]
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+            module.sparse = False  # the same gradient, dense
+            yield name, "sparse", True
+        if isinstance(module, nn.RNNBase):
+            vars(module)["flatten_parameters"] = _do_nothing  # it would move the state's memory
+            yield name, "flatten_parameters", None
+
+    def trainable(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        return self.hooked([x.view_as(x) if x.requires_grad else nn.Parameter(x) for x in leaves])
+
+    def hooked(self, aliases: list[Tensor]) -> list[Tensor]:
+        if self._marked:
+            for index, alias in enumerate(aliases):
+                self.hook(index, alias)
+        return aliases
+
+    def hook(self, index: int, alias: Tensor, first: bool = True) -> None:
+        name = self.layout.names[index]
+        if not torch.compiler.is_compiling():
+            vars(alias).update(vars(self._holes[name]))
+        for hook in self._hooks[name] if first else ():
+            alias.register_hook(hook)
+
+    @contextmanager
+    def bound(self, params: Sequence[Tensor], buffers: Buffers, training: bool) -> Iterator[Any]:
+        tensors = {
+            **dict(zip(self.layout.names, self.layout.dressed(params), strict=True)),
+            **buffers,
+        }
+        if torch.compiler.is_compiling():
+            with self._bound_while_compiling(tensors, training):
+                yield self.root
+            return
+        with self._restored():
+            for table, key, name in self._param_sites + self._buffer_sites:
+                table[key] = tensors[name]
+            self._enter(tensors.__getitem__, training)
+            yield self.root
+
+    @contextmanager
+    def lent(self, fetch: Fetch, buffers: Buffers, training: bool) -> Iterator[Any]:
+        places = {name: index for index, name in enumerate(self.layout.names)}
+
+        def tensor(name: str) -> Tensor:
+            return fetch(places[name]) if name in places else buffers[name]
+
+        with self._restored():
+            for table, key, name in self._buffer_sites:
+                table[key] = buffers[name]
+            for module in self._modules.values():
+                if holes := torch_private.own_parameters(module):
+                    torch_private.set_own_parameters(module, OnDemand(holes, self._swap(tensor)))
+            self._enter(tensor, training)
+            yield self.root
+
+    def _swap(self, tensor: Callable[[str], Tensor]) -> Callable[[Any], Any]:
+        return lambda x: tensor(self._names[id(x)]) if id(x) in self._names else x
+
+    def _enter(self, tensor: Callable[[str], Tensor], training: bool) -> None:
+        for table, key, holder in self._holders:
+            table[key] = pytree.map_leaves(self._swap(tensor), holder)
+        if not training:
+            for module in self._modules.values():
+                vars(module)["training"] = False
+
+    @contextmanager
+    def _bound_while_compiling(self, tensors: Buffers, training: bool) -> Iterator[None]:
+        sites = self._param_sites + self._buffer_sites
+        before = [site.table[site.key] for site in sites]
+        switched = [] if training else [m for m in self._modules.values() if m.training]
+        try:
+            for table, key, name in sites:
+                table[key] = tensors[name]
+            for module in switched:
+                module.training = False
+            yield
+        finally:
+            for site, saved in zip(sites, before, strict=True):
+                site.table[site.key] = saved
+            for module in switched:
+                module.training = True
+
+    def buffers_after(self, buffers: Buffers) -> Buffers:
+        moved = dict(buffers)
+        for table, key, name in self._buffer_sites:
+            if table.get(key) is not buffers[name]:
+                if fault := pytree.mismatch(f"buffer {name!r}", table.get(key), buffers[name]):
+                    raise ModelError(
+                        f"After the forward pass {fault}. A state keeps its shapes and dtypes: "
+                        "register the buffer in its final form before step.init()."
+                    )
+                moved[name] = table[key]
+        return moved
+
+    def rebuild(self, params: Sequence[Tensor], buffers: Buffers) -> nn.Module:
+        model = self._fill(
+            {**dict(zip(self.layout.names, self.layout.dressed(params), strict=True)), **buffers}
+        )
+        for module in model.modules():
+            torch_private.refresh_derived(module)
+        return model
+
+    def _fill(self, tensors: Buffers) -> nn.Module:
+        pairs = []
+        for name, hole in self._holes.items():
+            tensor = tensors[name].detach().clone()
+            if isinstance(hole, nn.Parameter):
+                tensor = nn.Parameter(tensor, hole.requires_grad)
+                vars(tensor).update(vars(hole))
+                for hook in self._hooks.get(name, ()):
+                    tensor.register_hook(hook)
+            pairs.append((hole, tensor))
+        model = copy_module(self.root, pairs)
+        for name, key, value in self._patches:
+            table = vars(model.get_submodule(name))
+            if value is None:
+                del table[key]
+            else:
+                table[key] = value
+        return model
+
+
+def _is_large(name: str, buffer: Tensor) -> bool:
+    """Normalisation layers write their statistics in a way that a compiler does not see."""
+    is_statistic = name.endswith(("running_mean", "running_var"))
+    return buffer.nbytes >= _LARGE_BYTES and not is_statistic
+
+
+def _do_nothing() -> None:
+    pass
+
+
+def _own_attributes(module: nn.Module) -> list[tuple[str, Any]]:
+    return [item for item in vars(module).items() if item[0] not in torch_private.MODULE_ATTRIBUTES]
+
+
+def _named_tensors(model: nn.Module) -> tuple[Buffers, Buffers]:
+    params = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    frozen = {name: param for name, param in model.named_parameters() if not param.requires_grad}
+    return dict(params), {**frozen, **dict(model.named_buffers())}
+
+
+def take_apart(model: Any, meta: bool) -> tuple[Skeleton, Packed, Buffers]:
+    """A model's skeleton, with copies of its parameters and of its buffers."""
+    if isinstance(model, nn.Module):
+        model = torch_private.uncompiled(model)
+        check_module(model, meta)
+        params, buffers = _named_tensors(model)
+        skeleton: Skeleton = ModuleSkeleton(model)
+    else:
+        check_pytree(model)
+        params, buffers = model, {}
+        skeleton = Skeleton(layout_of(model))
+        skeleton.originals.update(zip(skeleton.layout.names, pytree.leaves(model), strict=True))
+    if not torch_private.transforming():
+        params = pytree.map_tensors(Tensor.detach, params)
+    copies = {name: buffer.detach().clone() for name, buffer in buffers.items()}
+    return skeleton, skeleton.layout.params(params), copies

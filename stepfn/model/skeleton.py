@@ -1,0 +1,109 @@
+"""A model without its tensors, and how to put a state's tensors into it."""
+
+import zlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from torch import Tensor
+
+from stepfn.errors import StateError
+from stepfn.tensors import pytree
+from stepfn.tensors.flat import Layout
+
+Buffers = dict[str, Tensor]
+Fetch = Callable[[int], Tensor]
+
+
+class Skeleton:
+    """The structure of a pytree of tensors, and the base for that of a module."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.name = type(layout.like).__name__
+        self.buffers_like: Buffers = {}
+        self.frozen: frozenset[str] = frozenset()
+        self.large_buffers: frozenset[str] = frozenset()  # those too dear to copy for each pass
+        self.structure: object = None
+        self.traceable = True  # whether `bound` does all its work under a compiler too
+        self.digest = digest(layout.like)
+        # The parameters of the user's own model, which no loss may train by mistake.
+        self.originals: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
+        self.shards: Any = None  # how `shard` has cut the state
+        self.unsharded: Skeleton | None = None  # for a pass, if `layout` is that of a rank's parts
+        # What has been checked already for each gradient function.
+        self.audited: WeakKeyDictionary[object, set[Hashable]] = WeakKeyDictionary()
+        self.fit_blocks: WeakKeyDictionary[object, dict[bool, Any]] = WeakKeyDictionary()
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Skeleton)
+            and self.layout is other.layout
+            and self.structure is other.structure
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.layout)
+
+    def __repr__(self) -> str:
+        return f"<skeleton of {self.name}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Skeleton":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Skeleton, (self.layout,)
+
+    def sharded(self, shards: Any) -> "Skeleton":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), shards=shards, digest=self.digest + 2 * len(shards.what))
+        if shards.what == "params":
+            twin.layout, twin.unsharded = shards.layout, self
+        return twin
+
+    def check(self, buffers: Buffers) -> None:
+        """Raise unless these are this model's buffers."""
+        like = self.buffers_like
+        if buffers.keys() == like.keys() and all(
+            buffers[name].shape == x.shape and buffers[name].dtype == x.dtype
+            for name, x in like.items()
+        ):
+            return
+        fault = pytree.mismatch("state.buffers", buffers, like)
+        raise StateError(f"{fault}: these are the buffers of another model.")
+
+    def trainable(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        """Aliases of the parameters, to differentiate with respect to."""
+        return [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in leaves]
+
+    def hooked(self, aliases: list[Tensor]) -> list[Tensor]:
+        """The aliases, with the hooks and attributes that the model's parameters had."""
+        return aliases
+
+    def hook(self, index: int, alias: Tensor, first: bool = True) -> None:
+        """The same, for one. Of aliases that are one to autograd, the `first` gets the hooks."""
+
+    @contextmanager
+    def bound(self, params: Sequence[Tensor], buffers: Buffers, training: bool) -> Iterator[Any]:
+        """The model, holding these tensors until the block ends."""
+        yield self.layout.unflatten(self.layout.dressed(params))
+
+    def lent(self, fetch: Fetch, buffers: Buffers, training: bool) -> AbstractContextManager[Any]:
+        """Like `bound`, with each parameter fetched by its index, as late as can be."""
+        return self.bound([fetch(i) for i in range(len(self.layout.names))], buffers, training)
+
+    def buffers_after(self, buffers: Buffers) -> Buffers:
+        """The buffers as a forward pass has left them. Call it inside `bound`."""
+        return buffers
+
+    def rebuild(self, params: Sequence[Tensor], buffers: Buffers) -> Any:
+        return self.layout.unflatten(
+            [leaf.detach().clone() for leaf in self.layout.dressed(params)]
+        )
+
+
+def digest(tensors: Any) -> int:
+    """A number that processes can compare, for tensors' names, shapes, strides and dtypes."""
+    forms = [(path, x.shape, x.stride(), x.dtype) for path, x in pytree.walk(tensors)]
+    return zlib.crc32(repr(forms).encode())

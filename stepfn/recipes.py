@@ -1,0 +1,41 @@
+"""The usual stack in one call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from stepfn.combinators.grads.accumulate import accumulate
+from stepfn.combinators.grads.all_reduce import all_reduce
+from stepfn.combinators.grads.grad import grad
+from stepfn.combinators.grads.precision import precision as with_precision
+from stepfn.combinators.steps.optimize import optimize
+from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
+from stepfn.core.layer import Step
+from stepfn.errors import check_number
+from stepfn.optim import Optimizer, chain, clip_by_global_norm
+
+
+def make_step(
+    loss_fn: Callable[..., Any],
+    optimizer: Optimizer,
+    *,
+    precision: str = "fp32",
+    microbatches: int = 1,
+    clip: float | None = None,
+) -> Step:
+    """A step with precision, accumulation, all-reduce, clipping and skipping, in the right order.
+
+    >>> from stepfn import optim
+    >>> def loss_fn(model, batch): ...
+    >>> make_step(loss_fn, optim.adamw(3e-4), precision="bf16", microbatches=4, clip=1.0)
+    skip_nonfinite(
+        optimize(
+            all_reduce(accumulate(precision(grad(loss_fn), 'bf16'), 4)),
+            chain(clip_by_global_norm(1.0), adamw(0.0003)),
+        ),
+    )
+    """
+    grads = all_reduce(accumulate(with_precision(grad(loss_fn), precision), microbatches))
+    if clip is not None:
+        check_number("clip", clip, above=0)
+        optimizer = chain(clip_by_global_norm(clip), optimizer)
+    return skip_nonfinite(optimize(grads, optimizer))

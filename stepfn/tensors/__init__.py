@@ -1,0 +1,1 @@
+"""Trees of tensors: walking them, flat buffers, arithmetic and generators."""

@@ -1,0 +1,354 @@
+"""Trees shaped like the parameters, held as one flat buffer per dtype.
+
+Each parameter fills whole rows of `ROW` elements, padded with zeros. A tree with one scalar per
+parameter (Adam's step count, "was it used?") has the same rows and one column. Elementwise code
+therefore reads the same on a leaf and on a buffer, and costs the same for 10 tensors or 1,000.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from stepfn.compat import devices, torch_private
+from stepfn.errors import StateError
+from stepfn.tensors import pytree
+from stepfn.tensors.pytree import Tree
+from stepfn.tensors.sharding import Cut, full_tensor
+
+ROW = 256
+_MOST_CONSTANTS = 64
+
+T = TypeVar("T")
+
+
+class Slot(NamedTuple):
+    """Where one parameter lies in its buffer."""
+
+    leaf: int
+    rows: int
+    size: int
+    shape: tuple[int, ...]  # in memory order
+    order: tuple[int, ...] | None  # the dimensions in memory order, if the leaf is not contiguous
+
+
+def _slot(index: int, leaf: Tensor) -> Slot:
+    order = None
+    if not leaf.is_contiguous():
+        order = tuple(sorted(range(leaf.ndim), key=lambda dim: -leaf.stride()[dim]))
+    shape = tuple(leaf.shape if order is None else leaf.permute(order).shape)
+    return Slot(index, max(1, -(-leaf.numel() // ROW)), leaf.numel(), shape, order)
+
+
+class Layout:
+    """How a tree of parameters maps to buffers. Equal trees share one, through `layout_of`.
+
+    With a `cut`, the buffers hold this rank's parts, and `like` still has the whole shapes.
+    """
+
+    def __init__(self, params: Tree, cut: Cut | None) -> None:
+        self.like = pytree.map_leaves(lambda leaf: _hollow(leaf, cut is None), params)
+        self.cut = cut
+        self.bytes = sum(leaf.nbytes for leaf in pytree.leaves(self.like))
+        self.shapes = [leaf.shape for leaf in pytree.leaves(params)]
+        self.paths = [path for path, _ in pytree.walk(params)]
+        self.names = [".".join(map(str, path)) for path in self.paths]
+        groups: dict[torch.dtype, list[Slot]] = {}
+        for index, leaf in enumerate(pytree.leaves(params)):
+            if cut is not None:
+                leaf = torch.empty(cut.padded(index, leaf.shape), dtype=leaf.dtype, device="meta")
+            groups.setdefault(leaf.dtype, []).append(_slot(index, leaf))
+        self.dtypes = list(groups)
+        self.groups = list(groups.values())
+        self._constants: dict[Hashable, object] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return layout_of, (self.like, self.cut)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Layout":
+        return self
+
+    def unflatten(self, leaves: Sequence[object]) -> Tree:
+        remaining = iter(leaves)
+        return pytree.map_leaves(lambda _: next(remaining), self.like)
+
+    def flatten(self, tree: Tree) -> list[Tensor]:
+        """The tree's leaves in this layout's order, whatever the order of its dicts."""
+        found = dict(pytree.walk(tree))
+        return [self.part(index, found[path]) for index, path in enumerate(self.paths)]
+
+    def part(self, index: int, leaf: Tensor) -> Tensor:
+        """What this rank holds of a leaf. A scalar per parameter is not cut."""
+        if self.cut is None:
+            return leaf
+        return self.cut.part(index, leaf) if leaf.ndim else full_tensor(leaf)
+
+    def dressed(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The leaves as a model and its user see them."""
+        if (cut := self.cut) is None:
+            return parts
+        return [cut.dress(index, part, self.shapes[index]) for index, part in enumerate(parts)]
+
+    def matches(self, tree: Tree) -> bool:
+        """Whether the tree has the parameters' structure."""
+        if isinstance(tree, Packed):
+            return True
+        found = dict(pytree.walk(tree))
+        return len(found) == len(self.paths) and all(
+            isinstance(found.get(path), Tensor) for path in self.paths
+        )
+
+    def params(self, tree: Tree) -> "Packed":
+        """A state's parameters, packed, after a check that they are this layout's."""
+        if isinstance(tree, Packed) and tree.layout is self:
+            if tree.buffers[0].ndim > 2:
+                raise StateError(
+                    "This state is a stack of several. Run it with vmap(step), or take its "
+                    "members apart with unstack(state)."
+                )
+            return tree.current()
+        tree = unpack(tree)
+        if fault := pytree.mismatch("state.params", tree, self.like):
+            raise StateError(f"{fault}: these are the parameters of another model.")
+        leaves = self.flatten(tree)
+        for path, leaf in zip(self.paths, leaves, strict=True):
+            if leaf.device != leaves[0].device:
+                name = pytree.describe("state.params", path)
+                raise StateError(f"{name} is on {leaf.device}, but others on {leaves[0].device}.")
+        return self.pack(leaves, leaves[0].device)
+
+    def alike(self, name: str, tree: Tree) -> "Packed":
+        """A tree with the parameters' shapes and any dtypes, packed."""
+        if isinstance(tree, Packed) and tree.layout is self:
+            return tree.current()
+        tree = unpack(tree)
+        if fault := pytree.mismatch(name, tree, self.like, dtypes=False):
+            raise StateError(f"{fault}: it must be shaped like state.params.")
+        leaves = self.flatten(tree)
+        packed = self.pack(leaves, leaves[0].device)
+        dtypes = [leaves[slots[0].leaf].dtype for slots in self.groups]
+        return Packed(self, [x.to(dtype) for x, dtype in zip(packed.buffers, dtypes, strict=True)])
+
+    def pack(self, leaves: Sequence[Tensor | None], device: torch.device) -> "Packed":
+        """Copy leaves with the parameters' shapes into new buffers. `None` stands for zeros."""
+        buffers = []
+        for slots, pads in zip(self.groups, self._padding(device), strict=True):
+            pieces = []
+            for slot, pad in zip(slots, pads, strict=True):
+                leaf = leaves[slot.leaf]
+                if leaf is None:
+                    pieces.append(pad.new_zeros(slot.size))
+                else:
+                    pieces.append((leaf.permute(slot.order) if slot.order else leaf).flatten())
+                if slot.size < slot.rows * ROW:
+                    pieces.append(pad)
+            buffers.append(torch.cat(pieces).view(-1, ROW))
+        return Packed(self, buffers)
+
+    def pack_scalars(self, leaves: Sequence[Tensor]) -> "Packed":
+        """Copy one scalar per parameter into new buffers."""
+        columns = [
+            torch.cat([leaves[slot.leaf].expand(slot.rows, 1) for slot in slots])
+            for slots in self.groups
+        ]
+        return Packed(self, columns)
+
+    def zeros(self, device: torch.device, wide: bool = False) -> "Packed":
+        return Packed(self, [buffer.zero_() for buffer in self._new(device, wide)])
+
+    def empty(self, device: torch.device) -> "Packed":
+        return self.blank(self._new(torch.device("meta"), False), device)
+
+    def _new(self, device: torch.device, wide: bool) -> list[Tensor]:
+        rows = [sum(slot.rows for slot in slots) for slots in self.groups]
+        dtypes = [torch.promote_types(d, torch.float32) if wide else d for d in self.dtypes]
+        return [
+            torch.empty(n, ROW, dtype=d, device=device) for n, d in zip(rows, dtypes, strict=True)
+        ]
+
+    def blank(self, like: Sequence[Tensor], device: torch.device) -> "Packed":
+        """New buffers like these, of which only the padding is written."""
+        buffers = [
+            (torch.zeros_like if self.cut else torch.empty_like)(x, device=device) for x in like
+        ]
+        for buffer, slots in zip(buffers, self.groups, strict=True):
+            buffer[..., [end - 1 for end in itertools.accumulate(s.rows for s in slots)], :] = 0
+        return Packed(self, buffers)
+
+    def flags(self, values: tuple[bool, ...], device: torch.device, use: str = "") -> "Packed":
+        """One bool per parameter, as a constant that must not be written.
+
+        Each `use` gets its own: a compiled stage is tied to which of its inputs are the same.
+        """
+
+        def build() -> Packed:
+            if devices.is_lazy(device):  # where the first step's graph would differ from the others
+                columns = self.flags(values, devices.HOST).buffers
+                return Packed(self, [devices.sent(column, device) for column in columns])
+            no, yes = (torch.full((), value, device=device) for value in (False, True))
+            return self.pack_scalars([yes if value else no for value in values])
+
+        return self._constant((values, device, use), build)
+
+    def shares(self, device: torch.device) -> "Packed":
+        """For each parameter, one over the count of ranks that hold the same part of it."""
+        assert self.cut is not None
+        shares = self.cut.shares
+        return self._constant(
+            (device, "shares"),
+            lambda: self.pack_scalars([torch.full((), share, device=device) for share in shares]),
+        )
+
+    def _padding(self, device: torch.device) -> list[list[Tensor]]:
+        def build() -> list[list[Tensor]]:
+            if devices.is_lazy(device):
+                send = functools.cache(lambda n, d: devices.sent(torch.zeros(n, dtype=d), device))
+                return [
+                    [send(len(x), x.dtype) for x in pads] for pads in self._padding(devices.HOST)
+                ]
+            rows = [torch.zeros(ROW, dtype=dtype, device=device) for dtype in self.dtypes]
+            return [
+                [row[: slot.rows * ROW - slot.size] for slot in slots]
+                for row, slots in zip(rows, self.groups, strict=True)
+            ]
+
+        return self._constant(device, build)
+
+    def _constant(self, key: Hashable, build: Callable[[], T]) -> T:
+        if torch_private.tracing():
+            return build()
+        if key not in self._constants:
+            if len(self._constants) >= _MOST_CONSTANTS:
+                return build()  # Nothing is evicted: a captured graph may point at it.
+            self._constants[key] = build()
+        return self._constants[key]  # type: ignore[return-value]
+
+
+_layouts: WeakValueDictionary[Hashable, Layout] = WeakValueDictionary()
+
+
+def layout_of(params: Tree, cut: Cut | None = None) -> Layout:
+    key = _signature(params), cut
+    return _layouts.get(key) or _layouts.setdefault(key, Layout(params, cut))
+
+
+def _hollow(leaf: Tensor, with_strides: bool) -> Tensor:
+    if with_strides and not devices.is_lazy(leaf.device):
+        return torch.empty_like(leaf, device="meta")
+    return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
+
+
+def _signature(tree: Tree) -> Any:
+    items = pytree.children(tree)
+    if items is None:
+        return _slot(0, tree), tree.dtype
+    return type(tree), tuple((key, _signature(child)) for key, child in items)
+
+
+class Packed(pytree.Opaque):
+    """A tree shaped like the parameters. Its leaves are views, made only when asked for."""
+
+    def __init__(self, layout: Layout, buffers: Sequence[Tensor]) -> None:
+        self.layout = layout
+        self.buffers = tuple(buffers)
+        self._views: list[Tensor] | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Packed, (self.layout, self.buffers)
+
+    @property
+    def device(self) -> torch.device:
+        return self.buffers[0].device
+
+    @property
+    def scalars(self) -> bool:
+        return self.buffers[0].shape[-1] == 1
+
+    def current(self) -> "Packed":
+        """This tree, packed anew if someone has called `requires_grad_()` on one of its views."""
+        return self.refill(self.leaves()) if self.marked() else self
+
+    def marked(self) -> bool:
+        return not torch.compiler.is_compiling() and True in [
+            v.requires_grad for v in self._views or ()
+        ]
+
+    def refill(self, leaves: Sequence[Tensor]) -> "Packed":
+        """Other leaves, packed as these are."""
+        if self.scalars:
+            return self.layout.pack_scalars(leaves)
+        return self.layout.pack(leaves, leaves[0].device)
+
+    def leaves(self) -> list[Tensor]:
+        # A lazy view that was kept would be computed, as a copy, at the next barrier.
+        if (
+            torch_private.tracing()
+            or devices.is_lazy(self.device)
+            or any(x.requires_grad for x in self.buffers)
+        ):
+            return self._split()
+        if self._views is None:
+            with torch.inference_mode(False):
+                self._views = self._split()
+        return self._views
+
+    def tree(self) -> Tree:
+        leaves = self.leaves()
+        return self.layout.unflatten(leaves if self.scalars else self.layout.dressed(leaves))
+
+    def wholes(self) -> list[Tensor]:
+        """The leaves with all their values. If they are cut, all ranks must ask."""
+        return [full_tensor(leaf) for leaf in self.layout.dressed(self.leaves())]
+
+    def _split(self) -> list[Tensor]:
+        views: dict[int, Tensor] = {}
+        scalars = self.scalars
+        for buffer, slots in zip(self.buffers, self.layout.groups, strict=True):
+            flat = buffer.flatten(-2)  # A stack of states has one more dimension in front.
+            starts = itertools.accumulate([0] + [slot.rows for slot in slots[:-1]])
+            for slot, start in zip(slots, starts, strict=True):
+                views[slot.leaf] = flat[..., start] if scalars else _view(flat, start * ROW, slot)
+        return [views[index] for index in range(len(views))]
+
+
+def _view(flat: Tensor, start: int, slot: Slot) -> Tensor:
+    view = flat.narrow(-1, start, slot.size).view((*flat.shape[:-1], *slot.shape))
+    if slot.order is None:
+        return view
+    front = flat.ndim - 1
+    order = [front + slot.order.index(dim) for dim in range(len(slot.order))]
+    return view.permute([*range(front), *order])
+
+
+def unpack(tree: Tree) -> Tree:
+    """The tree as users see it: ordinary containers all the way down."""
+    return pytree.map_leaves(lambda leaf: leaf.tree() if isinstance(leaf, Packed) else leaf, tree)
+
+
+def storage(tree: Tree) -> list[Tensor]:
+    """The tensors that hold a tree's values: buffers where it is packed, leaves elsewhere."""
+    found: list[Tensor] = []
+    for leaf in pytree.leaves(tree):
+        if isinstance(leaf, Packed):
+            found.extend(leaf.buffers)
+        elif isinstance(leaf, Tensor):
+            found.append(leaf)
+    return found
+
+
+def restock(tree: Tree, tensors: Iterable[Tensor]) -> Tree:
+    """The tree, with other tensors in the places of those that `storage` lists."""
+    remaining = iter(tensors)
+
+    def swap(leaf: Any) -> Any:
+        if isinstance(leaf, Packed):
+            buffers = [next(remaining) for _ in leaf.buffers]
+            same = all(a is b for a, b in zip(buffers, leaf.buffers, strict=True))
+            return leaf if same else Packed(leaf.layout, buffers)
+        return next(remaining) if isinstance(leaf, Tensor) else leaf
+
+    return pytree.map_leaves(swap, tree)

@@ -1,0 +1,166 @@
+"""Arithmetic on trees of tensors, packed or not."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepfn.compat import devices, torch_private
+from stepfn.tensors import pytree
+from stepfn.tensors.flat import ROW, Packed, storage, unpack
+from stepfn.tensors.pytree import Tree
+
+# Devices whose values Python can read without waiting for anything.
+HOST_DEVICES = {"cpu"}
+
+
+def readable(tensor: Tensor) -> bool:
+    """Whether branching on the value is free. Elsewhere code must select on the device."""
+    return not torch_private.tracing() and tensor.device.type in HOST_DEVICES
+
+
+def peek(flag: Tensor) -> bool | None:
+    """The value, even if that means waiting for the device; `None` under `vmap` or a compiler."""
+    if torch.compiler.is_compiling() or torch_private.is_batched(flag):
+        return None
+    return bool(flag)
+
+
+def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    """Apply an elementwise function to matching leaves. It must keep a packed padding at zero."""
+    if isinstance(tree, Packed):
+        if all(isinstance(other, Packed) for other in rest):
+            columns = zip(tree.buffers, *[other.buffers for other in rest], strict=True)
+            return Packed(tree.layout, [fn(*column) for column in columns])
+        tree = tree.tree()
+    rest = tuple(other.tree() if isinstance(other, Packed) else other for other in rest)
+    items = pytree.children(tree)
+    if items is None:
+        return fn(tree, *rest) if isinstance(tree, Tensor) else tree
+    others = [dict(pytree.children(other) or ()) for other in rest]
+    mapped = [map(fn, child, *[other[key] for other in others]) for key, child in items]
+    return pytree.rebuild(tree, mapped)
+
+
+def clone(tree: Tree) -> Tree:
+    return map(devices.copied, tree)
+
+
+def select(condition: Tensor, new: Tree, old: Tree) -> Tree:
+    """`new` if the condition holds, else `old`, bit for bit. The result may share tensors."""
+    if readable(condition):
+        return new if condition else old
+    return map(lambda a, b: a if a is b else torch.where(condition, a, b), new, old)
+
+
+def needs_grad(*trees: Tree) -> bool:
+    """Whether the caller may want to differentiate what is computed from these."""
+    return torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in storage(trees)]
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """The tensor in fp32 or wider."""
+    dtype = wide(tensor.dtype)
+    return tensor if dtype == tensor.dtype else tensor.to(dtype)
+
+
+def precise(device: torch.device) -> torch.dtype:
+    """The dtype for scalars whose rounding would show, such as rates and bias corrections."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def number(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A scalar that may change from step to step."""
+    if devices.is_lazy(device):
+        return devices.sent(torch.tensor(value, dtype=dtype, device=devices.HOST), device)
+    return torch.full((), value, dtype=dtype, device=device)
+
+
+def zeros(params: Tree) -> Tree:
+    return map(lambda leaf: torch.zeros_like(leaf, dtype=wide(leaf.dtype)), params)
+
+
+def counts(params: Tree) -> Tree:
+    """An int64 zero per parameter."""
+    packed = isinstance(params, Packed)
+    return map(lambda x: x.new_zeros((len(x), 1) if packed else (), dtype=torch.int64), params)
+
+
+def names(params: Tree) -> list[str]:
+    if isinstance(params, Packed):
+        return params.layout.names
+    return [".".join(str(key) for key in path) for path, _ in pytree.walk(params)]
+
+
+def flags(params: Tree, values: tuple[bool, ...]) -> Tree:
+    """A bool per parameter, given in the order of `names`."""
+    if isinstance(params, Packed):
+        return params.layout.flags(values, params.device, "mask")
+    remaining = iter(values)
+    return map(lambda leaf: leaf.new_full((), next(remaining), dtype=torch.bool), unpack(params))
+
+
+def global_norm(tree: Tree) -> Tensor:
+    """The Euclidean norm of all leaves together."""
+    if isinstance(tree, Packed) and tree.layout.cut is not None:
+        pairs = zip(tree.buffers, tree.layout.shares(tree.device).buffers, strict=True)
+        rows = [torch.linalg.vector_norm(widen(x), dim=1, keepdim=True) ** 2 * s for x, s in pairs]
+        return tree.layout.cut.summed(torch.cat(rows).sum(0))[0].sqrt()
+    norms = []
+    for tensor in storage(tree):
+        tensor = widen(tensor)
+        # In parts first, because one long fp32 sum on the CPU loses digits.
+        if readable(tensor) and not (tensor.requires_grad or tensor.is_complex()):
+            parts = tensor.flatten().split(2**17)  # BLAS is several times faster than a norm
+            norms += [torch.dot(part, part).sqrt() for part in parts]
+        elif tensor.ndim == 2 and tensor.shape[1] == ROW:
+            norms.append(torch.linalg.vector_norm(torch.linalg.vector_norm(tensor, dim=1)))
+        else:
+            norms.append(torch.linalg.vector_norm(tensor))
+    norm: Tensor = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+    return norm
+
+
+def hoist(factor: Tensor) -> Tensor:
+    """Make a compiler compute a small factor once, not for each element that it multiplies."""
+    if torch.compiler.is_compiling() and not torch_private.transforming():
+        return factor.as_strided(factor.shape, factor.stride())
+    return factor
+
+
+def scale(tree: Tree, factor: Tensor) -> Tree:
+    """Each leaf times a scalar, in the leaf's dtype. The result may be the tree itself."""
+    if readable(factor) and not factor.requires_grad and factor.item() == 1:
+        return tree
+    return map(lambda leaf: leaf * factor.to(leaf.dtype), tree)
+
+
+def scale_(tree: Packed, factor: Tensor) -> Packed:
+    """The same in place, on the host."""
+    if (value := factor.item()) != 1:
+        for buffer in tree.buffers:
+            buffer.mul_(value)
+    return tree
+
+
+def add_times(total: Tensor, tensor: Tensor, factor: Tensor) -> Tensor:
+    """`total + tensor * factor` in the total's dtype."""
+    return torch.addcmul(total, tensor, hoist(factor.to(total.dtype)))
+
+
+def divide(total: Tensor, weight: Tensor) -> Tensor:
+    """`total / weight` in the total's dtype, and `total` itself where the weight is zero."""
+    return total / (weight + (weight == 0)).to(total.dtype)
+
+
+def weigh(value: Tensor, weight: Tensor) -> Tensor:
+    """`value * weight` in fp32 or wider, and zero for a zero weight even if the value is NaN."""
+    value = widen(value)
+    if readable(weight):
+        return value * weight.to(value.dtype) if weight else torch.zeros_like(value)
+    return torch.where(weight == 0, 0, value * weight.to(value.dtype))

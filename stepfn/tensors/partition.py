@@ -1,0 +1,98 @@
+"""Splitting trees shaped like the parameters into parts, and joining them again.
+
+A part is a flat dict by parameter name. That of a packed tree is packed too, and taken by one
+gather of rows, so that it costs the same for 10 tensors or 1,000.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from stepfn.tensors import pytree
+from stepfn.tensors.by_name import by_name, shaped_like
+from stepfn.tensors.flat import Layout, Packed, layout_of
+from stepfn.tensors.pytree import Tree
+
+
+class Partition(pytree.Opaque):
+    """For plain trees. `members` lists the names in each part."""
+
+    def __init__(self, members: Sequence[Sequence[str]]) -> None:
+        self.members = members
+
+    def split(self, tree: Tree) -> list[Tree]:
+        leaves = by_name(tree)
+        return [{name: leaves[name] for name in names} for names in self.members]
+
+    def outlines(self, tree: Tree) -> list[Tree]:
+        """The parts, for a caller that needs their names and device but none of their values."""
+        return self.split(tree)
+
+    def join(self, parts: Sequence[Tree], like: Tree) -> Tree:
+        return shaped_like(like, {name: leaf for part in parts for name, leaf in part.items()})
+
+
+class PackedPartition(Partition):
+    def __init__(self, members: Sequence[Sequence[str]], whole: Packed) -> None:
+        super().__init__(members)
+        self.parts = [_Part(names, whole.layout, whole.device) for names in members]
+        rows = self._by_buffer([part.rows for part in self.parts], whole)
+        self.orders = [torch.cat(pieces).argsort() for pieces in rows]
+
+    def split(self, tree: Packed) -> list[Tree]:
+        return [part.take(tree) for part in self.parts]
+
+    def outlines(self, tree: Packed) -> list[Tree]:
+        return [Packed(part.layout, [tree.buffers[0][:0]]) for part in self.parts]
+
+    def join(self, parts: Sequence[Packed], like: Packed) -> Packed:
+        found = zip(self._by_buffer([p.buffers for p in parts], like), self.orders, strict=True)
+        return Packed(like.layout, [torch.cat(pieces)[order] for pieces, order in found])
+
+    def write(self, parts: Sequence[Packed], whole: Packed) -> None:
+        """Like `join`, in the memory of `whole`."""
+        for part, values in zip(self.parts, parts, strict=True):
+            for source, rows, buffer in zip(part.sources, part.rows, values.buffers, strict=True):
+                whole.buffers[source].index_copy_(0, rows, buffer)
+
+    def _by_buffer(self, tensors: Sequence[Sequence[Tensor]], whole: Packed) -> list[list[Tensor]]:
+        """From a tensor for each buffer of each part, those that belong to each of the whole's."""
+        found: list[list[Tensor]] = [[] for _ in whole.layout.dtypes]
+        for part, own in zip(self.parts, tensors, strict=True):
+            for source, tensor in zip(part.sources, own, strict=True):
+                found[source].append(tensor)
+        return found
+
+
+class _Part:
+    """For each of a part's buffers, which buffer of the whole it comes from, and which rows."""
+
+    def __init__(self, names: Sequence[str], whole: Layout, device: torch.device) -> None:
+        stand_ins, spans = by_name(whole.like if whole.cut else _stand_in(whole)), _spans(whole)
+        cut = whole.cut and whole.cut.subset([whole.names.index(name) for name in names])
+        self.layout = layout_of({name: stand_ins[name] for name in names}, cut)
+        self.sources = [whole.dtypes.index(dtype) for dtype in self.layout.dtypes]
+        self.rows = [
+            torch.cat([torch.arange(*spans[names[slot.leaf]], device=device) for slot in slots])
+            for slots in self.layout.groups
+        ]
+
+    def take(self, tree: Packed) -> Packed:
+        found = zip(self.sources, self.rows, strict=True)
+        return Packed(self.layout, [tree.buffers[i].index_select(0, rows) for i, rows in found])
+
+
+def _stand_in(layout: Layout) -> Packed:
+    """A tree with no memory, whose leaves have the strides of any other in this layout."""
+    return layout.zeros(torch.device("meta"))
+
+
+def _spans(layout: Layout) -> dict[str, tuple[int, int]]:
+    """Where each parameter's rows start and end."""
+    return {
+        layout.names[slot.leaf]: (end - slot.rows, end)
+        for slots in layout.groups
+        for slot, end in zip(slots, itertools.accumulate(slot.rows for slot in slots), strict=True)
+    }

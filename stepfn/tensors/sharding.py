@@ -1,0 +1,133 @@
+"""How parameters are cut over the axes of a device mesh.
+
+A rank's part of a parameter is its chunk, as DTensor cuts them, filled up with zeros to the size of
+the first. So all ranks have buffers of one shape. Users see the parts as DTensors.
+"""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stepfn.errors import ModelError
+
+REPLICATED = -1  # in place of a dimension: a DTensor that every rank of the axis has whole
+
+Dims = tuple[int | None, ...]  # for each axis; all `None` for a plain tensor
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # which is slow to import
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local_tensor(tensor: Any) -> Tensor:
+    part: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
+    return part
+
+
+def full_tensor(tensor: Any) -> Tensor:
+    """The tensor with all its values. For a DTensor, all ranks must ask."""
+    full: Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
+    return full
+
+
+def dims_of(name: str, tensor: Any) -> Dims:
+    from torch.distributed.tensor import Replicate, Shard
+
+    if any(type(placement) not in (Shard, Replicate) for placement in tensor.placements):
+        raise ModelError(f"{name} is placed as {tensor.placements}. Use Shard or Replicate.")
+    return tuple(p.dim % tensor.ndim if p.is_shard() else REPLICATED for p in tensor.placements)
+
+
+def shard_box(mesh: Any, dims: Dims, shape: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Where this rank's chunk starts, and its shape."""
+    start, sizes = [0] * len(shape), list(shape)
+    for axis, dim in enumerate(dims):
+        if dim is not None and dim != REPLICATED:
+            chunk = -(-sizes[dim] // mesh.size(axis))
+            first = min(chunk * mesh.get_local_rank(axis), sizes[dim])
+            start[dim], sizes[dim] = start[dim] + first, min(chunk, sizes[dim] - first)
+    return start, sizes
+
+
+class Cut(NamedTuple):
+    mesh: Any
+    dims: tuple[Dims, ...]  # for each parameter
+    groups: tuple[Any, ...]  # the process group of each axis
+    shares: tuple[float, ...]  # for each parameter, one over the count of its replicas
+
+    def padded(self, index: int, shape: Sequence[int]) -> list[int]:
+        sizes = list(shape)
+        for axis, dim in enumerate(self.dims[index]):
+            if dim is not None and dim != REPLICATED:
+                sizes[dim] = -(-sizes[dim] // self.mesh.size(axis))
+        return sizes
+
+    def dress(self, index: int, part: Tensor, shape: torch.Size) -> Tensor:
+        """A part as the DTensor that it belongs to. Gradients flow back to it."""
+        from torch.distributed.tensor import DTensor
+
+        if all(dim is None for dim in self.dims[index]):
+            return part
+        chunk = part[
+            tuple(slice(size) for size in shard_box(self.mesh, self.dims[index], shape)[1])
+        ]
+        stride = torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(chunk, self.mesh, self._placed(index), shape=shape, stride=stride)
+
+    def part(self, index: int, tensor: Any) -> Tensor:
+        """This rank's part of a DTensor, or of a plain tensor that all ranks have."""
+        start, sizes = shard_box(self.mesh, self.dims[index], tensor.shape)
+        if is_dtensor(tensor) and tensor.device_mesh == self.mesh:
+            chunk = tensor.redistribute(placements=self._placed(index)).to_local()
+        else:
+            chunk = full_tensor(tensor)[
+                tuple(slice(a, a + n) for a, n in zip(start, sizes, strict=True))
+            ]
+        gaps = [a - b for a, b in zip(self.padded(index, tensor.shape), sizes, strict=True)]
+        filled: Tensor = chunk
+        if any(gaps):
+            filled = torch.nn.functional.pad(chunk, [n for gap in gaps[::-1] for n in (0, gap)])
+        return filled
+
+    def summed(self, tensor: Tensor) -> Tensor:
+        """The sum over all ranks of a new tensor, which is written over."""
+        for group in self.groups:
+            dist.all_reduce(tensor, group=group)
+        return tensor
+
+    def subset(self, indices: Sequence[int]) -> "Cut":
+        return cut_of(self.mesh, [self.dims[index] for index in indices])
+
+    def _placed(self, index: int) -> list[Any]:
+        from torch.distributed.tensor import Replicate, Shard
+
+        return [Replicate() if d is None or d == REPLICATED else Shard(d) for d in self.dims[index]]
+
+
+def cut_of(mesh: Any, dims: Sequence[Dims]) -> Cut:
+    def share(own: Dims) -> float:
+        return 1 / math.prod(mesh.size(i) for i, dim in enumerate(own) if dim in (None, REPLICATED))
+
+    groups = tuple(mesh.get_group(axis) for axis in range(mesh.ndim))
+    return Cut(mesh, tuple(dims), groups, tuple(map(share, dims)))
+
+
+def cut_in(tensors: dict[str, Any]) -> Cut | None:
+    """That of a model whose parameters `parallelize_module` has cut, if it has."""
+    cut = {name: tensor for name, tensor in tensors.items() if is_dtensor(tensor)}
+    if not cut:
+        return None
+    mesh = next(iter(cut.values())).device_mesh
+    for name, tensor in cut.items():
+        if tensor.device_mesh != mesh or mesh.ndim != 1:
+            raise ModelError(
+                f"{name} lies on {tensor.device_mesh}, but a model is cut over one axis of one "
+                "mesh. Give parallelize_module() that axis, as in mesh['model']."
+            )
+    return cut_of(mesh, [dims_of(n, x) if n in cut else (None,) for n, x in tensors.items()])

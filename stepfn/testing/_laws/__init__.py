@@ -1,0 +1,1 @@
+"""The laws, each as a function that raises `Broken` or `Exempt`."""

@@ -1,0 +1,153 @@
+"""The laws that compare a step with another way to compute it: eager, and plain PyTorch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stepfn.core.batch import Microbatches, unmark
+from stepfn.core.layer import Batch, GradFn, rebuilt
+from stepfn.core.loss import Context, Loss
+from stepfn.core.state import TrainState
+from stepfn.core.terms import Terms, count_batch
+from stepfn.tensors import pytree
+from stepfn.tensors.pytree import Tree
+from stepfn.testing._case import DRAWS, Case, beyond_chance, is_random, own, unsplit, without
+from stepfn.testing._compare import Broken, Exempt, Leaves, differ, largest, leaves
+from stepfn.testing._compilation import compilations
+
+_WARM_UP = 3  # calls, after which a CUDA graph is captured
+
+
+def backends_agree(case: Case, batch: Batch) -> None:
+    if case.backend == "eager":
+        raise Exempt("no other backend than 'eager' was asked for")
+    state = case.start
+    for call in range(_WARM_UP + 2):
+        with compilations() as compiled:
+            state, _ = case.step(state, own(batch))
+        if compiled and call >= _WARM_UP:
+            raise Broken(
+                f"after warm-up, with the same shapes, {compiled[0]}",
+                "The loss reads a Python value that changes from step to step. Put it in the batch "
+                "as a tensor, or use context.updates.",
+            )
+    _same_numbers(case, batch)
+
+
+@beyond_chance
+def _same_numbers(case: Case, batch: Batch) -> None:
+    state, inner = case.calm_state(batch_norm=True), case.seen_by("optimize", batch)
+    if is_random(case.plain.grads, state, inner):
+        raise Exempt(DRAWS)
+    for _ in range(_WARM_UP + 2):
+        new, metrics = case.step(case.placed(state), own(batch))
+        new = new._to(state._device)
+        expected, wanted = case.plain(state, own(batch))
+        if not (wanted["finite"] and metrics["finite"]) and state.scaler is not None:
+            return  # Rounding decides what overflows.
+        sure = _significant(case, state, inner)
+        changed = differ(
+            _moves(state, new, sure),
+            _moves(state, expected, sure),
+            10 * case.tolerance(),
+            largest(leaves("", state.params)) * 1e-3,
+        )
+        found, reference = (_reported(*pair) for pair in ((new, metrics), (expected, wanted)))
+        if changed := differ(found, reference, case.tolerance(), 1e-2) or changed:
+            raise Broken(
+                f"on {case.backend!r} against 'eager', {changed}",
+                "The loss asks whether it is compiled, or keeps a value in Python that the "
+                "compiler takes for a constant. If not, the fault is the backend's.",
+            )
+        state = expected
+
+
+def _significant(case: Case, state: TrainState, batch: Batch) -> Leaves:
+    """Where the gradient is more than rounding noise, which Adam would scale up to a full step."""
+    gradients = leaves("the change of state.params", case.plain.grads(state, own(batch)).mean())
+    floor = 3 * case.tolerance() * largest(gradients)
+    return {name: (x.abs() > floor) | (x == 0) for name, x in gradients.items()}
+
+
+def _moves(old: TrainState, new: TrainState, sure: Leaves) -> Leaves:
+    before, after = (leaves("the change of state.params", state.params) for state in (old, new))
+    return {name: torch.where(sure[name], after[name] - x, 0) for name, x in before.items()}
+
+
+def _reported(state: TrainState, metrics: Any) -> Leaves:
+    own = {
+        name: metrics[name]
+        for name in ("loss", "weight", "grad_norm", "applied", "lr")
+        if name in metrics
+    }
+    parts = {
+        "metrics": own,
+        "state.buffers": state.buffers,
+        "state.carry": state.carry,
+        "state.counters": state.counters,
+    }
+    return {key: x for name, part in parts.items() for key, x in leaves(name, part).items()}
+
+
+@beyond_chance
+def faithful(case: Case, batch: Batch) -> None:
+    """Two passes, since a model that keeps a value in Python shows it only in the second."""
+    others = {layer._name for layer in case.plain.grads._layers()} - {
+        "grad",
+        "precision",
+        "with_totals",
+    }
+    grads: GradFn = rebuilt(rebuilt(case.plain.grads, without(*others)), unsplit)
+    model, state = case.calm(batch_norm=True), case.calm_state(batch_norm=True)
+    batch = case.seen_by("grad", batch)
+    if isinstance(batch, Microbatches):
+        raise Exempt("the batches are split already")
+    if is_random(grads, state, batch):
+        raise Exempt(DRAWS)
+    for _ in range(2):
+        result = grads(state, own(batch))
+        if not result.weight or not result.total.isfinite():
+            raise Exempt("the loss is not finite, or has no weight")
+        loss, gradients = _plain_pass(case, model, state, unmark(own(batch)))
+        gradient = leaves("the gradient of params", result.mean())
+        expected = leaves("the gradient of params", gradients)
+        found = {"the loss": result.total / result.weight}
+        wanted = {"the loss": loss}
+        if isinstance(model, nn.Module):
+            wanted |= leaves("state.buffers", dict(model.named_buffers()))
+            found |= leaves(
+                "state.buffers", {n: result.buffers[n] for n, _ in model.named_buffers()}
+            )
+        tolerance = case.tolerance(autocast=False)
+        changed = differ(found, wanted, tolerance, 1e-3)
+        if changed := changed or differ(
+            gradient, expected, tolerance, max(largest(expected), 1e-4)
+        ):
+            raise Broken(
+                f"against plain PyTorch, {changed}",
+                "The model changes an attribute as it runs, which a step undoes. Make it a buffer. "
+                "(A checkpointed BatchNorm moves twice in PyTorch: pass exempt=['faithful'].)",
+            )
+        state = state.replace(buffers=result.buffers, carry=result.carry)
+
+
+def _plain_pass(case: Case, model: Any, state: TrainState, batch: Batch) -> tuple[Tensor, Tree]:
+    params = model
+    if isinstance(model, nn.Module):
+        params = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    for leaf in pytree.tensors(params):
+        leaf.requires_grad_().grad = None
+    counters = [x.count_fn for x in case.plain._layers() if hasattr(x, "count_fn")]
+    totals = count_batch(counters[0], batch, state._device) if counters else {}
+    context = [Context(state.counters.updates, True, own(state.carry), totals)]
+    with torch.enable_grad():
+        loss = case.base.loss_fn(model, batch, *context[: case.base.wants_context])
+        if isinstance(loss, Terms):
+            terms = loss.terms.values()
+            loss = sum(t.coefficient * t.total / (totals[t.per].item() or 1) for t in terms)
+        elif isinstance(loss, Loss):
+            loss = loss.total / loss.weight
+        loss.backward()
+    found = pytree.map_tensors(lambda x: torch.zeros_like(x) if x.grad is None else x.grad, params)
+    return loss.detach().reshape(()), found

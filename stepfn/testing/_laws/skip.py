@@ -1,0 +1,93 @@
+"""The law that a skip is total."""
+
+from typing import Any
+
+import torch
+
+from stepfn.combinators.wrap import wrap
+from stepfn.core import slots
+from stepfn.core.grads import Grads
+from stepfn.core.layer import Batch, GradFn, Step, rebuilt
+from stepfn.core.state import TrainState
+from stepfn.tensors import ops, pytree
+from stepfn.testing._case import Case, attempt
+from stepfn.testing._compare import Broken, Leaves, differ, leaves, outcome
+
+_BUILT_IN = (slots.EMA, slots.MASKS, slots.LR_SCALE, slots.PENDING, slots.SPIKES)
+_SELECT = (
+    "A wrap outside skip_nonfinite() acts on every step. Select with "
+    "torch.where(metrics['applied'], new, old), since 0 * NaN is NaN; or move it inside."
+)
+
+
+def skip(case: Case, batch: Batch) -> None:
+    state = case.warm(batch)
+    spoilt = pytree.map_tensors(lambda x: x * torch.nan if x.is_floating_point() else x, batch)
+    spoiling = case.once("spoiling", lambda: case.compiled(rebuilt(case.plain, _spoiling)))
+    ways: dict[str, tuple[Step, Batch]] = {
+        "a gradient of NaN": (spoiling, batch),
+        "a batch of NaN": (case.step, spoilt),
+        "an empty batch": (case.step, None),
+    }
+    for cause, (step, bad) in ways.items():
+        result = attempt(lambda step=step, bad=bad: case.update(step, state, bad))  # type: ignore[misc]
+        if result is not None and result[1].get("skipped", False):
+            _check(case, state, result[0], batch, f"on a skip for {cause}")
+
+
+def _spoiling(layer: Any) -> Any:
+    def spoil(inner: GradFn, state: TrainState, batch: Batch) -> Grads:
+        grads = inner(state, batch)
+        return grads._with(raw=ops.map(lambda raw: raw * torch.nan, grads._raw))
+
+    return wrap(layer, spoil) if layer._name == "grad" else layer
+
+
+def _check(case: Case, before: TrainState, after: TrainState, batch: Batch, when: str) -> None:
+    if changed := differ(_fixed(after), _fixed(before)):
+        raise Broken(f"{when}, {changed}", _SELECT)
+    if changed := differ(_finite(after), _finite(before)):
+        raise Broken(f"{when}, {changed.leaf} stops being finite", _SELECT)
+    if (after.counters.steps, after.counters.skipped) != (
+        before.counters.steps + case.calls,
+        before.counters.skipped + 1,
+    ):
+        raise Broken(f"{when}, the counters do not count it", "A wrap hands back its old state.")
+
+    def next_update(state: TrainState) -> Leaves:
+        found = outcome(*case.update(case.step, state, batch))
+        return {
+            k: found[k]
+            for k in sorted(found)
+            if k == "metrics['lr']" or k.startswith("state.params")
+        }
+
+    as_before = after.replace(rng=before.rng, scaler=before.scaler, carry=before.carry)
+    if changed := differ(next_update(as_before), next_update(before), case.exactness):
+        raise Broken(
+            f"in the update after a skip, {changed}",
+            "A schedule moves on a skip. Let it follow counters.updates, not counters.steps or a "
+            "count of its own.",
+        )
+
+
+def _fixed(state: TrainState) -> Leaves:
+    """A user's own slot may count calls, but one that is shaped like parameters must stay."""
+    shapes = {shape for shape in state._skeleton.layout.shapes if shape.numel() > 1}
+
+    def stays(name: str, tree: Any) -> bool:
+        if name.startswith(_BUILT_IN):
+            return True
+        if any(x.is_floating_point() and x.shape in shapes for x in pytree.tensors(tree)):
+            return True
+        alike = not pytree.mismatch("", tree, state.params, dtypes=False)
+        return alike and pytree.children(tree) is not None
+
+    extras = {name: tree for name, tree in state.extras.items() if stays(name, tree)}
+    found = leaves("state", state.replace(extras=extras))
+    moving = ("state.scaler", "state.rng", "state.carry", "state.counters['s")
+    return {name: value for name, value in found.items() if not name.startswith(moving)}
+
+
+def _finite(state: TrainState) -> Leaves:
+    return {name: not x.isnan().any() for name, x in leaves("state.extras", state.extras).items()}

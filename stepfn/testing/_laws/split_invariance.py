@@ -1,0 +1,200 @@
+"""The law that a split changes nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from stepfn.combinators.grads.accumulate import accumulate
+from stepfn.combinators.wrap import wrap
+from stepfn.compat import torch_private
+from stepfn.core.batch import Microbatches
+from stepfn.core.grads import Grads
+from stepfn.core.layer import Batch, GradFn, contains, rebuilt
+from stepfn.core.split import count_examples
+from stepfn.core.state import TrainState
+from stepfn.errors import BatchError, warn
+from stepfn.metrics.rules import RESERVED_METRICS
+from stepfn.tensors import pytree
+from stepfn.testing._case import (
+    DRAWS,
+    Case,
+    attempt,
+    beyond_chance,
+    is_random,
+    own,
+    unsplit,
+    without,
+)
+from stepfn.testing._compare import Broken, Exempt, Leaves, differ, largest, leaves
+from stepfn.testing._strategies import split_at
+
+_OR_EXEMPT = " If examples are meant to affect each other, pass exempt=['split_invariant']."
+
+
+@beyond_chance
+def split_invariant(case: Case, batch: Batch) -> None:
+    state = case.calm_state(batch_norm=False)
+    grads: GradFn = rebuilt(rebuilt(case.plain.grads, without("add_noise")), unsplit)
+    whole = grads(state, own(batch := case.seen_by("optimize", batch)))
+    if reason := exemption(grads, state, batch, whole):
+        raise Exempt(reason)
+    _check_own_split(case, grads, state, batch, whole)
+    if (size := count_examples(batch)) == 0 or isinstance(batch, Microbatches):
+        raise Exempt("the batches are empty, or split already")
+    ways = {(1,), (size - 1,), (size // 2,), tuple(range(1, min(size, 8)))} if size > 1 else set()
+    for cuts in sorted(ways):
+        try:
+            parts = split_at(batch, cuts)
+        except BatchError as error:
+            raise Exempt(f"the batches cannot be split: {error}") from None
+        sizes = [count_examples(part) for part in parts.parts]
+        seen: list[Grads] = []
+        try:
+            split = _splitting(grads, cuts, seen)(state, own(batch))
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            warn(f"The step takes a whole batch, but raises on a part of it ({cause}).{_OR_EXEMPT}")
+        else:
+            _compare(case, split, whole, seen, f"in microbatches of {sizes}", size)
+    if found := attempt(lambda: _splitting(grads, (0,), [])(state, own(batch))):
+        changed = differ(_results(found), _results(whole), case.tolerance(False), _scale(whole))
+        if changed:
+            raise Broken(
+                f"beside an empty microbatch, {changed}",
+                "A wrap divides by a weight of zero, or multiplies a NaN by it. Use torch.where.",
+            )
+
+
+def exemption(grads: GradFn, state: TrainState, batch: Batch, whole: Grads) -> str | None:
+    root = getattr(state._skeleton, "root", None)
+    if state.carry is not None:
+        return "the state has a carry"
+    if root is not None and any(map(torch_private.mixes_examples, root.modules())):
+        return "the model normalises by statistics of the batch"
+    if differ(leaves("", whole.buffers), leaves("", state.buffers)):
+        return "buffers move in eval mode too"
+    finite = all(x.isfinite().all() for x in pytree.tensors((whole.total, whole.sums)))
+    dropped = whole.metrics.get("dropped")
+    if not finite or (dropped is not None and dropped):
+        return "the gradient is not finite"
+    return DRAWS if is_random(grads, state, batch) else None
+
+
+def _splitting(grads: GradFn, cuts: tuple[int, ...], seen: list[Grads]) -> GradFn:
+    """The stack, with the batch cut where it can be split; or else, next to the loss."""
+
+    def cut(inner: GradFn, state: TrainState, batch: Batch) -> Grads:
+        return inner(state._under(examples=None), split_at(batch, cuts))
+
+    def cutting(inner: GradFn) -> GradFn:
+        return wrap(accumulate(_noting(inner, lambda *call: seen.append(call[2]))), cut)
+
+    def change(layer: Any) -> Any:
+        if layer._name != place:
+            return layer
+        if place == "grad":
+            return cutting(layer)
+        return (
+            cutting(layer.inner)
+            if place == "accumulate"
+            else attrs.evolve(layer, inner=cutting(layer.inner))
+        )
+
+    place = next((n for n in ("accumulate", "all_reduce", "shard") if contains(grads, n)), "grad")
+    if place == "grad" and contains(grads, "clip_per_example"):
+        return grads
+    changed: GradFn = rebuilt(grads, change)
+    return changed
+
+
+def _noting(inner: GradFn, note: Callable[[TrainState, Batch, Grads], object]) -> GradFn:
+    def noted(inner: GradFn, state: TrainState, batch: Batch) -> Grads:
+        note(state, batch, grads := inner(state, batch))
+        return grads
+
+    return wrap(inner, noted)
+
+
+def _check_own_split(
+    case: Case, grads: GradFn, state: TrainState, batch: Batch, found: Grads
+) -> None:
+    """A wrap that calls the loss on the parts of a batch must add them up as `accumulate` does."""
+    if not contains(grads, "wrap") or contains(grads, "clip_per_example"):
+        return
+    calls: list[tuple[Any, int]] = []
+
+    def note(given: TrainState, part: Batch, _: Grads) -> None:
+        calls.append((given._params, count_examples(part)))
+
+    rebuilt(grads, lambda x: _noting(x, note) if x._name == "grad" else x)(state, own(batch))
+    sizes = [size for _, size in calls]
+    splits = (
+        len(calls) > 1
+        and sum(sizes) == count_examples(batch)
+        and not isinstance(batch, Microbatches)
+    )
+    if splits and all(params is state._params for params, _ in calls):
+        whole = rebuilt(grads, without("wrap"))(state, own(batch))
+        gradients = (leaves("the gradient of params", result.mean()) for result in (found, whole))
+        if changed := differ(
+            next(gradients), next(gradients), case.tolerance(False), _scale(whole)
+        ):
+            raise Broken(
+                f"split into {sizes} by a wrap, {changed}",
+                "It takes a mean of means. Add up the sums and the weights, as accumulate() does.",
+            )
+
+
+def _compare(
+    case: Case, found: Grads, whole: Grads, parts: list[Grads], how: str, size: int
+) -> None:
+    tolerance = case.tolerance(autocast=False)
+    scale = max(map(_scale, [whole, *parts]))
+    gradients = [leaves("the gradient of params", result.mean()) for result in (found, whole)]
+    totals = [
+        {"the weight": x.weight, "the loss": x.total / x.weight.clamp(min=1e-30)}
+        for x in (found, whole)
+    ]
+    loss_scale = max(abs(x.total.item()) / (x.weight.item() or 1) for x in (whole, *parts))
+    in_gradient = differ(gradients[0], gradients[1], tolerance, scale)
+    in_loss = differ(totals[0], totals[1], tolerance, max(loss_scale, 1e-3))
+    if in_loss and in_loss.leaf == "the weight":
+        cause = "The weight is no sum over the examples. Return Loss(total, weight) with a count."
+    elif in_loss and whole.weight == size:
+        cause = (
+            "The loss is a mean over tokens, or a sum, but is weighted by examples: return "
+            "Loss(total, weight)."
+        )
+    elif in_loss:
+        cause = (
+            "Loss.total must be a sum over what the weight counts. For a mean, use "
+            "Loss.from_mean(mean, weight) with the count that it divides by."
+        )
+    else:
+        cause = "A wrap or a hook clips or scales each microbatch. Move it outside accumulate()."
+    if in_loss and in_loss.leaf != "the weight":
+        cause += " A penalty on the parameters is added times the weight."
+    if in_gradient or in_loss:
+        raise Broken(f"{how}, {in_gradient or in_loss}", cause + _OR_EXEMPT)
+    if not all(part.weight for part in parts):
+        return  # A part of weight zero adds nothing, not even to a count of its rows.
+    sizes = max(largest(_metrics(result)) for result in (whole, *parts))
+    if changed := differ(_metrics(found), _metrics(whole), tolerance, min(sizes, 1.0)):
+        raise Broken(
+            f"{how}, {changed}",
+            "A plain metric is merged as a mean by the loss's weight. Use Sum, Max or Mean(total, "
+            "weight), and derive() for ratios." + _OR_EXEMPT,
+        )
+
+
+def _scale(grads: Grads) -> float:
+    return max(largest(leaves("", grads.mean())), 1e-4)
+
+
+def _metrics(grads: Grads) -> Leaves:
+    return leaves("metrics", {k: x for k, x in grads.metrics.items() if k not in RESERVED_METRICS})
+
+
+def _results(grads: Grads) -> Leaves:
+    return {**leaves("the gradient of params", grads.mean()), "the total": grads.total}
