@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import stepfn as sf
-from stepfn_backends.cuda_graphs.python_guards import Snapshot
+from stepfn_backends.cuda_graphs.python_guards import PythonGuards
 from stepfn_backends.cuda_graphs.replay import Replay, addresses, signature
 
 from .worker import Runner
@@ -66,9 +66,9 @@ def host_cost(tensors: int) -> Callable[[], float]:
 
     step = sf.make_step(loss_fn, sf.optim.adamw(), clip=1.0)
     model = nn.ParameterList(torch.zeros(4) for _ in range(tensors)).to(DEVICE)
-    state, x = step.init(model)._under(donated=True), torch.ones(8, device=DEVICE)
+    state, x = step.init(model).within(donated=True), torch.ones(8, device=DEVICE)
     recorder = mock.Mock(record=lambda work: (lambda: None, work()))
-    replay, snapshot = Replay(recorder, step, state, x, []), Snapshot(step, state)
+    replay, snapshot = Replay(recorder, step, state, x, []), PythonGuards(step, state)
 
     def call() -> object:
         return snapshot.change(), hash((signature(state, x), addresses(state))), replay(state, x)

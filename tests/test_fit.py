@@ -92,7 +92,10 @@ def test_a_hook_can_stop_it():
 
 def test_the_device_is_read_only_when_a_decision_needs_it():
     with mock.patch.object(
-        _update_counter.Ledger, "read", autospec=True, side_effect=_update_counter.Ledger.read
+        _update_counter.UpdateCounter,
+        "read",
+        autospec=True,
+        side_effect=_update_counter.UpdateCounter.read,
     ) as spy:
         train([t(1)], max_updates=150)
     assert spy.call_count <= 3

@@ -118,7 +118,7 @@ def test_the_reduction_runs_on_nccl(what, name, tmp_path, monkeypatch):
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.setenv(variable, "lo")
     for module in ("_all_reduce", "_shard"):
-        monkeypatch.setattr(f"stepfn.combinators.{module}.peers_of", group.Peers)
+        monkeypatch.setattr(f"stepfn.combinators.{module}.peers_of", group.RankGroup)
     grads = sf.all_reduce(sf.grad(mse)) if what is None else sf.shard(sf.grad(mse), what)
     step = sf.compile(sf.skip_nonfinite(sf.optimize(grads, optim.sgd(0.1))), name, donate=True)
     dist.init_process_group("nccl", (tmp_path / "store").as_uri(), world_size=1, rank=0)

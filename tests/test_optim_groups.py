@@ -199,15 +199,15 @@ def nested(lr):
 def test_rescaling_multiplies_every_rate():
     params, count = {name: torch.randn(3) for name in "abc"}, torch.tensor(0)
     optimizer, slower = nested(0.5), nested(0.125)
-    settings = optimizer._settings(params, count)
-    rescaled = optimizer._rescale(settings, torch.tensor(0.25))
-    assert (optimizer._rate(settings), optimizer._rate(rescaled)) == (0.5, 0.125)
-    found = optimizer._apply(params, optimizer.init(params), params, count, rescaled, None)
+    settings = optimizer.settings(params, count)
+    rescaled = optimizer.rescale_lr(settings, torch.tensor(0.25))
+    assert (optimizer.reported_lr(settings), optimizer.reported_lr(rescaled)) == (0.5, 0.125)
+    found = optimizer.apply(params, optimizer.init(params), params, count, rescaled, None)
     assert_same(found, slower.update(params, slower.init(params), params, count))
 
 
 @pytest.mark.parametrize("own", [Trace(), optim.chain(CLIP, optim.groups({"*": Trace()}))])
 def test_a_users_own_optimizer_has_no_rate(own):
     optimizer = as_transform(own)
-    settings = optimizer._settings({"a": torch.ones(1)}, torch.tensor(0))
-    assert optimizer._rate(optimizer._rescale(settings, torch.tensor(0.5))) is None
+    settings = optimizer.settings({"a": torch.ones(1)}, torch.tensor(0))
+    assert optimizer.reported_lr(optimizer.rescale_lr(settings, torch.tensor(0.5))) is None

@@ -25,7 +25,7 @@ import stepfn as sf
 from stepfn import loop, optim
 from stepfn.checkpoint import reader
 from stepfn.loop import _shuffle
-from stepfn.loop._data_position import ResumableFeed
+from stepfn.loop._data_position import ResumableIterator
 from support import assert_near, assert_same, dot, mse, running_on, t, weight
 from zoo import mlp, pairs
 
@@ -223,11 +223,11 @@ def test_a_signal_while_the_checkpoint_loads(tmp_path):
 
 
 def test_a_released_position_keeps_its_order_in_a_large_sampler(tmp_path, monkeypatch):
-    def released(self, real=ResumableFeed.position):
+    def released(self, real=ResumableIterator.position):
         return {k: x for k, x in real(self).items() if k not in ("identity", "always_randperm")}
 
     expected = train("sampler", max_updates=7)
-    with mock.patch.object(ResumableFeed, "position", released):
+    with mock.patch.object(ResumableIterator, "position", released):
         train("sampler", max_updates=2, checkpoint_dir=tmp_path)
     monkeypatch.setattr(_shuffle, "_MOST_STORED", 1)
     train("sampler", max_updates=3, checkpoint_dir=tmp_path)
@@ -287,7 +287,7 @@ def test_the_callers_sampler_stays_whole_and_nothing_lingers(tmp_path):
             assert history.validations[-1]["weight"] == 8
         references = [
             weakref.ref(state),
-            weakref.ref(sf.load(tmp_path / "step-00000006", state)._params),
+            weakref.ref(sf.load(tmp_path / "step-00000006", state).flat_params),
         ]
         del state
         assert [reference() for reference in references] == [None, None]

@@ -15,7 +15,7 @@ from stepfn.core.state import TrainState
 from stepfn.tensors import prng, pytree
 
 from ..inductor import Inductor
-from .python_guards import Snapshot
+from .python_guards import PythonGuards
 from .recorder import Recorder
 from .replay import Replay, Unreplayable, addresses, signature
 
@@ -33,7 +33,7 @@ class CudaGraphs(Inductor):
         self.fuses = False
         self._recorder: Recorder | None = None
         self._refusal: str | None = None
-        self._snapshot: Snapshot | None = None
+        self._snapshot: PythonGuards | None = None
         self._rehearsed: dict[Hashable, int] = {}
         self._replays: dict[Hashable, Replay] = {}
         self._last_used: dict[Hashable, int] = {}
@@ -50,7 +50,7 @@ class CudaGraphs(Inductor):
     def call(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         # A rehearsal may consume its state, so what it finds is reported by the next call.
         if self._refusal is None:
-            with prng.LOCK, prng.device_generator(state._device, 0):
+            with prng.LOCK, prng.device_generator(state.device, 0):
                 try:
                     return self._call(step, state, batch)
                 except Unreplayable as error:
@@ -83,9 +83,9 @@ class CudaGraphs(Inductor):
     def _rehearse(
         self, form: Hashable, step: Step, state: TrainState, batch: Batch
     ) -> tuple[TrainState, Metrics]:
-        recorder = self._recorder = self._recorder or self.recorder_type(state._device)
+        recorder = self._recorder = self._recorder or self.recorder_type(state.device)
         count = self._rehearsed.pop(form, 0)
-        snapshot = Snapshot(step, state)
+        snapshot = PythonGuards(step, state)
         with recorder.rehearsal() as reads:
             new, metrics = step(state, batch)
         if count > 0 and reads:
@@ -94,7 +94,7 @@ class CudaGraphs(Inductor):
             self._on_host(f"it has a Python side effect ({effect})")
         if not all(isinstance(leaf, Tensor) for leaf in pytree.leaves(metrics)):
             self._on_host("a metric is no tensor")
-        self._snapshot = Snapshot(step, state)
+        self._snapshot = PythonGuards(step, state)
         self._rehearsed[form] = count + 1
         if len(self._rehearsed) > _MOST_SIGNATURES:
             del self._rehearsed[next(iter(self._rehearsed))]

@@ -29,18 +29,18 @@ _WIDTH = 64  # entries of a container
 _GONE = object()
 
 
-class Snapshot:
+class PythonGuards:
     def __init__(self, step: Step, state: TrainState) -> None:
         self.output: str | None = None  # a use of the clock or of I/O, in code that is not compiled
         self._probes: list[tuple[str, Callable[[], Any], Any]] = []
         self._seen: set[tuple[int, frozenset[str]]] = set()
         for layer in step._layers():
             self._compiled = layer._inner() is None  # There Dynamo finds output, and more exactly.
-            for code in layer._user_code():
+            for code in layer.user_code():
                 self._visit("", code, frozenset({"__call__", "init", "update", "forward"}), _DEPTH)
         self._watch("a global hook", lambda: hash(torch_private.global_hook_counts()))
-        if isinstance(state._skeleton, ModuleSkeleton):
-            for cls in {type(module) for module in state._skeleton.root.modules()}:
+        if isinstance(state.skeleton, ModuleSkeleton):
+            for cls in {type(module) for module in state.skeleton.root.modules()}:
                 self._visit("", cls, frozenset({"forward"}), _DEPTH)
 
     def change(self) -> str | None:

@@ -20,7 +20,7 @@ from stepfn.core.loss_scale import Scaler
 from stepfn.core.state import TrainState
 from stepfn.metrics.aggregate import publish, recall
 from stepfn.tensors import prng, pytree
-from stepfn.tensors.flat import Packed, restock, storage
+from stepfn.tensors.flat import FlatTree, restock, storage
 from stepfn.tensors.pytree import Tree
 
 from .recorder import Recorder
@@ -34,19 +34,19 @@ class Unreplayable(Exception):
 
 def signature(state: TrainState, batch: Batch) -> Any:
     """What must be equal for two calls to share a graph, or `None` if this call can have none."""
-    if not isinstance(state._params, Packed):
+    if not isinstance(state.flat_params, FlatTree):
         return None  # The step packs them, so the next call can.
-    if timing.timed() or state._plan.redraw is not None:
+    if timing.timed() or state.scope.redraw is not None:
         return None
     try:
-        forms = _form(_fields(state), state._device), _form(batch, state._device)
+        forms = _form(_fields(state), state.device), _form(batch, state.device)
     except _NoForm:
         return None
     except Unreplayable:
-        check_devices(batch, state._device)
+        check_devices(batch, state.device)
         raise
     # By identity, since each skeleton is audited once, and an audit reads values on the host.
-    return id(state._skeleton), state._skeleton, state._plan, *forms
+    return id(state.skeleton), state.skeleton, state.scope, *forms
 
 
 class _NoForm(Exception):
@@ -60,7 +60,7 @@ def _form(node: Any, device: torch.device) -> Any:
         if node.device != device:
             raise Unreplayable(f"a tensor of the batch or the state is on {node.device}")
         return node.shape, node.dtype
-    if isinstance(node, Packed):
+    if isinstance(node, FlatTree):
         if node.marked() or any(buffer.requires_grad for buffer in node.buffers):
             raise _NoForm
         return node.layout, node.scalars
@@ -79,18 +79,18 @@ def addresses(state: TrainState) -> Hashable:
 
 
 def _fields(state: TrainState) -> dict[str, Tree]:
-    fields = state._fields()
+    fields = state.trees()
     del fields["rng"]  # which lives on the host
     return fields
 
 
 def _donated(state: TrainState) -> list[Tensor]:
-    trees = pytree.leaves((state._params, state._opt_state)) if state._plan.donated else []
-    return [buffer for tree in trees if isinstance(tree, Packed) for buffer in tree.buffers]
+    trees = pytree.leaves((state.flat_params, state.flat_opt_state)) if state.scope.donated else []
+    return [buffer for tree in trees if isinstance(tree, FlatTree) for buffer in tree.buffers]
 
 
 def _pinned(state: TrainState) -> list[Tensor]:
-    return _donated(state) + [state.buffers[name] for name in state._skeleton.frozen]
+    return _donated(state) + [state.buffers[name] for name in state.skeleton.frozen]
 
 
 def _flatten(tree: Tree) -> list[Tensor]:
@@ -141,7 +141,7 @@ class Replay:
         fields = _fields(state)
         inputs, count = _flatten((fields, batch)), len(_flatten(fields))
         pinned = {id(tensor) for tensor in _pinned(state)}
-        self._form = _form(fields, state._device)
+        self._form = _form(fields, state.device)
         # Graphs for other shapes of batch share one copy of the state.
         shared = next((other._inboxes for other in others if other._form == self._form), {})
         self._inboxes: dict[int, Inbox] = {}
@@ -156,11 +156,11 @@ class Replay:
         ]
         fields, batch = _refill((fields, batch), self._inputs)
         self._donated = _donated(state)
-        self._run, _ = recorder.record(lambda: self._record(step, state._with(**fields), batch))
+        self._run, _ = recorder.record(lambda: self._record(step, state.evolve(**fields), batch))
 
     def _record(self, step: Step, state: TrainState, batch: Batch) -> None:
         new, metrics = step(state, batch)
-        if _form(_fields(new), state._device) != self._form:
+        if _form(_fields(new), state.device) != self._form:
             raise Unreplayable("it changes the structure of the state")
         self._advance, self._metrics = new.rng - state.rng, recall(metrics)
         before, outputs = _flatten(_fields(state)), _flatten((_fields(new), self._metrics))
@@ -197,7 +197,7 @@ class Replay:
         for targets, sources in small.values():
             torch_private.copy_all(targets, sources)
         if self.stream is not None:
-            prng.seed_device(state._device, prng.derive(state.rng, self.stream))
+            prng.seed_device(state.device, prng.derive(state.rng, self.stream))
         torch.autograd.graph.increment_version(self._donated)
         self._run()
 
@@ -205,11 +205,9 @@ class Replay:
         fields, metrics = _refill(
             (fields, self._metrics), map(outputs.__getitem__, range(self._count))
         )
-        if fields["params"] is state._params and not state._plan.donated:
-            fields["claim"] = (
-                state._claim
-            )  # It shares its trained tensors, so it shares their fate.
-        return state._with(**fields, rng=state.rng + self._advance), publish(metrics, state._plan)
+        if fields["params"] is state.flat_params and not state.scope.donated:
+            fields["claim"] = state.claim  # It shares its trained tensors, so it shares their fate.
+        return state.evolve(**fields, rng=state.rng + self._advance), publish(metrics, state.scope)
 
 
 class Outbox:

@@ -8,7 +8,7 @@ from stepfn.core.layer import Batch, Metrics, Step
 from stepfn.core.state import TrainState
 from stepfn.errors import warn
 from stepfn.tensors import pytree
-from stepfn.tensors.flat import Packed, storage
+from stepfn.tensors.flat import FlatTree, storage
 
 from . import runtime as xla
 from .op_overrides import mended
@@ -42,15 +42,15 @@ class Xla(Backend):
             self._mesh = Mesh(self.home())
             if xla.runtime.global_runtime_device_count() > 1 and not xla.runtime.is_spmd():
                 warn(_ONE_DEVICE)
-        state, donated = state._to(self.home()), state._plan.donated
+        state, donated = state.to_device(self.home()), state.scope.donated
         with xla.undisturbed():
             xla.run_pending_work()  # which would change the step's graph
             before = xla.counts()
             with mended():
-                result = step(state._under(donated=False), self._mesh.place(batch))
+                result = step(state.within(donated=False), self._mesh.place(batch))
             traced = xla.counts()
-            spare = _packed((state._params, state._opt_state)) if donated else []
-            xla.barrier(spare, kept=storage((result[0]._fields(), result[1])))
+            spare = _packed((state.flat_params, state.flat_opt_state)) if donated else []
+            xla.barrier(spare, kept=storage((result[0].trees(), result[1])))
         self._report(before, traced, xla.counts())
         return result
 
@@ -70,5 +70,5 @@ class Xla(Backend):
 
 def _packed(tree: pytree.Tree) -> list[torch.Tensor]:
     """The flat buffers. Users see only views of them, and on XLA a view has its own memory."""
-    packed = [leaf for leaf in pytree.leaves(tree) if isinstance(leaf, Packed)]
+    packed = [leaf for leaf in pytree.leaves(tree) if isinstance(leaf, FlatTree)]
     return storage(packed)

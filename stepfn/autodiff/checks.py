@@ -17,13 +17,13 @@ from stepfn.core.state import TrainState
 from stepfn.errors import LossError, ModelError
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import ops
-from stepfn.tensors.flat import Packed
+from stepfn.tensors.flat import FlatTree
 
 
-class Audit:
+class PassChecks:
     def __init__(self, owner: object, state: TrainState) -> None:
-        self._skeleton = state._skeleton
-        self._passed = state._skeleton.audited.setdefault(owner, set())
+        self._skeleton = state.skeleton
+        self._passed = state.skeleton.audited.setdefault(owner, set())
         self._mode = "training" if state.training else "eval"
 
     @property
@@ -42,7 +42,7 @@ class Audit:
     def came_through(self) -> None:
         self._passed.add(self._mode)
 
-    def protect(self, params: Packed) -> Packed:
+    def protect(self, params: FlatTree) -> FlatTree:
         """The parameters for a pass: a copy, until one pass has shown that it leaves them alone."""
         # A plain clone leaves no mark in a lazy device's graph, which later calls then reuse.
         return params if self._mode in self._passed else ops.map(torch.clone, params)

@@ -11,13 +11,13 @@ from stepfn.core.layer import Batch
 from stepfn.core.loss import Context, as_loss, as_weight
 from stepfn.core.terms import Counts, Terms, terms_as_loss
 from stepfn.errors import LossError
-from stepfn.metrics.rules import Part, Parts, as_metric_values, metrics_if
+from stepfn.metrics.rules import MetricValue, MetricValues, as_metric_values, metrics_if
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.pytree import Tree
 from stepfn.tensors.sharding import full_tensor
 
 
-class Question(NamedTuple):
+class LossInputs(NamedTuple):
     """All that a microbatch's loss depends on, besides the model."""
 
     loss_fn: Callable[..., Any]
@@ -29,7 +29,7 @@ class Question(NamedTuple):
     totals: Counts  # and of the whole step
     attached: bool = False  # whether the caller may differentiate the results
 
-    def private_copy(self) -> "Question":
+    def private_copy(self) -> "LossInputs":
         """One whose tensors the loss function may write to, or mark as requiring grad."""
 
         def copy(leaf: Tensor) -> Tensor:
@@ -44,20 +44,20 @@ class Question(NamedTuple):
         return self._replace(batch=map_batch(self.batch, copy), context=context)
 
 
-class Outcome(NamedTuple):
+class LossOutputs(NamedTuple):
     """A microbatch's loss, tidied. With weight zero the total and the metrics are zero."""
 
     objective: Tensor  # what is differentiated
     factor: Tensor  # what turns its gradient into that of the total
     total: Tensor
     weight: Tensor
-    metrics: Parts
+    metrics: MetricValues
     carry: Tree
     guessed: bool  # whether the loss was a bare mean
 
 
-def forward(model: Any, question: Question) -> Outcome:
-    loss_fn, batch, context, examples, scale, counts, totals, attached = question
+def forward(model: Any, inputs: LossInputs) -> LossOutputs:
+    loss_fn, batch, context, examples, scale, counts, totals, attached = inputs
     result = loss_fn(model, batch) if context is None else loss_fn(model, batch, context)
     if isinstance(result, Terms):
         result = terms_as_loss(result, counts, totals)
@@ -88,7 +88,7 @@ def forward(model: Any, question: Question) -> Outcome:
     for name, count in counts.items():
         if name in metrics:
             raise LossError(f"{name!r} names both a count and a metric or term. Rename one.")
-        metrics[name] = Part("Sum", count, weight)
+        metrics[name] = MetricValue("Sum", count, weight)
     metrics = metrics_if(~empty, metrics) if metrics else {}
     carry = pytree.map_tensors(keep, loss.carry)
-    return Outcome(objective, factor, total, weight, metrics, carry, isinstance(result, Tensor))
+    return LossOutputs(objective, factor, total, weight, metrics, carry, isinstance(result, Tensor))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from stepfn.autodiff.checks import reaches_nothing
-from stepfn.autodiff.forward import Outcome, Question, forward
-from stepfn.autodiff.passes import Model, Result, moved_buffers, pass_autocast, scratch_buffers
+from stepfn.autodiff.forward import LossInputs, LossOutputs, forward
+from stepfn.autodiff.passes import Model, PassResult, moved_buffers, pass_autocast, scratch_buffers
 from stepfn.autodiff.wide_norms import WideNorms
 from stepfn.compat import torch_private
 from stepfn.errors import ModelError
@@ -17,19 +17,19 @@ from stepfn.model.skeleton import Buffers
 from stepfn.tensors.flat import restock, storage
 
 
-def forward_only(question: Question, model: Model) -> Result:
+def forward_only(inputs: LossInputs, model: Model) -> PassResult:
     leaves, buffers = model.params.leaves(), scratch_buffers(model)
     with (
         model.skeleton.bound(leaves, buffers, False) as bound,
         pass_autocast(model),
         _mixed_norms(model),
     ):
-        return Result(
-            forward(bound, question._replace(attached=True).private_copy()), model.buffers
+        return PassResult(
+            forward(bound, inputs._replace(attached=True).private_copy()), model.buffers
         )
 
 
-def with_gradients(question: Question, model: Model) -> Result:
+def with_gradients(inputs: LossInputs, model: Model) -> PassResult:
     """The pass under `torch.func` transforms and a user's own `torch.compile`."""
     skeleton, leaves, device = model.skeleton, model.params.leaves(), model.params.device
 
@@ -41,14 +41,14 @@ def with_gradients(question: Question, model: Model) -> Result:
         buffers = scratch_buffers(model)
         with skeleton.bound(skeleton.hooked(probed), buffers, True) as bound:
             with pass_autocast(model), _mixed_norms(model):
-                outcome = forward(bound, question._replace(attached=True).private_copy())
-            moved = moved_buffers(model, buffers, outcome, True)
-        if not outcome.objective.requires_grad:
+                outputs = forward(bound, inputs._replace(attached=True).private_copy())
+            moved = moved_buffers(model, buffers, outputs, True)
+        if not outputs.objective.requires_grad:
             raise reaches_nothing()
-        results.append((outcome, moved))
-        return outcome.objective, storage(results)  # torch.func hands on nothing but tensors
+        results.append((outputs, moved))
+        return outputs.objective, storage(results)  # torch.func hands on nothing but tensors
 
-    results: list[tuple[Outcome, Buffers]] = []
+    results: list[tuple[LossOutputs, Buffers]] = []
     probes = [torch.zeros((), dtype=torch.float32, device=device) for _ in leaves]
     try:
         (gradients, slopes), aux = torch.func.grad(objective, (0, 1), has_aux=True)(leaves, probes)
@@ -60,9 +60,9 @@ def with_gradients(question: Question, model: Model) -> Result:
                 f"{error}\nCall the step directly, or through stepfn.compile()."
             ) from error
         raise
-    outcome, moved = restock(results[0], aux)
-    return Result(
-        outcome,
+    outputs, moved = restock(results[0], aux)
+    return PassResult(
+        outputs,
         {**model.buffers, **moved},
         skeleton.layout.pack(gradients, device),
         skeleton.layout.pack_scalars([~slope.detach().isfinite() for slope in slopes]),

@@ -8,57 +8,57 @@ import torch
 from torch import Tensor
 
 from stepfn.autodiff.backward import no_autocast
-from stepfn.autodiff.checks import Audit
-from stepfn.autodiff.forward import Outcome, Question
+from stepfn.autodiff.checks import PassChecks
+from stepfn.autodiff.forward import LossInputs, LossOutputs
 from stepfn.compat import torch_private
 from stepfn.core import timing
 from stepfn.model.skeleton import Buffers, Skeleton
 from stepfn.tensors import ops
-from stepfn.tensors.flat import Packed
+from stepfn.tensors.flat import FlatTree
 
 
 class Model(NamedTuple):
     """What a pass needs of the state."""
 
     skeleton: Skeleton
-    params: Packed
+    params: FlatTree
     buffers: Buffers
     autocast: torch.dtype | None
 
 
-class Result(NamedTuple):
-    outcome: Outcome
+class PassResult(NamedTuple):
+    outputs: LossOutputs
     buffers: Buffers
-    gradients: Packed | None = None
-    used: Packed | None = None
+    gradients: FlatTree | None = None
+    used: FlatTree | None = None
 
 
 @contextmanager
 def backward_pass(
-    model: Model, scratch: Buffers, outcome: Outcome, attached: bool
+    model: Model, scratch: Buffers, outputs: LossOutputs, attached: bool
 ) -> Iterator[Buffers]:
     """Stands around one, and gives the buffers as the whole pass leaves them."""
-    moved = {**model.buffers, **moved_buffers(model, scratch, outcome, attached)}
+    moved = {**model.buffers, **moved_buffers(model, scratch, outputs, attached)}
     unmoved = [name for name, x in scratch.items() if not torch_private.version(x)]
     with timing.section("backward"):
         yield moved
     # A recomputation repeats the forward pass's writes. Any other write is a backward hook's.
     if hooked := {name for name in unmoved if torch_private.version(scratch[name])}:
-        late = moved_buffers(model, scratch, outcome, attached)
+        late = moved_buffers(model, scratch, outputs, attached)
         moved.update({name: late[name] for name in hooked & late.keys()})
 
 
 def taped_if_need_be(
-    audit: Audit, question: Question, run_pass: Callable[[bool], Result]
-) -> Result:
+    checks: PassChecks, inputs: LossInputs, run_pass: Callable[[bool], PassResult]
+) -> PassResult:
     """Evaluate without a tape, unless the loss takes a gradient of its own, as a penalty does."""
-    taped = question.attached or audit.differentiates_in_eval
+    taped = inputs.attached or checks.differentiates_in_eval
     try:
         return run_pass(taped)
     except RuntimeError as error:
         if taped or "does not require grad" not in str(error):
             raise
-    audit.differentiates_in_eval = True
+    checks.differentiates_in_eval = True
     return run_pass(True)
 
 
@@ -81,7 +81,7 @@ def scratch_buffers(model: Model, fused: bool = False) -> Buffers:
     return {name: scratch(name, buffer) for name, buffer in model.buffers.items()}
 
 
-def moved_buffers(model: Model, scratch: Buffers, outcome: Outcome, attached: bool) -> Buffers:
+def moved_buffers(model: Model, scratch: Buffers, outputs: LossOutputs, attached: bool) -> Buffers:
     """Copies of the buffers, before a recomputation moves them again. Weight zero moves nothing."""
     skeleton = model.skeleton
     if len(scratch) == len(skeleton.frozen):
@@ -92,7 +92,7 @@ def moved_buffers(model: Model, scratch: Buffers, outcome: Outcome, attached: bo
             return False
         return new is model.buffers[name] or (ops.readable(new) and torch_private.is_unwritten(new))
 
-    counted = outcome.weight != 0
+    counted = outputs.weight != 0
     return {
         name: torch.where(counted, new if attached else new.detach(), model.buffers[name])
         for name, new in skeleton.buffers_after(scratch).items()

@@ -38,19 +38,19 @@ def run_mapped(
     """`function(state, batch)`, which calls `vmap`, by the state's backend."""
     if torch_private.tracing():
         return function(state, batch)
-    state, backend = state._under(mapped=True), state._plan.backend
+    state, backend = state.within(mapped=True), state.scope.backend
 
     def work(stage: Callable[..., Tree]) -> Tree:
         with prng.borrow(state):
             return stage(function, state, batch)
 
-    attached = ops.needs_grad(state._fields(), batch)
+    attached = ops.needs_grad(state.trees(), batch)
     try:
         with torch.set_grad_enabled(attached):
             if attached or not compiled:
                 return work(mapped)
             shapes = batch_shapes(batch)
-            return backend._run(mapped, (owner, state._skeleton, state.training), work, shapes)
+            return backend._run(mapped, (owner, state.skeleton, state.training), work, shapes)
     except RuntimeError as error:
         if not any(sign in str(error) for sign in ("vmap", "Batching rule", "broadcast shape")):
             raise

@@ -26,7 +26,7 @@ def export_weights(state: TrainState, path: PathLike) -> None:
     if isinstance(model, nn.Module):
         weights = model.state_dict()
     else:
-        weights = dict(zip(state._skeleton.layout.names, pytree.leaves(model), strict=True))
+        weights = dict(zip(state.skeleton.layout.names, pytree.leaves(model), strict=True))
     weights = {name: full_tensor(value) for name, value in weights.items()}
     if Team.of_all().rank == 0:
         _write(weights, path)

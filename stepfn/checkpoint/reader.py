@@ -23,18 +23,18 @@ from stepfn.tensors import ops
 
 
 def read(path: Path, manifest: Manifest, like: TrainState, team: Team) -> TrainState:
-    if devices.is_lazy(like._device):
-        return read(path, manifest, like._settled(), team)._to(like._device)
+    if devices.is_lazy(like.device):
+        return read(path, manifest, like.on_host(), team).to_device(like.device)
     leaves = manifest["leaves"]
     if f"extras/{LR_SCALE}" in leaves:  # which a step needs no layer to follow
         like = like.with_lr_scale(1.0)
-    elif LR_SCALE in like._extras:
-        like = like._with(extras={k: v for k, v in like._extras.items() if k != LR_SCALE})
+    elif LR_SCALE in like.slots:
+        like = like.evolve(extras={k: v for k, v in like.slots.items() if k != LR_SCALE})
     ranks, same_ranks = len(manifest["info"]), len(manifest["info"]) == team.size
     with torch.inference_mode(False), torch.no_grad():
         state = state_dict.blank(like)
         wanted = state_dict.pieces(state, team.rank if same_ranks else 0)
-        moved = saved_names(like._opt_state, leaves)
+        moved = saved_names(like.flat_opt_state, leaves)
         wanted = {moved.get(name, name): piece for name, piece in wanted.items()}
         _check_forms(path, leaves, wanted, f"carry@{team.rank if same_ranks else 0}")
         _fill(path, manifest, wanted)
@@ -45,7 +45,7 @@ def read(path: Path, manifest: Manifest, like: TrainState, team: Team) -> TrainS
         f"{path} has the carries of {ranks} ranks, and there are {team.size} now, so each starts "
         "from its first value."
     )
-    return state._with(carry=ops.clone(state._slot(INITIAL_CARRY)))
+    return state.evolve(carry=ops.clone(state.slot(INITIAL_CARRY)))
 
 
 def _check_forms(path: Path, leaves: Manifest, wanted: dict[str, Piece], carry: str) -> None:

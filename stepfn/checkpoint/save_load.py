@@ -22,7 +22,7 @@ def save(state: TrainState, path: PathLike, *, info: Any = None, alone: bool = F
     path, team = as_path("path", path), Team(None) if alone else Team.of_all()
     if len(set(team.gather(path))) == team.size:  # each rank has a directory of its own
         team = Team(None)
-    if team.size == 1 and (state._skeleton.shards or state._skeleton.layout.cut):
+    if team.size == 1 and (state.skeleton.shards or state.skeleton.layout.shard_spec):
         raise CheckpointError(
             "Each rank has only a part of this state. All must save it, to one path."
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 from stepfn.core.state import TrainState
 from stepfn.errors import CheckpointError
 from stepfn.tensors import ops, pytree
-from stepfn.tensors.flat import Packed, unpack
+from stepfn.tensors.flat import FlatTree, unpack
 from stepfn.tensors.pytree import Tree
 from stepfn.tensors.sharding import dims_of, is_dtensor, local_tensor, shard_box
 
@@ -38,7 +38,7 @@ class Piece(NamedTuple):
 
 def pieces(state: TrainState, rank: int) -> dict[str, Piece]:
     """Views of all the state's tensors. The carry's names begin with `carry@<rank>`."""
-    fields = unpack(state._fields())
+    fields = unpack(state.trees())
     fields[f"carry@{rank}"] = fields.pop("carry")
     if state.scaler is not None:
         fields["scaler"] = {name: getattr(state.scaler, name) for name in _SCALER}
@@ -66,35 +66,35 @@ def blank(like: TrainState) -> TrainState:
     """A state of the same form in new, dense memory, packed where `like` is."""
 
     def new(leaf: Tree) -> Tree:
-        if isinstance(leaf, Packed) and not leaf.scalars:
+        if isinstance(leaf, FlatTree) and not leaf.scalars:
             return leaf.layout.blank(leaf.buffers, leaf.device)
         return ops.map(lambda x: torch.zeros_like(_dense(x.detach())), unpack(leaf))
 
-    return like._with(**pytree.map_leaves(new, like._fields()))
+    return like.evolve(**pytree.map_leaves(new, like.trees()))
 
 
 def finished(state: TrainState, like: TrainState) -> TrainState:
     """A filled `blank` with its scalars packed, and its sparse tensors sparse, as in `like`."""
 
     def finish(tree: Tree, model: Tree) -> Tree:
-        if isinstance(model, Packed):
-            return tree if isinstance(tree, Packed) else _pack_scalars(tree, model)
+        if isinstance(model, FlatTree):
+            return tree if isinstance(tree, FlatTree) else _pack_scalars(tree, model)
         if (items := pytree.children(model)) is None:
             dense = model is None or model.layout == torch.strided
             return tree if dense else tree.to_sparse(layout=model.layout)
         pairs = zip(pytree.children(tree) or (), items, strict=True)
         return pytree.rebuild(model, [finish(new, old) for (_, new), (_, old) in pairs])
 
-    return like._with(**finish(state._fields(), like._fields()))
+    return like.evolve(**finish(state.trees(), like.trees()))
 
 
-def _pack_scalars(tree: Tree, like: Packed) -> Packed:
+def _pack_scalars(tree: Tree, like: FlatTree) -> FlatTree:
     def pack(leaves: list[Tensor]) -> tuple[Tensor, ...]:
         return like.layout.pack_scalars(leaves).buffers
 
     is_stack = like.buffers[0].ndim > 2
     buffers = (torch.func.vmap(pack) if is_stack else pack)(like.layout.flatten(tree))
-    return Packed(like.layout, [buffer.contiguous() for buffer in buffers])
+    return FlatTree(like.layout, [buffer.contiguous() for buffer in buffers])
 
 
 def on_host(piece: Piece, copy: bool) -> Callable[[], Tensor]:

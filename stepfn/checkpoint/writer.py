@@ -48,7 +48,7 @@ def snapshot(state: TrainState, info: Any, team: Team, *, copy: bool) -> Snapsho
     taken = []
 
     def boxes() -> set[tuple[object, ...]]:
-        pieces.update(state_dict.pieces(state._settled(), team.rank))
+        pieces.update(state_dict.pieces(state.on_host(), team.rank))
         return {piece.key(name) for name, piece in pieces.items()}
 
     def take(earlier: list[set[tuple[object, ...]]]) -> None:

@@ -57,7 +57,7 @@ class Wrapped(Layer[Any]):
 
     def _call(self, state: TrainState, batch: Batch) -> Any:
         try:
-            return self.fn(self.inner, state._under(examples=None), batch)
+            return self.fn(self.inner, state.within(examples=None), batch)
         except KeyError as error:
             slot = error.args[0] if error.args else None
             if slot not in state.extras and slot in self._add_slots(state).extras:
@@ -94,17 +94,17 @@ class WrappedGradFn(Wrapped, GradFn):
         grads = self._call(state, batch)
         if not isinstance(grads, Grads):
             raise self._misreturned(self.fn, grads, "Grads, as the gradient function inside does")
-        if grads._edited():
+        if grads.edited():
             raise CompositionError(
                 f"{name_of(self.fn)}() wrote to grads.sums, which does not change the gradients.\n"
                 "Return grads.replace(sums=...)."
             )
-        return grads._with(lent=[])
+        return grads.evolve(lent=[])
 
 
 class WrappedStep(Wrapped, Step):
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        result = self._call(state._under(donated=False), batch)
+        result = self._call(state.within(donated=False), batch)
         if not (
             isinstance(result, tuple)
             and len(result) == 2
@@ -113,10 +113,12 @@ class WrappedStep(Wrapped, Step):
         ):
             raise self._misreturned(self.fn, result, "(state, metrics), as the step inside does")
         new, metrics = result
-        if state._skeleton.shards or state._skeleton.layout.cut:  # A DTensor reads as one part.
+        if (
+            state.skeleton.shards or state.skeleton.layout.shard_spec
+        ):  # A DTensor reads as one part.
             metrics = {name: full_tensor(value) for name, value in metrics.items()}
         ruled = {name: x for name, x in metrics.items() if isinstance(x, (Sum, Mean, Max, Concat))}
         if ruled:
             parts = as_metric_values(ruled, torch.ones_like(state.counters.steps))
-            metrics = {**metrics, **publish(parts, state._plan)}
-        return new._with(plan=state._plan), metrics
+            metrics = {**metrics, **publish(parts, state.scope)}
+        return new.evolve(scope=state.scope), metrics

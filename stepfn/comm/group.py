@@ -55,10 +55,10 @@ _host_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyD
 _twins: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()  # how many each has had
 
 
-def peers_of(group: dist.ProcessGroup | None) -> "Peers | None":
+def ranks_of(group: dist.ProcessGroup | None) -> "RankGroup | None":
     """The group's ranks, or `None` if this process is alone."""
     if dist.is_available() and dist.is_initialized():
-        return Peers(group) if dist.get_world_size(group) > 1 else None
+        return RankGroup(group) if dist.get_world_size(group) > 1 else None
     if (size := os.environ.get("WORLD_SIZE", "1")) not in ("", "1"):
         raise RankError(
             f"This is one of {size} processes (WORLD_SIZE), but there is no process group, so each "
@@ -116,7 +116,7 @@ def _new_host_group(group: Any) -> dist.ProcessGroup:
     return torch_private.gloo_twin(group, f"stepfn-{group.group_name}-{_twins[group]}")
 
 
-class Peers:
+class RankGroup:
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.group = group
         self.rank: int = dist.get_rank(group)
@@ -157,9 +157,9 @@ class Peers:
         self._exchange(purpose)
         return self._gather(value)
 
-    def apart(self) -> "Peers":
+    def apart(self) -> "RankGroup":
         """The same ranks in a new group on the host, which another thread can use."""
-        return Peers(_new_host_group(self.group or dist.group.WORLD))
+        return RankGroup(_new_host_group(self.group or dist.group.WORLD))
 
     @contextlib.contextmanager
     def reporting_failure(self) -> Iterator[None]:

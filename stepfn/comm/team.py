@@ -6,34 +6,34 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from stepfn.comm.group import Peers, Purpose, known_to_all
+from stepfn.comm.group import Purpose, RankGroup, known_to_all
 from stepfn.errors import CheckpointError
 
 T = TypeVar("T")
 
 
 class Team:
-    def __init__(self, peers: Peers | None) -> None:
-        self.peers = peers
-        self.rank, self.size = (peers.rank, peers.size) if peers else (0, 1)
+    def __init__(self, ranks: RankGroup | None) -> None:
+        self.ranks = ranks
+        self.rank, self.size = (ranks.rank, ranks.size) if ranks else (0, 1)
 
     @classmethod
     def of_all(cls) -> "Team":
         together = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        return cls(Peers(None) if together else None)
+        return cls(RankGroup(None) if together else None)
 
     def apart(self) -> "Team":
         """The same ranks on a line of their own, for another thread."""
-        return Team(self.peers and self.peers.apart())
+        return Team(self.ranks and self.ranks.apart())
 
     def reporting_failure(self) -> AbstractContextManager[None]:
-        return self.peers.reporting_failure() if self.peers else nullcontext()
+        return self.ranks.reporting_failure() if self.ranks else nullcontext()
 
     def add(self, purpose: Purpose, *numbers: int) -> list[int]:
-        return self.peers.add(purpose, *numbers) if self.peers else list(numbers)
+        return self.ranks.add(purpose, *numbers) if self.ranks else list(numbers)
 
     def gather(self, value: T, purpose: Purpose = Purpose.GATHER) -> list[T]:
-        return self.peers.gather(value, purpose) if self.peers else [value]
+        return self.ranks.gather(value, purpose) if self.ranks else [value]
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. If any rank raises, all do."""

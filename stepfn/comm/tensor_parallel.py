@@ -4,24 +4,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stepfn.comm.group import Peers
+from stepfn.comm.group import RankGroup
 from stepfn.errors import RankError
 from stepfn.tensors import ops
-from stepfn.tensors.flat import Packed
-from stepfn.tensors.sharding import Cut, is_dtensor
+from stepfn.tensors.flat import FlatTree
+from stepfn.tensors.sharding import ShardSpec, is_dtensor
 
 
-def align(cut: Cut, params: Packed, buffers: dict[str, Tensor], rng: Tensor) -> Tensor:
+def align(spec: ShardSpec, params: FlatTree, buffers: dict[str, Tensor], rng: Tensor) -> Tensor:
     """Give all ranks the first one's values of what is not cut. Returns its `rng`."""
-    peers = Peers(cut.groups[0])
-    uncut = [leaf for leaf, share in zip(params.leaves(), cut.shares, strict=True) if share < 1]
-    peers.broadcast([*uncut, *(x for x in buffers.values() if not is_dtensor(x))])
-    return peers.first_ranks(rng)
+    ranks = RankGroup(spec.groups[0])
+    uncut = [leaf for leaf, share in zip(params.leaves(), spec.shares, strict=True) if share < 1]
+    ranks.broadcast([*uncut, *(x for x in buffers.values() if not is_dtensor(x))])
+    return ranks.first_ranks(rng)
 
 
-def checked(cut: Cut, total: Tensor, weight: Tensor, raw: Packed | None) -> Tensor:
+def checked(spec: ShardSpec, total: Tensor, weight: Tensor, raw: FlatTree | None) -> Tensor:
     """The total, if these ranks agree on it, and on the gradient of what they all hold whole."""
-    group, shared = cut.groups[0], torch.zeros_like(total)
+    group, shared = spec.groups[0], torch.zeros_like(total)
     if raw is not None:
         for buffer, shares in zip(raw.buffers, raw.layout.shares(raw.device).buffers, strict=True):
             norms = torch.linalg.vector_norm(ops.widen(buffer.detach()), dim=1, keepdim=True)
@@ -46,10 +46,10 @@ def checked(cut: Cut, total: Tensor, weight: Tensor, raw: Packed | None) -> Tens
     return torch.where(agree.all() & rows[:, 0].isfinite().all(), rows[0, 0], torch.nan)
 
 
-def check_apart(cut: Cut, peers: Peers) -> None:
+def check_apart(spec: ShardSpec, ranks: RankGroup) -> None:
     """Refuse to add up the gradients of different parts of one model."""
-    mates = dist.get_process_group_ranks(cut.groups[0])
-    if len(set(mates) & set(dist.get_process_group_ranks(peers.group or dist.group.WORLD))) > 1:
+    mates = dist.get_process_group_ranks(spec.groups[0])
+    if len(set(mates) & set(dist.get_process_group_ranks(ranks.group or dist.group.WORLD))) > 1:
         raise RankError(
             "The model is cut over ranks that this would reduce over too. Name the data axis: "
             "all_reduce(grads, mesh['data']), or shard(grads, what, mesh) with the whole mesh."

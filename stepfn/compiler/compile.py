@@ -13,7 +13,7 @@ from stepfn.core.donation import Claim
 from stepfn.core.layer import Batch, Metrics, Step, contains, require_step
 from stepfn.core.state import TrainState
 from stepfn.errors import ArgumentError, BackendError, check_flag
-from stepfn.tensors.flat import Packed, storage
+from stepfn.tensors.flat import FlatTree, storage
 from stepfn.tensors.pytree import Tree
 
 _GROUP = "stepfn.backends"
@@ -42,7 +42,7 @@ def compile(step: Step, backend: str = "auto", donate: bool = False) -> Step:
 def with_barrier(step: Step, state: TrainState) -> Step:
     """For a loop: on a lazy device, steps that are not compiled would pile up in one graph."""
     return (
-        compile(step) if devices.is_lazy(state._device) and not contains(step, "compile") else step
+        compile(step) if devices.is_lazy(state.device) and not contains(step, "compile") else step
     )
 
 
@@ -61,11 +61,11 @@ class Compiled(Step):
     def _placed(self, state: TrainState) -> TrainState:
         if self.backend == "auto":
             return state
-        backend = self._backend(state._device)
+        backend = self._backend(state.device)
         home = backend._checked("home()", backend.home(), torch.device)
         self._chosen.setdefault(home, backend)
         with torch.inference_mode(False):
-            return state if home == state._device else state._to(home)
+            return state if home == state.device else state.to_device(home)
 
     def _backend(self, device: torch.device) -> Backend:
         if (backend := self._chosen.get(device)) is None:
@@ -75,22 +75,22 @@ class Compiled(Step):
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         if torch_private.tracing():  # the caller's compiler or transform is in charge
             return self.inner(state, batch)
-        backend = self._backend(state._device)
-        given = state._under(backend=backend, donated=self.donate)
+        backend = self._backend(state.device)
+        given = state.within(backend=backend, donated=self.donate)
         if not self.donate:
             new, metrics = _call(backend, self.inner, given, batch)
-            return new._with(plan=state._plan), metrics
+            return new.evolve(scope=state.scope), metrics
 
-        trained, versions = (state._params, state._opt_state), _versions(state)
+        trained, versions = (state.flat_params, state.flat_opt_state), _versions(state)
         try:
             new, metrics = _call(backend, self.inner, given, batch)
         except BaseException:
             if _versions(state) != versions:  # interrupted after the update was written
-                state._claim.spend(trained)
+                state.claim.spend(trained)
             raise
-        state._claim.spend(trained)
-        claim = Claim() if new._claim.spent else new._claim  # A wrap may hand the tensors back.
-        return new._with(plan=state._plan, claim=claim), metrics
+        state.claim.spend(trained)
+        claim = Claim() if new.claim.spent else new.claim  # A wrap may hand the tensors back.
+        return new.evolve(scope=state.scope, claim=claim), metrics
 
     def _arguments(self) -> list[str]:
         backend = [] if self.backend == "auto" else [f"backend={self.backend!r}"]
@@ -104,8 +104,10 @@ def _call(
 
 
 def _versions(state: TrainState) -> list[int]:
-    packed = isinstance(state._params, Packed)
-    return [torch_private.version(buffer) for buffer in storage(state._params)] if packed else []
+    packed = isinstance(state.flat_params, FlatTree)
+    return (
+        [torch_private.version(buffer) for buffer in storage(state.flat_params)] if packed else []
+    )
 
 
 def _installed() -> set[str]:

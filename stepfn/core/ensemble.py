@@ -19,14 +19,14 @@ def stack(states: Iterable[TrainState]) -> TrainState:
         check_state(state)
         if fault := _difference(state, members[0]):
             raise StateError(f"states[{index}] cannot be stacked with states[0]: {fault}.")
-    fields = ops.map(lambda *leaves: torch.stack(leaves), *[state._fields() for state in members])
-    return members[0]._with(**fields)
+    fields = ops.map(lambda *leaves: torch.stack(leaves), *[state.trees() for state in members])
+    return members[0].evolve(**fields)
 
 
 def unstack(state: TrainState) -> list[TrainState]:
     """Copies of the members of a stack of states."""
-    count, fields = count_members(state, "unstack"), state._fields()
-    return [state._with(**ops.map(lambda x, i=i: x[i].clone(), fields)) for i in range(count)]
+    count, fields = count_members(state, "unstack"), state.trees()
+    return [state.evolve(**ops.map(lambda x, i=i: x[i].clone(), fields)) for i in range(count)]
 
 
 def count_members(state: TrainState, caller: str) -> int:
@@ -42,11 +42,11 @@ def count_members(state: TrainState, caller: str) -> int:
 def _difference(state: TrainState, first: TrainState) -> str | None:
     if state.rng.ndim != 1:
         return "it is a stack already"
-    if state._device != first._device:
-        return f"it is on {state._device}, not on {first._device}"
-    if fault := pytree.mismatch("state", unpack(state._fields()), unpack(first._fields())):
+    if state.device != first.device:
+        return f"it is on {state.device}, not on {first.device}"
+    if fault := pytree.mismatch("state", unpack(state.trees()), unpack(first.trees())):
         return fault
-    if state._skeleton != first._skeleton:
+    if state.skeleton != first.skeleton:
         return "their models differ in a layer or a setting"
     if state.scaler is not None and first.scaler and state.scaler.rule != first.scaler.rule:
         return "their loss scales follow different rules"

@@ -14,13 +14,13 @@ from stepfn.core.weight_guess import Guess
 from stepfn.errors import ArgumentError
 from stepfn.metrics.rules import (
     RESERVED_METRICS,
-    Parts,
+    MetricValues,
     as_metric_values,
     metrics_if,
     without_void_rows,
 )
 from stepfn.tensors import ops, pytree
-from stepfn.tensors.flat import Layout, Packed, unpack
+from stepfn.tensors.flat import FlatTree, Layout, unpack
 from stepfn.tensors.pytree import Tree
 
 _FIELDS = ("sums", "used", "total", "weight", "metrics", "buffers", "carry")
@@ -36,15 +36,15 @@ class Grads:
 
     # The sums are `_raw * _factor`. Whoever reads them next multiplies, which saves a pass over
     # memory. Both trees are `None` under `eval_step`.
-    _raw: Packed | None
-    _factor: Tensor
-    _used: Packed | None
+    raw: FlatTree | None
+    factor: Tensor
+    flat_used: FlatTree | None = attrs.field(alias="used")
     total: Tensor
     weight: Tensor
-    _parts: Parts
+    metric_values: MetricValues = attrs.field(alias="parts")
     buffers: dict[str, Tensor]
     carry: Tree
-    _guess: Guess | None  # if the weight is only the count of examples
+    guess: Guess | None  # if the weight is only the count of examples
     _lent: list[tuple[Tree, object]]  # the sums, once asked for, and marks that show an edit
 
     def __init__(self, **fields: Any) -> None:
@@ -56,28 +56,28 @@ class Grads:
     @property
     def sums(self) -> Tree:
         """The gradient of `total`, shaped like the parameters: fp32 or wider, never scaled."""
-        if self._raw is None:
+        if self.raw is None:
             return {}
         if torch_private.tracing():
-            return self._times(self._factor).tree()
+            return self.times(self.factor).tree()
         if not self._lent:
-            sums = self._times(self._factor).tree()
+            sums = self.times(self.factor).tree()
             self._lent.append((sums, _marks(sums)))
         return self._lent[0][0]
 
     @property
     def used(self) -> Tree:
         """A bool per parameter: whether the loss reached it. Unused ones stand still."""
-        return {} if self._used is None else ops.clone(self._used).tree()
+        return {} if self.flat_used is None else ops.clone(self.flat_used).tree()
 
     @property
     def metrics(self) -> dict[str, Tensor]:
         """The loss's metrics, merged as far as the gradients are."""
-        return {name: part.value for name, part in self._parts.items()}
+        return {name: part.value for name, part in self.metric_values.items()}
 
     def mean(self) -> Tree:
         """The gradient of `total / weight`, and zeros if the weight is zero."""
-        return {} if self._raw is None else self._mean().tree()
+        return {} if self.raw is None else self.flat_mean().tree()
 
     def replace(self, **changes: Any) -> "Grads":
         """These gradients with some fields changed. A metric keeps its rule, unless given one.
@@ -90,114 +90,115 @@ class Grads:
                 raise ArgumentError(f"Grads has no field {name!r}; it has {', '.join(_FIELDS)}.")
         device = self.total.device
         sums, used = changes.pop("sums", None), changes.pop("used", None)
-        if self._raw is not None and sums is not None:
-            changes["raw"] = _pack_sums(self._raw.layout, sums, device)
-            changes["factor"] = torch.ones_like(self._factor)
-        if self._used is not None and used is not None:
-            changes["used"] = flags = _pack_used(self._used.layout, used, device)
-            raw = changes.get("raw", self._raw)
+        if self.raw is not None and sums is not None:
+            changes["raw"] = _pack_sums(self.raw.layout, sums, device)
+            changes["factor"] = torch.ones_like(self.factor)
+        if self.flat_used is not None and used is not None:
+            changes["used"] = flags = _pack_used(self.flat_used.layout, used, device)
+            raw = changes.get("raw", self.raw)
             changes["raw"] = ops.map(lambda x, flag: torch.where(flag, x, 0), raw, flags)
-        elif self._used is not None and sums is not None:
-            changes["used"] = _used_or_nonzero(self._used, changes["raw"])
+        elif self.flat_used is not None and sums is not None:
+            changes["used"] = _used_or_nonzero(self.flat_used, changes["raw"])
         if "total" in changes:
             changes["total"] = ops.widen(torch.as_tensor(changes["total"], device=device))
         weight, metrics = changes.pop("weight", None), changes.pop("metrics", None)
-        grads = self._with(**changes)
+        grads = self.evolve(**changes)
         if metrics is not None:
-            grads = grads._with(parts=self._parts_for(as_dict("metrics", metrics)))
+            grads = grads.evolve(parts=self._parts_for(as_dict("metrics", metrics)))
         if "total" in changes:
-            grads = grads._with(parts=apart_from_loss(grads._parts))
-        return grads if weight is None else grads._reweighed(as_weight(weight, self.total))
+            grads = grads.evolve(parts=apart_from_loss(grads.metric_values))
+        return grads if weight is None else grads.reweighed(as_weight(weight, self.total))
 
     def __repr__(self) -> str:
         return f"Grads(total={self.total}, weight={self.weight}, metrics={list(self.metrics)})"
 
-    def _with(self, **changes: Any) -> "Grads":
+    def evolve(self, **changes: Any) -> "Grads":
         fields = {alias: getattr(self, name) for alias, name in _ATTRIBUTES.items()}
         if "raw" in changes:
             fields["lent"] = []
         return Grads(**{**fields, **changes})
 
-    def _to_merge(self) -> "Grads":
+    def to_merge(self) -> "Grads":
         """For a part of a larger whole, in which its weight decides how much it counts."""
-        if self._guess is None:
+        if self.guess is None:
             return self
-        self._guess.check()
-        return self._with(guess=None)
+        self.guess.check()
+        return self.evolve(guess=None)
 
-    def _reweighed(self, weight: Tensor) -> "Grads":
+    def reweighed(self, weight: Tensor) -> "Grads":
         """With another weight, by which the metrics count too."""
         ratio = ops.divide(weight.to(self.total.dtype), self.weight)
         parts = {
-            name: part._replace(share=part.share * ratio) for name, part in self._parts.items()
+            name: part._replace(share=part.share * ratio)
+            for name, part in self.metric_values.items()
         }
-        grads = self._with(weight=weight, parts={**parts, **self._counts()}, guess=None)
-        return grads._only_if(weight != 0)
+        grads = self.evolve(weight=weight, parts={**parts, **self._counts()}, guess=None)
+        return grads.only_if(weight != 0)
 
-    def _only_if(self, kept: Tensor) -> "Grads":
+    def only_if(self, kept: Tensor) -> "Grads":
         """These gradients, or nothing, even if they are NaN."""
-        grads = self._off_tape_unless(kept)
-        parts = without_void_rows(metrics_if(kept, self._parts))
-        return grads._with(
-            factor=torch.where(kept, grads._factor, 0),
-            used=ops.map(lambda used: used & kept, self._used),
+        grads = self.off_tape_unless(kept)
+        parts = without_void_rows(metrics_if(kept, self.metric_values))
+        return grads.evolve(
+            factor=torch.where(kept, grads.factor, 0),
+            used=ops.map(lambda used: used & kept, self.flat_used),
             total=torch.where(kept, grads.total, 0),
             weight=torch.where(kept, self.weight, 0),
             parts={**parts, **self._counts()},
             lent=[],
         )
 
-    def _off_tape_unless(self, kept: Tensor) -> "Grads":
+    def off_tape_unless(self, kept: Tensor) -> "Grads":
         """A part that is only multiplied away would give 0 * NaN to a meta-gradient."""
-        if not ops.needs_grad(self.total, self._raw) or ops.peek(kept) is not False:
+        if not ops.needs_grad(self.total, self.raw) or ops.peek(kept) is not False:
             return self
-        raw, total, factor = ops.map(Tensor.detach, (self._raw, self.total, self._factor))
-        return self._with(raw=raw, total=total, factor=factor)
+        raw, total, factor = ops.map(Tensor.detach, (self.raw, self.total, self.factor))
+        return self.evolve(raw=raw, total=total, factor=factor)
 
-    def _parts_for(self, metrics: dict[str, Any]) -> Parts:
+    def _parts_for(self, metrics: dict[str, Any]) -> MetricValues:
         same = {name for name, value in self.metrics.items() if metrics.get(name) is value}
         given = {name: value for name, value in metrics.items() if name not in same}
         parts = as_metric_values(given, self.weight)
         for name, value in given.items():
-            if name in self._parts and isinstance(value, Tensor):
-                own = self._parts[name]
+            if name in self.metric_values and isinstance(value, Tensor):
+                own = self.metric_values[name]
                 value = parts[name].value if own.rule == "Mean" else value.detach().clone()
                 parts[name] = own._replace(value=value)
         parts = without_void_rows(metrics_if(self.weight != 0, parts))
-        parts = {name: parts.get(name) or self._parts[name] for name in metrics}
+        parts = {name: parts.get(name) or self.metric_values[name] for name in metrics}
         return {**parts, **self._counts()}
 
-    def _counts(self) -> Parts:
+    def _counts(self) -> MetricValues:
         """What stepfn's own layers have counted, which no replacement may lose."""
-        return {name: part for name, part in self._parts.items() if name in RESERVED_METRICS}
+        return {name: part for name, part in self.metric_values.items() if name in RESERVED_METRICS}
 
-    def _edited(self) -> bool:
+    def edited(self) -> bool:
         """Whether someone has written to `sums`, which is only a copy."""
         return any(_marks(sums) != marks for sums, marks in self._lent)
 
-    def _mean(self) -> Packed:
-        return self._times(ops.divide(self._factor, self.weight) * (self.weight != 0))
+    def flat_mean(self) -> FlatTree:
+        return self.times(ops.divide(self.factor, self.weight) * (self.weight != 0))
 
-    def _norm(self) -> Tensor:
+    def norm(self) -> Tensor:
         """That of the sums."""
-        return ops.global_norm(self._raw) * self._factor
+        return ops.global_norm(self.raw) * self.factor
 
-    def _summed(self, spare: bool) -> Packed:
+    def summed(self, spare: bool) -> FlatTree:
         """The sums, in buffers to write to: in those of `_raw`, if they are `spare` and will do."""
-        raw, factor = self._raw, self._factor
+        raw, factor = self.raw, self.factor
         assert raw is not None
         in_place = spare and ops.readable(factor) and factor and not ops.needs_grad(raw, factor)
         if in_place and all(buffer.dtype == ops.wide(buffer.dtype) for buffer in raw.buffers):
             return ops.scale_(raw, factor)
-        return self._times(factor)
+        return self.times(factor)
 
-    def _times(self, factor: Tensor) -> Packed:
+    def times(self, factor: Tensor) -> FlatTree:
         """`_raw * factor`, in new buffers."""
-        packed: Packed = ops.map(lambda raw: ops.weigh(raw, factor), self._raw)
+        packed: FlatTree = ops.map(lambda raw: ops.weigh(raw, factor), self.raw)
         return packed
 
 
-_ATTRIBUTES = {field.name.lstrip("_"): field.name for field in attrs.fields(Grads)}
+_ATTRIBUTES = {str(field.alias): field.name for field in attrs.fields(Grads)}
 
 
 def _marks(tree: Tree) -> object:
@@ -206,10 +207,10 @@ def _marks(tree: Tree) -> object:
 
 def empty_grads(state: TrainState) -> Grads:
     """What a batch without examples gives."""
-    layout, device = state._skeleton.layout, state._device
+    layout, device = state.skeleton.layout, state.device
     zero = torch.zeros((), dtype=_REAL.get(layout.dtypes[0], torch.float32), device=device)
     return Grads(
-        raw=layout.zeros(device) if state.training and state._plan.sink is None else None,
+        raw=layout.zeros(device) if state.training and state.scope.sink is None else None,
         factor=zero.clone(),
         used=layout.flags((False,) * len(layout.names), device) if state.training else None,
         total=zero,
@@ -220,24 +221,24 @@ def empty_grads(state: TrainState) -> Grads:
     )
 
 
-def _pack_sums(layout: Layout, sums: Tree, device: torch.device) -> Packed:
+def _pack_sums(layout: Layout, sums: Tree, device: torch.device) -> FlatTree:
     if fault := pytree.mismatch("sums", sums, layout.like, dtypes=False):
         raise ArgumentError(f"{fault}: sums must be shaped like state.params.")
     leaves = zip(layout.flatten(sums), pytree.leaves(layout.like), strict=True)
     return layout.pack([leaf.to(ops.wide(param.dtype)) for leaf, param in leaves], device)
 
 
-def _used_or_nonzero(used: Packed, sums: Packed) -> Packed:
+def _used_or_nonzero(used: FlatTree, sums: FlatTree) -> FlatTree:
     if all(ops.readable(flags) and flags.all() for flags in used.buffers):
         return used
     nonzero = torch.stack([leaf.ne(0).any() for leaf in sums.leaves()])
-    if sums.layout.cut is not None:
-        nonzero = sums.layout.cut.summed(nonzero.long()) > 0
-    joined: Packed = ops.map(torch.logical_or, used, used.refill(nonzero.unbind()))
+    if sums.layout.shard_spec is not None:
+        nonzero = sums.layout.shard_spec.summed(nonzero.long()) > 0
+    joined: FlatTree = ops.map(torch.logical_or, used, used.refill(nonzero.unbind()))
     return joined
 
 
-def _pack_used(layout: Layout, used: Tree, device: torch.device) -> Packed:
+def _pack_used(layout: Layout, used: Tree, device: torch.device) -> FlatTree:
     flags = pytree.map_leaves(lambda x: torch.as_tensor(x, device=device).bool(), unpack(used))
     if not layout.matches(flags) or any(flag.ndim for flag in pytree.leaves(flags)):
         raise ArgumentError("used must hold one bool for each leaf of state.params.")

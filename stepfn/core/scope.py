@@ -11,7 +11,7 @@ from stepfn.core.loss_scale import DynamicScale
 from stepfn.core.terms import Totals
 
 
-class Plan(NamedTuple):
+class Scope(NamedTuple):
     """What the outer layers ask of `grad` and `optimize`, which do the work."""
 
     backend: Backend = Backend(torch.device("cpu"), strict=True)  # eager, which serves any device
@@ -30,7 +30,7 @@ class Plan(NamedTuple):
     totals: Totals | None = None
     mapped: bool = False  # the only transform at work is our own vmap, which leaves `rng` readable
     unread: bool = False  # no layer reads the sums, which may so be written over, or scattered
-    sink: Any = None  # a `Reduction`, which takes each gradient as it is made, in place of `Grads`
+    sink: Any = None  # a `Reducer`, which takes each gradient as it is made, in place of `Grads`
     run_pass: Callable[..., Any] | None = (
         None  # in place of `_autodiff.run`, for sharded parameters
     )

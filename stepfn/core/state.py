@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from stepfn.comm import tensor_parallel
-from stepfn.comm.group import Peers
+from stepfn.comm.group import RankGroup
 from stepfn.compat import devices, torch_private
 from stepfn.core.donation import Claim, unshare
 from stepfn.core.loss_scale import Scaler
-from stepfn.core.scope import Plan
+from stepfn.core.scope import Scope
 from stepfn.core.slots import INITIAL_CARRY, LR_SCALE
 from stepfn.errors import ArgumentError, StateError, check_count, check_number
 from stepfn.model.module import take_apart
 from stepfn.model.skeleton import Skeleton
 from stepfn.tensors import ops, prng, pytree
-from stepfn.tensors.flat import Packed, storage, unpack
+from stepfn.tensors.flat import FlatTree, storage, unpack
 from stepfn.tensors.pytree import Tree
 
 _FIELDS = ("params", "buffers", "opt_state", "scaler", "rng", "carry", "counters", "extras")
@@ -39,30 +39,30 @@ class TrainState:
     for combinators.
     """
 
-    _params: Tree  # usually packed
+    flat_params: Tree = attrs.field(alias="params")  # usually packed
     buffers: dict[str, Tensor]
-    _opt_state: Tree
+    flat_opt_state: Tree = attrs.field(alias="opt_state")
     scaler: Scaler | None
     rng: Tensor
     carry: Tree
     counters: Counters
-    _extras: dict[str, Tree]
-    _skeleton: Skeleton
-    _plan: Plan
-    _claim: Claim
+    slots: dict[str, Tree] = attrs.field(alias="extras")
+    skeleton: Skeleton
+    scope: Scope
+    claim: Claim
 
     def __init__(
-        self, *, skeleton: Skeleton, plan: Plan, claim: Claim | None = None, **fields: Tree
+        self, *, skeleton: Skeleton, scope: Scope, claim: Claim | None = None, **fields: Tree
     ) -> None:
         if claim is not None:  # from attrs.evolve
             claim.check()
         trained, claim = (fields["params"], fields["opt_state"]), Claim()
         claim.file(trained)
-        object.__setattr__(self, "_params", trained[0])
-        object.__setattr__(self, "_opt_state", trained[1])
-        object.__setattr__(self, "_skeleton", skeleton)
-        object.__setattr__(self, "_plan", plan)
-        object.__setattr__(self, "_claim", claim)
+        object.__setattr__(self, "flat_params", trained[0])
+        object.__setattr__(self, "flat_opt_state", trained[1])
+        object.__setattr__(self, "skeleton", skeleton)
+        object.__setattr__(self, "scope", scope)
+        object.__setattr__(self, "claim", claim)
         for name in ("scaler", "rng", "counters"):
             object.__setattr__(self, name, fields[name])
         for name in ("buffers", "carry", "extras"):
@@ -71,47 +71,47 @@ class TrainState:
     @property
     def params(self) -> Tree:
         """A dict by `named_parameters()` name, or the pytree that `init` was given."""
-        self._expose()
-        return unpack(self._params)
+        self.expose()
+        return unpack(self.flat_params)
 
     @property
     def opt_state(self) -> Tree:
-        self._expose()
-        return unpack(self._opt_state)
+        self.expose()
+        return unpack(self.flat_opt_state)
 
     @property
     def extras(self) -> dict[str, Tree]:
-        extras: dict[str, Tree] = unpack(self._extras)
+        extras: dict[str, Tree] = unpack(self.slots)
         return extras
 
     @property
     def training(self) -> bool:
         """False while the state passes through `eval_step`."""
-        return self._plan.training
+        return self.scope.training
 
     def replace(self, **changes: Tree) -> "TrainState":
         """A state with these fields changed, which shares all other tensors with this one."""
-        self._expose()
+        self.expose()
         for name, value in changes.items():
             if name not in _FIELDS:
                 raise ArgumentError(f"A state has no field {name!r}; it has {', '.join(_FIELDS)}.")
             check_tensors(name, value)
         # New containers, so that changing the caller's own cannot change the state.
         changes = {name: ops.map(lambda leaf: leaf, value) for name, value in changes.items()}
-        fields = {**self._fields(), **changes}
-        return TrainState(skeleton=self._skeleton, plan=self._plan, **fields)
+        fields = {**self.trees(), **changes}
+        return TrainState(skeleton=self.skeleton, scope=self.scope, **fields)
 
     def with_extra(self, name: str, value: Tree) -> "TrainState":
         """A state with `extras[name]` set to a pytree of tensors."""
         new = self.replace(extras={name: value})
-        return new._with(extras={**self._extras, **new._extras})
+        return new.evolve(extras={**self.slots, **new.slots})
 
     def with_lr_scale(self, scale: float | Sequence[float] | Tensor) -> "TrainState":
         """A state whose learning rates are all multiplied by `scale`, in place of any earlier one.
 
         A stack of states takes one number, or one for each member.
         """
-        members, dtype = self.rng.shape[:-1], ops.precise(self._device)
+        members, dtype = self.rng.shape[:-1], ops.precise(self.device)
         if not isinstance(scale, Tensor):
             for number in scale if isinstance(scale, Sequence) else [scale]:
                 check_number("scale", number)
@@ -119,66 +119,66 @@ class TrainState:
         if value.shape not in ((), members):
             wanted = f"one number or {members[0]}" if members else "one number"
             raise ArgumentError(f"scale must be {wanted}, but has shape {tuple(value.shape)}.")
-        return self.with_extra(LR_SCALE, devices.sent(value.expand(members).clone(), self._device))
+        return self.with_extra(LR_SCALE, devices.sent(value.expand(members).clone(), self.device))
 
     def clone(self) -> "TrainState":
         """A state with a copy of every tensor."""
-        self._claim.check()
+        self.claim.check()
         if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
             with torch.inference_mode(False), torch.no_grad():  # or it could not be trained on
                 return self.clone()
-        return self._with(**ops.clone(self._fields()))
+        return self.evolve(**ops.clone(self.trees()))
 
     def __repr__(self) -> str:
-        if self._claim.spent:
+        if self.claim.spent:
             return "TrainState(donated)"
-        sizes = [leaf.numel() for leaf in pytree.leaves(self._skeleton.layout.like)]
-        parts = [self._skeleton.name, f"params={sum(sizes):,} in {len(sizes)} tensors"]
+        sizes = [leaf.numel() for leaf in pytree.leaves(self.skeleton.layout.like)]
+        parts = [self.skeleton.name, f"params={sum(sizes):,} in {len(sizes)} tensors"]
         if not torch_private.tracing() and all(isinstance(n, Tensor) for n in self.counters):
             parts += [f"{name}={n.tolist()}" for name, n in self.counters._asdict().items()]
-        if self._extras:
-            parts.append(f"extras={list(self._extras)}")
+        if self.slots:
+            parts.append(f"extras={list(self.slots)}")
         return f"TrainState({', '.join(parts)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._expose()
-        return _restore, (self._fields(), self._skeleton)
+        self.expose()
+        return _restore, (self.trees(), self.skeleton)
 
     # The rest is for stepfn's own layers, which keep trees packed and skip the checks.
 
     @property
-    def _device(self) -> torch.device:
-        params = self._params
-        return params.device if isinstance(params, Packed) else storage(params)[0].device
+    def device(self) -> torch.device:
+        params = self.flat_params
+        return params.device if isinstance(params, FlatTree) else storage(params)[0].device
 
-    def _fields(self) -> dict[str, Tree]:
+    def trees(self) -> dict[str, Tree]:
         return {name: getattr(self, _ATTRIBUTES[name]) for name in _FIELDS}
 
-    def _to(self, device: torch.device) -> "TrainState":
+    def to_device(self, device: torch.device) -> "TrainState":
         """The state on that device. Its `rng` stays on the host."""
-        self._claim.check()
-        fields = {name: tree for name, tree in self._fields().items() if name != "rng"}
+        self.claim.check()
+        fields = {name: tree for name, tree in self.trees().items() if name != "rng"}
         if all(tensor.device == device for tensor in storage(fields)):
             return self
-        return self._with(**ops.map(lambda leaf: devices.sent(leaf, device), fields))
+        return self.evolve(**ops.map(lambda leaf: devices.sent(leaf, device), fields))
 
-    def _settled(self) -> "TrainState":
+    def on_host(self) -> "TrainState":
         """The state, on the host if it is lazy."""
-        return self._to(devices.HOST) if devices.is_lazy(self._device) else self
+        return self.to_device(devices.HOST) if devices.is_lazy(self.device) else self
 
-    def _slot(self, name: str) -> Tree:
-        if name not in self._extras:
+    def slot(self, name: str) -> Tree:
+        if name not in self.slots:
             raise missing_slot(name)
-        return self._extras[name]
+        return self.slots[name]
 
-    def _with_slot(self, name: str, value: Tree) -> "TrainState":
-        return self._with(extras={**self._extras, name: value})
+    def with_slot(self, name: str, value: Tree) -> "TrainState":
+        return self.evolve(extras={**self.slots, name: value})
 
-    def _expose(self) -> None:
-        self._claim.check()
-        self._claim.file((self._params, self._opt_state))
+    def expose(self) -> None:
+        self.claim.check()
+        self.claim.file((self.flat_params, self.flat_opt_state))
 
-    def _with(self, **changes: Any) -> "TrainState":
+    def evolve(self, **changes: Any) -> "TrainState":
         """Like `replace`. New `params` or `opt_state` must share nothing with a live state."""
         if "params" in changes or "opt_state" in changes:
             changes.setdefault("claim", Claim())
@@ -192,24 +192,24 @@ class TrainState:
                 vars(twin)[_ATTRIBUTES[alias]] = value
         return twin
 
-    def _under(self, **changes: Any) -> "TrainState":
+    def within(self, **changes: Any) -> "TrainState":
         """This state, asking something else of the layers below."""
-        return self._with(plan=self._plan._replace(**changes))
+        return self.evolve(scope=self.scope._replace(**changes))
 
 
-_ATTRIBUTES = {field.name.lstrip("_"): field.name for field in attrs.fields(TrainState)}
+_ATTRIBUTES = {str(field.alias): field.name for field in attrs.fields(TrainState)}
 
 
-def _restore(fields: dict[str, Tree], skeleton: Skeleton, plan: Plan | None = None) -> TrainState:
+def _restore(fields: dict[str, Tree], skeleton: Skeleton, scope: Scope | None = None) -> TrainState:
     fields = {**dict.fromkeys(_FIELDS), **fields}
-    return TrainState(skeleton=skeleton, plan=Plan() if plan is None else plan, **fields)
+    return TrainState(skeleton=skeleton, scope=Scope() if scope is None else scope, **fields)
 
 
-def _flatten(state: TrainState) -> tuple[dict[str, Tree], tuple[Skeleton, Plan]]:
-    state._expose()
+def _flatten(state: TrainState) -> tuple[dict[str, Tree], tuple[Skeleton, Scope]]:
+    state.expose()
     # To torch `None` is a leaf, and a state's leaves are all tensors.
-    fields = {name: unpack(tree) for name, tree in state._fields().items() if tree is not None}
-    return fields, (state._skeleton, state._plan)
+    fields = {name: unpack(tree) for name, tree in state.trees().items() if tree is not None}
+    return fields, (state.skeleton, state.scope)
 
 
 torch_private.register_pytree(
@@ -223,8 +223,8 @@ def new_state(model: Any, seed: int, carry: Tree, device: torch.device | None = 
     check_tensors("carry", carry)
     skeleton, params, buffers = take_apart(model, meta=device is not None)
     device, rng = device or params.device, prng.initial(int(seed))
-    if skeleton.layout.cut is not None and not params.buffers[0].is_meta:
-        rng = tensor_parallel.align(skeleton.layout.cut, params, buffers, rng)
+    if skeleton.layout.shard_spec is not None and not params.buffers[0].is_meta:
+        rng = tensor_parallel.align(skeleton.layout.shard_spec, params, buffers, rng)
     carry = ops.map(lambda leaf: leaf.detach().to(device, copy=True), carry)
     zero = torch.zeros((), dtype=torch.int64, device=device)
     return TrainState(
@@ -237,7 +237,7 @@ def new_state(model: Any, seed: int, carry: Tree, device: torch.device | None = 
         counters=Counters(zero, zero.clone(), zero.clone()),
         extras={} if carry is None else {INITIAL_CARRY: ops.clone(carry)},
         skeleton=skeleton,
-        plan=Plan(),
+        scope=Scope(),
     )
 
 
@@ -247,7 +247,7 @@ def check_state(state: object) -> None:
             f"Expected a TrainState, but got {pytree.summary(state)}. Make one with "
             "state = step.init(model), and go on with state, metrics = step(state, batch)."
         )
-    state._claim.check()
+    state.claim.check()
 
 
 def missing_slot(name: object) -> StateError:
@@ -273,12 +273,12 @@ def to_module(state: TrainState) -> Any:
     since moving it there afterwards would untie its weights.
     """
     check_state(state)
-    state = state._settled()
-    skeleton = state._skeleton
+    state = state.on_host()
+    skeleton = state.skeleton
     skeleton.check(state.buffers)
-    params = skeleton.layout.params(state._params)
+    params = skeleton.layout.params(state.flat_params)
     if skeleton.unsharded is not None:
-        peers = Peers(skeleton.shards.group)
-        peers.gather(None)  # which tells a rank that calls this alone so
+        ranks = RankGroup(skeleton.shards.group)
+        ranks.gather(None)  # which tells a rank that calls this alone so
         skeleton, params = skeleton.unsharded, skeleton.shards.whole(params)
     return skeleton.rebuild(params.leaves(), state.buffers)

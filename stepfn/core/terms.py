@@ -11,8 +11,8 @@ from stepfn.core.loss import Loss, as_dict, check_scalar
 from stepfn.errors import LossError
 from stepfn.metrics.rules import (
     Mean,
-    Part,
-    Parts,
+    MetricValue,
+    MetricValues,
     Ratio,
     as_metric_values,
     check_metric_name,
@@ -144,21 +144,21 @@ class WholeLoss(pytree.Opaque):
         return {"loss": torch.stack(found).sum(0)} if found else {}
 
 
-def loss_parts(parts: Parts) -> list[str]:
+def loss_parts(parts: MetricValues) -> list[str]:
     return [name for name in terms_in(parts) if parts[name].detail.is_loss]
 
 
-def apart_from_loss(parts: Parts) -> Parts:
+def apart_from_loss(parts: MetricValues) -> MetricValues:
     """For a loss that is no longer the sum of its terms."""
     freed = {n: parts[n]._replace(detail=Ratio(parts[n].detail.per)) for n in loss_parts(parts)}
     return {**parts, **freed}
 
 
-def terms_in(parts: Parts) -> list[str]:
+def terms_in(parts: MetricValues) -> list[str]:
     return [n for n, part in parts.items() if isinstance(part.detail, Ratio) and part.detail.per]
 
 
-def over_totals(parts: Parts, totals: Counts) -> Parts:
+def over_totals(parts: MetricValues, totals: Counts) -> MetricValues:
     """A term that some microbatches lack is zero there, as it is in the loss."""
     whole = dict(parts)
     for name in terms_in(parts):
@@ -167,9 +167,9 @@ def over_totals(parts: Parts, totals: Counts) -> Parts:
     return whole
 
 
-def _mean(total: Tensor, counts: Counts, ratio: Ratio) -> Part:
+def _mean(total: Tensor, counts: Counts, ratio: Ratio) -> MetricValue:
     count = counts[str(ratio.per)]
-    return Part("Mean", ops.divide(total.detach(), count), count, ratio)
+    return MetricValue("Mean", ops.divide(total.detach(), count), count, ratio)
 
 
 def _check(result: Terms, counts: Counts) -> None:

@@ -12,8 +12,8 @@ from stepfn.core.grads import Grads
 from stepfn.core.layer import Batch, GradFn, Metrics, Step, contains, name_of, rebuilt
 from stepfn.core.loss_scale import Scaler
 from stepfn.core.state import TrainState, check_state
-from stepfn.debug.module_tracker import Origin, Tracker
-from stepfn.debug.value_tracker import Lineage
+from stepfn.debug.module_tracker import ModuleTracker, Origin
+from stepfn.debug.value_tracker import ValueTracker
 from stepfn.errors import CompositionError
 
 
@@ -46,8 +46,8 @@ def explain(step: Step, state: TrainState, batch: Batch) -> Explanation:
             f"{getattr(step, '_name', name_of(step))}(...).\nFor a stack, use unstack(state)."
         )
     check_state(state)
-    if devices.is_lazy(state._device):
-        state, batch = state._settled(), map_batch(batch, torch.Tensor.cpu)
+    if devices.is_lazy(state.device):
+        state, batch = state.on_host(), map_batch(batch, torch.Tensor.cpu)
     found: list[Explanation] = []
 
     def watching(layer: Any) -> Any:
@@ -69,13 +69,13 @@ class Watched(GradFn):
     _name = "watched"
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
-        tracker = Tracker()
-        lineage = Lineage(tracker.place)
+        tracker = ModuleTracker()
+        lineage = ValueTracker(tracker.place)
         lineage.given("input", "batch", unmark(batch))
         lineage.given("state", "state.buffers", state.buffers)
         lineage.given("state", "state.carry", state.carry)
-        if state._plan.run_pass is None:
-            state = state._under(sink=None)
+        if state.scope.run_pass is None:
+            state = state.within(sink=None)
             lineage.given("state", "state.params", state.params)
         watched = attrs.evolve(self.inner, loss_fn=tracker.watching(self.inner.loss_fn))
         with torch_private.watching_operators(lineage.note):
@@ -83,16 +83,21 @@ class Watched(GradFn):
         bad = not grads.total.isfinite() or tracker.backward is not None or not _is_finite(grads)
         if grads.weight and bad and not self.found:
             cause, origin = self._cause(tracker, lineage, grads, state, batch)
-            microbatch = (*state._plan.microbatch, 0)[0]
+            microbatch = (*state.scope.microbatch, 0)[0]
             message = f"In microbatch {microbatch}, {origin.what}."
             self.found.append(Explanation(cause, message, microbatch, origin.module))
         return grads
 
     def _cause(
-        self, tracker: Tracker, lineage: Lineage, grads: Grads, state: TrainState, batch: Batch
+        self,
+        tracker: ModuleTracker,
+        lineage: ValueTracker,
+        grads: Grads,
+        state: TrainState,
+        batch: Batch,
     ) -> tuple[str, Origin]:
         in_loss = not grads.total.isfinite()
-        source = lineage.source(grads.total if in_loss else grads._raw and grads._raw.buffers)
+        source = lineage.source(grads.total if in_loss else grads.raw and grads.raw.buffers)
         if source is not None and source.kind in ("input", "state"):
             what = f"the {source.kind} held a value that is not finite: {source.name}"
             return source.kind, Origin(None, what)
@@ -122,15 +127,15 @@ class Watched(GradFn):
             state.scaler.clean_steps,
             state.scaler.budget,
         )
-        tracker = Tracker()
+        tracker = ModuleTracker()
         attrs.evolve(self.inner, loss_fn=tracker.watching(self.inner.loss_fn))(
-            state._with(scaler=one), batch
+            state.evolve(scaler=one), batch
         )
         return tracker.backward is None
 
 
 def _is_finite(grads: Grads) -> bool:
-    return grads._raw is None or all(buffer.isfinite().all() for buffer in grads._raw.buffers)
+    return grads.raw is None or all(buffer.isfinite().all() for buffer in grads.raw.buffers)
 
 
 def _without_a_pass(metrics: Metrics, backend: str) -> Explanation:

@@ -17,7 +17,7 @@ class Origin(NamedTuple):
     what: str
 
 
-class Tracker:
+class ModuleTracker:
     def __init__(self) -> None:
         self.backward: Origin | None = None  # of the first gradient that is not finite
         self._running: list[tuple[str, nn.Module]] = []

@@ -34,7 +34,7 @@ def badness(tree: Any) -> int:
     return max((int(len(x) > 0) + int((x != -torch.inf).any()) for x in spoilt), default=0)
 
 
-class Lineage:
+class ValueTracker:
     """`place()` gives the name and a description of the module that is running."""
 
     def __init__(self, place: Callable[[], tuple[str | None, str]]) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 
 from stepfn.core.state import TrainState, new_state
 from stepfn.distributed.materialize import Initialize, first_values
-from stepfn.distributed.sharded_params import Shards
+from stepfn.distributed.sharded_params import ShardedParams
 from stepfn.errors import ArgumentError, ModelError
 from stepfn.model.module import ModuleSkeleton
 from stepfn.tensors.pytree import Tree
@@ -28,8 +28,8 @@ def hollow(model: Any, seed: int, carry: Tree, device: torch.device) -> TrainSta
 def mesh_for(state: TrainState, given: Any) -> Any:
     from torch.distributed.device_mesh import DeviceMesh
 
-    if (cut := state._skeleton.layout.cut) is not None:
-        if given is None or given.ndim != 2 or _ranks(given.get_group(1)) != _ranks(cut.groups[0]):
+    if (spec := state.skeleton.layout.shard_spec) is not None:
+        if given is None or given.ndim != 2 or _ranks(given.get_group(1)) != _ranks(spec.groups[0]):
             raise ArgumentError(
                 "The model is cut over a model axis, so mesh must be the whole mesh: the data axis "
                 "first, and then that one."
@@ -47,8 +47,8 @@ def mesh_for(state: TrainState, given: Any) -> Any:
 
 def filled(state: TrainState, mesh: Any, what: str, initialize: Initialize | None) -> TrainState:
     """The state with values, and with its parameters cut if that is asked for."""
-    skeleton, params, buffers = state._skeleton, state._params, dict(state.buffers)
-    shards = None if mesh is None else Shards(skeleton.layout, mesh, what)
+    skeleton, params, buffers = state.skeleton, state.flat_params, dict(state.buffers)
+    shards = None if mesh is None else ShardedParams(skeleton.layout, mesh, what)
     parts = shards if what == "params" else None
     device, hollow = state.counters.steps.device, params.device.type == "meta"
     if hollow:
@@ -56,7 +56,7 @@ def filled(state: TrainState, mesh: Any, what: str, initialize: Initialize | Non
     elif parts:
         params = parts.part(params)
     if hollow or any(buffer.is_meta for buffer in buffers.values()):
-        if not isinstance(skeleton, ModuleSkeleton) or skeleton.layout.cut is not None:
+        if not isinstance(skeleton, ModuleSkeleton) or skeleton.layout.shard_spec is not None:
             raise ModelError("A model that is cut over a model axis needs its values at init().")
         places = {name: index for index, name in enumerate(skeleton.layout.names)}
         known = {name for name, x in buffers.items() if not x.is_meta} | set(
@@ -71,7 +71,7 @@ def filled(state: TrainState, mesh: Any, what: str, initialize: Initialize | Non
                 params.leaves()[places[name]].copy_(value)
         buffers = {name: buffer.to(device) for name, buffer in buffers.items()}
     skeleton = skeleton if shards is None else skeleton.sharded(shards)
-    return state._with(skeleton=skeleton, params=params, buffers=buffers)
+    return state.evolve(skeleton=skeleton, params=params, buffers=buffers)
 
 
 def _ranks(group: Any) -> list[int]:

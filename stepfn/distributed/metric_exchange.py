@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stepfn.metrics.merge import merge_stacked, merged_shape, pad_rows
-from stepfn.metrics.rules import Part, Parts
+from stepfn.metrics.rules import MetricValue, MetricValues
 
 
 class MetricForm(NamedTuple):
@@ -22,7 +22,7 @@ class MetricForm(NamedTuple):
     pad: float | None
 
 
-def forms_of(parts: Parts) -> dict[str, MetricForm]:
+def forms_of(parts: MetricValues) -> dict[str, MetricForm]:
     return {
         name: MetricForm(part.rule, tuple(part.value.shape), part.value.dtype, part.detail)
         for name, part in parts.items()
@@ -33,7 +33,7 @@ def promoted(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     return functools.reduce(torch.promote_types, dtypes)
 
 
-class Mail:
+class MetricExchange:
     """One exchange, given each rank's forms. A rank may lack any metric."""
 
     def __init__(self, forms: list[dict[str, MetricForm]], rank: int, device: torch.device) -> None:
@@ -45,21 +45,21 @@ class Mail:
             dtype = promoted(form.dtype for form in found)
             self._merged[name] = found[0]._replace(shape=shape, dtype=dtype)
 
-    def offer(self, parts: Parts) -> dict[str, tuple[Tensor, Tensor]]:
+    def offer(self, parts: MetricValues) -> dict[str, tuple[Tensor, Tensor]]:
         return {name: self._offer(name, parts.get(name)) for name in self._merged}
 
-    def merged(self, summed: dict[str, tuple[Tensor, Tensor]]) -> Parts:
+    def merged(self, summed: dict[str, tuple[Tensor, Tensor]]) -> MetricValues:
         parts = {}
         for name, (rule, _, dtype, pad) in self._merged.items():
             values, shares = summed[name]
             if rule == "Concat":
-                parts[name] = Part(rule, values.to(dtype), shares.sum(), pad)
+                parts[name] = MetricValue(rule, values.to(dtype), shares.sum(), pad)
             else:
-                part = merge_stacked(Part(rule, values, shares, pad))
+                part = merge_stacked(MetricValue(rule, values, shares, pad))
                 parts[name] = part._replace(value=part.value.to(dtype))
         return parts
 
-    def _offer(self, name: str, part: Part | None) -> tuple[Tensor, Tensor]:
+    def _offer(self, name: str, part: MetricValue | None) -> tuple[Tensor, Tensor]:
         rule, shape, dtype, pad = self._merged[name]
         rank, size = self._rank, len(self._forms)
         if rule == "Concat":

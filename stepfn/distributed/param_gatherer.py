@@ -15,14 +15,14 @@ from torch import Tensor, UntypedStorage
 from torch.autograd.graph import saved_tensors_hooks
 
 from stepfn.autodiff.checks import quick_marks, thorough_marks, written
-from stepfn.comm.group import Peers
+from stepfn.comm.group import RankGroup
 from stepfn.compat import torch_private
 from stepfn.distributed.buckets import Bucket
-from stepfn.distributed.reducer import Scatter
-from stepfn.distributed.sharded_params import Shards
+from stepfn.distributed.reducer import ScatterReducer
+from stepfn.distributed.sharded_params import ShardedParams
 from stepfn.errors import LossError
 from stepfn.tensors import pytree
-from stepfn.tensors.flat import Packed
+from stepfn.tensors.flat import FlatTree
 
 _NOTHING = -1
 _HELD = 2  # buckets of each dtype that stay at hand
@@ -30,16 +30,16 @@ _HELD = 2  # buckets of each dtype that stay at hand
 Receive = Callable[[int, Tensor], None]
 
 
-class Lender:
+class ParamGatherer:
     """One call of the gradient function. With a `scatter`, each gradient leaves as it is made."""
 
     def __init__(
         self,
-        shards: Shards,
-        parts: Packed,
+        shards: ShardedParams,
+        parts: FlatTree,
         buckets: Sequence[Bucket],
-        scatter: Scatter | None,
-        peers: Peers,
+        scatter: ScatterReducer | None,
+        ranks: RankGroup,
         position: tuple[int, int],
     ) -> None:
         self.scatter, self.device = scatter, parts.device
@@ -48,7 +48,7 @@ class Lender:
         self.careful = False  # whether to look for writes through `.data` too
         self.read_back = False  # whether a backward pass has run inside the loss
         self._shards, self._parts, self._buckets = shards, parts, buckets
-        self._peers, self._position = peers, position
+        self._peers, self._position = ranks, position
         self._like = pytree.leaves(shards.parent.like)
         self._bucket_of = {leaf: i for i, bucket in enumerate(buckets) for leaf in bucket.slots}
         self._held: dict[int, _Held] = {}
@@ -202,16 +202,18 @@ class _View(NamedTuple):
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, lender: Lender, number: int) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, anchor: Tensor, gatherer: ParamGatherer, number: int
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.lender, ctx.number = lender, number
-        leaves = tuple(value.detach() for value in lender._hold(number).values.values())
-        if lender._taped:
+        ctx.gatherer, ctx.number = gatherer, number
+        leaves = tuple(value.detach() for value in gatherer._hold(number).values.values())
+        if gatherer._taped:
             ctx.save_for_backward(*leaves)
-            lender._nodes[number] = ctx
+            gatherer._nodes[number] = ctx
         return leaves
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
-        ctx.lender._return(ctx.number, gradients)
+        ctx.gatherer._return(ctx.number, gradients)
         return None, None, None

@@ -12,12 +12,12 @@ from stepfn.comm import collectives
 from stepfn.comm.group import talking
 from stepfn.core.grads import Grads
 from stepfn.distributed.buckets import Bucket
-from stepfn.distributed.sharded_params import Shards
+from stepfn.distributed.sharded_params import ShardedParams
 from stepfn.tensors import ops
-from stepfn.tensors.flat import Layout, Packed
+from stepfn.tensors.flat import FlatTree, Layout
 
 
-class Reduction:
+class Reducer:
     """An all-reduce. Every rank sends the same buckets in the same order, zeros if need be."""
 
     def __init__(
@@ -34,17 +34,17 @@ class Reduction:
         self._missing = [len(bucket.slots) for bucket in buckets]
         self._sent = 0
         self._under_way: deque[tuple[collectives.Transfer, Callable[[Any], object]]] = deque()
-        self._sums: Packed | None = None
+        self._sums: FlatTree | None = None
 
     @property
-    def sums(self) -> Packed:
+    def sums(self) -> FlatTree:
         if self._sums is None:
             self._sums = self.layout.zeros(self.device, wide=True)
         return self._sums
 
     def add_all(self, grads: Grads, spare: bool) -> None:
         """The whole gradient at once, in place of `add`."""
-        self._sums = grads._summed(spare)
+        self._sums = grads.summed(spare)
 
     def add(self, index: int, gradient: Tensor, factor: Tensor) -> None:
         _add_into(self.sums.leaves()[index], gradient, factor)
@@ -57,12 +57,12 @@ class Reduction:
             while self._sent < len(self.buckets) and not self._missing[self._sent]:
                 self._send_next()
 
-    def finish(self) -> Packed:
+    def finish(self) -> FlatTree:
         while self._sent < len(self.buckets):
             self._send_next()
         return self.received()
 
-    def received(self, but: int = 0) -> Packed:
+    def received(self, but: int = 0) -> FlatTree:
         """The sums, once all but so many of the buckets under way have arrived."""
         while len(self._under_way) > but:
             transfer, then = self._under_way.popleft()
@@ -88,7 +88,7 @@ class Reduction:
         return tensor if self._dtype is None or tensor.is_complex() else tensor.to(self._dtype)
 
 
-class Scatter(Reduction):
+class ScatterReducer(Reducer):
     """A reduce-scatter: each rank ends with the sums for its own parts.
 
     `pool` keeps wires from step to step. On the host, new memory costs more than the sum.
@@ -96,7 +96,7 @@ class Scatter(Reduction):
 
     def __init__(
         self,
-        shards: Shards,
+        shards: ShardedParams,
         buckets: Sequence[Bucket],
         dtype: torch.dtype | None,
         device: torch.device,
@@ -107,8 +107,8 @@ class Scatter(Reduction):
         self._wires: dict[int, Tensor] = {}
 
     def add_all(self, grads: Grads, spare: bool) -> None:
-        for index, gradient in enumerate(grads._raw.leaves() if grads._raw else ()):
-            self.add(index, gradient, grads._factor)
+        for index, gradient in enumerate(grads.raw.leaves() if grads.raw else ()):
+            self.add(index, gradient, grads.factor)
 
     def add(self, index: int, gradient: Tensor, factor: Tensor) -> None:
         number = self.bucket_of[index]

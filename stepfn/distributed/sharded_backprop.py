@@ -1,4 +1,4 @@
-"""One forward and backward pass over parameters that a `Lender` gathers.
+"""One forward and backward pass over parameters that a `ParamGatherer` gathers.
 
 A compiler cannot trace such gathering. So the loss runs as written, and each block is a stage.
 """
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from stepfn.autodiff.backward import differentiate
-from stepfn.autodiff.checks import Audit, reaches_nothing
-from stepfn.autodiff.forward import Outcome, Question, forward
+from stepfn.autodiff.checks import PassChecks, reaches_nothing
+from stepfn.autodiff.forward import LossInputs, LossOutputs, forward
 from stepfn.autodiff.passes import (
     Model,
-    Result,
+    PassResult,
     backward_pass,
     pass_autocast,
     scratch_buffers,
@@ -26,7 +26,7 @@ from stepfn.compat import torch_private
 from stepfn.core import timing
 from stepfn.core.state import TrainState
 from stepfn.distributed.blocks import blocks_of
-from stepfn.distributed.param_gatherer import Lender
+from stepfn.distributed.param_gatherer import ParamGatherer
 from stepfn.errors import ModelError
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import prng, pytree
@@ -34,66 +34,72 @@ from stepfn.tensors import prng, pytree
 Run = Callable[..., Any]
 
 
-def run(lender: Lender, owner: object, question: Question, state: TrainState) -> Result:
-    model = Model(state._skeleton, state._params, state.buffers, state._plan.autocast)
-    audit = Audit(owner, state)
+def run(
+    gatherer: ParamGatherer, owner: object, inputs: LossInputs, state: TrainState
+) -> PassResult:
+    model = Model(state.skeleton, state.flat_params, state.buffers, state.scope.autocast)
+    checks = PassChecks(owner, state)
     forwards: dict[str, Run] = {}
-    if state._plan.backend._compiles and hasattr(state._skeleton, "root"):
-        known = state._skeleton.fit_blocks.setdefault(owner, {})
+    if state.scope.backend._compiles and hasattr(state.skeleton, "root"):
+        known = state.skeleton.fit_blocks.setdefault(owner, {})
         if state.training not in known:
-            known[state.training] = _fit_to_compile(lender, question, model, state)
+            known[state.training] = _fit_to_compile(gatherer, inputs, model, state)
         stage = functools.partial(_as_stage, owner, state)
         forwards = {name: functools.partial(stage, m) for name, m in known[state.training].items()}
-    lender.careful = audit.is_first
+    gatherer.careful = checks.is_first
     with prng.borrow(state):
         if state.training:
-            result = _train(lender, question, model, audit, forwards)
+            result = _train(gatherer, inputs, model, checks, forwards)
         else:
-            evaluate = functools.partial(_evaluate, lender, question, model, forwards)
-            result = taped_if_need_be(audit, question, evaluate)
-    audit.came_through()
+            evaluate = functools.partial(_evaluate, gatherer, inputs, model, forwards)
+            result = taped_if_need_be(checks, inputs, evaluate)
+    checks.came_through()
     return result
 
 
 def _train(
-    lender: Lender, question: Question, model: Model, audit: Audit, forwards: dict[str, Run]
-) -> Result:
+    gatherer: ParamGatherer,
+    inputs: LossInputs,
+    model: Model,
+    checks: PassChecks,
+    forwards: dict[str, Run],
+) -> PassResult:
     layout, buffers = model.skeleton.layout, scratch_buffers(model)
     gradients: list[Tensor | None] = [None] * len(layout.names)
     used = [False] * len(layout.names)
 
     def receive(index: int, gradient: Tensor) -> None:
         used[index] = True
-        if lender.scatter is not None:
-            lender.scatter.add(index, gradient, outcome.factor)
+        if gatherer.scatter is not None:
+            gatherer.scatter.add(index, gradient, outputs.factor)
         else:
             earlier = gradients[index]
             gradients[index] = gradient if earlier is None else earlier + gradient
 
-    with _bound(lender, model, buffers, True, True, forwards) as bound:
+    with _bound(gatherer, model, buffers, True, True, forwards) as bound:
         with timing.section("forward"):
-            outcome = _forward(bound, question, model)
-        audit.check_graph(outcome.objective, ())
-        lender.receive = receive
-        with backward_pass(model, buffers, outcome, False) as moved:
-            differentiate(outcome.objective, [lender.anchor], False, reentrant=True)
-    if not any(used) and outcome.weight != 0:
+            outputs = _forward(bound, inputs, model)
+        checks.check_graph(outputs.objective, ())
+        gatherer.receive = receive
+        with backward_pass(model, buffers, outputs, False) as moved:
+            differentiate(outputs.objective, [gatherer.anchor], False, reentrant=True)
+    if not any(used) and outputs.weight != 0:
         raise reaches_nothing()
-    raw = layout.pack(gradients, lender.device) if lender.scatter is None else None
-    return Result(outcome, moved, raw, layout.flags(tuple(used), lender.device))
+    raw = layout.pack(gradients, gatherer.device) if gatherer.scatter is None else None
+    return PassResult(outputs, moved, raw, layout.flags(tuple(used), gatherer.device))
 
 
 def _evaluate(
-    lender: Lender, question: Question, model: Model, forwards: dict[str, Run], taped: bool
-) -> Result:
-    with _bound(lender, model, scratch_buffers(model), False, taped, forwards) as bound:
-        return Result(_forward(bound, question, model), model.buffers)
+    gatherer: ParamGatherer, inputs: LossInputs, model: Model, forwards: dict[str, Run], taped: bool
+) -> PassResult:
+    with _bound(gatherer, model, scratch_buffers(model), False, taped, forwards) as bound:
+        return PassResult(_forward(bound, inputs, model), model.buffers)
 
 
-def _forward(bound: Any, question: Question, model: Model) -> Outcome:
+def _forward(bound: Any, inputs: LossInputs, model: Model) -> LossOutputs:
     try:
         with pass_autocast(model):
-            return forward(bound, question.private_copy())
+            return forward(bound, inputs.private_copy())
     except RuntimeError as error:
         if "functorch" in str(error) or "torch.func" in str(error):
             raise ModelError(
@@ -110,17 +116,17 @@ def _forward(bound: Any, question: Question, model: Model) -> Outcome:
 
 @contextmanager
 def _bound(
-    lender: Lender,
+    gatherer: ParamGatherer,
     model: Model,
     buffers: Buffers,
     training: bool,
     taped: bool,
     forwards: dict[str, Run],
 ) -> Iterator[Any]:
-    fetch = functools.partial(lender.fetch, prepare=model.skeleton.hook if taped else None)
+    fetch = functools.partial(gatherer.fetch, prepare=model.skeleton.hook if taped else None)
     with (
         torch.set_grad_enabled(taped),
-        lender.one_pass(taped),
+        gatherer.one_pass(taped),
         model.skeleton.lent(fetch, buffers, training) as bound,
     ):
         for name, function in forwards.items():  # The skeleton undoes this too.
@@ -129,7 +135,7 @@ def _bound(
 
 
 def _fit_to_compile(
-    lender: Lender, question: Question, model: Model, state: TrainState
+    gatherer: ParamGatherer, inputs: LossInputs, model: Model, state: TrainState
 ) -> dict[str, nn.Module]:
     """Try a forward pass. A compiled block is one node to autograd, which cannot be differentiated
     twice, and would pass zeros back from an output that the loss ignores.
@@ -151,10 +157,10 @@ def _fit_to_compile(
     buffers = scratch_buffers(model)
     with (
         prng.borrow(state),
-        _bound(lender, model, buffers, state.training, True, forwards) as bound,
+        _bound(gatherer, model, buffers, state.training, True, forwards) as bound,
     ):
-        _forward(bound, question, model)
-    return {} if lender.read_back else blocks
+        _forward(bound, inputs, model)
+    return {} if gatherer.read_back else blocks
 
 
 def _as_stage(
@@ -167,7 +173,7 @@ def _as_stage(
             torch_private.set_own_parameters(module, dict(table.items()))
         key: Any = owner, type(model), state.training, tuple(p.shape for p in model.parameters())
         shapes = [tensor.shape for tensor in pytree.tensors((args, kwargs))]
-        return state._plan.backend._run(
+        return state.scope.backend._run(
             block, key, lambda stage: stage(model, args, kwargs), shapes
         )
     finally:

@@ -13,29 +13,33 @@ from torch import Tensor
 from stepfn.comm import collectives
 from stepfn.distributed.buckets import Bucket, buckets_of
 from stepfn.tensors import pytree
-from stepfn.tensors.flat import Layout, Packed, layout_of
-from stepfn.tensors.sharding import REPLICATED, cut_of
+from stepfn.tensors.flat import FlatTree, Layout, layout_of
+from stepfn.tensors.sharding import REPLICATED, shard_spec_of
 
 _GATHER_BYTES = 2**21  # of each rank
 
 
-class Shards:
+class ShardedParams:
     """`layout` is that of a rank's parts, and `parent` that of the model's parameters."""
 
     def __init__(self, parent: Layout, mesh: Any, what: str) -> None:
         self.parent, self.what = parent, what
         self.group, self.size, self.rank = mesh.get_group(0), mesh.size(0), mesh.get_local_rank(0)
-        others = parent.cut.dims if parent.cut else [(None,) * (mesh.ndim - 1)] * len(parent.names)
+        others = (
+            parent.shard_spec.dims
+            if parent.shard_spec
+            else [(None,) * (mesh.ndim - 1)] * len(parent.names)
+        )
         shapes = [leaf.shape for leaf in pytree.leaves(parent.like)]
         self.dims = [_best_dim(*pair, self.size) for pair in zip(shapes, others, strict=True)]
         dims = [(dim, *other) for dim, other in zip(self.dims, others, strict=True)]
-        self.layout = layout_of(parent.like, cut_of(mesh, dims))
+        self.layout = layout_of(parent.like, shard_spec_of(mesh, dims))
         self._buckets = buckets_of(self.layout, _GATHER_BYTES)
 
-    def part(self, whole: Packed) -> Packed:
+    def part(self, whole: FlatTree) -> FlatTree:
         """A copy of this rank's part."""
         parts = self.layout.zeros(whole.device)
-        parts = Packed(
+        parts = FlatTree(
             self.layout, [x.to(y.dtype) for x, y in zip(parts.buffers, whole.buffers, strict=True)]
         )
         for index, (part, leaf) in enumerate(zip(parts.leaves(), whole.leaves(), strict=True)):
@@ -50,11 +54,11 @@ class Shards:
         length = min(part.shape[dim], leaf.shape[dim] - start)
         part.narrow(dim, 0, length).copy_(leaf.narrow(dim, start, length))
 
-    def flags(self, whole: Packed) -> Packed:
+    def flags(self, whole: FlatTree) -> FlatTree:
         """One scalar per parameter, in the layout of the parts."""
         return self.layout.pack_scalars(whole.leaves())
 
-    def whole(self, parts: Packed, out: Packed | None = None) -> Packed:
+    def whole(self, parts: FlatTree, out: FlatTree | None = None) -> FlatTree:
         """All ranks' parts, joined in new memory or in `out`."""
         if out is None:
             out = self.parent.empty(parts.device)
@@ -66,7 +70,7 @@ class Shards:
                 self.unpack(wire, bucket, index, out.leaves()[index])
         return out
 
-    def send(self, parts: Packed, bucket: Bucket) -> collectives.Transfer:
+    def send(self, parts: FlatTree, bucket: Bucket) -> collectives.Transfer:
         """Start to gather a bucket."""
         return collectives.gather(
             parts.buffers[bucket.buffer][bucket.rows].detach().flatten(), self.group

@@ -22,7 +22,7 @@ from stepfn.tensors.sharding import local_tensor
 Position = dict[str, Any]
 
 
-class Keeper:
+class Checkpointer:
     """Without checkpoints, the best state is kept in memory."""
 
     def __init__(self, options: Options, team: Team, first: TrainState) -> None:
@@ -106,7 +106,7 @@ def _count_nonfinite(state: TrainState) -> Tensor:
     """Among this rank's trained values, for each member of a stack."""
     members = state.rng.shape[:-1].numel()
     counts = torch.zeros(members, dtype=torch.int64, device="cpu")
-    for tensor in map(local_tensor, storage(state._params)):
+    for tensor in map(local_tensor, storage(state.flat_params)):
         rows = tensor.detach().reshape(members, tensor.numel() // members)
         if not rows.sum().isfinite():  # which takes no memory
             counts += (~rows.isfinite()).sum(1).cpu()
@@ -115,4 +115,6 @@ def _count_nonfinite(state: TrainState) -> Tensor:
 
 def own_copy(state: TrainState) -> TrainState:
     """A state that no donation of the other can touch. Frozen parameters stay shared."""
-    return state._with(params=ops.clone(state._params), opt_state=ops.clone(state._opt_state))
+    return state.evolve(
+        params=ops.clone(state.flat_params), opt_state=ops.clone(state.flat_opt_state)
+    )

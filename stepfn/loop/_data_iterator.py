@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from stepfn.core.layer import Batch
 from stepfn.errors import BatchError, warn
 from stepfn.loop._data import parts_of
-from stepfn.loop._data_rng import Draws
+from stepfn.loop._data_rng import DataRng
 from stepfn.loop._sampler import Sampler
 
 
@@ -24,13 +24,13 @@ class Mark(NamedTuple):
     last: list[Batch]
 
 
-class Feed:
+class DataIterator:
     def __init__(self, data: Any, steps: int) -> None:
         self._data, self._parts = data, list(parts_of(data))
         self._samplers = {part: part.epoch for part in self._parts if isinstance(part, Sampler)}
         self._shift = steps  # so that a state with steps behind it gets another order
         generators = [getattr(part, "generator", None) for part in self._parts]
-        self._draws = Draws([g for g in generators if isinstance(g, torch.Generator)], steps)
+        self._draws = DataRng([g for g in generators if isinstance(g, torch.Generator)], steps)
         self._batches: Iterator[Batch] | None = None
         self._torn = False  # whether an error has left the loader at an unknown place
         self._thread_checks = 2 if _may_use_threads(data) else 0

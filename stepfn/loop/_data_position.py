@@ -9,12 +9,12 @@ from torch.utils.data import DataLoader, IterableDataset
 from stepfn.comm.team import Team
 from stepfn.errors import CheckpointError, warn
 from stepfn.loop import _checksums
-from stepfn.loop._data_iterator import Feed
+from stepfn.loop._data_iterator import DataIterator
 
 Position = dict[str, Any]
 
 
-class ResumableFeed(Feed):
+class ResumableIterator(DataIterator):
     """After an error in a step, the loader is past the batch that the checkpoint follows.
 
     The position then includes an anchor: the last position at which the two agreed. A resumed run

@@ -19,7 +19,7 @@ from numpy.random import mtrand
 from stepfn.tensors import prng
 
 
-class Draws:
+class DataRng:
     def __init__(self, own: list[torch.Generator], steps: int) -> None:
         """`own` are the loader's generators. A state with `steps` behind it gets other draws."""
         self._own = own

@@ -10,13 +10,13 @@ from stepfn.core.layer import Step, contains, name_of
 from stepfn.core.state import TrainState, check_state
 from stepfn.errors import CompositionError, check_count, check_flag, check_number
 from stepfn.loop import _rank_checks
-from stepfn.loop._checkpointing import Keeper
+from stepfn.loop._checkpointing import Checkpointer
 from stepfn.loop._history import History
 from stepfn.loop._hooks import Every, Hook, Hooks, as_hooks
 from stepfn.loop._logger import Sink, as_sinks
 from stepfn.loop._options import Options
 from stepfn.loop._stop import Stop
-from stepfn.loop._trainer import Run
+from stepfn.loop._trainer import Trainer
 from stepfn.loop._validation import Validation
 
 
@@ -101,10 +101,10 @@ def _fit(step: Step, state: TrainState, data: Any, options: Options) -> tuple[Tr
     team = _rank_checks.team_of(step, state)
     _rank_checks.check_settings(team, step, state, data, options)
     hooks = Hooks(options.hooks, team)
-    stop, keeper, run = Stop(options, team, hooks), Keeper(options, team, state), None
+    stop, checkpointer, run = Stop(options, team, hooks), Checkpointer(options, team, state), None
     try:
-        with stop.interrupts, keeper.open(), team.reporting_failure():
-            run = Run(step, state, data, options, team, hooks, keeper, stop)
+        with stop.interrupts, checkpointer.open(), team.reporting_failure():
+            run = Trainer(step, state, data, options, team, hooks, checkpointer, stop)
             run.complete()
     except BaseException as error:
         if run is not None:

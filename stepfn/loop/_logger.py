@@ -15,9 +15,9 @@ from stepfn.core.layer import Metrics
 from stepfn.core.state import TrainState
 from stepfn.errors import ArgumentError, check_count
 from stepfn.loop._update_counter import column, skips_by_cause
-from stepfn.metrics.aggregate import Tally, fetch_metrics, recall, with_rules
+from stepfn.metrics.aggregate import MetricAggregator, fetch_metrics, recall, with_rules
 from stepfn.metrics.merge import spread
-from stepfn.metrics.rules import Part, Parts
+from stepfn.metrics.rules import MetricValue, MetricValues
 
 Record = dict[str, Any]
 Sink = Callable[[Record], object]
@@ -145,14 +145,14 @@ class Logger:
 def _tokens(steps: list[Metrics]) -> str:
     """The metric that counts them."""
     part = recall(next((m for m in steps if "tokens" in m), {})).get("tokens")
-    return "tokens" if isinstance(part, Part) and part.rule == "Sum" else "weight"
+    return "tokens" if isinstance(part, MetricValue) and part.rule == "Sum" else "weight"
 
 
 def _merged(steps: list[Metrics]) -> dict[str, Tensor]:
-    tally = Tally()
+    aggregator = MetricAggregator()
     for metrics in steps:
-        tally.add_parts(_loggable(metrics))
-    merged = tally.result()
+        aggregator.add_parts(_loggable(metrics))
+    merged = aggregator.result()
     if "applied" not in steps[0]:  # an evaluation step's
         return merged
     finite = column(steps, "finite")
@@ -165,7 +165,7 @@ def _merged(steps: list[Metrics]) -> dict[str, Tensor]:
     return with_fields(merged, causes)
 
 
-def _loggable(metrics: Metrics) -> Parts:
+def _loggable(metrics: Metrics) -> MetricValues:
     """A step that is not finite counts as work done, but would turn every mean into NaN."""
     parts = with_rules({name: x for name, x in metrics.items() if name not in _APART})
     parts = {name: part for name, part in parts.items() if part.rule != "Concat"}
@@ -176,7 +176,7 @@ def _loggable(metrics: Metrics) -> Parts:
                 value = (
                     part.value if part.detail is None else part.value * spread(counts, part.value)
                 )
-                parts[name] = Part(part.rule, value, part.share * counts, part.detail)
+                parts[name] = MetricValue(part.rule, value, part.share * counts, part.detail)
     return parts
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from stepfn.combinators.grads.all_reduce import AllReduce, peers_in
+from stepfn.combinators.grads.all_reduce import AllReduce, ranks_in
 from stepfn.comm.group import Purpose, SharedError
 from stepfn.comm.team import Team
 from stepfn.core.layer import Batch, Metrics, Step, contains
@@ -32,12 +32,12 @@ def team_of(step: Step, state: TrainState) -> Team:
             "rank trains a model of its own. If that is meant, give all_reduce() a group of this "
             "rank alone, and each rank its own checkpoint_dir."
         )
-    return Team(peers_in(step))
+    return Team(ranks_in(step))
 
 
 def replicas_of(state: TrainState) -> int:
     """How many ranks work on each batch: those of a model axis."""
-    sharding = (state._skeleton.unsharded or state._skeleton).layout.cut
+    sharding = (state.skeleton.unsharded or state.skeleton).layout.shard_spec
     return int(sharding.mesh.size()) if sharding else 1
 
 
@@ -57,7 +57,7 @@ def check_settings(team: Team, step: Step, state: TrainState, data: Any, options
         for name, value in attrs.asdict(validation, recurse=False).items():
             if name != "data":
                 settings[f"validation.{name}"] = _describe(value) if name == "step" else value
-    scale = state._extras.get(LR_SCALE)
+    scale = state.slots.get(LR_SCALE)
     settings["the step"] = _describe(step)
     settings["the loss scale"] = state.scaler and repr(state.scaler.rule)
     settings["lr_scale"] = None if scale is None else scale.tolist()

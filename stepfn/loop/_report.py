@@ -3,13 +3,13 @@
 from stepfn.comm.team import Team
 from stepfn.core.layer import Step
 from stepfn.core.state import TrainState
-from stepfn.loop._data_iterator import Feed
+from stepfn.loop._data_iterator import DataIterator
 from stepfn.loop._history import History
 from stepfn.loop._logger import Logger, Record
 from stepfn.loop._options import Options
 from stepfn.loop._progress import Progress
 from stepfn.loop._timer import Summary, Timer
-from stepfn.loop._update_counter import Ledger
+from stepfn.loop._update_counter import UpdateCounter
 from stepfn.loop._validation import scalars
 from stepfn.tensors import pytree
 
@@ -20,11 +20,11 @@ class Report:
         step: Step,
         state: TrainState,
         options: Options,
-        feed: Feed,
+        feed: DataIterator,
         updates: int,
         resumed: bool,
     ) -> None:
-        self.timer = Timer(state._device) if options.timing else None
+        self.timer = Timer(state.device) if options.timing else None
         self._feed = feed
         self._records: list[Record] = []
         self._validations: list[Record] = []
@@ -70,14 +70,14 @@ class Report:
         place = {"step": steps, "updates": result["updates"], "epoch": result["epoch"]}
         self._logger.write({**place, **{f"validation/{k}": x for k, x in scalars(scores).items()}})
 
-    def history(self, best: Record | None, ledger: Ledger, stopped: str) -> History:
+    def history(self, best: Record | None, counter: UpdateCounter, stopped: str) -> History:
         return History(
             records=self._records,
             validations=self._validations,
             best=best,
-            updates=ledger.updates,
+            updates=counter.updates,
             epochs=self._feed.epoch,
-            skips=dict(ledger.skips),
+            skips=dict(counter.skips),
             stopped=stopped,
             timings=self.timer.summary() if self.timer else {},
             epoch_timings=self._epoch_timings,
@@ -89,17 +89,17 @@ class Report:
 
 
 def _parameters(state: TrainState) -> str:
-    skeleton = state._skeleton
+    skeleton = state.skeleton
     trained = [leaf.numel() for leaf in pytree.leaves(skeleton.layout.like)]
     frozen = sum(skeleton.buffers_like[name].numel() for name in skeleton.frozen)
     return (
-        f"{skeleton.name} on {state._device}: {sum(trained):,} trained parameters in "
+        f"{skeleton.name} on {state.device}: {sum(trained):,} trained parameters in "
         f"{len(trained)} tensors, {frozen:,} frozen"
     )
 
 
 def _expected_updates(
-    step: Step, options: Options, feed: Feed, updates: int, resumed: bool
+    step: Step, options: Options, feed: DataIterator, updates: int, resumed: bool
 ) -> int | None:
     counts = [] if options.max_updates is None else [options.max_updates]
     if options.max_epochs is not None and (batches := feed.length()):

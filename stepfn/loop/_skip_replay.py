@@ -11,14 +11,14 @@ from stepfn.debug.explain import explain
 from stepfn.errors import CheckpointError, warn
 
 
-class LastStep(NamedTuple):
+class SkipReplay(NamedTuple):
     """A skip leaves the trained tensors as they were, so they need not be kept from a donation."""
 
     moving: dict[str, Any]
     batch: Batch
 
     @classmethod
-    def of(cls, state: TrainState, batch: Batch) -> "LastStep":
+    def of(cls, state: TrainState, batch: Batch) -> "SkipReplay":
         return cls(
             {name: getattr(state, name) for name in ("scaler", "rng", "carry", "counters")}, batch
         )
@@ -27,14 +27,14 @@ class LastStep(NamedTuple):
         if contains(step, "vmap"):
             return ""
         try:
-            return f"\nThe last of them: {explain(step, after._with(**self.moving), self.batch)}"
+            return f"\nThe last of them: {explain(step, after.evolve(**self.moving), self.batch)}"
         except Exception as error:  # which must not hide the skips
             return f"\nThe last of them could not be replayed: {error}"
 
     def save(self, after: TrainState, path: Path, team: Team) -> None:
         try:
             snapshot = writer.snapshot(
-                after._with(**self.moving), {"batch": self.batch}, team, copy=False
+                after.evolve(**self.moving), {"batch": self.batch}, team, copy=False
             )
             writer.write(snapshot, path, team, {})
         except CheckpointError as error:

@@ -16,21 +16,21 @@ from stepfn.core.split import count_examples
 from stepfn.core.state import TrainState
 from stepfn.errors import CheckpointError, SkipError, warn
 from stepfn.loop import _rank_checks, _validation
-from stepfn.loop._checkpointing import Keeper, Position, own_copy
+from stepfn.loop._checkpointing import Checkpointer, Position, own_copy
 from stepfn.loop._data import for_step
-from stepfn.loop._data_position import ResumableFeed
+from stepfn.loop._data_position import ResumableIterator
 from stepfn.loop._history import History
 from stepfn.loop._hooks import Hooks
 from stepfn.loop._options import Options
 from stepfn.loop._periods import Periods
 from stepfn.loop._report import Report
-from stepfn.loop._skip_replay import LastStep
+from stepfn.loop._skip_replay import SkipReplay
 from stepfn.loop._stop import Stop
-from stepfn.loop._update_counter import Ledger
+from stepfn.loop._update_counter import UpdateCounter
 from stepfn.loop._validator import Validator
 
 
-class Run:
+class Trainer:
     def __init__(
         self,
         step: Step,
@@ -39,11 +39,11 @@ class Run:
         options: Options,
         team: Team,
         hooks: Hooks,
-        keeper: Keeper,
+        checkpointer: Checkpointer,
         stop: Stop,
     ) -> None:
         self.step, self.options, self.validation = step, options, options.validation
-        self.team, self.hooks, self.keeper, self.stop = team, hooks, keeper, stop
+        self.team, self.hooks, self.checkpointer, self.stop = team, hooks, checkpointer, stop
         self.replicas = _rank_checks.replicas_of(state)
         budget = math.inf if options.max_seconds is None else options.max_seconds
         self.deadline = time.monotonic() + budget
@@ -51,20 +51,20 @@ class Run:
         self.unsaved_skip = options.save_first_skip
         self.common_error: Exception | None = None
 
-        state, self.positions = keeper.resume(state) or (self._own(state), [])
-        if self.validation and self.validation.lr_patience and LR_SCALE not in state._extras:
+        state, self.positions = checkpointer.resume(state) or (self._own(state), [])
+        if self.validation and self.validation.lr_patience and LR_SCALE not in state.slots:
             state = state.with_lr_scale(1.0)
-        self.state, self.ledger = state, Ledger(state, options.max_skips)
-        self.first_update = updates = self.ledger.updates
+        self.state, self.counter = state, UpdateCounter(state, options.max_skips)
+        self.first_update = updates = self.counter.updates
         self.periods = Periods(options, hooks, updates)
         saving, resumed = options.checkpoint_dir is not None, bool(self.positions)
-        self.feed = ResumableFeed(data, int(state.counters.steps.max()), team, saving)
+        self.feed = ResumableIterator(data, int(state.counters.steps.max()), team, saving)
         self.report = Report(step, state, options, self.feed, updates, resumed)
-        self.validator = Validator(self.validation, step, team, keeper, self.report)
+        self.validator = Validator(self.validation, step, team, checkpointer, self.report)
         for position in self.positions[:1]:
             self.feed.epoch = position["data"]["epoch"]
             self.validator.standing = _validation.resumed(self.validation, position["validation"])
-            keeper.saved = self._moment()
+            checkpointer.saved = self._moment()
 
     def _own(self, state: TrainState) -> TrainState:
         return own_copy(state) if getattr(self.step, "donate", False) else state
@@ -82,13 +82,13 @@ class Run:
 
     def history(self, failed: bool = False) -> History:
         if failed:
-            self.ledger.read()
+            self.counter.read()
         reason = "error" if failed and self.stop.reason != "signal" else self.stop.reason
-        return self.report.history(self.validator.standing.best, self.ledger, reason or "error")
+        return self.report.history(self.validator.standing.best, self.counter, reason or "error")
 
     def _resume_data(self) -> bool:
         """Whether training can begin. After a signal, the checkpoint stays as it is."""
-        self.keeper.prepare()
+        self.checkpointer.prepare()
         if self.positions:
             with self.stop.excusing_errors():
                 self.feed.resume([p["data"] for p in self.positions], self.stop.signalled)
@@ -110,11 +110,11 @@ class Run:
             self._save_what_can_be(error)
             raise
         self._save()
-        self.keeper.wait()
+        self.checkpointer.wait()
 
     def _catch_up(self) -> None:
         """Make up for a validation that an error or a signal cut short."""
-        validation, updates = self.validation, self.ledger.updates
+        validation, updates = self.validation, self.counter.updates
         if self.positions and validation and updates and self.validator.standing.at != updates:
             every, new_epoch = validation.every, self.feed.fresh and self.feed.epoch > 0
             done = self.positions[0].get("periods_done", updates - 1)
@@ -126,7 +126,7 @@ class Run:
     def _save_what_can_be(self, error: Exception) -> None:
         """Several ranks can save only after an error that they raise together."""
         possible = self.team.size == 1 or error is self.common_error
-        if possible and not isinstance(error, CheckpointError) and not self.state._claim.spent:
+        if possible and not isinstance(error, CheckpointError) and not self.state.claim.spent:
             with suppress(CheckpointError):
                 self._save()
 
@@ -140,7 +140,7 @@ class Run:
         return self._reached_limit()
 
     def _reached_limit(self) -> bool:
-        return self.stop.check(self.ledger.updates, self.feed.epoch, self.validator.standing.stale)
+        return self.stop.check(self.counter.updates, self.feed.epoch, self.validator.standing.stale)
 
     def _wishes(self) -> tuple[bool, bool]:
         return self.stop.signalled(), time.monotonic() >= self.deadline
@@ -176,16 +176,16 @@ class Run:
 
     def _take(self, count: int) -> list[Batch]:
         with timing.section("load"):
-            return [for_step(batch, self.state._device) for batch in self.feed.take(count)]
+            return [for_step(batch, self.state.device) for batch in self.feed.take(count)]
 
     def _step(self, batch: Batch, examples: int) -> None:
         state, self.spares = self.state, self.options.redraws
-        given = state._under(redraw=self._redraw) if self.spares else state
-        self.last_step = LastStep.of(state, batch)
+        given = state.within(redraw=self._redraw) if self.spares else state
+        self.last_step = SkipReplay.of(state, batch)
         new, self.metrics = self.step(given, batch)
-        self.state = new._with(plan=state._plan) if self.options.redraws else new
+        self.state = new.evolve(scope=state.scope) if self.options.redraws else new
         self.feed.commit()
-        self.ledger.add(self.state, self.metrics)
+        self.counter.add(self.state, self.metrics)
         self.report.step(self.state, self.metrics, examples)
 
     def _redraw(self) -> list[Batch]:
@@ -195,18 +195,18 @@ class Run:
     # What follows a count of updates, and an epoch
 
     def _after_step(self) -> None:
-        if not (self.unsaved_skip or self.ledger.may_have_reached(self.periods.next)):
+        if not (self.unsaved_skip or self.counter.may_have_reached(self.periods.next)):
             return
-        self.ledger.read()
-        self.ledger.warn_of_nonfinite()
-        if self.unsaved_skip and self.ledger.streak.keys() - {"overflow", "empty"}:
+        self.counter.read()
+        self.counter.warn_of_nonfinite()
+        if self.unsaved_skip and self.counter.streak.keys() - {"overflow", "empty"}:
             self.last_step.save(self.state, self.unsaved_skip, self.team)
             self.unsaved_skip = None
-        if (problem := self.ledger.too_many_skips()) is not None:
+        if (problem := self.counter.too_many_skips()) is not None:
             self._fail_together(
                 SkipError(problem + self.last_step.explained(self.step, self.state))
             )
-        due = self.periods.due(updates := self.ledger.updates)
+        due = self.periods.due(updates := self.counter.updates)
         self._call_hooks(due, self.metrics)
         if self.validation and self.validation.every in due:
             self._validate()
@@ -216,7 +216,7 @@ class Run:
             self.periods.finish(updates)
 
     def _end_epoch(self) -> None:
-        while PENDING in self.state._extras and self.state._extras[PENDING]["calls"].any():
+        while PENDING in self.state.slots and self.state.slots[PENDING]["calls"].any():
             if self._reached_limit():
                 return
             self._step(None, 0)  # to close the short last window of `accumulate_calls`
@@ -225,8 +225,8 @@ class Run:
         self.report.end_epoch()
         self._call_hooks({"epoch"}, self.metrics)
         if self.validation and not self.validation.every:
-            self.ledger.read()
-            if self.validator.standing.at != self.ledger.updates:
+            self.counter.read()
+            if self.validator.standing.at != self.counter.updates:
                 self._validate()
 
     def _call_hooks(self, events: Set[int | str], metrics: dict[str, Any]) -> None:
@@ -234,7 +234,7 @@ class Run:
             self.stop.because("hook")
 
     def _validate(self, last: bool = False) -> None:
-        result = self.validator.validate(self.state, self.ledger.updates, self.feed.epoch)
+        result = self.validator.validate(self.state, self.counter.updates, self.feed.epoch)
         self._call_hooks({"validation"}, result)
         if not last:
             self.state = self.validator.on_plateau(self.state)
@@ -244,12 +244,12 @@ class Run:
     # The end
 
     def _save(self, best: bool = False) -> None:
-        self.ledger.read()
-        self.keeper.save(self.state, self._position, self._moment(), best)
+        self.counter.read()
+        self.checkpointer.save(self.state, self._position, self._moment(), best)
 
     def _position(self) -> Position:
         return {
-            "updates": self.ledger.updates,
+            "updates": self.counter.updates,
             "periods_done": self.periods.done,
             "data": self.feed.position(),
             "validation": self.validator.standing._asdict(),
@@ -260,10 +260,10 @@ class Run:
 
     def _conclude(self) -> None:
         """This comes after the last checkpoint, so that a run that goes on is as if unbroken."""
-        updates, skips = self.ledger.updates, self.ledger.skips
-        self.ledger.warn_of_nonfinite()
+        updates, skips = self.counter.updates, self.counter.skips
+        self.counter.warn_of_nonfinite()
         if skips and updates == self.first_update:
-            warn(f"fit() applied no update. Of the steps, {self.ledger.explained(skips)}.")
+            warn(f"fit() applied no update. Of the steps, {self.counter.explained(skips)}.")
         validated = self.validator.standing.at == updates and self.report.has_validated
         if self.validation and not validated:
             self._validate(last=True)

@@ -51,7 +51,7 @@ def skips_by_cause(steps: Sequence[Metrics]) -> dict[str, Tensor]:
     return found
 
 
-class Ledger:
+class UpdateCounter:
     """The count of updates, read from the device only when a decision may depend on it.
 
     It is `counters.updates`: for a stack of states, the largest.

@@ -112,7 +112,7 @@ def measure(validation: Validation, trained_by: Step, state: TrainState) -> Reco
         if validation._is_function:
             result = validation.data(state)
         else:
-            batches = (for_step(batch, state._device) for batch in validation.data)
+            batches = (for_step(batch, state.device) for batch in validation.data)
             result = evaluate(validation.step or _eval_step_for(trained_by), state, batches)
     if not isinstance(result, Mapping):
         raise ArgumentError(f"The validation function must return a dict, not {result!r}.")
@@ -161,7 +161,7 @@ def on_plateau(
 ) -> tuple[Standing, TrainState]:
     if validation.lr_patience is None or standing.since_lowered < validation.lr_patience:
         return standing, state
-    scale = state._extras[LR_SCALE]
+    scale = state.slots[LR_SCALE]
     lowered = (scale * validation.lr_factor).clamp(min=validation.min_lr_scale).minimum(scale)
     return standing._replace(since_lowered=0), state.with_lr_scale(lowered)
 

@@ -8,7 +8,7 @@ from stepfn.core.layer import Step
 from stepfn.core.state import TrainState
 from stepfn.errors import CheckpointError, warn
 from stepfn.loop import _validation
-from stepfn.loop._checkpointing import Keeper
+from stepfn.loop._checkpointing import Checkpointer
 from stepfn.loop._logger import Record, with_fields
 from stepfn.loop._report import Report
 from stepfn.loop._validation import Standing, Validation
@@ -16,10 +16,15 @@ from stepfn.loop._validation import Standing, Validation
 
 class Validator:
     def __init__(
-        self, settings: Validation | None, step: Step, team: Team, keeper: Keeper, report: Report
+        self,
+        settings: Validation | None,
+        step: Step,
+        team: Team,
+        checkpointer: Checkpointer,
+        report: Report,
     ) -> None:
         self._settings, self._step, self._team = settings, step, team
-        self._keeper, self._report = keeper, report
+        self._keeper, self._report = checkpointer, report
         self.standing = Standing()
 
     def validate(self, state: TrainState, updates: int, epoch: int) -> Record:

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stepfn.compat import devices
-from stepfn.core.scope import Plan
+from stepfn.core.scope import Scope
 from stepfn.core.terms import WholeLoss, loss_parts
 from stepfn.core.weight_guess import Guess
 from stepfn.errors import CompositionError
 from stepfn.metrics.merge import merge_metrics
-from stepfn.metrics.rules import Part, Parts
+from stepfn.metrics.rules import MetricValue, MetricValues
 
 Derive = Callable[[dict[str, Tensor]], Mapping[str, Any]]
 
@@ -26,26 +26,28 @@ _rules = WeakIdKeyDictionary()
 _guesses = WeakIdKeyDictionary()
 
 
-def publish(parts: Mapping[str, Part | Tensor], plan: Plan) -> dict[str, Tensor]:
+def publish(parts: Mapping[str, MetricValue | Tensor], scope: Scope) -> dict[str, Tensor]:
     """The values, as a step returns them."""
     for part in parts.values():
-        if isinstance(part, Part) and plan.rules is not None:
-            plan.rules.append(part)
-        elif isinstance(part, Part) and not torch.compiler.is_compiling():
+        if isinstance(part, MetricValue) and scope.rules is not None:
+            scope.rules.append(part)
+        elif isinstance(part, MetricValue) and not torch.compiler.is_compiling():
             _rules[part.value] = part.rule, part.share, part.detail
-    return {name: part.value if isinstance(part, Part) else part for name, part in parts.items()}
+    return {
+        name: part.value if isinstance(part, MetricValue) else part for name, part in parts.items()
+    }
 
 
 def recall(
-    metrics: Mapping[str, Tensor], rules: list[Part] | None = None
-) -> dict[str, Part | Tensor]:
+    metrics: Mapping[str, Tensor], rules: list[MetricValue] | None = None
+) -> dict[str, MetricValue | Tensor]:
     """What `publish` was given. `rules` is the list that its plan had, if any."""
 
-    def part(value: Tensor) -> Part | Tensor:
+    def part(value: Tensor) -> MetricValue | Tensor:
         if rules is not None:
             return [value, *[part for part in rules if part.value is value]][-1]  # type: ignore[return-value]
         filed = _rules.get(value) if isinstance(value, Tensor) else None
-        return value if filed is None else Part(filed[0], value, *filed[1:])
+        return value if filed is None else MetricValue(filed[0], value, *filed[1:])
 
     return {name: part(value) for name, value in metrics.items()}
 
@@ -54,38 +56,40 @@ def fetch_metrics(metrics: dict[str, Tensor]) -> dict[str, Tensor]:
     """The metrics with their rules, on the host if they are lazy."""
     if not devices.is_lazy(metrics["loss"].device):
         return metrics
-    return publish({name: _fetched(part) for name, part in recall(metrics).items()}, Plan())
+    return publish({name: _fetched(part) for name, part in recall(metrics).items()}, Scope())
 
 
 def _fetched(part: Any) -> Any:
-    if not isinstance(part, Part):
+    if not isinstance(part, MetricValue):
         return devices.fetched(part)
     return part._replace(value=devices.fetched(part.value), share=devices.fetched(part.share))
 
 
-def derived_metric(function: Derive, value: Tensor) -> Part:
+def derived_metric(function: Derive, value: Tensor) -> MetricValue:
     """A value that is not merged, but computed again from the merged metrics."""
-    return Part("derived", value, torch.ones_like(value), function)
+    return MetricValue("derived", value, torch.ones_like(value), function)
 
 
-def with_loss_metrics(metrics: dict[str, Tensor], parts: Parts, plan: Plan) -> dict[str, Tensor]:
+def with_loss_metrics(
+    metrics: dict[str, Tensor], parts: MetricValues, scope: Scope
+) -> dict[str, Tensor]:
     """A step's metrics, and those of its loss. A loss of several terms is merged term by term."""
     if names := loss_parts(parts):
         parts = {**parts, "loss": derived_metric(WholeLoss(names), metrics["loss"])}
-    return {**metrics, **publish(parts, plan)} if parts else metrics
+    return {**metrics, **publish(parts, scope)} if parts else metrics
 
 
 def file_guess(weight: Tensor, guess: Guess | None) -> None:
-    """Have a `Tally` check a guessed weight, if it merges it with another."""
+    """Have a `MetricAggregator` check a guessed weight, if it merges it with another."""
     if guess is not None:
         _guesses[weight] = guess
 
 
-class Tally:
+class MetricAggregator:
     """The metrics of steps, merged on their device in double precision."""
 
     def __init__(self) -> None:
-        self._waiting: list[Parts] = []
+        self._waiting: list[MetricValues] = []
         self._unchecked: list[Guess | None] = []
 
     def __bool__(self) -> bool:
@@ -99,12 +103,12 @@ class Tally:
                 guess.check()
         self.add_parts(parts)
 
-    def add_parts(self, parts: Parts) -> None:
+    def add_parts(self, parts: MetricValues) -> None:
         self._waiting.append(parts)
         if len(self._waiting) > _MOST_WAITING:
             self._waiting = [self._merged()]
 
-    def _merged(self) -> Parts:
+    def _merged(self) -> MetricValues:
         many = self._waiting
         if any(
             devices.is_lazy(part.value.device) for parts in many[-1:] for part in parts.values()
@@ -124,7 +128,7 @@ class Tally:
         return values
 
 
-def with_rules(metrics: Mapping[str, Tensor]) -> Parts:
+def with_rules(metrics: Mapping[str, Tensor]) -> MetricValues:
     """A step's metrics with their rules. One without a rule is a mean by the step's weight."""
     if (weight := metrics.get("weight")) is None:
         raise CompositionError(
@@ -132,14 +136,16 @@ def with_rules(metrics: Mapping[str, Tensor]) -> Parts:
             "step's own metrics under their names."
         )
 
-    def plain(name: str, value: Tensor) -> Part:
+    def plain(name: str, value: Tensor) -> MetricValue:
         if (
             not isinstance(value, Tensor)
             or value.device != weight.device
             or value.ndim < weight.ndim
         ):
             value = torch.as_tensor(value, device=weight.device) + torch.zeros_like(weight)
-        return Part("Sum" if name == "weight" else "Mean", value, weight)
+        return MetricValue("Sum" if name == "weight" else "Mean", value, weight)
 
     parts = recall(metrics).items()
-    return {name: part if isinstance(part, Part) else plain(name, part) for name, part in parts}
+    return {
+        name: part if isinstance(part, MetricValue) else plain(name, part) for name, part in parts
+    }

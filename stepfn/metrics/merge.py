@@ -6,22 +6,22 @@ import torch
 from torch import Tensor
 
 from stepfn.errors import LossError
-from stepfn.metrics.rules import Part, Parts, Ratio
+from stepfn.metrics.rules import MetricValue, MetricValues, Ratio
 from stepfn.tensors import ops
 
 Shape = tuple[int, ...]
 
 
-def merge_metrics(many: Iterable[Parts], *, precise: bool = False) -> Parts:
+def merge_metrics(many: Iterable[MetricValues], *, precise: bool = False) -> MetricValues:
     """Each metric, over those that reported it; if `precise`, in double precision."""
-    by_name: dict[str, list[Part]] = {}
+    by_name: dict[str, list[MetricValue]] = {}
     for parts in many:
         for name, part in parts.items():
             by_name.setdefault(name, []).append(part)
     return {name: _merge(name, parts, precise) for name, parts in by_name.items()}
 
 
-def _merge(name: str, parts: list[Part], precise: bool) -> Part:
+def _merge(name: str, parts: list[MetricValue], precise: bool) -> MetricValue:
     last = next((part for part in parts[::-1] if part.rule == "derived"), parts[-1])
     if (len(parts) == 1 and not precise) or last.rule == "derived":
         return last
@@ -37,7 +37,7 @@ def _merge(name: str, parts: list[Part], precise: bool) -> Part:
     return merge_stacked(last._replace(value=values, share=shares))
 
 
-def merge_stacked(stacked: Part) -> Part:
+def merge_stacked(stacked: MetricValue) -> MetricValue:
     """Merge along a first dimension, which the value and the share both have. Not for Concat."""
     values, share = stacked.value, stacked.share.sum(0)
     shares = spread(stacked.share, values)

@@ -63,7 +63,7 @@ class Concat:
         object.__setattr__(self, "pad", pad)
 
 
-class Part(NamedTuple):
+class MetricValue(NamedTuple):
     """A metric over some of the data.
 
     `share` is a mean's weight. For the other rules it only tells whether there was any data.
@@ -76,7 +76,7 @@ class Part(NamedTuple):
     detail: Any = None  # a Concat's pad, the function that derives the value, or a `Ratio`
 
 
-Parts = dict[str, Part]
+MetricValues = dict[str, MetricValue]
 
 
 class Ratio(NamedTuple):
@@ -86,12 +86,12 @@ class Ratio(NamedTuple):
     is_loss: bool = False  # whether it is one of the parts that add up to the loss
 
 
-def count_metric(number: Tensor) -> Part:
+def count_metric(number: Tensor) -> MetricValue:
     """A Sum that stands whatever becomes of the loss."""
-    return Part("Sum", number.long(), torch.ones_like(number, dtype=torch.int64))
+    return MetricValue("Sum", number.long(), torch.ones_like(number, dtype=torch.int64))
 
 
-def as_metric_values(metrics: Mapping[str, Any], weight: Tensor) -> Parts:
+def as_metric_values(metrics: Mapping[str, Any], weight: Tensor) -> MetricValues:
     """A loss's metrics, in tensors that share memory with nothing."""
     for name in metrics:
         check_metric_name(name)
@@ -106,9 +106,9 @@ def check_metric_name(name: object) -> None:
         )
 
 
-def _as_part(name: str, metric: Any, weight: Tensor) -> Part:
+def _as_part(name: str, metric: Any, weight: Tensor) -> MetricValue:
     device = weight.device
-    if isinstance(metric, Part):
+    if isinstance(metric, MetricValue):
         return metric
     if isinstance(metric, Mean):
         total, share = ops.widen(metric_tensor(name, metric.total, device)), metric.weight
@@ -116,18 +116,18 @@ def _as_part(name: str, metric: Any, weight: Tensor) -> Part:
             raise LossError(f"The weight of {name!r} is {pytree.summary(share)}, not a scalar.")
         share = share.reshape(())
         mean = torch.where(share == 0, total.nan_to_num(0, 0, 0), ops.divide(total, share))
-        return Part("Mean", mean, share, Ratio())
+        return MetricValue("Mean", mean, share, Ratio())
     if isinstance(metric, (Sum, Max)):
         rule = "Sum" if isinstance(metric, Sum) else "Max"
-        return Part(rule, metric_tensor(name, metric.value, device), weight)
+        return MetricValue(rule, metric_tensor(name, metric.value, device), weight)
     if isinstance(metric, Concat):
         if not isinstance(metric.rows, Tensor):
             raise LossError(
                 f"Concat takes a tensor, but {name!r} is {pytree.summary(metric.rows)}."
             )
         rows = torch.atleast_1d(metric.rows.detach().to(device, copy=True))
-        return Part("Concat", rows, weight, metric.pad)
-    return Part("Mean", ops.widen(metric_tensor(name, metric, device)), weight)
+        return MetricValue("Concat", rows, weight, metric.pad)
+    return MetricValue("Mean", ops.widen(metric_tensor(name, metric, device)), weight)
 
 
 def metric_tensor(name: str, value: object, device: torch.device) -> Tensor:
@@ -143,17 +143,17 @@ def metric_tensor(name: str, value: object, device: torch.device) -> Tensor:
     raise LossError(f"The metric {name!r} is {pytree.summary(value)}, not a tensor or a number.")
 
 
-def metrics_if(kept: Tensor, parts: Parts) -> Parts:
+def metrics_if(kept: Tensor, parts: MetricValues) -> MetricValues:
     """The parts, or nothing, even where they are NaN. Follow it with `without_void_rows`."""
 
-    def select(part: Part) -> Part:
+    def select(part: MetricValue) -> MetricValue:
         value = part.value if part.rule == "Concat" else torch.where(kept, part.value, 0)
-        return Part(part.rule, value, torch.where(kept, part.share, 0), part.detail)
+        return MetricValue(part.rule, value, torch.where(kept, part.share, 0), part.detail)
 
     return {name: select(part) for name, part in parts.items()}
 
 
-def without_void_rows(parts: Parts) -> Parts:
+def without_void_rows(parts: MetricValues) -> MetricValues:
     """Empty each Concat that has no data. That changes a shape, so the host has to look."""
     if torch_private.tracing():
         return parts

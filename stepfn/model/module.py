@@ -16,8 +16,8 @@ from stepfn.model.lost_state import LostState
 from stepfn.model.skeleton import Buffers, Fetch, Skeleton, digest
 from stepfn.model.validate import check_module, check_pytree
 from stepfn.tensors import pytree
-from stepfn.tensors.flat import Packed, layout_of
-from stepfn.tensors.sharding import cut_in
+from stepfn.tensors.flat import FlatTree, layout_of
+from stepfn.tensors.sharding import shard_spec_in
 
 _LARGE_BYTES = 2**18
 
@@ -35,7 +35,7 @@ class ModuleSkeleton(Skeleton):
 
     def __init__(self, model: nn.Module) -> None:
         params, buffers = _named_tensors(model)
-        super().__init__(layout_of(params, cut_in(params)))
+        super().__init__(layout_of(params, shard_spec_in(params)))
         self.name = type(model).__name__
         self.frozen = frozenset(n for n, p in model.named_parameters() if not p.requires_grad)
         self.originals.update(params)
@@ -63,7 +63,7 @@ class ModuleSkeleton(Skeleton):
             if any(id(leaf) in self._names for leaf in pytree.leaves(value))
         ]
         self._lost_state = LostState(self._modules, own=self._set_for_a_pass())
-        self.traceable = not (self._marked or self._holders or self.layout.cut)
+        self.traceable = not (self._marked or self._holders or self.layout.shard_spec)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ModuleSkeleton, (self.hollow(),)
@@ -235,7 +235,7 @@ def _named_tensors(model: nn.Module) -> tuple[Buffers, Buffers]:
     return dict(params), {**frozen, **dict(model.named_buffers())}
 
 
-def take_apart(model: Any, meta: bool) -> tuple[Skeleton, Packed, Buffers]:
+def take_apart(model: Any, meta: bool) -> tuple[Skeleton, FlatTree, Buffers]:
     """A model's skeleton, with copies of its parameters and of its buffers."""
     if isinstance(model, nn.Module):
         model = torch_private.uncompiled(model)

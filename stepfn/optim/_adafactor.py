@@ -54,16 +54,16 @@ class Adafactor(Descent):
     def __repr__(self) -> str:
         return call_repr(adafactor, self)
 
-    def _elementwise(self) -> bool:
+    def is_elementwise(self) -> bool:
         return False
 
-    def _init(self, params: Tree) -> Tree:
+    def init_state(self, params: Tree) -> Tree:
         check_real("adafactor", params)
         zeros = unpack(ops.zeros(params))
         rows, columns = ops.map(_row_means, zeros), ops.map(_column_means, zeros)
         return {"step": ops.counts(params), "row_var": rows, "col_var": columns}
 
-    def _update(
+    def compute(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
         lr = settings["lr"][0]

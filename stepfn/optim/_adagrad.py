@@ -43,11 +43,11 @@ class Adagrad(Descent):
     def __repr__(self) -> str:
         return call_repr(adagrad, self)
 
-    def _init(self, params: Tree) -> Tree:
+    def init_state(self, params: Tree) -> Tree:
         fill = by_parts(lambda zero: zero + self.initial_accumulator_value)
         return {"step": ops.counts(params), "sum": per_tensor(fill, ops.zeros(params))}
 
-    def _update(
+    def compute(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
         lr, step = settings["lr"][0], opt_state["step"]

@@ -12,7 +12,7 @@ from stepfn.optim._descent import Descent, check_betas
 from stepfn.optim._schedules import Rate, check_rate, rate_at
 from stepfn.optim._transform import Optimizer, Settings, call_repr
 from stepfn.tensors import ops
-from stepfn.tensors.flat import Packed
+from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.pytree import Tree
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -71,15 +71,15 @@ class Adam(Descent):
     def __repr__(self) -> str:
         return call_repr(adamw if self.decoupled else adam, self)
 
-    def _check_names(self, model: ModelNames) -> None:
+    def check_names(self, model: ModelNames) -> None:
         if isinstance(self.mask, frozenset):
             check_mask(self.mask, model)
 
-    def _init(self, params: Tree) -> Tree:
+    def init_state(self, params: Tree) -> Tree:
         moments = _MOMENTS if self.amsgrad else _MOMENTS[:2]
         return {"step": ops.counts(params), **{name: ops.zeros(params) for name in moments}}
 
-    def _settings(self, params: Tree, count: Tensor) -> Settings:
+    def settings(self, params: Tree, count: Tensor) -> Settings:
         mask, names = self.mask, ops.names(params)
         if mask is None:
             decays = (True,) * len(names)
@@ -87,7 +87,7 @@ class Adam(Descent):
             decays = tuple(bool(mask(name)) if callable(mask) else name in mask for name in names)
         return {"lr": rate_at(self.lr, count)[None], "decays": ops.flags(params, decays)}
 
-    def _update(
+    def compute(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
         lr, (beta1, beta2) = settings["lr"][0], self.betas
@@ -118,15 +118,15 @@ class Adam(Descent):
             updates = ops.map(ops.add_times, updates, params, ops.map(lambda d: -lr * d, decay))
         return updates, new_state
 
-    def _can_write(self, params: Packed) -> bool:
+    def _can_write(self, params: FlatTree) -> bool:
         return self.eps > 0 and set(params.layout.dtypes) <= {torch.float32, torch.float64}
 
     def _write(
         self,
-        grads: Packed,
+        grads: FlatTree,
         opt_state: Tree,
-        params: Packed,
-        used: Packed,
+        params: FlatTree,
+        used: FlatTree,
         settings: Settings,
         norm: Tensor | None,
     ) -> None:

@@ -9,9 +9,9 @@ from torch import Tensor
 from stepfn.errors import ArgumentError, CompositionError
 from stepfn.optim._clip import ClipByGlobalNorm
 from stepfn.optim._transform import Composite, Optimizer, Settings, Transform, as_transform
-from stepfn.optim._update_mask import Moves
+from stepfn.optim._update_mask import UpdateMask
 from stepfn.tensors import ops
-from stepfn.tensors.flat import Packed
+from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.pytree import Tree
 
 
@@ -25,7 +25,7 @@ def chain(*optimizers: Optimizer) -> Optimizer:
     if not optimizers:
         raise ArgumentError("chain() needs at least one optimizer.")
     links = tuple(map(as_transform, optimizers))
-    if len(descents := [link for link in links if link._descends()]) > 1:
+    if len(descents := [link for link in links if link.descends()]) > 1:
         raise CompositionError(
             f"{descents[1]} would take the step of {descents[0]} for a gradient, and so climb the "
             "loss.\nKeep one of them, or give each its own parameters with groups()."
@@ -43,48 +43,48 @@ class Chain(Composite):
     def _inner(self) -> Sequence[Transform]:
         return self.links
 
-    def _init(self, params: Tree) -> Tree:
-        return tuple(link._init(params) for link in self.links)
+    def init_state(self, params: Tree) -> Tree:
+        return tuple(link.init_state(params) for link in self.links)
 
-    def _settings(self, params: Tree, count: Tensor) -> Settings:
-        return {"inner": [link._settings(params, count) for link in self.links]}
+    def settings(self, params: Tree, count: Tensor) -> Settings:
+        return {"inner": [link.settings(params, count) for link in self.links]}
 
-    def _apply(
+    def apply(
         self,
         grads: Tree,
         opt_state: Tree,
         params: Tree,
         count: Tensor,
         settings: Settings,
-        moves: Moves | None,
+        moves: UpdateMask | None,
     ) -> tuple[Tree, Tree]:
         states = []
         for link, state, own in zip(self.links, opt_state, settings["inner"], strict=True):
-            grads, state = link._apply(grads, state, params, count, own, moves)
+            grads, state = link.apply(grads, state, params, count, own, moves)
             states.append(state)
         return grads, tuple(states)
 
-    def _can_write(self, params: Packed) -> bool:
+    def _can_write(self, params: FlatTree) -> bool:
         *clips, last = self.links
-        return all(clip._only_clips() for clip in clips) and last._can_write(params)
+        return all(clip.only_clips() for clip in clips) and last._can_write(params)
 
     def _write(
         self,
-        grads: Packed,
+        grads: FlatTree,
         opt_state: Tree,
-        params: Packed,
-        used: Packed,
+        params: FlatTree,
+        used: FlatTree,
         settings: Settings,
         norm: Tensor | None,
     ) -> None:
         for clip, state, own in zip(self.links[:-1], opt_state, settings["inner"], strict=False):
             if isinstance(clip, ClipByGlobalNorm) and norm is not None:
-                grads = ops.scale_(grads, clip._factor(norm))
+                grads = ops.scale_(grads, clip.factor(norm))
             else:
-                grads, _ = clip._apply(grads, state, params, torch.zeros(()), own, None)
+                grads, _ = clip.apply(grads, state, params, torch.zeros(()), own, None)
             norm = None
         self.links[-1]._write(grads, opt_state[-1], params, used, settings["inner"][-1], norm)
 
-    def _bare_clip(self) -> Transform | None:
-        clips = [link._bare_clip() for link in self.links]
+    def bare_clip(self) -> Transform | None:
+        clips = [link.bare_clip() for link in self.links]
         return clips[-1] if all(clips) else None

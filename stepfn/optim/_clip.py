@@ -23,13 +23,13 @@ def clip_by_value(limit: float) -> Optimizer:
 
 
 class Clip(Transform):
-    def _only_clips(self) -> bool:
+    def only_clips(self) -> bool:
         return True
 
-    def _elementwise(self) -> bool:
+    def is_elementwise(self) -> bool:
         return True
 
-    def _bare_clip(self) -> Transform:
+    def bare_clip(self) -> Transform:
         return self
 
 
@@ -40,12 +40,12 @@ class ClipByGlobalNorm(Clip):
     def __repr__(self) -> str:
         return call_repr(clip_by_global_norm, self)
 
-    def _update(
+    def compute(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
-        return ops.scale(grads, self._factor(ops.global_norm(grads))), opt_state
+        return ops.scale(grads, self.factor(ops.global_norm(grads))), opt_state
 
-    def _factor(self, norm: Tensor) -> Tensor:
+    def factor(self, norm: Tensor) -> Tensor:
         return ops.hoist((self.max_norm / (norm + 1e-6)).clamp(max=1))
 
 
@@ -56,7 +56,7 @@ class ClipByValue(Clip):
     def __repr__(self) -> str:
         return call_repr(clip_by_value, self)
 
-    def _update(
+    def compute(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
         return ops.map(by_parts(lambda g: g.clamp(-self.limit, self.limit)), grads), opt_state

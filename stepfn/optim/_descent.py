@@ -16,13 +16,13 @@ class Descent(Transform):
 
     lr: Rate
 
-    def _descends(self) -> bool:
+    def descends(self) -> bool:
         return True
 
-    def _elementwise(self) -> bool:
+    def is_elementwise(self) -> bool:
         return True
 
-    def _settings(self, params: Tree, count: Tensor) -> Settings:
+    def settings(self, params: Tree, count: Tensor) -> Settings:
         return {"lr": rate_at(self.lr, count)[None]}
 
 

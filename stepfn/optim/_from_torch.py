@@ -18,9 +18,9 @@ from stepfn.compat import torch_private
 from stepfn.core.layer import name_of, show
 from stepfn.errors import ArgumentError, CompositionError
 from stepfn.optim._schedules import Rate, check_rate, rate_at
-from stepfn.optim._torch_state import Form, Stateful, Unfit, Value, changed, has_modes
+from stepfn.optim._torch_state import Form, TorchState, Unfit, Value, changed, has_modes
 from stepfn.optim._transform import Optimizer, Settings, Transform
-from stepfn.optim._update_mask import Moves
+from stepfn.optim._update_mask import UpdateMask
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.by_name import by_name, shaped_like
 from stepfn.tensors.pytree import Tree
@@ -99,13 +99,13 @@ class FromTorch(Transform):
         arguments = [f", {name}={show(value)}" for name, value in self.given.items()]
         return f"from_torch({self.cls.__name__}{''.join(arguments)})"
 
-    def _descends(self) -> bool:
+    def descends(self) -> bool:
         return True
 
-    def _host_work(self) -> str:
+    def host_work(self) -> str:
         return f"{self} runs in Python"
 
-    def _init(self, params: Tree) -> Tree:
+    def init_state(self, params: Tree) -> Tree:
         return torch.compiler.disable(self._init_in_python)(params)
 
     def _init_in_python(self, params: Tree) -> Tree:
@@ -116,23 +116,28 @@ class FromTorch(Transform):
                 opt_state[_EVAL_PARAMS] = {n: ops.widen(p).clone() for n, p in named.items()}
             return opt_state
 
-    def _settings(self, params: Tree, count: Tensor) -> Settings:
+    def settings(self, params: Tree, count: Tensor) -> Settings:
         return {} if self.lr is None else {"lr": rate_at(self.lr, count)[None]}
 
-    def _apply(
+    def apply(
         self,
         grads: Tree,
         opt_state: Tree,
         params: Tree,
         count: Tensor,
         settings: Settings,
-        moves: Moves | None,
+        moves: UpdateMask | None,
     ) -> tuple[Tree, Tree]:
         run: Callable[..., tuple[Tree, Tree]] = torch.compiler.disable(self._run)
         return run(grads, opt_state, params, settings, moves)
 
     def _run(
-        self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings, moves: Moves | None
+        self,
+        grads: Tree,
+        opt_state: Tree,
+        params: Tree,
+        settings: Settings,
+        moves: UpdateMask | None,
     ) -> tuple[Tree, Tree]:
         with self._in_python(grads, opt_state, params, settings):
             old, moving = by_name(params), by_name(grads)
@@ -148,7 +153,7 @@ class FromTorch(Transform):
         self, forms: _Forms, grads: Named, opt_state: Tree, params: Named, lr: float | None
     ) -> tuple[Named, Tree]:
         """The new parameters and state. Only the parameters in `grads` take part."""
-        live, device = Stateful(self.cls, self.options, params), _device(params)
+        live, device = TorchState(self.cls, self.options, params), _device(params)
         started = _true(opt_state["started"])
         for name in started:
             live.own(name).update(forms.own[name].restore(opt_state["state"][name]))
@@ -196,7 +201,7 @@ class FromTorch(Transform):
         return forms
 
     def _trial(self, params: Named) -> tuple[_Forms, Named]:
-        live = Stateful(self.cls, self.options, params)
+        live = TorchState(self.cls, self.options, params)
         before = live.shared()
         shared: dict[str, Value] = {}
         for grads in _trial_grads(params):

@@ -11,11 +11,11 @@ from torch import Tensor
 from stepfn.compat import torch_private
 from stepfn.errors import ArgumentError
 from stepfn.optim._transform import Composite, Optimizer, Settings, Transform, as_transform
-from stepfn.optim._update_mask import Moves
+from stepfn.optim._update_mask import UpdateMask
 from stepfn.tensors import ops
-from stepfn.tensors.flat import Layout, Packed
+from stepfn.tensors.flat import FlatTree, Layout
 from stepfn.tensors.names import as_patterns, matching
-from stepfn.tensors.partition import PackedPartition, Partition
+from stepfn.tensors.partition import FlatPartition, Partition
 from stepfn.tensors.pytree import Tree
 
 
@@ -71,45 +71,45 @@ class Groups(Composite):
     def _inner(self) -> Sequence[Transform]:
         return [group.optimizer for group in self.groups]
 
-    def _init(self, params: Tree) -> Tree:
+    def init_state(self, params: Tree) -> Tree:
         parts = zip(self.groups, self._partition(params).split(params), strict=False)
-        return {group.key: group.optimizer._init(part) for group, part in parts}
+        return {group.key: group.optimizer.init_state(part) for group, part in parts}
 
-    def _settings(self, params: Tree, count: Tensor) -> Settings:
+    def settings(self, params: Tree, count: Tensor) -> Settings:
         partition = self._partition(params)
         parts = zip(self._inner(), partition.outlines(params), strict=False)
-        return {"partition": partition, "inner": [t._settings(part, count) for t, part in parts]}
+        return {"partition": partition, "inner": [t.settings(part, count) for t, part in parts]}
 
-    def _apply(
+    def apply(
         self,
         grads: Tree,
         opt_state: Tree,
         params: Tree,
         count: Tensor,
         settings: Settings,
-        moves: Moves | None,
+        moves: UpdateMask | None,
     ) -> tuple[Tree, Tree]:
         partition, updates, states = settings["partition"], [], {}
         grads_of, params_of = partition.split(grads), partition.split(params)
-        moves_of: Sequence[Moves | None] = [None] * len(self.groups)
+        moves_of: Sequence[UpdateMask | None] = [None] * len(self.groups)
         if moves is not None:
-            moves_of = [Moves(each, moves.applied) for each in partition.split(moves.each)]
+            moves_of = [UpdateMask(each, moves.applied) for each in partition.split(moves.each)]
         for i, (group, own) in enumerate(zip(self.groups, settings["inner"], strict=False)):
-            update, states[group.key] = group.optimizer._apply(
+            update, states[group.key] = group.optimizer.apply(
                 grads_of[i], opt_state[group.key], params_of[i], count, own, moves_of[i]
             )
             updates.append(update)
         return partition.join(updates, params), states
 
-    def _can_write(self, params: Packed) -> bool:
+    def _can_write(self, params: FlatTree) -> bool:
         return all(inner._can_write(params) for inner in self._inner())
 
     def _write(
         self,
-        grads: Packed,
+        grads: FlatTree,
         opt_state: Tree,
-        params: Packed,
-        used: Packed,
+        params: FlatTree,
+        used: FlatTree,
         settings: Settings,
         norm: Tensor | None,
     ) -> None:
@@ -121,17 +121,17 @@ class Groups(Composite):
             )
         partition.write(params_of, params)
 
-    def _has_rates(self, settings: Settings) -> bool:
-        return all(inner._has_rates(own) for inner, own in self._paired(settings))
+    def has_lr(self, settings: Settings) -> bool:
+        return all(inner.has_lr(own) for inner, own in self._paired(settings))
 
-    def _bare_clip(self) -> Transform | None:
-        return next(filter(None, (inner._bare_clip() for inner in self._inner())), None)
+    def bare_clip(self) -> Transform | None:
+        return next(filter(None, (inner.bare_clip() for inner in self._inner())), None)
 
     def _partition(self, params: Tree) -> Partition:
-        if not isinstance(params, Packed):
+        if not isinstance(params, FlatTree):
             return Partition(self._members(ops.names(params)))
         if (partition := self._known.get((params.layout, params.device))) is None:
-            partition = PackedPartition(self._members(params.layout.names), params)
+            partition = FlatPartition(self._members(params.layout.names), params)
             if not torch_private.tracing():
                 self._known[params.layout, params.device] = partition
         return partition

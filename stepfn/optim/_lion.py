@@ -35,10 +35,10 @@ class Lion(Descent):
     def __repr__(self) -> str:
         return call_repr(lion, self)
 
-    def _init(self, params: Tree) -> Tree:
+    def init_state(self, params: Tree) -> Tree:
         return {"exp_avg": ops.zeros(params)}
 
-    def _update(
+    def compute(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
         lr, mean, (beta1, beta2) = settings["lr"][0], opt_state["exp_avg"], self.betas

@@ -58,10 +58,10 @@ class Muon(Descent):
     def __repr__(self) -> str:
         return call_repr(muon, self)
 
-    def _elementwise(self) -> bool:
+    def is_elementwise(self) -> bool:
         return False
 
-    def _init(self, params: Tree) -> Tree:
+    def init_state(self, params: Tree) -> Tree:
         check_real("muon", params)
         for name, param in by_name(params).items():
             if param.ndim != 2:
@@ -72,7 +72,7 @@ class Muon(Descent):
                 )
         return {"momentum_buffer": ops.zeros(params)}
 
-    def _update(
+    def compute(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
         lr = settings["lr"][0]

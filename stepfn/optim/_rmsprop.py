@@ -46,11 +46,11 @@ class RmsProp(Descent):
     def __repr__(self) -> str:
         return call_repr(rmsprop, self)
 
-    def _init(self, params: Tree) -> Tree:
+    def init_state(self, params: Tree) -> Tree:
         kept = {"square_avg": True, "grad_avg": self.centered, "momentum_buffer": self.momentum > 0}
         return {name: ops.zeros(params) for name, keep in kept.items() if keep}
 
-    def _update(
+    def compute(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
         grads = penalized(grads, params, self.weight_decay, self.maximize)

@@ -45,12 +45,12 @@ class Sgd(Descent):
     def __repr__(self) -> str:
         return call_repr(sgd, self)
 
-    def _init(self, params: Tree) -> Tree:
+    def init_state(self, params: Tree) -> Tree:
         if not self.momentum:
             return {}
         return {"step": ops.counts(params), "momentum_buffer": ops.zeros(params)}
 
-    def _update(
+    def compute(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
         grads = penalized(grads, params, self.weight_decay, self.maximize)

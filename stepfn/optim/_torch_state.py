@@ -18,7 +18,7 @@ class Unfit(Exception):
     """The optimizer keeps something that tensors of a fixed form cannot hold."""
 
 
-class Stateful:
+class TorchState:
     """A torch optimizer over copies of the parameters, in fp32 or wider."""
 
     def __init__(

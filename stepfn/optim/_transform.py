@@ -12,9 +12,9 @@ from stepfn.core.layer import name_of, show
 from stepfn.core.state import check_tensors
 from stepfn.errors import ArgumentError
 from stepfn.optim._decay_mask import ModelNames
-from stepfn.optim._update_mask import Moves, choose
+from stepfn.optim._update_mask import UpdateMask, choose
 from stepfn.tensors import ops, pytree
-from stepfn.tensors.flat import Packed, unpack
+from stepfn.tensors.flat import FlatTree, unpack
 from stepfn.tensors.pytree import Tree
 
 Settings = Any
@@ -41,51 +41,51 @@ class Transform:
     """
 
     def init(self, params: Tree) -> Tree:
-        self._check_names({name: name for name in ops.names(params)})
-        return self._init(params)
+        self.check_names({name: name for name in ops.names(params)})
+        return self.init_state(params)
 
     def update(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor
     ) -> tuple[Tree, Tree]:
         count = torch.as_tensor(count)
-        return self._apply(grads, opt_state, params, count, self._settings(params, count), None)
+        return self.apply(grads, opt_state, params, count, self.settings(params, count), None)
 
-    def _check_names(self, model: ModelNames) -> None:
+    def check_names(self, model: ModelNames) -> None:
         """Raise if it names a parameter that the whole model lacks. `_init` may see only a part."""
 
-    def _init(self, params: Tree) -> Tree:
+    def init_state(self, params: Tree) -> Tree:
         return ()
 
-    def _settings(self, params: Tree, count: Tensor) -> Settings:
+    def settings(self, params: Tree, count: Tensor) -> Settings:
         return {}
 
-    def _update(
+    def compute(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
         raise NotImplementedError
 
-    def _apply(
+    def apply(
         self,
         grads: Tree,
         opt_state: Tree,
         params: Tree,
         count: Tensor,
         settings: Settings,
-        moves: Moves | None,
+        moves: UpdateMask | None,
     ) -> tuple[Tree, Tree]:
         """`_update`, but what does not move keeps its state. Outside a step all of it moves."""
-        updates, new_state = self._update(grads, opt_state, params, count, settings)
+        updates, new_state = self.compute(grads, opt_state, params, count, settings)
         return updates, new_state if moves is None else choose(new_state, opt_state, moves)
 
-    def _can_write(self, params: Packed) -> bool:
+    def _can_write(self, params: FlatTree) -> bool:
         return False
 
     def _write(
         self,
-        grads: Packed,
+        grads: FlatTree,
         opt_state: Tree,
-        params: Packed,
-        used: Packed,
+        params: FlatTree,
+        used: FlatTree,
         settings: Settings,
         norm: Tensor | None,
     ) -> None:
@@ -95,39 +95,39 @@ class Transform:
         """
         raise NotImplementedError
 
-    def _rate(self, settings: Settings) -> Tensor | None:
+    def reported_lr(self, settings: Settings) -> Tensor | None:
         """The learning rate to report."""
         return settings["lr"][0] if "lr" in settings else None
 
-    def _rescale(self, settings: Settings, factor: Tensor) -> Settings:
+    def rescale_lr(self, settings: Settings, factor: Tensor) -> Settings:
         """The settings with every learning rate multiplied by a scalar."""
         if "lr" not in settings:
             return settings
         return {**settings, "lr": settings["lr"] * factor.to(settings["lr"])}
 
-    def _has_rates(self, settings: Settings) -> bool:
+    def has_lr(self, settings: Settings) -> bool:
         """Whether `_rescale` reaches the update of every parameter."""
         return "lr" in settings
 
-    def _user_code(self) -> list[Any]:
+    def user_code(self) -> list[Any]:
         return [rate] if callable(rate := getattr(self, "lr", None)) else []
 
-    def _descends(self) -> bool:
+    def descends(self) -> bool:
         """Whether some of its updates are known to be steps, and no longer gradients."""
         return False
 
-    def _only_clips(self) -> bool:
+    def only_clips(self) -> bool:
         return False
 
-    def _elementwise(self) -> bool:
+    def is_elementwise(self) -> bool:
         """Whether it is known to be right on a rank's part of each parameter."""
         return False
 
-    def _bare_clip(self) -> "Transform | None":
+    def bare_clip(self) -> "Transform | None":
         """A clip whose result would be added to some parameter as it is."""
         return None
 
-    def _host_work(self) -> str | None:
+    def host_work(self) -> str | None:
         """Why its update can be neither compiled nor captured, if that is so."""
         return None
 
@@ -138,38 +138,38 @@ class Composite(Transform):
     def _inner(self) -> Sequence[Transform]:
         raise NotImplementedError
 
-    def _check_names(self, model: ModelNames) -> None:
+    def check_names(self, model: ModelNames) -> None:
         for inner in self._inner():
-            inner._check_names(model)
+            inner.check_names(model)
 
     def _paired(self, settings: Settings) -> Iterator[tuple[Transform, Settings]]:
         return zip(self._inner(), settings["inner"], strict=False)
 
-    def _rate(self, settings: Settings) -> Tensor | None:
-        rates = [inner._rate(own) for inner, own in self._paired(settings)]
+    def reported_lr(self, settings: Settings) -> Tensor | None:
+        rates = [inner.reported_lr(own) for inner, own in self._paired(settings)]
         return next((rate for rate in rates if rate is not None), None)
 
-    def _rescale(self, settings: Settings, factor: Tensor) -> Settings:
-        rescaled = [inner._rescale(own, factor) for inner, own in self._paired(settings)]
+    def rescale_lr(self, settings: Settings, factor: Tensor) -> Settings:
+        rescaled = [inner.rescale_lr(own, factor) for inner, own in self._paired(settings)]
         return {**settings, "inner": rescaled}
 
-    def _has_rates(self, settings: Settings) -> bool:
-        return any(inner._has_rates(own) for inner, own in self._paired(settings))
+    def has_lr(self, settings: Settings) -> bool:
+        return any(inner.has_lr(own) for inner, own in self._paired(settings))
 
-    def _user_code(self) -> list[Any]:
-        return [code for inner in self._inner() for code in inner._user_code()]
+    def user_code(self) -> list[Any]:
+        return [code for inner in self._inner() for code in inner.user_code()]
 
-    def _descends(self) -> bool:
-        return any(inner._descends() for inner in self._inner())
+    def descends(self) -> bool:
+        return any(inner.descends() for inner in self._inner())
 
-    def _only_clips(self) -> bool:
-        return all(inner._only_clips() for inner in self._inner())
+    def only_clips(self) -> bool:
+        return all(inner.only_clips() for inner in self._inner())
 
-    def _elementwise(self) -> bool:
-        return all(inner._elementwise() for inner in self._inner())
+    def is_elementwise(self) -> bool:
+        return all(inner.is_elementwise() for inner in self._inner())
 
-    def _host_work(self) -> str | None:
-        reasons = [inner._host_work() for inner in self._inner()]
+    def host_work(self) -> str | None:
+        reasons = [inner.host_work() for inner in self._inner()]
         return next((reason for reason in reasons if reason is not None), None)
 
 
@@ -195,15 +195,15 @@ class Foreign(Transform):
     def __repr__(self) -> str:
         return name_of(self.optimizer)
 
-    def _user_code(self) -> list[Any]:
+    def user_code(self) -> list[Any]:
         return [self.optimizer]
 
-    def _init(self, params: Tree) -> Tree:
+    def init_state(self, params: Tree) -> Tree:
         opt_state = self.optimizer.init(unpack(params))
         check_tensors(f"{self!r}.init()", opt_state)
         return () if opt_state is None else ops.clone(opt_state)
 
-    def _update(
+    def compute(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:
         grads = unpack(grads)
@@ -211,7 +211,7 @@ class Foreign(Transform):
         if not isinstance(result, tuple) or len(result) != 2:
             raise ArgumentError(f"{self!r}.update() must return (updates, opt_state).")
         updates = self._conform("updates", result[0], grads)
-        if isinstance(params, Packed):
+        if isinstance(params, FlatTree):
             updates = params.refill(params.layout.flatten(updates))
         return updates, self._conform(
             "opt_state", () if result[1] is None else result[1], opt_state

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from stepfn.tensors import ops, pytree
-from stepfn.tensors.flat import Packed
+from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.pytree import Tree
 
 
-class Moves(NamedTuple):
-    each: Packed  # a bool per parameter: whether it was used, in a step that is applied
+class UpdateMask(NamedTuple):
+    each: FlatTree  # a bool per parameter: whether it was used, in a step that is applied
     applied: Tensor
 
 
-def choose(new: Tree, old: Tree, moves: Moves) -> Tree:
+def choose(new: Tree, old: Tree, moves: UpdateMask) -> Tree:
     """A part shaped like the parameters stands still with them; any other only on a skip."""
-    if isinstance(old, Packed):
+    if isinstance(old, FlatTree):
         return ops.map(_choose_rows, new, old, moves.each)
     if moves.each.layout.matches(old):
         return ops.map(lambda a, b, move: torch.where(move, a, b), new, old, moves.each)

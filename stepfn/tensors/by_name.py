@@ -4,7 +4,7 @@ from torch import Tensor
 
 from stepfn.errors import ArgumentError
 from stepfn.tensors import ops, pytree
-from stepfn.tensors.flat import Packed, unpack
+from stepfn.tensors.flat import FlatTree, unpack
 from stepfn.tensors.pytree import Tree
 
 
@@ -19,7 +19,7 @@ def by_name(tree: Tree) -> dict[str, Tensor]:
 
 def shaped_like(tree: Tree, values: dict[str, Tensor]) -> Tree:
     leaves = [values[name] for name in ops.names(tree)]
-    if isinstance(tree, Packed):
+    if isinstance(tree, FlatTree):
         return tree.refill(leaves)
     remaining = iter(leaves)
     return pytree.map_leaves(lambda _: next(remaining), tree)

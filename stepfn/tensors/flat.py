@@ -18,7 +18,7 @@ from stepfn.compat import devices, torch_private
 from stepfn.errors import StateError
 from stepfn.tensors import pytree
 from stepfn.tensors.pytree import Tree
-from stepfn.tensors.sharding import Cut, full_tensor
+from stepfn.tensors.sharding import ShardSpec, full_tensor
 
 ROW = 256
 _MOST_CONSTANTS = 64
@@ -50,24 +50,24 @@ class Layout:
     With a `cut`, the buffers hold this rank's parts, and `like` still has the whole shapes.
     """
 
-    def __init__(self, params: Tree, cut: Cut | None) -> None:
-        self.like = pytree.map_leaves(lambda leaf: _hollow(leaf, cut is None), params)
-        self.cut = cut
+    def __init__(self, params: Tree, spec: ShardSpec | None) -> None:
+        self.like = pytree.map_leaves(lambda leaf: _hollow(leaf, spec is None), params)
+        self.shard_spec = spec
         self.bytes = sum(leaf.nbytes for leaf in pytree.leaves(self.like))
         self.shapes = [leaf.shape for leaf in pytree.leaves(params)]
         self.paths = [path for path, _ in pytree.walk(params)]
         self.names = [".".join(map(str, path)) for path in self.paths]
         groups: dict[torch.dtype, list[Slot]] = {}
         for index, leaf in enumerate(pytree.leaves(params)):
-            if cut is not None:
-                leaf = torch.empty(cut.padded(index, leaf.shape), dtype=leaf.dtype, device="meta")
+            if spec is not None:
+                leaf = torch.empty(spec.padded(index, leaf.shape), dtype=leaf.dtype, device="meta")
             groups.setdefault(leaf.dtype, []).append(_slot(index, leaf))
         self.dtypes = list(groups)
         self.groups = list(groups.values())
         self._constants: dict[Hashable, object] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return layout_of, (self.like, self.cut)
+        return layout_of, (self.like, self.shard_spec)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Layout":
         return self
@@ -83,28 +83,28 @@ class Layout:
 
     def part(self, index: int, leaf: Tensor) -> Tensor:
         """What this rank holds of a leaf. A scalar per parameter is not cut."""
-        if self.cut is None:
+        if self.shard_spec is None:
             return leaf
-        return self.cut.part(index, leaf) if leaf.ndim else full_tensor(leaf)
+        return self.shard_spec.part(index, leaf) if leaf.ndim else full_tensor(leaf)
 
     def dressed(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
         """The leaves as a model and its user see them."""
-        if (cut := self.cut) is None:
+        if (spec := self.shard_spec) is None:
             return parts
-        return [cut.dress(index, part, self.shapes[index]) for index, part in enumerate(parts)]
+        return [spec.dress(index, part, self.shapes[index]) for index, part in enumerate(parts)]
 
     def matches(self, tree: Tree) -> bool:
         """Whether the tree has the parameters' structure."""
-        if isinstance(tree, Packed):
+        if isinstance(tree, FlatTree):
             return True
         found = dict(pytree.walk(tree))
         return len(found) == len(self.paths) and all(
             isinstance(found.get(path), Tensor) for path in self.paths
         )
 
-    def params(self, tree: Tree) -> "Packed":
+    def params(self, tree: Tree) -> "FlatTree":
         """A state's parameters, packed, after a check that they are this layout's."""
-        if isinstance(tree, Packed) and tree.layout is self:
+        if isinstance(tree, FlatTree) and tree.layout is self:
             if tree.buffers[0].ndim > 2:
                 raise StateError(
                     "This state is a stack of several. Run it with vmap(step), or take its "
@@ -121,9 +121,9 @@ class Layout:
                 raise StateError(f"{name} is on {leaf.device}, but others on {leaves[0].device}.")
         return self.pack(leaves, leaves[0].device)
 
-    def alike(self, name: str, tree: Tree) -> "Packed":
+    def alike(self, name: str, tree: Tree) -> "FlatTree":
         """A tree with the parameters' shapes and any dtypes, packed."""
-        if isinstance(tree, Packed) and tree.layout is self:
+        if isinstance(tree, FlatTree) and tree.layout is self:
             return tree.current()
         tree = unpack(tree)
         if fault := pytree.mismatch(name, tree, self.like, dtypes=False):
@@ -131,9 +131,11 @@ class Layout:
         leaves = self.flatten(tree)
         packed = self.pack(leaves, leaves[0].device)
         dtypes = [leaves[slots[0].leaf].dtype for slots in self.groups]
-        return Packed(self, [x.to(dtype) for x, dtype in zip(packed.buffers, dtypes, strict=True)])
+        return FlatTree(
+            self, [x.to(dtype) for x, dtype in zip(packed.buffers, dtypes, strict=True)]
+        )
 
-    def pack(self, leaves: Sequence[Tensor | None], device: torch.device) -> "Packed":
+    def pack(self, leaves: Sequence[Tensor | None], device: torch.device) -> "FlatTree":
         """Copy leaves with the parameters' shapes into new buffers. `None` stands for zeros."""
         buffers = []
         for slots, pads in zip(self.groups, self._padding(device), strict=True):
@@ -147,20 +149,20 @@ class Layout:
                 if slot.size < slot.rows * ROW:
                     pieces.append(pad)
             buffers.append(torch.cat(pieces).view(-1, ROW))
-        return Packed(self, buffers)
+        return FlatTree(self, buffers)
 
-    def pack_scalars(self, leaves: Sequence[Tensor]) -> "Packed":
+    def pack_scalars(self, leaves: Sequence[Tensor]) -> "FlatTree":
         """Copy one scalar per parameter into new buffers."""
         columns = [
             torch.cat([leaves[slot.leaf].expand(slot.rows, 1) for slot in slots])
             for slots in self.groups
         ]
-        return Packed(self, columns)
+        return FlatTree(self, columns)
 
-    def zeros(self, device: torch.device, wide: bool = False) -> "Packed":
-        return Packed(self, [buffer.zero_() for buffer in self._new(device, wide)])
+    def zeros(self, device: torch.device, wide: bool = False) -> "FlatTree":
+        return FlatTree(self, [buffer.zero_() for buffer in self._new(device, wide)])
 
-    def empty(self, device: torch.device) -> "Packed":
+    def empty(self, device: torch.device) -> "FlatTree":
         return self.blank(self._new(torch.device("meta"), False), device)
 
     def _new(self, device: torch.device, wide: bool) -> list[Tensor]:
@@ -170,34 +172,35 @@ class Layout:
             torch.empty(n, ROW, dtype=d, device=device) for n, d in zip(rows, dtypes, strict=True)
         ]
 
-    def blank(self, like: Sequence[Tensor], device: torch.device) -> "Packed":
+    def blank(self, like: Sequence[Tensor], device: torch.device) -> "FlatTree":
         """New buffers like these, of which only the padding is written."""
         buffers = [
-            (torch.zeros_like if self.cut else torch.empty_like)(x, device=device) for x in like
+            (torch.zeros_like if self.shard_spec else torch.empty_like)(x, device=device)
+            for x in like
         ]
         for buffer, slots in zip(buffers, self.groups, strict=True):
             buffer[..., [end - 1 for end in itertools.accumulate(s.rows for s in slots)], :] = 0
-        return Packed(self, buffers)
+        return FlatTree(self, buffers)
 
-    def flags(self, values: tuple[bool, ...], device: torch.device, use: str = "") -> "Packed":
+    def flags(self, values: tuple[bool, ...], device: torch.device, use: str = "") -> "FlatTree":
         """One bool per parameter, as a constant that must not be written.
 
         Each `use` gets its own: a compiled stage is tied to which of its inputs are the same.
         """
 
-        def build() -> Packed:
+        def build() -> FlatTree:
             if devices.is_lazy(device):  # where the first step's graph would differ from the others
                 columns = self.flags(values, devices.HOST).buffers
-                return Packed(self, [devices.sent(column, device) for column in columns])
+                return FlatTree(self, [devices.sent(column, device) for column in columns])
             no, yes = (torch.full((), value, device=device) for value in (False, True))
             return self.pack_scalars([yes if value else no for value in values])
 
         return self._constant((values, device, use), build)
 
-    def shares(self, device: torch.device) -> "Packed":
+    def shares(self, device: torch.device) -> "FlatTree":
         """For each parameter, one over the count of ranks that hold the same part of it."""
-        assert self.cut is not None
-        shares = self.cut.shares
+        assert self.shard_spec is not None
+        shares = self.shard_spec.shares
         return self._constant(
             (device, "shares"),
             lambda: self.pack_scalars([torch.full((), share, device=device) for share in shares]),
@@ -231,9 +234,9 @@ class Layout:
 _layouts: WeakValueDictionary[Hashable, Layout] = WeakValueDictionary()
 
 
-def layout_of(params: Tree, cut: Cut | None = None) -> Layout:
-    key = _signature(params), cut
-    return _layouts.get(key) or _layouts.setdefault(key, Layout(params, cut))
+def layout_of(params: Tree, spec: ShardSpec | None = None) -> Layout:
+    key = _signature(params), spec
+    return _layouts.get(key) or _layouts.setdefault(key, Layout(params, spec))
 
 
 def _hollow(leaf: Tensor, with_strides: bool) -> Tensor:
@@ -249,7 +252,7 @@ def _signature(tree: Tree) -> Any:
     return type(tree), tuple((key, _signature(child)) for key, child in items)
 
 
-class Packed(pytree.Opaque):
+class FlatTree(pytree.Opaque):
     """A tree shaped like the parameters. Its leaves are views, made only when asked for."""
 
     def __init__(self, layout: Layout, buffers: Sequence[Tensor]) -> None:
@@ -258,7 +261,7 @@ class Packed(pytree.Opaque):
         self._views: list[Tensor] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Packed, (self.layout, self.buffers)
+        return FlatTree, (self.layout, self.buffers)
 
     @property
     def device(self) -> torch.device:
@@ -268,7 +271,7 @@ class Packed(pytree.Opaque):
     def scalars(self) -> bool:
         return self.buffers[0].shape[-1] == 1
 
-    def current(self) -> "Packed":
+    def current(self) -> "FlatTree":
         """This tree, packed anew if someone has called `requires_grad_()` on one of its views."""
         return self.refill(self.leaves()) if self.marked() else self
 
@@ -277,7 +280,7 @@ class Packed(pytree.Opaque):
             v.requires_grad for v in self._views or ()
         ]
 
-    def refill(self, leaves: Sequence[Tensor]) -> "Packed":
+    def refill(self, leaves: Sequence[Tensor]) -> "FlatTree":
         """Other leaves, packed as these are."""
         if self.scalars:
             return self.layout.pack_scalars(leaves)
@@ -326,14 +329,14 @@ def _view(flat: Tensor, start: int, slot: Slot) -> Tensor:
 
 def unpack(tree: Tree) -> Tree:
     """The tree as users see it: ordinary containers all the way down."""
-    return pytree.map_leaves(lambda leaf: leaf.tree() if isinstance(leaf, Packed) else leaf, tree)
+    return pytree.map_leaves(lambda leaf: leaf.tree() if isinstance(leaf, FlatTree) else leaf, tree)
 
 
 def storage(tree: Tree) -> list[Tensor]:
     """The tensors that hold a tree's values: buffers where it is packed, leaves elsewhere."""
     found: list[Tensor] = []
     for leaf in pytree.leaves(tree):
-        if isinstance(leaf, Packed):
+        if isinstance(leaf, FlatTree):
             found.extend(leaf.buffers)
         elif isinstance(leaf, Tensor):
             found.append(leaf)
@@ -345,10 +348,10 @@ def restock(tree: Tree, tensors: Iterable[Tensor]) -> Tree:
     remaining = iter(tensors)
 
     def swap(leaf: Any) -> Any:
-        if isinstance(leaf, Packed):
+        if isinstance(leaf, FlatTree):
             buffers = [next(remaining) for _ in leaf.buffers]
             same = all(a is b for a, b in zip(buffers, leaf.buffers, strict=True))
-            return leaf if same else Packed(leaf.layout, buffers)
+            return leaf if same else FlatTree(leaf.layout, buffers)
         return next(remaining) if isinstance(leaf, Tensor) else leaf
 
     return pytree.map_leaves(swap, tree)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stepfn.compat import devices, torch_private
 from stepfn.tensors import pytree
-from stepfn.tensors.flat import ROW, Packed, storage, unpack
+from stepfn.tensors.flat import ROW, FlatTree, storage, unpack
 from stepfn.tensors.pytree import Tree
 
 # Devices whose values Python can read without waiting for anything.
@@ -29,12 +29,12 @@ def peek(flag: Tensor) -> bool | None:
 
 def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     """Apply an elementwise function to matching leaves. It must keep a packed padding at zero."""
-    if isinstance(tree, Packed):
-        if all(isinstance(other, Packed) for other in rest):
+    if isinstance(tree, FlatTree):
+        if all(isinstance(other, FlatTree) for other in rest):
             columns = zip(tree.buffers, *[other.buffers for other in rest], strict=True)
-            return Packed(tree.layout, [fn(*column) for column in columns])
+            return FlatTree(tree.layout, [fn(*column) for column in columns])
         tree = tree.tree()
-    rest = tuple(other.tree() if isinstance(other, Packed) else other for other in rest)
+    rest = tuple(other.tree() if isinstance(other, FlatTree) else other for other in rest)
     items = pytree.children(tree)
     if items is None:
         return fn(tree, *rest) if isinstance(tree, Tensor) else tree
@@ -87,19 +87,19 @@ def zeros(params: Tree) -> Tree:
 
 def counts(params: Tree) -> Tree:
     """An int64 zero per parameter."""
-    packed = isinstance(params, Packed)
+    packed = isinstance(params, FlatTree)
     return map(lambda x: x.new_zeros((len(x), 1) if packed else (), dtype=torch.int64), params)
 
 
 def names(params: Tree) -> list[str]:
-    if isinstance(params, Packed):
+    if isinstance(params, FlatTree):
         return params.layout.names
     return [".".join(str(key) for key in path) for path, _ in pytree.walk(params)]
 
 
 def flags(params: Tree, values: tuple[bool, ...]) -> Tree:
     """A bool per parameter, given in the order of `names`."""
-    if isinstance(params, Packed):
+    if isinstance(params, FlatTree):
         return params.layout.flags(values, params.device, "mask")
     remaining = iter(values)
     return map(lambda leaf: leaf.new_full((), next(remaining), dtype=torch.bool), unpack(params))
@@ -107,10 +107,10 @@ def flags(params: Tree, values: tuple[bool, ...]) -> Tree:
 
 def global_norm(tree: Tree) -> Tensor:
     """The Euclidean norm of all leaves together."""
-    if isinstance(tree, Packed) and tree.layout.cut is not None:
+    if isinstance(tree, FlatTree) and tree.layout.shard_spec is not None:
         pairs = zip(tree.buffers, tree.layout.shares(tree.device).buffers, strict=True)
         rows = [torch.linalg.vector_norm(widen(x), dim=1, keepdim=True) ** 2 * s for x, s in pairs]
-        return tree.layout.cut.summed(torch.cat(rows).sum(0))[0].sqrt()
+        return tree.layout.shard_spec.summed(torch.cat(rows).sum(0))[0].sqrt()
     norms = []
     for tensor in storage(tree):
         tensor = widen(tensor)
@@ -140,7 +140,7 @@ def scale(tree: Tree, factor: Tensor) -> Tree:
     return map(lambda leaf: leaf * factor.to(leaf.dtype), tree)
 
 
-def scale_(tree: Packed, factor: Tensor) -> Packed:
+def scale_(tree: FlatTree, factor: Tensor) -> FlatTree:
     """The same in place, on the host."""
     if (value := factor.item()) != 1:
         for buffer in tree.buffers:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stepfn.tensors import pytree
 from stepfn.tensors.by_name import by_name, shaped_like
-from stepfn.tensors.flat import Layout, Packed, layout_of
+from stepfn.tensors.flat import FlatTree, Layout, layout_of
 from stepfn.tensors.pytree import Tree
 
 
@@ -34,30 +34,32 @@ class Partition(pytree.Opaque):
         return shaped_like(like, {name: leaf for part in parts for name, leaf in part.items()})
 
 
-class PackedPartition(Partition):
-    def __init__(self, members: Sequence[Sequence[str]], whole: Packed) -> None:
+class FlatPartition(Partition):
+    def __init__(self, members: Sequence[Sequence[str]], whole: FlatTree) -> None:
         super().__init__(members)
         self.parts = [_Part(names, whole.layout, whole.device) for names in members]
         rows = self._by_buffer([part.rows for part in self.parts], whole)
         self.orders = [torch.cat(pieces).argsort() for pieces in rows]
 
-    def split(self, tree: Packed) -> list[Tree]:
+    def split(self, tree: FlatTree) -> list[Tree]:
         return [part.take(tree) for part in self.parts]
 
-    def outlines(self, tree: Packed) -> list[Tree]:
-        return [Packed(part.layout, [tree.buffers[0][:0]]) for part in self.parts]
+    def outlines(self, tree: FlatTree) -> list[Tree]:
+        return [FlatTree(part.layout, [tree.buffers[0][:0]]) for part in self.parts]
 
-    def join(self, parts: Sequence[Packed], like: Packed) -> Packed:
+    def join(self, parts: Sequence[FlatTree], like: FlatTree) -> FlatTree:
         found = zip(self._by_buffer([p.buffers for p in parts], like), self.orders, strict=True)
-        return Packed(like.layout, [torch.cat(pieces)[order] for pieces, order in found])
+        return FlatTree(like.layout, [torch.cat(pieces)[order] for pieces, order in found])
 
-    def write(self, parts: Sequence[Packed], whole: Packed) -> None:
+    def write(self, parts: Sequence[FlatTree], whole: FlatTree) -> None:
         """Like `join`, in the memory of `whole`."""
         for part, values in zip(self.parts, parts, strict=True):
             for source, rows, buffer in zip(part.sources, part.rows, values.buffers, strict=True):
                 whole.buffers[source].index_copy_(0, rows, buffer)
 
-    def _by_buffer(self, tensors: Sequence[Sequence[Tensor]], whole: Packed) -> list[list[Tensor]]:
+    def _by_buffer(
+        self, tensors: Sequence[Sequence[Tensor]], whole: FlatTree
+    ) -> list[list[Tensor]]:
         """From a tensor for each buffer of each part, those that belong to each of the whole's."""
         found: list[list[Tensor]] = [[] for _ in whole.layout.dtypes]
         for part, own in zip(self.parts, tensors, strict=True):
@@ -70,21 +72,26 @@ class _Part:
     """For each of a part's buffers, which buffer of the whole it comes from, and which rows."""
 
     def __init__(self, names: Sequence[str], whole: Layout, device: torch.device) -> None:
-        stand_ins, spans = by_name(whole.like if whole.cut else _stand_in(whole)), _spans(whole)
-        cut = whole.cut and whole.cut.subset([whole.names.index(name) for name in names])
-        self.layout = layout_of({name: stand_ins[name] for name in names}, cut)
+        stand_ins, spans = (
+            by_name(whole.like if whole.shard_spec else _stand_in(whole)),
+            _spans(whole),
+        )
+        spec = whole.shard_spec and whole.shard_spec.subset(
+            [whole.names.index(name) for name in names]
+        )
+        self.layout = layout_of({name: stand_ins[name] for name in names}, spec)
         self.sources = [whole.dtypes.index(dtype) for dtype in self.layout.dtypes]
         self.rows = [
             torch.cat([torch.arange(*spans[names[slot.leaf]], device=device) for slot in slots])
             for slots in self.layout.groups
         ]
 
-    def take(self, tree: Packed) -> Packed:
+    def take(self, tree: FlatTree) -> FlatTree:
         found = zip(self.sources, self.rows, strict=True)
-        return Packed(self.layout, [tree.buffers[i].index_select(0, rows) for i, rows in found])
+        return FlatTree(self.layout, [tree.buffers[i].index_select(0, rows) for i, rows in found])
 
 
-def _stand_in(layout: Layout) -> Packed:
+def _stand_in(layout: Layout) -> FlatTree:
     """A tree with no memory, whose leaves have the strides of any other in this layout."""
     return layout.zeros(torch.device("meta"))
 

@@ -72,19 +72,19 @@ def seeded(state: "TrainState", tag: str | int) -> AbstractContextManager[None]:
 
 
 def borrow(state: "TrainState", tag: Tag = None) -> AbstractContextManager[None]:
-    if torch.compiler.is_compiling() or (torch_private.transforming() and not state._plan.mapped):
+    if torch.compiler.is_compiling() or (torch_private.transforming() and not state.scope.mapped):
         return nullcontext()
     return _borrow(state, tag)
 
 
 @contextmanager
 def _borrow(state: "TrainState", tag: Tag) -> Iterator[None]:
-    plan = state._plan
+    plan = state.scope
     stream = Stream(plan.rank, plan.microbatch, tag)
     with (
         LOCK,
         host_generators(derive(state.rng, stream)),
-        plan.backend._seed_device(state._device, state.rng, stream),
+        plan.backend._seed_device(state.device, state.rng, stream),
     ):
         yield
 

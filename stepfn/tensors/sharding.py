@@ -55,7 +55,7 @@ def shard_box(mesh: Any, dims: Dims, shape: Sequence[int]) -> tuple[list[int], l
     return start, sizes
 
 
-class Cut(NamedTuple):
+class ShardSpec(NamedTuple):
     mesh: Any
     dims: tuple[Dims, ...]  # for each parameter
     groups: tuple[Any, ...]  # the process group of each axis
@@ -101,8 +101,8 @@ class Cut(NamedTuple):
             dist.all_reduce(tensor, group=group)
         return tensor
 
-    def subset(self, indices: Sequence[int]) -> "Cut":
-        return cut_of(self.mesh, [self.dims[index] for index in indices])
+    def subset(self, indices: Sequence[int]) -> "ShardSpec":
+        return shard_spec_of(self.mesh, [self.dims[index] for index in indices])
 
     def _placed(self, index: int) -> list[Any]:
         from torch.distributed.tensor import Replicate, Shard
@@ -110,24 +110,26 @@ class Cut(NamedTuple):
         return [Replicate() if d is None or d == REPLICATED else Shard(d) for d in self.dims[index]]
 
 
-def cut_of(mesh: Any, dims: Sequence[Dims]) -> Cut:
+def shard_spec_of(mesh: Any, dims: Sequence[Dims]) -> ShardSpec:
     def share(own: Dims) -> float:
         return 1 / math.prod(mesh.size(i) for i, dim in enumerate(own) if dim in (None, REPLICATED))
 
     groups = tuple(mesh.get_group(axis) for axis in range(mesh.ndim))
-    return Cut(mesh, tuple(dims), groups, tuple(map(share, dims)))
+    return ShardSpec(mesh, tuple(dims), groups, tuple(map(share, dims)))
 
 
-def cut_in(tensors: dict[str, Any]) -> Cut | None:
+def shard_spec_in(tensors: dict[str, Any]) -> ShardSpec | None:
     """That of a model whose parameters `parallelize_module` has cut, if it has."""
-    cut = {name: tensor for name, tensor in tensors.items() if is_dtensor(tensor)}
-    if not cut:
+    spec = {name: tensor for name, tensor in tensors.items() if is_dtensor(tensor)}
+    if not spec:
         return None
-    mesh = next(iter(cut.values())).device_mesh
-    for name, tensor in cut.items():
+    mesh = next(iter(spec.values())).device_mesh
+    for name, tensor in spec.items():
         if tensor.device_mesh != mesh or mesh.ndim != 1:
             raise ModelError(
                 f"{name} lies on {tensor.device_mesh}, but a model is cut over one axis of one "
                 "mesh. Give parallelize_module() that axis, as in mesh['model']."
             )
-    return cut_of(mesh, [dims_of(n, x) if n in cut else (None,) for n, x in tensors.items()])
+    return shard_spec_of(
+        mesh, [dims_of(n, x) if n in spec else (None,) for n, x in tensors.items()]
+    )

@@ -47,7 +47,7 @@ class Case:
         self.base = next(layer for layer in step._layers() if isinstance(layer, Grad))
         self.calls: int = max(getattr(layer, "calls", 1) for layer in step._layers())
         self.seed = 0  # of the calm states
-        self._dtypes = set(self.first._skeleton.layout.dtypes)
+        self._dtypes = set(self.first.skeleton.layout.dtypes)
         self._made: dict[str, Any] = {}
 
     def compiled(self, step: Step, donate: bool = False) -> Compiled:
@@ -68,7 +68,7 @@ class Case:
         with warnings.catch_warnings():
             if model is not self.model:
                 warnings.simplefilter("ignore", StepfnWarning)  # of the eval mode that `calm` sets
-            return self.plain.init(model, seed, self.carry)._settled()
+            return self.plain.init(model, seed, self.carry).on_host()
 
     def update(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         """As many calls as make one update, each with a copy of the batch."""
@@ -121,7 +121,7 @@ class Case:
     @property
     def exactness(self) -> float:
         """For two runs of one computation. Kernels on a GPU add in any order."""
-        return 0.0 if self.first._device.type == "cpu" else self.tolerance()
+        return 0.0 if self.first.device.type == "cpu" else self.tolerance()
 
     def calm(self, batch_norm: bool) -> Any:
         """A copy of the model without dropout, and with or without statistics of the batch."""

@@ -31,7 +31,7 @@ def on_ranks(case: Case, batches: list[Batch], size: int, compare: bool) -> None
     """The processes are new ones: autograd refuses to run in a fork where there is a GPU."""
     if not (contains(case.plain, "all_reduce") or contains(case.plain, "shard")):
         raise ArgumentError(f"ranks={size} needs a step with all_reduce() or shard().")
-    if dist.is_initialized() or case.first._device.type != "cpu":
+    if dist.is_initialized() or case.first.device.type != "cpu":
         raise ArgumentError("ranks needs a model on the CPU, and no process group yet.")
     try:
         task = cloudpickle.dumps((case.plain, case.model, case.carry, batches, compare))

@@ -3,7 +3,7 @@
 import attrs
 
 from stepfn.core.batch import Microbatches
-from stepfn.core.grad_sum import RunningSum
+from stepfn.core.grad_sum import GradSum
 from stepfn.core.grads import Grads
 from stepfn.core.layer import Batch, GradFn, forbid, forbid_around, require_grad_fn
 from stepfn.core.split import split_evenly
@@ -39,17 +39,17 @@ class Accumulate(GradFn):
     _name = "accumulate"
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
-        parts, outer = self._parts(batch) or [(None, None)], state._plan.microbatch
-        running, redraw = RunningSum(state), state._plan.redraw
+        parts, outer = self._parts(batch) or [(None, None)], state.scope.microbatch
+        running, redraw = GradSum(state), state.scope.redraw
         if len(parts) == 1 and parts[0][1] is None and redraw is None:
             return self.inner(state, parts[0][0])
         for index, (part, size) in enumerate(parts):
-            last = state._plan.last and index == len(parts) - 1
-            given = running.state._under(microbatch=(*outer, index), examples=size, last=last)
+            last = state.scope.last and index == len(parts) - 1
+            given = running.state.within(microbatch=(*outer, index), examples=size, last=last)
             grads = self.inner(given, part)
             if (
                 redraw
-                and "dropped" in grads._parts
+                and "dropped" in grads.metric_values
                 and grads.metrics["dropped"]
                 and not grads.weight
             ):

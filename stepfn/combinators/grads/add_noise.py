@@ -34,15 +34,15 @@ class AddNoise(GradFn):
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
         grads = self.inner(state, batch)
-        if grads._raw is None:
+        if grads.raw is None:
             return grads
-        sums = grads._times(grads._factor)
+        sums = grads.times(grads.factor)
         with prng.borrow(state, ("noise",)):
             noise = sums.refill([_draw(sums.layout, *pair) for pair in enumerate(sums.leaves())])
-        return grads._with(
+        return grads.evolve(
             raw=ops.map(lambda total, draw: total.add(draw, alpha=self.std), sums, noise),
-            factor=torch.ones_like(grads._factor),
-            used=ops.map(torch.ones_like, grads._used),
+            factor=torch.ones_like(grads.factor),
+            used=ops.map(torch.ones_like, grads.flat_used),
         )
 
     def _arguments(self) -> list[str]:
@@ -52,4 +52,4 @@ class AddNoise(GradFn):
 def _draw(layout: Layout, index: int, part: Tensor) -> Tensor:
     """Each rank draws the whole parameter's noise, so that sharding does not change it."""
     draws = torch.randn(layout.shapes[index], dtype=part.dtype, device=part.device)
-    return draws if layout.cut is None else layout.part(index, draws).clone()
+    return draws if layout.shard_spec is None else layout.part(index, draws).clone()

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from stepfn.comm import tensor_parallel
-from stepfn.comm.group import Peers, SharedError, peers_of
+from stepfn.comm.group import RankGroup, SharedError, ranks_of
 from stepfn.compat import torch_private
 from stepfn.core import timing
 from stepfn.core.grads import Grads
@@ -16,7 +16,7 @@ from stepfn.core.layer import Batch, GradFn, Layer, forbid, forbid_around, requi
 from stepfn.core.state import TrainState
 from stepfn.distributed import reduce_stats
 from stepfn.distributed.buckets import Bucket, buckets_of
-from stepfn.distributed.reducer import Reduction
+from stepfn.distributed.reducer import Reducer
 from stepfn.errors import ArgumentError, RankError, check_number
 from stepfn.tensors import ops
 from stepfn.tensors.flat import Layout, storage
@@ -62,65 +62,65 @@ class AllReduce(GradFn):
     _name = "all_reduce"
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
-        if (peers := peers_of(self.group)) is None:
+        if (ranks := ranks_of(self.group)) is None:
             return self.inner(state, batch)
-        layout = state._skeleton.layout
+        layout = state.skeleton.layout
         large = layout.bytes > min(self.bucket_mb, 1) * 2**20
         if large and state.training and not torch_private.tracing():
-            reduction = Reduction(layout, self._cut(layout), self.group, self._dtype, state._device)
-            return self._in_buckets(reduction, state, batch, peers)
+            reducer = Reducer(layout, self._cut(layout), self.group, self._dtype, state.device)
+            return self._in_buckets(reducer, state, batch, ranks)
 
         if torch.compiler.is_compiling():  # where Python cannot talk to the other ranks
-            grads = self.inner(state._under(rank=peers.rank), batch)
-            forms = [reduce_stats.form_of(grads)] * peers.size
+            grads = self.inner(state.within(rank=ranks.rank), batch)
+            forms = [reduce_stats.form_of(grads)] * ranks.size
         else:
-            with peers.reporting_failure():
-                grads = self._own(state, batch, peers)
+            with ranks.reporting_failure():
+                grads = self._own(state, batch, ranks)
         with timing.section("reduce"):
             if not torch.compiler.is_compiling():
-                forms = peers.meet(position(state), reduce_stats.form_of(grads))
+                forms = ranks.meet(position(state), reduce_stats.form_of(grads))
 
             def summed(buffer: torch.Tensor) -> torch.Tensor:
-                own = ops.weigh(buffer, grads._factor)
+                own = ops.weigh(buffer, grads.factor)
                 sent = own if self._dtype is None or own.is_complex() else own.to(self._dtype)
-                return peers.sum_over(sent, state.counters.steps).to(own.dtype)
+                return ranks.sum_over(sent, state.counters.steps).to(own.dtype)
 
-            return reduce_stats.reduce(grads, ops.map(summed, grads._raw), forms, state, peers)
+            return reduce_stats.reduce(grads, ops.map(summed, grads.raw), forms, state, ranks)
 
     def _in_buckets(
-        self, reduction: Reduction, state: TrainState, batch: Batch, peers: Peers
+        self, reducer: Reducer, state: TrainState, batch: Batch, ranks: RankGroup
     ) -> Grads:
         """Buckets may leave before the ranks meet at the end, so they meet at the start too."""
-        peers.meet(position(state), None)
+        ranks.meet(position(state), None)
         early = self._only_adds() and not (
-            state._plan.backend._compiles or state._skeleton.layout.cut
+            state.scope.backend._compiles or state.skeleton.layout.shard_spec
         )
-        with peers.reporting_failure():
+        with ranks.reporting_failure():
             try:
-                grads = self._own(state._under(sink=reduction if early else None), batch, peers)
+                grads = self._own(state.within(sink=reducer if early else None), batch, ranks)
             except SharedError:
                 raise
             except Exception:
-                reduction.finish()  # The others are waiting for these buckets.
+                reducer.finish()  # The others are waiting for these buckets.
                 raise
         with timing.section("reduce"):
-            if grads._raw is not None:
-                reduction.add_all(grads, spare=state._plan.unread)
-                grads = grads._with(raw=None)
-            raw = reduction.finish()
-            forms = peers.meet(position(state), reduce_stats.form_of(grads))
-            return reduce_stats.reduce(grads, raw, forms, state, peers)
+            if grads.raw is not None:
+                reducer.add_all(grads, spare=state.scope.unread)
+                grads = grads.evolve(raw=None)
+            raw = reducer.finish()
+            forms = ranks.meet(position(state), reduce_stats.form_of(grads))
+            return reduce_stats.reduce(grads, raw, forms, state, ranks)
 
-    def _own(self, state: TrainState, batch: Batch, peers: Peers) -> Grads:
+    def _own(self, state: TrainState, batch: Batch, ranks: RankGroup) -> Grads:
         """This rank's gradients."""
-        state._plan.backend._on_host(f"{self._name}() compares notes with the other ranks")
-        foreign = torch_private.transforming() and not state._plan.mapped
-        if foreign or state._plan.attached or ops.needs_grad(state._params, state.carry, batch):
+        state.scope.backend._on_host(f"{self._name}() compares notes with the other ranks")
+        foreign = torch_private.transforming() and not state.scope.mapped
+        if foreign or state.scope.attached or ops.needs_grad(state.flat_params, state.carry, batch):
             raise RankError(
                 f"{self._name}() over several ranks cannot be differentiated, or run under "
                 "torch.func. If that is not meant, detach the batch and the state."
             )
-        return self.inner(state._under(rank=peers.rank), batch)._to_merge()
+        return self.inner(state.within(rank=ranks.rank), batch).to_merge()
 
     def _only_adds(self, *also: str) -> bool:
         """Whether no layer inside has to see a gradient before it leaves."""
@@ -129,7 +129,9 @@ class AllReduce(GradFn):
 
     def _cut(self, layout: Layout, cut: Callable[[], list[Bucket]] | None = None) -> list[Bucket]:
         if (layout, cut is None) not in self._buckets:
-            ranks = layout.cut.mesh.size(0) if self._name == "shard" and layout.cut else 1
+            ranks = (
+                layout.shard_spec.mesh.size(0) if self._name == "shard" and layout.shard_spec else 1
+            )
             found = cut() if cut else buckets_of(layout, self.bucket_mb * 2**20 / ranks)
             self._buckets[layout, cut is None] = found
         return self._buckets[layout, cut is None]
@@ -142,26 +144,26 @@ class AllReduce(GradFn):
         return self.inner._setup(self._aligned(state))
 
     def _aligned(self, state: TrainState) -> TrainState:
-        if (peers := peers_of(self.group)) is None:
+        if (ranks := ranks_of(self.group)) is None:
             return state
-        if (cut := state._skeleton.layout.cut) is not None:
-            tensor_parallel.check_apart(cut, peers)
-        peers.meet(position(state), None)
-        peers.broadcast([x for x in storage((state._params, state.buffers)) if not x.is_meta])
-        return state._with(rng=peers.first_ranks(state.rng))
+        if (cut := state.skeleton.layout.shard_spec) is not None:
+            tensor_parallel.check_apart(cut, ranks)
+        ranks.meet(position(state), None)
+        ranks.broadcast([x for x in storage((state.flat_params, state.buffers)) if not x.is_meta])
+        return state.evolve(rng=ranks.first_ranks(state.rng))
 
     def _arguments(self) -> list[str]:
         group = [] if self.group is None else [f"group=<{self.group.size()} ranks>"]
         return group + self._keywords(wire="fp32", bucket_mb=25)
 
 
-def peers_in(stack: Layer[Any]) -> Peers | None:
+def ranks_in(stack: Layer[Any]) -> RankGroup | None:
     """The ranks that a stack reduces over, or `None` if it runs alone."""
     groups = [layer.group for layer in stack._layers() if isinstance(layer, AllReduce)]
-    return peers_of(groups[0]) if groups else None
+    return ranks_of(groups[0]) if groups else None
 
 
 def position(state: TrainState) -> tuple[int, int]:
     """Which step and which model this is, from what the host knows without waiting."""
     steps = state.counters.steps if ops.readable(state.counters.steps) else state.rng[1]
-    return int(steps), state._skeleton.digest + state.training
+    return int(steps), state.skeleton.digest + state.training

@@ -9,7 +9,7 @@ from torch import Tensor
 from stepfn.autodiff.vmap import run_mapped, vmap_tree
 from stepfn.compat import torch_private
 from stepfn.core.batch import Microbatches
-from stepfn.core.grad_sum import RunningSum
+from stepfn.core.grad_sum import GradSum
 from stepfn.core.grads import Grads
 from stepfn.core.layer import Batch, GradFn, forbid, forbid_around, require_grad_fn
 from stepfn.core.split import count_examples, split_evenly
@@ -17,7 +17,7 @@ from stepfn.core.state import TrainState
 from stepfn.core.terms import terms_in
 from stepfn.errors import BatchError, CompositionError, check_flag, check_number
 from stepfn.metrics.merge import merge_stacked
-from stepfn.metrics.rules import Part
+from stepfn.metrics.rules import MetricValue
 from stepfn.tensors import ops, pytree
 
 
@@ -47,7 +47,7 @@ class ClipPerExample(GradFn):
     _name = "clip_per_example"
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
-        size = count_examples(batch) if state._plan.examples is None else state._plan.examples
+        size = count_examples(batch) if state.scope.examples is None else state.scope.examples
         if size == 0 or not state.training or isinstance(batch, Microbatches):
             return self.inner(state, batch)
         if self.vectorize:
@@ -63,35 +63,41 @@ class ClipPerExample(GradFn):
                 buffers=state.buffers,
                 carry=None,
             )
-        running = RunningSum(state)
+        running = GradSum(state)
         for index, (example, _) in enumerate(split_evenly(batch, size)):
-            given = state._under(microbatch=(*state._plan.microbatch, index))
-            running.add(self._clipped(given, example)._with(buffers=state.buffers))
+            given = state.within(microbatch=(*state.scope.microbatch, index))
+            running.add(self._clipped(given, example).evolve(buffers=state.buffers))
         return running.result()
 
     def _clipped(self, state: TrainState, example: Batch) -> Grads:
-        grads = self.inner(state._under(examples=1), example)
-        if terms_in(grads._parts):
+        grads = self.inner(state.within(examples=1), example)
+        if terms_in(grads.metric_values):
             raise CompositionError(
                 "Terms are divided by counts of the whole batch, so an example has no loss of its "
                 "own to clip.\nReturn a Loss, with each example's terms combined in its total."
             )
-        norm = torch.where(grads._factor == 0, 0, grads._norm())
+        norm = torch.where(grads.factor == 0, 0, grads.norm())
         # An infinite norm must not shrink its gradient to nothing, but make the step a skip.
         shrink = torch.where(norm.isfinite(), self.max_norm / norm.clamp(min=self.max_norm), 1)
-        return grads._with(factor=grads._factor * shrink, lent=[])
+        return grads.evolve(factor=grads.factor * shrink, lent=[])
 
     def _summed(self, state: TrainState, batch: Batch) -> tuple[Any, ...]:
         def one(example: Batch) -> tuple[Any, ...]:
             grads = self._clipped(state, example)
-            return grads._times(grads._factor), grads._used, grads.total, grads.weight, grads._parts
+            return (
+                grads.times(grads.factor),
+                grads.flat_used,
+                grads.total,
+                grads.weight,
+                grads.metric_values,
+            )
 
         raw, used, total, weight, parts = vmap_tree(one, pytree.map_tensors(_singly, batch))
         raw, used = ops.map(lambda x: x.sum(0), raw), ops.map(lambda x: x.any(0), used)
         return raw, used, total.sum(), weight.sum(), parts
 
     def _setup(self, state: TrainState) -> TrainState:
-        root = getattr(state._skeleton, "root", torch.nn.Module())
+        root = getattr(state.skeleton, "root", torch.nn.Module())
         mixing = [
             name for name, module in root.named_modules() if torch_private.mixes_examples(module)
         ]
@@ -124,7 +130,7 @@ def _check_rows(batch: Batch, size: int) -> None:
         )
 
 
-def _merged(each: Part) -> Part:
+def _merged(each: MetricValue) -> MetricValue:
     if each.rule != "Concat":
         return merge_stacked(each)
     rows = each.value if torch_private.tracing() else each.value[each.share != 0]

@@ -32,21 +32,21 @@ class DropNonfinite(GradFn):
     def _run(self, state: TrainState, batch: Batch) -> Grads:
         grads = self.inner(state, batch)
         kept, overflow = _verdict(grads)
-        if (totals := state._plan.totals) is not None and not torch_private.tracing():
-            was_kept, was_overflow = totals.verdicts.get(state._plan.microbatch, (kept, overflow))
+        if (totals := state.scope.totals) is not None and not torch_private.tracing():
+            was_kept, was_overflow = totals.verdicts.get(state.scope.microbatch, (kept, overflow))
             kept, overflow = kept & was_kept, overflow | was_overflow
-            totals.verdicts[state._plan.microbatch] = kept, overflow
+            totals.verdicts[state.scope.microbatch] = kept, overflow
         counts = {"dropped": count_metric(~kept)}
         if state.scaler is not None and state.training:
             counts["overflows"] = count_metric(overflow)
-        grads = grads._only_if(kept)
+        grads = grads.only_if(kept)
         buffers = ops.select(kept, grads.buffers, state.buffers)
-        return grads._with(parts={**grads._parts, **counts}, buffers=buffers)
+        return grads.evolve(parts={**grads.metric_values, **counts}, buffers=buffers)
 
 
 def _verdict(grads: Grads) -> tuple[Tensor, Tensor]:
     """Whether all is finite, and whether only the loss is."""
     kept = sound_loss = grads.total.isfinite()
-    if grads._raw is not None:
-        kept = kept & ((grads._factor == 0) | grads._norm().isfinite())
+    if grads.raw is not None:
+        kept = kept & ((grads.factor == 0) | grads.norm().isfinite())
     return kept, sound_loss & ~kept

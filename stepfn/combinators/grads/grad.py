@@ -9,8 +9,8 @@ import attrs
 import torch
 
 from stepfn.autodiff import autograd
-from stepfn.autodiff.forward import Outcome, Question
-from stepfn.autodiff.passes import Result
+from stepfn.autodiff.forward import LossInputs, LossOutputs
+from stepfn.autodiff.passes import PassResult
 from stepfn.comm import tensor_parallel
 from stepfn.compat import torch_private
 from stepfn.core.batch import Microbatches, check_devices, unmark
@@ -63,42 +63,42 @@ class Grad(GradFn):
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
         _check(state, batch)
-        count, device = state._plan.examples, state._device
+        count, device = state.scope.examples, state.device
         count = count_examples(batch) if count is None else count
         if count == 0:
             return empty_grads(state)
         marked, batch = batch, unmark(batch)
         check_devices(batch, device)
         context, counts, totals = None, {}, {}
-        if (asked := state._plan.totals) is not None:
+        if (asked := state.scope.totals) is not None:
             counts, totals = count_batch(asked.count_fn, batch, device), dict(asked.items)
         if self.wants_context:
             context = Context(state.counters.updates, state.training, state.carry, totals)
         examples = torch.full((), count, dtype=torch.int64, device=device)
         scale = state.scaler.scale if state.scaler is not None and state.training else None
-        question = Question(self.loss_fn, batch, context, examples, scale, counts, totals)
+        inputs = LossInputs(self.loss_fn, batch, context, examples, scale, counts, totals)
         tracing = torch_private.tracing()
         try:
-            with nullcontext() if tracing else self._means.watching(state._plan.backend._compiles):
-                result = (state._plan.run_pass or autograd.run)(self, question, state)
+            with nullcontext() if tracing else self._means.watching(state.scope.backend._compiles):
+                result = (state.scope.run_pass or autograd.run)(self, inputs, state)
         except RuntimeError as error:
             if "device" in str(error):
                 check_devices(batch, device, host_allowed=False)
             raise
-        guessed = result.outcome.guessed and not tracing
+        guessed = result.outputs.guessed and not tracing
         return _as_grads(state, result, Guess(self._means, marked, count) if guessed else None)
 
 
-def _as_grads(state: TrainState, result: Result, guess: Guess | None) -> Grads:
-    outcome, used = result.outcome, result.used
-    weight = outcome.weight
-    if (cut := state._skeleton.layout.cut) is not None:
-        outcome = outcome._replace(
-            total=tensor_parallel.checked(cut, outcome.total, weight, result.gradients)
+def _as_grads(state: TrainState, result: PassResult, guess: Guess | None) -> Grads:
+    outputs, used = result.outputs, result.used
+    weight = outputs.weight
+    if (spec := state.skeleton.layout.shard_spec) is not None:
+        outputs = outputs._replace(
+            total=tensor_parallel.checked(spec, outputs.total, weight, result.gradients)
         )
     if ops.readable(weight):
         if weight.item() < 0:
-            counted = state._plan.totals is not None
+            counted = state.scope.totals is not None
             raise uncounted() if counted else negative_weight(weight.item())
         if used is not None and weight.item() == 0:
             used = ops.map(torch.zeros_like, used)
@@ -106,37 +106,37 @@ def _as_grads(state: TrainState, result: Result, guess: Guess | None) -> Grads:
         used = ops.map(lambda flag: flag & (weight != 0), used)
     grads = Grads(
         raw=result.gradients,
-        factor=outcome.factor,
+        factor=outputs.factor,
         used=used,
-        total=outcome.total,
+        total=outputs.total,
         weight=weight,
-        parts=without_void_rows(outcome.metrics),
+        parts=without_void_rows(outputs.metrics),
         buffers=result.buffers,
-        carry=_next_carry(state, outcome),
+        carry=_next_carry(state, outputs),
         guess=guess,
     )
-    return grads._off_tape_unless(weight != 0) if outcome.total.requires_grad else grads
+    return grads.off_tape_unless(weight != 0) if outputs.total.requires_grad else grads
 
 
-def _next_carry(state: TrainState, outcome: Outcome) -> Tree:
+def _next_carry(state: TrainState, outputs: LossOutputs) -> Tree:
     """The new carry, or the initial one after a loss or a carry that is not finite."""
-    if state.carry is None or INITIAL_CARRY not in state._extras:
-        if state.carry is None and outcome.carry is None:
+    if state.carry is None or INITIAL_CARRY not in state.slots:
+        if state.carry is None and outputs.carry is None:
             return None
         raise LossError(
             "The loss carries a value on, but the state was made without one. Give its first "
             "value to step.init(model, carry=...)."
         )
     carry = state.carry
-    if outcome.carry is not None:
-        if fault := pytree.mismatch("Loss.carry", outcome.carry, carry, dtypes=False):
+    if outputs.carry is not None:
+        if fault := pytree.mismatch("Loss.carry", outputs.carry, carry, dtypes=False):
             raise LossError(f"{fault}. A carry keeps the form that step.init() was given.")
         # Autocast may have narrowed it.
-        carry = ops.map(lambda old, new: new.to(old.dtype), carry, outcome.carry)
-    sound = outcome.total.isfinite()
+        carry = ops.map(lambda old, new: new.to(old.dtype), carry, outputs.carry)
+    sound = outputs.total.isfinite()
     for leaf in pytree.tensors(carry):
         sound = sound & leaf.isfinite().all()
-    return ops.select(sound, carry, state._extras[INITIAL_CARRY])
+    return ops.select(sound, carry, state.slots[INITIAL_CARRY])
 
 
 def _check(state: TrainState, batch: Batch) -> None:
@@ -145,16 +145,16 @@ def _check(state: TrainState, batch: Batch) -> None:
             "Got Microbatches, but the stack has no accumulate() to take them.\n"
             "Add one: accumulate(grads)."
         )
-    if state._skeleton.unsharded is not None:
+    if state.skeleton.unsharded is not None:
         raise StateError(
             "The state's parameters are sharded, but this stack has no shard(grads, 'params'). To "
             "evaluate, use eval_step(step.grads)."
         )
-    state._skeleton.check(state.buffers)
+    state.skeleton.check(state.buffers)
     rule = None if state.scaler is None else state.scaler.rule
-    if state.training and rule is not state._plan.loss_scale and rule != state._plan.loss_scale:
+    if state.training and rule is not state.scope.loss_scale and rule != state.scope.loss_scale:
         raise StateError(
-            f"state.scaler follows {rule}, but this step's loss scale is {state._plan.loss_scale}: "
+            f"state.scaler follows {rule}, but this step's loss scale is {state.scope.loss_scale}: "
             "the state is from another step. Make one with this step's init()."
         )
 

@@ -43,12 +43,12 @@ class Precision(GradFn):
     def _run(self, state: TrainState, batch: Batch) -> Grads:
         autocast = _POLICIES[self.policy]
         if autocast is not None or self.loss_scale is not None:
-            state = state._under(autocast=autocast, loss_scale=self.loss_scale)
+            state = state.within(autocast=autocast, loss_scale=self.loss_scale)
         return self.inner(state, batch)
 
     def _setup(self, state: TrainState) -> TrainState:
         if self.loss_scale is not None:
-            state = state._with(scaler=new_scaler(self.loss_scale, state._device))
+            state = state.evolve(scaler=new_scaler(self.loss_scale, state.device))
         return self.inner._setup(state)
 
     def _arguments(self) -> list[str]:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from stepfn.combinators.grads.all_reduce import AllReduce, check_reduction, position
-from stepfn.comm.group import Peers, peers_of
+from stepfn.comm.group import RankGroup, ranks_of
 from stepfn.compat import torch_private
 from stepfn.core import timing
 from stepfn.core.grads import Grads
@@ -19,12 +19,12 @@ from stepfn.distributed import meta_init, reduce_stats, sharded_backprop
 from stepfn.distributed.blocks import block_names
 from stepfn.distributed.buckets import buckets_of
 from stepfn.distributed.materialize import Initialize
-from stepfn.distributed.param_gatherer import Lender
-from stepfn.distributed.reducer import Scatter
-from stepfn.distributed.sharded_params import Shards
+from stepfn.distributed.param_gatherer import ParamGatherer
+from stepfn.distributed.reducer import ScatterReducer
+from stepfn.distributed.sharded_params import ShardedParams
 from stepfn.errors import ArgumentError, CompositionError, RankError, StateError, check_function
 from stepfn.tensors import pytree
-from stepfn.tensors.flat import Packed
+from stepfn.tensors.flat import FlatTree
 
 _BLOCK_BYTES = 2**20  # Smaller blocks are gathered with their neighbours.
 
@@ -65,61 +65,64 @@ class Shard(AllReduce):
     _name = "shard"
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
-        if (peers := peers_of(self.group)) is None:
+        if (ranks := ranks_of(self.group)) is None:
             return self.inner(state, batch)
         shards = self._shards(state)
-        if self.what == "optimizer" and not (state.training and state._plan.unread):
+        if self.what == "optimizer" and not (state.training and state.scope.unread):
             return AllReduce._run(self, state, batch)  # Someone reads the whole gradient.
         if self.what == "params":
-            state = state._with(
-                skeleton=state._skeleton.unsharded, params=shards.layout.params(state._params)
+            state = state.evolve(
+                skeleton=state.skeleton.unsharded, params=shards.layout.params(state.flat_params)
             )
-            if self._only_adds("drop_nonfinite", "split_on_oom") and shards.parent.cut is None:
-                return _with_own_flags(self._block_by_block(shards, state, batch, peers), shards)
-            peers.meet(position(state), None)
-            state = state._with(params=shards.whole(state._params))
+            if (
+                self._only_adds("drop_nonfinite", "split_on_oom")
+                and shards.parent.shard_spec is None
+            ):
+                return _with_own_flags(self._block_by_block(shards, state, batch, ranks), shards)
+            ranks.meet(position(state), None)
+            state = state.evolve(params=shards.whole(state.flat_params))
         if not state.training:
             return AllReduce._run(self, state, batch)
-        pool = self._wires if self.what == "optimizer" and state._device.type == "cpu" else None
-        scatter = Scatter(shards, self._cut(shards.layout), self._dtype, state._device, pool)
-        return _with_own_flags(self._in_buckets(scatter, state, batch, peers), shards)
+        pool = self._wires if self.what == "optimizer" and state.device.type == "cpu" else None
+        scatter = ScatterReducer(shards, self._cut(shards.layout), self._dtype, state.device, pool)
+        return _with_own_flags(self._in_buckets(scatter, state, batch, ranks), shards)
 
     def _block_by_block(
-        self, shards: Shards, state: TrainState, batch: Batch, peers: Peers
+        self, shards: ShardedParams, state: TrainState, batch: Batch, ranks: RankGroup
     ) -> Grads:
-        least = min(_BLOCK_BYTES, self.bucket_mb * 2**20) / peers.size
+        least = min(_BLOCK_BYTES, self.bucket_mb * 2**20) / ranks.size
         blocks = self._cut(
-            shards.layout, lambda: buckets_of(shards.layout, least, block_names(state._skeleton))
+            shards.layout, lambda: buckets_of(shards.layout, least, block_names(state.skeleton))
         )
-        scatter = Scatter(shards, blocks, self._dtype, state._device)
+        scatter = ScatterReducer(shards, blocks, self._dtype, state.device)
         sink = scatter if self._only_adds() else None
-        lender = Lender(shards, state._params, blocks, sink, peers, position(state))
-        with peers.reporting_failure():
-            given = state._under(
-                run_pass=functools.partial(sharded_backprop.run, lender), sink=sink
+        gatherer = ParamGatherer(shards, state.flat_params, blocks, sink, ranks, position(state))
+        with ranks.reporting_failure():
+            given = state.within(
+                run_pass=functools.partial(sharded_backprop.run, gatherer), sink=sink
             )
             try:
-                grads = self._own(given, batch, peers)
+                grads = self._own(given, batch, ranks)
             except Exception:
                 with contextlib.suppress(RankError):
                     scatter.received()  # A transfer that is dropped half way would break the group.
                 raise
         with timing.section("reduce"):
             try:
-                lender.finish()
+                gatherer.finish()
             finally:
                 scatter.received()
-            raw: Packed | None = None
-            if grads._raw is not None:
+            raw: FlatTree | None = None
+            if grads.raw is not None:
                 scatter.add_all(grads, spare=False)
                 raw = scatter.finish()
             elif state.training:
                 raw = scatter.received()
-            forms = peers.meet(position(state), reduce_stats.form_of(grads))
-            return reduce_stats.reduce(grads, raw, forms, state, peers)
+            forms = ranks.meet(position(state), reduce_stats.form_of(grads))
+            return reduce_stats.reduce(grads, raw, forms, state, ranks)
 
-    def _shards(self, state: TrainState) -> Shards:
-        shards: Shards | None = state._skeleton.shards
+    def _shards(self, state: TrainState) -> ShardedParams:
+        shards: ShardedParams | None = state.skeleton.shards
         if shards is None or shards.what != self.what:
             raise StateError(
                 f"The state is not from a step with shard(..., {self.what!r}). Make one with this "
@@ -137,7 +140,7 @@ class Shard(AllReduce):
         if self.mesh is None and dist.is_initialized() and "nccl" in dist.get_backend_config():
             device = torch.device("cuda")
         state = self._aligned(meta_init.hollow(model, seed, carry, device))
-        mesh = None if peers_of(self.group) is None else meta_init.mesh_for(state, self.mesh)
+        mesh = None if ranks_of(self.group) is None else meta_init.mesh_for(state, self.mesh)
         return meta_init.filled(state, mesh, self.what, self.initialize)
 
     def _setup(self, state: TrainState) -> TrainState:
@@ -150,5 +153,5 @@ class Shard(AllReduce):
         return [repr(self.what), *mesh, *self._keywords(wire="fp32", bucket_mb=25, initialize=None)]
 
 
-def _with_own_flags(grads: Grads, shards: Shards) -> Grads:
-    return grads if grads._used is None else grads._with(used=shards.flags(grads._used))
+def _with_own_flags(grads: Grads, shards: ShardedParams) -> Grads:
+    return grads if grads.flat_used is None else grads.evolve(used=shards.flags(grads.flat_used))

@@ -5,7 +5,7 @@ import math
 import attrs
 import torch
 
-from stepfn.core.grad_sum import RunningSum
+from stepfn.core.grad_sum import GradSum
 from stepfn.core.grads import Grads, empty_grads
 from stepfn.core.layer import Batch, GradFn, forbid, forbid_around, require_grad_fn
 from stepfn.core.split import count_examples, split_evenly
@@ -39,16 +39,16 @@ class SplitOnOom(GradFn):
     _name = "split_on_oom"
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
-        key, plan = (state._skeleton.digest, state.training), state._plan
+        key, scope = (state.skeleton.digest, state.training), state.scope
         too_many, failed, dropped = self._too_many.get(key, math.inf), [], 0
-        examples = count_examples(batch) if plan.examples is None else plan.examples
-        running, waiting = RunningSum(state), [(batch, examples, plan.microbatch)]
+        examples = count_examples(batch) if scope.examples is None else scope.examples
+        running, waiting = GradSum(state), [(batch, examples, scope.microbatch)]
         while waiting:
             part, size, path = waiting.pop()
             if size <= 1 or _elements(part) < too_many:
-                given = running.state._under(microbatch=path, examples=size)
+                given = running.state.within(microbatch=path, examples=size)
                 if (grads := self._attempt(given, part, size)) is not None:
-                    if path == plan.microbatch:
+                    if path == scope.microbatch:
                         return _counted(grads, 0, 0)
                     running.add(grads)
                     del grads
@@ -99,4 +99,4 @@ def _is_out_of_memory(error: Exception) -> bool:
 def _counted(grads: Grads, retries: int, dropped: int) -> Grads:
     numbers = {"oom_retries": retries, "oom_dropped": dropped}
     counts = {name: count_metric(grads.weight.new_full((), n)) for name, n in numbers.items()}
-    return grads._with(parts={**grads._parts, **counts})
+    return grads.evolve(parts={**grads.metric_values, **counts})

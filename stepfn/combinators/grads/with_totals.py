@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 import torch
 
-from stepfn.combinators.grads.all_reduce import peers_in, position
+from stepfn.combinators.grads.all_reduce import position, ranks_in
 from stepfn.compat import torch_private
 from stepfn.core.batch import Microbatches, unmark
 from stepfn.core.grads import Grads
@@ -13,10 +13,10 @@ from stepfn.core.layer import Batch, GradFn, contains, forbid, name_of, require_
 from stepfn.core.split import count_examples
 from stepfn.core.state import TrainState
 from stepfn.core.terms import CountFn, Counts, Totals, count_batch, over_totals, terms_in
-from stepfn.distributed.metric_exchange import Mail, forms_of
+from stepfn.distributed.metric_exchange import MetricExchange, forms_of
 from stepfn.errors import LossError, check_function
 from stepfn.metrics.merge import merge_metrics
-from stepfn.metrics.rules import Part, Parts, count_metric
+from stepfn.metrics.rules import MetricValue, MetricValues, count_metric
 from stepfn.tensors import ops
 
 
@@ -41,8 +41,8 @@ class WithTotals(GradFn):
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
         asked = Totals(self.count_fn, tuple(self._count(state, batch).items()), {})
-        grads = self.inner(state._under(totals=asked), batch)
-        has_terms = bool(terms_in(grads._parts))
+        grads = self.inner(state.within(totals=asked), batch)
+        has_terms = bool(terms_in(grads.metric_values))
         if not has_terms and not any(getattr(x, "wants_context", False) for x in self._layers()):
             return grads
         # What is dropped must leave the denominators, and that is known only afterwards. Under
@@ -54,7 +54,7 @@ class WithTotals(GradFn):
         ):
             kept = [(name, grads.metrics.get(name, count * 0)) for name, count in asked.items]
             asked, lost = asked._replace(items=tuple(kept)), now
-            grads = self.inner(state._under(totals=asked), batch)
+            grads = self.inner(state.within(totals=asked), batch)
         return _checked(grads, dict(asked.items)) if has_terms else grads
 
     def _may_drop(self) -> bool:
@@ -63,26 +63,26 @@ class WithTotals(GradFn):
         )
 
     def _count(self, state: TrainState, batch: Batch) -> Counts:
-        if (peers := peers_in(self.inner)) is None:
+        if (ranks := ranks_in(self.inner)) is None:
             return {name: part.value for name, part in self._count_here(state, batch).items()}
         if torch.compiler.is_compiling():
             parts = self._count_here(state, batch)
-            forms = [forms_of(parts)] * peers.size
+            forms = [forms_of(parts)] * ranks.size
         else:
-            with peers.reporting_failure():
+            with ranks.reporting_failure():
                 parts = self._count_here(state, batch)
-            forms = peers.meet(position(state), forms_of(parts))
-        mail = Mail(forms, peers.rank, state._device)
-        summed = peers.sum(mail.offer(parts), member=state.counters.steps)
-        return {name: part.value for name, part in mail.merged(summed).items()}
+            forms = ranks.meet(position(state), forms_of(parts))
+        exchange = MetricExchange(forms, ranks.rank, state.device)
+        summed = ranks.sum(exchange.offer(parts), member=state.counters.steps)
+        return {name: part.value for name, part in exchange.merged(summed).items()}
 
-    def _count_here(self, state: TrainState, batch: Batch) -> Parts:
+    def _count_here(self, state: TrainState, batch: Batch) -> MetricValues:
         if isinstance(batch, Microbatches):
             return merge_metrics([self._count_here(state, part) for part in batch.parts])
         if count_examples(batch) == 0:
             return {}
-        counts = count_batch(self.count_fn, unmark(batch), state._device)
-        return {name: Part("Sum", n, count_metric(n).share) for name, n in counts.items()}
+        counts = count_batch(self.count_fn, unmark(batch), state.device)
+        return {name: MetricValue("Sum", n, count_metric(n).share) for name, n in counts.items()}
 
     def _arguments(self) -> list[str]:
         return [name_of(self.count_fn)]
@@ -110,4 +110,4 @@ def _checked(grads: Grads, totals: Counts) -> Grads:
             "examples, and a wrap() that changes the batch must stand outside with_totals()."
         )
     total = torch.where(agree, grads.total, torch.nan)
-    return grads._with(total=total, parts=over_totals(grads._parts, totals))
+    return grads.evolve(total=total, parts=over_totals(grads.metric_values, totals))

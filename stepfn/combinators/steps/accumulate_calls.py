@@ -12,9 +12,9 @@ from stepfn.core.slots import PENDING
 from stepfn.core.state import TrainState
 from stepfn.errors import check_count
 from stepfn.metrics.aggregate import publish
-from stepfn.metrics.rules import Part, count_metric
+from stepfn.metrics.rules import MetricValue, count_metric
 from stepfn.tensors import ops
-from stepfn.tensors.flat import Packed
+from stepfn.tensors.flat import FlatTree
 
 
 def accumulate_calls(step: Step, calls: int) -> Step:
@@ -43,11 +43,11 @@ class AccumulateCalls(Step):
     _name = "accumulate_calls"
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        ready, pending = self.inner._prepared(state), state._slot(PENDING)
+        ready, pending = self.inner._prepared(state), state.slot(PENDING)
         moved = {name: state.buffers[name] for name in pending["buffers"]}
         moved = ops.select(pending["calls"] > 0, pending["buffers"], moved)
-        grads = self.inner.inner(ready.state._with(buffers={**state.buffers, **moved}), batch)
-        pending = _add(pending, grads._to_merge() if self.calls > 1 else grads)
+        grads = self.inner.inner(ready.state.evolve(buffers={**state.buffers, **moved}), batch)
+        pending = _add(pending, grads.to_merge() if self.calls > 1 else grads)
 
         # Until it is due, the update is given no weight, and so changes nothing.
         due = pending["calls"] >= self.calls
@@ -57,44 +57,44 @@ class AccumulateCalls(Step):
 
         loss, weight = ops.divide(pending["total"], pending["weight"]), pending["weight"]
         so_far = {
-            "loss": Part("Mean", loss.to(grads.total.dtype), weight * due),
-            "weight": Part("Sum", weight.clone(), due.long()),
+            "loss": MetricValue("Mean", loss.to(grads.total.dtype), weight * due),
+            "weight": MetricValue("Sum", weight.clone(), due.long()),
         }
         metrics = {
             **metrics,
-            **publish(so_far, state._plan),
+            **publish(so_far, state.scope),
             "skipped": metrics["skipped"] & due,
         }
-        return new._with(counters=counters)._with_slot(PENDING, emptied), metrics
+        return new.evolve(counters=counters).with_slot(PENDING, emptied), metrics
 
     def _setup(self, state: TrainState) -> TrainState:
         state = self.inner._setup(state)
-        zero = torch.zeros((), dtype=ops.precise(state._device), device=state._device)
-        moving = {n: x for n, x in state.buffers.items() if n not in state._skeleton.frozen}
+        zero = torch.zeros((), dtype=ops.precise(state.device), device=state.device)
+        moving = {n: x for n, x in state.buffers.items() if n not in state.skeleton.frozen}
         pending = {
             "calls": zero.long(),
-            "sums": ops.zeros(state._params),
-            "used": ops.map(torch.Tensor.bool, ops.counts(state._params)),
+            "sums": ops.zeros(state.flat_params),
+            "used": ops.map(torch.Tensor.bool, ops.counts(state.flat_params)),
             "total": zero,
             "weight": zero.clone(),
             "overflows": zero.long(),
             "buffers": ops.map(torch.zeros_like, moving),
         }
-        return state._with_slot(PENDING, pending)
+        return state.with_slot(PENDING, pending)
 
     def _arguments(self) -> list[str]:
         return [str(self.calls)]
 
 
 def _add(pending: dict[str, Any], grads: Grads) -> dict[str, Any]:
-    assert grads._raw is not None
-    layout, used = grads._raw.layout, pending["used"]
+    assert grads.raw is not None
+    layout, used = grads.raw.layout, pending["used"]
     sums = layout.alike(f"state.extras[{PENDING!r}]['sums']", pending["sums"])
-    used = used if isinstance(used, Packed) else layout.pack_scalars(layout.flatten(used))
+    used = used if isinstance(used, FlatTree) else layout.pack_scalars(layout.flatten(used))
     return {
         "calls": pending["calls"] + 1,
-        "sums": ops.map(torch.add, sums, grads._times(grads._factor)),
-        "used": ops.map(torch.logical_or, used, grads._used),
+        "sums": ops.map(torch.add, sums, grads.times(grads.factor)),
+        "used": ops.map(torch.logical_or, used, grads.flat_used),
         "total": pending["total"] + grads.total,
         "weight": pending["weight"] + grads.weight,
         "overflows": pending["overflows"] + grads.metrics.get("overflows", 0),
@@ -103,12 +103,12 @@ def _add(pending: dict[str, Any], grads: Grads) -> dict[str, Any]:
 
 
 def _window(pending: dict[str, Any], last: Grads, due: torch.Tensor) -> Grads:
-    parts = dict(last._parts)
+    parts = dict(last.metric_values)
     if "overflows" in parts:
         parts["overflows"] = count_metric(pending["overflows"] * due)
-    return last._with(
+    return last.evolve(
         raw=pending["sums"],
-        factor=torch.ones_like(last._factor),
+        factor=torch.ones_like(last.factor),
         used=pending["used"],
         total=torch.where(due, pending["total"], 0).to(last.total.dtype),
         weight=pending["weight"] * due,

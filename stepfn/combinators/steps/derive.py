@@ -33,7 +33,7 @@ class Derived(Step):
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         # Not in place, or a fault in `fn` would cost the caller its state.
-        new, metrics = self.inner(state._under(donated=False), batch)
+        new, metrics = self.inner(state.within(donated=False), batch)
         # Whether the loss has run can be told without a look at the device only in these cases.
         idle = (batch is None or contains(self, "accumulate_calls")) and not _has_own(metrics)
         more = self._derive(metrics, idle)
@@ -43,9 +43,9 @@ class Derived(Step):
                 "already.\nGive the new one a name of its own."
             )
         more = publish(
-            {name: derived_metric(self._derive, x) for name, x in more.items()}, state._plan
+            {name: derived_metric(self._derive, x) for name, x in more.items()}, state.scope
         )
-        return new._with(plan=state._plan), {**metrics, **more}
+        return new.evolve(scope=state.scope), {**metrics, **more}
 
     def _derive(self, metrics: Metrics, idle: bool = False) -> Metrics:
         try:

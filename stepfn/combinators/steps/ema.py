@@ -15,7 +15,7 @@ from stepfn.optim._from_torch import eval_params
 from stepfn.optim._schedules import Schedule, rate_at
 from stepfn.tensors import ops
 from stepfn.tensors.by_name import by_name, shaped_like
-from stepfn.tensors.flat import Packed
+from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.pytree import Tree
 
 
@@ -39,17 +39,17 @@ def averaged(state: TrainState) -> TrainState:
     state is. It has no `opt_state`, so no later donation can consume it.
     """
     check_state(state)
-    params = ops.map(lambda p, x: x.to(p.dtype, copy=True), state._params, _average(state))
-    if MASKS in state._extras:
-        params = ops.map(lambda p, mask: p.masked_fill(~mask, 0), params, state._extras[MASKS])
-    return state._with(params=params, opt_state=None)
+    params = ops.map(lambda p, x: x.to(p.dtype, copy=True), state.flat_params, _average(state))
+    if MASKS in state.slots:
+        params = ops.map(lambda p, mask: p.masked_fill(~mask, 0), params, state.slots[MASKS])
+    return state.evolve(params=params, opt_state=None)
 
 
 def _average(state: TrainState) -> Tree:
-    if EMA not in state._extras and (weights := eval_params(state._opt_state)):
-        params = ops.map(ops.widen, state._params)
+    if EMA not in state.slots and (weights := eval_params(state.flat_opt_state)):
+        params = ops.map(ops.widen, state.flat_params)
         return shaped_like(params, by_name(params) | weights)
-    return state._slot(EMA)
+    return state.slot(EMA)
 
 
 @attrs.frozen(repr=False, eq=False)
@@ -60,21 +60,21 @@ class Ema(Step):
     _name = "ema"
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        layout = state._skeleton.layout
-        old = layout.alike("state.extras['ema']", state._slot(EMA))
+        layout = state.skeleton.layout
+        old = layout.alike("state.extras['ema']", state.slot(EMA))
         rate = 1 - rate_at(self.decay, state.counters.updates, "decay", at_most=1)[None]
         state, metrics = self.inner(state, batch)
-        inputs = old, layout.params(state._params), rate, metrics["applied"]
+        inputs = old, layout.params(state.flat_params), rate, metrics["applied"]
         if torch_private.tracing() or ops.needs_grad(inputs):
             average = _move(*inputs)
         else:
-            average = state._plan.backend._run(_move, (self, layout), lambda move: move(*inputs))
-        return state._with_slot(EMA, average), metrics
+            average = state.scope.backend._run(_move, (self, layout), lambda move: move(*inputs))
+        return state.with_slot(EMA, average), metrics
 
     def _setup(self, state: TrainState) -> TrainState:
         state = self.inner._setup(state)
-        params = state._skeleton.layout.params(state._params)
-        return state._with_slot(EMA, ops.map(lambda p: ops.widen(p).clone(), params))
+        params = state.skeleton.layout.params(state.flat_params)
+        return state.with_slot(EMA, ops.map(lambda p: ops.widen(p).clone(), params))
 
     def _arguments(self) -> list[str]:
         return [show(self.decay)]
@@ -83,7 +83,7 @@ class Ema(Step):
         return [self.decay]
 
 
-def _move(average: Packed, params: Packed, rate: Tensor, applied: Tensor) -> Packed:
+def _move(average: FlatTree, params: FlatTree, rate: Tensor, applied: Tensor) -> FlatTree:
     moved = ops.map(lambda x, p: torch.lerp(x, p.to(x.dtype), rate.to(x.dtype)), average, params)
-    result: Packed = ops.select(applied, moved, average)
+    result: FlatTree = ops.select(applied, moved, average)
     return result

@@ -6,15 +6,15 @@ from typing import Any
 
 import attrs
 
-from stepfn.combinators.grads.all_reduce import peers_in
-from stepfn.comm.group import Peers, Purpose
+from stepfn.combinators.grads.all_reduce import ranks_in
+from stepfn.comm.group import Purpose, RankGroup
 from stepfn.compiler.compile import with_barrier
 from stepfn.core.batch import check_batches
 from stepfn.core.layer import Batch, GradFn, Metrics, Step, contains, name_of, require_grad_fn
 from stepfn.core.slots import INITIAL_CARRY
 from stepfn.core.state import TrainState, check_state
 from stepfn.errors import BatchError, CompositionError
-from stepfn.metrics.aggregate import Tally, file_guess, with_loss_metrics
+from stepfn.metrics.aggregate import MetricAggregator, file_guess, with_loss_metrics
 from stepfn.tensors import ops, prng, pytree
 
 
@@ -34,13 +34,13 @@ class EvalStep(Step):
     _name = "eval_step"
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        grads = self.inner(state._under(training=False), batch)
+        grads = self.inner(state.within(training=False), batch)
         loss = ops.divide(grads.total, grads.weight)
         metrics = with_loss_metrics(
-            {"loss": loss, "weight": grads.weight}, grads._parts, state._plan
+            {"loss": loss, "weight": grads.weight}, grads.metric_values, state.scope
         )
-        file_guess(grads.weight, grads._guess)
-        return state._with(carry=grads.carry, rng=prng.advance(state.rng)), metrics
+        file_guess(grads.weight, grads.guess)
+        return state.evolve(carry=grads.carry, rng=prng.advance(state.rng)), metrics
 
 
 def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> dict[str, Any]:
@@ -58,30 +58,30 @@ def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> di
     check_batches("batches", batches)
     check_state(state)
     state = with_initial_carry(state)
-    state = state._with(opt_state=None, claim=state._claim)  # or a CUDA graph would copy it
-    eval_step, tally = with_barrier(eval_step, state), Tally()
-    for batch in _in_step(iter(batches), peers_in(eval_step)):
+    state = state.evolve(opt_state=None, claim=state.claim)  # or a CUDA graph would copy it
+    eval_step, aggregator = with_barrier(eval_step, state), MetricAggregator()
+    for batch in _in_step(iter(batches), ranks_in(eval_step)):
         state, metrics = eval_step(state, batch)
-        tally.add(metrics)
-    if not tally:
+        aggregator.add(metrics)
+    if not aggregator:
         raise BatchError("evaluate() got no batches. A generator is used up after one pass.")
-    return {name: value.tolist() for name, value in tally.result().items()}
+    return {name: value.tolist() for name, value in aggregator.result().items()}
 
 
 def with_initial_carry(state: TrainState) -> TrainState:
     """Training keeps a carry's shapes, so one of other shapes is the caller's, and stays."""
-    initial = state._extras.get(INITIAL_CARRY)
+    initial = state.slots.get(INITIAL_CARRY)
     if initial is None or pytree.mismatch("carry", state.carry, initial, dtypes=False):
         return state
-    return state._with(carry=ops.clone(initial))
+    return state.evolve(carry=ops.clone(initial))
 
 
-def _in_step(batches: Iterator[Batch], peers: Peers | None) -> Iterator[Batch]:
+def _in_step(batches: Iterator[Batch], ranks: RankGroup | None) -> Iterator[Batch]:
     """This rank's batches, and then empty ones for as long as another rank has any."""
     done = object()
     while True:
-        with peers.reporting_failure() if peers else nullcontext():
+        with ranks.reporting_failure() if ranks else nullcontext():
             batch = next(batches, done)
-        if not (peers.add(Purpose.EVALUATE, batch is not done)[0] if peers else batch is not done):
+        if not (ranks.add(Purpose.EVALUATE, batch is not done)[0] if ranks else batch is not done):
             return
         yield None if batch is done else batch

@@ -10,7 +10,7 @@ from stepfn.tensors import ops
 
 def undo_if_skipped(inner: Step, new: TrainState, old: TrainState) -> TrainState:
     """`new` as `inner` made it from `old`, without what its wraps did to a skipped step."""
-    new = new._with(plan=old._plan)
+    new = new.evolve(scope=old.scope)
     if inner._name == "optimize" or not any(
         isinstance(layer, Step) and layer._name == "wrap" for layer in inner._layers()
     ):
@@ -21,12 +21,12 @@ def undo_if_skipped(inner: Step, new: TrainState, old: TrainState) -> TrainState
         return new
     params, opt_state = ops.map(
         lambda a, b: torch.where(skipped, a, b),
-        (old._params, old._opt_state),
-        (new._params, new._opt_state),
+        (old.flat_params, old.flat_opt_state),
+        (new.flat_params, new.flat_opt_state),
     )
-    extras = {name: tree for name, tree in old._extras.items() if name != PENDING}
+    extras = {name: tree for name, tree in old.slots.items() if name != PENDING}
     buffers, extras = ops.select(
-        skipped, (old.buffers, extras), (new.buffers, {name: new._extras[name] for name in extras})
+        skipped, (old.buffers, extras), (new.buffers, {name: new.slots[name] for name in extras})
     )
-    extras = {**new._extras, **extras}
-    return new._with(params=params, opt_state=opt_state, buffers=buffers, extras=extras)
+    extras = {**new.slots, **extras}
+    return new.evolve(params=params, opt_state=opt_state, buffers=buffers, extras=extras)

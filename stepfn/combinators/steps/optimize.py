@@ -13,7 +13,7 @@ from stepfn.core import timing
 from stepfn.core.grads import Grads
 from stepfn.core.layer import Batch, GradFn, Metrics, Step, contains, require_grad_fn
 from stepfn.core.loss_scale import is_fixed
-from stepfn.core.scope import Plan
+from stepfn.core.scope import Scope
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.state import TrainState
 from stepfn.errors import CompositionError, StateError
@@ -23,7 +23,7 @@ from stepfn.model.skeleton import Skeleton
 from stepfn.optim._decay_mask import ModelNames
 from stepfn.optim._transform import Optimizer, Settings, Transform, as_transform
 from stepfn.tensors import ops, prng, pytree
-from stepfn.tensors.flat import Layout, Packed, unpack
+from stepfn.tensors.flat import FlatTree, Layout, unpack
 from stepfn.tensors.forms import MISFIT, pack_like
 from stepfn.tensors.pytree import Tree
 
@@ -41,7 +41,7 @@ def optimize(grads: GradFn, optimizer: Optimizer) -> Step:
     """
     require_grad_fn(grads, "optimize", "For several optimizers: optimize(grads, chain(a, b)).")
     transform = as_transform(optimizer)
-    if (clip := transform._bare_clip()) is not None:
+    if (clip := transform.bare_clip()) is not None:
         raise CompositionError(
             f"{clip} alone would add the gradient to the parameters, and so climb the loss.\n"
             f"Put an optimizer after it: chain({clip}, sgd(0.1))."
@@ -71,14 +71,14 @@ class Optimize(Step):
         return [repr(self.optimizer)]
 
     def _user_code(self) -> list[Any]:
-        return self.optimizer._user_code()
+        return self.optimizer.user_code()
 
     def _setup(self, state: TrainState) -> TrainState:
         state = self.inner._setup(state)
         _require_guard(state)
-        params = state._skeleton.layout.params(state._params)
+        params = state.skeleton.layout.params(state.flat_params)
         own = _own_part(state, params)
-        if own.layout.cut is not None and not self.optimizer._elementwise():
+        if own.layout.shard_spec is not None and not self.optimizer.is_elementwise():
             raise CompositionError(
                 f"{self.optimizer} may need whole parameters, and each rank has only a part.\nUse "
                 "all_reduce() on a model that is not cut, or an optimizer that works element by "
@@ -86,69 +86,73 @@ class Optimize(Step):
             )
         opt_state = self._first_opt_state(state, own)
         self._remember(own.layout, opt_state)
-        return state._with(params=params, opt_state=opt_state)
+        return state.evolve(params=params, opt_state=opt_state)
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         ready = self._prepared(state)
-        unread = self._has_no_reader and state._plan.observer is None
-        grads = self.inner(ready.state._under(unread=True) if unread else ready.state, batch)
+        unread = self._has_no_reader and state.scope.observer is None
+        grads = self.inner(ready.state.within(unread=True) if unread else ready.state, batch)
         return self._apply(ready, grads, spare=unread)
 
     def _prepared(self, state: TrainState) -> "Prepared":
         _require_guard(state)
-        if state._skeleton.shards is not None and not contains(self, "shard"):
+        if state.skeleton.shards is not None and not contains(self, "shard"):
             raise StateError(
                 "The state is sharded, but this step has no shard(). Use its own step."
             )
-        if state._claim.is_untouched(self, state._params, state._opt_state):
-            own, taped = _own_part(state, state._params), False
+        if state.claim.is_untouched(self, state.flat_params, state.flat_opt_state):
+            own, taped = _own_part(state, state.flat_params), False
         else:
-            params = state._skeleton.layout.params(state._params)
+            params = state.skeleton.layout.params(state.flat_params)
             own = _own_part(state, params)
             opt_state = self._packed_state(state, own)
             # The claim stays: what is packed already is still shared with the caller's state.
-            state = state._with(params=params, opt_state=opt_state, claim=state._claim)
+            state = state.evolve(params=params, opt_state=opt_state, claim=state.claim)
             taped = ops.needs_grad(params, opt_state)
-        settings, plan = self._settings(state, own), state._plan
+        settings, scope = self._settings(state, own), state.scope
         if taped or ops.needs_grad(settings):  # Then so may be what the loss closes over.
-            return Prepared(state._under(attached=True), own, settings, plan)
-        return Prepared(state, own, settings, plan)
+            return Prepared(state.within(attached=True), own, settings, scope)
+        return Prepared(state, own, settings, scope)
 
     def _apply(
         self, ready: "Prepared", grads: Grads, spare: bool = False
     ) -> tuple[TrainState, Metrics]:
-        state, params, settings, plan = ready
-        opt_state, raw, used = state._opt_state, grads._raw, grads._used
+        state, params, settings, scope = ready
+        opt_state, raw, used = state.flat_opt_state, grads.raw, grads.flat_used
         assert raw is not None and used is not None
         if raw.layout is not params.layout:
-            raw, used = state._skeleton.shards.part(raw), state._skeleton.shards.flags(used)
-        factor, total, weight = (x.view(1) for x in (grads._factor, grads.total, grads.weight))
-        overflows = grads._parts["overflows"].value.view(1) if "overflows" in grads._parts else None
+            raw, used = state.skeleton.shards.part(raw), state.skeleton.shards.flags(used)
+        factor, total, weight = (x.view(1) for x in (grads.factor, grads.total, grads.weight))
+        overflows = (
+            grads.metric_values["overflows"].value.view(1)
+            if "overflows" in grads.metric_values
+            else None
+        )
         noisy = _has_noise(grads).view(1) if self._adds_noise else None
         summed = Summed(raw, used, factor, total, weight, overflows, noisy, spare)
-        attached = torch_private.tracing() or state._plan.attached or ops.needs_grad(raw, total)
-        in_place = plan.donated and not attached
+        attached = torch_private.tracing() or state.scope.attached or ops.needs_grad(raw, total)
+        in_place = scope.donated and not attached
 
         def apply(stage: Any) -> Any:
             trained = params, opt_state, state.counters, state.scaler
             return stage(
-                self.optimizer, settings, summed, *trained, plan.guarded, plan.limits, in_place
+                self.optimizer, settings, summed, *trained, scope.guarded, scope.limits, in_place
             )
 
         with timing.section("optimizer"):
-            new = apply(update) if attached else self._by_backend(apply, plan, params.layout)
-            if params is not state._params:
-                out = state._params if in_place else None
-                new = new._replace(params=state._skeleton.shards.whole(new.params, out))
+            new = apply(update) if attached else self._by_backend(apply, scope, params.layout)
+            if params is not state.flat_params:
+                out = state.flat_params if in_place else None
+                new = new._replace(params=state.skeleton.shards.whole(new.params, out))
         if attached and ops.peek(new.metrics["applied"]) is False:  # or 0 * NaN would come back
             new = new._replace(params=ops.clone(params), opt_state=ops.clone(opt_state))
 
         if noisy is not None:  # The observer's mean is the one that was applied.
-            grads = grads._with(weight=grads.weight + (noisy[0] & (grads.weight == 0)))
-        metrics = {**new.metrics, **(plan.observer(grads) if plan.observer else {})}
-        if (rate := self.optimizer._rate(settings)) is not None:
+            grads = grads.evolve(weight=grads.weight + (noisy[0] & (grads.weight == 0)))
+        metrics = {**new.metrics, **(scope.observer(grads) if scope.observer else {})}
+        if (rate := self.optimizer.reported_lr(settings)) is not None:
             metrics["lr"] = rate
-        state = state._with(
+        state = state.evolve(
             params=new.params,
             opt_state=new.opt_state,
             buffers=ops.select(metrics["applied"], grads.buffers, state.buffers),
@@ -156,34 +160,36 @@ class Optimize(Step):
             rng=prng.advance(state.rng),
             carry=grads.carry,
             counters=new.counters,
-            plan=plan,
+            scope=scope,
         )
         if not attached:
-            state._claim.made = self, new.params, new.opt_state
-        return state, with_loss_metrics(metrics, grads._parts, plan)
+            state.claim.made = self, new.params, new.opt_state
+        return state, with_loss_metrics(metrics, grads.metric_values, scope)
 
-    def _by_backend(self, apply: Callable[[Stage], Updated], plan: Plan, layout: Layout) -> Updated:
-        backend = plan.backend
+    def _by_backend(
+        self, apply: Callable[[Stage], Updated], scope: Scope, layout: Layout
+    ) -> Updated:
+        backend = scope.backend
         with torch.no_grad():
-            if (reason := self.optimizer._host_work()) is None:
+            if (reason := self.optimizer.host_work()) is None:
                 return backend._run(update, (self, layout), apply)
             backend._on_host(reason)
             return apply(update)
 
-    def _settings(self, state: TrainState, params: Packed) -> Settings:
-        settings = self.optimizer._settings(params, state.counters.updates)
-        if LR_SCALE not in state._extras:
+    def _settings(self, state: TrainState, params: FlatTree) -> Settings:
+        settings = self.optimizer.settings(params, state.counters.updates)
+        if LR_SCALE not in state.slots:
             if devices.is_lazy(
                 device := params.device
             ):  # so that a first scale gives the same graph
-                return self.optimizer._rescale(settings, ops.number(1, torch.float64, device))
+                return self.optimizer.rescale_lr(settings, ops.number(1, torch.float64, device))
             return settings
-        if not self.optimizer._has_rates(settings):
+        if not self.optimizer.has_lr(settings):
             raise StateError(
                 f"The state has an lr_scale, but {self.optimizer} lacks a learning rate to scale. "
                 "Let each of your own optimizers end in one that has: chain(..., sgd(lr))."
             )
-        return self.optimizer._rescale(settings, state._extras[LR_SCALE])
+        return self.optimizer.rescale_lr(settings, state.slots[LR_SCALE])
 
     def _remember(self, layout: Layout, opt_state: Tree) -> Tree:
         if torch_private.tracing():
@@ -193,14 +199,14 @@ class Optimize(Step):
         )
         return self._forms[layout]
 
-    def _first_opt_state(self, state: TrainState, params: Packed) -> Tree:
+    def _first_opt_state(self, state: TrainState, params: FlatTree) -> Tree:
         if not torch.compiler.is_compiling():
-            self.optimizer._check_names(_model_names(state._skeleton))
-        return self.optimizer._init(params)
+            self.optimizer.check_names(_model_names(state.skeleton))
+        return self.optimizer.init_state(params)
 
-    def _packed_state(self, state: TrainState, params: Packed) -> Tree:
+    def _packed_state(self, state: TrainState, params: FlatTree) -> Tree:
         """`opt_state` packed as `init` packs it, after a check that it is this optimizer's."""
-        opt_state = state._opt_state
+        opt_state = state.flat_opt_state
         form = None if torch.compiler.is_compiling() else self._forms.get(params.layout)
         if form is None:
             form = self._remember(params.layout, self._first_opt_state(state, params))
@@ -219,21 +225,25 @@ class Prepared(NamedTuple):
     """A step that is ready for its gradients."""
 
     state: TrainState  # checked and packed
-    own: Packed  # the parameters, or this rank's part of them
+    own: FlatTree  # the parameters, or this rank's part of them
     settings: Settings
-    plan: Plan
+    scope: Scope
 
 
-def _own_part(state: TrainState, params: Packed) -> Packed:
-    shards = state._skeleton.shards
-    part: Packed = shards.part(params) if shards and shards.what == "optimizer" else params
+def _own_part(state: TrainState, params: FlatTree) -> FlatTree:
+    shards = state.skeleton.shards
+    part: FlatTree = shards.part(params) if shards and shards.what == "optimizer" else params
     return part
 
 
 def _has_noise(grads: Grads) -> torch.Tensor:
     """False if a wrap has set the weight to zero, or data was dropped: that is no empty batch."""
-    counts = [grads._parts[name] for name in ("dropped", "oom_dropped") if name in grads._parts]
-    return (grads._factor != 0) & (sum(count.value for count in counts) == 0)
+    counts = [
+        grads.metric_values[name]
+        for name in ("dropped", "oom_dropped")
+        if name in grads.metric_values
+    ]
+    return (grads.factor != 0) & (sum(count.value for count in counts) == 0)
 
 
 def _model_names(skeleton: Skeleton) -> ModelNames:
@@ -246,7 +256,7 @@ def _model_names(skeleton: Skeleton) -> ModelNames:
 
 
 def _require_guard(state: TrainState) -> None:
-    if state.scaler is None or state._plan.guarded or is_fixed(state.scaler.rule):
+    if state.scaler is None or state.scope.guarded or is_fixed(state.scaler.rule):
         return
     raise CompositionError(
         "A dynamic loss scale overflows on purpose, and this step would apply those gradients.\n"

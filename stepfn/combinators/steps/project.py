@@ -29,9 +29,9 @@ class Project(Step):
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         # Not in place, or a fault in `fn` would cost the caller its state.
-        new, metrics = self.inner(state._under(donated=False), batch)
-        layout = state._skeleton.layout
-        params = layout.params(new._params)
+        new, metrics = self.inner(state.within(donated=False), batch)
+        layout = state.skeleton.layout
+        params = layout.params(new.flat_params)
         with prng.borrow(state, ("project",)):
             projected = self.fn(layout.unflatten(ops.clone(params).wholes()))
         if fault := pytree.mismatch("params", projected, layout.like):
@@ -41,7 +41,7 @@ class Project(Step):
             )
         applied = metrics["applied"]
         params = ops.map(lambda a, b: torch.where(applied, a, b), layout.params(projected), params)
-        return new._with(params=params, plan=state._plan), metrics
+        return new.evolve(params=params, scope=state.scope), metrics
 
     def _arguments(self) -> list[str]:
         return [name_of(self.fn)]

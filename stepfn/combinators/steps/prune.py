@@ -13,7 +13,7 @@ from stepfn.core.state import TrainState
 from stepfn.errors import ArgumentError, check_count, check_flag, check_number
 from stepfn.optim._schedules import Schedule, rate_at
 from stepfn.tensors import ops, pytree
-from stepfn.tensors.flat import Layout, Packed
+from stepfn.tensors.flat import FlatTree, Layout
 from stepfn.tensors.names import as_patterns, matching
 
 
@@ -60,20 +60,20 @@ class Prune(Step):
     _name = "prune"
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        layout = state._skeleton.layout
-        masks = layout.alike("state.extras['masks']", state._slot(MASKS))
+        layout = state.skeleton.layout
+        masks = layout.alike("state.extras['masks']", state.slot(MASKS))
         sparsity = rate_at(self.sparsity, state.counters.updates, "sparsity", below=1)
         state, metrics = self.inner(state, batch)
-        params, applied = layout.params(state._params), metrics["applied"]
+        params, applied = layout.params(state.flat_params), metrics["applied"]
 
         since = state.counters.updates - self.start
         due = applied & (since >= 0) & (since % self.every == 0)
         if not ops.readable(due) or due:
             masks = ops.select(due, self._choose(params, masks, sparsity), masks)
         params = ops.map(lambda p, mask: torch.where(applied & ~mask, 0, p), params, masks)
-        return state._with(params=params)._with_slot(MASKS, masks), metrics
+        return state.evolve(params=params).with_slot(MASKS, masks), metrics
 
-    def _choose(self, params: Packed, masks: Packed, sparsity: Tensor) -> Packed:
+    def _choose(self, params: FlatTree, masks: FlatTree, sparsity: Tensor) -> FlatTree:
         layout, weights, old = params.layout, params.wholes(), masks.wholes()
         chosen, new = self._chosen(layout), list(old)
         for group in [chosen] if self.scope == "global" else [[index] for index in chosen]:
@@ -95,12 +95,12 @@ class Prune(Step):
         return [index for index, flag in enumerate(flags) if flag]
 
     def _setup(self, state: TrainState) -> TrainState:
-        layout = state._skeleton.layout
+        layout = state.skeleton.layout
         if not self._chosen(layout):
             raise ArgumentError("No parameter has two dimensions. Name those to prune: params='*'.")
-        one = torch.ones((), dtype=torch.bool, device=state._device)
+        one = torch.ones((), dtype=torch.bool, device=state.device)
         ones = layout.unflatten([one.expand(shape) for shape in layout.shapes])
-        return self.inner._setup(state)._with_slot(MASKS, layout.alike("masks", ones))
+        return self.inner._setup(state).with_slot(MASKS, layout.alike("masks", ones))
 
     def _arguments(self) -> list[str]:
         defaults = {"params": None, "scope": "tensor", "start": 1, "every": 1, "cumulative": True}

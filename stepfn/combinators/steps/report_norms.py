@@ -7,9 +7,9 @@ from stepfn.core.grads import Grads
 from stepfn.core.layer import Batch, Metrics, Step, require_update
 from stepfn.core.state import TrainState
 from stepfn.metrics.aggregate import publish
-from stepfn.metrics.rules import Part
+from stepfn.metrics.rules import MetricValue
 from stepfn.tensors import ops
-from stepfn.tensors.flat import Packed
+from stepfn.tensors.flat import FlatTree
 
 
 def report_norms(step: Step) -> Step:
@@ -29,23 +29,23 @@ class ReportNorms(Step):
     _name = "report_norms"
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        new, metrics = self.inner(state._under(observer=_gradient_norms, donated=False), batch)
-        before, after = (state._skeleton.layout.params(s._params) for s in (state, new))
+        new, metrics = self.inner(state.within(observer=_gradient_norms, donated=False), batch)
+        before, after = (state.skeleton.layout.params(s.flat_params) for s in (state, new))
         update = ops.map(lambda a, b: ops.widen(a) - ops.widen(b), after, before)
         norms = {name: x for name, x in metrics.items() if name.startswith("grad_norm/")}
         norms.update({**_norms("param_norm", after), **_norms("update_norm", update)})
         share = metrics["applied"].long()
-        parts = {name: Part("Mean", norm, share) for name, norm in norms.items()}
-        return new._with(plan=state._plan), {**metrics, **publish(parts, state._plan)}
+        parts = {name: MetricValue("Mean", norm, share) for name, norm in norms.items()}
+        return new.evolve(scope=state.scope), {**metrics, **publish(parts, state.scope)}
 
 
 def _gradient_norms(grads: Grads) -> Metrics:
-    return _norms("grad_norm", grads._mean())
+    return _norms("grad_norm", grads.flat_mean())
 
 
-def _norms(kind: str, tree: Packed) -> Metrics:
+def _norms(kind: str, tree: FlatTree) -> Metrics:
     norms = [torch.linalg.vector_norm(ops.widen(leaf.detach())) for leaf in tree.leaves()]
-    if (cut := tree.layout.cut) is not None:
-        squares = [norm**2 * share for norm, share in zip(norms, cut.shares, strict=True)]
-        norms = list(cut.summed(torch.stack(squares)).sqrt())
+    if (spec := tree.layout.shard_spec) is not None:
+        squares = [norm**2 * share for norm, share in zip(norms, spec.shares, strict=True)]
+        norms = list(spec.summed(torch.stack(squares)).sqrt())
     return {f"{kind}/{name}": norm for name, norm in zip(tree.layout.names, norms, strict=True)}

@@ -24,8 +24,8 @@ class SkipNonfinite(Step):
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         # `optimize` makes the select, fused into its update.
-        new, metrics = self.inner(state._under(guarded=True), batch)
+        new, metrics = self.inner(state.within(guarded=True), batch)
         return undo_if_skipped(self.inner, new, state), metrics
 
     def _setup(self, state: TrainState) -> TrainState:
-        return self.inner._setup(state._under(guarded=True))._with(plan=state._plan)
+        return self.inner._setup(state.within(guarded=True)).evolve(scope=state.scope)

@@ -52,21 +52,21 @@ class SkipSpikes(Step):
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         # `optimize` makes the select, fused into its update.
-        limits = *state._plan.limits, (self.metric, self._limit(state).view(1))
-        new, metrics = self.inner(state._under(limits=limits), batch)
+        limits = *state.scope.limits, (self.metric, self._limit(state).view(1))
+        new, metrics = self.inner(state.within(limits=limits), batch)
         new = undo_if_skipped(self.inner, new, state)
         if self.sigmas is None:
             return new, metrics
-        seen, value = state._slot(SPIKES + self.metric), metrics[self.metric].detach()
+        seen, value = state.slot(SPIKES + self.metric), metrics[self.metric].detach()
         seen = ops.select(metrics["applied"] & value.isfinite(), self._observe(seen, value), seen)
-        return new._with_slot(SPIKES + self.metric, seen), metrics
+        return new.with_slot(SPIKES + self.metric, seen), metrics
 
     def _limit(self, state: TrainState) -> Tensor:
         fixed = torch.inf if self.limit is None else self.limit
-        limit = torch.full((), fixed, dtype=ops.precise(state._device), device=state._device)
+        limit = torch.full((), fixed, dtype=ops.precise(state.device), device=state.device)
         if self.sigmas is None:
             return limit
-        seen = state._slot(SPIKES + self.metric)
+        seen = state.slot(SPIKES + self.metric)
         usual = seen["mean"] + self.sigmas * seen["variance"].sqrt()
         return torch.where(seen["count"] < self.window, limit, limit.minimum(usual))
 
@@ -81,9 +81,9 @@ class SkipSpikes(Step):
         state = self.inner._setup(state)
         if self.sigmas is None:
             return state
-        zero = torch.zeros((), dtype=ops.precise(state._device), device=state._device)
+        zero = torch.zeros((), dtype=ops.precise(state.device), device=state.device)
         seen = {"count": zero.long(), "mean": zero, "variance": zero.clone()}
-        return state._with_slot(SPIKES + self.metric, seen)
+        return state.with_slot(SPIKES + self.metric, seen)
 
     def _arguments(self) -> list[str]:
         return [repr(self.metric), *self._keywords(limit=None, sigmas=None, window=100)]

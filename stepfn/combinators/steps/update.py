@@ -9,9 +9,9 @@ from stepfn.core.layer import Metrics
 from stepfn.core.loss_scale import Scaler, adjust_scale
 from stepfn.core.state import Counters
 from stepfn.optim._transform import Settings, Transform
-from stepfn.optim._update_mask import Moves, choose
+from stepfn.optim._update_mask import UpdateMask, choose
 from stepfn.tensors import ops, pytree
-from stepfn.tensors.flat import Packed
+from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.pytree import Tree
 
 
@@ -22,8 +22,8 @@ class Summed(NamedTuple):
     float: it would trace everything twice, and compile again at the first NaN.
     """
 
-    raw: Packed
-    used: Packed
+    raw: FlatTree
+    used: FlatTree
     factor: Tensor
     total: Tensor
     weight: Tensor
@@ -33,7 +33,7 @@ class Summed(NamedTuple):
 
 
 class Updated(NamedTuple):
-    params: Packed
+    params: FlatTree
     opt_state: Tree
     counters: Counters
     scaler: Scaler | None
@@ -44,7 +44,7 @@ def update(
     optimizer: Transform,
     settings: Settings,
     summed: Summed,
-    params: Packed,
+    params: FlatTree,
     opt_state: Tree,
     counters: Counters,
     scaler: Scaler | None,
@@ -79,8 +79,8 @@ def update(
             torch.autograd.graph.increment_version(new_params.buffers)
             optimizer._write(grads, new_state, new_params, summed.used, settings, norm)
     else:
-        moves = Moves(ops.map(lambda used: ops.hoist(used & applied), summed.used), applied)
-        updates, new_state = optimizer._apply(
+        moves = UpdateMask(ops.map(lambda used: ops.hoist(used & applied), summed.used), applied)
+        updates, new_state = optimizer.apply(
             grads, opt_state, params, counters.updates, settings, moves
         )
         new_params = ops.map(lambda p, u: (p + u).to(p.dtype), params, updates)
@@ -101,7 +101,7 @@ def update(
 
 def _write(old: Tree, new: Tree) -> Tree:
     """`new`, in the memory of `old` wherever that is packed and so known to be the state's own."""
-    if isinstance(old, Packed):
+    if isinstance(old, FlatTree):
         for target, source in zip(old.buffers, new.buffers, strict=True):
             target.copy_(source)
         return old

@@ -6,16 +6,16 @@ import attrs
 import torch
 
 from stepfn.autodiff.vmap import run_mapped, vmap_tree
-from stepfn.combinators.grads.all_reduce import peers_in
+from stepfn.combinators.grads.all_reduce import ranks_in
 from stepfn.compat import torch_private
 from stepfn.core.ensemble import count_members
 from stepfn.core.layer import Batch, Metrics, Step, forbid, require_step
 from stepfn.core.state import TrainState
 from stepfn.errors import BatchError, CompositionError, check_flag
 from stepfn.metrics.aggregate import Derive, publish, recall
-from stepfn.metrics.rules import Part
+from stepfn.metrics.rules import MetricValue
 from stepfn.tensors import prng, pytree
-from stepfn.tensors.flat import Packed
+from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.pytree import Tree
 
 
@@ -46,19 +46,19 @@ class Vmap(Step):
             _check_members(batch, count)
         # The members draw side by side, from one stream that depends on all their seeds.
         rng = state.rng[0] if torch_private.tracing() else prng.joined(state.rng)
-        fields = pytree.map_leaves(_as_marked, {**state._fields(), "rng": rng})
-        given = state._with(**fields, claim=state._claim)._under(donated=False)
-        alone = peers_in(self.inner) is None  # Ranks compare notes in Python.
+        fields = pytree.map_leaves(_as_marked, {**state.trees(), "rng": rng})
+        given = state.evolve(**fields, claim=state.claim).within(donated=False)
+        alone = ranks_in(self.inner) is None  # Ranks compare notes in Python.
         fields, advance, metrics = run_mapped(self, self._each, given, batch, compiled=alone)
-        new = state._with(**fields, rng=state.rng + advance)
-        return new, publish({name: _for_all(part) for name, part in metrics.items()}, state._plan)
+        new = state.evolve(**fields, rng=state.rng + advance)
+        return new, publish({name: _for_all(part) for name, part in metrics.items()}, state.scope)
 
     def _each(self, state: TrainState, batch: Batch) -> Tree:
         def one(inputs: Tree) -> Tree:
             fields, own = inputs
-            given = state._with(**fields)._under(rules=[])
+            given = state.evolve(**fields).within(rules=[])
             new, metrics = self.inner(given, batch if self.shared_batch else own)
-            parts = recall(metrics, given._plan.rules)
+            parts = recall(metrics, given.scope.rules)
             return _members_fields(new), new.rng - state.rng, parts
 
         return vmap_tree(one, (_members_fields(state), None if self.shared_batch else batch))
@@ -74,12 +74,12 @@ class Vmap(Step):
 
 
 def _members_fields(state: TrainState) -> dict[str, Tree]:
-    return {name: tree for name, tree in state._fields().items() if name != "rng"}
+    return {name: tree for name, tree in state.trees().items() if name != "rng"}
 
 
 def _as_marked(leaf: Any) -> Any:
     """Leaves in place of a buffer, if someone wants gradients for them."""
-    return leaf.tree() if isinstance(leaf, Packed) and leaf.marked() else leaf
+    return leaf.tree() if isinstance(leaf, FlatTree) and leaf.marked() else leaf
 
 
 @attrs.frozen
@@ -93,7 +93,7 @@ class _ForEach:
 
 
 def _for_all(part: Any) -> Any:
-    if isinstance(part, Part) and part.rule == "derived":
+    if isinstance(part, MetricValue) and part.rule == "derived":
         return part._replace(detail=_ForEach(part.detail))
     return part
 

@@ -42,7 +42,7 @@ def _same_numbers(case: Case, batch: Batch) -> None:
         raise Exempt(DRAWS)
     for _ in range(_WARM_UP + 2):
         new, metrics = case.step(case.placed(state), own(batch))
-        new = new._to(state._device)
+        new = new.to_device(state.device)
         expected, wanted = case.plain(state, own(batch))
         if not (wanted["finite"] and metrics["finite"]) and state.scaler is not None:
             return  # Rounding decides what overflows.
@@ -139,7 +139,7 @@ def _plain_pass(case: Case, model: Any, state: TrainState, batch: Batch) -> tupl
     for leaf in pytree.tensors(params):
         leaf.requires_grad_().grad = None
     counters = [x.count_fn for x in case.plain._layers() if hasattr(x, "count_fn")]
-    totals = count_batch(counters[0], batch, state._device) if counters else {}
+    totals = count_batch(counters[0], batch, state.device) if counters else {}
     context = [Context(state.counters.updates, True, own(state.carry), totals)]
     with torch.enable_grad():
         loss = case.base.loss_fn(model, batch, *context[: case.base.wants_context])

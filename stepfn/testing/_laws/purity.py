@@ -79,7 +79,7 @@ def generators(state: TrainState) -> Leaves:
         "the global generator of `random`": hash(random.getstate()[1]),
         "NumPy's global generator": hash((numpy[1].tobytes(), numpy[2])),
     }
-    if (device := state._device).type != "cpu":
+    if (device := state.device).type != "cpu":
         found[f"the generator of {device}"] = devices.device_module(device).get_rng_state(device)
     return found
 
@@ -130,7 +130,7 @@ def _form(state: TrainState) -> Leaves:
         pytree.describe(f"state.{path[0]}", path[1:]): (
             f"{pytree.summary(leaf)} on {leaf.device}" + " that requires grad" * leaf.requires_grad
         )
-        for path, leaf in pytree.walk(unpack(state._fields()))
+        for path, leaf in pytree.walk(unpack(state.trees()))
         if isinstance(leaf, torch.Tensor)
     }
 

@@ -25,7 +25,7 @@ _CHANCE = re.compile(
 _OTHERS: dict[str, Callable[[TrainState, int], TrainState]] = {
     "seed": lambda state, n: state.replace(rng=state.rng + torch.tensor([n, 0])),
     "step": lambda state, n: state.replace(rng=state.rng + torch.tensor([0, n])),
-    "microbatch": lambda state, n: state._under(microbatch=(n,)),
+    "microbatch": lambda state, n: state.within(microbatch=(n,)),
 }
 
 _RESEEDED = (
@@ -103,10 +103,10 @@ def _ends(case: Case, state: TrainState, batch: Batch) -> list[Leaves]:
                 yield
                 ends.append(generators(state))
 
-    case.plain(state._under(backend=Noting(state._device, strict=True)), own(batch))
+    case.plain(state.within(backend=Noting(state.device, strict=True)), own(batch))
     return ends
 
 
 def _trained(state: TrainState, metrics: Any) -> Any:
-    state = state._settled()
+    state = state.on_host()
     return leaves("", (state.params, state.extras, metrics))

@@ -38,7 +38,7 @@ def skip(case: Case, batch: Batch) -> None:
 def _spoiling(layer: Any) -> Any:
     def spoil(inner: GradFn, state: TrainState, batch: Batch) -> Grads:
         grads = inner(state, batch)
-        return grads._with(raw=ops.map(lambda raw: raw * torch.nan, grads._raw))
+        return grads.evolve(raw=ops.map(lambda raw: raw * torch.nan, grads.raw))
 
     return wrap(layer, spoil) if layer._name == "grad" else layer
 
@@ -73,7 +73,7 @@ def _check(case: Case, before: TrainState, after: TrainState, batch: Batch, when
 
 def _fixed(state: TrainState) -> Leaves:
     """A user's own slot may count calls, but one that is shaped like parameters must stay."""
-    shapes = {shape for shape in state._skeleton.layout.shapes if shape.numel() > 1}
+    shapes = {shape for shape in state.skeleton.layout.shapes if shape.numel() > 1}
 
     def stays(name: str, tree: Any) -> bool:
         if name.startswith(_BUILT_IN):

@@ -67,7 +67,7 @@ def split_invariant(case: Case, batch: Batch) -> None:
 
 
 def exemption(grads: GradFn, state: TrainState, batch: Batch, whole: Grads) -> str | None:
-    root = getattr(state._skeleton, "root", None)
+    root = getattr(state.skeleton, "root", None)
     if state.carry is not None:
         return "the state has a carry"
     if root is not None and any(map(torch_private.mixes_examples, root.modules())):
@@ -85,7 +85,7 @@ def _splitting(grads: GradFn, cuts: tuple[int, ...], seen: list[Grads]) -> GradF
     """The stack, with the batch cut where it can be split; or else, next to the loss."""
 
     def cut(inner: GradFn, state: TrainState, batch: Batch) -> Grads:
-        return inner(state._under(examples=None), split_at(batch, cuts))
+        return inner(state.within(examples=None), split_at(batch, cuts))
 
     def cutting(inner: GradFn) -> GradFn:
         return wrap(accumulate(_noting(inner, lambda *call: seen.append(call[2]))), cut)
@@ -125,7 +125,7 @@ def _check_own_split(
     calls: list[tuple[Any, int]] = []
 
     def note(given: TrainState, part: Batch, _: Grads) -> None:
-        calls.append((given._params, count_examples(part)))
+        calls.append((given.flat_params, count_examples(part)))
 
     rebuilt(grads, lambda x: _noting(x, note) if x._name == "grad" else x)(state, own(batch))
     sizes = [size for _, size in calls]
@@ -134,7 +134,7 @@ def _check_own_split(
         and sum(sizes) == count_examples(batch)
         and not isinstance(batch, Microbatches)
     )
-    if splits and all(params is state._params for params, _ in calls):
+    if splits and all(params is state.flat_params for params, _ in calls):
         whole = rebuilt(grads, without("wrap"))(state, own(batch))
         gradients = (leaves("the gradient of params", result.mean()) for result in (found, whole))
         if changed := differ(
