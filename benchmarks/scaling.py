@@ -66,7 +66,7 @@ def host_cost(tensors: int) -> Callable[[], float]:
 
     step = sf.make_step(loss_fn, sf.optim.adamw(), clip=1.0)
     model = nn.ParameterList(torch.zeros(4) for _ in range(tensors)).to(DEVICE)
-    state, x = step.init(model).within(donated=True), torch.ones(8, device=DEVICE)
+    state, x = step.init(model).within(donate=True), torch.ones(8, device=DEVICE)
     recorder = mock.Mock(record=lambda work: (lambda: None, work()))
     replay, snapshot = Replay(recorder, step, state, x, []), PythonGuards(step, state)
 

@@ -22,6 +22,7 @@ from stepfn.combinators.steps.optimize import optimize
 from stepfn.combinators.steps.project import project
 from stepfn.combinators.steps.prune import prune
 from stepfn.combinators.steps.report_norms import report_norms
+from stepfn.combinators.steps.skip_if import skip_if
 from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
 from stepfn.combinators.steps.skip_spikes import skip_spikes
 from stepfn.combinators.steps.vmap import vmap
@@ -36,6 +37,8 @@ from stepfn.core.grads import Grads
 from stepfn.core.layer import GradFn, Step
 from stepfn.core.loss import Context, Loss
 from stepfn.core.loss_scale import DynamicScale
+from stepfn.core.seeding import seeded
+from stepfn.core.split import split
 from stepfn.core.state import TrainState, to_module
 from stepfn.core.terms import Term, Terms
 from stepfn.debug.explain import explain
@@ -56,7 +59,6 @@ from stepfn.errors import (
 )
 from stepfn.metrics.rules import Concat, Max, Mean, Sum
 from stepfn.recipes import make_step
-from stepfn.tensors.prng import seeded
 
 if TYPE_CHECKING:
     from stepfn import loop
@@ -130,8 +132,10 @@ __all__ = [
     "save",
     "seeded",
     "shard",
+    "skip_if",
     "skip_nonfinite",
     "skip_spikes",
+    "split",
     "split_on_oom",
     "stack",
     "to_module",

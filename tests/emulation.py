@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stepfn.compat import torch_private
 from stepfn.tensors import prng
 from stepfn_backends.cuda_graphs.backend import CudaGraphs
+from stepfn_backends.inductor import dynamo
 
 
 class Tape(TorchDispatchMode):
@@ -128,7 +128,7 @@ def emulated_graphs():
     replacements = [
         (CudaGraphs, "recorder_type", Recorder),
         (Recorder, "tapes", []),
-        (torch_private, "missing_compiler", lambda device: None),
+        (dynamo, "missing_compiler", lambda device: None),
         (prng, "device_generator", generator),
         (prng, "seed_device", lambda device, seed: torch.default_generator.manual_seed(seed)),
         (prng, "host_generators", host_generators),

@@ -11,8 +11,8 @@ from torch.utils import _pytree as pytree
 
 import stepfn as sf
 from emulation import emulated_graphs
-from stepfn.compat import torch_private
 from stepfn.tensors import ops
+from stepfn_backends.inductor import dynamo
 from stepfn_backends.inductor.backend import Inductor
 
 # "blind" is eager with no value readable on the host, which takes the code paths of a GPU.
@@ -40,7 +40,7 @@ def running_on(name):
         if name in ("aot_eager", "staged", "replayed"):
             stack.enter_context(mock.patch.object(Inductor, "compiler", "aot_eager"))
         if name == "staged":
-            stack.enter_context(mock.patch.object(torch_private, "CAN_TRACE_AUTOGRAD", False))
+            stack.enter_context(mock.patch.object(dynamo, "CAN_TRACE_AUTOGRAD", False))
         if name == "replayed":
             stack.enter_context(emulated_graphs())
         yield _REAL_NAMES.get(name, name)

@@ -77,7 +77,7 @@ def test_a_directory_may_be_a_link_to_another_disk(tmp_path):
 JOB = """
 import os, sys, types
 from pathlib import Path
-for name in ("stepfn", "stepfn.loop"):  # without their __init__, which takes seconds
+for name in ("stepfn", "stepfn.checkpoint"):  # without their __init__, which takes seconds
     sys.modules[name] = types.ModuleType(name)
     sys.modules[name].__path__ = [str(Path(sys.argv[1], *name.split(".")))]
 from stepfn.checkpoint.lock import locked

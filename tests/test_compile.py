@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 import stepfn as sf
 from stepfn import optim
-from stepfn.compat import torch_private
+from stepfn_backends.inductor import dynamo
 from support import assert_near, dot, graphs_compiled, mse, on, run, t, weight
 from zoo import ZOO, mlp, pairs
 
@@ -19,13 +19,13 @@ from zoo import ZOO, mlp, pairs
 @pytest.fixture
 def graphs(monkeypatch):
     """The size of each graph that the backend compiles."""
-    sizes, compile_graph = [], torch_private.compile_graph
+    sizes, compile_graph = [], dynamo.compile_graph
 
     def record(compiler, graph, *args):
         sizes.append(len(graph.graph.nodes))
         return compile_graph(compiler, graph, *args)
 
-    monkeypatch.setattr(torch_private, "compile_graph", record)
+    monkeypatch.setattr(dynamo, "compile_graph", record)
     return sizes
 
 
@@ -93,7 +93,7 @@ def test_python_values_that_the_loss_or_the_model_reads_are_not_baked_in(backend
 
 @on("aot_eager")
 def test_an_ordinary_loss_and_its_gradient_are_one_graph(backend):
-    if not torch_private.CAN_TRACE_AUTOGRAD:
+    if not dynamo.CAN_TRACE_AUTOGRAD:
         pytest.skip("needs torch 2.13")
     step = sf.make_step(mse, optim.sgd(0.1), precision="bf16")
     step = sf.compile(step, backend)
@@ -139,15 +139,13 @@ def test_each_stage_keeps_few_guards(backend, guards):
 @pytest.mark.parametrize("make_model", [lambda: mlp(nn.BatchNorm1d(5)), weight])
 def test_a_plain_step_is_fused(backend, make_model, monkeypatch):
     """Its loss is compiled with the gradient, and so returns nothing for autograd to follow."""
-    attached, compile_graph = [], torch_private.compile_graph
+    attached, compile_graph = [], dynamo.compile_graph
 
     def record(compiler, graph, *args):
-        attached.append(
-            any(map(torch_private.traced_needs_grad, graph.graph.output_node().args[0]))
-        )
+        attached.append(any(map(dynamo.traced_needs_grad, graph.graph.output_node().args[0])))
         return compile_graph(compiler, graph, *args)
 
-    monkeypatch.setattr(torch_private, "compile_graph", record)
+    monkeypatch.setattr(dynamo, "compile_graph", record)
     model = make_model()
     loss_fn, batch = (mse, pairs()) if isinstance(model, nn.Module) else (dot, t(1, 2))
     step = sf.compile(sf.make_step(loss_fn, optim.adamw(0.1), clip=1.0), backend, donate=True)
@@ -168,7 +166,7 @@ def test_a_compiler_failure_is_an_error_by_name_and_one_warning_under_auto(monke
     def fail(*args):
         raise NotImplementedError("no such kernel")
 
-    monkeypatch.setattr(torch_private, "compile_graph", fail)
+    monkeypatch.setattr(dynamo, "compile_graph", fail)
     plain = sf.make_step(dot, optim.sgd(1.0))
     state = plain.init(weight())
     with pytest.raises(sf.BackendError, match="no such kernel"):

@@ -13,7 +13,7 @@ from torch._dynamo import graph_break
 
 import stepfn as sf
 from stepfn import optim
-from stepfn.compat import torch_private
+from stepfn_backends.inductor import dynamo
 from support import assert_holds, assert_near, assert_same, mse, on, plain_loop, run, t, weight
 from zoo import Net, mlp, pairs
 
@@ -221,7 +221,7 @@ def test_a_gradient_penalty_across_a_break_sees_the_same_dropout(backend):
 
 @on("aot_eager")
 def test_a_later_piece_that_fails_to_compile_repeats_nothing(backend, monkeypatch):
-    compile_graph, weights = torch_private.compile_graph, itertools.count(1)
+    compile_graph, weights = dynamo.compile_graph, itertools.count(1)
 
     def fail_on_cos(compiler, graph, *args):
         if graph.graph.find_nodes(op="call_method", target="cos"):
@@ -233,7 +233,7 @@ def test_a_later_piece_that_fails_to_compile_repeats_nothing(backend, monkeypatc
         graph_break()
         return (y * (x - 1).cos()).mean()
 
-    monkeypatch.setattr(torch_private, "compile_graph", fail_on_cos)
+    monkeypatch.setattr(dynamo, "compile_graph", fail_on_cos)
     step = compiled(loss_fn, "auto")
     with pytest.warns(sf.StepfnWarning, match="no such kernel"):
         assert losses(step, step.init(weight(1.0)), 3) == [1, 2, 3]

@@ -11,6 +11,7 @@ from torch import nn
 import stepfn as sf
 from emulation import Recorder
 from stepfn import optim
+from stepfn.compiler.compile import Chosen
 from stepfn_backends.cuda_graphs import backend as cuda_graphs
 from support import assert_near, assert_same, dot, mse, on, run, t, values, weight
 from zoo import Net, mlp, pairs
@@ -25,7 +26,8 @@ def replays():
 def lenient(step, donate=True):
     """The step as `backend="auto"` runs it on a GPU."""
     step = sf.compile(step, donate=donate)
-    step._chosen[torch.device("cpu")] = cuda_graphs.CudaGraphs(torch.device("cpu"), strict=False)
+    backend = cuda_graphs.CudaGraphs(torch.device("cpu"), strict=False)
+    step.chosen[torch.device("cpu")] = Chosen(backend, backend)
     return step
 
 
@@ -82,7 +84,7 @@ def test_the_cache_of_graphs_is_bounded(backend, monkeypatch):
     state, _ = run(step, step.init(weight()), [torch.ones(n) for n in (2, 3, 4)] * 4)
     assert replays() == [2, 2]
     state, _ = run(step, state, [torch.ones(4)] * 6)  # until an idle graph makes room
-    assert len(replays()) == 3 and len(step._chosen[torch.device("cpu")]._replays) == 2
+    assert len(replays()) == 3 and len(step.chosen[torch.device("cpu")].backend._replays) == 2
     assert state.params["w"] == -18
 
 

@@ -6,6 +6,7 @@ from torch import nn
 
 import stepfn as sf
 from stepfn import loop, optim, testing
+from stepfn_backends.inductor import dynamo
 from support import assert_same, dot, mse, on, run, t, values, weight
 from zoo import mlp, pairs
 
@@ -172,7 +173,7 @@ def test_the_report_names_breaks_and_recompilations(backend):
 
 
 def test_the_report_names_a_fallback(monkeypatch):
-    monkeypatch.setattr(sf._torch, "missing_compiler", lambda device: "no compiler")
+    monkeypatch.setattr(dynamo, "missing_compiler", lambda device: "no compiler")
     step = sf.compile(sf.make_step(mse, optim.sgd()))
     with pytest.warns(sf.StepfnWarning):
         step(step.init(mlp()), pairs())

@@ -24,7 +24,7 @@ def cuda(batch):
 
 
 def graphs_of(step):
-    return sum(len(backend._replays) for backend in step._chosen.values())
+    return sum(len(chosen.backend._replays) for chosen in step.chosen.values())
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -117,8 +117,9 @@ def test_the_reduction_runs_on_nccl(what, name, tmp_path, monkeypatch):
     expected = run(step, step.init(copy.deepcopy(model)), batches)
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.setenv(variable, "lo")
-    for module in ("_all_reduce", "_shard"):
-        monkeypatch.setattr(f"stepfn.combinators.{module}.peers_of", group.RankGroup)
+    for module in ("all_reduce", "shard"):
+        name_in_module = f"stepfn.combinators.grads.{module}.ranks_of"
+        monkeypatch.setattr(name_in_module, lambda _: group.RankGroup(dist.group.WORLD))
     grads = sf.all_reduce(sf.grad(mse)) if what is None else sf.shard(sf.grad(mse), what)
     step = sf.compile(sf.skip_nonfinite(sf.optimize(grads, optim.sgd(0.1))), name, donate=True)
     dist.init_process_group("nccl", (tmp_path / "store").as_uri(), world_size=1, rank=0)

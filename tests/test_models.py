@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stepfn as sf
 from stepfn import optim
-from stepfn.compat import torch_private
+from stepfn_backends.inductor import dynamo
 from support import assert_holds, assert_near, assert_same, mse, on, plain_loop, run, values
 from zoo import ZOO, Net, mlp, pairs
 
@@ -29,7 +29,7 @@ def check_against_plain_loop(name, backend):
         warnings.simplefilter("always", sf.StepfnWarning)
         state, history = run(step, step.init(model), batches)
     caught = [str(w.message) for w in caught if w.category is sf.StepfnWarning]
-    if backend != "eager" and name == "gradient_penalty" and not torch_private.CAN_TRACE_AUTOGRAD:
+    if backend != "eager" and name == "gradient_penalty" and not dynamo.CAN_TRACE_AUTOGRAD:
         assert len(caught) == 1 and "takes a gradient across a graph break" in caught[0]
     else:
         assert caught == []

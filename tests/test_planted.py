@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map
 import stepfn as sf
 import test_terms
 from stepfn import optim, testing
+from stepfn.compiler import compile as compiling
 from stepfn.testing import _autocast_ops
 from support import mse, on, t
 from zoo import ZOO, mlp, pairs
@@ -402,9 +403,9 @@ def test_a_faulty_backend():
         def call(self, step, state, batch):
             return step(state.replace(rng=state.rng * 0), batch)
 
-    real = sf._compile._load
+    real = compiling._load
     plugged = mock.patch.multiple(
-        sf._compile,
+        compiling,
         _installed=lambda: {"stale", "eager"},
         _load=lambda n: Stale if n == "stale" else real(n),
     )

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 import stepfn as sf
 from stepfn import optim
-from stepfn.compat import torch_private
+from stepfn_backends.inductor import dynamo
 from support import assert_same, dot, mse, on, run, t, weight
 from zoo import mlp, pairs
 
@@ -120,7 +120,7 @@ def test_a_compiled_donated_step_allocates_only_the_gradient():
         step(state, x)
     events = profile.profiler.kineto_results.events()
     large = [event.nbytes() for event in events if event.nbytes() >= 4 * size]
-    assert 1 <= len(large) <= (1 if torch_private.CAN_TRACE_AUTOGRAD else 3)
+    assert 1 <= len(large) <= (1 if dynamo.CAN_TRACE_AUTOGRAD else 3)
 
 
 @pytest.mark.parametrize(

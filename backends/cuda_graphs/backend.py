@@ -10,9 +10,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from stepfn.core.layer import Batch, Metrics, Step
-from stepfn.core.state import TrainState
-from stepfn.tensors import prng, pytree
+from stepfn import Step, TrainState
+from stepfn._backend_api import Batch, Metrics, log_of, prng, pytree
 
 from ..inductor import Inductor
 from .python_guards import PythonGuards
@@ -44,7 +43,7 @@ class CudaGraphs(Inductor):
     def obstacle(self) -> str | None:
         return self.recorder_type.obstacle(self.device) or super().obstacle()
 
-    def _on_host(self, reason: str) -> None:
+    def on_host_work(self, reason: str) -> None:
         self._refusal = self._refusal or reason
 
     def call(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
@@ -54,10 +53,10 @@ class CudaGraphs(Inductor):
                 try:
                     return self._call(step, state, batch)
                 except Unreplayable as error:
-                    self._on_host(str(error))
+                    self.on_host_work(str(error))
         self._replays.clear()
         problem = f"The step cannot be captured in a CUDA graph: {self._refusal}"
-        self._fall_back(problem, "it runs on the inductor backend")
+        log_of(self).fall_back(problem, "it runs on the inductor backend")
         return step(state, batch)
 
     def _call(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
@@ -89,11 +88,11 @@ class CudaGraphs(Inductor):
         with recorder.rehearsal() as reads:
             new, metrics = step(state, batch)
         if count > 0 and reads:
-            self._on_host("it reads a tensor's value on the host")
+            self.on_host_work("it reads a tensor's value on the host")
         if effect := snapshot.output or (count > 0 and snapshot.change()):
-            self._on_host(f"it has a Python side effect ({effect})")
+            self.on_host_work(f"it has a Python side effect ({effect})")
         if not all(isinstance(leaf, Tensor) for leaf in pytree.leaves(metrics)):
-            self._on_host("a metric is no tensor")
+            self.on_host_work("a metric is no tensor")
         self._snapshot = PythonGuards(step, state)
         self._rehearsed[form] = count + 1
         if len(self._rehearsed) > _MOST_SIGNATURES:
@@ -122,18 +121,16 @@ class CudaGraphs(Inductor):
         if self._refusal is not None:
             raise Unreplayable(self._refusal)
         replay.stream = self._stream
-        self._note("graph", "The step was captured in a CUDA graph")
+        log_of(self).note("graph", "The step was captured in a CUDA graph")
         return replay
 
     @contextmanager
-    def _seed_device(
-        self, device: torch.device, rng: Tensor, stream: prng.Stream
-    ) -> Iterator[None]:
+    def seed_device(self, device: torch.device, rng: Tensor, stream: prng.Stream) -> Iterator[None]:
         """A graph can be seeded only as a whole, so later microbatches draw on from the first."""
         if isinstance(stream.tag, str | int):
-            self._on_host("seeded() reseeds the device in the middle of the step")
+            self.on_host_work("seeded() reseeds the device in the middle of the step")
         if self._refusal is not None and not self._capturing:
-            with super()._seed_device(device, rng, stream):
+            with super().seed_device(device, rng, stream):
                 yield
             return
         if self._stream is None:
@@ -143,4 +140,4 @@ class CudaGraphs(Inductor):
         before = prng.host_positions()
         yield
         if prng.host_positions() != before:
-            self._on_host("it draws random numbers on the host")
+            self.on_host_work("it draws random numbers on the host")

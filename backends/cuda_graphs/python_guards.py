@@ -17,10 +17,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from stepfn.compat import torch_private
-from stepfn.core.layer import Step
-from stepfn.core.state import TrainState
-from stepfn.model.module import ModuleSkeleton
+from stepfn import Step, TrainState
+from stepfn._backend_api import ModuleSkeleton, inner_of, layers, torch_private, user_code
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "stepfn", "transformers"} - {"__main__"}
 _OUTPUT = {"print", "open", "input", "time", "logging", "datetime", "tqdm"}
@@ -34,9 +32,9 @@ class PythonGuards:
         self.output: str | None = None  # a use of the clock or of I/O, in code that is not compiled
         self._probes: list[tuple[str, Callable[[], Any], Any]] = []
         self._seen: set[tuple[int, frozenset[str]]] = set()
-        for layer in step._layers():
-            self._compiled = layer._inner() is None  # There Dynamo finds output, and more exactly.
-            for code in layer.user_code():
+        for layer in layers(step):
+            self._compiled = inner_of(layer) is None  # There Dynamo finds output, and more exactly.
+            for code in user_code(layer):
                 self._visit("", code, frozenset({"__call__", "init", "update", "forward"}), _DEPTH)
         self._watch("a global hook", lambda: hash(torch_private.global_hook_counts()))
         if isinstance(state.skeleton, ModuleSkeleton):

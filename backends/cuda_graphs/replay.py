@@ -12,16 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfn.compat import torch_private
-from stepfn.core import timing
-from stepfn.core.batch import Shared, check_devices
-from stepfn.core.layer import Batch, Metrics, Step
-from stepfn.core.loss_scale import Scaler
-from stepfn.core.state import TrainState
-from stepfn.metrics.aggregate import publish, recall
-from stepfn.tensors import prng, pytree
-from stepfn.tensors.flat import FlatTree, restock, storage
-from stepfn.tensors.pytree import Tree
+from stepfn import Shared, Step, TrainState
+from stepfn._backend_api import (
+    Batch,
+    FlatTree,
+    Metrics,
+    Scaler,
+    Tree,
+    check_devices,
+    donated_buffers,
+    needs_python,
+    prng,
+    pytree,
+    recall,
+    restock,
+    storage,
+    torch_private,
+)
 
 from .recorder import Recorder
 
@@ -36,10 +43,10 @@ def signature(state: TrainState, batch: Batch) -> Any:
     """What must be equal for two calls to share a graph, or `None` if this call can have none."""
     if not isinstance(state.flat_params, FlatTree):
         return None  # The step packs them, so the next call can.
-    if timing.timed() or state.scope.redraw is not None:
+    if needs_python(state):
         return None
     try:
-        forms = _form(_fields(state), state.device), _form(batch, state.device)
+        forms = _form(state.device_trees(), state.device), _form(batch, state.device)
     except _NoForm:
         return None
     except Unreplayable:
@@ -78,19 +85,8 @@ def addresses(state: TrainState) -> Hashable:
     return tuple(tensor.data_ptr() for tensor in _pinned(state))
 
 
-def _fields(state: TrainState) -> dict[str, Tree]:
-    fields = state.trees()
-    del fields["rng"]  # which lives on the host
-    return fields
-
-
-def _donated(state: TrainState) -> list[Tensor]:
-    trees = pytree.leaves((state.flat_params, state.flat_opt_state)) if state.scope.donated else []
-    return [buffer for tree in trees if isinstance(tree, FlatTree) for buffer in tree.buffers]
-
-
 def _pinned(state: TrainState) -> list[Tensor]:
-    return _donated(state) + [state.buffers[name] for name in state.skeleton.frozen]
+    return donated_buffers(state) + [state.buffers[name] for name in state.skeleton.frozen]
 
 
 def _flatten(tree: Tree) -> list[Tensor]:
@@ -138,7 +134,7 @@ class Replay:
         others: Iterable["Replay"],
     ) -> None:
         self.stream: prng.Stream | None = None
-        fields = _fields(state)
+        fields = state.device_trees()
         inputs, count = _flatten((fields, batch)), len(_flatten(fields))
         pinned = {id(tensor) for tensor in _pinned(state)}
         self._form = _form(fields, state.device)
@@ -155,15 +151,18 @@ class Replay:
             for index, tensor in enumerate(inputs)
         ]
         fields, batch = _refill((fields, batch), self._inputs)
-        self._donated = _donated(state)
+        self._donated = donated_buffers(state)
         self._run, _ = recorder.record(lambda: self._record(step, state.evolve(**fields), batch))
 
     def _record(self, step: Step, state: TrainState, batch: Batch) -> None:
         new, metrics = step(state, batch)
-        if _form(_fields(new), state.device) != self._form:
+        if _form(new.device_trees(), state.device) != self._form:
             raise Unreplayable("it changes the structure of the state")
         self._advance, self._metrics = new.rng - state.rng, recall(metrics)
-        before, outputs = _flatten(_fields(state)), _flatten((_fields(new), self._metrics))
+        before, outputs = (
+            _flatten(state.device_trees()),
+            _flatten((new.device_trees(), self._metrics)),
+        )
         donated = {id(tensor) for tensor in self._donated}
         # An output that a layer computed apart goes home, after all that may view it are safe.
         late = [i for i, x in enumerate(before) if id(x) in donated and outputs[i] is not x]
@@ -184,7 +183,7 @@ class Replay:
         self._outbox = Outbox({i: x for i, x in enumerate(outputs) if i not in kept})
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        fields = _fields(state)
+        fields = state.device_trees()
         inputs = _flatten((fields, batch))
         small: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
         for index, inbox in self._inboxes.items():
@@ -205,9 +204,9 @@ class Replay:
         fields, metrics = _refill(
             (fields, self._metrics), map(outputs.__getitem__, range(self._count))
         )
-        if fields["params"] is state.flat_params and not state.scope.donated:
+        if fields["params"] is state.flat_params and not state.scope.donate:
             fields["claim"] = state.claim  # It shares its trained tensors, so it shares their fate.
-        return state.evolve(**fields, rng=state.rng + self._advance), publish(metrics, state.scope)
+        return state.evolve(**fields, rng=state.rng + self._advance), state.publish(metrics)
 
 
 class Outbox:

@@ -5,18 +5,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from stepfn.compat import torch_private
-from stepfn.compiler.backend import Backend, Key, Stage
-from stepfn.errors import BackendError
+from stepfn import Backend, BackendError
+from stepfn._backend_api import Key, Stage, StageCache, StageRunner, kind_of, log_of, torch_private
 
+from . import dynamo
 from .fused_stage import FusedStage
 from .lowering import Unfit
-from .reporter import Reporter, first_line, name_of
+from .reporter import Reporter, first_line
 from .stage import CompiledStage
 
 T = TypeVar("T")
 
-_MOST_FAMILIES = 32
 _REPEATED = (
     " It had begun to run, so in this one call its side effects happened twice. "
     "backend='eager' avoids that."
@@ -47,23 +46,23 @@ class _Family:
         del self.forms[shapes == self.first_shapes]
 
 
-class Inductor(Backend):
+class Inductor(Backend, StageRunner):
     compiler = "inductor"
-    _compiles = True
+    compiles = True
 
     def __init__(self, device: torch.device, strict: bool) -> None:
         super().__init__(device, strict)
-        self._families: dict[tuple[Stage, Key], _Family] = {}
+        self._families = StageCache[_Family]()
         # On a GPU a CUDA graph hides the same overhead, and a separate backward graph lets
         # inductor recompute activations to save memory.
-        self.fuses = device.type == "cpu" and torch_private.CAN_TRACE_AUTOGRAD
+        self.fuses = device.type == "cpu" and dynamo.CAN_TRACE_AUTOGRAD
 
     def obstacle(self) -> str | None:
         if self.device.type == "xla":
             return "its compiler is XLA's own. Use backend='xla'"
-        return torch_private.missing_compiler(self.device)
+        return dynamo.missing_compiler(self.device)
 
-    def _fuse(
+    def fuse(
         self,
         stage: Stage,
         key: Key,
@@ -78,46 +77,48 @@ class Inductor(Backend):
                 family.form(
                     shapes,
                     lambda: FusedStage(
-                        stage, self.compiler, Reporter(self, stage, bool(family.forms))
+                        stage, self.compiler, Reporter(log_of(self), stage, bool(family.forms))
                     ),
                 )
             )
         except Exception as error:
-            if not torch_private.is_compiler_error(error):
+            if not dynamo.is_compiler_error(error):
                 raise
         result = otherwise()  # which raises, if the fault was the user's own
         family.given_up = True
         return result
 
-    def _run(self, stage: Stage, key: Key, work: Callable[[Stage], T], shapes: object = ()) -> T:
+    def run(self, stage: Stage, key: Key, work: Callable[[Stage], T], shapes: object = ()) -> T:
         family = self._family(stage, key, shapes)
         if family.given_up:
             return work(stage)
-        name = name_of(stage)
+        name = kind_of(stage).value
         compiled = family.form(
             shapes,
-            lambda: CompiledStage(stage, self.compiler, Reporter(self, stage, bool(family.forms))),
+            lambda: CompiledStage(
+                stage, self.compiler, Reporter(log_of(self), stage, bool(family.forms))
+            ),
         )
         try:
             result = work(compiled)
         except Exception as error:
             if compiled.raised and not isinstance(error, torch.OutOfMemoryError):
                 family.forget(shapes)  # Dynamo may have given up on it for good.
-            if isinstance(cause := torch_private.compiler_cause(error), Unfit):
+            if isinstance(cause := dynamo.compiler_cause(error), Unfit):
                 problem = f"{name} cannot be compiled, as {cause}"
-            elif not torch_private.is_compiler_error(error):
+            elif not dynamo.is_compiler_error(error):
                 raise
             else:
                 problem = f"{name} could not be compiled ({first_line(error)})"
-                if self.strict and torch_private.is_backend_failure(error):
+                if self.strict and dynamo.is_backend_failure(error):
                     message = f"{problem}. With backend='auto' it runs uncompiled."
                     raise BackendError(message) from error
             repeats = not compiled.raised or compiled.had_begun(error)
         else:
             if compiled.left_over:
-                self._on_host(f"{name.lower()} is more than its kernels: {compiled.left_over}")
+                self.on_host_work(f"{name.lower()} is more than its kernels: {compiled.left_over}")
             return result
-        self._on_host(f"{name.lower()} runs uncompiled")
+        self.on_host_work(f"{name.lower()} runs uncompiled")
         result = work(stage)  # An error in the user's own code shows here, as itself.
         family.given_up = True
         self.warn_once(f"{problem}. It runs uncompiled.{_REPEATED if repeats else ''}")
@@ -125,7 +126,7 @@ class Inductor(Backend):
 
     def _family(self, stage: Stage, key: Key, shapes: object) -> _Family:
         key = (*key, torch_private.global_hook_counts())
-        family = self._families.pop((stage, key), None) or _Family(key, shapes)
+        family = self._families.get(stage, key, lambda: _Family(key, shapes))
         if any(
             a is not b and not isinstance(a, tuple) for a, b in zip(key, family.key, strict=True)
         ):
@@ -133,7 +134,4 @@ class Inductor(Backend):
             # of such models must not run into the limit on recompilations.
             family.key = key
             family.forms = {usual: form for usual, form in family.forms.items() if form.graphs < 4}
-        self._families[stage, key] = family
-        if len(self._families) > _MOST_FAMILIES:
-            del self._families[next(iter(self._families))]
         return family

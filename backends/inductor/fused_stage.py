@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from stepfn.compat import torch_private
-from stepfn.compiler.backend import Stage
+from stepfn._backend_api import Stage
 
+from . import dynamo
 from .guards import is_tensor_table
 from .lowering import Unfit, compile_anew, lower
 from .reporter import Reporter
@@ -25,24 +25,24 @@ class FusedStage:
         self._compiled = compile_anew(stage, self._compile, fullgraph=True)
 
     def __call__(self, *args: Any) -> Any:
-        with torch_private.tracing_autograd():
+        with dynamo.tracing_autograd():
             return self._compiled(*args)
 
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
             raise Unfit("it reaches a tensor outside the state that requires grad")
-        if torch_private.has_subgraphs(graph):
+        if dynamo.has_subgraphs(graph):
             raise Unfit("it has a checkpoint or a backward pass of its own")
-        if torch_private.writes_to_inputs(graph):
+        if dynamo.writes_to_inputs(graph):
             raise Unfit("it writes to a parameter or to a tensor outside the state")
-        if torch_private.traced_python_random():
+        if dynamo.traced_python_random():
             raise Unfit("it takes a number from Python's random module")
         marked = [
             n.args[0] for n in graph.graph.find_nodes(op="call_method", target="requires_grad_")
         ]
         if len(set(marked)) < len(marked):  # Dynamo records switching it off as switching it on.
             raise Unfit("it freezes a parameter as it goes")
-        if effect := torch_private.side_effect(but=is_tensor_table):
+        if effect := dynamo.side_effect(but=is_tensor_table):
             raise Unfit(effect)
         self.graphs += 1
         self._report.compiled(graph)

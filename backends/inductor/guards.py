@@ -9,10 +9,9 @@ from types import ModuleType
 
 from torch import nn
 
-from stepfn.compat.torch_private import Access
-from stepfn.model.module import Site
-from stepfn.model.skeleton import Skeleton
-from stepfn.tensors.flat import Layout
+from stepfn._backend_api import Layout, Site, Skeleton
+
+from .dynamo import Access
 
 # These never change once they are built, and a stage's key says which ones it is given.
 _FIXED_BY_KEY = Layout, Site

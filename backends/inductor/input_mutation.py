@@ -15,7 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from stepfn.compat import torch_private
+from stepfn._backend_api import torch_private
+
+from . import dynamo
 
 Compile = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -25,14 +27,14 @@ def compile_without_writes(
 ) -> Callable[..., Any]:
     nodes = list(graph.graph.find_nodes(op="placeholder"))
     sharers = Counter(map(_memory, inputs))
-    replaced = torch_private.inputs_with_new_data(graph)
-    through_data = torch_private.inputs_written_through_data(graph) | replaced
+    replaced = dynamo.inputs_with_new_data(graph)
+    through_data = dynamo.inputs_written_through_data(graph) | replaced
     written = [
         index
         for index, node in enumerate(nodes)
         if _is_written(node, through_data) and sharers[_memory(inputs[index])] == 1
     ]
-    if not written or not any(map(torch_private.traced_needs_grad, nodes)):
+    if not written or not any(map(dynamo.traced_needs_grad, nodes)):
         return compile(graph, inputs)
 
     output, first = graph.graph.output_node(), nodes[-1].next
@@ -65,7 +67,7 @@ def compile_without_writes(
 def copy_saved_tensors(node: Any, shared_with: Sequence[Any], but: Sequence[Any]) -> None:
     """Have an autograd node keep copies of the saved tensors that share memory with these."""
     exposed = set(map(_memory, shared_with)) - set(map(_memory, but)) - {None}
-    torch_private.copy_saved_tensors(node, lambda saved: _memory(saved) in exposed)
+    dynamo.copy_saved_tensors(node, lambda saved: _memory(saved) in exposed)
 
 
 def _memory(value: Any) -> torch.UntypedStorage | None:
@@ -74,7 +76,7 @@ def _memory(value: Any) -> torch.UntypedStorage | None:
 
 
 def _is_written(node: fx.Node, through_data: set[fx.Node]) -> bool:
-    value = torch_private.traced_value(node)
+    value = dynamo.traced_value(node)
     if not isinstance(value, Tensor) or value.requires_grad:
         return False
     if node in through_data:

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from stepfn.compat import torch_private
-from stepfn.compiler.backend import Stage, twin_of
-from stepfn.core.weight_guess import note_graph
+from stepfn._backend_api import Stage, note_graph, twin_of
 
+from . import dynamo
 from .guards import is_private_module, needs_guard
 
 _OPTIONS = {
@@ -28,11 +27,11 @@ class Unfit(Exception):
 
 
 def compile_anew(stage: Stage, backend: Callable[..., Any], fullgraph: bool = False) -> Any:
-    def keep(access: torch_private.Access, on_hooks: bool) -> bool:
+    def keep(access: dynamo.Access, on_hooks: bool) -> bool:
         # Only the loss could add a hook to the state's model, and one graph has traced all of it.
         return needs_guard(access) and not (on_hooks and fullgraph and is_private_module(access))
 
-    return torch_private.compile_with_guards(twin_of(stage), backend, fullgraph, keep)
+    return dynamo.compile_with_guards(twin_of(stage), backend, fullgraph, keep)
 
 
 def lower(
@@ -53,8 +52,8 @@ def lower(
         aten.gelu.default: _gelu,
         aten.gelu_backward.default: _gelu_backward,
     }
-    with torch_private.keeping_saved_tensors() if repeatable else nullcontext():
-        return torch_private.compile_graph(compiler, graph, inputs, options, rewrites)
+    with dynamo.keeping_saved_tensors() if repeatable else nullcontext():
+        return dynamo.compile_graph(compiler, graph, inputs, options, rewrites)
 
 
 # GELU's tanh form, by (1 + tanh(u)) / 2 = sigmoid(2u). On a CPU a sigmoid is much the cheaper.

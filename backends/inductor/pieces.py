@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.function import BackwardCFunction
 
-from stepfn.compat import torch_private
+from stepfn._backend_api import torch_private
 
+from . import dynamo
 from .input_mutation import copy_saved_tensors
 from .lowering import Unfit
 from .reporter import Reporter
@@ -32,7 +33,7 @@ class Piece:
     ) -> None:
         self._graph, self._compiled, self._report = graph, compiled, report
         nodes = graph.graph.find_nodes(op="placeholder")
-        self._is_parameter = [torch_private.is_module_parameter(node) for node in nodes]
+        self._is_parameter = [dynamo.is_module_parameter(node) for node in nodes]
         self._reached: dict[frozenset[int], list[bool]] = {}  # the inputs, by the outputs in use
 
     def __call__(self, *args: Any) -> Any:
@@ -155,7 +156,7 @@ class _Rerun:
 def _with_base(value: object) -> list[Tensor]:
     if not isinstance(value, Tensor):
         return []
-    return [value] if (base := torch_private.view_base(value)) is None else [value, base]
+    return [value] if (base := dynamo.view_base(value)) is None else [value, base]
 
 
 def _keeping_none(old: Gradients, new: Gradients) -> Gradients:

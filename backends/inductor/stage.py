@@ -12,11 +12,9 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from stepfn.autodiff.forward import forward
-from stepfn.compat import torch_private
-from stepfn.compiler.backend import Stage
-from stepfn.core.weight_guess import note_graph
+from stepfn._backend_api import Stage, StageKind, kind_of, note_graph
 
+from . import dynamo
 from .guards import ends_with_call
 from .input_mutation import compile_without_writes
 from .lowering import Unfit, compile_anew, lower
@@ -30,16 +28,16 @@ class CompiledStage:
         self.raised = False
         self.left_over: str | None = None  # what the last call did in Python, if anything
         self._compiler, self._report = compiler, report
-        self._is_loss = stage is forward
+        self._is_loss = kind_of(stage) is StageKind.LOSS
         self._compiled = compile_anew(stage, self._compile)
         self._name = self._compiled.__name__
 
     def __call__(self, *args: Any) -> Any:
         self.left_over, self.raised = "Dynamo did not compile it", True
-        limits_hit = torch_private.recompile_limits_hit()
-        with torch_private.tracing_faithfully():
+        limits_hit = dynamo.recompile_limits_hit()
+        with dynamo.tracing_faithfully():
             result = self._compiled(*args)
-        if torch_private.recompile_limits_hit() > limits_hit:
+        if dynamo.recompile_limits_hit() > limits_hit:
             self._report.slower(
                 "has reached torch's limit on recompilations, and runs uncompiled where no graph "
                 "fits. compile_report(step) lists the causes. Make a number that changes a tensor"
@@ -53,12 +51,12 @@ class CompiledStage:
         return any(frame.f_code.co_name == self._name for frame, _ in frames)
 
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        if torch_private.traced_python_random():
+        if dynamo.traced_python_random():
             raise Unfit("it takes a number from Python's random module")
         self.graphs += 1
         self._report.compiled(graph)
-        if torch_private.is_whole(graph, self._name):
-            left_over = torch_private.side_effect(but=ends_with_call)
+        if dynamo.is_whole(graph, self._name):
+            left_over = dynamo.side_effect(but=ends_with_call)
             compiled = self._compile_whole(graph, inputs)
         else:
             left_over = "it has a graph break"
@@ -92,7 +90,7 @@ class CompiledStage:
         try:
             compiled = lower(self._compiler, graph, inputs, repeatable=differentiable)
         except Exception as error:
-            if self._report.strict or torch_private.is_request_to_retrace(error):
+            if self._report.strict or dynamo.is_request_to_retrace(error):
                 raise
             self._report.slower(f"has a part that runs uncompiled ({first_line(error)})")
             return graph.forward
@@ -106,9 +104,7 @@ class CompiledStage:
 
 def _differentiable_outputs(graph: fx.GraphModule) -> list[fx.Node]:
     """In the order in which they are computed."""
-    return sorted(
-        filter(torch_private.traced_needs_grad, graph.graph.output_node().all_input_nodes)
-    )
+    return sorted(filter(dynamo.traced_needs_grad, graph.graph.output_node().all_input_nodes))
 
 
 def _detach_outputs(graph: fx.GraphModule, nodes: list[fx.Node]) -> None:
@@ -121,6 +117,6 @@ def _detach_outputs(graph: fx.GraphModule, nodes: list[fx.Node]) -> None:
 
 def _writes_to_activation(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     return any(
-        isinstance(x, Tensor) and not x.is_leaf and torch_private.traced_is_written(node)
+        isinstance(x, Tensor) and not x.is_leaf and dynamo.traced_is_written(node)
         for node, x in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True)
     )

@@ -3,12 +3,15 @@
 import torch
 import torch.distributed as dist
 
-from stepfn import Backend
-from stepfn.core.layer import Batch, Metrics, Step
-from stepfn.core.state import TrainState
-from stepfn.errors import warn
-from stepfn.tensors import pytree
-from stepfn.tensors.flat import FlatTree, storage
+from stepfn import Backend, Step, TrainState
+from stepfn._backend_api import (
+    Batch,
+    Metrics,
+    donated_buffers,
+    log_of,
+    storage,
+    warn,
+)
 
 from . import runtime as xla
 from .op_overrides import mended
@@ -42,33 +45,27 @@ class Xla(Backend):
             self._mesh = Mesh(self.home())
             if xla.runtime.global_runtime_device_count() > 1 and not xla.runtime.is_spmd():
                 warn(_ONE_DEVICE)
-        state, donated = state.to_device(self.home()), state.scope.donated
+        state = state.to_device(self.home())
         with xla.undisturbed():
             xla.run_pending_work()  # which would change the step's graph
             before = xla.counts()
             with mended():
-                result = step(state.within(donated=False), self._mesh.place(batch))
+                result = step(state.within(donate=False), self._mesh.place(batch))
             traced = xla.counts()
-            spare = _packed((state.flat_params, state.flat_opt_state)) if donated else []
-            xla.barrier(spare, kept=storage((result[0].trees(), result[1])))
+            xla.barrier(donated_buffers(state), kept=storage((result[0].trees(), result[1])))
         self._report(before, traced, xla.counts())
         return result
 
     def _report(self, before: xla.Counts, traced: xla.Counts, after: xla.Counts) -> None:
-        first = not self._events  # It counts even if an equal step has left its graph in the cache.
+        log = log_of(self)
+        first = not log.events  # It counts even if an equal step has left its graph in the cache.
         if first:
-            self._note("graph", "The step was compiled")
+            log.note("graph", "The step was compiled")
         for _ in range(after.compiled - before.compiled - first):
-            self._note("recompilation", "The step was compiled again: a shape or a path is new")
-        if traced.launched > before.launched and not self._warned:
+            log.note("recompilation", "The step was compiled again: a shape or a path is new")
+        if traced.launched > before.launched and not log.has_warned:
             used = [name for name, n in traced.on_host.items() if n > before.on_host.get(name, 0)]
             cause = "it reads a value on the host, or uses an operator that XLA lacks"
             cause += f" ({', '.join(sorted(used))})" if used else ""
-            self._note("break", f"The step breaks where {cause}")
+            log.note("break", f"The step breaks where {cause}")
             self.warn_once(f"The step is more than one graph, as {cause}. That costs speed.")
-
-
-def _packed(tree: pytree.Tree) -> list[torch.Tensor]:
-    """The flat buffers. Users see only views of them, and on XLA a view has its own memory."""
-    packed = [leaf for leaf in pytree.leaves(tree) if isinstance(leaf, FlatTree)]
-    return storage(packed)

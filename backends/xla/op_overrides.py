@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfn.compat import torch_private
-from stepfn.tensors import ops
+from stepfn._backend_api import ops, torch_private
 
 
 @contextmanager

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepfn.compat import devices, torch_private
-from stepfn.tensors import prng
+from stepfn._backend_api import devices, prng, torch_private
 
 try:
     import torch_xla
@@ -35,14 +34,29 @@ class Counts(NamedTuple):
     on_host: dict[str, int]  # by operator
 
 
+class Generators:
+    """What `torch.cuda` offers for random numbers, and torch_xla has under other names."""
+
+    @staticmethod
+    def get_rng_state(device: object = None) -> Tensor:
+        seed = xla_model.get_rng_state()
+        return torch.tensor(list(seed.to_bytes(8, "little")), dtype=torch.uint8, device="cpu")
+
+    @staticmethod
+    def set_rng_state(state: Tensor, device: object = None) -> None:
+        xla_model.set_rng_state(int.from_bytes(bytes(state.tolist()), "little"))
+
+    @staticmethod
+    def manual_seed(seed: int) -> None:
+        xla_model.set_rng_state(seed)
+
+
 def _lend_generators() -> None:
     """torch's `checkpoint` looks for the device's generator in `torch.xla`, which nobody fills."""
     if not hasattr(torch, "xla"):
         torch_private.register_device_module("xla", types.ModuleType("torch.xla"))
     module = torch.get_device_module("xla")
-    members = {
-        name: getattr(devices.Generators, name) for name in ("get_rng_state", "set_rng_state")
-    }
+    members = {name: getattr(Generators, name) for name in ("get_rng_state", "set_rng_state")}
     # `_initialized` makes checkpoint() replay the draws.
     members.update(_initialized=True, device=lambda _: nullcontext())
     for name, member in members.items():

@@ -4,10 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepfn.compat import devices
-from stepfn.core.batch import map_batch
-from stepfn.core.layer import Batch
-from stepfn.tensors import pytree
+from stepfn._backend_api import Batch, devices, map_batch, pytree
 
 from . import runtime as xla
 
@@ -27,7 +24,7 @@ class Mesh:
         return pytree.map_leaves(leaf, batch)
 
     def _whole(self, tensor: Tensor) -> Tensor:
-        return devices.sent(tensor, self._device)
+        return devices.send(tensor, self._device)
 
     def _cut(self, tensor: Tensor) -> Tensor:
         mesh = self._mesh
@@ -41,5 +38,5 @@ class Mesh:
             )[0]
         elif not xla.is_sharded(tensor := self._whole(tensor)):
             # Marking a plain clone would take it to the host and back.
-            xla.spmd.mark_sharding(tensor := devices.copied(tensor), mesh, rows)
+            xla.spmd.mark_sharding(tensor := devices.clone(tensor), mesh, rows)
         return tensor

@@ -5,7 +5,8 @@ graph with the forward pass. `torch.func` takes over where the caller is tracing
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -24,60 +25,78 @@ from stepfn.autodiff.passes import (
     taped_if_need_be,
 )
 from stepfn.compat import torch_private
-from stepfn.compiler.backend import Stage
 from stepfn.core import timing
 from stepfn.core.batch import batch_shapes
-from stepfn.core.scope import Scope
+from stepfn.core.seeding import borrow_generators
+from stepfn.core.stage_runner import Stage, StageKind
 from stepfn.core.state import TrainState
 from stepfn.model.skeleton import Buffers
-from stepfn.tensors import ops, prng
+from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree
 
+Send = Callable[[int, Tensor, Tensor], None]
 
-def run(owner: object, inputs: LossInputs, state: TrainState) -> PassResult:
+
+class Sink(Protocol):
+    def take(self, index: int, gradient: Tensor, factor: Tensor, last: bool) -> None:
+        """A parameter's gradient, times `factor`. `last` says that the step has no more of it."""
+
+
+class Overlapped(NamedTuple):
+    """The `Backprop` that gives each gradient to a sink while the next ones are computed."""
+
+    sink: Sink
+    sends_gradients: bool = True
+
+    def run(self, owner: object, inputs: LossInputs, state: TrainState) -> PassResult:
+        last = state.scope.position.last
+        return run(owner, inputs, state, functools.partial(self.sink.take, last=last))
+
+
+def run(
+    owner: object, inputs: LossInputs, state: TrainState, send: Send | None = None
+) -> PassResult:
     """Evaluate the loss and, in training, its gradient. `owner` keys what is cached."""
-    skeleton, backend = state.skeleton, state.scope.backend
+    skeleton, runner = state.skeleton, state.scope.runner
     model = Model(
         skeleton, skeleton.layout.params(state.flat_params), state.buffers, state.scope.autocast
     )
     if torch_private.tracing():
-        with prng.borrow(state):
+        with borrow_generators(state):
             return (with_gradients if state.training else forward_only)(inputs, model)
 
     def work(stage: Stage) -> PassResult:
-        with prng.borrow(state):
+        with borrow_generators(state):
             if state.training:
-                return _with_autograd(stage, inputs, model, PassChecks(owner, state), state.scope)
+                return _with_autograd(stage, inputs, model, PassChecks(owner, state), send)
             checks = PassChecks(owner, state)
             run_pass = functools.partial(_evaluate, stage, inputs, model, checks)
             return taped_if_need_be(checks, inputs, run_pass)
 
-    if state.scope.attached or ops.needs_grad(
-        model.params, model.buffers, inputs.batch, state.carry
-    ):
+    if state.scope.taped or ops.needs_grad(model.params, model.buffers, inputs.batch, state.carry):
         inputs = inputs._replace(attached=True)
         return work(forward)  # Compiled graphs cannot be differentiated twice.
 
     def fused_work(stage: Stage) -> PassResult:
-        with prng.borrow(state), torch.enable_grad():
+        with borrow_generators(state), torch.enable_grad():
             outputs, moved, gradients, used = stage(inputs, model)
         return _result(model, LossOutputs(*outputs), {**model.buffers, **moved}, gradients, used)
 
     key = owner, skeleton, state.training
     shapes = batch_shapes(inputs.batch)
     if state.training and skeleton.traceable and not timing.timed():
-        return backend._fuse(
+        return runner.fuse(
             forward_and_backward,
             key,
             fused_work,
             shapes,
-            otherwise=lambda: backend._run(forward, key, work, shapes),
+            otherwise=lambda: runner.run(forward, key, work, shapes),
         )
-    return backend._run(forward, key, work, shapes)
+    return runner.run(forward, key, work, shapes)
 
 
 def _with_autograd(
-    stage: Stage, inputs: LossInputs, model: Model, checks: PassChecks, scope: Scope
+    stage: Stage, inputs: LossInputs, model: Model, checks: PassChecks, send: Send | None
 ) -> PassResult:
     skeleton, params, attached = model.skeleton, model.params, inputs.attached
     if not attached and any(buffer.requires_grad for buffer in params.buffers):
@@ -89,32 +108,29 @@ def _with_autograd(
         with watch, pass_autocast(model), timing.section("forward"):
             outputs = stage(bound, inputs.private_copy())
         reentrant = has_custom_functions(outputs.objective)
-        if scope.sink is not None and outputs.objective.requires_grad and not reentrant:
-            _hand_on(scope, leaves, outputs)
+        if send is not None and outputs.objective.requires_grad and not reentrant:
+            _send_as_made(send, leaves, outputs.factor)
         try:
             with backward_pass(model, buffers, outputs, attached) as moved:
                 gradients = differentiate(outputs.objective, leaves, attached, reentrant)
         except RuntimeError:
             checks.check_graph(outputs.objective, None)
             raise
-    if scope.sink is not None and reentrant:  # where only the end shows a gradient to be whole
+    if send is not None and reentrant:  # where only the end shows a gradient to be whole
         for index, gradient in enumerate(gradients):
             if gradient is not None:
-                scope.sink.take(index, gradient, outputs.factor, scope.last)
+                send(index, gradient, outputs.factor)
     used = tuple(gradient is not None for gradient in gradients)
     checks.check_graph(outputs.objective, used, from_originals=ops.needs_grad(params))
-    raw = skeleton.layout.pack(gradients, params.device) if scope.sink is None else None
+    raw = skeleton.layout.pack(gradients, params.device) if send is None else None
     return _result(model, outputs, moved, raw, used)
 
 
-def _hand_on(scope: Scope, leaves: list[Tensor], outputs: LossOutputs) -> None:
-    """Give each gradient to the plan's sink as it is made."""
-    factor = outputs.factor
-
+def _send_as_made(send: Send, leaves: list[Tensor], factor: Tensor) -> None:
     def hook(index: int, gradient: Tensor | None) -> Tensor | None:
         if gradient is None:
             return None
-        scope.sink.take(index, gradient.to_dense(), factor, scope.last)
+        send(index, gradient.to_dense(), factor)
         # In its place, one without memory, since autograd holds it to the end.
         return None if gradient.is_sparse else gradient.new_zeros(()).expand_as(gradient)
 
@@ -123,6 +139,7 @@ def _hand_on(scope: Scope, leaves: list[Tensor], outputs: LossOutputs) -> None:
             leaf.register_hook(functools.partial(hook, index))
 
 
+@StageKind.LOSS
 def forward_and_backward(inputs: LossInputs, model: Model) -> tuple[Any, ...]:
     """The same pass as one stage, for a backend that can trace `torch.autograd.grad`."""
     leaves = [leaf.detach().requires_grad_() for leaf in model.params.leaves()]

@@ -5,13 +5,13 @@ gradients arrive in `.grad`, and `torch.autograd.grad` may not visit them at all
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepfn.compat import torch_private
+from stepfn.compat import devices, torch_private
 from stepfn.errors import ModelError
 
 
@@ -22,7 +22,7 @@ def differentiate(
     live = [leaf for leaf in leaves if leaf.requires_grad]  # a loss may freeze some as it goes
     if not (live and objective.requires_grad):
         return [None] * len(leaves)
-    with no_autocast(objective.device):
+    with devices.no_autocast(objective.device):
         if reentrant and not attached:
             found = iter(_by_backward(objective, live))
         elif reentrant:
@@ -47,13 +47,6 @@ def graph_nodes(*outputs: Tensor) -> list[Any]:
 
 def has_custom_functions(objective: Tensor) -> bool:
     return any(map(torch_private.is_custom_function, graph_nodes(objective)))
-
-
-def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    """Keep out an autocast that the caller has entered."""
-    if torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return nullcontext()
 
 
 def _by_grad(objective: Tensor, leaves: list[Tensor], attached: bool) -> Sequence[Tensor | None]:

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepfn.core.batch import map_batch
-from stepfn.core.layer import Batch
+from stepfn.core.batch import Batch, map_batch
 from stepfn.core.loss import Context, as_loss, as_weight
-from stepfn.core.terms import Counts, Terms, terms_as_loss
+from stepfn.core.stage_runner import StageKind
+from stepfn.core.terms import Terms, terms_as_loss
 from stepfn.errors import LossError
 from stepfn.metrics.rules import MetricValue, MetricValues, as_metric_values, metrics_if
+from stepfn.metrics.term_metrics import Counts
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.pytree import Tree
 from stepfn.tensors.sharding import full_tensor
@@ -56,6 +57,7 @@ class LossOutputs(NamedTuple):
     guessed: bool  # whether the loss was a bare mean
 
 
+@StageKind.LOSS
 def forward(model: Any, inputs: LossInputs) -> LossOutputs:
     loss_fn, batch, context, examples, scale, counts, totals, attached = inputs
     result = loss_fn(model, batch) if context is None else loss_fn(model, batch, context)

@@ -1,19 +1,21 @@
 """One pass by `torch.func`, for a step that is traced as a whole."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from stepfn.autodiff.checks import reaches_nothing
 from stepfn.autodiff.forward import LossInputs, LossOutputs, forward
 from stepfn.autodiff.passes import Model, PassResult, moved_buffers, pass_autocast, scratch_buffers
-from stepfn.autodiff.wide_norms import WideNorms
 from stepfn.compat import torch_private
 from stepfn.errors import ModelError
 from stepfn.model.skeleton import Buffers
+from stepfn.tensors import ops
 from stepfn.tensors.flat import restock, storage
 
 
@@ -71,7 +73,18 @@ def with_gradients(inputs: LossInputs, model: Model) -> PassResult:
 
 def _mixed_norms(model: Model) -> AbstractContextManager[Any]:
     return (
-        WideNorms()
+        _WideNorms()
         if model.autocast is not None and torch_private.transforming()
         else nullcontext()
     )
+
+
+class _WideNorms(TorchFunctionMode):
+    """Computes norms in fp32, as their kernels do. Their rules for `vmap` refuse mixed dtypes."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not (func is F.batch_norm or (func is F.layer_norm and args[0].is_cpu)):
+            return func(*args, **(kwargs or {}))
+        return func(ops.widen(args[0]), *args[1:], **(kwargs or {})).to(args[0].dtype)

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepfn.autodiff.backward import no_autocast
 from stepfn.autodiff.checks import PassChecks
 from stepfn.autodiff.forward import LossInputs, LossOutputs
-from stepfn.compat import torch_private
+from stepfn.compat import devices, torch_private
 from stepfn.core import timing
 from stepfn.model.skeleton import Buffers, Skeleton
 from stepfn.tensors import ops
@@ -103,6 +102,6 @@ def moved_buffers(model: Model, scratch: Buffers, outputs: LossOutputs, attached
 def pass_autocast(model: Model) -> AbstractContextManager[Any]:
     dtype, device = model.autocast, model.params.device
     if dtype is None:
-        return no_autocast(device)
+        return devices.no_autocast(device)
     # With the cache, a weight that is used twice would have its gradients added in half precision.
     return torch.autocast(device.type, dtype, cache_enabled=False)

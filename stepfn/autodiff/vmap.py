@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from stepfn.compat import torch_private
-from stepfn.core.batch import batch_shapes
-from stepfn.core.layer import Batch, Layer
+from stepfn.core.batch import Batch, batch_shapes
+from stepfn.core.layer import Layer, rules_of
+from stepfn.core.seeding import borrow_generators
+from stepfn.core.stage_runner import StageKind
 from stepfn.core.state import TrainState
 from stepfn.errors import ModelError
-from stepfn.tensors import ops, prng
+from stepfn.tensors import ops
 from stepfn.tensors.flat import restock, storage
 from stepfn.tensors.pytree import Tree
 
@@ -33,15 +35,21 @@ def vmap_tree(function: Callable[[Tree], Tree], inputs: Tree) -> Tree:
 
 
 def run_mapped(
-    owner: Layer[Any], function: Mapped, state: TrainState, batch: Batch, *, compiled: bool = True
+    owner: Layer[Any],
+    function: Mapped,
+    state: TrainState,
+    batch: Batch,
+    *,
+    instead: str,
+    compiled: bool = True,
 ) -> Tree:
-    """`function(state, batch)`, which calls `vmap`, by the state's backend."""
+    """`function(state, batch)`, which calls `vmap_tree`, as a stage. `instead` is the way out."""
     if torch_private.tracing():
         return function(state, batch)
-    state, backend = state.within(mapped=True), state.scope.backend
+    state = state.within(vmap=state.scope.vmap._replace(alone=True))
 
     def work(stage: Callable[..., Tree]) -> Tree:
-        with prng.borrow(state):
+        with borrow_generators(state):
             return stage(function, state, batch)
 
     attached = ops.needs_grad(state.trees(), batch)
@@ -50,15 +58,17 @@ def run_mapped(
             if attached or not compiled:
                 return work(mapped)
             shapes = batch_shapes(batch)
-            return backend._run(mapped, (owner, state.skeleton, state.training), work, shapes)
+            return state.scope.runner.run(
+                mapped, (owner, state.skeleton, state.training), work, shapes
+            )
     except RuntimeError as error:
         if not any(sign in str(error) for sign in ("vmap", "Batching rule", "broadcast shape")):
             raise
-        way_out = "loop over the states" if owner._name == "vmap" else "pass vectorize=False"
         raise ModelError(
-            f"{owner._name}() cannot map this model: {error}\nInstead, {way_out}."
+            f"{rules_of(owner).name}() cannot map this model: {error}\nInstead, {instead}."
         ) from error
 
 
+@StageKind.MAPPED
 def mapped(function: Mapped, state: TrainState, batch: Batch) -> Tree:
     return function(state, batch)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from stepfn.checkpoint.files import PathLike, as_path, explained, partial_name, save_file, sync
-from stepfn.comm.team import Team
+from stepfn.comm.group import RankGroup
 from stepfn.core.state import TrainState, to_module
 from stepfn.errors import ArgumentError
 from stepfn.tensors import pytree
@@ -28,7 +28,7 @@ def export_weights(state: TrainState, path: PathLike) -> None:
     else:
         weights = dict(zip(state.skeleton.layout.names, pytree.leaves(model), strict=True))
     weights = {name: full_tensor(value) for name, value in weights.items()}
-    if Team.of_all().rank == 0:
+    if RankGroup().rank == 0:
         _write(weights, path)
 
 

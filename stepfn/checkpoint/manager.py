@@ -15,7 +15,7 @@ from stepfn.checkpoint import reader, save_load, writer
 from stepfn.checkpoint.files import PathLike, as_path, explained
 from stepfn.checkpoint.lock import locked
 from stepfn.checkpoint.manifest import MANIFEST_NAME, Manifest, read_manifest, tensor_files
-from stepfn.comm.team import Team
+from stepfn.comm.group import RankGroup
 from stepfn.core.state import TrainState, check_state
 from stepfn.errors import CheckpointError, check_count, check_flag, warn
 
@@ -44,8 +44,8 @@ class Checkpoints:
                 f"{self.directory} is one checkpoint. Give the directory above it, or load() it."
             )
         self._keep, self._background = keep, background
-        self._team = Team.of_all()
-        self._writers: Team | None = None
+        self._group = RankGroup()
+        self._writers: RankGroup | None = None
         self._running: Future[None] | None = None
         self._blocks: list[ExitStack] = []  # what each open `with` block holds
 
@@ -64,7 +64,7 @@ class Checkpoints:
     def _locked(self) -> Iterator[None]:
         """Keep other runs out for the block, even those of this process. All ranks call this."""
         with ExitStack() as held:
-            self._team.first(lambda: held.enter_context(locked(self.directory, run=self)))
+            self._group.first(lambda: held.enter_context(locked(self.directory, run=self)))
             yield
 
     def save(self, state: TrainState, *, info: Any = None, best: bool = False) -> Path:
@@ -72,11 +72,11 @@ class Checkpoints:
         check_state(state)
         self.wait()
         path = self.directory / f"step-{int(state.counters.steps.max()):08}"
-        snapshot = writer.snapshot(state, info, self._team, copy=self._background)
+        snapshot = writer.snapshot(state, info, self._group, copy=self._background)
         if not self._background:
-            self._write(snapshot, path, best, self._team)
+            self._write(snapshot, path, best, self._group)
             return path
-        self._writers = self._writers or self._team.apart()
+        self._writers = self._writers or self._group.apart()
         pool = ThreadPoolExecutor(1, "stepfn checkpoint")
         self._running = pool.submit(self._write, snapshot, path, best, self._writers)
         pool.shutdown(wait=False)
@@ -94,26 +94,26 @@ class Checkpoints:
         Later ones that cannot are renamed, with a warning. If none can, this raises.
         """
         found = self._resume(like)
-        return found and (found[0], save_load.own_info(found[1], self._team))
+        return found and (found[0], save_load.own_info(found[1], self._group))
 
     def best(self, like: TrainState) -> TrainState | None:
         """The last checkpoint that was saved as the best."""
         self.wait()
-        path = self._team.first(lambda: self._best(self._own()))
+        path = self._group.first(lambda: self._best(self._own()))
         return None if path is None else self._load(path, like)[0]
 
     def _resume(self, like: TrainState) -> tuple[TrainState, Manifest] | None:
         check_state(like)
         self.wait()
         failures: list[tuple[Path, CheckpointError]] = []
-        for path in self._team.first(self._all)[::-1]:
+        for path in self._group.first(self._all)[::-1]:
             try:
                 found = self._load(path, like)
             except CheckpointError as error:
                 failures.append((path, error))
                 continue
             for failed, cause in failures:
-                fate = self._team.first(partial(self._pass_over, failed))
+                fate = self._group.first(partial(self._pass_over, failed))
                 warn(f"{cause} It {fate}, and training resumes from {path.name}.")
             return found
         if failures:
@@ -137,18 +137,18 @@ class Checkpoints:
 
         def read() -> None:
             manifest = read_manifest(path)
-            found.append((reader.read(path, manifest, like, self._team), manifest))
+            found.append((reader.read(path, manifest, like, self._group), manifest))
 
-        self._team.each(read)
+        self._group.each(read)
         return found[0]
 
-    def _write(self, snapshot: writer.Snapshot, path: Path, best: bool, team: Team) -> None:
+    def _write(self, snapshot: writer.Snapshot, path: Path, best: bool, group: RankGroup) -> None:
         with ExitStack() as this_save:
             held = self._blocks[0] if self._blocks else this_save
-            team.first(lambda: held.enter_context(locked(self.directory)))
-            was_best = team.first(lambda: self._make_room(path))
-            writer.write(snapshot, path, team, {"managed": True, "best": best or was_best})
-            team.first(lambda: self._prune(path))
+            group.first(lambda: held.enter_context(locked(self.directory)))
+            was_best = group.first(lambda: self._make_room(path))
+            writer.write(snapshot, path, group, {"managed": True, "best": best or was_best})
+            group.first(lambda: self._prune(path))
 
     def _make_room(self, path: Path) -> bool:
         """Whether the checkpoint that is about to be replaced is marked as the best."""

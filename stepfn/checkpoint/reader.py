@@ -14,7 +14,7 @@ from stepfn.checkpoint.chains import saved_names
 from stepfn.checkpoint.files import explained, sha256
 from stepfn.checkpoint.manifest import TENSOR_FILE, Manifest
 from stepfn.checkpoint.state_dict import Piece
-from stepfn.comm.team import Team
+from stepfn.comm.group import RankGroup
 from stepfn.compat import devices
 from stepfn.core.slots import INITIAL_CARRY, LR_SCALE
 from stepfn.core.state import TrainState
@@ -22,27 +22,27 @@ from stepfn.errors import CheckpointError, warn
 from stepfn.tensors import ops
 
 
-def read(path: Path, manifest: Manifest, like: TrainState, team: Team) -> TrainState:
+def read(path: Path, manifest: Manifest, like: TrainState, group: RankGroup) -> TrainState:
     if devices.is_lazy(like.device):
-        return read(path, manifest, like.on_host(), team).to_device(like.device)
+        return read(path, manifest, like.on_host(), group).to_device(like.device)
     leaves = manifest["leaves"]
     if f"extras/{LR_SCALE}" in leaves:  # which a step needs no layer to follow
         like = like.with_lr_scale(1.0)
     elif LR_SCALE in like.slots:
         like = like.evolve(extras={k: v for k, v in like.slots.items() if k != LR_SCALE})
-    ranks, same_ranks = len(manifest["info"]), len(manifest["info"]) == team.size
+    ranks, same_ranks = len(manifest["info"]), len(manifest["info"]) == group.size
     with torch.inference_mode(False), torch.no_grad():
         state = state_dict.blank(like)
-        wanted = state_dict.pieces(state, team.rank if same_ranks else 0)
+        wanted = state_dict.pieces(state, group.rank if same_ranks else 0)
         moved = saved_names(like.flat_opt_state, leaves)
         wanted = {moved.get(name, name): piece for name, piece in wanted.items()}
-        _check_forms(path, leaves, wanted, f"carry@{team.rank if same_ranks else 0}")
+        _check_forms(path, leaves, wanted, f"carry@{group.rank if same_ranks else 0}")
         _fill(path, manifest, wanted)
         state = state_dict.finished(state, like)
     if state.carry is None or same_ranks:
         return state
     warn(
-        f"{path} has the carries of {ranks} ranks, and there are {team.size} now, so each starts "
+        f"{path} has the carries of {ranks} ranks, and there are {group.size} now, so each starts "
         "from its first value."
     )
     return state.evolve(carry=ops.clone(state.slot(INITIAL_CARRY)))

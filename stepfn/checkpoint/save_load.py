@@ -6,7 +6,7 @@ from typing import Any
 from stepfn.checkpoint import json_codec, reader, writer
 from stepfn.checkpoint.files import PathLike, as_path
 from stepfn.checkpoint.manifest import MANIFEST_NAME, Manifest, read_manifest, tensor_files
-from stepfn.comm.team import Team
+from stepfn.comm.group import RankGroup
 from stepfn.core.state import TrainState, check_state
 from stepfn.errors import CheckpointError, check_flag
 
@@ -19,15 +19,15 @@ def save(state: TrainState, path: PathLike, *, info: Any = None, alone: bool = F
     """
     check_state(state)
     check_flag("alone", alone)
-    path, team = as_path("path", path), Team(None) if alone else Team.of_all()
-    if len(set(team.gather(path))) == team.size:  # each rank has a directory of its own
-        team = Team(None)
-    if team.size == 1 and (state.skeleton.shards or state.skeleton.layout.shard_spec):
+    path, group = as_path("path", path), RankGroup(alone=alone)
+    if len(set(group.gather(path))) == group.size:  # each rank has a directory of its own
+        group = RankGroup(alone=True)
+    if group.size == 1 and state.skeleton.is_distributed:
         raise CheckpointError(
             "Each rank has only a part of this state. All must save it, to one path."
         )
-    team.first(lambda: _refuse_link_into_run(path))
-    writer.write(writer.snapshot(state, info, team, copy=False), path, team, {})
+    group.first(lambda: _refuse_link_into_run(path))
+    writer.write(writer.snapshot(state, info, group, copy=False), path, group, {})
 
 
 def _refuse_link_into_run(path: Path) -> None:
@@ -46,17 +46,17 @@ def load(path: PathLike, like: TrainState, *, alone: bool = False) -> TrainState
     check_state(like)
     check_flag("alone", alone)
     path = as_path("path", path)
-    return reader.read(path, read_manifest(path), like, Team(None) if alone else Team.of_all())
+    return reader.read(path, read_manifest(path), like, RankGroup(alone=alone))
 
 
 def read_info(path: PathLike) -> Any:
     """The `info` that this rank gave to `save`; the first rank's, if the ranks have changed."""
-    return own_info(read_manifest(as_path("path", path)), Team.of_all())
+    return own_info(read_manifest(as_path("path", path)), RankGroup())
 
 
-def own_info(manifest: Manifest, team: Team) -> Any:
+def own_info(manifest: Manifest, group: RankGroup) -> Any:
     infos = manifest["info"]
-    return json_codec.decode(infos[team.rank if len(infos) == team.size else 0])
+    return json_codec.decode(infos[group.rank if len(infos) == group.size else 0])
 
 
 def managed(path: Path) -> Manifest | None:

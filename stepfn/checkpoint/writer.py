@@ -18,7 +18,7 @@ from stepfn.checkpoint.manifest import (
     write_manifest,
 )
 from stepfn.checkpoint.state_dict import Piece
-from stepfn.comm.team import Team
+from stepfn.comm.group import RankGroup
 from stepfn.core.state import TrainState
 from stepfn.errors import CheckpointError
 
@@ -42,13 +42,13 @@ class Snapshot(NamedTuple):
     info: Any
 
 
-def snapshot(state: TrainState, info: Any, team: Team, *, copy: bool) -> Snapshot:
+def snapshot(state: TrainState, info: Any, group: RankGroup, *, copy: bool) -> Snapshot:
     """A box that several ranks hold is written by the first of them."""
     pieces: dict[str, Piece] = {}
     taken = []
 
     def boxes() -> set[tuple[object, ...]]:
-        pieces.update(state_dict.pieces(state.on_host(), team.rank))
+        pieces.update(state_dict.pieces(state.on_host(), group.rank))
         return {piece.key(name) for name, piece in pieces.items()}
 
     def take(earlier: list[set[tuple[object, ...]]]) -> None:
@@ -66,8 +66,8 @@ def snapshot(state: TrainState, info: Any, team: Team, *, copy: bool) -> Snapsho
         ]
         taken.append(Snapshot(entries, _encoded(info)))
 
-    earlier = team.each(boxes)[: team.rank]
-    team.each(lambda: take(earlier))
+    earlier = group.each(boxes)[: group.rank]
+    group.each(lambda: take(earlier))
     return taken[0]
 
 
@@ -78,14 +78,14 @@ def _encoded(info: Any) -> Any:
         raise CheckpointError("`info` is nested too deeply, or contains itself.") from None
 
 
-def write(snapshot: Snapshot, path: Path, team: Team, marks: Manifest) -> None:
-    scratch, generation = team.first(lambda: _begin(path))
+def write(snapshot: Snapshot, path: Path, group: RankGroup, marks: Manifest) -> None:
+    scratch, generation = group.first(lambda: _begin(path))
     try:
-        prefix = f"g{generation}-r{team.rank}"
-        parts = team.each(lambda: _write_part(snapshot, scratch, prefix, path))
-        team.first(lambda: _commit(scratch, path, {**marks, **_joined(parts)}))
+        prefix = f"g{generation}-r{group.rank}"
+        parts = group.each(lambda: _write_part(snapshot, scratch, prefix, path))
+        group.first(lambda: _commit(scratch, path, {**marks, **_joined(parts)}))
     finally:
-        if team.rank == 0:
+        if group.rank == 0:
             shutil.rmtree(scratch, ignore_errors=True)
 
 

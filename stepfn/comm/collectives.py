@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stepfn.comm.group import talking
+from stepfn.comm.protocol import talking
 
 _TAG = 0x57E9
 

@@ -1,19 +1,28 @@
 """Talking to the other ranks of a process group."""
 
 import contextlib
-import enum
 import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stepfn.comm.protocol import (
+    CODES,
+    MESSAGE_LENGTH,
+    Purpose,
+    SharedError,
+    check_purposes,
+    is_known_to_all,
+    known_to_all,
+    talking,
+)
 from stepfn.compat import torch_private
-from stepfn.errors import RankError
+from stepfn.errors import CheckpointError, RankError
 from stepfn.tensors import pytree
 from stepfn.tensors.pytree import Tree
 from stepfn.tensors.sharding import local_tensor
@@ -21,34 +30,6 @@ from stepfn.tensors.sharding import local_tensor
 T = TypeVar("T")
 
 
-class Purpose(enum.Enum):
-    """What a message on the host is for.
-
-    Every message has one length and begins with its purpose, so that ranks which are at different
-    things get an error and not a wrong sum.
-    """
-
-    FAILED = "an error"
-    STEP = "a step or init()"
-    SHARDS = "a sharded step"
-    EVALUATE = "evaluate()"
-    GATHER = "save(), load() or to_module()"
-    REPLICAS = "check_replicas()"
-    START = "the start of fit()"
-    BATCH = "fit(), before a step"
-    HOOKS = "fit(), after its hooks"
-    VALIDATION = "fit(), after a validation"
-
-
-# Large numbers, which a collective of the user's own will not hit by chance.
-_CODES = {purpose: zlib.crc32(purpose.name.encode()) for purpose in Purpose}
-_PURPOSES = {code: purpose for purpose, code in _CODES.items()}
-_COLLECTIVE_IN_LOSS = (
-    "If the loss or the model calls a collective, every rank needs the same count of batches and "
-    "microbatches, none of them empty: use loop.Sampler(..., drop_last=True)."
-)
-_LENGTH = 6
-_KNOWN = "_known_to_all_ranks"
 _WIRE = {torch.bool: torch.uint8, torch.int16: torch.int32}  # dtypes that collectives lack
 
 _host_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
@@ -67,60 +48,20 @@ def ranks_of(group: dist.ProcessGroup | None) -> "RankGroup | None":
     return None
 
 
-class SharedError(RankError):
-    """One that every rank raises by itself, so that none has to tell the others."""
-
-
-def known_to_all(error: Exception) -> Exception:
-    """Mark an error as one that the other ranks have heard of."""
-    vars(error)[_KNOWN] = True
-    return error
-
-
-@contextlib.contextmanager
-def talking() -> Iterator[None]:
-    """Around collectives, whose faults are those of the group."""
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise SharedError(
-            f"Another rank has died, or has not answered within the group's timeout: {error}\n"
-            + _COLLECTIVE_IN_LOSS
-        ) from error
-
-
-def _check_purposes(purposes: list[Purpose | None]) -> None:
-    if None in purposes:
-        raise SharedError(
-            f"A rank is in a collective that the others are not in. {_COLLECTIVE_IN_LOSS}"
-        )
-    if Purpose.FAILED in purposes:
-        raise SharedError(
-            f"Rank {purposes.index(Purpose.FAILED)} raised an error in this step; see its output. "
-            "No rank's state has changed."
-        )
-    if len(set(purposes)) > 1:
-        doing = ", ".join(
-            f"rank {purposes.index(p)} in {p.value}" for p in Purpose if p in purposes
-        )
-        raise SharedError(
-            f"The ranks are at different things: {doing}. Make the same calls on all, or "
-            "save(..., alone=True) on one."
-        )
-
-
 def _new_host_group(group: Any) -> dist.ProcessGroup:
     _twins[group] = _twins.get(group, 0) + 1
     return torch_private.gloo_twin(group, f"stepfn-{group.group_name}-{_twins[group]}")
 
 
 class RankGroup:
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
+    """The ranks of a process group, by default all. A process `alone` is a group of one."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None, *, alone: bool = False) -> None:
+        started = dist.is_available() and dist.is_initialized()
         self.group = group
-        self.rank: int = dist.get_rank(group)
-        self.size: int = dist.get_world_size(group)
+        self._alone = alone or not started or (group is None and dist.get_world_size() == 1)
+        self.rank: int = 0 if self._alone else dist.get_rank(group)
+        self.size: int = 1 if self._alone else dist.get_world_size(group)
 
     # On the host. Collectives add whatever they are given, so the ranks first agree on what it is.
 
@@ -157,9 +98,28 @@ class RankGroup:
         self._exchange(purpose)
         return self._gather(value)
 
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. If any rank raises, all do."""
+        result: Any = None
+        try:
+            result = work()
+        except Exception as error:
+            self.gather((None, str(error) or repr(error)))
+            known_to_all(error)
+            raise
+        outcomes = self.gather((result, None))
+        for rank, (_, failure) in enumerate(outcomes):
+            if failure is not None:
+                raise known_to_all(CheckpointError(f"On rank {rank}: {failure}"))
+        return [result for result, _ in outcomes]
+
+    def first(self, work: Callable[[], T]) -> T:
+        """The result of work that only the first rank does."""
+        return cast(T, self.each(work if self.rank == 0 else lambda: None)[0])
+
     def apart(self) -> "RankGroup":
         """The same ranks in a new group on the host, which another thread can use."""
-        return RankGroup(_new_host_group(self.group or dist.group.WORLD))
+        return self if self._alone else RankGroup(_new_host_group(self.group or dist.group.WORLD))
 
     @contextlib.contextmanager
     def reporting_failure(self) -> Iterator[None]:
@@ -167,10 +127,11 @@ class RankGroup:
         try:
             yield
         except Exception as error:
-            if not isinstance(error, SharedError) and not vars(error).get(_KNOWN):
+            if not is_known_to_all(error):
                 with contextlib.suppress(RankError):
                     self._exchange(Purpose.FAILED)
-            known_to_all(error)
+            if not self._alone:
+                known_to_all(error)
             raise
 
     def first_ranks(self, tensor: Tensor) -> Tensor:
@@ -180,17 +141,21 @@ class RankGroup:
         return tensor
 
     def _gather(self, value: T) -> list[T]:
+        if self._alone:
+            return [value]
         gathered: list[Any] = [None] * self.size
         with talking():
             dist.all_gather_object(gathered, value, group=self._host_group())
         return gathered
 
     def _exchange(self, purpose: Purpose, *values: int) -> list[list[int]]:
-        rows = torch.zeros(self.size, _LENGTH, dtype=torch.int64, device="cpu")
-        rows[self.rank, : 1 + len(values)] = torch.tensor([_CODES[purpose], *values], device="cpu")
+        if self._alone:
+            return [list(values)]
+        rows = torch.zeros(self.size, MESSAGE_LENGTH, dtype=torch.int64, device="cpu")
+        rows[self.rank, : 1 + len(values)] = torch.tensor([CODES[purpose], *values], device="cpu")
         with talking():
             dist.all_reduce(rows, group=self._host_group())
-        _check_purposes([_PURPOSES.get(code) for code in rows[:, 0].tolist()])
+        check_purposes(rows[:, 0].tolist())
         return rows[:, 1 : 1 + len(values)].tolist()
 
     def _host_group(self) -> dist.ProcessGroup:

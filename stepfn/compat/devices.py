@@ -1,71 +1,90 @@
-"""XLA's devices, whose tensors are computed only at a barrier.
+"""What differs between kinds of device. A backend registers what its own device needs."""
 
-There each operation outside a step, even a view, compiles a graph of its own. So whatever only
-reads a state or its metrics first takes them to the host, whole.
-"""
-
-import sys
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from importlib.metadata import entry_points
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+T = TypeVar("T")
+
 HOST = torch.device("cpu")
+BACKENDS = "stepfn.backends"  # the group of entry points
+
+
+class DeviceOps:
+    """For devices that run each operation as it comes, as the CPU and CUDA do."""
+
+    # A lazy device computes only at a barrier. There each operation outside a step, even a view,
+    # compiles a graph, so whatever only reads a state or its metrics takes them to the host first.
+    lazy = False
+
+    def send(self, tensor: Tensor, device: torch.device) -> Tensor:
+        return tensor.to(device)
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        """The tensor, where it can be worked on outside a step."""
+        return tensor
+
+    def clone(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    def scalar(self, value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """One that may change from step to step."""
+        return torch.full((), value, dtype=dtype, device=device)
+
+    def constants(self, build: Callable[[torch.device], T], device: torch.device) -> T:
+        """Lists of tensors that are made once, and that later steps read."""
+        return build(device)
+
+    def addmm(self, first: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1) -> Tensor:
+        return first.addmm(a, b, beta=beta, alpha=alpha)
+
+    def generators(self, device: torch.device) -> Any:
+        """What has `get_rng_state`, `set_rng_state` and `manual_seed`, as `torch.cuda` has."""
+        return torch.get_device_module(device)
+
+    def wait(self) -> None:
+        """On a lazy device, until it has run what it was given."""
+
+
+_USUAL = DeviceOps()
+_OPS = dict.fromkeys(("cpu", "cuda", "mps", "xpu", "meta"), _USUAL)
+
+
+def register_device_ops(kind: str, ops: DeviceOps) -> None:
+    _OPS[kind] = ops
+
+
+def device_ops(device: torch.device) -> DeviceOps:
+    """For a new kind of device, the backend of that name is loaded first, so that it registers."""
+    if (kind := device.type) not in _OPS:
+        for backend in entry_points(group=BACKENDS, name=kind):
+            backend.load()
+        _OPS.setdefault(kind, _USUAL)
+    return _OPS[kind]
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    return device_ops(device).send(tensor, device)
+
+
+def fetch(value: T) -> T | Tensor:
+    return device_ops(value.device).fetch(value) if isinstance(value, Tensor) else value
+
+
+def clone(tensor: Tensor) -> Tensor:
+    return device_ops(tensor.device).clone(tensor)
 
 
 def is_lazy(device: torch.device) -> bool:
-    return device.type == "xla"
+    return device_ops(device).lazy
 
 
-def sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """The tensor on the device, as data: XLA would take a 0 or a 1 for a constant of the graph."""
-    if is_lazy(device) and tensor.is_cpu and not tensor.requires_grad:
-        data: Tensor = _xla_model().send_cpu_data_to_device([tensor.contiguous()], device)[0]
-        return data
-    return tensor.to(device)
-
-
-def fetched(tensor: Tensor) -> Tensor:
-    return tensor.cpu() if isinstance(tensor, Tensor) and is_lazy(tensor.device) else tensor
-
-
-def copied(tensor: Tensor) -> Tensor:
-    """A clone. On XLA a plain one may keep sharing memory, which a donation takes from both."""
-    return (tensor[None][0] if is_lazy(tensor.device) else tensor).clone()
-
-
-def addmm(first: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1) -> Tensor:
-    """Rounded once, as torch's is. XLA has it only without factors."""
-    if is_lazy(first.device):
-        return (beta * first.float() + alpha * (a.float() @ b.float())).to(first.dtype)
-    return first.addmm(a, b, beta=beta, alpha=alpha)
-
-
-class Generators:
-    """What `torch.cuda` offers for random numbers, and torch_xla has under other names."""
-
-    @staticmethod
-    def get_rng_state(device: object = None) -> Tensor:
-        seed = _xla_model().get_rng_state()
-        return torch.tensor(list(seed.to_bytes(8, "little")), dtype=torch.uint8, device=HOST)
-
-    @staticmethod
-    def set_rng_state(state: Tensor, device: object = None) -> None:
-        _xla_model().set_rng_state(int.from_bytes(bytes(state.tolist()), "little"))
-
-    @staticmethod
-    def manual_seed(seed: int) -> None:
-        _xla_model().set_rng_state(seed)
-
-
-def device_module(device: torch.device) -> Any:
-    return Generators if is_lazy(device) else torch.get_device_module(device)
-
-
-def wait() -> None:
-    """Until the device has run what it was given."""
-    _xla_model().wait_device_ops()
-
-
-def _xla_model() -> Any:
-    return sys.modules["torch_xla.core.xla_model"]  # A tensor on the device shows that it is there.
+def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """Keep out an autocast that the caller has entered."""
+    if torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()

@@ -1,34 +1,21 @@
-"""What a backend is. This base class runs everything as it is written."""
+"""What a backend is: the class that plug-ins extend, and how its stages are run."""
 
 import itertools
 import types
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import torch
 
-from stepfn.errors import BackendError, warn
-from stepfn.tensors import prng
-
-if TYPE_CHECKING:
-    from stepfn.core.layer import Batch, Metrics, Step
-    from stepfn.core.state import TrainState
+from stepfn.compiler.log import CompileLog
+from stepfn.core.batch import Batch
+from stepfn.core.layer import Step
+from stepfn.core.stage_runner import Key, Stage, StageRunner
+from stepfn.core.state import TrainState
+from stepfn.errors import BackendError
+from stepfn.metrics.rules import Metrics
 
 T = TypeVar("T")
-Stage = Callable[..., Any]
-Key = tuple[Hashable, ...]
-
-
-class Event(NamedTuple):
-    kind: str  # "graph", "recompilation", "break" or "fallback"
-    what: str
-
-    def __str__(self) -> str:
-        return self.what
-
-
-LISTENERS: list[Callable[[Event], object]] = []
 
 _MOST_STAGES = 32
 _serial = itertools.count()
@@ -42,18 +29,10 @@ class Backend:
     name.
     """
 
-    _compiles = False  # whether `_run` may use a stage that is one node to autograd
-
-    def __init_subclass__(cls) -> None:
-        cls._compiles = cls._compiles or cls.compile_stage is not Backend.compile_stage
-
     def __init__(self, device: torch.device, strict: bool) -> None:
         self.device = device
         self.strict = strict
-        self._name = "eager"  # the one that it is registered under
-        self._events: list[Event] = []
-        self._warned = False
-        self._stages: dict[tuple[Stage, Key], Stage] = {}
+        self._compile_log = CompileLog(strict)
 
     def home(self) -> torch.device:
         """The device on which `init` puts the state of a model that is on `self.device`."""
@@ -63,9 +42,7 @@ class Backend:
         """Why this backend cannot run on the device, if it cannot."""
         return None
 
-    def call(
-        self, step: "Step", state: "TrainState", batch: "Batch"
-    ) -> tuple["TrainState", "Metrics"]:
+    def call(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         """Run the whole step."""
         return step(state, batch)
 
@@ -75,71 +52,56 @@ class Backend:
 
     def warn_once(self, message: str) -> None:
         """Tell the user of a fallback. Later ones go only into `compile_report`."""
-        self._note("fallback", message)
-        if not self._warned:
-            self._warned = True
-            warn(message)
+        self._compile_log.warn_once(message)
 
-    def _run(self, stage: Stage, key: Key, work: Callable[[Stage], T], shapes: object = ()) -> T:
-        """Return `work(stage)`, with a faster function in place of `stage` if there is one.
 
-        `key` tells apart uses that should not share compiled code, and `shapes` are those of the
-        inputs that may vary. `work` may be run again if the faster function fails.
-        """
-        if not self._compiles:
-            return work(stage)
-        if (stage, key) not in self._stages:
-            if len(self._stages) >= _MOST_STAGES:
-                del self._stages[next(iter(self._stages))]
-            compiled = self.compile_stage(twin_of(stage))
-            self._stages[stage, key] = self._checked("compile_stage()", compiled, Callable)
-            self._note("graph", f"The stage {stage.__name__!r} was compiled")
-        return work(self._stages[stage, key])
+def log_of(backend: Backend) -> CompileLog:
+    return backend._compile_log
 
-    def _fuse(
-        self,
-        stage: Stage,
-        key: Key,
-        work: Callable[[Stage], T],
-        shapes: object,
-        otherwise: Callable[[], T],
-    ) -> T:
-        """Like `_run`, for a stage that calls autograd and is valid only as one whole graph.
 
-        Where it cannot be that, `otherwise()` gives the same result in another way.
-        """
-        return otherwise()
+def runner_of(backend: Backend) -> StageRunner:
+    """Our own compilers are runners themselves. A plug-in has only `compile_stage`."""
+    if isinstance(backend, StageRunner):
+        return backend
+    compiles = type(backend).compile_stage is not Backend.compile_stage
+    return _PluginRunner(backend) if compiles else StageRunner()
 
-    def _seed_device(
-        self, device: torch.device, rng: torch.Tensor, stream: prng.Stream
-    ) -> AbstractContextManager[None]:
-        """Lend the device's generator to a block."""
-        return prng.device_generator(device, prng.derive(rng, stream))
 
-    def _checked(self, method: str, result: T, kind: Any) -> T:
-        if not isinstance(result, kind):
-            raise BackendError(
-                f"{method} of the backend {self._name!r} must return a {kind.__name__}, but "
-                f"returned {result!r}."
-            )
-        return result
+def check_result(backend: Backend, method: str, result: T, kind: Any) -> T:
+    if not isinstance(result, kind):
+        raise BackendError(
+            f"{method} of the backend {log_of(backend).name!r} must return a {kind.__name__}, but "
+            f"returned {result!r}."
+        )
+    return result
 
-    def _on_host(self, reason: str) -> None:
-        """Hear that the step has done something which a replay of its kernels would leave out."""
 
-    def _fall_back(self, problem: str, instead: str) -> None:
-        """Raise if this backend was asked for by name, and otherwise warn, once."""
-        if self.strict:
-            raise BackendError(f"{problem}. With backend='auto', {instead}.")
-        self.warn_once(f"{problem}, so {instead}.")
+class StageCache(Generic[T]):
+    """What has been made for each use of a stage. The one that was used least lately makes room."""
 
-    def _note(self, kind: str, what: str) -> None:
-        """Keep something for `compile_report`."""
-        event = Event(kind, what)
-        if kind != "fallback" or event not in self._events:
-            self._events.append(event)
-        for listener in LISTENERS:
-            listener(event)
+    def __init__(self) -> None:
+        self._made: dict[tuple[Stage, Key], T] = {}
+
+    def get(self, stage: Stage, key: Key, make: Callable[[], T]) -> T:
+        made = self._made[stage, key] = self._made.pop((stage, key), None) or make()
+        if len(self._made) > _MOST_STAGES:
+            del self._made[next(iter(self._made))]
+        return made
+
+
+class _PluginRunner(StageRunner):
+    compiles = True
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._stages = backend, StageCache[Stage]()
+
+    def run(self, stage: Stage, key: Key, work: Callable[[Stage], T], shapes: object = ()) -> T:
+        return work(self._stages.get(stage, key, lambda: self._compile(stage)))
+
+    def _compile(self, stage: Stage) -> Stage:
+        compiled = self._backend.compile_stage(twin_of(stage))
+        log_of(self._backend).note("graph", f"The stage {stage.__name__!r} was compiled")
+        return check_result(self._backend, "compile_stage()", compiled, Callable)
 
 
 def twin_of(stage: Stage) -> Stage:

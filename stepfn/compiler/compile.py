@@ -1,22 +1,25 @@
 """`compile`: choosing how a step runs."""
 
-import functools
 from importlib.metadata import entry_points
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import torch
 
 from stepfn.compat import devices, torch_private
-from stepfn.compiler.backend import Backend
+from stepfn.compat.allocator import keep_freed_memory
+from stepfn.compiler.backend import Backend, check_result, log_of, runner_of
+from stepfn.core.batch import Batch
 from stepfn.core.donation import Claim
-from stepfn.core.layer import Batch, Metrics, Step, contains, require_step
+from stepfn.core.layer import Step, stack_traits
+from stepfn.core.ordering import Level, Rules
+from stepfn.core.stage_runner import StageRunner
 from stepfn.core.state import TrainState
 from stepfn.errors import ArgumentError, BackendError, check_flag
+from stepfn.metrics.rules import Metrics
 from stepfn.tensors.flat import FlatTree, storage
 from stepfn.tensors.pytree import Tree
 
-_GROUP = "stepfn.backends"
 _FASTEST = {"cuda": "cuda_graphs", "xla": "xla"}
 
 
@@ -29,78 +32,80 @@ def compile(step: Step, backend: str = "auto", donate: bool = False) -> Step:
     With `donate=True` the update is written over the state that is passed in. That state, and any
     that shares its trained tensors, raises `DonatedStateError` if it is used again.
     """
-    require_step(step, "compile")
     check_flag("donate", donate)
     if not isinstance(backend, str) or (backend != "auto" and backend not in _installed()):
         names = ", ".join(map(repr, ["auto", *sorted(_installed())]))
         raise ArgumentError(f"backend must be one of {names}, not {backend!r}.")
     if backend != "auto":
         _load(backend)  # which raises if it lacks a package
-    return Compiled(step, backend, donate and not contains(step, "eval_step"))
+    return Compiled(step, backend=backend, donate=donate and not stack_traits(step).evaluates)
 
 
 def with_barrier(step: Step, state: TrainState) -> Step:
     """For a loop: on a lazy device, steps that are not compiled would pile up in one graph."""
-    return (
-        compile(step) if devices.is_lazy(state.device) and not contains(step, "compile") else step
-    )
+    needed = devices.is_lazy(state.device) and not isinstance(step, Compiled)
+    return compile(step) if needed else step
 
 
-@attrs.frozen(repr=False, eq=False)
+class Chosen(NamedTuple):
+    backend: Backend
+    runner: StageRunner
+
+
+@attrs.frozen
 class Compiled(Step):
     inner: Step
-    backend: str
-    donate: bool
-    _chosen: dict[torch.device, Backend] = attrs.field(init=False, factory=dict)
+    backend: str = attrs.field(default="auto", kw_only=True)
+    donate: bool = attrs.field(default=False, kw_only=True)
+    chosen: dict[torch.device, Chosen] = attrs.field(init=False, factory=dict)
 
-    _name = "compile"
+    _rules = Rules(
+        "compile",
+        Level.COMPILED,
+        refusal="{outer}() got a step that is compiled already.\nCompile last, and once: "
+        "compile({outer}(step)).",
+        once="a step has one backend.\nCompile last, and once: compile(step).",
+    )
 
-    def init(self, model: Any, seed: int = 0, carry: Tree = None) -> TrainState:
-        return self._placed(self.inner.init(model, seed, carry))
-
-    def _placed(self, state: TrainState) -> TrainState:
-        if self.backend == "auto":
-            return state
-        backend = self._backend(state.device)
-        home = backend._checked("home()", backend.home(), torch.device)
-        self._chosen.setdefault(home, backend)
-        with torch.inference_mode(False):
-            return state if home == state.device else state.to_device(home)
-
-    def _backend(self, device: torch.device) -> Backend:
-        if (backend := self._chosen.get(device)) is None:
-            backend = self._chosen[device] = _choose(self.backend, device)
-        return backend
-
-    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         if torch_private.tracing():  # the caller's compiler or transform is in charge
             return self.inner(state, batch)
-        backend = self._backend(state.device)
-        given = state.within(backend=backend, donated=self.donate)
+        backend, runner = self._for(state.device)
+        given = state.within(runner=runner, donate=self.donate)
         if not self.donate:
-            new, metrics = _call(backend, self.inner, given, batch)
-            return new.evolve(scope=state.scope), metrics
+            return check_result(backend, "call()", backend.call(self.inner, given, batch), tuple)
 
         trained, versions = (state.flat_params, state.flat_opt_state), _versions(state)
         try:
-            new, metrics = _call(backend, self.inner, given, batch)
+            new, metrics = check_result(
+                backend, "call()", backend.call(self.inner, given, batch), tuple
+            )
         except BaseException:
             if _versions(state) != versions:  # interrupted after the update was written
                 state.claim.spend(trained)
             raise
         state.claim.spend(trained)
-        claim = Claim() if new.claim.spent else new.claim  # A wrap may hand the tensors back.
-        return new.evolve(scope=state.scope, claim=claim), metrics
+        # A user's layer may hand the same tensors back.
+        return new.evolve(claim=Claim()) if new.claim.spent else new, metrics
 
-    def _arguments(self) -> list[str]:
-        backend = [] if self.backend == "auto" else [f"backend={self.backend!r}"]
-        return backend + ["donate=True"] * self.donate
+    def init(self, model: Any, seed: int = 0, carry: Tree = None) -> TrainState:
+        return self.placed(self.inner.init(model, seed, carry))
 
+    def placed(self, state: TrainState) -> TrainState:
+        """The state on the backend's device."""
+        if self.backend == "auto":
+            return state
+        chosen = self._for(state.device)
+        home = check_result(chosen.backend, "home()", chosen.backend.home(), torch.device)
+        self.chosen.setdefault(home, chosen)
+        with torch.inference_mode(False):
+            return state if home == state.device else state.to_device(home)
 
-def _call(
-    backend: Backend, step: Step, state: TrainState, batch: Batch
-) -> tuple[TrainState, Metrics]:
-    return backend._checked("call()", backend.call(step, state, batch), tuple)
+    def _for(self, device: torch.device) -> Chosen:
+        if (chosen := self.chosen.get(device)) is None:
+            backend = _choose(self.backend, device)
+            chosen = self.chosen[device] = Chosen(backend, runner_of(backend))
+        return chosen
 
 
 def _versions(state: TrainState) -> list[int]:
@@ -111,7 +116,7 @@ def _versions(state: TrainState) -> list[int]:
 
 
 def _installed() -> set[str]:
-    return entry_points(group=_GROUP).names
+    return entry_points(group=devices.BACKENDS).names
 
 
 def _load(name: str) -> type[Backend]:
@@ -121,7 +126,7 @@ def _load(name: str) -> type[Backend]:
             "folder on the path is not enough."
         )
     try:
-        factory: type[Backend] = entry_points(group=_GROUP)[name].load()
+        factory: type[Backend] = entry_points(group=devices.BACKENDS)[name].load()
     except (ImportError, AttributeError) as error:
         raise BackendError(f"The backend {name!r} cannot be loaded: {error}") from error
     if not (isinstance(factory, type) and issubclass(factory, Backend)):
@@ -132,11 +137,11 @@ def _load(name: str) -> type[Backend]:
 def _choose(name: str, device: torch.device) -> Backend:
     strict = name != "auto"
     if device.type == "cpu":
-        _keep_freed_memory()
+        keep_freed_memory()
     if not strict:
         name = _FASTEST.get(device.type, "inductor")
     backend = _load(name)(device, strict)
-    backend._name = name
+    log_of(backend).name = name
     if (obstacle := backend.obstacle()) is None:
         return backend
     problem = f"The {name} backend cannot run on {device}: {obstacle}"
@@ -147,12 +152,3 @@ def _choose(name: str, device: torch.device) -> Backend:
     backend = _load("eager")(device, strict)
     backend.warn_once(f"{problem}. The step runs on the eager backend.")
     return backend
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """glibc keeps free memory up to twice the largest block it has seen freed, of at most 32 MiB.
-
-    A step frees all that it took, and to fault that in again can cost a quarter of the next one.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")  # never touched, and freed at once

@@ -2,8 +2,9 @@
 
 import attrs
 
+from stepfn.compiler.backend import log_of
 from stepfn.compiler.compile import Compiled
-from stepfn.core.layer import Step, name_of
+from stepfn.core.layer import Step, sketch
 from stepfn.errors import CompositionError
 
 
@@ -32,17 +33,17 @@ def compile_report(step: Step) -> CompileReport:
     """The backend, graphs, graph breaks, recompilations and fallbacks of the calls so far."""
     if not isinstance(step, Compiled):
         raise CompositionError(
-            f"compile_report() takes a compiled step, but got "
-            f"{getattr(step, '_name', name_of(step))}(...).\nPass the result of compile(step)."
+            f"compile_report() takes a compiled step, but got {sketch(step)}.\nPass the result of "
+            "compile(step)."
         )
-    backends = list(dict.fromkeys(step._chosen.values()))
-    events = [event for backend in backends for event in backend._events]
+    logs = list(dict.fromkeys(log_of(chosen.backend) for chosen in step.chosen.values()))
+    events = [event for log in logs for event in log.events]
 
     def causes(kind: str) -> tuple[str, ...]:
-        return tuple(str(event) for event in events if event.kind == kind)
+        return tuple(event.what for event in events if event.kind == kind)
 
     return CompileReport(
-        backend=", ".join(backend._name for backend in backends) or None,
+        backend=", ".join(log.name for log in logs) or None,
         graphs=len(causes("graph") + causes("recompilation")),
         graph_breaks=tuple(dict.fromkeys(causes("break"))),
         recompilations=causes("recompilation"),

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor
 
 from stepfn.compat import torch_private
 from stepfn.core.batch_types import batch_type, tensor_attributes
-from stepfn.core.layer import Batch
 from stepfn.errors import ArgumentError, BatchError
 from stepfn.tensors import pytree
+
+Batch: TypeAlias = Any
 
 
 @attrs.frozen(init=False, eq=False)

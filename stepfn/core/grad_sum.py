@@ -1,10 +1,11 @@
-"""Adding up the gradients of microbatches."""
+"""Adding up the gradients of microbatches: `Grads.merge`, in one set of buffers."""
 
 import torch
 from torch import Tensor
 
 from stepfn.compat import torch_private
 from stepfn.core.grads import Grads
+from stepfn.core.stage_runner import StageKind
 from stepfn.core.state import TrainState
 from stepfn.metrics.merge import merge_metrics
 from stepfn.metrics.rules import MetricValues
@@ -13,7 +14,7 @@ from stepfn.tensors.flat import FlatTree
 
 
 class GradSum:
-    """`state` is that for the next microbatch, with the buffers and the carry of the last."""
+    """`state` is that for the next microbatch, as the last one left it."""
 
     def __init__(self, state: TrainState) -> None:
         self.state = state
@@ -21,36 +22,33 @@ class GradSum:
         self._metrics: list[MetricValues] = []
 
     def add(self, grads: Grads) -> None:
-        self._sum = _add(self._sum, grads.to_merge(), self.state)
+        if self._sum is None:
+            raw, one = grads.raw and grads.summed(), torch.ones_like(grads.factor)
+            self._sum = grads.to_merge().evolve(raw=raw, factor=one, owned=True)
+        else:
+            self._sum = self._sum.joined(grads).evolve(raw=self._added(self._sum.raw, grads))
         self._metrics.append(grads.metric_values)
-        self.state = self.state.evolve(buffers=grads.buffers, carry=grads.carry)
+        self.state = grads.left_in(self.state)
 
     def result(self) -> Grads:
         assert self._sum is not None
-        return self._sum.evolve(parts=merge_metrics(self._metrics))
+        return self._sum.evolve(metrics=merge_metrics(self._metrics))
 
-
-def _add(total: Grads | None, grads: Grads, state: TrainState) -> Grads:
-    """The running sum, with its factor multiplied out into buffers that later parts add into."""
-    if total is None:
-        raw = grads.raw and grads.summed(spare=state.scope.unread)
-        return grads.evolve(raw=raw, factor=torch.ones_like(grads.factor))
-    raw, used = total.raw, ops.map(torch.logical_or, total.flat_used, grads.flat_used)
-    if raw is not None and grads.raw is not None:
-        if torch_private.tracing() or ops.needs_grad(raw, grads.raw):
-            raw = ops.map(torch.add, raw, grads.times(grads.factor))
-        elif ops.readable(grads.factor):
-            _add_into(raw, grads.raw, grads.factor)
+    def _added(self, sums: FlatTree | None, grads: Grads) -> FlatTree | None:
+        if sums is None or grads.raw is None:
+            return sums
+        if torch_private.tracing() or ops.needs_grad(sums, grads.raw):
+            added: FlatTree = ops.map(torch.add, sums, grads.times(grads.factor))
+            return added
+        if ops.readable(grads.factor):
+            _add_all(sums, grads.raw, grads.factor)
         else:  # a select for each element, which is worth compiling
-            sums, part = raw, (grads.raw, grads.factor.view(1))  # See `Summed`.
-            state.scope.backend._run(_add_into, (raw.layout,), lambda add: add(sums, *part))
-    loss, weight = total.total + grads.total, total.weight + grads.weight
-    return grads.evolve(raw=raw, factor=torch.ones_like(loss), used=used, total=loss, weight=weight)
+            part = grads.raw, grads.factor.view(1)  # See `Summed` for the shape.
+            self.state.scope.runner.run(_add_all, (sums.layout,), lambda add: add(sums, *part))
+        return sums
 
 
-def _add_into(sums: FlatTree, raw: FlatTree, factor: Tensor) -> None:
+@StageKind.UPDATE
+def _add_all(sums: FlatTree, raw: FlatTree, factor: Tensor) -> None:
     for target, source in zip(sums.buffers, raw.buffers, strict=True):
-        if not ops.readable(factor):
-            target.add_(ops.weigh(source, factor))
-        elif factor:
-            target.add_(source, alpha=factor.item())
+        ops.add_weighted_(target, source, factor)

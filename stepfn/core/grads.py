@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from stepfn.compat import torch_private
+from stepfn.core.donation import unshare
 from stepfn.core.loss import as_dict, as_weight
-from stepfn.core.state import TrainState
-from stepfn.core.terms import apart_from_loss
+from stepfn.core.state import TrainState, check_tensors
 from stepfn.core.weight_guess import Guess
-from stepfn.errors import ArgumentError
+from stepfn.errors import ArgumentError, CompositionError, StateError
+from stepfn.metrics.merge import merge_metrics
 from stepfn.metrics.rules import (
     RESERVED_METRICS,
     MetricValues,
@@ -19,39 +20,45 @@ from stepfn.metrics.rules import (
     metrics_if,
     without_void_rows,
 )
+from stepfn.metrics.term_metrics import apart_from_loss
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree, Layout, unpack
 from stepfn.tensors.pytree import Tree
 
-_FIELDS = ("sums", "used", "total", "weight", "metrics", "buffers", "carry")
+_FIELDS = ("sums", "used", "total", "weight", "metrics", "buffers", "carry", "extras")
 _REAL = {torch.float64: torch.float64, torch.complex128: torch.float64}
 
 
-@attrs.frozen(init=False, eq=False, repr=False)
+@attrs.frozen(init=False, eq=False, repr=False, slots=False)
 class Grads:
     """Summed gradients, with the total and the weight of the loss that they come from.
 
-    `buffers` and `carry` are as the forward pass left them.
+    `buffers` and `carry` are as the forward pass left them. `extras` has the slots of the state
+    that a layer has changed.
     """
 
-    # The sums are `_raw * _factor`. Whoever reads them next multiplies, which saves a pass over
-    # memory. Both trees are `None` under `eval_step`.
+    total: Tensor
+    weight: Tensor
+    buffers: dict[str, Tensor]
+    carry: Tree
+    extras: dict[str, Tree]
+
+    # These are not public. The sums are `raw * factor`: whoever reads them next multiplies, which
+    # saves a pass over memory. `raw` and `flat_used` are `None` under `eval_step`.
     raw: FlatTree | None
     factor: Tensor
     flat_used: FlatTree | None = attrs.field(alias="used")
-    total: Tensor
-    weight: Tensor
-    metric_values: MetricValues = attrs.field(alias="parts")
-    buffers: dict[str, Tensor]
-    carry: Tree
+    metric_values: MetricValues = attrs.field(alias="metrics")
+    owned: bool  # nobody else holds `raw`, so that it may be written over
+    has_run: bool  # the loss has, on some part of the batch
+    forced: Tensor | None  # whether the sums are to be applied even at a weight of zero
     guess: Guess | None  # if the weight is only the count of examples
     _lent: list[tuple[Tree, object]]  # the sums, once asked for, and marks that show an edit
 
     def __init__(self, **fields: Any) -> None:
-        fields.setdefault("lent", [])
-        fields.setdefault("guess", None)
+        fields = {"extras": {}, "owned": True, "has_run": True, "lent": [], **fields}
         for alias, name in _ATTRIBUTES.items():
-            object.__setattr__(self, name, fields[alias])
+            object.__setattr__(self, name, fields.get(alias))
 
     @property
     def sums(self) -> Tree:
@@ -67,7 +74,7 @@ class Grads:
 
     @property
     def used(self) -> Tree:
-        """A bool per parameter: whether the loss reached it. Unused ones stand still."""
+        """A bool per parameter: whether the loss reached it. Unused ones are not updated."""
         return {} if self.flat_used is None else ops.clone(self.flat_used).tree()
 
     @property
@@ -79,11 +86,31 @@ class Grads:
         """The gradient of `total / weight`, and zeros if the weight is zero."""
         return {} if self.raw is None else self.flat_mean().tree()
 
+    def merge(self, later: "Grads") -> "Grads":
+        """These gradients and those of a later part of the batch, as one.
+
+        Sums, totals and weights are added, metrics are merged by their rules, and a parameter is
+        used if either used it. `buffers` and `carry` are those of `later`, and so is a slot in
+        `extras` that both have changed.
+        """
+        if not isinstance(later, Grads) or _layout(later) is not _layout(self):
+            raise ArgumentError(
+                "merge() takes the Grads of another part of the batch, for the same parameters and "
+                f"in the same mode, not {later!r}."
+            )
+        for part in (self, later):
+            part.check_unedited("The caller of merge()")
+        return self.joined(later).evolve(
+            raw=self.raw and ops.map(torch.add, self.times(self.factor), later.times(later.factor)),
+            metrics=merge_metrics([self.metric_values, later.metric_values]),
+        )
+
     def replace(self, **changes: Any) -> "Grads":
         """These gradients with some fields changed. A metric keeps its rule, unless given one.
 
         A parameter whose new sum is not zero counts as used. One that is marked as unused loses
-        its sum.
+        its sum. `extras` sets the slots that it names, which reach the state if the update is
+        applied.
         """
         for name in changes:
             if name not in _FIELDS:
@@ -99,24 +126,77 @@ class Grads:
             changes["raw"] = ops.map(lambda x, flag: torch.where(flag, x, 0), raw, flags)
         elif self.flat_used is not None and sums is not None:
             changes["used"] = _used_or_nonzero(self.flat_used, changes["raw"])
+        if "extras" in changes:
+            check_tensors("extras", slots := as_dict("extras", changes["extras"]))
+            changes["extras"] = {**self.extras, **unshare(slots)}
         if "total" in changes:
             changes["total"] = ops.widen(torch.as_tensor(changes["total"], device=device))
         weight, metrics = changes.pop("weight", None), changes.pop("metrics", None)
         grads = self.evolve(**changes)
         if metrics is not None:
-            grads = grads.evolve(parts=self._parts_for(as_dict("metrics", metrics)))
+            grads = grads.evolve(metrics=self._parts_for(as_dict("metrics", metrics)))
         if "total" in changes:
-            grads = grads.evolve(parts=apart_from_loss(grads.metric_values))
-        return grads if weight is None else grads.reweighed(as_weight(weight, self.total))
+            grads = grads.evolve(metrics=apart_from_loss(grads.metric_values))
+        return grads if weight is None else grads._reweighed(as_weight(weight, self.total))
 
     def __repr__(self) -> str:
         return f"Grads(total={self.total}, weight={self.weight}, metrics={list(self.metrics)})"
 
+    # The rest is not public either.
+
     def evolve(self, **changes: Any) -> "Grads":
-        fields = {alias: getattr(self, name) for alias, name in _ATTRIBUTES.items()}
+        """Like `replace`, with no checks."""
         if "raw" in changes:
-            fields["lent"] = []
-        return Grads(**{**fields, **changes})
+            changes["lent"] = []
+        if torch.compiler.is_compiling():
+            return Grads(**{**{a: getattr(self, n) for a, n in _ATTRIBUTES.items()}, **changes})
+        twin = object.__new__(Grads)
+        vars(twin).update(vars(self))
+        for alias, value in changes.items():
+            vars(twin)[_ATTRIBUTES[alias]] = value
+        return twin
+
+    def joined(self, later: "Grads") -> "Grads":
+        """`merge`, but for `raw`, which must hold the sums themselves, and the metrics."""
+        first, later = self.to_merge(), later.to_merge()
+        total, forced = first.total + later.total, [x.forced for x in (first, later)]
+        return later.evolve(
+            total=total,
+            weight=first.weight + later.weight,
+            extras={**first.extras, **later.extras},
+            factor=torch.ones_like(total),
+            used=ops.map(torch.logical_or, first.flat_used, later.flat_used),
+            owned=True,
+            has_run=first.has_run or later.has_run,
+            forced=next((x for x in forced if x is not None), None),
+        )
+
+    def left_in(self, state: TrainState) -> TrainState:
+        """The state for the next part of the batch."""
+        extras = {**state.slots, **self.extras} if self.extras else state.slots
+        return state.evolve(buffers=self.buffers, carry=self.carry, extras=extras)
+
+    def changed_slots(self, state: TrainState) -> dict[str, Tree]:
+        """`extras`, in the forms and dtypes of the state's slots."""
+        slots = {}
+        for name, new in self.extras.items():
+            if name not in state.slots:
+                raise StateError(
+                    f"Grads.replace(extras=...) sets {name!r}, but the state has no such slot. Add "
+                    "it in the layer's init_slots(), and make the state with this step's init()."
+                )
+            old, new = unpack(state.slots[name]), unpack(new)
+            if fault := pytree.mismatch(f"extras[{name!r}]", new, old, dtypes=False):
+                raise StateError(f"{fault}: a slot keeps the form that init() gave it.")
+            slots[name] = ops.map(lambda before, after: after.to(before.dtype), old, new)
+        return slots
+
+    def refuse_extras(self, layer: str, harm: str) -> None:
+        if self.extras:
+            raise CompositionError(
+                f"A layer inside {layer}() changes the slots {list(self.extras)}, {harm}.\nMove "
+                f"that layer outside {layer}()."
+            )
 
     def to_merge(self) -> "Grads":
         """For a part of a larger whole, in which its weight decides how much it counts."""
@@ -125,14 +205,14 @@ class Grads:
         self.guess.check()
         return self.evolve(guess=None)
 
-    def reweighed(self, weight: Tensor) -> "Grads":
+    def _reweighed(self, weight: Tensor) -> "Grads":
         """With another weight, by which the metrics count too."""
         ratio = ops.divide(weight.to(self.total.dtype), self.weight)
         parts = {
             name: part._replace(share=part.share * ratio)
             for name, part in self.metric_values.items()
         }
-        grads = self.evolve(weight=weight, parts={**parts, **self._counts()}, guess=None)
+        grads = self.evolve(weight=weight, metrics={**parts, **self._counts()}, guess=None)
         return grads.only_if(weight != 0)
 
     def only_if(self, kept: Tensor) -> "Grads":
@@ -141,10 +221,11 @@ class Grads:
         parts = without_void_rows(metrics_if(kept, self.metric_values))
         return grads.evolve(
             factor=torch.where(kept, grads.factor, 0),
+            forced=None if self.forced is None else self.forced & kept,
             used=ops.map(lambda used: used & kept, self.flat_used),
             total=torch.where(kept, grads.total, 0),
             weight=torch.where(kept, self.weight, 0),
-            parts={**parts, **self._counts()},
+            metrics={**parts, **self._counts()},
             lent=[],
         )
 
@@ -172,33 +253,50 @@ class Grads:
         """What stepfn's own layers have counted, which no replacement may lose."""
         return {name: part for name, part in self.metric_values.items() if name in RESERVED_METRICS}
 
-    def edited(self) -> bool:
-        """Whether someone has written to `sums`, which is only a copy."""
-        return any(_marks(sums) != marks for sums, marks in self._lent)
+    def check_unedited(self, who: str) -> None:
+        if any(_marks(sums) != marks for sums, marks in self._lent):
+            raise CompositionError(
+                f"{who} wrote to grads.sums, which is a copy and does not change the gradients.\n"
+                "Return grads.replace(sums=...)."
+            )
+
+    def due(self) -> Tensor:
+        """Whether there is anything to apply."""
+        return self.weight != 0 if self.forced is None else (self.weight != 0) | self.forced
 
     def flat_mean(self) -> FlatTree:
         return self.times(ops.divide(self.factor, self.weight) * (self.weight != 0))
+
+    def to_apply(self) -> FlatTree:
+        """The gradient that the optimizer gets."""
+        return self.times(ops.divide(self.factor, self.weight) * self.due())
 
     def norm(self) -> Tensor:
         """That of the sums."""
         return ops.global_norm(self.raw) * self.factor
 
-    def summed(self, spare: bool) -> FlatTree:
-        """The sums, in buffers to write to: in those of `_raw`, if they are `spare` and will do."""
+    def summed(self) -> FlatTree:
+        """The sums, in buffers to write to: in those of `raw`, if they are owned and will do."""
         raw, factor = self.raw, self.factor
         assert raw is not None
-        in_place = spare and ops.readable(factor) and factor and not ops.needs_grad(raw, factor)
+        in_place = (
+            self.owned and ops.readable(factor) and factor and not ops.needs_grad(raw, factor)
+        )
         if in_place and all(buffer.dtype == ops.wide(buffer.dtype) for buffer in raw.buffers):
             return ops.scale_(raw, factor)
         return self.times(factor)
 
     def times(self, factor: Tensor) -> FlatTree:
-        """`_raw * factor`, in new buffers."""
+        """`raw * factor`, in new buffers."""
         packed: FlatTree = ops.map(lambda raw: ops.weigh(raw, factor), self.raw)
         return packed
 
 
 _ATTRIBUTES = {str(field.alias): field.name for field in attrs.fields(Grads)}
+
+
+def _layout(grads: Grads) -> Layout | None:
+    return None if grads.flat_used is None else grads.flat_used.layout
 
 
 def _marks(tree: Tree) -> object:
@@ -209,15 +307,17 @@ def empty_grads(state: TrainState) -> Grads:
     """What a batch without examples gives."""
     layout, device = state.skeleton.layout, state.device
     zero = torch.zeros((), dtype=_REAL.get(layout.dtypes[0], torch.float32), device=device)
+    sent = state.scope.backprop is not None and state.scope.backprop.sends_gradients
     return Grads(
-        raw=layout.zeros(device) if state.training and state.scope.sink is None else None,
+        raw=layout.zeros(device) if state.training and not sent else None,
         factor=zero.clone(),
         used=layout.flags((False,) * len(layout.names), device) if state.training else None,
         total=zero,
         weight=torch.zeros((), dtype=torch.int64, device=device),
-        parts={},
+        metrics={},
         buffers=state.buffers,
         carry=state.carry,
+        has_run=False,
     )
 
 

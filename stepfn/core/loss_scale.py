@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from stepfn.compat import torch_private
-from stepfn.errors import ArgumentError, check_count, check_number
+from stepfn.errors import ArgumentError, StateError, check_count, check_number
 
 
 @attrs.frozen
@@ -85,6 +85,15 @@ def new_scaler(rule: DynamicScale, device: torch.device) -> Scaler:
         clean_steps=torch.zeros((), dtype=torch.int64, device=device),
         budget=torch.full((), rule.hysteresis, dtype=torch.int64, device=device),
     )
+
+
+def check_scaler(scaler: Scaler | None, wanted: DynamicScale | None) -> None:
+    rule = None if scaler is None else scaler.rule
+    if rule is not wanted and rule != wanted:
+        raise StateError(
+            f"state.scaler follows {rule}, but this step's loss scale is {wanted}: the state is "
+            "from another step. Make one with this step's init()."
+        )
 
 
 def adjust_scale(scaler: Scaler, clean: Tensor, overflow: Tensor) -> Scaler:

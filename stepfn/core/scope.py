@@ -1,40 +1,57 @@
-"""The static record that travels down a stack with the state."""
+"""What a layer knows of the call that it is part of.
+
+A user's layer hands on nothing but a state and a batch, so this rides on the state. It is never
+saved, and a step returns the state with the scope that it came in with.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
 
-from stepfn.compiler.backend import Backend
-from stepfn.core.loss_scale import DynamicScale
+from stepfn.core.guard import Guard
+from stepfn.core.stage_runner import StageRunner
 from stepfn.core.terms import Totals
+from stepfn.metrics.rules import MetricValue
+
+
+class Position(NamedTuple):
+    """Which part of the step's data this is. Its random numbers depend on that."""
+
+    rank: int = 0
+    microbatch: tuple[int, ...] = ()  # an index for each split
+    tags: tuple[str | int, ...] = ()  # from `fold_in`, for this call
+    next_tags: tuple[str | int, ...] = ()  # and for the next layer that is called
+    last: bool = True  # whether it is the step's last microbatch
+    examples: int | None = None  # its size, where a split has counted it
+    redraw: Callable[[], list[Any]] | None = None  # gives a batch in place of a dropped one
+
+
+class Backprop(Protocol):
+    """A way to run one forward and backward pass, other than plain autograd."""
+
+    @property
+    def sends_gradients(self) -> bool:
+        """Whether each gradient leaves for the other ranks as it is made, and not in `Grads`."""
+
+    def run(self, owner: object, inputs: Any, state: Any) -> Any:
+        """As `autodiff.autograd.run`."""
+
+
+class VmapFrame(NamedTuple):
+    alone: bool = False  # no other transform is at work, so `rng` can be read
+    metrics: list[MetricValue] | None = None  # where traced code files the rules of metrics
 
 
 class Scope(NamedTuple):
-    """What the outer layers ask of `grad` and `optimize`, which do the work."""
-
-    backend: Backend = Backend(torch.device("cpu"), strict=True)  # eager, which serves any device
+    runner: StageRunner = StageRunner()
+    donate: bool = False  # the update may be written over the incoming state
     training: bool = True
+    taped: bool = False  # the caller differentiates the step
     autocast: torch.dtype | None = None
-    loss_scale: DynamicScale | None = None
-    guarded: bool = False  # skip an update that is not finite
-    donated: bool = False  # write the update over the incoming state
-    limits: tuple[tuple[str, Tensor], ...] = ()  # skip an update whose metric is above its limit
-    observer: Callable[[Any], dict[str, Tensor]] | None = None  # more metrics, from the `Grads`
-    redraw: Callable[[], list[Any]] | None = (
-        None  # a batch in place of a dropped one, if any is left
-    )
-    attached: bool = False  # the caller differentiates the step, so keep every pass on the tape
-    rules: Any = None  # a list in which the rules of metrics are filed, in code that is traced
+    position: Position = Position()
     totals: Totals | None = None
-    mapped: bool = False  # the only transform at work is our own vmap, which leaves `rng` readable
-    unread: bool = False  # no layer reads the sums, which may so be written over, or scattered
-    sink: Any = None  # a `Reducer`, which takes each gradient as it is made, in place of `Grads`
-    run_pass: Callable[..., Any] | None = (
-        None  # in place of `_autodiff.run`, for sharded parameters
-    )
-    last: bool = True  # whether this is the step's last microbatch
-    rank: int = 0
-    microbatch: tuple[int, ...] = ()
-    examples: int | None = None  # the size of this microbatch, where a split has counted it
+    backprop: Backprop | None = None
+    vmap: VmapFrame = VmapFrame()
+    guards: tuple[Guard, ...] = ()
+    from_user: bool = False  # the call comes straight from a user's layer

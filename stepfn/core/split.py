@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from stepfn.core.batch import Shared
+from stepfn.core.batch import Batch, Microbatches, Shared
 from stepfn.core.batch_types import batch_type, tensor_attributes
-from stepfn.core.layer import Batch
-from stepfn.errors import BatchError
+from stepfn.errors import BatchError, check_count
 from stepfn.tensors import pytree
 
 Path = tuple[Any, ...]
@@ -55,6 +54,29 @@ def count_elements(node: Batch) -> int:
         return 0
     items = pytree.children(node) or tensor_attributes(node).items()
     return sum(count_elements(child) for _, child in items)
+
+
+def split(batch: Batch, parts: int) -> list[Batch]:
+    """The microbatches that `accumulate(grads, parts)` would make of a batch.
+
+    Their sizes differ by one at most, and there are no more of them than examples. `Microbatches`
+    are taken as they come.
+
+    >>> import torch
+    >>> split({"x": torch.arange(5)}, 2)
+    [{'x': tensor([0, 1, 2])}, {'x': tensor([3, 4])}]
+    """
+    check_count("parts", parts)
+    return [part for part, _ in sized_parts(batch, int(parts))]
+
+
+def sized_parts(batch: Batch, count: int) -> list[tuple[Batch, int | None]]:
+    """`split`, with the size of each part that it has cut."""
+    if isinstance(batch, Microbatches):
+        return [(part, None) for part in batch.parts or [None]]
+    if batch is None or count == 1:
+        return [(batch, None)]
+    return list(split_evenly(batch, count))
 
 
 def split_evenly(batch: Batch, count: int) -> list[tuple[Batch, int]]:

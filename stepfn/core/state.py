@@ -1,6 +1,6 @@
 """The training state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from stepfn.comm import tensor_parallel
-from stepfn.comm.group import RankGroup
 from stepfn.compat import devices, torch_private
 from stepfn.core.donation import Claim, unshare
 from stepfn.core.loss_scale import Scaler
 from stepfn.core.scope import Scope
 from stepfn.core.slots import INITIAL_CARRY, LR_SCALE
 from stepfn.errors import ArgumentError, StateError, check_count, check_number
+from stepfn.metrics.aggregate import publish
+from stepfn.metrics.rules import Metrics, MetricValue
 from stepfn.model.module import take_apart
 from stepfn.model.skeleton import Skeleton
 from stepfn.tensors import ops, prng, pytree
@@ -39,7 +40,7 @@ class TrainState:
     for combinators.
     """
 
-    flat_params: Tree = attrs.field(alias="params")  # usually packed
+    flat_params: Tree = attrs.field(alias="params")  # usually a `FlatTree`
     buffers: dict[str, Tensor]
     flat_opt_state: Tree = attrs.field(alias="opt_state")
     scaler: Scaler | None
@@ -119,7 +120,16 @@ class TrainState:
         if value.shape not in ((), members):
             wanted = f"one number or {members[0]}" if members else "one number"
             raise ArgumentError(f"scale must be {wanted}, but has shape {tuple(value.shape)}.")
-        return self.with_extra(LR_SCALE, devices.sent(value.expand(members).clone(), self.device))
+        return self.with_extra(LR_SCALE, devices.send(value.expand(members).clone(), self.device))
+
+    def fold_in(self, tag: str | int) -> "TrainState":
+        """The same state, with other random numbers for what is called on it.
+
+        Each tag gives its own. The state that a step returns has no trace of the tag.
+        """
+        self.claim.check()
+        prng.check_tag("fold_in", tag)
+        return self.at(next_tags=(*self.scope.position.next_tags, tag))
 
     def clone(self) -> "TrainState":
         """A state with a copy of every tensor."""
@@ -144,7 +154,7 @@ class TrainState:
         self.expose()
         return _restore, (self.trees(), self.skeleton)
 
-    # The rest is for stepfn's own layers, which keep trees packed and skip the checks.
+    # The rest is not public. It is for stepfn's own layers, which keep trees flat and skip checks.
 
     @property
     def device(self) -> torch.device:
@@ -154,13 +164,16 @@ class TrainState:
     def trees(self) -> dict[str, Tree]:
         return {name: getattr(self, _ATTRIBUTES[name]) for name in _FIELDS}
 
+    def device_trees(self) -> dict[str, Tree]:
+        """All but `rng`, which stays on the host."""
+        return {name: getattr(self, _ATTRIBUTES[name]) for name in _FIELDS if name != "rng"}
+
     def to_device(self, device: torch.device) -> "TrainState":
-        """The state on that device. Its `rng` stays on the host."""
         self.claim.check()
-        fields = {name: tree for name, tree in self.trees().items() if name != "rng"}
+        fields = self.device_trees()
         if all(tensor.device == device for tensor in storage(fields)):
             return self
-        return self.evolve(**ops.map(lambda leaf: devices.sent(leaf, device), fields))
+        return self.evolve(**ops.map(lambda leaf: devices.send(leaf, device), fields))
 
     def on_host(self) -> "TrainState":
         """The state, on the host if it is lazy."""
@@ -193,8 +206,16 @@ class TrainState:
         return twin
 
     def within(self, **changes: Any) -> "TrainState":
-        """This state, asking something else of the layers below."""
+        """This state, in a scope with these changes."""
         return self.evolve(scope=self.scope._replace(**changes))
+
+    def at(self, **changes: Any) -> "TrainState":
+        """This state, at a position with these changes."""
+        return self.within(position=self.scope.position._replace(**changes))
+
+    def publish(self, values: Mapping[str, MetricValue | Tensor]) -> Metrics:
+        """Metrics as a step returns them: plain tensors, with their rules filed beside them."""
+        return publish(values, self.scope.vmap.metrics)
 
 
 _ATTRIBUTES = {str(field.alias): field.name for field in attrs.fields(TrainState)}
@@ -276,9 +297,5 @@ def to_module(state: TrainState) -> Any:
     state = state.on_host()
     skeleton = state.skeleton
     skeleton.check(state.buffers)
-    params = skeleton.layout.params(state.flat_params)
-    if skeleton.unsharded is not None:
-        ranks = RankGroup(skeleton.shards.group)
-        ranks.gather(None)  # which tells a rank that calls this alone so
-        skeleton, params = skeleton.unsharded, skeleton.shards.whole(params)
-    return skeleton.rebuild(params.leaves(), state.buffers)
+    params = skeleton.shards.gathered(skeleton.layout.params(state.flat_params))
+    return (skeleton.unsharded or skeleton).rebuild(params.leaves(), state.buffers)

@@ -11,18 +11,16 @@ from stepfn.core.loss import Loss, as_dict, check_scalar
 from stepfn.errors import LossError
 from stepfn.metrics.rules import (
     Mean,
-    MetricValue,
-    MetricValues,
     Ratio,
     as_metric_values,
     check_metric_name,
     metric_tensor,
     metrics_if,
 )
+from stepfn.metrics.term_metrics import Counts, term_mean
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.pytree import Tree
 
-Counts = dict[str, Tensor]
 CountFn = Callable[[Any], Mapping[str, Any]]
 
 PREFIX = "loss/"  # before a count's name, the metric for the part of the loss that it divides
@@ -79,7 +77,7 @@ class Totals(NamedTuple):
 
     count_fn: CountFn
     items: tuple[tuple[str, Tensor], ...]
-    verdicts: dict[tuple[int, ...], tuple[Tensor, Tensor]]  # of `drop_nonfinite`, in earlier passes
+    verdicts: dict[object, tuple[Tensor, Tensor]]  # of `drop_nonfinite`, in earlier passes
 
 
 def count_batch(count_fn: CountFn, batch: Any, device: torch.device) -> Counts:
@@ -108,9 +106,9 @@ def terms_as_loss(result: Terms, counts: Counts, totals: Counts) -> Loss:
     for name, term in result.terms.items():
         total = ops.widen(term.total).reshape(())
         sums[term.per] = sums[term.per] + term.coefficient * total
-        metrics[name] = _mean(total, counts, Ratio(term.per))
+        metrics[name] = term_mean(total, counts, Ratio(term.per))
     metrics.update(
-        {PREFIX + per: _mean(total, counts, Ratio(per, True)) for per, total in sums.items()}
+        {PREFIX + per: term_mean(total, counts, Ratio(per, True)) for per, total in sums.items()}
     )
     metrics.update(as_metric_values(result.metrics, counts[first.per]))
     for name, metric in result.metrics.items():
@@ -131,45 +129,6 @@ def uncounted() -> LossError:
         "A microbatch has a loss, but its counts are all zero, as for padding. Let the function "
         "given to with_totals() count something that every example has, such as {'images': len(x)}."
     )
-
-
-class WholeLoss(pytree.Opaque):
-    """The loss over many steps, with each term divided by its count over all of them."""
-
-    def __init__(self, names: list[str]) -> None:
-        self.names = names
-
-    def __call__(self, metrics: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        found = [metrics[name] for name in self.names if name in metrics]
-        return {"loss": torch.stack(found).sum(0)} if found else {}
-
-
-def loss_parts(parts: MetricValues) -> list[str]:
-    return [name for name in terms_in(parts) if parts[name].detail.is_loss]
-
-
-def apart_from_loss(parts: MetricValues) -> MetricValues:
-    """For a loss that is no longer the sum of its terms."""
-    freed = {n: parts[n]._replace(detail=Ratio(parts[n].detail.per)) for n in loss_parts(parts)}
-    return {**parts, **freed}
-
-
-def terms_in(parts: MetricValues) -> list[str]:
-    return [n for n, part in parts.items() if isinstance(part.detail, Ratio) and part.detail.per]
-
-
-def over_totals(parts: MetricValues, totals: Counts) -> MetricValues:
-    """A term that some microbatches lack is zero there, as it is in the loss."""
-    whole = dict(parts)
-    for name in terms_in(parts):
-        _, mean, share, ratio = parts[name]
-        whole[name] = _mean(mean * (share + (share == 0)).to(mean.dtype), totals, ratio)
-    return whole
-
-
-def _mean(total: Tensor, counts: Counts, ratio: Ratio) -> MetricValue:
-    count = counts[str(ratio.per)]
-    return MetricValue("Mean", ops.divide(total.detach(), count), count, ratio)
 
 
 def _check(result: Terms, counts: Counts) -> None:

@@ -15,8 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from stepfn.compat import devices, torch_private
-from stepfn.core.batch import batch_tensors
-from stepfn.core.layer import Batch
+from stepfn.core.batch import Batch, batch_tensors
 from stepfn.core.split import count_elements
 from stepfn.errors import warn
 from stepfn.tensors import ops, prng

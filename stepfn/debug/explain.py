@@ -5,22 +5,27 @@ from typing import Any
 import attrs
 import torch
 
+from stepfn.combinators.grads.clip_per_example import ClipPerExample
 from stepfn.combinators.grads.grad import Grad
+from stepfn.combinators.steps.optimize import Optimize
+from stepfn.combinators.steps.vmap import Vmap
 from stepfn.compat import devices, torch_private
-from stepfn.core.batch import map_batch, unmark
+from stepfn.compiler.compile import Compiled
+from stepfn.core.batch import Batch, map_batch, unmark
 from stepfn.core.grads import Grads
-from stepfn.core.layer import Batch, GradFn, Metrics, Step, contains, name_of, rebuilt
+from stepfn.core.layer import GradFn, Step, find, rebuilt, sketch
 from stepfn.core.loss_scale import Scaler
 from stepfn.core.state import TrainState, check_state
 from stepfn.debug.module_tracker import ModuleTracker, Origin
 from stepfn.debug.value_tracker import ValueTracker
 from stepfn.errors import CompositionError
+from stepfn.metrics.rules import Metrics
 
 
 @attrs.frozen(repr=False)
 class Explanation:
     """`cause` is `"input"`, `"state"`, `"forward"`, `"backward"`, `"loss_scale"`, `"spike"`,
-    `"empty"`, `"elsewhere"`, or `None` if nothing is wrong. It prints as a sentence.
+    `"predicate"`, `"empty"`, `"elsewhere"`, or `None` if nothing is wrong. It prints as a sentence.
 
     `module` is a name from `named_modules()`, and `None` for the loss function's own code.
     """
@@ -40,10 +45,10 @@ def explain(step: Step, state: TrainState, batch: Batch) -> Explanation:
     `state` is the one that the step was given, and is not consumed. With several ranks all call
     this, and each hears of its own batch.
     """
-    if not isinstance(step, Step) or not contains(step, "optimize") or contains(step, "vmap"):
+    if not trains_one_model(step):
         raise CompositionError(
-            f"explain() takes a training step for one model, but got "
-            f"{getattr(step, '_name', name_of(step))}(...).\nFor a stack, use unstack(state)."
+            f"explain() takes a training step for one model, but got {sketch(step)}.\nFor a stack, "
+            "use unstack(state)."
         )
     check_state(state)
     if devices.is_lazy(state.device):
@@ -53,37 +58,41 @@ def explain(step: Step, state: TrainState, batch: Batch) -> Explanation:
     def watching(layer: Any) -> Any:
         if isinstance(layer, Grad):
             return Watched(layer, found)
-        if layer._name == "clip_per_example":
+        if isinstance(layer, ClipPerExample):
             return attrs.evolve(layer, vectorize=False)
-        return layer.inner if layer._name == "compile" else layer
+        return layer.inner if isinstance(layer, Compiled) else layer
 
     _, metrics = rebuilt(step, watching)(state, batch)
-    return found[0] if found else _without_a_pass(metrics, getattr(step, "backend", "eager"))
+    return (
+        found[0]
+        if found
+        else _without_a_pass(metrics, step.backend if isinstance(step, Compiled) else "eager")
+    )
 
 
-@attrs.frozen(repr=False, eq=False)
+def trains_one_model(step: object) -> bool:
+    return find(step, Optimize) is not None and find(step, Vmap) is None
+
+
+@attrs.frozen
 class Watched(GradFn):
     inner: Grad
     found: list[Explanation]
 
-    _name = "watched"
-
-    def _run(self, state: TrainState, batch: Batch) -> Grads:
+    def __call__(self, state: TrainState, batch: Batch) -> Grads:
         tracker = ModuleTracker()
         lineage = ValueTracker(tracker.place)
         lineage.given("input", "batch", unmark(batch))
         lineage.given("state", "state.buffers", state.buffers)
         lineage.given("state", "state.carry", state.carry)
-        if state.scope.run_pass is None:
-            state = state.within(sink=None)
-            lineage.given("state", "state.params", state.params)
+        lineage.given("state", "state.params", state.params)
         watched = attrs.evolve(self.inner, loss_fn=tracker.watching(self.inner.loss_fn))
         with torch_private.watching_operators(lineage.note):
             grads = watched(state, batch)
         bad = not grads.total.isfinite() or tracker.backward is not None or not _is_finite(grads)
         if grads.weight and bad and not self.found:
             cause, origin = self._cause(tracker, lineage, grads, state, batch)
-            microbatch = (*state.scope.microbatch, 0)[0]
+            microbatch = (*state.scope.position.microbatch, 0)[0]
             message = f"In microbatch {microbatch}, {origin.what}."
             self.found.append(Explanation(cause, message, microbatch, origin.module))
         return grads
@@ -148,7 +157,13 @@ def _without_a_pass(metrics: Metrics, backend: str) -> Explanation:
     if metrics.get("spike", False):
         figures = f"loss {metrics['loss'].item():.4g}, grad_norm {metrics['grad_norm'].item():.4g}"
         return Explanation("spike", f"skip_spikes() found a spike: {figures}.")
+    if metrics["skipped"] and metrics["weight"]:
+        return Explanation("predicate", "The predicate of skip_if() is true.")
     if metrics["skipped"]:
         return Explanation("empty", "The batch has a weight of zero.")
-    draws = "" if backend == "eager" else " Compiled code may draw and round differently."
+    draws = (
+        ""
+        if backend == "eager"
+        else " Compiled code may round differently, and get other random numbers."
+    )
     return Explanation(None, f"All is finite, and the step is not skipped.{draws}")

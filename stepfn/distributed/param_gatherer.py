@@ -52,23 +52,23 @@ class ParamGatherer:
         self._like = pytree.leaves(shards.parent.like)
         self._bucket_of = {leaf: i for i, bucket in enumerate(buckets) for leaf in bucket.slots}
         self._held: dict[int, _Held] = {}
-        self._nodes: dict[int, Any] = {}
+        self.nodes: dict[int, Any] = {}
         self._handed: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._lent: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
         self._to_send = _NOTHING
-        self._taped = False
+        self.taped = False
 
     @contextmanager
     def one_pass(self, taped: bool) -> Iterator[None]:
         """In place of a parameter, autograd keeps a note of where to get it again."""
-        self._taped = taped
+        self.taped = taped
         try:
             with saved_tensors_hooks(self._pack, self._unpack):
                 yield
             while self._held:
                 self._release_oldest()
         finally:
-            self._held, self._nodes, self.receive = {}, {}, None
+            self._held, self.nodes, self.receive = {}, {}, None
             self._handed.clear()
 
     def fetch(
@@ -80,7 +80,7 @@ class ParamGatherer:
         if (known := self._handed.get(index)) is not None:
             return known
         number = self._bucket_of[index]
-        held, first = self._hold(number), number not in self._nodes
+        held, first = self.hold(number), number not in self.nodes
         for leaf, tensor in zip(held.values, self._attached(number), strict=True):
             if leaf not in self._handed:
                 self._handed[leaf] = tensor
@@ -91,14 +91,14 @@ class ParamGatherer:
 
     def _attached(self, number: int) -> Sequence[Tensor]:
         # Taped even under the model's own no_grad, since the next reader may want a gradient.
-        with torch.set_grad_enabled(self._taped), saved_tensors_hooks(self._pack, self._view):
-            if number in self._nodes:  # A node's saved outputs come back as those outputs.
-                saved: Sequence[Tensor] = self._nodes[number].saved_tensors
+        with torch.set_grad_enabled(self.taped), saved_tensors_hooks(self._pack, self._view):
+            if number in self.nodes:  # A node's saved outputs come back as those outputs.
+                saved: Sequence[Tensor] = self.nodes[number].saved_tensors
                 return saved
             apply: Callable[..., Sequence[Tensor]] = _Gather.apply
             return apply(self.anchor, self, number)
 
-    def _hold(self, number: int) -> "_Held":
+    def hold(self, number: int) -> "_Held":
         if number not in self._held:
             while len(self._held) >= _HELD * len(self._parts.buffers):
                 self._release_oldest()
@@ -132,10 +132,10 @@ class ParamGatherer:
             self._lent[leaf.untyped_storage()] = index
         return leaves
 
-    def _return(self, number: int, gradients: Sequence[Tensor | None]) -> None:
+    def give_back(self, number: int, gradients: Sequence[Tensor | None]) -> None:
         if self.receive is None:
             raise LossError("The loss function called backward(). Use torch.autograd.grad().")
-        self._nodes.pop(number, None)
+        self.nodes.pop(number, None)
         if self._to_send not in (_NOTHING, number):
             self._request()
         for index, gradient in zip(self._buckets[number].slots, gradients, strict=True):
@@ -170,7 +170,7 @@ class ParamGatherer:
         if not isinstance(saved, _View):
             tensor: Tensor = saved[0]
             return tensor
-        return self._hold(self._bucket_of[saved.leaf]).values[saved.leaf].as_strided(*saved[1:])
+        return self.hold(self._bucket_of[saved.leaf]).values[saved.leaf].as_strided(*saved[1:])
 
     def _unpack(self, saved: Any) -> Tensor:
         self.read_back |= self.receive is None
@@ -207,13 +207,13 @@ class _Gather(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.gatherer, ctx.number = gatherer, number
-        leaves = tuple(value.detach() for value in gatherer._hold(number).values.values())
-        if gatherer._taped:
+        leaves = tuple(value.detach() for value in gatherer.hold(number).values.values())
+        if gatherer.taped:
             ctx.save_for_backward(*leaves)
-            gatherer._nodes[number] = ctx
+            gatherer.nodes[number] = ctx
         return leaves
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
-        ctx.gatherer._return(ctx.number, gradients)
+        ctx.gatherer.give_back(ctx.number, gradients)
         return None, None, None

@@ -20,10 +20,22 @@ class Form(NamedTuple):
     total: torch.dtype
     weight: torch.dtype
     metrics: dict[str, MetricForm]
+    has_run: bool
 
 
 def form_of(grads: Grads) -> Form:
-    return Form(grads.total.dtype, grads.weight.dtype, forms_of(grads.metric_values))
+    return Form(grads.total.dtype, grads.weight.dtype, forms_of(grads.metric_values), grads.has_run)
+
+
+def moment(state: TrainState) -> tuple[int, int]:
+    """Which step and which model this is, from what the host knows without waiting."""
+    steps = state.counters.steps if ops.readable(state.counters.steps) else state.rng[1]
+    return int(steps), state.skeleton.digest + state.training
+
+
+def finish(grads: Grads, raw: FlatTree | None, state: TrainState, ranks: RankGroup) -> Grads:
+    """Meet the other ranks, and `reduce`."""
+    return reduce(grads, raw, ranks.meet(moment(state), form_of(grads)), state, ranks)
 
 
 def reduce(
@@ -49,12 +61,14 @@ def reduce(
     changed = dict(zip(names, small["moved"], strict=False))
     return grads.evolve(
         raw=raw,
+        owned=True,
+        has_run=True in [form.has_run for form in forms],
         factor=torch.ones((), dtype=dtype, device=device),
         used=grads.flat_used
         and FlatTree(grads.flat_used.layout, [count > 0 for count in small["used"]]),
         total=small["total"].to(dtype),
         weight=small["weight"].to(promoted(form.weight for form in forms)),
-        parts=exchange.merged(small["metrics"]),
+        metrics=exchange.merged(small["metrics"]),
         buffers=_reduce_buffers(grads.buffers, state, changed, small["had_data"], ranks),
     )
 

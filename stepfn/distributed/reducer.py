@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stepfn.comm import collectives
-from stepfn.comm.group import talking
+from stepfn.comm.protocol import talking
 from stepfn.core.grads import Grads
 from stepfn.distributed.buckets import Bucket
 from stepfn.distributed.sharded_params import ShardedParams
@@ -42,12 +42,12 @@ class Reducer:
             self._sums = self.layout.zeros(self.device, wide=True)
         return self._sums
 
-    def add_all(self, grads: Grads, spare: bool) -> None:
+    def add_all(self, grads: Grads) -> None:
         """The whole gradient at once, in place of `add`."""
-        self._sums = grads.summed(spare)
+        self._sums = grads.summed()
 
     def add(self, index: int, gradient: Tensor, factor: Tensor) -> None:
-        _add_into(self.sums.leaves()[index], gradient, factor)
+        ops.add_weighted_(self.sums.leaves()[index], gradient, factor)
 
     def take(self, index: int, gradient: Tensor, factor: Tensor, last: bool) -> None:
         """Add a gradient from a backward pass. In the `last`, send each bucket that is complete."""
@@ -106,7 +106,7 @@ class ScatterReducer(Reducer):
         self._shards, self._pool = shards, pool
         self._wires: dict[int, Tensor] = {}
 
-    def add_all(self, grads: Grads, spare: bool) -> None:
+    def add_all(self, grads: Grads) -> None:
         for index, gradient in enumerate(grads.raw.leaves() if grads.raw else ()):
             self.add(index, gradient, grads.factor)
 
@@ -114,7 +114,7 @@ class ScatterReducer(Reducer):
         number = self.bucket_of[index]
         wire = self._wires[number] = self._wire(number)
         for chunks, parts in self._shards.pairs(wire, self.buckets[number], index, gradient):
-            _add_into(parts, chunks, factor)
+            ops.add_weighted_(parts, chunks, factor)
 
     def send(self, number: int) -> None:
         """A bucket may be sent again, with what has been added since."""
@@ -136,10 +136,3 @@ class ScatterReducer(Reducer):
         if self._pool and (self.layout, number) in self._pool:
             return self._pool.pop((self.layout, number)).zero_()
         return self._rows(number).new_zeros(self._shards.size, self._rows(number).numel())
-
-
-def _add_into(total: Tensor, gradient: Tensor, factor: Tensor) -> None:
-    if not ops.readable(factor):
-        total.add_(ops.weigh(gradient, factor))
-    elif factor:
-        total.add_(gradient, alpha=factor.item())

@@ -6,7 +6,7 @@ A compiler cannot trace such gathering. So the loss runs as written, and each bl
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,30 +24,43 @@ from stepfn.autodiff.passes import (
 )
 from stepfn.compat import torch_private
 from stepfn.core import timing
+from stepfn.core.seeding import borrow_generators
+from stepfn.core.stage_runner import StageKind
 from stepfn.core.state import TrainState
 from stepfn.distributed.blocks import blocks_of
 from stepfn.distributed.param_gatherer import ParamGatherer
 from stepfn.errors import ModelError
 from stepfn.model.skeleton import Buffers
-from stepfn.tensors import prng, pytree
+from stepfn.tensors import pytree
 
 Run = Callable[..., Any]
 
 
-def run(
+class ShardedBackprop(NamedTuple):
+    gatherer: ParamGatherer
+
+    @property
+    def sends_gradients(self) -> bool:
+        return self.gatherer.scatter is not None
+
+    def run(self, owner: object, inputs: LossInputs, state: TrainState) -> PassResult:
+        return _run(self.gatherer, owner, inputs, state)
+
+
+def _run(
     gatherer: ParamGatherer, owner: object, inputs: LossInputs, state: TrainState
 ) -> PassResult:
     model = Model(state.skeleton, state.flat_params, state.buffers, state.scope.autocast)
     checks = PassChecks(owner, state)
     forwards: dict[str, Run] = {}
-    if state.scope.backend._compiles and hasattr(state.skeleton, "root"):
+    if state.scope.runner.compiles and hasattr(state.skeleton, "root"):
         known = state.skeleton.fit_blocks.setdefault(owner, {})
         if state.training not in known:
             known[state.training] = _fit_to_compile(gatherer, inputs, model, state)
         stage = functools.partial(_as_stage, owner, state)
         forwards = {name: functools.partial(stage, m) for name, m in known[state.training].items()}
     gatherer.careful = checks.is_first
-    with prng.borrow(state):
+    with borrow_generators(state):
         if state.training:
             result = _train(gatherer, inputs, model, checks, forwards)
         else:
@@ -156,7 +169,7 @@ def _fit_to_compile(
     forwards: dict[str, Run] = {n: functools.partial(watched, n, m) for n, m in blocks.items()}
     buffers = scratch_buffers(model)
     with (
-        prng.borrow(state),
+        borrow_generators(state),
         _bound(gatherer, model, buffers, state.training, True, forwards) as bound,
     ):
         _forward(bound, inputs, model)
@@ -173,13 +186,12 @@ def _as_stage(
             torch_private.set_own_parameters(module, dict(table.items()))
         key: Any = owner, type(model), state.training, tuple(p.shape for p in model.parameters())
         shapes = [tensor.shape for tensor in pytree.tensors((args, kwargs))]
-        return state.scope.backend._run(
-            block, key, lambda stage: stage(model, args, kwargs), shapes
-        )
+        return state.scope.runner.run(block, key, lambda stage: stage(model, args, kwargs), shapes)
     finally:
         for module, table in tables:
             torch_private.set_own_parameters(module, table)
 
 
+@StageKind.BLOCK
 def block(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return type(model).forward(model, *args, **kwargs)

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from stepfn.comm import collectives
+from stepfn.comm.group import RankGroup
 from stepfn.distributed.buckets import Bucket, buckets_of
+from stepfn.model.skeleton import Unsharded
 from stepfn.tensors import pytree
 from stepfn.tensors.flat import FlatTree, Layout, layout_of
 from stepfn.tensors.sharding import REPLICATED, shard_spec_of
@@ -19,7 +21,7 @@ from stepfn.tensors.sharding import REPLICATED, shard_spec_of
 _GATHER_BYTES = 2**21  # of each rank
 
 
-class ShardedParams:
+class ShardedParams(Unsharded):
     """`layout` is that of a rank's parts, and `parent` that of the model's parameters."""
 
     def __init__(self, parent: Layout, mesh: Any, what: str) -> None:
@@ -35,6 +37,21 @@ class ShardedParams:
         dims = [(dim, *other) for dim, other in zip(self.dims, others, strict=True)]
         self.layout = layout_of(parent.like, shard_spec_of(mesh, dims))
         self._buckets = buckets_of(self.layout, _GATHER_BYTES)
+
+    def own(self, tree: FlatTree) -> FlatTree:
+        return tree if tree.layout is self.layout else self.part(tree)
+
+    def own_flags(self, flags: FlatTree) -> FlatTree:
+        return flags if flags.layout is self.layout else self.layout.pack_scalars(flags.leaves())
+
+    def rejoined(self, own: FlatTree, old: FlatTree, in_place: bool) -> FlatTree:
+        return own if old.layout is self.layout else self.whole(own, old if in_place else None)
+
+    def gathered(self, params: FlatTree) -> FlatTree:
+        if params.layout is not self.layout:
+            return params
+        RankGroup(self.group).gather(None)  # which tells a rank that calls this alone so
+        return self.whole(params)
 
     def part(self, whole: FlatTree) -> FlatTree:
         """A copy of this rank's part."""
@@ -53,10 +70,6 @@ class ShardedParams:
         start = min(self.rank * part.shape[dim], leaf.shape[dim])
         length = min(part.shape[dim], leaf.shape[dim] - start)
         part.narrow(dim, 0, length).copy_(leaf.narrow(dim, start, length))
-
-    def flags(self, whole: FlatTree) -> FlatTree:
-        """One scalar per parameter, in the layout of the parts."""
-        return self.layout.pack_scalars(whole.leaves())
 
     def whole(self, parts: FlatTree, out: FlatTree | None = None) -> FlatTree:
         """All ranks' parts, joined in new memory or in `out`."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from stepfn.checkpoint import json_codec
 from stepfn.checkpoint.files import explained
 from stepfn.checkpoint.manager import Checkpoints
-from stepfn.comm.team import Team
+from stepfn.comm.group import RankGroup
 from stepfn.core.state import TrainState
 from stepfn.errors import CheckpointError, warn
 from stepfn.loop._options import Options
@@ -25,13 +25,13 @@ Position = dict[str, Any]
 class Checkpointer:
     """Without checkpoints, the best state is kept in memory."""
 
-    def __init__(self, options: Options, team: Team, first: TrainState) -> None:
-        self._team, self._checkpoints = team, None
+    def __init__(self, options: Options, group: RankGroup, first: TrainState) -> None:
+        self._group, self._checkpoints = group, None
         if options.checkpoint_dir is not None:
             self._checkpoints = Checkpoints(
                 options.checkpoint_dir, keep=options.keep, background=options.background
             )
-            self._checkpoints._team = team
+            self._checkpoints._group = group
             self._nonfinite = _count_nonfinite(first)  # such as the -inf of a learned mask
         self._only_reads = 0 in (options.max_updates, options.max_epochs)
         self._wants_best = bool(options.validation and options.validation.restore_best)
@@ -79,7 +79,7 @@ class Checkpointer:
     def _has_diverged(self, state: TrainState) -> bool:
         """A stack of states is worth saving as long as one member is finite."""
         own = (_count_nonfinite(state) > self._nonfinite).tolist()
-        diverged = all(map(any, zip(*self._team.gather(own), strict=True)))
+        diverged = all(map(any, zip(*self._group.gather(own), strict=True)))
         if diverged and not self._has_warned:
             self._has_warned = True
             warn(

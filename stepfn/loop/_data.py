@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from stepfn.compat import devices
-from stepfn.core.batch import Microbatches, map_batch
-from stepfn.core.layer import Batch
+from stepfn.core.batch import Batch, Microbatches, map_batch
 from stepfn.errors import check_count
 
 
 def for_step(batch: Batch, device: torch.device) -> Batch:
-    """The XLA backend moves a batch itself, in a part for each device."""
+    """The backend of a lazy device moves a batch itself, in a part for each device."""
     return batch if devices.is_lazy(device) else to_device(batch, device)
 
 

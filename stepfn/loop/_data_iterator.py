@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from stepfn.core.layer import Batch
+from stepfn.core.batch import Batch
 from stepfn.errors import BatchError, warn
 from stepfn.loop._data import parts_of
 from stepfn.loop._data_rng import DataRng

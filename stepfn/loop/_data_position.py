@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from stepfn.comm.team import Team
+from stepfn.comm.group import RankGroup
 from stepfn.errors import CheckpointError, warn
 from stepfn.loop import _checksums
 from stepfn.loop._data_iterator import DataIterator
@@ -21,9 +21,9 @@ class ResumableIterator(DataIterator):
     starts there and loads the batches in between again, so that no step pays for a snapshot.
     """
 
-    def __init__(self, data: Any, steps: int, team: Team, saving: bool) -> None:
+    def __init__(self, data: Any, steps: int, group: RankGroup, saving: bool) -> None:
         super().__init__(data, steps)
-        self._team = team
+        self._group = group
         self._stateful = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
         self._anchored = saving and bool(self._stateful or self._stride())
         self._identity = self._identify() if saving else {}
@@ -77,8 +77,8 @@ class ResumableIterator(DataIterator):
 
     def resume(self, positions: list[Position], interrupted: Callable[[], bool]) -> None:
         """Go on from the positions of the ranks that saved, however many they were."""
-        saved = positions[self._team.rank % len(positions)]
-        same_ranks, self._interrupted = len(positions) == self._team.size, interrupted
+        saved = positions[self._group.rank % len(positions)]
+        same_ranks, self._interrupted = len(positions) == self._group.size, interrupted
         start = (same_ranks and self._anchored and saved.get("anchor")) or saved
         for sampler in self._samplers:
             sampler._always_randperm = saved.get("always_randperm", True)
@@ -97,7 +97,7 @@ class ResumableIterator(DataIterator):
         elif start["asked"]:
             problem = (
                 f"{len(positions)} ranks saved their place in the data, and there are "
-                f"{self._team.size} now, so the epoch begins again. A loop.Sampler would go on."
+                f"{self._group.size} now, so the epoch begins again. A loop.Sampler would go on."
             )
         self.commit()
         if self._anchored:

@@ -5,7 +5,6 @@ whatever hooks and validation draw in between, and its position can be saved.
 """
 
 import copy
-import pickle
 import random
 import time
 from collections.abc import Iterator
@@ -14,17 +13,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.random import mtrand
 
 from stepfn.tensors import prng
+from stepfn.tensors.prng import HostGenerators
 
 
 class DataRng:
     def __init__(self, own: list[torch.Generator], steps: int) -> None:
         """`own` are the loader's generators. A state with `steps` behind it gets other draws."""
         self._own = own
-        self._torch, self._python = torch.get_rng_state(), random.getstate()
-        self._numpy = copy.deepcopy(mtrand.get_bit_generator())
+        shared = HostGenerators.current()
+        self._generators = shared._replace(of_numpy=copy.deepcopy(shared.of_numpy))
         if steps:
             with self.lent():
                 torch.default_generator.manual_seed(
@@ -39,46 +38,36 @@ class DataRng:
     @contextmanager
     def _lent(self) -> Iterator[None]:
         with prng.LOCK:
-            theirs = self._swap(self._torch, self._python, self._numpy)
+            theirs = HostGenerators.current()
+            self._generators.install()
         try:
             yield
         finally:
             with prng.LOCK:
-                self._torch, self._python, self._numpy = self._swap(*theirs)
+                self._generators = HostGenerators.current()
+                theirs.install()
 
     def are_used_by_a_thread(self, seconds: float) -> bool:
         """Whether the generators move while this thread sleeps."""
         with self.lent():
-            before = _positions()
+            before = prng.host_positions()
             time.sleep(seconds)
-            return _positions() != before
+            return prng.host_positions() != before
 
     def saved(self) -> dict[str, Any]:
-        version, words, spare = self._python
+        of_torch, (version, words, spare), of_numpy = self._generators
         return {
-            "torch": self._torch,
+            "torch": of_torch,
             "python": (version, np.array(words, np.uint32), spare),
-            "numpy": self._numpy.state,
+            "numpy": of_numpy.state,
             "own": [generator.get_state() for generator in self._own],
         }
 
     def restore(self, saved: dict[str, Any], *, own: bool = True) -> None:
         version, words, spare = saved["python"]
-        self._torch, self._python = saved["torch"], (version, tuple(words.tolist()), spare)
-        self._numpy = getattr(np.random, saved["numpy"]["bit_generator"])()
-        self._numpy.state = saved["numpy"]
+        of_numpy = getattr(np.random, saved["numpy"]["bit_generator"])()
+        of_numpy.state = saved["numpy"]
+        of_python = version, tuple(words.tolist()), spare
+        self._generators = HostGenerators(saved["torch"], of_python, of_numpy)
         for generator, position in zip(self._own if own else (), saved["own"], strict=False):
             generator.set_state(position)
-
-    @staticmethod
-    def _swap(of_torch: Any, of_python: Any, of_numpy: Any) -> tuple[Any, Any, Any]:
-        before = torch.default_generator.get_state(), random.getstate(), mtrand.get_bit_generator()
-        torch.default_generator.set_state(of_torch)
-        random.setstate(of_python)
-        mtrand.set_bit_generator(of_numpy)
-        return before
-
-
-def _positions() -> object:
-    numpy = pickle.dumps(mtrand.get_bit_generator().state)
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), numpy

@@ -4,9 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from stepfn.checkpoint.files import PathLike, as_path
+from stepfn.combinators.grads.accumulate import Accumulate
+from stepfn.combinators.grads.drop_nonfinite import DropNonfinite
+from stepfn.combinators.grads.with_totals import WithTotals
+from stepfn.combinators.steps.optimize import Optimize
+from stepfn.combinators.steps.vmap import Vmap
 from stepfn.compiler.compile import with_barrier
 from stepfn.core.batch import check_batches
-from stepfn.core.layer import Step, contains, name_of
+from stepfn.core.layer import Step, find, is_users, layers, rules_of, sketch
 from stepfn.core.state import TrainState, check_state
 from stepfn.errors import CompositionError, check_count, check_flag, check_number
 from stepfn.loop import _rank_checks
@@ -98,13 +103,13 @@ def fit(
 
 
 def _fit(step: Step, state: TrainState, data: Any, options: Options) -> tuple[TrainState, History]:
-    team = _rank_checks.team_of(step, state)
-    _rank_checks.check_settings(team, step, state, data, options)
-    hooks = Hooks(options.hooks, team)
-    stop, checkpointer, run = Stop(options, team, hooks), Checkpointer(options, team, state), None
+    group = _rank_checks.group_of(step, state)
+    _rank_checks.check_settings(group, step, state, data, options)
+    hooks = Hooks(options.hooks, group)
+    stop, checkpointer, run = Stop(options, group, hooks), Checkpointer(options, group, state), None
     try:
-        with stop.interrupts, checkpointer.open(), team.reporting_failure():
-            run = Trainer(step, state, data, options, team, hooks, checkpointer, stop)
+        with stop.interrupts, checkpointer.open(), group.reporting_failure():
+            run = Trainer(step, state, data, options, group, hooks, checkpointer, stop)
             run.complete()
     except BaseException as error:
         if run is not None:
@@ -114,29 +119,26 @@ def _fit(step: Step, state: TrainState, data: Any, options: Options) -> tuple[Tr
 
 
 def _check_step(step: object, window: int, redraws: int) -> None:
-    if not isinstance(step, Step) or not contains(step, "optimize"):
+    if find(step, Optimize) is None:
         raise CompositionError(
-            f"fit() takes a training step, but got {getattr(step, '_name', name_of(step))}(...).\n"
+            f"fit() takes a training step, but got {sketch(step)}.\n"
             "Make one with make_step(loss_fn, optimizer), or optimize(grads, optimizer)."
         )
     check_count("window", window)
     check_count("redraws", redraws, least=0)
-    splits = [
-        getattr(layer, "microbatches", 1) for layer in step._layers() if layer._name == "accumulate"
-    ]
-    if window > 1 and not splits:
+    splits = [layer.microbatches for layer in layers(step) if isinstance(layer, Accumulate)]
+    if window > 1 and not (splits or any(map(is_users, layers(step)))):
         raise CompositionError(
             f"window={window} hands the step Microbatches, but it has no accumulate().\nAdd one."
         )
     if not redraws:
         return
-    if not (splits and contains(step, "drop_nonfinite")) or (window == 1 and max(splits) > 1):
+    if not (splits and find(step, DropNonfinite) is not None) or (window == 1 and max(splits) > 1):
         raise CompositionError(
             "redraws replaces a dropped microbatch by the next batch of the data.\nUse "
             "accumulate(drop_nonfinite(grads)), with window=k for k microbatches."
         )
-    for name in ("with_totals", "vmap"):
-        if contains(step, name):
-            raise CompositionError(
-                f"{name}() cannot take a replacement in mid-step.\nSet redraws=0."
-            )
+    if layer := find(step, WithTotals) or find(step, Vmap):
+        raise CompositionError(
+            f"{rules_of(layer).name}() cannot take a replacement in mid-step.\nSet redraws=0."
+        )

@@ -5,8 +5,8 @@ from typing import Any
 
 import attrs
 
-from stepfn.comm.group import Purpose
-from stepfn.comm.team import Team
+from stepfn.comm.group import RankGroup
+from stepfn.comm.protocol import Purpose
 from stepfn.core.state import TrainState
 from stepfn.errors import ArgumentError, check_count, check_function
 
@@ -45,9 +45,9 @@ def as_hooks(hooks: Hook | Every | Iterable[Hook | Every]) -> tuple[Every, ...]:
 class Hooks:
     """This rank's hooks. The ranks vote on stopping whenever a hook is due on any of them."""
 
-    def __init__(self, own: tuple[Every, ...], team: Team) -> None:
-        self._own, self._team = own, team
-        of_each = team.gather({hook.when for hook in own}, Purpose.START)
+    def __init__(self, own: tuple[Every, ...], group: RankGroup) -> None:
+        self._own, self._group = own, group
+        of_each = group.gather({hook.when for hook in own}, Purpose.START)
         self.events: set[int | str] = set().union(*of_each)
 
     def call(self, events: Set[int | str], state: TrainState, metrics: dict[str, Any]) -> bool:
@@ -55,7 +55,7 @@ class Hooks:
         if self.events.isdisjoint(events):
             return False
         wishes = [_call(hook, state, metrics) for hook in self._own if hook.when in events]
-        return bool(self._team.add(Purpose.HOOKS, any(wishes))[0])
+        return bool(self._group.add(Purpose.HOOKS, any(wishes))[0])
 
 
 def _call(hook: Every, state: TrainState, metrics: dict[str, Any]) -> bool:

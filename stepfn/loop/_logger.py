@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfn.comm.team import Team
+from stepfn.comm.group import RankGroup
 from stepfn.compat import devices
-from stepfn.core.layer import Metrics
 from stepfn.core.state import TrainState
 from stepfn.errors import ArgumentError, check_count
 from stepfn.loop._update_counter import column, skips_by_cause
 from stepfn.metrics.aggregate import MetricAggregator, fetch_metrics, recall, with_rules
 from stepfn.metrics.merge import spread
-from stepfn.metrics.rules import MetricValue, MetricValues
+from stepfn.metrics.rules import Metrics, MetricValue, MetricValues
 
 Record = dict[str, Any]
 Sink = Callable[[Record], object]
@@ -56,7 +55,7 @@ class Logger:
 
     def __init__(self, sinks: Sink | Iterable[Sink], every: int = 50) -> None:
         check_count("every", every)
-        self._sinks = as_sinks("sinks", sinks) if Team.of_all().rank == 0 else ()
+        self._sinks = as_sinks("sinks", sinks) if RankGroup().rank == 0 else ()
         self._every = every
         self._steps: list[Metrics] = []
         self._examples: int | None = None
@@ -101,7 +100,7 @@ class Logger:
     def _send(self) -> None:
         steps, self._steps = list(map(fetch_metrics, self._steps)), []
         counters = {"step": self._counters.steps, "updates": self._counters.updates}
-        counts = {name: devices.fetched(count).max() for name, count in counters.items()}
+        counts = {name: devices.fetch(count).max() for name, count in counters.items()}
         tensors = with_fields(_merged(steps), counts)
         device, event = steps[0]["loss"].device, None
         tensors = {name: x.detach().to("cpu", non_blocking=True) for name, x in tensors.items()}

@@ -6,10 +6,13 @@ from typing import Any
 
 import attrs
 
-from stepfn.combinators.grads.all_reduce import AllReduce, ranks_in
-from stepfn.comm.group import Purpose, SharedError
-from stepfn.comm.team import Team
-from stepfn.core.layer import Batch, Metrics, Step, contains
+from stepfn.combinators.grads.all_reduce import AllReduce
+from stepfn.combinators.steps.derive import Derived
+from stepfn.comm.group import RankGroup
+from stepfn.comm.protocol import Purpose, SharedError
+from stepfn.compiler.compile import Compiled
+from stepfn.core.batch import Batch
+from stepfn.core.layer import Step, layers, rules_of, stack_traits
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.state import TrainState
 from stepfn.errors import warn
@@ -17,22 +20,24 @@ from stepfn.loop import _checksums
 from stepfn.loop._data import parts_of
 from stepfn.loop._options import Options
 from stepfn.loop._sampler import Sampler
+from stepfn.metrics.rules import Metrics
+from stepfn.printing import field_arguments
 
 _OPTIONS = ("max_updates", "max_epochs", "window", "max_skips")
 _CHECKPOINT_OPTIONS = ("checkpoint_every", "keep", "background")
 
 
-def team_of(step: Step, state: TrainState) -> Team:
+def group_of(step: Step, state: TrainState) -> RankGroup:
     if replicas_of(state) > 1:
-        return Team.of_all()
-    reduces = contains(step, "all_reduce") or contains(step, "shard")
-    if not reduces and (size := Team.of_all().size) > 1:
+        return RankGroup()
+    traits = stack_traits(step)
+    if not traits.reduces and (size := RankGroup().size) > 1:
         warn(
             f"This is one of {size} ranks, but the step has no all_reduce() or shard(), so each "
             "rank trains a model of its own. If that is meant, give all_reduce() a group of this "
             "rank alone, and each rank its own checkpoint_dir."
         )
-    return Team(ranks_in(step))
+    return traits.ranks() or RankGroup(alone=True)
 
 
 def replicas_of(state: TrainState) -> int:
@@ -41,9 +46,11 @@ def replicas_of(state: TrainState) -> int:
     return int(sharding.mesh.size()) if sharding else 1
 
 
-def check_settings(team: Team, step: Step, state: TrainState, data: Any, options: Options) -> None:
+def check_settings(
+    group: RankGroup, step: Step, state: TrainState, data: Any, options: Options
+) -> None:
     """Refuse what would let the replicas drift apart, or leave a rank waiting."""
-    if team.size == 1:
+    if group.size == 1:
         return
     settings = {name: getattr(options, name) for name in _OPTIONS}
     for name in ("checkpoint_dir", "save_first_skip"):
@@ -62,14 +69,14 @@ def check_settings(team: Team, step: Step, state: TrainState, data: Any, options
     settings["the loss scale"] = state.scaler and repr(state.scaler.rule)
     settings["lr_scale"] = None if scale is None else scale.tolist()
     settings["counters.updates"] = state.counters.updates.tolist()
-    _require_equal(team, settings)
-    _check_samplers(team, data)
+    _require_equal(group, settings)
+    _check_samplers(group, data)
 
 
-def check_first_batches(team: Team, batches: list[Batch], replicas: int) -> None:
-    if team.size <= replicas:
+def check_first_batches(group: RankGroup, batches: list[Batch], replicas: int) -> None:
+    if group.size <= replicas:
         return
-    sums = team.gather(_checksums.of_contents(batches), Purpose.START)
+    sums = group.gather(_checksums.of_contents(batches), Purpose.START)
     if any(checksum and sums.count(checksum) > replicas for checksum in sums):
         warn(
             "Several ranks got the same first batch, so an epoch would train on each example more "
@@ -78,15 +85,15 @@ def check_first_batches(team: Team, batches: list[Batch], replicas: int) -> None
         )
 
 
-def check_first_rate(team: Team, metrics: Metrics) -> None:
+def check_first_rate(group: RankGroup, metrics: Metrics) -> None:
     """A schedule of the user's own shows only its name in the step's description."""
-    if team.size > 1:
+    if group.size > 1:
         rates = metrics["lr"].flatten().tolist() if "lr" in metrics else []
-        _require_equal(team, {"the learning rate": ", ".join(f"{rate:.6g}" for rate in rates)})
+        _require_equal(group, {"the learning rate": ", ".join(f"{rate:.6g}" for rate in rates)})
 
 
-def _require_equal(team: Team, settings: dict[str, Any]) -> None:
-    first, *others = team.gather(settings, Purpose.START)
+def _require_equal(group: RankGroup, settings: dict[str, Any]) -> None:
+    first, *others = group.gather(settings, Purpose.START)
     for name, value in first.items():
         for rank, other in enumerate(others, start=1):
             if other.get(name) != value:
@@ -96,14 +103,14 @@ def _require_equal(team: Team, settings: dict[str, Any]) -> None:
                 )
 
 
-def _check_samplers(team: Team, data: Any) -> None:
+def _check_samplers(group: RankGroup, data: Any) -> None:
     own = [
         f"{part.examples} examples, batch_size={part.batch_size}, seed={part.seed}, "
         f"shuffle={part.shuffle}"
         for part in parts_of(data)
         if isinstance(part, Sampler) and part._rank_and_ranks()[1] > 1
     ]
-    if len(kinds := {x for found in team.gather(own[:1], Purpose.START) for x in found}) > 1:
+    if len(kinds := {x for found in group.gather(own[:1], Purpose.START) for x in found}) > 1:
         warn(
             f"The ranks' samplers differ ({'; '.join(sorted(kinds))}), so their shares overlap or "
             "leave examples out. Build the same loop.Sampler on every rank."
@@ -114,12 +121,12 @@ def _describe(step: Step | None) -> str | None:
     """The layers down to the reduction. Those inside it only make this rank's gradient."""
     if step is None:
         return None
-    layers = []
-    for layer in step._layers():
-        if layer._name not in ("compile", "derive"):
-            layers.append(f"{layer._name}({', '.join(layer._arguments())})")
+    calls = []
+    for layer in layers(step):
+        if not isinstance(layer, Compiled | Derived):
+            calls.append(f"{rules_of(layer).name}({', '.join(field_arguments(layer, 'inner'))})")
         if isinstance(layer, AllReduce):
             break
     # Addresses, devices and the order of a set differ from one process to the next.
-    text = re.sub(r" at 0x\w+|, device='[^']*'", "", " of ".join(layers))
+    text = re.sub(r" at 0x\w+|, device='[^']*'", "", " of ".join(calls))
     return re.sub(r"(?<=\{)'[^{}]*'(?=\})", lambda m: ", ".join(sorted(m[0].split(", "))), text)

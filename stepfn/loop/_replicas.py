@@ -5,8 +5,8 @@ import hashlib
 import torch
 
 from stepfn.checkpoint import state_dict
-from stepfn.comm.group import Purpose, SharedError
-from stepfn.comm.team import Team
+from stepfn.comm.group import RankGroup
+from stepfn.comm.protocol import Purpose, SharedError
 from stepfn.core.state import TrainState, check_state
 
 
@@ -16,13 +16,13 @@ def check_replicas(state: TrainState, metrics: object = None) -> None:
     All ranks call it. It copies the state to the host, and suits `every(1000, check_replicas)`.
     """
     check_state(state)
-    team = Team.of_all()
+    group = RankGroup()
     own = {
         piece.key(name): _digest(piece)
-        for name, piece in state_dict.pieces(state, team.rank).items()
+        for name, piece in state_dict.pieces(state, group.rank).items()
     }
     first: dict[tuple[object, ...], tuple[int, bytes]] = {}
-    for rank, digests in enumerate(team.gather(own, Purpose.REPLICAS)):
+    for rank, digests in enumerate(group.gather(own, Purpose.REPLICAS)):
         for key, digest in digests.items():
             if (other := first.setdefault(key, (rank, digest)))[1] != digest:
                 raise SharedError(

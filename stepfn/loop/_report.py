@@ -1,7 +1,7 @@
 """All that a run tells: its banner, its logs, its timings and its history."""
 
-from stepfn.comm.team import Team
-from stepfn.core.layer import Step
+from stepfn.comm.group import RankGroup
+from stepfn.core.layer import Step, stack_traits
 from stepfn.core.state import TrainState
 from stepfn.loop._data_iterator import DataIterator
 from stepfn.loop._history import History
@@ -36,7 +36,7 @@ class Report:
             sinks += (
                 Progress(_expected_updates(step, options, feed, updates, resumed), initial=updates),
             )
-            if Team.of_all().rank == 0:
+            if RankGroup().rank == 0:
                 resumption = f"\nResuming after {updates:,} updates" if resumed else ""
                 print(f"{step}\n{_parameters(state)}{resumption}", flush=True)
         self._logger = Logger(sinks, options.log_every)
@@ -103,7 +103,7 @@ def _expected_updates(
 ) -> int | None:
     counts = [] if options.max_updates is None else [options.max_updates]
     if options.max_epochs is not None and (batches := feed.length()):
-        calls = max(getattr(layer, "calls", 1) for layer in step._layers())
+        calls = stack_traits(step).calls_per_update or 1
         steps = options.max_epochs * -(-batches // options.window)
         counts.append(-(-steps // calls) + (0 if resumed else updates))
     return min(counts, default=None)

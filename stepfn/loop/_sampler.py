@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stepfn.comm.team import Team
+from stepfn.comm.group import RankGroup
 from stepfn.errors import ArgumentError, check_count, check_flag
 from stepfn.loop._shuffle import Order, order_of, seed_of
 
@@ -66,8 +66,8 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
 
     def _rank_and_ranks(self) -> tuple[int, int]:
         """Looked up late, since a sampler may be made before the process group."""
-        team = Team.of_all()
-        return self._place or (team.rank, team.size)
+        group = RankGroup()
+        return self._place or (group.rank, group.size)
 
     def set_epoch(self, epoch: int, skip: int = 0) -> None:
         """Choose the order of the next pass, and leave out its first `skip` examples."""

@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepfn.checkpoint import writer
-from stepfn.comm.team import Team
-from stepfn.core.layer import Batch, Step, contains
+from stepfn.combinators.steps.vmap import Vmap
+from stepfn.comm.group import RankGroup
+from stepfn.core.batch import Batch
+from stepfn.core.layer import Step, find
 from stepfn.core.state import TrainState
 from stepfn.debug.explain import explain
 from stepfn.errors import CheckpointError, warn
@@ -24,18 +26,18 @@ class SkipReplay(NamedTuple):
         )
 
     def explained(self, step: Step, after: TrainState) -> str:
-        if contains(step, "vmap"):
+        if find(step, Vmap):
             return ""
         try:
             return f"\nThe last of them: {explain(step, after.evolve(**self.moving), self.batch)}"
         except Exception as error:  # which must not hide the skips
             return f"\nThe last of them could not be replayed: {error}"
 
-    def save(self, after: TrainState, path: Path, team: Team) -> None:
+    def save(self, after: TrainState, path: Path, group: RankGroup) -> None:
         try:
             snapshot = writer.snapshot(
-                after.evolve(**self.moving), {"batch": self.batch}, team, copy=False
+                after.evolve(**self.moving), {"batch": self.batch}, group, copy=False
             )
-            writer.write(snapshot, path, team, {})
+            writer.write(snapshot, path, group, {})
         except CheckpointError as error:
             warn(f"The first skipped step could not be saved. {error}")

@@ -4,8 +4,8 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from stepfn.comm.group import Purpose
-from stepfn.comm.team import Team
+from stepfn.comm.group import RankGroup
+from stepfn.comm.protocol import Purpose
 from stepfn.errors import ArgumentError, CheckpointError
 from stepfn.loop._hooks import Hooks
 from stepfn.loop._options import Options
@@ -15,15 +15,15 @@ from stepfn.loop._signals import Interrupts
 class Stop:
     """The first reason stands, unless a signal follows."""
 
-    def __init__(self, options: Options, team: Team, hooks: Hooks) -> None:
-        self._team, self.interrupts = team, Interrupts()
+    def __init__(self, options: Options, group: RankGroup, hooks: Hooks) -> None:
+        self._group, self.interrupts = group, Interrupts()
         self._limits = {
             "max_updates": options.max_updates,
             "max_epochs": options.max_epochs,
             "patience": options.validation.patience if options.validation else None,
         }
         self.reason: str | None = None
-        timed = any(team.gather(options.max_seconds is not None, Purpose.START))
+        timed = any(group.gather(options.max_seconds is not None, Purpose.START))
         if not (timed or hooks.events) and all(limit is None for limit in self._limits.values()):
             raise ArgumentError(
                 "Nothing would stop fit(). Give max_updates, max_epochs or max_seconds."

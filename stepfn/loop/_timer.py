@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from stepfn.compat import devices
+from stepfn.compat.devices import device_ops
 from stepfn.core import timing
 from stepfn.errors import ArgumentError, check_count
 
@@ -93,8 +94,8 @@ class Timer:
 
     def _mark(self, name: str) -> Mark:
         if devices.is_lazy(self._device) and name not in _ON_HOST:
-            devices.wait()
-        if self._device.type in ("cpu", "xla") or name in _ON_HOST:
+            device_ops(self._device).wait()
+        if self._device.type == "cpu" or devices.is_lazy(self._device) or name in _ON_HOST:
             return time.perf_counter()
         event = torch.Event(self._device, enable_timing=True)
         event.record(torch.accelerator.current_stream(self._device))

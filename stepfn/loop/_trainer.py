@@ -6,11 +6,12 @@ from collections.abc import Set
 from contextlib import closing, nullcontext, suppress
 from typing import Any
 
-from stepfn.comm.group import Purpose, known_to_all
-from stepfn.comm.team import Team
+from stepfn.comm.group import RankGroup
+from stepfn.comm.protocol import Purpose, known_to_all
+from stepfn.compiler.compile import Compiled
 from stepfn.core import timing
-from stepfn.core.batch import Microbatches
-from stepfn.core.layer import Batch, Metrics, Step
+from stepfn.core.batch import Batch, Microbatches
+from stepfn.core.layer import Step
 from stepfn.core.slots import LR_SCALE, PENDING
 from stepfn.core.split import count_examples
 from stepfn.core.state import TrainState
@@ -28,6 +29,7 @@ from stepfn.loop._skip_replay import SkipReplay
 from stepfn.loop._stop import Stop
 from stepfn.loop._update_counter import UpdateCounter
 from stepfn.loop._validator import Validator
+from stepfn.metrics.rules import Metrics
 
 
 class Trainer:
@@ -37,13 +39,13 @@ class Trainer:
         state: TrainState,
         data: Any,
         options: Options,
-        team: Team,
+        group: RankGroup,
         hooks: Hooks,
         checkpointer: Checkpointer,
         stop: Stop,
     ) -> None:
         self.step, self.options, self.validation = step, options, options.validation
-        self.team, self.hooks, self.checkpointer, self.stop = team, hooks, checkpointer, stop
+        self.group, self.hooks, self.checkpointer, self.stop = group, hooks, checkpointer, stop
         self.replicas = _rank_checks.replicas_of(state)
         budget = math.inf if options.max_seconds is None else options.max_seconds
         self.deadline = time.monotonic() + budget
@@ -58,25 +60,25 @@ class Trainer:
         self.first_update = updates = self.counter.updates
         self.periods = Periods(options, hooks, updates)
         saving, resumed = options.checkpoint_dir is not None, bool(self.positions)
-        self.feed = ResumableIterator(data, int(state.counters.steps.max()), team, saving)
+        self.feed = ResumableIterator(data, int(state.counters.steps.max()), group, saving)
         self.report = Report(step, state, options, self.feed, updates, resumed)
-        self.validator = Validator(self.validation, step, team, checkpointer, self.report)
+        self.validator = Validator(self.validation, step, group, checkpointer, self.report)
         for position in self.positions[:1]:
             self.feed.epoch = position["data"]["epoch"]
             self.validator.standing = _validation.resumed(self.validation, position["validation"])
             checkpointer.saved = self._moment()
 
     def _own(self, state: TrainState) -> TrainState:
-        return own_copy(state) if getattr(self.step, "donate", False) else state
+        return own_copy(state) if isinstance(self.step, Compiled) and self.step.donate else state
 
     def complete(self) -> None:
         with self.report, closing(self.feed):
-            with self.stop.excusing_errors(), self.team.reporting_failure():
+            with self.stop.excusing_errors(), self.group.reporting_failure():
                 self.validator.measure_best_again(self.state)
             if not self._reached_limit() and self._resume_data():
                 self._train()
             if self.stop.reason != "signal":
-                with self.stop.excusing_errors(), self.team.reporting_failure():
+                with self.stop.excusing_errors(), self.group.reporting_failure():
                     self._conclude()
         self.stop.hear(self.stop.signalled())
 
@@ -92,12 +94,12 @@ class Trainer:
         if self.positions:
             with self.stop.excusing_errors():
                 self.feed.resume([p["data"] for p in self.positions], self.stop.signalled)
-            self.stop.hear(*self.team.add(Purpose.START, self.stop.signalled()))
+            self.stop.hear(*self.group.add(Purpose.START, self.stop.signalled()))
         return not self.stop.reason
 
     def _train(self) -> None:
         try:
-            with self.stop.excusing_errors(), self.team.reporting_failure():
+            with self.stop.excusing_errors(), self.group.reporting_failure():
                 self._catch_up()
                 while not self._is_over():
                     with self.report.timer or nullcontext():
@@ -125,7 +127,7 @@ class Trainer:
 
     def _save_what_can_be(self, error: Exception) -> None:
         """Several ranks can save only after an error that they raise together."""
-        possible = self.team.size == 1 or error is self.common_error
+        possible = self.group.size == 1 or error is self.common_error
         if possible and not isinstance(error, CheckpointError) and not self.state.claim.spent:
             with suppress(CheckpointError):
                 self._save()
@@ -135,7 +137,7 @@ class Trainer:
         raise known_to_all(error)
 
     def _is_over(self) -> bool:
-        if self.team.size == 1:  # Several ranks agree on this along with each batch.
+        if self.group.size == 1:  # Several ranks agree on this along with each batch.
             self.stop.hear(*self._wishes())
         return self._reached_limit()
 
@@ -156,10 +158,10 @@ class Trainer:
             if not self.stop.signalled():  # or ended the loader's workers
                 raise
             parts, failed = [], True
-        batches, examples, failures, *wishes = self.team.add(
+        batches, examples, failures, *wishes = self.group.add(
             Purpose.BATCH, len(parts), sum(map(_count_examples, parts)), failed, *self._wishes()
         )
-        if failures or (batches and self.team.size > 1):
+        if failures or (batches and self.group.size > 1):
             self.stop.hear(*wishes)
         if failures or not batches:
             if fresh and not failures:
@@ -167,11 +169,11 @@ class Trainer:
             self.report.no_step()
             return False
         if first:
-            _rank_checks.check_first_batches(self.team, parts, self.replicas)
+            _rank_checks.check_first_batches(self.group, parts, self.replicas)
         batch = Microbatches(parts) if self.options.window > 1 else parts[0] if parts else None
         self._step(batch, examples // self.replicas)
         if first:
-            _rank_checks.check_first_rate(self.team, self.metrics)
+            _rank_checks.check_first_rate(self.group, self.metrics)
         return True
 
     def _take(self, count: int) -> list[Batch]:
@@ -180,7 +182,7 @@ class Trainer:
 
     def _step(self, batch: Batch, examples: int) -> None:
         state, self.spares = self.state, self.options.redraws
-        given = state.within(redraw=self._redraw) if self.spares else state
+        given = state.at(redraw=self._redraw) if self.spares else state
         self.last_step = SkipReplay.of(state, batch)
         new, self.metrics = self.step(given, batch)
         self.state = new.evolve(scope=state.scope) if self.options.redraws else new
@@ -200,7 +202,7 @@ class Trainer:
         self.counter.read()
         self.counter.warn_of_nonfinite()
         if self.unsaved_skip and self.counter.streak.keys() - {"overflow", "empty"}:
-            self.last_step.save(self.state, self.unsaved_skip, self.team)
+            self.last_step.save(self.state, self.unsaved_skip, self.group)
             self.unsaved_skip = None
         if (problem := self.counter.too_many_skips()) is not None:
             self._fail_together(

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from stepfn.compat import devices
-from stepfn.core.layer import Metrics
 from stepfn.core.state import TrainState
 from stepfn.errors import warn
 from stepfn.metrics.aggregate import fetch_metrics
+from stepfn.metrics.rules import Metrics
 from stepfn.tensors import ops
 
 _MOST_UNREAD = 256
@@ -19,6 +19,7 @@ CAUSES = {
     "nonfinite": "the loss or the gradient was not finite",
     "overflow": "the gradient overflowed under the loss scale",
     "spike": "skip_spikes() found a spike",
+    "predicate": "the predicate of skip_if() was true",
     "dropped": "every microbatch was dropped",
     "empty": "the batch had a weight of zero",
 }
@@ -42,6 +43,7 @@ def skips_by_cause(steps: Sequence[Metrics]) -> dict[str, Tensor]:
         "overflow": spoilt & scaled,
         "nonfinite": spoilt,
         "spike": column(steps, "spike") != 0,
+        "predicate": column(steps, "weight") != 0,
         "dropped": column(steps, "dropped") + column(steps, "oom_dropped") > 0,
         "empty": left,
     }
@@ -100,7 +102,7 @@ class UpdateCounter:
             self.streak.clear()  # A wrap made updates that its metrics do not show.
 
     def _count(self) -> int:
-        counter = devices.fetched(self._counter)
+        counter = devices.fetch(self._counter)
         return int(counter.max() if counter.ndim else counter)
 
     def _inner_steps(self) -> int:

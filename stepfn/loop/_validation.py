@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import attrs
 
 from stepfn.combinators.steps.evaluate import eval_step, evaluate, with_initial_carry
-from stepfn.combinators.steps.vmap import vmap
+from stepfn.combinators.steps.vmap import Vmap, vmap
 from stepfn.core.batch import check_batches
-from stepfn.core.layer import Step, contains
+from stepfn.core.layer import Step, find, stack_traits
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.state import TrainState
 from stepfn.errors import (
@@ -60,9 +60,7 @@ class Validation:
                 "The validation data is a generator, which one pass would use up. Pass a list or a "
                 "DataLoader."
             )
-        if self.step is not None and not (
-            isinstance(self.step, Step) and contains(self.step, "eval_step")
-        ):
+        if self.step is not None and not stack_traits(self.step).evaluates:
             raise CompositionError(
                 "Validation takes an evaluation step.\nUse eval_step(step.grads)."
             )
@@ -120,7 +118,7 @@ def measure(validation: Validation, trained_by: Step, state: TrainState) -> Reco
 
 
 def _eval_step_for(step: Step) -> Step:
-    if contains(step, "vmap"):
+    if find(step, Vmap):
         return vmap(eval_step(step.grads))
     return eval_step(step.grads)
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from stepfn.comm.group import Purpose
-from stepfn.comm.team import Team
+from stepfn.comm.group import RankGroup
+from stepfn.comm.protocol import Purpose
 from stepfn.core.layer import Step
 from stepfn.core.state import TrainState
 from stepfn.errors import CheckpointError, warn
@@ -19,11 +19,11 @@ class Validator:
         self,
         settings: Validation | None,
         step: Step,
-        team: Team,
+        group: RankGroup,
         checkpointer: Checkpointer,
         report: Report,
     ) -> None:
-        self._settings, self._step, self._team = settings, step, team
+        self._settings, self._step, self._group = settings, step, group
         self._keeper, self._report = checkpointer, report
         self.standing = Standing()
 
@@ -73,4 +73,4 @@ class Validator:
         """The first rank's scores, since all ranks must conclude the same."""
         assert self._settings is not None
         scores = _validation.measure(self._settings, self._step, state)
-        return self._team.gather({} if self._team.rank else scores, Purpose.VALIDATION)[0]
+        return self._group.gather({} if self._group.rank else scores, Purpose.VALIDATION)[0]

@@ -12,36 +12,34 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stepfn.compat import devices
-from stepfn.core.scope import Scope
-from stepfn.core.terms import WholeLoss, loss_parts
-from stepfn.core.weight_guess import Guess
 from stepfn.errors import CompositionError
 from stepfn.metrics.merge import merge_metrics
 from stepfn.metrics.rules import MetricValue, MetricValues
+from stepfn.metrics.term_metrics import WholeLoss, loss_parts
 
 Derive = Callable[[dict[str, Tensor]], Mapping[str, Any]]
 
 _MOST_WAITING = 256
 _rules = WeakIdKeyDictionary()
-_guesses = WeakIdKeyDictionary()
+_checks = WeakIdKeyDictionary()
 
 
-def publish(parts: Mapping[str, MetricValue | Tensor], scope: Scope) -> dict[str, Tensor]:
-    """The values, as a step returns them."""
-    for part in parts.values():
-        if isinstance(part, MetricValue) and scope.rules is not None:
-            scope.rules.append(part)
-        elif isinstance(part, MetricValue) and not torch.compiler.is_compiling():
-            _rules[part.value] = part.rule, part.share, part.detail
-    return {
-        name: part.value if isinstance(part, MetricValue) else part for name, part in parts.items()
-    }
+def publish(
+    values: Mapping[str, MetricValue | Tensor], filed: list[MetricValue] | None = None
+) -> dict[str, Tensor]:
+    """The tensors, as a step returns them. Code that is traced files the rules in a list."""
+    for x in values.values():
+        if isinstance(x, MetricValue) and filed is not None:
+            filed.append(x)
+        elif isinstance(x, MetricValue) and not torch.compiler.is_compiling():
+            _rules[x.value] = x.rule, x.share, x.detail
+    return {name: x.value if isinstance(x, MetricValue) else x for name, x in values.items()}
 
 
 def recall(
     metrics: Mapping[str, Tensor], rules: list[MetricValue] | None = None
 ) -> dict[str, MetricValue | Tensor]:
-    """What `publish` was given. `rules` is the list that its plan had, if any."""
+    """What `publish` was given. `rules` is the list in which it filed them, if any."""
 
     def part(value: Tensor) -> MetricValue | Tensor:
         if rules is not None:
@@ -56,13 +54,13 @@ def fetch_metrics(metrics: dict[str, Tensor]) -> dict[str, Tensor]:
     """The metrics with their rules, on the host if they are lazy."""
     if not devices.is_lazy(metrics["loss"].device):
         return metrics
-    return publish({name: _fetched(part) for name, part in recall(metrics).items()}, Scope())
+    return publish({name: _fetched(part) for name, part in recall(metrics).items()})
 
 
 def _fetched(part: Any) -> Any:
     if not isinstance(part, MetricValue):
-        return devices.fetched(part)
-    return part._replace(value=devices.fetched(part.value), share=devices.fetched(part.share))
+        return devices.fetch(part)
+    return part._replace(value=devices.fetch(part.value), share=devices.fetch(part.share))
 
 
 def derived_metric(function: Derive, value: Tensor) -> MetricValue:
@@ -70,19 +68,16 @@ def derived_metric(function: Derive, value: Tensor) -> MetricValue:
     return MetricValue("derived", value, torch.ones_like(value), function)
 
 
-def with_loss_metrics(
-    metrics: dict[str, Tensor], parts: MetricValues, scope: Scope
-) -> dict[str, Tensor]:
-    """A step's metrics, and those of its loss. A loss of several terms is merged term by term."""
-    if names := loss_parts(parts):
-        parts = {**parts, "loss": derived_metric(WholeLoss(names), metrics["loss"])}
-    return {**metrics, **publish(parts, scope)} if parts else metrics
+def loss_metrics(loss: Tensor, values: MetricValues) -> MetricValues:
+    """Those that a step reports for its loss. A loss of several terms is merged term by term."""
+    if names := loss_parts(values):
+        return {**values, "loss": derived_metric(WholeLoss(names), loss)}
+    return values
 
 
-def file_guess(weight: Tensor, guess: Guess | None) -> None:
-    """Have a `MetricAggregator` check a guessed weight, if it merges it with another."""
-    if guess is not None:
-        _guesses[weight] = guess
+def check_if_merged(weight: Tensor, check: Callable[[], None]) -> None:
+    """Have a `MetricAggregator` call `check` if it merges this step's weight with another."""
+    _checks[weight] = check
 
 
 class MetricAggregator:
@@ -90,17 +85,17 @@ class MetricAggregator:
 
     def __init__(self) -> None:
         self._waiting: list[MetricValues] = []
-        self._unchecked: list[Guess | None] = []
+        self._unchecked: list[Callable[[], None] | None] = []
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
 
     def add(self, metrics: Mapping[str, Tensor]) -> None:
         parts = with_rules(metrics)
-        self._unchecked.append(_guesses.pop(metrics["weight"], None))
+        self._unchecked.append(_checks.pop(metrics["weight"], None))
         while self._waiting and self._unchecked:
-            if (guess := self._unchecked.pop(0)) is not None:
-                guess.check()
+            if (check := self._unchecked.pop(0)) is not None:
+                check()
         self.add_parts(parts)
 
     def add_parts(self, parts: MetricValues) -> None:

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import torch
@@ -12,6 +12,8 @@ from stepfn.compat import torch_private
 from stepfn.errors import LossError
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.sharding import full_tensor
+
+Metrics: TypeAlias = dict[str, Tensor]
 
 RESERVED_METRICS = (
     *("loss", "weight", "grad_norm", "finite", "applied", "skipped", "lr", "loss_scale"),

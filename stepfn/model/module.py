@@ -72,6 +72,12 @@ class ModuleSkeleton(Skeleton):
         """A copy of the module on the meta device."""
         return self._fill(self._holes)
 
+    def trained_names(self) -> dict[str, str | None]:
+        names, first = super().trained_names(), dict[int, str]()
+        for name, param in self.root.named_parameters(remove_duplicate=False):
+            names[name] = names.get(first.setdefault(id(param), name))
+        return names
+
     def _set_for_a_pass(self) -> set[str]:
         prefixes = {id(vars(module)): prefix for prefix, module in self._modules.items()}
         return {f"{prefixes[id(table)]}.{key}".lstrip(".") for table, key, _ in self._holders}

@@ -10,10 +10,31 @@ from torch import Tensor
 
 from stepfn.errors import StateError
 from stepfn.tensors import pytree
-from stepfn.tensors.flat import Layout
+from stepfn.tensors.flat import FlatTree, Layout
 
 Buffers = dict[str, Tensor]
 Fetch = Callable[[int], Tensor]
+
+
+class Unsharded:
+    """Every rank holds and updates all parameters. `shard` puts a `ShardedParams` in its place."""
+
+    what: str | None = None
+
+    def own(self, tree: FlatTree) -> FlatTree:
+        """The part of the parameters, or of their gradient, that this rank updates."""
+        return tree
+
+    def own_flags(self, flags: FlatTree) -> FlatTree:
+        return flags
+
+    def rejoined(self, own: FlatTree, old: FlatTree, in_place: bool) -> FlatTree:
+        """The state's next parameters, from this rank's updated part."""
+        return own
+
+    def gathered(self, params: FlatTree) -> FlatTree:
+        """The state's parameters with all their values. All ranks must ask."""
+        return params
 
 
 class Skeleton:
@@ -30,7 +51,7 @@ class Skeleton:
         self.digest = digest(layout.like)
         # The parameters of the user's own model, which no loss may train by mistake.
         self.originals: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
-        self.shards: Any = None  # how `shard` has cut the state
+        self.shards = Unsharded()
         self.unsharded: Skeleton | None = None  # for a pass, if `layout` is that of a rank's parts
         # What has been checked already for each gradient function.
         self.audited: WeakKeyDictionary[object, set[Hashable]] = WeakKeyDictionary()
@@ -61,6 +82,15 @@ class Skeleton:
         if shards.what == "params":
             twin.layout, twin.unsharded = shards.layout, self
         return twin
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether each rank has only a part of the state."""
+        return self.shards.what is not None or self.layout.shard_spec is not None
+
+    def trained_names(self) -> dict[str, str | None]:
+        """Each name of a parameter, with that under which it is trained, or `None` if frozen."""
+        return {name: name for name in self.layout.names}
 
     def check(self, buffers: Buffers) -> None:
         """Raise unless these are this model's buffers."""

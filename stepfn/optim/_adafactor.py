@@ -11,7 +11,8 @@ from stepfn.errors import ArgumentError, check_flag, check_number
 from stepfn.optim._arithmetic import decayed, penalized, per_tensor
 from stepfn.optim._descent import Descent, check_length, check_real
 from stepfn.optim._schedules import Rate, check_rate
-from stepfn.optim._transform import Optimizer, Settings, call_repr
+from stepfn.optim._transform import Optimizer, Settings
+from stepfn.printing import call_repr
 from stepfn.tensors import ops
 from stepfn.tensors.flat import unpack
 from stepfn.tensors.pytree import Tree

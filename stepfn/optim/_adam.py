@@ -4,19 +4,17 @@ import attrs
 import torch
 from torch import Tensor
 
-from stepfn.compat import torch_private
 from stepfn.errors import check_flag, check_number
 from stepfn.optim._arithmetic import average, average_square, by_parts, sqrt
 from stepfn.optim._decay_mask import Mask, ModelNames, as_mask, check_mask
 from stepfn.optim._descent import Descent, check_betas
 from stepfn.optim._schedules import Rate, check_rate, rate_at
-from stepfn.optim._transform import Optimizer, Settings, call_repr
+from stepfn.optim._transform import Optimizer, Settings
+from stepfn.printing import call_repr
 from stepfn.tensors import ops
-from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.pytree import Tree
 
-_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-_DECAYS = 2**62  # a flag above any step count
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 def adam(
@@ -76,7 +74,7 @@ class Adam(Descent):
             check_mask(self.mask, model)
 
     def init_state(self, params: Tree) -> Tree:
-        moments = _MOMENTS if self.amsgrad else _MOMENTS[:2]
+        moments = MOMENTS if self.amsgrad else MOMENTS[:2]
         return {"step": ops.counts(params), **{name: ops.zeros(params) for name in moments}}
 
     def settings(self, params: Tree, count: Tensor) -> Settings:
@@ -117,40 +115,3 @@ class Adam(Descent):
         if self.weight_decay and self.decoupled:
             updates = ops.map(ops.add_times, updates, params, ops.map(lambda d: -lr * d, decay))
         return updates, new_state
-
-    def _can_write(self, params: FlatTree) -> bool:
-        return self.eps > 0 and set(params.layout.dtypes) <= {torch.float32, torch.float64}
-
-    def _write(
-        self,
-        grads: FlatTree,
-        opt_state: Tree,
-        params: FlatTree,
-        used: FlatTree,
-        settings: Settings,
-        norm: Tensor | None,
-    ) -> None:
-        trees = [params, grads, *(opt_state.get(name) for name in _MOMENTS)]
-        for group, steps in enumerate(opt_state["step"].buffers):
-            moves, decays = used.buffers[group], settings["decays"].buffers[group]
-            steps += moves
-            # The kernel takes one step count and one decay, so it gets runs of rows that agree.
-            kinds, lengths = (
-                (steps * moves).add(decays, alpha=_DECAYS).unique_consecutive(False, True)
-            )
-            start = 0
-            for kind, length in zip(kinds.tolist(), lengths.tolist(), strict=True):
-                rows, start = slice(start, start + length), start + length
-                if step := kind % _DECAYS:
-                    tensors = [[tree.buffers[group][rows]] if tree else [] for tree in trees]
-                    torch_private.fused_adam(
-                        self.decoupled,
-                        [*tensors, [torch.full((), step, dtype=torch.float32, device="cpu")]],
-                        lr=settings["lr"].item(),
-                        beta1=self.betas[0],
-                        beta2=self.betas[1],
-                        weight_decay=self.weight_decay * (kind // _DECAYS),
-                        eps=self.eps,
-                        amsgrad=self.amsgrad,
-                        maximize=self.maximize,
-                    )

@@ -3,15 +3,11 @@
 from collections.abc import Sequence
 
 import attrs
-import torch
 from torch import Tensor
 
 from stepfn.errors import ArgumentError, CompositionError
-from stepfn.optim._clip import ClipByGlobalNorm
 from stepfn.optim._transform import Composite, Optimizer, Settings, Transform, as_transform
 from stepfn.optim._update_mask import UpdateMask
-from stepfn.tensors import ops
-from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.pytree import Tree
 
 
@@ -40,7 +36,7 @@ class Chain(Composite):
     def __repr__(self) -> str:
         return f"chain({', '.join(map(repr, self.links))})"
 
-    def _inner(self) -> Sequence[Transform]:
+    def children(self) -> Sequence[Transform]:
         return self.links
 
     def init_state(self, params: Tree) -> Tree:
@@ -63,27 +59,6 @@ class Chain(Composite):
             grads, state = link.apply(grads, state, params, count, own, moves)
             states.append(state)
         return grads, tuple(states)
-
-    def _can_write(self, params: FlatTree) -> bool:
-        *clips, last = self.links
-        return all(clip.only_clips() for clip in clips) and last._can_write(params)
-
-    def _write(
-        self,
-        grads: FlatTree,
-        opt_state: Tree,
-        params: FlatTree,
-        used: FlatTree,
-        settings: Settings,
-        norm: Tensor | None,
-    ) -> None:
-        for clip, state, own in zip(self.links[:-1], opt_state, settings["inner"], strict=False):
-            if isinstance(clip, ClipByGlobalNorm) and norm is not None:
-                grads = ops.scale_(grads, clip.factor(norm))
-            else:
-                grads, _ = clip.apply(grads, state, params, torch.zeros(()), own, None)
-            norm = None
-        self.links[-1]._write(grads, opt_state[-1], params, used, settings["inner"][-1], norm)
 
     def bare_clip(self) -> Transform | None:
         clips = [link.bare_clip() for link in self.links]

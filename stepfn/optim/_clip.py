@@ -5,7 +5,8 @@ from torch import Tensor
 
 from stepfn.errors import check_number
 from stepfn.optim._arithmetic import by_parts
-from stepfn.optim._transform import Optimizer, Settings, Transform, call_repr
+from stepfn.optim._transform import Optimizer, Settings, Transform
+from stepfn.printing import call_repr
 from stepfn.tensors import ops
 from stepfn.tensors.pytree import Tree
 

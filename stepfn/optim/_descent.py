@@ -6,7 +6,7 @@ from torch import Tensor
 from stepfn.errors import ArgumentError, check_number
 from stepfn.optim._schedules import Rate, rate_at
 from stepfn.optim._transform import Settings, Transform
-from stepfn.tensors.by_name import by_name
+from stepfn.tensors.names import by_name
 from stepfn.tensors.pytree import Tree
 
 

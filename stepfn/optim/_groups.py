@@ -68,7 +68,7 @@ class Groups(Composite):
         default = [f", default={inner}" for patterns, inner in self.groups if not patterns]
         return f"groups({{{', '.join(items)}}}{''.join(default)})"
 
-    def _inner(self) -> Sequence[Transform]:
+    def children(self) -> Sequence[Transform]:
         return [group.optimizer for group in self.groups]
 
     def init_state(self, params: Tree) -> Tree:
@@ -77,7 +77,7 @@ class Groups(Composite):
 
     def settings(self, params: Tree, count: Tensor) -> Settings:
         partition = self._partition(params)
-        parts = zip(self._inner(), partition.outlines(params), strict=False)
+        parts = zip(self.children(), partition.outlines(params), strict=False)
         return {"partition": partition, "inner": [t.settings(part, count) for t, part in parts]}
 
     def apply(
@@ -101,31 +101,11 @@ class Groups(Composite):
             updates.append(update)
         return partition.join(updates, params), states
 
-    def _can_write(self, params: FlatTree) -> bool:
-        return all(inner._can_write(params) for inner in self._inner())
-
-    def _write(
-        self,
-        grads: FlatTree,
-        opt_state: Tree,
-        params: FlatTree,
-        used: FlatTree,
-        settings: Settings,
-        norm: Tensor | None,
-    ) -> None:
-        partition = settings["partition"]
-        grads_of, params_of, used_of = map(partition.split, (grads, params, used))
-        for i, (group, own) in enumerate(zip(self.groups, settings["inner"], strict=False)):
-            group.optimizer._write(
-                grads_of[i], opt_state[group.key], params_of[i], used_of[i], own, None
-            )
-        partition.write(params_of, params)
-
     def has_lr(self, settings: Settings) -> bool:
         return all(inner.has_lr(own) for inner, own in self._paired(settings))
 
     def bare_clip(self) -> Transform | None:
-        return next(filter(None, (inner.bare_clip() for inner in self._inner())), None)
+        return next(filter(None, (inner.bare_clip() for inner in self.children())), None)
 
     def _partition(self, params: Tree) -> Partition:
         if not isinstance(params, FlatTree):

@@ -7,14 +7,15 @@ import attrs
 import torch
 from torch import Tensor
 
-from stepfn.compat import devices
+from stepfn.compat.devices import device_ops
 from stepfn.errors import ArgumentError, check_count, check_flag, check_number
 from stepfn.optim._arithmetic import average, decayed, per_tensor
 from stepfn.optim._descent import Descent, check_length, check_real
 from stepfn.optim._schedules import Rate, check_rate
-from stepfn.optim._transform import Optimizer, Settings, call_repr
+from stepfn.optim._transform import Optimizer, Settings
+from stepfn.printing import call_repr
 from stepfn.tensors import ops
-from stepfn.tensors.by_name import by_name
+from stepfn.tensors.names import by_name
 from stepfn.tensors.pytree import Tree
 
 _ADJUSTMENTS = (None, "original", "match_rms_adamw")
@@ -95,7 +96,8 @@ class Muon(Descent):
         x = ops.hoist(wide.bfloat16())
         norm = ops.hoist(torch.linalg.vector_norm(x))
         x = x / ops.hoist(norm.clamp(min=max(self.eps, torch.finfo(x.dtype).tiny)))
+        addmm = device_ops(x.device).addmm
         for _ in range(self.ns_steps):
             gram = x @ x.T
-            x = devices.addmm(x, devices.addmm(gram, gram, gram, cubic, quintic), x, linear)
+            x = addmm(x, addmm(gram, gram, gram, cubic, quintic), x, linear)
         return x.to(wide.dtype)

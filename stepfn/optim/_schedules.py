@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stepfn.compat import devices
 from stepfn.errors import ArgumentError, check_count, check_number
-from stepfn.optim._transform import call_repr
+from stepfn.printing import call_repr
 from stepfn.tensors import ops, pytree
 
 Schedule: TypeAlias = Callable[[Tensor], Tensor | float]
@@ -138,7 +138,7 @@ def rate_at(
     if isinstance(rate, Tensor) and rate.numel() == 1:
         if ops.readable(rate):
             check(rate.item())
-        return devices.sent(rate.reshape(()).to(dtype, copy=True), count.device)
+        return devices.send(rate.reshape(()).to(dtype, copy=True), count.device)
     if isinstance(rate, (int, float)):
         if callable(lr) and not torch.compiler.is_compiling():
             check(rate)

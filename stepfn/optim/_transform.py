@@ -1,18 +1,17 @@
 """What an optimizer is, and how one of the user's own joins in."""
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import attrs
 import torch
 from torch import Tensor
 
-from stepfn.core.layer import name_of, show
 from stepfn.core.state import check_tensors
 from stepfn.errors import ArgumentError
 from stepfn.optim._decay_mask import ModelNames
 from stepfn.optim._update_mask import UpdateMask, choose
+from stepfn.printing import name_of
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree, unpack
 from stepfn.tensors.pytree import Tree
@@ -33,11 +32,11 @@ class Optimizer(Protocol):
 
 
 class Transform:
-    """An optimizer that takes packed trees as well as plain ones.
+    """An optimizer that takes flat trees as well as plain ones.
 
-    Its work has two parts. `_settings` calls the user's schedules and masks, which may do anything
-    that Python can. `_update` is arithmetic on tensors, and is what a backend compiles.
-    The rate passes between them with shape (1,), for the reason that `Summed` gives.
+    Only `init` and `update` are public. Its work has two parts. `settings` calls the user's
+    schedules and masks, which may do anything that Python can. `compute` is arithmetic on tensors,
+    and is what a backend compiles. The rate passes between them with shape (1,), as in `Summed`.
     """
 
     def init(self, params: Tree) -> Tree:
@@ -51,7 +50,7 @@ class Transform:
         return self.apply(grads, opt_state, params, count, self.settings(params, count), None)
 
     def check_names(self, model: ModelNames) -> None:
-        """Raise if it names a parameter that the whole model lacks. `_init` may see only a part."""
+        """Raise if it names a parameter that the whole model lacks. It may be given only some."""
 
     def init_state(self, params: Tree) -> Tree:
         return ()
@@ -73,27 +72,9 @@ class Transform:
         settings: Settings,
         moves: UpdateMask | None,
     ) -> tuple[Tree, Tree]:
-        """`_update`, but what does not move keeps its state. Outside a step all of it moves."""
+        """`compute`, but what does not move keeps its state. Outside a step all of it moves."""
         updates, new_state = self.compute(grads, opt_state, params, count, settings)
         return updates, new_state if moves is None else choose(new_state, opt_state, moves)
-
-    def _can_write(self, params: FlatTree) -> bool:
-        return False
-
-    def _write(
-        self,
-        grads: FlatTree,
-        opt_state: Tree,
-        params: FlatTree,
-        used: FlatTree,
-        settings: Settings,
-        norm: Tensor | None,
-    ) -> None:
-        """Apply the update in place, by a fused kernel. For uncompiled steps on the host.
-
-        It may write over `grads`, whose `norm` it is told if that is known.
-        """
-        raise NotImplementedError
 
     def reported_lr(self, settings: Settings) -> Tensor | None:
         """The learning rate to report."""
@@ -106,7 +87,7 @@ class Transform:
         return {**settings, "lr": settings["lr"] * factor.to(settings["lr"])}
 
     def has_lr(self, settings: Settings) -> bool:
-        """Whether `_rescale` reaches the update of every parameter."""
+        """Whether `rescale_lr` reaches the update of every parameter."""
         return "lr" in settings
 
     def user_code(self) -> list[Any]:
@@ -135,15 +116,15 @@ class Transform:
 class Composite(Transform):
     """A transform made of others, whose settings it lists in `settings["inner"]`."""
 
-    def _inner(self) -> Sequence[Transform]:
+    def children(self) -> Sequence[Transform]:
         raise NotImplementedError
 
     def check_names(self, model: ModelNames) -> None:
-        for inner in self._inner():
+        for inner in self.children():
             inner.check_names(model)
 
     def _paired(self, settings: Settings) -> Iterator[tuple[Transform, Settings]]:
-        return zip(self._inner(), settings["inner"], strict=False)
+        return zip(self.children(), settings["inner"], strict=False)
 
     def reported_lr(self, settings: Settings) -> Tensor | None:
         rates = [inner.reported_lr(own) for inner, own in self._paired(settings)]
@@ -157,33 +138,20 @@ class Composite(Transform):
         return any(inner.has_lr(own) for inner, own in self._paired(settings))
 
     def user_code(self) -> list[Any]:
-        return [code for inner in self._inner() for code in inner.user_code()]
+        return [code for inner in self.children() for code in inner.user_code()]
 
     def descends(self) -> bool:
-        return any(inner.descends() for inner in self._inner())
+        return any(inner.descends() for inner in self.children())
 
     def only_clips(self) -> bool:
-        return all(inner.only_clips() for inner in self._inner())
+        return all(inner.only_clips() for inner in self.children())
 
     def is_elementwise(self) -> bool:
-        return all(inner.is_elementwise() for inner in self._inner())
+        return all(inner.is_elementwise() for inner in self.children())
 
     def host_work(self) -> str | None:
-        reasons = [inner.host_work() for inner in self._inner()]
+        reasons = [inner.host_work() for inner in self.children()]
         return next((reason for reason in reasons if reason is not None), None)
-
-
-def call_repr(builder: Callable[..., Any], value: object) -> str:
-    """The call that builds a value, without the arguments that are at their defaults."""
-    parts = []
-    for index, (name, parameter) in enumerate(inspect.signature(builder).parameters.items()):
-        argument = getattr(value, name)
-        text = show(argument)
-        if index == 0 or parameter.default is parameter.empty:
-            parts.append(text)
-        elif argument != parameter.default:
-            parts.append(f"{name}={text}")
-    return f"{builder.__name__}({', '.join(parts)})"
 
 
 @attrs.frozen(repr=False, eq=False)

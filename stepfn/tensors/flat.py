@@ -5,7 +5,6 @@ parameter (Adam's step count, "was it used?") has the same rows and one column. 
 therefore reads the same on a leaf and on a buffer, and costs the same for 10 tensors or 1,000.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from stepfn.compat import devices, torch_private
+from stepfn.compat.devices import device_ops
 from stepfn.errors import StateError
 from stepfn.tensors import pytree
 from stepfn.tensors.pytree import Tree
@@ -188,14 +188,14 @@ class Layout:
         Each `use` gets its own: a compiled stage is tied to which of its inputs are the same.
         """
 
-        def build() -> FlatTree:
-            if devices.is_lazy(device):  # where the first step's graph would differ from the others
-                columns = self.flags(values, devices.HOST).buffers
-                return FlatTree(self, [devices.sent(column, device) for column in columns])
+        def columns(device: torch.device) -> tuple[Tensor, ...]:
             no, yes = (torch.full((), value, device=device) for value in (False, True))
-            return self.pack_scalars([yes if value else no for value in values])
+            return self.pack_scalars([yes if value else no for value in values]).buffers
 
-        return self._constant((values, device, use), build)
+        return self._constant(
+            (values, device, use),
+            lambda: FlatTree(self, device_ops(device).constants(columns, device)),
+        )
 
     def shares(self, device: torch.device) -> "FlatTree":
         """For each parameter, one over the count of ranks that hold the same part of it."""
@@ -207,19 +207,14 @@ class Layout:
         )
 
     def _padding(self, device: torch.device) -> list[list[Tensor]]:
-        def build() -> list[list[Tensor]]:
-            if devices.is_lazy(device):
-                send = functools.cache(lambda n, d: devices.sent(torch.zeros(n, dtype=d), device))
-                return [
-                    [send(len(x), x.dtype) for x in pads] for pads in self._padding(devices.HOST)
-                ]
+        def pads(device: torch.device) -> list[list[Tensor]]:
             rows = [torch.zeros(ROW, dtype=dtype, device=device) for dtype in self.dtypes]
             return [
                 [row[: slot.rows * ROW - slot.size] for slot in slots]
                 for row, slots in zip(rows, self.groups, strict=True)
             ]
 
-        return self._constant(device, build)
+        return self._constant(device, lambda: device_ops(device).constants(pads, device))
 
     def _constant(self, key: Hashable, build: Callable[[], T]) -> T:
         if torch_private.tracing():

@@ -1,9 +1,14 @@
-"""Choosing parameters by name."""
+"""Parameters by name: choosing them by patterns, and a tree of them as a flat dict."""
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
+from torch import Tensor
+
 from stepfn.errors import ArgumentError
+from stepfn.tensors import ops, pytree
+from stepfn.tensors.flat import FlatTree, unpack
+from stepfn.tensors.pytree import Tree
 
 
 def as_patterns(argument: str, patterns: object) -> tuple[str, ...]:
@@ -27,3 +32,20 @@ def matching(names: Sequence[str], patterns: Sequence[str]) -> tuple[bool, ...]:
                 f"The pattern {pattern!r} matches no trained parameter. Their names are {known}."
             )
     return tuple(map(any, zip(*hits, strict=True)))
+
+
+def by_name(tree: Tree) -> dict[str, Tensor]:
+    names = ops.names(tree)
+    found = dict(zip(names, pytree.leaves(unpack(tree)), strict=True))
+    if len(found) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise ArgumentError(f"Two parameters have the name {twice!r}. Rename one of them.")
+    return found
+
+
+def shaped_like(tree: Tree, values: dict[str, Tensor]) -> Tree:
+    leaves = [values[name] for name in ops.names(tree)]
+    if isinstance(tree, FlatTree):
+        return tree.refill(leaves)
+    remaining = iter(leaves)
+    return pytree.map_leaves(lambda _: next(remaining), tree)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stepfn.compat import devices, torch_private
+from stepfn.compat.devices import device_ops
 from stepfn.tensors import pytree
 from stepfn.tensors.flat import ROW, FlatTree, storage, unpack
 from stepfn.tensors.pytree import Tree
@@ -44,7 +45,7 @@ def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
 
 
 def clone(tree: Tree) -> Tree:
-    return map(devices.copied, tree)
+    return map(devices.clone, tree)
 
 
 def select(condition: Tensor, new: Tree, old: Tree) -> Tree:
@@ -76,9 +77,7 @@ def precise(device: torch.device) -> torch.dtype:
 
 def number(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A scalar that may change from step to step."""
-    if devices.is_lazy(device):
-        return devices.sent(torch.tensor(value, dtype=dtype, device=devices.HOST), device)
-    return torch.full((), value, dtype=dtype, device=device)
+    return device_ops(device).scalar(value, dtype, device)
 
 
 def zeros(params: Tree) -> Tree:
@@ -164,3 +163,11 @@ def weigh(value: Tensor, weight: Tensor) -> Tensor:
     if readable(weight):
         return value * weight.to(value.dtype) if weight else torch.zeros_like(value)
     return torch.where(weight == 0, 0, value * weight.to(value.dtype))
+
+
+def add_weighted_(total: Tensor, value: Tensor, weight: Tensor) -> None:
+    """`total += weigh(value, weight)`."""
+    if not readable(weight):
+        total.add_(weigh(value, weight))
+    elif weight:
+        total.add_(value, alpha=weight.item())

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from stepfn.tensors import pytree
-from stepfn.tensors.by_name import by_name, shaped_like
 from stepfn.tensors.flat import FlatTree, Layout, layout_of
+from stepfn.tensors.names import by_name, shaped_like
 from stepfn.tensors.pytree import Tree
 
 

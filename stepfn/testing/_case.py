@@ -6,18 +6,34 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import attrs
-import torch
 from torch import nn
 
+from stepfn.combinators.grads.accumulate import Accumulate
+from stepfn.combinators.grads.clip_per_example import ClipPerExample
 from stepfn.combinators.grads.grad import Grad
-from stepfn.combinators.steps.optimize import optimize
+from stepfn.combinators.grads.precision import POLICIES, Precision
+from stepfn.combinators.steps.optimize import Optimize, optimize
 from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
 from stepfn.combinators.wrap import wrap
 from stepfn.compat import torch_private
 from stepfn.compiler.compile import Compiled, compile
-from stepfn.core.layer import Batch, GradFn, Layer, Metrics, Step, contains, name_of, rebuilt
+from stepfn.core.batch import Batch
+from stepfn.core.layer import (
+    GradFn,
+    Layer,
+    Step,
+    find,
+    inner_of,
+    is_users,
+    layers,
+    rebuilt,
+    sketch,
+    stack_traits,
+)
 from stepfn.core.state import TrainState
+from stepfn.debug.explain import trains_one_model
 from stepfn.errors import CompositionError, StepfnWarning
+from stepfn.metrics.rules import Metrics
 from stepfn.model.deepcopy import copy_module
 from stepfn.optim import sgd
 from stepfn.tensors import prng, pytree
@@ -33,19 +49,19 @@ class Case:
     def __init__(self, step: Any, model: Any, carry: Tree, backend: str) -> None:
         if isinstance(step, GradFn):
             step = skip_nonfinite(optimize(step, sgd(0.01)))
-        if not isinstance(step, Step) or not contains(step, "optimize") or contains(step, "vmap"):
+        if not trains_one_model(step):
             raise CompositionError(
                 "The laws are checked on a training step for one model, but got "
-                f"{getattr(step, '_name', name_of(step))}(...).\nPass the step that optimize() or "
+                f"{sketch(step)}.\nPass the step that optimize() or "
                 "make_step() gives, with its combinators."
             )
-        self.plain: Step = rebuilt(step, without("compile"))
+        self.plain: Step = rebuilt(step, without(Compiled))
         self.model, self.carry, self.backend = model, carry, backend
         self.step = self.compiled(self.plain)
         self.first = self.init(model)
         self.start = self.placed(self.first)
-        self.base = next(layer for layer in step._layers() if isinstance(layer, Grad))
-        self.calls: int = max(getattr(layer, "calls", 1) for layer in step._layers())
+        self.base = next(layer for layer in layers(step) if isinstance(layer, Grad))
+        self.calls = stack_traits(step).calls_per_update or 1
         self.seed = 0  # of the calm states
         self._dtypes = set(self.first.skeleton.layout.dtypes)
         self._made: dict[str, Any] = {}
@@ -55,7 +71,7 @@ class Case:
 
     def placed(self, state: TrainState) -> TrainState:
         """Where the backend wants it. References run on the model's own device."""
-        return self.step._placed(state)
+        return self.step.placed(state)
 
     def once(self, key: str, make: Callable[[], T]) -> T:
         """What is made once for all batches, so that it compiles once."""
@@ -80,8 +96,8 @@ class Case:
         """A state with one update behind it, so that its moments are not zero."""
         return self.update(self.step, self.start.clone(), batch)[0]
 
-    def seen_by(self, name: str, batch: Batch) -> Batch:
-        """The batch as the wraps outside hand it to `"optimize"`, or in one piece to `"grad"`."""
+    def seen_by(self, cls: Any, batch: Batch) -> Batch:
+        """The batch as users' layers hand it to `Optimize`, or in one piece to `Grad`."""
         seen = []
 
         def note(inner: Any, state: TrainState, given: Batch) -> Any:
@@ -89,15 +105,15 @@ class Case:
             return inner(state, given)
 
         def change(layer: Any) -> Any:
-            if layer._name != name:
-                return without("clip_per_example")(unsplit(layer))
+            if not isinstance(layer, cls):
+                return without(ClipPerExample)(unsplit(layer))
             return (
                 wrap(layer, note)
-                if name == "grad"
+                if cls is Grad
                 else attrs.evolve(layer, inner=wrap(layer.inner, note))
             )
 
-        if not contains(self.plain, "wrap"):
+        if not any(map(is_users, layers(self.plain))):
             return batch
         rebuilt(self.plain, change)(self.first.clone(), own(batch))
         return seen[0] if seen else None
@@ -109,14 +125,13 @@ class Case:
             tensors = pytree.tensors(result)
             self._dtypes.update(x.dtype for x in tensors if x.is_floating_point() and x.numel() > 1)
 
-        grads, given = rebuilt(self.plain.grads, unsplit), own(self.seen_by("optimize", batch))
+        grads, given = rebuilt(self.plain.grads, unsplit), own(self.seen_by(Optimize, batch))
         with torch_private.watching_operators(note):
             attempt(lambda: grads(self.first.clone(), given))
 
     def tolerance(self, autocast: bool = True) -> float:
-        policies = {"bf16": torch.bfloat16, "fp16": torch.float16}
-        low = [policies.get(getattr(layer, "policy", "")) for layer in self.plain._layers()]
-        return rounding(*self._dtypes, *(low if autocast else ()))
+        layer = find(self.plain, Precision) if autocast else None
+        return rounding(*self._dtypes, None if layer is None else POLICIES[layer.policy])
 
     @property
     def exactness(self) -> float:
@@ -193,11 +208,12 @@ def attempt(work: Callable[[], T]) -> T | None:
         return None
 
 
-def without(*names: str) -> Callable[[Layer[Any]], Any]:
-    return lambda layer: layer._inner() if layer._name in names else layer
+def without(*classes: type) -> Callable[[Layer[Any]], Any]:
+    return lambda layer: inner_of(layer) if isinstance(layer, classes) else layer
 
 
 def unsplit(layer: Any) -> Any:
     """In one microbatch and without autocast, whose rounding would hide a fault."""
-    changes = {"accumulate": {"microbatches": 1}, "precision": {"policy": "fp32"}}
-    return attrs.evolve(layer, **changes[layer._name]) if layer._name in changes else layer  # type: ignore[arg-type]
+    if isinstance(layer, Accumulate):
+        return attrs.evolve(layer, microbatches=1)
+    return attrs.evolve(layer, policy="fp32") if isinstance(layer, Precision) else layer

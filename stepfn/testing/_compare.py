@@ -62,7 +62,7 @@ def leaves(name: str, tree: Tree) -> Leaves:
             found.update(leaves(pytree.describe(name, path), leaf.value))
         elif isinstance(leaf, Tensor):
             found[pytree.describe(name, path)] = (
-                devices.fetched(full_tensor(leaf)).detach().to_dense().clone()
+                devices.fetch(full_tensor(leaf)).detach().to_dense().clone()
             )
         elif isinstance(leaf, int | float | str):
             found[pytree.describe(name, path)] = leaf

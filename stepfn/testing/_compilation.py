@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stepfn.compat import torch_private
-from stepfn.compiler.backend import LISTENERS, Event
+from stepfn.compiler.log import LISTENERS, Event
 
 
 @contextmanager
@@ -18,7 +18,7 @@ def compilations() -> Iterator[list[str]]:
         yield found
     finally:
         LISTENERS.remove(events.append)
-    found += [str(event) for event in events if event.kind != "fallback"]
+    found += [event.what for event in events if event.kind != "fallback"]
     if not found and torch_private.graphs_compiled() > before:
         found.append("torch.compile compiled a graph outside the step")
 

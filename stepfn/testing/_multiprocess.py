@@ -14,7 +14,10 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from stepfn.core.layer import Batch, contains, rebuilt
+from stepfn.combinators.grads.add_noise import AddNoise
+from stepfn.combinators.steps.optimize import Optimize
+from stepfn.core.batch import Batch
+from stepfn.core.layer import rebuilt, stack_traits
 from stepfn.core.split import count_examples
 from stepfn.errors import ArgumentError, RankError
 from stepfn.loop import check_replicas
@@ -29,7 +32,7 @@ _RANK = f"import sys; from {__name__} import main; main(*sys.argv[1:])"
 
 def on_ranks(case: Case, batches: list[Batch], size: int, compare: bool) -> None:
     """The processes are new ones: autograd refuses to run in a fork where there is a GPU."""
-    if not (contains(case.plain, "all_reduce") or contains(case.plain, "shard")):
+    if not stack_traits(case.plain).reduces:
         raise ArgumentError(f"ranks={size} needs a step with all_reduce() or shard().")
     if dist.is_initialized() or case.first.device.type != "cpu":
         raise ArgumentError("ranks needs a model on the CPU, and no process group yet.")
@@ -74,7 +77,7 @@ def main(where: str, count: str, index: str) -> None:
     try:
         step, model, carry, batches, compare = cloudpickle.loads((folder / "task").read_bytes())
         case = Case(step, model, carry, "eager")
-        same = [not differ(leaves("", case.seen_by("optimize", x)), leaves("", x)) for x in batches]
+        same = [not differ(leaves("", case.seen_by(Optimize, x)), leaves("", x)) for x in batches]
         expected = [
             _alone(case, x) if compare and ok else None for x, ok in zip(batches, same, strict=True)
         ]
@@ -92,7 +95,7 @@ def main(where: str, count: str, index: str) -> None:
 
 
 def _gradient_function(case: Case) -> Any:
-    return rebuilt(rebuilt(case.plain.grads, without("add_noise")), unsplit)
+    return rebuilt(rebuilt(case.plain.grads, without(AddNoise)), unsplit)
 
 
 def _alone(case: Case, batch: Batch) -> Any:

@@ -4,11 +4,14 @@ import attrs
 import torch
 from torch import Tensor
 
+from stepfn.core.batch import Batch
 from stepfn.core.grads import Grads
-from stepfn.core.layer import Batch, GradFn, forbid, require_grad_fn
+from stepfn.core.layer import GradFn
+from stepfn.core.ordering import Level, Rules, Traits
+from stepfn.core.seeding import borrow_generators
 from stepfn.core.state import TrainState
 from stepfn.errors import check_number
-from stepfn.tensors import ops, prng
+from stepfn.tensors import ops
 from stepfn.tensors.flat import Layout
 
 
@@ -19,37 +22,43 @@ def add_noise(grads: GradFn, std: float) -> GradFn:
     `std = noise_multiplier * c`, this is the gradient of DP-SGD. An empty batch gets its noise and
     its update too, as if its weight were 1.
     """
-    require_grad_fn(grads, "add_noise", "Move it inside: optimize(add_noise(...), optimizer).")
-    forbid(grads, "add_noise", "add_noise() stands twice, and would draw alike.\nKeep one.")
     check_number("std", std)
     return AddNoise(grads, std)
 
 
-@attrs.frozen(repr=False, eq=False)
+@attrs.frozen
 class AddNoise(GradFn):
     inner: GradFn
     std: float
 
-    _name = "add_noise"
+    _rules = Rules("add_noise", Level.TOTALS, once="both would add the same noise.\nKeep one.")
+    _traits = Traits(reads_grads=True)
 
-    def _run(self, state: TrainState, batch: Batch) -> Grads:
+    def __call__(self, state: TrainState, batch: Batch) -> Grads:
         grads = self.inner(state, batch)
         if grads.raw is None:
             return grads
         sums = grads.times(grads.factor)
-        with prng.borrow(state, ("noise",)):
+        with borrow_generators(state, ("noise",)):
             noise = sums.refill([_draw(sums.layout, *pair) for pair in enumerate(sums.leaves())])
         return grads.evolve(
             raw=ops.map(lambda total, draw: total.add(draw, alpha=self.std), sums, noise),
             factor=torch.ones_like(grads.factor),
             used=ops.map(torch.ones_like, grads.flat_used),
+            owned=True,
+            forced=_nothing_was_dropped(grads),
         )
 
-    def _arguments(self) -> list[str]:
-        return [repr(self.std)]
+
+def _nothing_was_dropped(grads: Grads) -> Tensor:
+    """A batch that was dropped is not an empty one, and gets no update."""
+    kept = torch.ones_like(grads.weight, dtype=torch.bool)
+    for name in ("dropped", "oom_dropped"):
+        kept = kept & (grads.metrics.get(name, 0) == 0)
+    return kept
 
 
 def _draw(layout: Layout, index: int, part: Tensor) -> Tensor:
-    """Each rank draws the whole parameter's noise, so that sharding does not change it."""
+    """Each rank makes the whole parameter's noise, so that sharding does not change it."""
     draws = torch.randn(layout.shapes[index], dtype=part.dtype, device=part.device)
     return draws if layout.shard_spec is None else layout.part(index, draws).clone()

@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 
 from stepfn.autodiff.vmap import run_mapped, vmap_tree
+from stepfn.combinators.grads.split_on_oom import SplitOnOom
 from stepfn.compat import torch_private
-from stepfn.core.batch import Microbatches
+from stepfn.core.batch import Batch, Microbatches
 from stepfn.core.grad_sum import GradSum
 from stepfn.core.grads import Grads
-from stepfn.core.layer import Batch, GradFn, forbid, forbid_around, require_grad_fn
+from stepfn.core.layer import GradFn
+from stepfn.core.ordering import Level, Rules, Traits
 from stepfn.core.split import count_examples, split_evenly
 from stepfn.core.state import TrainState
-from stepfn.core.terms import terms_in
 from stepfn.errors import BatchError, CompositionError, check_flag, check_number
 from stepfn.metrics.merge import merge_stacked
 from stepfn.metrics.rules import MetricValue
+from stepfn.metrics.term_metrics import terms_in
 from stepfn.tensors import ops, pytree
 
 
@@ -27,50 +29,57 @@ def clip_per_example(grads: GradFn, max_norm: float, *, vectorize: bool = True) 
     The loss sees batches of one example. They run side by side under `torch.func.vmap`, or with
     `vectorize=False` in turn, which takes any model and batch, and less memory.
     """
-    name = "clip_per_example"
-    require_grad_fn(grads, name, "Move it inside: optimize(clip_per_example(...), optimizer).")
-    forbid_around(name, grads, "run it once per example", inside="accumulate")
-    forbid(
-        grads, "split_on_oom", f"One example cannot be split.\nSwap them: split_on_oom({name}())."
-    )
     check_number("max_norm", max_norm, above=0)
     check_flag("vectorize", vectorize)
-    return ClipPerExample(grads, max_norm, vectorize)
+    return ClipPerExample(grads, max_norm, vectorize=vectorize)
 
 
-@attrs.frozen(repr=False, eq=False)
+@attrs.frozen
 class ClipPerExample(GradFn):
     inner: GradFn
     max_norm: float
-    vectorize: bool
+    vectorize: bool = attrs.field(default=True, kw_only=True)
 
-    _name = "clip_per_example"
+    _rules = Rules(
+        "clip_per_example",
+        Level.MICROBATCH,
+        harm="run it once per example",
+        conflicts={SplitOnOom: "One example cannot be split.\nSwap them: {inner}({outer}(grads))."},
+    )
+    _traits = Traits(reads_grads=True, reads_params=True)
 
-    def _run(self, state: TrainState, batch: Batch) -> Grads:
-        size = count_examples(batch) if state.scope.examples is None else state.scope.examples
+    def __call__(self, state: TrainState, batch: Batch) -> Grads:
+        size = (
+            count_examples(batch)
+            if state.scope.position.examples is None
+            else state.scope.position.examples
+        )
         if size == 0 or not state.training or isinstance(batch, Microbatches):
             return self.inner(state, batch)
         if self.vectorize:
             _check_rows(batch, size)
-            raw, used, total, weight, parts = run_mapped(self, self._summed, state, batch)
+            raw, used, total, weight, parts = run_mapped(
+                self, self._summed, state, batch, instead="pass vectorize=False"
+            )
             return Grads(
                 raw=raw,
                 factor=torch.ones_like(total),
                 used=used,
                 total=total,
                 weight=weight,
-                parts={name: _merged(part) for name, part in parts.items()},
+                metrics={name: _merged(part) for name, part in parts.items()},
                 buffers=state.buffers,
                 carry=None,
             )
         running = GradSum(state)
         for index, (example, _) in enumerate(split_evenly(batch, size)):
-            given = state.within(microbatch=(*state.scope.microbatch, index))
+            given = state.at(microbatch=(*state.scope.position.microbatch, index))
             running.add(self._clipped(given, example).evolve(buffers=state.buffers))
         return running.result()
 
     def _clipped(self, state: TrainState, example: Batch) -> Grads:
-        grads = self.inner(state.within(examples=1), example)
+        grads = self.inner(state.at(examples=1), example)
+        grads.refuse_extras("clip_per_example", "which would couple the examples")
         if terms_in(grads.metric_values):
             raise CompositionError(
                 "Terms are divided by counts of the whole batch, so an example has no loss of its "
@@ -96,7 +105,7 @@ class ClipPerExample(GradFn):
         raw, used = ops.map(lambda x: x.sum(0), raw), ops.map(lambda x: x.any(0), used)
         return raw, used, total.sum(), weight.sum(), parts
 
-    def _setup(self, state: TrainState) -> TrainState:
+    def init_slots(self, state: TrainState) -> TrainState:
         root = getattr(state.skeleton, "root", torch.nn.Module())
         mixing = [
             name for name, module in root.named_modules() if torch_private.mixes_examples(module)
@@ -107,10 +116,7 @@ class ClipPerExample(GradFn):
                 f"{what} couples the examples, so none has a gradient of its own to clip.\n"
                 + ("Use GroupNorm or LayerNorm." if mixing else "Leave the carry out.")
             )
-        return self.inner._setup(state)
-
-    def _arguments(self) -> list[str]:
-        return [repr(self.max_norm), *self._keywords(vectorize=True)]
+        return state
 
 
 def _singly(rows: Tensor) -> Tensor:

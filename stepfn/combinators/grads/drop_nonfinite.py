@@ -4,8 +4,10 @@ import attrs
 from torch import Tensor
 
 from stepfn.compat import torch_private
+from stepfn.core.batch import Batch
 from stepfn.core.grads import Grads
-from stepfn.core.layer import Batch, GradFn, forbid, forbid_around, require_grad_fn
+from stepfn.core.layer import GradFn
+from stepfn.core.ordering import Level, Rules, Traits
 from stepfn.core.state import TrainState
 from stepfn.metrics.rules import count_metric
 from stepfn.tensors import ops
@@ -17,31 +19,39 @@ def drop_nonfinite(grads: GradFn) -> GradFn:
     The metric `dropped` counts them. Under a loss scale, `overflows` counts those whose loss was
     finite, and these still lower the scale.
     """
-    require_grad_fn(grads, "drop_nonfinite", "For a whole step, use skip_nonfinite(step).")
-    forbid(grads, "drop_nonfinite", "drop_nonfinite() stands twice.\nKeep one.")
-    forbid_around("drop_nonfinite", grads, "drop all microbatches for one", inside="accumulate")
     return DropNonfinite(grads)
 
 
-@attrs.frozen(repr=False, eq=False)
+@attrs.frozen
 class DropNonfinite(GradFn):
     inner: GradFn
 
-    _name = "drop_nonfinite"
+    _rules = Rules(
+        "drop_nonfinite",
+        Level.MICROBATCH,
+        harm="drop all microbatches for one",
+        once="the outer one would find nothing.\nKeep one.",
+        instead="For a whole step, use skip_nonfinite(step).",
+    )
+    _traits = Traits(reads_grads=True, may_drop=True)
 
-    def _run(self, state: TrainState, batch: Batch) -> Grads:
+    def __call__(self, state: TrainState, batch: Batch) -> Grads:
         grads = self.inner(state, batch)
         kept, overflow = _verdict(grads)
         if (totals := state.scope.totals) is not None and not torch_private.tracing():
-            was_kept, was_overflow = totals.verdicts.get(state.scope.microbatch, (kept, overflow))
-            kept, overflow = kept & was_kept, overflow | was_overflow
-            totals.verdicts[state.scope.microbatch] = kept, overflow
+            place = state.scope.position.microbatch, state.scope.position.tags
+            was_kept, was_overflow = totals.verdicts.get(place, (kept, overflow))
+            kept, overflow = totals.verdicts[place] = kept & was_kept, overflow | was_overflow
         counts = {"dropped": count_metric(~kept)}
         if state.scaler is not None and state.training:
             counts["overflows"] = count_metric(overflow)
         grads = grads.only_if(kept)
-        buffers = ops.select(kept, grads.buffers, state.buffers)
-        return grads.evolve(parts={**grads.metric_values, **counts}, buffers=buffers)
+        slots = grads.changed_slots(state)
+        return grads.evolve(
+            metrics={**grads.metric_values, **counts},
+            buffers=ops.select(kept, grads.buffers, state.buffers),
+            extras=ops.select(kept, slots, {name: state.slots[name] for name in slots}),
+        )
 
 
 def _verdict(grads: Grads) -> tuple[Tensor, Tensor]:

@@ -13,10 +13,11 @@ from stepfn.autodiff.forward import LossInputs, LossOutputs
 from stepfn.autodiff.passes import PassResult
 from stepfn.comm import tensor_parallel
 from stepfn.compat import torch_private
-from stepfn.core.batch import Microbatches, check_devices, unmark
+from stepfn.core.batch import Batch, Microbatches, check_devices, unmark
 from stepfn.core.grads import Grads, empty_grads
-from stepfn.core.layer import Batch, GradFn, Layer, name_of
+from stepfn.core.layer import GradFn, Layer, sketch
 from stepfn.core.loss import Context, negative_weight
+from stepfn.core.ordering import Rules, Traits
 from stepfn.core.slots import INITIAL_CARRY
 from stepfn.core.split import count_examples
 from stepfn.core.state import TrainState
@@ -41,29 +42,27 @@ def grad(loss_fn: Callable[..., Any]) -> GradFn:
     """
     if isinstance(loss_fn, Layer):
         raise CompositionError(
-            f"grad() takes a loss function, but got {loss_fn._name}(...), which has a grad() "
+            f"grad() takes a loss function, but got {sketch(loss_fn)}, which has a grad() "
             "inside already.\nUse it as it is."
         )
     return Grad(loss_fn, _wants_context(loss_fn))
 
 
-@attrs.frozen(repr=False, eq=False)
+@attrs.frozen
 class Grad(GradFn):
     loss_fn: Callable[..., Any]
-    wants_context: bool
+    wants_context: bool = attrs.field(repr=False)
     _means: MeanAudit = attrs.field(init=False, factory=MeanAudit)
 
-    _name = "grad"
+    _rules = Rules("grad")
 
-    def _arguments(self) -> list[str]:
-        return [name_of(self.loss_fn)]
+    @property
+    def _traits(self) -> Traits:
+        return Traits(reads_totals=self.wants_context)
 
-    def _user_code(self) -> list[Any]:
-        return [self.loss_fn]
-
-    def _run(self, state: TrainState, batch: Batch) -> Grads:
+    def __call__(self, state: TrainState, batch: Batch) -> Grads:
         _check(state, batch)
-        count, device = state.scope.examples, state.device
+        count, device = state.scope.position.examples, state.device
         count = count_examples(batch) if count is None else count
         if count == 0:
             return empty_grads(state)
@@ -79,8 +78,8 @@ class Grad(GradFn):
         inputs = LossInputs(self.loss_fn, batch, context, examples, scale, counts, totals)
         tracing = torch_private.tracing()
         try:
-            with nullcontext() if tracing else self._means.watching(state.scope.backend._compiles):
-                result = (state.scope.run_pass or autograd.run)(self, inputs, state)
+            with nullcontext() if tracing else self._means.watching(state.scope.runner.compiles):
+                result = (state.scope.backprop or autograd).run(self, inputs, state)
         except RuntimeError as error:
             if "device" in str(error):
                 check_devices(batch, device, host_allowed=False)
@@ -110,7 +109,7 @@ def _as_grads(state: TrainState, result: PassResult, guess: Guess | None) -> Gra
         used=used,
         total=outputs.total,
         weight=weight,
-        parts=without_void_rows(outputs.metrics),
+        metrics=without_void_rows(outputs.metrics),
         buffers=result.buffers,
         carry=_next_carry(state, outputs),
         guess=guess,
@@ -151,12 +150,6 @@ def _check(state: TrainState, batch: Batch) -> None:
             "evaluate, use eval_step(step.grads)."
         )
     state.skeleton.check(state.buffers)
-    rule = None if state.scaler is None else state.scaler.rule
-    if state.training and rule is not state.scope.loss_scale and rule != state.scope.loss_scale:
-        raise StateError(
-            f"state.scaler follows {rule}, but this step's loss scale is {state.scope.loss_scale}: "
-            "the state is from another step. Make one with this step's init()."
-        )
 
 
 def _wants_context(loss_fn: object) -> bool:

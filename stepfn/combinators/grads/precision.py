@@ -3,13 +3,16 @@
 import attrs
 import torch
 
+from stepfn.core.batch import Batch
 from stepfn.core.grads import Grads
-from stepfn.core.layer import Batch, GradFn, forbid, require_grad_fn
-from stepfn.core.loss_scale import DynamicScale, fixed_scale, is_fixed, new_scaler
+from stepfn.core.layer import GradFn
+from stepfn.core.loss_scale import DynamicScale, check_scaler, fixed_scale, is_fixed, new_scaler
+from stepfn.core.ordering import Rules, Traits
 from stepfn.core.state import TrainState
 from stepfn.errors import ArgumentError
 
-_POLICIES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+POLICIES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_USUAL_SCALES = {"fp16": DynamicScale()}
 
 
 def precision(grads: GradFn, policy: str, loss_scale: DynamicScale | float | None = None) -> GradFn:
@@ -18,41 +21,37 @@ def precision(grads: GradFn, policy: str, loss_scale: DynamicScale | float | Non
     The weights keep their dtype. `"fp16"` has a `DynamicScale()` unless given another, and then
     needs `skip_nonfinite`. A number is a fixed scale.
     """
-    require_grad_fn(
-        grads, "precision", "Move it inside: optimize(precision(grads, ...), optimizer)."
-    )
-    forbid(grads, "precision", "precision() stands twice, and the inner one would win.\nKeep one.")
-    if not isinstance(policy, str) or policy not in _POLICIES:
+    if not isinstance(policy, str) or policy not in POLICIES:
         raise ArgumentError(
             f"The precision policy must be 'fp32', 'bf16' or 'fp16', not {policy!r}."
         )
     if loss_scale is None:
-        return Precision(grads, policy, DynamicScale() if policy == "fp16" else None)
+        return Precision(grads, policy)
     rule = loss_scale if isinstance(loss_scale, DynamicScale) else fixed_scale(loss_scale)
-    return Precision(grads, policy, rule)
+    return Precision(grads, policy, loss_scale=rule)
 
 
-@attrs.frozen(repr=False, eq=False)
+@attrs.frozen
 class Precision(GradFn):
     inner: GradFn
     policy: str
-    loss_scale: DynamicScale | None
+    loss_scale: DynamicScale | None = attrs.field(
+        kw_only=True,
+        default=attrs.Factory(lambda self: _USUAL_SCALES.get(self.policy), takes_self=True),
+        repr=lambda rule: str(rule.init_scale if rule and is_fixed(rule) else rule),
+    )
 
-    _name = "precision"
+    _rules = Rules("precision", once="the inner one would win.\nKeep one.")
 
-    def _run(self, state: TrainState, batch: Batch) -> Grads:
-        autocast = _POLICIES[self.policy]
-        if autocast is not None or self.loss_scale is not None:
-            state = state.within(autocast=autocast, loss_scale=self.loss_scale)
-        return self.inner(state, batch)
+    @property
+    def _traits(self) -> Traits:
+        return Traits(loss_scale=self.loss_scale)
 
-    def _setup(self, state: TrainState) -> TrainState:
-        if self.loss_scale is not None:
-            state = state.evolve(scaler=new_scaler(self.loss_scale, state.device))
-        return self.inner._setup(state)
+    def __call__(self, state: TrainState, batch: Batch) -> Grads:
+        if self.loss_scale is not None and state.training:
+            check_scaler(state.scaler, self.loss_scale)
+        autocast = POLICIES[self.policy]
+        return self.inner(state if autocast is None else state.within(autocast=autocast), batch)
 
-    def _arguments(self) -> list[str]:
-        rule = self.loss_scale
-        if rule is None or (self.policy == "fp16" and rule == DynamicScale()):
-            return [repr(self.policy)]
-        return [repr(self.policy), f"loss_scale={rule.init_scale if is_fixed(rule) else rule}"]
+    def init_slots(self, state: TrainState) -> TrainState:
+        return state.evolve(scaler=self.loss_scale and new_scaler(self.loss_scale, state.device))

@@ -1,30 +1,33 @@
 """`shard`: gradients over ranks, with each rank keeping a part of the state."""
 
 import contextlib
-import functools
+import itertools
 from typing import Any
 
 import attrs
 import torch
 import torch.distributed as dist
 
-from stepfn.combinators.grads.all_reduce import AllReduce, check_reduction, position
+from stepfn.combinators.grads.all_reduce import AllReduce, check_wire
 from stepfn.comm.group import RankGroup, ranks_of
 from stepfn.compat import torch_private
 from stepfn.core import timing
+from stepfn.core.batch import Batch
 from stepfn.core.grads import Grads
-from stepfn.core.layer import Batch, GradFn
+from stepfn.core.layer import AT_INIT, GradFn, layers, rebuilt, traits_of
+from stepfn.core.ordering import Traits
 from stepfn.core.state import TrainState
-from stepfn.distributed import meta_init, reduce_stats, sharded_backprop
+from stepfn.distributed import meta_init, reduce_stats
 from stepfn.distributed.blocks import block_names
-from stepfn.distributed.buckets import buckets_of
-from stepfn.distributed.materialize import Initialize
+from stepfn.distributed.buckets import Bucket, buckets_of
+from stepfn.distributed.meta_init import Initialize
 from stepfn.distributed.param_gatherer import ParamGatherer
 from stepfn.distributed.reducer import ScatterReducer
+from stepfn.distributed.sharded_backprop import ShardedBackprop
 from stepfn.distributed.sharded_params import ShardedParams
 from stepfn.errors import ArgumentError, CompositionError, RankError, StateError, check_function
 from stepfn.tensors import pytree
-from stepfn.tensors.flat import FlatTree
+from stepfn.tensors.flat import FlatTree, Layout
 
 _BLOCK_BYTES = 2**20  # Smaller blocks are gathered with their neighbours.
 
@@ -44,7 +47,7 @@ def shard(
     `mesh` is the data axis, or data by model; by default it is all ranks. `init` also takes a
     module on the meta device, whose submodules get `reset_parameters()` and then `initialize`.
     """
-    check_reduction("shard", grads, wire, bucket_mb)
+    check_wire(wire, bucket_mb)
     if what not in ("optimizer", "params"):
         raise ArgumentError(f"what must be 'optimizer' or 'params', not {what!r}.")
     if mesh is not None and not (hasattr(mesh, "get_group") and mesh.ndim <= 2):
@@ -52,55 +55,74 @@ def shard(
     if initialize is not None:
         check_function("shard", "initialize", initialize)
     group = None if mesh is None else mesh.get_group(0)
-    return Shard(grads, group, wire, bucket_mb, what, mesh, initialize)
+    options: Any = {"group": group, "wire": wire, "bucket_mb": bucket_mb}
+    return Shard(grads, what, mesh=mesh, initialize=initialize, **options)
 
 
-@attrs.frozen(repr=False, eq=False)
+def for_update(grads: GradFn) -> GradFn:
+    """The same stack for `optimize`, which needs only this rank's part of the gradient."""
+    outside = itertools.takewhile(lambda layer: not isinstance(layer, Shard), layers(grads))
+    if traits_of(*outside).reads_grads:
+        return grads
+    scattering: GradFn = rebuilt(
+        grads, lambda x: attrs.evolve(x, scatters=True) if isinstance(x, Shard) else x
+    )
+    return scattering
+
+
+def _show_mesh(mesh: Any) -> str:
+    return f"<{' by '.join(map(str, mesh.shape))} ranks>"
+
+
+@attrs.frozen
 class Shard(AllReduce):
     what: str
-    mesh: Any
-    initialize: Initialize | None
+    mesh: Any = attrs.field(default=None, kw_only=True, repr=_show_mesh)
+    group: Any = attrs.field(default=None, kw_only=True, repr=False)
+    wire: str = attrs.field(default="fp32", kw_only=True)
+    bucket_mb: float = attrs.field(default=25, kw_only=True)
+    initialize: Initialize | None = attrs.field(default=None, kw_only=True, metadata=AT_INIT)
+    scatters: bool = attrs.field(default=False, kw_only=True, repr=False)  # for "optimizer" too
+    _blocks: dict[Layout, list[Bucket]] = attrs.field(init=False, factory=dict)
     _wires: dict[Any, torch.Tensor] = attrs.field(init=False, factory=dict)
 
-    _name = "shard"
+    _rules = AllReduce._rules._replace(name="shard")
 
-    def _run(self, state: TrainState, batch: Batch) -> Grads:
+    @property
+    def _traits(self) -> Traits:
+        return Traits(reduces=True, shards=True, group=self.group)
+
+    def __call__(self, state: TrainState, batch: Batch) -> Grads:
         if (ranks := ranks_of(self.group)) is None:
             return self.inner(state, batch)
         shards = self._shards(state)
-        if self.what == "optimizer" and not (state.training and state.scope.unread):
-            return AllReduce._run(self, state, batch)  # Someone reads the whole gradient.
         if self.what == "params":
             state = state.evolve(
                 skeleton=state.skeleton.unsharded, params=shards.layout.params(state.flat_params)
             )
-            if (
-                self._only_adds("drop_nonfinite", "split_on_oom")
-                and shards.parent.shard_spec is None
-            ):
+            if not self.inside.reads_params and shards.parent.shard_spec is None:
                 return _with_own_flags(self._block_by_block(shards, state, batch, ranks), shards)
-            ranks.meet(position(state), None)
+            ranks.meet(reduce_stats.moment(state), None)
             state = state.evolve(params=shards.whole(state.flat_params))
-        if not state.training:
-            return AllReduce._run(self, state, batch)
+        if not (state.training and (self.scatters or self.what == "params")):
+            return self._reduced(state, batch, ranks)
         pool = self._wires if self.what == "optimizer" and state.device.type == "cpu" else None
-        scatter = ScatterReducer(shards, self._cut(shards.layout), self._dtype, state.device, pool)
+        buckets = self._buckets_of(shards.layout, shards.size)
+        scatter = ScatterReducer(shards, buckets, self._dtype, state.device, pool)
         return _with_own_flags(self._in_buckets(scatter, state, batch, ranks), shards)
 
     def _block_by_block(
         self, shards: ShardedParams, state: TrainState, batch: Batch, ranks: RankGroup
     ) -> Grads:
-        least = min(_BLOCK_BYTES, self.bucket_mb * 2**20) / ranks.size
-        blocks = self._cut(
-            shards.layout, lambda: buckets_of(shards.layout, least, block_names(state.skeleton))
-        )
+        if (layout := shards.layout) not in self._blocks:
+            least = min(_BLOCK_BYTES, self.bucket_mb * 2**20) / ranks.size
+            self._blocks[layout] = buckets_of(layout, least, block_names(state.skeleton))
+        blocks, moment = self._blocks[layout], reduce_stats.moment(state)
         scatter = ScatterReducer(shards, blocks, self._dtype, state.device)
-        sink = scatter if self._only_adds() else None
-        gatherer = ParamGatherer(shards, state.flat_params, blocks, sink, ranks, position(state))
+        sink = None if self.inside.reads_grads else scatter
+        gatherer = ParamGatherer(shards, state.flat_params, blocks, sink, ranks, moment)
+        given = state.within(backprop=ShardedBackprop(gatherer))
         with ranks.reporting_failure():
-            given = state.within(
-                run_pass=functools.partial(sharded_backprop.run, gatherer), sink=sink
-            )
             try:
                 grads = self._own(given, batch, ranks)
             except Exception:
@@ -114,16 +136,15 @@ class Shard(AllReduce):
                 scatter.received()
             raw: FlatTree | None = None
             if grads.raw is not None:
-                scatter.add_all(grads, spare=False)
+                scatter.add_all(grads)
                 raw = scatter.finish()
             elif state.training:
                 raw = scatter.received()
-            forms = ranks.meet(position(state), reduce_stats.form_of(grads))
-            return reduce_stats.reduce(grads, raw, forms, state, ranks)
+            return reduce_stats.finish(grads, raw, state, ranks)
 
     def _shards(self, state: TrainState) -> ShardedParams:
-        shards: ShardedParams | None = state.skeleton.shards
-        if shards is None or shards.what != self.what:
+        shards = state.skeleton.shards
+        if not isinstance(shards, ShardedParams) or shards.what != self.what:
             raise StateError(
                 f"The state is not from a step with shard(..., {self.what!r}). Make one with this "
                 "step's init(); to keep the values, save() it and load() it like that one."
@@ -143,15 +164,8 @@ class Shard(AllReduce):
         mesh = None if ranks_of(self.group) is None else meta_init.mesh_for(state, self.mesh)
         return meta_init.filled(state, mesh, self.what, self.initialize)
 
-    def _setup(self, state: TrainState) -> TrainState:
-        return self.inner._setup(state)
-
-    def _arguments(self) -> list[str]:
-        mesh = (
-            [] if self.mesh is None else [f"mesh=<{' by '.join(map(str, self.mesh.shape))} ranks>"]
-        )
-        return [repr(self.what), *mesh, *self._keywords(wire="fp32", bucket_mb=25, initialize=None)]
-
 
 def _with_own_flags(grads: Grads, shards: ShardedParams) -> Grads:
-    return grads if grads.flat_used is None else grads.evolve(used=shards.flags(grads.flat_used))
+    return (
+        grads if grads.flat_used is None else grads.evolve(used=shards.own_flags(grads.flat_used))
+    )

@@ -5,9 +5,11 @@ import math
 import attrs
 import torch
 
+from stepfn.core.batch import Batch
 from stepfn.core.grad_sum import GradSum
 from stepfn.core.grads import Grads, empty_grads
-from stepfn.core.layer import Batch, GradFn, forbid, forbid_around, require_grad_fn
+from stepfn.core.layer import GradFn
+from stepfn.core.ordering import Level, Rules, Traits
 from stepfn.core.split import count_examples, split_evenly
 from stepfn.core.state import TrainState
 from stepfn.errors import CompositionError, check_flag
@@ -22,33 +24,39 @@ def split_on_oom(grads: GradFn, *, drop: bool = False) -> GradFn:
     fit alone raises, or with `drop=True` is left out. The metrics `oom_retries` and `oom_dropped`
     count the faults and those examples.
     """
-    require_grad_fn(grads, "split_on_oom", "Move it inside: optimize(split_on_oom(grads), ...).")
-    forbid(grads, "split_on_oom", "split_on_oom() stands twice.\nKeep one.")
-    forbid_around("split_on_oom", grads, "repeat the work of all microbatches", inside="accumulate")
     check_flag("drop", drop)
-    return SplitOnOom(grads, drop)
+    return SplitOnOom(grads, drop=drop)
 
 
-@attrs.frozen(repr=False, eq=False)
+@attrs.frozen
 class SplitOnOom(GradFn):
     inner: GradFn
-    drop: bool
+    drop: bool = attrs.field(default=False, kw_only=True)
     # The fewest elements that have failed. That is a fact about the machine, so it is not state.
     _too_many: dict[tuple[int, bool], int] = attrs.field(init=False, factory=dict)
 
-    _name = "split_on_oom"
+    _rules = Rules(
+        "split_on_oom",
+        Level.MICROBATCH,
+        harm="repeat the work of all microbatches",
+        once="the outer one would find nothing.\nKeep one.",
+    )
 
-    def _run(self, state: TrainState, batch: Batch) -> Grads:
-        key, scope = (state.skeleton.digest, state.training), state.scope
+    @property
+    def _traits(self) -> Traits:
+        return Traits(reads_grads=True, may_drop=self.drop)  # A pass that fails must send nothing.
+
+    def __call__(self, state: TrainState, batch: Batch) -> Grads:
+        key, whole = (state.skeleton.digest, state.training), state.scope.position
         too_many, failed, dropped = self._too_many.get(key, math.inf), [], 0
-        examples = count_examples(batch) if scope.examples is None else scope.examples
-        running, waiting = GradSum(state), [(batch, examples, scope.microbatch)]
+        examples = count_examples(batch) if whole.examples is None else whole.examples
+        running, waiting = GradSum(state), [(batch, examples, whole.microbatch)]
         while waiting:
             part, size, path = waiting.pop()
             if size <= 1 or _elements(part) < too_many:
-                given = running.state.within(microbatch=path, examples=size)
+                given = running.state.at(microbatch=path, examples=size)
                 if (grads := self._attempt(given, part, size)) is not None:
-                    if path == scope.microbatch:
+                    if path == whole.microbatch:
                         return _counted(grads, 0, 0)
                     running.add(grads)
                     del grads
@@ -75,16 +83,13 @@ class SplitOnOom(GradFn):
                 raise
             return None
 
-    def _setup(self, state: TrainState) -> TrainState:
+    def init_slots(self, state: TrainState) -> TrainState:
         if state.carry is not None:
             raise CompositionError(
                 "split_on_oom() would hand the carry of one half of a microbatch to the other.\n"
                 "Leave it out, and use smaller batches."
             )
-        return self.inner._setup(state)
-
-    def _arguments(self) -> list[str]:
-        return self._keywords(drop=False)
+        return state
 
 
 def _elements(batch: Batch) -> int:
@@ -99,4 +104,4 @@ def _is_out_of_memory(error: Exception) -> bool:
 def _counted(grads: Grads, retries: int, dropped: int) -> Grads:
     numbers = {"oom_retries": retries, "oom_dropped": dropped}
     counts = {name: count_metric(grads.weight.new_full((), n)) for name, n in numbers.items()}
-    return grads.evolve(parts={**grads.metric_values, **counts})
+    return grads.evolve(metrics={**grads.metric_values, **counts})

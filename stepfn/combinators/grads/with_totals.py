@@ -1,22 +1,22 @@
 """`with_totals`: counts over the whole step, before the forward pass."""
 
-from typing import Any
-
 import attrs
 import torch
 
-from stepfn.combinators.grads.all_reduce import position, ranks_in
 from stepfn.compat import torch_private
-from stepfn.core.batch import Microbatches, unmark
+from stepfn.core.batch import Batch, Microbatches, unmark
 from stepfn.core.grads import Grads
-from stepfn.core.layer import Batch, GradFn, contains, forbid, name_of, require_grad_fn
+from stepfn.core.layer import TRAITS_INSIDE, GradFn
+from stepfn.core.ordering import Level, Rules, Traits
 from stepfn.core.split import count_examples
 from stepfn.core.state import TrainState
-from stepfn.core.terms import CountFn, Counts, Totals, count_batch, over_totals, terms_in
+from stepfn.core.terms import CountFn, Totals, count_batch
 from stepfn.distributed.metric_exchange import MetricExchange, forms_of
+from stepfn.distributed.reduce_stats import moment
 from stepfn.errors import LossError, check_function
 from stepfn.metrics.merge import merge_metrics
 from stepfn.metrics.rules import MetricValue, MetricValues, count_metric
+from stepfn.metrics.term_metrics import Counts, over_totals, terms_in
 from stepfn.tensors import ops
 
 
@@ -26,30 +26,33 @@ def with_totals(grads: GradFn, count_fn: CountFn) -> GradFn:
     `count_fn(batch)` returns a dict of counts for any part of a batch. They are summed over the
     microbatches and ranks of the `accumulate` and `all_reduce` inside, and are reported.
     """
-    require_grad_fn(grads, "with_totals", "Move it inside: optimize(with_totals(...), optimizer).")
-    forbid(grads, "with_totals", "with_totals() stands twice.\nLet one function count everything.")
     check_function("with_totals", "count_fn", count_fn)
     return WithTotals(grads, count_fn)
 
 
-@attrs.frozen(repr=False, eq=False)
+@attrs.frozen
 class WithTotals(GradFn):
     inner: GradFn
     count_fn: CountFn
+    inside: Traits = attrs.field(init=False, default=TRAITS_INSIDE)
 
-    _name = "with_totals"
+    _rules = Rules(
+        "with_totals",
+        Level.TOTALS,
+        once="the inner one would win.\nLet one function count everything.",
+    )
 
-    def _run(self, state: TrainState, batch: Batch) -> Grads:
+    def __call__(self, state: TrainState, batch: Batch) -> Grads:
         asked = Totals(self.count_fn, tuple(self._count(state, batch).items()), {})
         grads = self.inner(state.within(totals=asked), batch)
         has_terms = bool(terms_in(grads.metric_values))
-        if not has_terms and not any(getattr(x, "wants_context", False) for x in self._layers()):
+        if not has_terms and not self.inside.reads_totals:
             return grads
         # What is dropped must leave the denominators, and that is known only afterwards. Under
         # other denominators, more may overflow.
         lost = 0
         while (
-            self._may_drop()
+            self.inside.may_drop
             and (now := 1 if torch_private.tracing() else _count_lost(grads)) > lost
         ):
             kept = [(name, grads.metrics.get(name, count * 0)) for name, count in asked.items]
@@ -57,13 +60,8 @@ class WithTotals(GradFn):
             grads = self.inner(state.within(totals=asked), batch)
         return _checked(grads, dict(asked.items)) if has_terms else grads
 
-    def _may_drop(self) -> bool:
-        return contains(self, "drop_nonfinite") or any(
-            getattr(x, "drop", False) for x in self._layers()
-        )
-
     def _count(self, state: TrainState, batch: Batch) -> Counts:
-        if (ranks := ranks_in(self.inner)) is None:
+        if (ranks := self.inside.ranks()) is None:
             return {name: part.value for name, part in self._count_here(state, batch).items()}
         if torch.compiler.is_compiling():
             parts = self._count_here(state, batch)
@@ -71,7 +69,7 @@ class WithTotals(GradFn):
         else:
             with ranks.reporting_failure():
                 parts = self._count_here(state, batch)
-            forms = ranks.meet(position(state), forms_of(parts))
+            forms = ranks.meet(moment(state), forms_of(parts))
         exchange = MetricExchange(forms, ranks.rank, state.device)
         summed = ranks.sum(exchange.offer(parts), member=state.counters.steps)
         return {name: part.value for name, part in exchange.merged(summed).items()}
@@ -83,12 +81,6 @@ class WithTotals(GradFn):
             return {}
         counts = count_batch(self.count_fn, unmark(batch), state.device)
         return {name: MetricValue("Sum", n, count_metric(n).share) for name, n in counts.items()}
-
-    def _arguments(self) -> list[str]:
-        return [name_of(self.count_fn)]
-
-    def _user_code(self) -> list[Any]:
-        return [self.count_fn]
 
 
 def _count_lost(grads: Grads) -> int:
@@ -107,7 +99,7 @@ def _checked(grads: Grads, totals: Counts) -> Grads:
         raise LossError(
             f"The counts {list(totals)} are {[n.item() for n in totals.values()]} for the batch, "
             f"but add up to {seen.tolist()} over its microbatches. Each must be a sum over the "
-            "examples, and a wrap() that changes the batch must stand outside with_totals()."
+            "examples, and a wrap() that changes the batch must go outside with_totals()."
         )
     total = torch.where(agree, grads.total, torch.nan)
-    return grads.evolve(total=total, parts=over_totals(grads.metric_values, totals))
+    return grads.evolve(total=total, metrics=over_totals(grads.metric_values, totals))

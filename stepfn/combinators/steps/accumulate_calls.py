@@ -1,57 +1,75 @@
-"""`accumulate_calls`: one microbatch a call, and an update every so many."""
+"""`accumulate_calls`: one microbatch a call, and an update every n calls."""
 
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import torch
 
+from stepfn.combinators.grads.add_noise import AddNoise
+from stepfn.combinators.grads.with_totals import WithTotals
 from stepfn.combinators.steps.optimize import Optimize
+from stepfn.core.batch import Batch
 from stepfn.core.grads import Grads
-from stepfn.core.layer import Batch, Metrics, Step, forbid, rebuilt, require_update
+from stepfn.core.layer import Step, rebuilt
+from stepfn.core.ordering import Level, Rules, Traits
 from stepfn.core.slots import PENDING
 from stepfn.core.state import TrainState
-from stepfn.errors import check_count
-from stepfn.metrics.aggregate import publish
-from stepfn.metrics.rules import MetricValue, count_metric
+from stepfn.errors import CompositionError, check_count
+from stepfn.metrics.rules import Metrics, MetricValue, count_metric
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree
 
+_INSTEAD = "\nUse accumulate(), and pass Microbatches([...])."
+
 
 def accumulate_calls(step: Step, calls: int) -> Step:
-    """Add up the gradients of so many calls, and update on the last, as `accumulate` would.
+    """Add up the gradients of `calls` calls, and update on the last, as `accumulate` would.
 
     The calls before it are neither applied nor skipped. `loss` and `weight` are those of the
     window so far. To close a short window, call with `None` until it is over.
     """
-    require_update(step, "accumulate_calls")
     check_count("calls", calls)
-    forbid(step, "accumulate_calls", "accumulate_calls() stands twice.\nKeep one.")
-    for name, harm in (("with_totals", "count"), ("add_noise", "add noise to")):
-        message = f"Under accumulate_calls(), {name}() would {harm} each call apart."
-        forbid(step, name, f"{message}\nUse accumulate(), and pass Microbatches([...]).")
+    window = AccumulateCalls(cast(Optimize, step), int(calls))  # which checks the order
     windowed: Step = rebuilt(
-        step, lambda x: AccumulateCalls(x, int(calls)) if isinstance(x, Optimize) else x
+        step, lambda x: attrs.evolve(window, inner=x) if isinstance(x, Optimize) else x
     )
     return windowed
 
 
-@attrs.frozen(repr=False, eq=False)
+@attrs.frozen
 class AccumulateCalls(Step):
     inner: Optimize
     calls: int
 
-    _name = "accumulate_calls"
+    _rules = Rules(
+        "accumulate_calls",
+        Level.UPDATE,
+        once="a state has one window.\nKeep one.",
+        conflicts={
+            WithTotals: "Under {outer}(), {inner}() would count each call apart." + _INSTEAD,
+            AddNoise: "Under {outer}(), {inner}() would add noise to each call apart." + _INSTEAD,
+        },
+    )
 
-    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        ready, pending = self.inner._prepared(state), state.slot(PENDING)
+    @property
+    def _traits(self) -> Traits:
+        return Traits(calls_per_update=self.calls)
+
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        ready, pending = self.inner.prepare(state), state.slot(PENDING)
         moved = {name: state.buffers[name] for name in pending["buffers"]}
         moved = ops.select(pending["calls"] > 0, pending["buffers"], moved)
         grads = self.inner.inner(ready.state.evolve(buffers={**state.buffers, **moved}), batch)
+        if grads.extras:
+            raise CompositionError(
+                f"A layer changes the slots {list(grads.extras)}, which cannot wait for the update "
+                f"of accumulate_calls().{_INSTEAD}"
+            )
         pending = _add(pending, grads.to_merge() if self.calls > 1 else grads)
 
         # Until it is due, the update is given no weight, and so changes nothing.
         due = pending["calls"] >= self.calls
-        new, metrics = self.inner._apply(ready, _window(pending, grads, due))
+        new, metrics = self.inner.apply(ready, _window(pending, grads, due))
         counters = new.counters._replace(skipped=new.counters.skipped - (~due).long())
         emptied = ops.select(due, ops.map(torch.zeros_like, pending), pending)
 
@@ -62,13 +80,12 @@ class AccumulateCalls(Step):
         }
         metrics = {
             **metrics,
-            **publish(so_far, state.scope),
+            **state.publish(so_far),
             "skipped": metrics["skipped"] & due,
         }
         return new.evolve(counters=counters).with_slot(PENDING, emptied), metrics
 
-    def _setup(self, state: TrainState) -> TrainState:
-        state = self.inner._setup(state)
+    def init_slots(self, state: TrainState) -> TrainState:
         zero = torch.zeros((), dtype=ops.precise(state.device), device=state.device)
         moving = {n: x for n, x in state.buffers.items() if n not in state.skeleton.frozen}
         pending = {
@@ -81,9 +98,6 @@ class AccumulateCalls(Step):
             "buffers": ops.map(torch.zeros_like, moving),
         }
         return state.with_slot(PENDING, pending)
-
-    def _arguments(self) -> list[str]:
-        return [str(self.calls)]
 
 
 def _add(pending: dict[str, Any], grads: Grads) -> dict[str, Any]:
@@ -108,9 +122,10 @@ def _window(pending: dict[str, Any], last: Grads, due: torch.Tensor) -> Grads:
         parts["overflows"] = count_metric(pending["overflows"] * due)
     return last.evolve(
         raw=pending["sums"],
+        owned=False,
         factor=torch.ones_like(last.factor),
         used=pending["used"],
         total=torch.where(due, pending["total"], 0).to(last.total.dtype),
         weight=pending["weight"] * due,
-        parts=parts,
+        metrics=parts,
     )

@@ -1,15 +1,17 @@
 """`derive`: metrics computed from the merged ones."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import attrs
 
-from stepfn.core.layer import Batch, Metrics, Step, contains, name_of, require_step
+from stepfn.core.batch import Batch
+from stepfn.core.layer import TRAITS_INSIDE, Step
+from stepfn.core.ordering import Rules, Traits
 from stepfn.core.state import TrainState
 from stepfn.errors import CompositionError, check_function
-from stepfn.metrics.aggregate import Derive, derived_metric, publish
-from stepfn.metrics.rules import RESERVED_METRICS, check_metric_name, metric_tensor
+from stepfn.metrics.aggregate import Derive, derived_metric
+from stepfn.metrics.rules import RESERVED_METRICS, Metrics, check_metric_name, metric_tensor
+from stepfn.printing import name_of
 from stepfn.tensors import pytree
 
 
@@ -19,33 +21,31 @@ def derive(step: Step, fn: Derive) -> Step:
     Where steps are merged, as in `evaluate`, they are computed anew from the merged metrics. A
     step without data has none of the loss's metrics, and then none of these.
     """
-    require_step(step, "derive")
     check_function("derive", "fn", fn)
     return Derived(step, fn)
 
 
-@attrs.frozen(repr=False, eq=False)
+@attrs.frozen
 class Derived(Step):
     inner: Step
     fn: Derive
+    inside: Traits = attrs.field(init=False, default=TRAITS_INSIDE)
 
-    _name = "derive"
+    _rules = Rules("derive")
 
-    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         # Not in place, or a fault in `fn` would cost the caller its state.
-        new, metrics = self.inner(state.within(donated=False), batch)
+        new, metrics = self.inner(state.within(donate=False), batch)
         # Whether the loss has run can be told without a look at the device only in these cases.
-        idle = (batch is None or contains(self, "accumulate_calls")) and not _has_own(metrics)
+        idle = (batch is None or self.inside.calls_per_update is not None) and not _has_own(metrics)
         more = self._derive(metrics, idle)
         for name in more.keys() & metrics.keys():
             raise CompositionError(
                 f"{name_of(self.fn)}(), given to derive(), returns {name!r}, which is a metric "
                 "already.\nGive the new one a name of its own."
             )
-        more = publish(
-            {name: derived_metric(self._derive, x) for name, x in more.items()}, state.scope
-        )
-        return new.evolve(scope=state.scope), {**metrics, **more}
+        derived = {name: derived_metric(self._derive, value) for name, value in more.items()}
+        return new, {**metrics, **state.publish(derived)}
 
     def _derive(self, metrics: Metrics, idle: bool = False) -> Metrics:
         try:
@@ -67,12 +67,6 @@ class Derived(Step):
             check_metric_name(name)
         device = metrics["loss"].device
         return {name: metric_tensor(name, value, device) for name, value in fresh.items()}
-
-    def _arguments(self) -> list[str]:
-        return [name_of(self.fn)]
-
-    def _user_code(self) -> list[Any]:
-        return [self.fn]
 
 
 def _has_own(metrics: Metrics) -> bool:

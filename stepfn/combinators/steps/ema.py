@@ -1,21 +1,23 @@
 """`ema`: a moving average of the parameters."""
 
-from typing import Any
-
 import attrs
 import torch
 from torch import Tensor
 
 from stepfn.compat import torch_private
-from stepfn.core.layer import Batch, Metrics, Step, forbid, require_update, show
+from stepfn.core.batch import Batch
+from stepfn.core.layer import Step
+from stepfn.core.ordering import Level, Rules
 from stepfn.core.slots import EMA, MASKS
+from stepfn.core.stage_runner import StageKind
 from stepfn.core.state import TrainState, check_state
 from stepfn.errors import check_number
+from stepfn.metrics.rules import Metrics
 from stepfn.optim._from_torch import eval_params
 from stepfn.optim._schedules import Schedule, rate_at
 from stepfn.tensors import ops
-from stepfn.tensors.by_name import by_name, shaped_like
 from stepfn.tensors.flat import FlatTree
+from stepfn.tensors.names import by_name, shaped_like
 from stepfn.tensors.pytree import Tree
 
 
@@ -25,8 +27,6 @@ def ema(step: Step, decay: float | Schedule) -> Step:
     The average starts as the first parameters, and is `state.extras["ema"]`, in fp32 or wider.
     `decay` may be a function of the count of earlier updates, and may then reach 1.
     """
-    require_update(step, "ema")
-    forbid(step, "ema", "ema() stands twice, and a state has one average.\nKeep one.")
     if not callable(decay):
         check_number("decay", decay, below=1)
     return Ema(step, decay)
@@ -52,14 +52,14 @@ def _average(state: TrainState) -> Tree:
     return state.slot(EMA)
 
 
-@attrs.frozen(repr=False, eq=False)
+@attrs.frozen
 class Ema(Step):
     inner: Step
     decay: float | Schedule
 
-    _name = "ema"
+    _rules = Rules("ema", Level.UPDATE, once="a state has one average.\nKeep one.")
 
-    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         layout = state.skeleton.layout
         old = layout.alike("state.extras['ema']", state.slot(EMA))
         rate = 1 - rate_at(self.decay, state.counters.updates, "decay", at_most=1)[None]
@@ -68,21 +68,15 @@ class Ema(Step):
         if torch_private.tracing() or ops.needs_grad(inputs):
             average = _move(*inputs)
         else:
-            average = state.scope.backend._run(_move, (self, layout), lambda move: move(*inputs))
+            average = state.scope.runner.run(_move, (self, layout), lambda move: move(*inputs))
         return state.with_slot(EMA, average), metrics
 
-    def _setup(self, state: TrainState) -> TrainState:
-        state = self.inner._setup(state)
+    def init_slots(self, state: TrainState) -> TrainState:
         params = state.skeleton.layout.params(state.flat_params)
         return state.with_slot(EMA, ops.map(lambda p: ops.widen(p).clone(), params))
 
-    def _arguments(self) -> list[str]:
-        return [show(self.decay)]
 
-    def _user_code(self) -> list[Any]:
-        return [self.decay]
-
-
+@StageKind.UPDATE
 def _move(average: FlatTree, params: FlatTree, rate: Tensor, applied: Tensor) -> FlatTree:
     moved = ops.map(lambda x, p: torch.lerp(x, p.to(x.dtype), rate.to(x.dtype)), average, params)
     result: FlatTree = ops.select(applied, moved, average)

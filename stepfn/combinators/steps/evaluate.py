@@ -6,15 +6,17 @@ from typing import Any
 
 import attrs
 
-from stepfn.combinators.grads.all_reduce import ranks_in
-from stepfn.comm.group import Purpose, RankGroup
+from stepfn.comm.group import RankGroup
+from stepfn.comm.protocol import Purpose
 from stepfn.compiler.compile import with_barrier
-from stepfn.core.batch import check_batches
-from stepfn.core.layer import Batch, GradFn, Metrics, Step, contains, name_of, require_grad_fn
+from stepfn.core.batch import Batch, check_batches
+from stepfn.core.layer import GradFn, Step, sketch, stack_traits
+from stepfn.core.ordering import Level, Rules, Traits
 from stepfn.core.slots import INITIAL_CARRY
 from stepfn.core.state import TrainState, check_state
 from stepfn.errors import BatchError, CompositionError
-from stepfn.metrics.aggregate import MetricAggregator, file_guess, with_loss_metrics
+from stepfn.metrics.aggregate import MetricAggregator, check_if_merged, loss_metrics
+from stepfn.metrics.rules import Metrics
 from stepfn.tensors import ops, prng, pytree
 
 
@@ -23,23 +25,28 @@ def eval_step(grads: GradFn) -> Step:
 
     Its metrics are `loss`, `weight` and the loss's own. In the state only `carry` and `rng` move.
     """
-    require_grad_fn(grads, "eval_step", "Give it the step's gradient function: step.grads.")
     return EvalStep(grads)
 
 
-@attrs.frozen(repr=False, eq=False)
+@attrs.frozen
 class EvalStep(Step):
     inner: GradFn
 
-    _name = "eval_step"
+    _rules = Rules(
+        "eval_step",
+        Level.EVALUATION,
+        refusal="eval_step() makes no update for {outer}().\nLeave {outer}() out.",
+        instead="Give it the step's gradient function: step.grads.",
+    )
+    _traits = Traits(evaluates=True)
 
-    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         grads = self.inner(state.within(training=False), batch)
         loss = ops.divide(grads.total, grads.weight)
-        metrics = with_loss_metrics(
-            {"loss": loss, "weight": grads.weight}, grads.metric_values, state.scope
-        )
-        file_guess(grads.weight, grads.guess)
+        own = state.publish(loss_metrics(loss, grads.metric_values))
+        metrics = {"loss": loss, "weight": grads.weight, **own}
+        if grads.guess is not None:
+            check_if_merged(grads.weight, grads.guess.check)
         return state.evolve(carry=grads.carry, rng=prng.advance(state.rng)), metrics
 
 
@@ -49,10 +56,9 @@ def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> di
     The pass starts from the initial carry. Under `all_reduce` every rank gets the result of all,
     and may hold any number of batches.
     """
-    if not isinstance(eval_step, Step) or not contains(eval_step, "eval_step"):
+    if not (traits := stack_traits(eval_step)).evaluates:
         raise CompositionError(
-            f"evaluate() takes an evaluation step, but got "
-            f"{getattr(eval_step, '_name', name_of(eval_step))}(...).\n"
+            f"evaluate() takes an evaluation step, but got {sketch(eval_step)}.\n"
             "Make one with eval_step(grads) or eval_step(step.grads)."
         )
     check_batches("batches", batches)
@@ -60,7 +66,7 @@ def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> di
     state = with_initial_carry(state)
     state = state.evolve(opt_state=None, claim=state.claim)  # or a CUDA graph would copy it
     eval_step, aggregator = with_barrier(eval_step, state), MetricAggregator()
-    for batch in _in_step(iter(batches), ranks_in(eval_step)):
+    for batch in _in_step(iter(batches), traits.ranks()):
         state, metrics = eval_step(state, batch)
         aggregator.add(metrics)
     if not aggregator:

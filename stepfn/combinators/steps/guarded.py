@@ -1,20 +1,35 @@
-"""Keeping a skip total, whatever a user's own layers did to it."""
+"""What the combinators that skip an update have in common."""
 
+import attrs
 import torch
 
-from stepfn.core.layer import Step
+from stepfn.core.batch import Batch
+from stepfn.core.guard import Guard
+from stepfn.core.layer import TRAITS_INSIDE, Step
+from stepfn.core.ordering import Traits
 from stepfn.core.slots import PENDING
 from stepfn.core.state import TrainState
+from stepfn.metrics.rules import Metrics
 from stepfn.tensors import ops
 
 
-def undo_if_skipped(inner: Step, new: TrainState, old: TrainState) -> TrainState:
-    """`new` as `inner` made it from `old`, without what its wraps did to a skipped step."""
-    new = new.evolve(scope=old.scope)
-    if inner._name == "optimize" or not any(
-        isinstance(layer, Step) and layer._name == "wrap" for layer in inner._layers()
-    ):
-        return new  # stepfn's own layers see to it themselves.
+@attrs.frozen
+class Guarded(Step):
+    inner: Step
+    inside: Traits = attrs.field(init=False, default=TRAITS_INSIDE)
+
+    def under(self, guard: Guard, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        """Run the step inside, whose update obeys the guard."""
+        new, metrics = self.inner(with_guard(state, guard), batch)
+        return _undone_if_skipped(new, state) if self.inside.runs_user_step else new, metrics
+
+
+def with_guard(state: TrainState, guard: Guard) -> TrainState:
+    return state.within(guards=(*state.scope.guards, guard))
+
+
+def _undone_if_skipped(new: TrainState, old: TrainState) -> TrainState:
+    """`new`, without what users' layers did to a skipped step. Our own see to that themselves."""
     now, before = new.counters, old.counters
     skipped = (now.skipped > before.skipped) & (now.updates == before.updates)
     if ops.readable(skipped) and not skipped:

@@ -7,10 +7,13 @@ import attrs
 import torch
 from torch import Tensor
 
-from stepfn.core.layer import Batch, Metrics, Step, forbid, require_update, show
+from stepfn.core.batch import Batch
+from stepfn.core.layer import Step
+from stepfn.core.ordering import Level, Rules
 from stepfn.core.slots import MASKS
 from stepfn.core.state import TrainState
 from stepfn.errors import ArgumentError, check_count, check_flag, check_number
+from stepfn.metrics.rules import Metrics
 from stepfn.optim._schedules import Schedule, rate_at
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree, Layout
@@ -29,13 +32,11 @@ def prune(
 ) -> Step:
     """Mask the fraction `sparsity` of the weights that are smallest in magnitude.
 
-    The masks are `state.extras["masks"]`. They are chosen after update number `start` and after
-    `every` so many more, within each `"tensor"` or by one `"global"` ranking, and are applied after
-    each update. If `cumulative`, a pruned weight never returns. `params` are name patterns; by
-    default, all parameters of two or more dimensions are pruned.
+    The masks are `state.extras["masks"]`. They are chosen after update number `start` and then
+    after each `every` more, within each `"tensor"` or by one `"global"` ranking. They are applied
+    after each update. If `cumulative`, a pruned weight never returns. `params` are name patterns;
+    by default, all parameters of two or more dimensions are pruned.
     """
-    require_update(step, "prune")
-    forbid(step, "prune", "prune() stands twice, and a state has one set of masks.\nKeep one.")
     if not callable(sparsity):
         check_number("sparsity", sparsity, below=1)
     if scope not in ("tensor", "global"):
@@ -44,22 +45,23 @@ def prune(
     check_count("every", every)
     check_flag("cumulative", cumulative)
     patterns = None if params is None else as_patterns("params", params)
-    return Prune(step, sparsity, patterns, scope, start, every, cumulative)
+    options: Any = {"scope": scope, "start": start, "every": every, "cumulative": cumulative}
+    return Prune(step, sparsity, params=patterns, **options)
 
 
-@attrs.frozen(repr=False, eq=False)
+@attrs.frozen
 class Prune(Step):
     inner: Step
     sparsity: float | Schedule
-    params: tuple[str, ...] | None
-    scope: str
-    start: int
-    every: int
-    cumulative: bool
+    params: tuple[str, ...] | None = attrs.field(default=None, kw_only=True)
+    scope: str = attrs.field(default="tensor", kw_only=True)
+    start: int = attrs.field(default=1, kw_only=True)
+    every: int = attrs.field(default=1, kw_only=True)
+    cumulative: bool = attrs.field(default=True, kw_only=True)
 
-    _name = "prune"
+    _rules = Rules("prune", Level.UPDATE, once="a state has one set of masks.\nKeep one.")
 
-    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         layout = state.skeleton.layout
         masks = layout.alike("state.extras['masks']", state.slot(MASKS))
         sparsity = rate_at(self.sparsity, state.counters.updates, "sparsity", below=1)
@@ -94,17 +96,10 @@ class Prune(Step):
             flags = matching(layout.names, self.params)
         return [index for index, flag in enumerate(flags) if flag]
 
-    def _setup(self, state: TrainState) -> TrainState:
+    def init_slots(self, state: TrainState) -> TrainState:
         layout = state.skeleton.layout
         if not self._chosen(layout):
             raise ArgumentError("No parameter has two dimensions. Name those to prune: params='*'.")
         one = torch.ones((), dtype=torch.bool, device=state.device)
         ones = layout.unflatten([one.expand(shape) for shape in layout.shapes])
-        return self.inner._setup(state).with_slot(MASKS, layout.alike("masks", ones))
-
-    def _arguments(self) -> list[str]:
-        defaults = {"params": None, "scope": "tensor", "start": 1, "every": 1, "cumulative": True}
-        return [show(self.sparsity), *self._keywords(**defaults)]
-
-    def _user_code(self) -> list[Any]:
-        return [self.sparsity]
+        return state.with_slot(MASKS, layout.alike("masks", ones))

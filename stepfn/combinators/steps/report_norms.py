@@ -1,13 +1,17 @@
 """`report_norms`: the size of each parameter, its gradient and its update."""
 
+from collections.abc import Callable
+
 import attrs
 import torch
 
-from stepfn.core.grads import Grads
-from stepfn.core.layer import Batch, Metrics, Step, require_update
+from stepfn.combinators.steps.guarded import with_guard
+from stepfn.core.batch import Batch
+from stepfn.core.guard import Guard
+from stepfn.core.layer import Step
+from stepfn.core.ordering import Level, Rules
 from stepfn.core.state import TrainState
-from stepfn.metrics.aggregate import publish
-from stepfn.metrics.rules import MetricValue
+from stepfn.metrics.rules import Metrics, MetricValue
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree
 
@@ -18,29 +22,29 @@ def report_norms(step: Step) -> Step:
     The gradient's is taken before clipping, and the parameter's after the update. Where steps are
     merged, skipped ones are left out.
     """
-    require_update(step, "report_norms")
     return ReportNorms(step)
 
 
-@attrs.frozen(repr=False, eq=False)
+@attrs.frozen
 class ReportNorms(Step):
     inner: Step
 
-    _name = "report_norms"
+    _rules = Rules("report_norms", Level.UPDATE)
 
-    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        new, metrics = self.inner(state.within(observer=_gradient_norms, donated=False), batch)
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        new, metrics = self.inner(with_guard(state, GradNorms()).within(donate=False), batch)
         before, after = (state.skeleton.layout.params(s.flat_params) for s in (state, new))
         update = ops.map(lambda a, b: ops.widen(a) - ops.widen(b), after, before)
         norms = {name: x for name, x in metrics.items() if name.startswith("grad_norm/")}
         norms.update({**_norms("param_norm", after), **_norms("update_norm", update)})
         share = metrics["applied"].long()
         parts = {name: MetricValue("Mean", norm, share) for name, norm in norms.items()}
-        return new.evolve(scope=state.scope), {**metrics, **publish(parts, state.scope)}
+        return new, {**metrics, **state.publish(parts)}
 
 
-def _gradient_norms(grads: Grads) -> Metrics:
-    return _norms("grad_norm", grads.flat_mean())
+class GradNorms(Guard):
+    def report(self, gradient: Callable[[], FlatTree]) -> Metrics:
+        return _norms("grad_norm", gradient())
 
 
 def _norms(kind: str, tree: FlatTree) -> Metrics:

@@ -1,10 +1,18 @@
 """`skip_nonfinite`: leave out an update that is not finite."""
 
-import attrs
+from typing import Any
 
-from stepfn.combinators.steps.guarded import undo_if_skipped
-from stepfn.core.layer import Batch, Metrics, Step, require_update
+import attrs
+from torch import Tensor
+
+from stepfn.combinators.steps.guarded import Guarded, with_guard
+from stepfn.core.batch import Batch
+from stepfn.core.guard import Guard
+from stepfn.core.layer import Step
+from stepfn.core.ordering import Level, Rules
 from stepfn.core.state import TrainState
+from stepfn.metrics.rules import Metrics
+from stepfn.tensors.pytree import Tree
 
 
 def skip_nonfinite(step: Step) -> Step:
@@ -12,20 +20,26 @@ def skip_nonfinite(step: Step) -> Step:
 
     A skip moves only `scaler`, `rng`, `carry` and the `steps` and `skipped` counters.
     """
-    require_update(step, "skip_nonfinite")
     return SkipNonfinite(step)
 
 
-@attrs.frozen(repr=False, eq=False)
-class SkipNonfinite(Step):
-    inner: Step
+class Finite(Guard):
+    rejects_nonfinite = True
 
-    _name = "skip_nonfinite"
+    def rejects(self, metrics: Metrics, has_run: bool) -> Tensor:
+        return ~metrics["finite"]
 
-    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        # `optimize` makes the select, fused into its update.
-        new, metrics = self.inner(state.within(guarded=True), batch)
-        return undo_if_skipped(self.inner, new, state), metrics
 
-    def _setup(self, state: TrainState) -> TrainState:
-        return self.inner._setup(state.within(guarded=True)).evolve(scope=state.scope)
+_FINITE = Finite()
+
+
+@attrs.frozen
+class SkipNonfinite(Guarded):
+    _rules = Rules("skip_nonfinite", Level.UPDATE)
+
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        return self.under(_FINITE, state, batch)
+
+    def _first_state(self, model: Any, seed: int, carry: Tree) -> TrainState:
+        """With the guard, so that `init` can refuse a dynamic loss scale that has none."""
+        return with_guard(super()._first_state(model, seed, carry), _FINITE)

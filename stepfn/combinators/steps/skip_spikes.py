@@ -4,11 +4,15 @@ import attrs
 import torch
 from torch import Tensor
 
-from stepfn.combinators.steps.guarded import undo_if_skipped
-from stepfn.core.layer import Batch, Metrics, Step, require_update
+from stepfn.combinators.steps.guarded import Guarded
+from stepfn.core.batch import Batch
+from stepfn.core.guard import Guard
+from stepfn.core.layer import Step, layers
+from stepfn.core.ordering import Level, Rules
 from stepfn.core.slots import SPIKES
 from stepfn.core.state import TrainState
 from stepfn.errors import ArgumentError, CompositionError, check_count, check_number
+from stepfn.metrics.rules import Metrics
 from stepfn.tensors import ops
 
 
@@ -23,9 +27,8 @@ def skip_spikes(
     """Skip a step whose `"loss"` or `"grad_norm"` is too high, and say so in the metric `spike`.
 
     Too high is above `limit`, or `sigmas` standard deviations above the mean of about the last
-    `window` applied updates. That test starts once there have been so many.
+    `window` applied updates. That test starts once there have been that many.
     """
-    require_update(step, "skip_spikes")
     if metric not in ("loss", "grad_norm"):
         raise ArgumentError(f"metric must be 'loss' or 'grad_norm', not {metric!r}.")
     if limit is None and sigmas is None:
@@ -35,26 +38,32 @@ def skip_spikes(
     if sigmas is not None:
         check_number("sigmas", sigmas, above=0)
     check_count("window", window, least=2)
-    if any(isinstance(layer, SkipSpikes) and layer.metric == metric for layer in step._layers()):
+    if any(isinstance(layer, SkipSpikes) and layer.metric == metric for layer in layers(step)):
         raise CompositionError(f"skip_spikes() stands twice for {metric!r}.\nKeep one.")
-    return SkipSpikes(step, metric, limit, sigmas, window)
+    return SkipSpikes(step, metric, limit=limit, sigmas=sigmas, window=window)
 
 
-@attrs.frozen(repr=False, eq=False)
-class SkipSpikes(Step):
-    inner: Step
+class AtMost(Guard):
+    flag = "spike"
+
+    def __init__(self, metric: str, limit: Tensor) -> None:
+        self.metric, self.limit = metric, limit.view(1)  # See `Summed` for the shape.
+
+    def rejects(self, metrics: Metrics, has_run: bool) -> Tensor:
+        return ~(metrics[self.metric] <= self.limit)[0]
+
+
+@attrs.frozen
+class SkipSpikes(Guarded):
     metric: str
-    limit: float | None
-    sigmas: float | None
-    window: int
+    limit: float | None = attrs.field(default=None, kw_only=True)
+    sigmas: float | None = attrs.field(default=None, kw_only=True)
+    window: int = attrs.field(default=100, kw_only=True)
 
-    _name = "skip_spikes"
+    _rules = Rules("skip_spikes", Level.UPDATE)
 
-    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        # `optimize` makes the select, fused into its update.
-        limits = *state.scope.limits, (self.metric, self._limit(state).view(1))
-        new, metrics = self.inner(state.within(limits=limits), batch)
-        new = undo_if_skipped(self.inner, new, state)
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        new, metrics = self.under(AtMost(self.metric, self._limit(state)), state, batch)
         if self.sigmas is None:
             return new, metrics
         seen, value = state.slot(SPIKES + self.metric), metrics[self.metric].detach()
@@ -77,13 +86,9 @@ class SkipSpikes(Step):
         variance = (1 - rate) * (seen["variance"] + rate * gap**2)
         return {"count": count, "mean": seen["mean"] + rate * gap, "variance": variance}
 
-    def _setup(self, state: TrainState) -> TrainState:
-        state = self.inner._setup(state)
+    def init_slots(self, state: TrainState) -> TrainState:
         if self.sigmas is None:
             return state
         zero = torch.zeros((), dtype=ops.precise(state.device), device=state.device)
         seen = {"count": zero.long(), "mean": zero, "variance": zero.clone()}
         return state.with_slot(SPIKES + self.metric, seen)
-
-    def _arguments(self) -> list[str]:
-        return [repr(self.metric), *self._keywords(limit=None, sigmas=None, window=100)]

@@ -5,9 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepfn.core.layer import Metrics
+from stepfn.core.grads import Grads
+from stepfn.core.guard import Guard
 from stepfn.core.loss_scale import Scaler, adjust_scale
-from stepfn.core.state import Counters
+from stepfn.core.stage_runner import StageKind
+from stepfn.core.state import Counters, TrainState
+from stepfn.metrics.rules import Metrics
+from stepfn.optim._fused_cpu import can_run_fused, run_fused
 from stepfn.optim._transform import Settings, Transform
 from stepfn.optim._update_mask import UpdateMask, choose
 from stepfn.tensors import ops, pytree
@@ -27,80 +31,112 @@ class Summed(NamedTuple):
     factor: Tensor
     total: Tensor
     weight: Tensor
+    forced: Tensor | None
     overflows: Tensor | None  # in microbatches that were dropped for it
-    noisy: Tensor | None  # whether the sums have noise to apply, even at a weight of zero
-    spare: bool  # whether nobody else has `raw`, so that it may be written over
+    metrics: Metrics  # the loss's own, if a guard reads them
+    has_run: bool
+    owned: bool
+
+    @staticmethod
+    def of(grads: Grads, state: TrainState) -> "Summed":
+        assert grads.raw is not None and grads.flat_used is not None
+        shards, values = state.skeleton.shards, grads.metric_values
+        wanted = True in [guard.reads_own_metrics for guard in state.scope.guards]
+        return Summed(
+            shards.own(grads.raw),
+            shards.own_flags(grads.flat_used),
+            grads.factor.view(1),
+            grads.total.view(1),
+            grads.weight.view(1),
+            None if grads.forced is None else grads.forced.view(1),
+            values["overflows"].value.view(1) if "overflows" in values else None,
+            {name: x.value[None] for name, x in values.items()} if wanted else {},
+            grads.has_run or not wanted,
+            grads.owned,
+        )
 
 
-class Updated(NamedTuple):
+class Trained(NamedTuple):
     params: FlatTree
     opt_state: Tree
     counters: Counters
     scaler: Scaler | None
-    metrics: Metrics
 
 
+@StageKind.UPDATE
 def update(
     optimizer: Transform,
     settings: Settings,
+    guards: tuple[Guard, ...],
     summed: Summed,
-    params: FlatTree,
-    opt_state: Tree,
-    counters: Counters,
-    scaler: Scaler | None,
-    guarded: bool,
-    limits: tuple[tuple[str, Tensor], ...],
+    old: Trained,
     in_place: bool,
-) -> Updated:
+) -> tuple[Trained, Metrics]:
     """A skip is a select at the very end, where it fuses with the arithmetic."""
     weight = summed.weight[0]
     has_data = weight != 0
-    due = has_data if summed.noisy is None else has_data | summed.noisy[0]
+    due = has_data if summed.forced is None else has_data | summed.forced[0]
     factor = ops.hoist(ops.divide(summed.factor[0], weight))
     by_kernel = (
-        ops.readable(weight) and not torch.is_grad_enabled() and optimizer._can_write(params)
+        ops.readable(weight)
+        and not torch.is_grad_enabled()
+        and can_run_fused(optimizer, old.params)
     )
     if by_kernel:
-        grads = ops.scale_(summed.raw if summed.spare else ops.clone(summed.raw), factor)
+        grads = ops.scale_(summed.raw if summed.owned else ops.clone(summed.raw), factor)
     else:
         grads = ops.scale(ops.map(ops.widen, summed.raw), factor)
     loss = ops.divide(summed.total[0], weight)
     norm = torch.where(due, ops.global_norm(grads), 0)
     finite = loss.isfinite() & norm.isfinite()
-    applied = due & finite if guarded else due
     metrics = {"loss": loss, "weight": weight.clone(), "grad_norm": norm, "finite": finite}
-    if limits:
-        within = torch.cat([metrics[name] <= limit for name, limit in limits]).all()
-        metrics["spike"], applied = due & finite & ~within, applied & within
+    applied, flags = _verdict(guards, due, metrics, summed)
 
     if by_kernel:
-        new_params, new_state = (params, opt_state) if in_place else ops.clone((params, opt_state))
+        params, opt_state = old[:2] if in_place else ops.clone(old[:2])
         if applied:
-            torch.autograd.graph.increment_version(new_params.buffers)
-            optimizer._write(grads, new_state, new_params, summed.used, settings, norm)
+            torch.autograd.graph.increment_version(params.buffers)
+            run_fused(optimizer, settings, opt_state, params, grads, summed.used, norm)
     else:
-        moves = UpdateMask(ops.map(lambda used: ops.hoist(used & applied), summed.used), applied)
-        updates, new_state = optimizer.apply(
-            grads, opt_state, params, counters.updates, settings, moves
+        mask = UpdateMask(ops.map(lambda used: ops.hoist(used & applied), summed.used), applied)
+        updates, opt_state = optimizer.apply(
+            grads, old.opt_state, old.params, old.counters.updates, settings, mask
         )
-        new_params = ops.map(lambda p, u: (p + u).to(p.dtype), params, updates)
-        new_params = choose(new_params, params, moves)
+        params = ops.map(lambda p, u: (p + u).to(p.dtype), old.params, updates)
+        params = choose(params, old.params, mask)
         if in_place:
-            new_params, new_state = _write(params, new_params), _write(opt_state, new_state)
+            params, opt_state = _write(old.params, params), _write(old.opt_state, opt_state)
 
-    metrics.update(applied=applied.clone(), skipped=~applied)
-    if scaler is not None:
+    metrics.update({**flags, "applied": applied.clone(), "skipped": ~applied})
+    if (scaler := old.scaler) is not None:
         metrics["loss_scale"] = scaler.scale.clone()
         overflow = has_data & ~finite
         if summed.overflows is not None:
             overflow = overflow | (summed.overflows[0] > 0)
         scaler = adjust_scale(scaler, clean=has_data & ~overflow, overflow=overflow)
-    counters = Counters(counters.steps + 1, counters.updates + applied, counters.skipped + ~applied)
-    return Updated(new_params, new_state, counters, scaler, metrics)
+    steps, updates, skipped = old.counters
+    counters = Counters(steps + 1, updates + applied, skipped + ~applied)
+    return Trained(params, opt_state, counters, scaler), metrics
+
+
+def _verdict(
+    guards: tuple[Guard, ...], due: Tensor, metrics: Metrics, summed: Summed
+) -> tuple[Tensor, Metrics]:
+    """Whether to apply the update, and the metrics that say which guard has rejected it."""
+    seen = {**{name: value[0] for name, value in summed.metrics.items()}, **metrics}
+    applied = due
+    flags: Metrics = {}
+    for guard in guards:
+        rejected = guard.rejects(seen, summed.has_run)
+        applied = applied & ~rejected
+        if guard.flag is not None:
+            flagged = due & metrics["finite"] & rejected
+            flags[guard.flag] = flags[guard.flag] | flagged if guard.flag in flags else flagged
+    return applied, flags
 
 
 def _write(old: Tree, new: Tree) -> Tree:
-    """`new`, in the memory of `old` wherever that is packed and so known to be the state's own."""
+    """`new`, in the memory of `old` wherever that is flat and so known to be the state's own."""
     if isinstance(old, FlatTree):
         for target, source in zip(old.buffers, new.buffers, strict=True):
             target.copy_(source)

@@ -6,75 +6,75 @@ import attrs
 import torch
 
 from stepfn.autodiff.vmap import run_mapped, vmap_tree
-from stepfn.combinators.grads.all_reduce import ranks_in
+from stepfn.combinators.grads.shard import Shard
 from stepfn.compat import torch_private
+from stepfn.core.batch import Batch
 from stepfn.core.ensemble import count_members
-from stepfn.core.layer import Batch, Metrics, Step, forbid, require_step
+from stepfn.core.layer import TRAITS_INSIDE, Step
+from stepfn.core.ordering import Level, Rules, Traits
 from stepfn.core.state import TrainState
 from stepfn.errors import BatchError, CompositionError, check_flag
-from stepfn.metrics.aggregate import Derive, publish, recall
-from stepfn.metrics.rules import MetricValue
+from stepfn.metrics.aggregate import Derive, recall
+from stepfn.metrics.rules import Metrics, MetricValue
 from stepfn.tensors import prng, pytree
 from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.pytree import Tree
 
 
 def vmap(step: Step, *, shared_batch: bool = True) -> Step:
-    """Run a step on a `stack` of states. Each member has its own draws, skips and `lr_scale`.
+    """Run a step on a `stack` of states. Each member has its own dropout, skips and `lr_scale`.
 
     Metrics get a leading axis too. With `shared_batch=False`, so has each tensor of the batch.
     """
-    require_step(step, "vmap")
-    forbid(step, "vmap", "vmap() stands twice.\nStack all the states at once, and keep one.")
-    forbid(
-        step, "shard", "vmap() cannot map sharded states.\nUse all_reduce() in place of shard()."
-    )
     check_flag("shared_batch", shared_batch)
-    return Vmap(step, shared_batch)
+    return Vmap(step, shared_batch=shared_batch)
 
 
-@attrs.frozen(repr=False, eq=False)
+@attrs.frozen
 class Vmap(Step):
     inner: Step
-    shared_batch: bool
+    shared_batch: bool = attrs.field(default=True, kw_only=True)
+    inside: Traits = attrs.field(init=False, default=TRAITS_INSIDE)
 
-    _name = "vmap"
+    _rules = Rules(
+        "vmap",
+        Level.ENSEMBLE,
+        refusal="{outer}() works on one model.\nMove it inside: vmap({outer}(step)).",
+        once="states are stacked once.\nStack all the states at once, and keep one.",
+        conflicts={Shard: "vmap() cannot map sharded states.\nUse all_reduce() in its place."},
+    )
 
-    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         count = count_members(state, "vmap")
         if not self.shared_batch:
             _check_members(batch, count)
         # The members draw side by side, from one stream that depends on all their seeds.
         rng = state.rng[0] if torch_private.tracing() else prng.joined(state.rng)
         fields = pytree.map_leaves(_as_marked, {**state.trees(), "rng": rng})
-        given = state.evolve(**fields, claim=state.claim).within(donated=False)
-        alone = ranks_in(self.inner) is None  # Ranks compare notes in Python.
-        fields, advance, metrics = run_mapped(self, self._each, given, batch, compiled=alone)
+        given = state.evolve(**fields, claim=state.claim).within(donate=False)
+        alone = self.inside.ranks() is None  # Ranks compare notes in Python.
+        fields, advance, metrics = run_mapped(
+            self, self._each, given, batch, compiled=alone, instead="loop over the states"
+        )
         new = state.evolve(**fields, rng=state.rng + advance)
-        return new, publish({name: _for_all(part) for name, part in metrics.items()}, state.scope)
+        return new, state.publish({name: _for_all(value) for name, value in metrics.items()})
 
     def _each(self, state: TrainState, batch: Batch) -> Tree:
         def one(inputs: Tree) -> Tree:
             fields, own = inputs
-            given = state.evolve(**fields).within(rules=[])
+            filed: list[MetricValue] = []
+            given = state.evolve(**fields).within(vmap=state.scope.vmap._replace(metrics=filed))
             new, metrics = self.inner(given, batch if self.shared_batch else own)
-            parts = recall(metrics, given.scope.rules)
-            return _members_fields(new), new.rng - state.rng, parts
+            parts = recall(metrics, filed)
+            return new.device_trees(), new.rng - state.rng, parts
 
-        return vmap_tree(one, (_members_fields(state), None if self.shared_batch else batch))
+        return vmap_tree(one, (state.device_trees(), None if self.shared_batch else batch))
 
-    def _setup(self, state: TrainState) -> TrainState:
+    def _first_state(self, model: Any, seed: int, carry: Tree) -> TrainState:
         raise CompositionError(
             "vmap(step) runs a stack of states, and init() makes one state.\nMake them with the "
             "step inside: stack([step.init(model, seed) for ...])."
         )
-
-    def _arguments(self) -> list[str]:
-        return self._keywords(shared_batch=True)
-
-
-def _members_fields(state: TrainState) -> dict[str, Tree]:
-    return {name: tree for name, tree in state.trees().items() if name != "rng"}
 
 
 def _as_marked(leaf: Any) -> Any:

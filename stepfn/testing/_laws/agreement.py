@@ -5,8 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stepfn.core.batch import Microbatches, unmark
-from stepfn.core.layer import Batch, GradFn, rebuilt
+from stepfn.combinators.grads.grad import Grad
+from stepfn.combinators.grads.precision import Precision
+from stepfn.combinators.grads.with_totals import WithTotals
+from stepfn.combinators.steps.optimize import Optimize
+from stepfn.core.batch import Batch, Microbatches, unmark
+from stepfn.core.layer import GradFn, find, layers, rebuilt
 from stepfn.core.loss import Context, Loss
 from stepfn.core.state import TrainState
 from stepfn.core.terms import Terms, count_batch
@@ -37,7 +41,7 @@ def backends_agree(case: Case, batch: Batch) -> None:
 
 @beyond_chance
 def _same_numbers(case: Case, batch: Batch) -> None:
-    state, inner = case.calm_state(batch_norm=True), case.seen_by("optimize", batch)
+    state, inner = case.calm_state(batch_norm=True), case.seen_by(Optimize, batch)
     if is_random(case.plain.grads, state, inner):
         raise Exempt(DRAWS)
     for _ in range(_WARM_UP + 2):
@@ -93,14 +97,10 @@ def _reported(state: TrainState, metrics: Any) -> Leaves:
 @beyond_chance
 def faithful(case: Case, batch: Batch) -> None:
     """Two passes, since a model that keeps a value in Python shows it only in the second."""
-    others = {layer._name for layer in case.plain.grads._layers()} - {
-        "grad",
-        "precision",
-        "with_totals",
-    }
+    others = {type(x) for x in layers(case.plain.grads)} - {Grad, Precision, WithTotals}
     grads: GradFn = rebuilt(rebuilt(case.plain.grads, without(*others)), unsplit)
     model, state = case.calm(batch_norm=True), case.calm_state(batch_norm=True)
-    batch = case.seen_by("grad", batch)
+    batch = case.seen_by(Grad, batch)
     if isinstance(batch, Microbatches):
         raise Exempt("the batches are split already")
     if is_random(grads, state, batch):
@@ -138,8 +138,8 @@ def _plain_pass(case: Case, model: Any, state: TrainState, batch: Batch) -> tupl
         params = {name: param for name, param in model.named_parameters() if param.requires_grad}
     for leaf in pytree.tensors(params):
         leaf.requires_grad_().grad = None
-    counters = [x.count_fn for x in case.plain._layers() if hasattr(x, "count_fn")]
-    totals = count_batch(counters[0], batch, state.device) if counters else {}
+    counter = find(case.plain, WithTotals)
+    totals = count_batch(counter.count_fn, batch, state.device) if counter else {}
     context = [Context(state.counters.updates, True, own(state.carry), totals)]
     with torch.enable_grad():
         loss = case.base.loss_fn(model, batch, *context[: case.base.wants_context])

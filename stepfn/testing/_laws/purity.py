@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from stepfn.compat import devices
-from stepfn.core.layer import Batch
+from stepfn.compat.devices import device_ops
+from stepfn.core.batch import Batch
 from stepfn.core.state import TrainState
 from stepfn.errors import DonatedStateError
 from stepfn.loop import load, save
@@ -80,7 +80,9 @@ def generators(state: TrainState) -> Leaves:
         "NumPy's global generator": hash((numpy[1].tobytes(), numpy[2])),
     }
     if (device := state.device).type != "cpu":
-        found[f"the generator of {device}"] = devices.device_module(device).get_rng_state(device)
+        found[f"the generator of {device}"] = (
+            device_ops(device).generators(device).get_rng_state(device)
+        )
     return found
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepfn.combinators.steps.optimize import Optimize
 from stepfn.compat import torch_private
-from stepfn.compiler.backend import Backend
-from stepfn.core.layer import Batch
+from stepfn.core.batch import Batch
+from stepfn.core.stage_runner import StageRunner
 from stepfn.core.state import TrainState
 from stepfn.tensors import prng
 from stepfn.testing._case import Case, is_random, own
@@ -25,7 +26,7 @@ _CHANCE = re.compile(
 _OTHERS: dict[str, Callable[[TrainState, int], TrainState]] = {
     "seed": lambda state, n: state.replace(rng=state.rng + torch.tensor([n, 0])),
     "step": lambda state, n: state.replace(rng=state.rng + torch.tensor([0, n])),
-    "microbatch": lambda state, n: state.within(microbatch=(n,)),
+    "microbatch": lambda state, n: state.at(microbatch=(n,)),
 }
 
 _RESEEDED = (
@@ -65,7 +66,7 @@ def randomness(case: Case, batch: Batch) -> None:
                 raise Broken(f"{name} draws the same for every seed", _RESEEDED)
 
     if case.backend != "eager" and is_random(
-        case.plain.grads, state, case.seen_by("optimize", batch)
+        case.plain.grads, state, case.seen_by(Optimize, batch)
     ):
         for name in ("seed", "step"):
             results = (case.step(_OTHERS[name](case.start, n), own(batch)) for n in range(1, 9))
@@ -96,14 +97,14 @@ def _ends(case: Case, state: TrainState, batch: Batch) -> list[Leaves]:
     """Where the generators stand at the end of each block that borrows them."""
     ends = []
 
-    class Noting(Backend):
+    class Noting(StageRunner):
         @contextmanager
-        def _seed_device(self, *arguments: Any) -> Iterator[None]:
-            with super()._seed_device(*arguments):
+        def seed_device(self, *arguments: Any) -> Iterator[None]:
+            with super().seed_device(*arguments):
                 yield
                 ends.append(generators(state))
 
-    case.plain(state.within(backend=Noting(state.device, strict=True)), own(batch))
+    case.plain(state.within(runner=Noting()), own(batch))
     return ends
 
 

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
+from stepfn.combinators.grads.grad import Grad
 from stepfn.combinators.wrap import wrap
 from stepfn.core import slots
+from stepfn.core.batch import Batch
 from stepfn.core.grads import Grads
-from stepfn.core.layer import Batch, GradFn, Step, rebuilt
+from stepfn.core.layer import GradFn, Step, rebuilt
 from stepfn.core.state import TrainState
 from stepfn.tensors import ops, pytree
 from stepfn.testing._case import Case, attempt
@@ -40,7 +42,7 @@ def _spoiling(layer: Any) -> Any:
         grads = inner(state, batch)
         return grads.evolve(raw=ops.map(lambda raw: raw * torch.nan, grads.raw))
 
-    return wrap(layer, spoil) if layer._name == "grad" else layer
+    return wrap(layer, spoil) if isinstance(layer, Grad) else layer
 
 
 def _check(case: Case, before: TrainState, after: TrainState, batch: Batch, when: str) -> None:

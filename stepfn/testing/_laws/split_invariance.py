@@ -5,12 +5,17 @@ from typing import Any
 
 import attrs
 
-from stepfn.combinators.grads.accumulate import accumulate
+from stepfn.combinators.grads.accumulate import Accumulate, accumulate
+from stepfn.combinators.grads.add_noise import AddNoise
+from stepfn.combinators.grads.all_reduce import AllReduce
+from stepfn.combinators.grads.clip_per_example import ClipPerExample
+from stepfn.combinators.grads.grad import Grad
+from stepfn.combinators.steps.optimize import Optimize
 from stepfn.combinators.wrap import wrap
 from stepfn.compat import torch_private
-from stepfn.core.batch import Microbatches
+from stepfn.core.batch import Batch, Microbatches
 from stepfn.core.grads import Grads
-from stepfn.core.layer import Batch, GradFn, contains, rebuilt
+from stepfn.core.layer import GradFn, find, is_users, layers, rebuilt
 from stepfn.core.split import count_examples
 from stepfn.core.state import TrainState
 from stepfn.errors import BatchError, warn
@@ -35,8 +40,8 @@ _OR_EXEMPT = " If examples are meant to affect each other, pass exempt=['split_i
 @beyond_chance
 def split_invariant(case: Case, batch: Batch) -> None:
     state = case.calm_state(batch_norm=False)
-    grads: GradFn = rebuilt(rebuilt(case.plain.grads, without("add_noise")), unsplit)
-    whole = grads(state, own(batch := case.seen_by("optimize", batch)))
+    grads: GradFn = rebuilt(rebuilt(case.plain.grads, without(AddNoise)), unsplit)
+    whole = grads(state, own(batch := case.seen_by(Optimize, batch)))
     if reason := exemption(grads, state, batch, whole):
         raise Exempt(reason)
     _check_own_split(case, grads, state, batch, whole)
@@ -85,24 +90,19 @@ def _splitting(grads: GradFn, cuts: tuple[int, ...], seen: list[Grads]) -> GradF
     """The stack, with the batch cut where it can be split; or else, next to the loss."""
 
     def cut(inner: GradFn, state: TrainState, batch: Batch) -> Grads:
-        return inner(state.within(examples=None), split_at(batch, cuts))
-
-    def cutting(inner: GradFn) -> GradFn:
-        return wrap(accumulate(_noting(inner, lambda *call: seen.append(call[2]))), cut)
+        noting = _noting(inner, lambda *call: seen.append(call[2]))
+        return accumulate(noting)(state, split_at(batch, cuts))
 
     def change(layer: Any) -> Any:
-        if layer._name != place:
+        if not isinstance(layer, place):
             return layer
-        if place == "grad":
-            return cutting(layer)
-        return (
-            cutting(layer.inner)
-            if place == "accumulate"
-            else attrs.evolve(layer, inner=cutting(layer.inner))
-        )
+        if place is Grad:
+            return wrap(layer, cut)
+        inner = wrap(layer.inner, cut)
+        return inner if place is Accumulate else attrs.evolve(layer, inner=inner)
 
-    place = next((n for n in ("accumulate", "all_reduce", "shard") if contains(grads, n)), "grad")
-    if place == "grad" and contains(grads, "clip_per_example"):
+    place: Any = next(cls for cls in (Accumulate, AllReduce, Grad) if find(grads, cls))
+    if place is Grad and find(grads, ClipPerExample) is not None:
         return grads
     changed: GradFn = rebuilt(grads, change)
     return changed
@@ -120,14 +120,15 @@ def _check_own_split(
     case: Case, grads: GradFn, state: TrainState, batch: Batch, found: Grads
 ) -> None:
     """A wrap that calls the loss on the parts of a batch must add them up as `accumulate` does."""
-    if not contains(grads, "wrap") or contains(grads, "clip_per_example"):
+    users = {type(layer) for layer in layers(grads) if is_users(layer)}
+    if not users or find(grads, ClipPerExample) is not None:
         return
     calls: list[tuple[Any, int]] = []
 
     def note(given: TrainState, part: Batch, _: Grads) -> None:
         calls.append((given.flat_params, count_examples(part)))
 
-    rebuilt(grads, lambda x: _noting(x, note) if x._name == "grad" else x)(state, own(batch))
+    rebuilt(grads, lambda x: _noting(x, note) if isinstance(x, Grad) else x)(state, own(batch))
     sizes = [size for _, size in calls]
     splits = (
         len(calls) > 1
@@ -135,7 +136,7 @@ def _check_own_split(
         and not isinstance(batch, Microbatches)
     )
     if splits and all(params is state.flat_params for params, _ in calls):
-        whole = rebuilt(grads, without("wrap"))(state, own(batch))
+        whole = rebuilt(grads, without(*users))(state, own(batch))
         gradients = (leaves("the gradient of params", result.mean()) for result in (found, whole))
         if changed := differ(
             next(gradients), next(gradients), case.tolerance(False), _scale(whole)

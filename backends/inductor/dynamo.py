@@ -1,0 +1,339 @@
+"""Every private API of Dynamo and inductor that this backend touches."""
+
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+
+def missing_compiler(device: torch.device) -> str | None:
+    """What inductor lacks to build kernels for the device, if anything."""
+    if device.type == "cpu":
+        from torch._inductor.cpp_builder import get_cpp_compiler
+
+        try:
+            get_cpp_compiler()
+        except RuntimeError:
+            return "no C++ compiler was found (install g++ or clang++, or set CXX)"
+        return None
+    from torch.utils._triton import has_triton
+
+    return None if has_triton() else f"Triton is missing or does not support {device}"
+
+
+def compile_graph(
+    compiler: str,
+    graph: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    options: dict[str, Any],
+    rewrites: dict[Any, Callable[..., Tensor | None]],
+) -> Callable[..., Any]:
+    """Compile a graph that Dynamo has traced, for a backward pass outside autocast.
+
+    A rewrite replaces inductor's decomposition of an operator wherever it returns a tensor.
+    """
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.decomposition import select_decomp_table
+
+    def rewritten(operator: Any) -> Callable[..., Any]:
+        def decompose(*args: Any, **kwargs: Any) -> Any:
+            result = rewrites[operator](*args, **kwargs)
+            return usual[operator](*args, **kwargs) if result is None else result
+
+        return decompose
+
+    # Inductor's own table is changed for the moment, since passing one in turns its cache off.
+    table = select_decomp_table()
+    usual = {operator: table[operator] for operator in rewrites}
+    table.update({operator: rewritten(operator) for operator in rewrites})
+    compiled: Any
+    try:
+        with config.patch(backward_pass_autocast="off"):
+            if compiler == "inductor":
+                compiled = compile_fx(graph, inputs, config_patches=options)
+            else:
+                compiled = torch._dynamo.lookup_backend(compiler)(graph, list(inputs))
+    finally:
+        table.update(usual)
+    return compiled  # type: ignore[no-any-return]
+
+
+def is_compiler_error(error: BaseException) -> bool:
+    exceptions = sys.modules.get("torch._dynamo.exc")
+    return exceptions is not None and isinstance(
+        error, exceptions.TorchDynamoException | exceptions.FailOnRecompileLimitHit
+    )
+
+
+def is_backend_failure(error: BaseException) -> bool:
+    """Whether a traced graph failed to compile. Errors in tracing are often the user's own."""
+    from torch._dynamo.exc import BackendCompilerFailed
+
+    return isinstance(error, BackendCompilerFailed)
+
+
+def compiler_cause(error: Exception) -> Exception:
+    """The error that a compiler raised, where Dynamo has wrapped it."""
+    cause: Exception = getattr(error, "inner_exception", error)
+    return cause
+
+
+def traced_value(node: torch.fx.Node) -> Any:
+    """The stand-in that Dynamo computed for a node."""
+    return node.meta.get("example_value")
+
+
+def traced_needs_grad(node: torch.fx.Node) -> bool:
+    """Whether a value in a Dynamo graph carries a gradient."""
+    values = _pytree.tree_leaves(traced_value(node))
+    return any(isinstance(value, Tensor) and value.requires_grad for value in values)
+
+
+def is_whole(graph: torch.fx.GraphModule, function: str) -> bool:
+    """Whether the graph that Dynamo is compiling covers all of `function`, with no break."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    reason: Any = graph.compile_subgraph_reason
+    return not reason.graph_break and InstructionTranslator.current_tx().f_code.co_name == function
+
+
+def graph_break_cause(graph: torch.fx.GraphModule) -> str | None:
+    reason: Any = graph.compile_subgraph_reason
+    if not reason.graph_break:
+        return None
+    places = [f"{frame.filename}:{frame.lineno}" for frame in reason.user_stack[-1:]]
+    return ": ".join([*places, str(reason.reason).strip().partition("\n")[0]])
+
+
+def recompilation_cause() -> str | None:
+    """The guard that failed, if Dynamo is compiling a function for a second time."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    failures = torch._dynamo.utils.guard_failures.get(InstructionTranslator.current_tx().f_code)
+    return (
+        re.sub(r"^[\d/]+: ", "", str(getattr(failures[-1], "reason", failures[-1]))).partition(
+            "\n"
+        )[0][:300]
+        if failures
+        else None
+    )
+
+
+class Access(NamedTuple):
+    """How traced code has reached a value: for `a.b[0]`, the objects `a`, `a.b` and `a.b[0]`."""
+
+    objects: list[object]  # those that are known
+    from_argument: bool  # rather than from a global, or a variable of the user's code
+
+
+def _source_name(source: Any) -> str:
+    name: str = source.name() if callable(source.name) else source.name  # a method in torch 2.9
+    return name
+
+
+def _access(source: Any, value_of: Callable[[str], object], arguments: Sequence[str]) -> Access:
+    objects: list[object] = []
+    while True:
+        with suppress(Exception):
+            objects.insert(0, value_of(_source_name(source)))
+        if getattr(source, "base", None) is None:
+            return Access(objects, getattr(source, "local_name", None) in arguments)
+        source = source.base
+
+
+def compile_with_guards(
+    function: Callable[..., Any],
+    backend: Callable[..., Any],
+    fullgraph: bool,
+    keep: Callable[[Access, bool], bool],
+) -> Any:
+    """`torch.compile`, with the guards for which `keep(access, is_on_hooks)` is true."""
+    arguments = list(inspect.signature(function).parameters)
+
+    def guard_filter(entries: Sequence[Any]) -> list[bool]:
+        values = {entry.orig_guard.name: entry.value for entry in entries if entry.has_value}
+        for entry in entries:
+            # Guards are built again after a filter, and this is compared by `==` with the new one.
+            # For a NumPy array those are two tensors.
+            entry.orig_guard.obj_weakref = None
+        return [
+            keep(
+                _access(entry.orig_guard.originating_source, values.__getitem__, arguments),
+                entry.guard_type == "EMPTY_NN_MODULE_HOOKS_DICT",
+            )
+            for entry in entries
+        ]
+
+    settings: dict[str, Any] = {"options": {"guard_filter_fn": guard_filter}}
+    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+        settings["isolate_recompiles"] = True  # or all steps with one loss would share its limit
+    return torch.compile(function, backend=backend, fullgraph=fullgraph, **settings)
+
+
+def side_effect(but: Callable[[Access], bool]) -> str | None:
+    """A change to a Python object in the function that Dynamo is compiling, if there is one."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+    from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
+
+    frame = InstructionTranslator.current_tx()
+    scope = {"L": frame.f_locals, "G": frame.f_globals}
+    for variable in frame.output.side_effects._get_modified_vars():
+        if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
+            if isinstance(variable, TorchFunctionModeStackVariable):  # which `with` has restored
+                continue
+            if variable.source is None:
+                return "it changes an object"
+            if not but(_access(variable.source, lambda x: eval(x, scope), list(frame.f_locals))):
+                return f"it changes {_source_name(variable.source)}"
+    return None
+
+
+CAN_TRACE_AUTOGRAD = torch.__version__ >= "2.13"
+
+
+# By default Dynamo misses a hook that is added later, and gives NumPy torch's random numbers.
+_FAITHFUL = {"skip_nnmodule_hook_guards": False, "use_numpy_random_stream": True}
+
+
+@functools.cache  # `config.patch` would cost a small step 4%
+def _dynamo_settings(**settings: bool) -> Callable[[], Callable[[], None]]:
+    """A function that makes these settings and `_FAITHFUL`, and returns one that undoes them."""
+    config: Any = torch._dynamo.config
+    return config._make_closure_patcher(**settings, **_FAITHFUL)  # type: ignore[no-any-return]
+
+
+@contextmanager
+def tracing_autograd() -> Iterator[None]:
+    """A context in which Dynamo traces `torch.autograd.grad`, and replays no side effect."""
+    restore = _dynamo_settings(trace_autograd_ops=True, replay_side_effects=False)()
+    try:
+        yield
+    finally:
+        restore()
+
+
+@contextmanager
+def tracing_faithfully() -> Iterator[None]:
+    """A context in which Dynamo guards on hooks, and leaves `random` and NumPy's to Python.
+
+    It would pass on `random.uniform()` in the wrong dtype, and never advance a `random.Random`.
+    """
+    patches, restore = _random_patches(), _dynamo_settings()()
+    try:
+        for owner, name, _, replacement in patches:
+            setattr(owner, name, replacement)
+        yield
+    finally:
+        for owner, name, original, _ in patches:
+            setattr(owner, name, original)
+        restore()
+
+
+@functools.cache
+def _random_patches() -> list[tuple[Any, str, Any, Any]]:
+    from torch._dynamo.variables import user_defined
+    from torch._dynamo.variables.misc import RandomVariable
+
+    def break_graph(*_: object) -> None:
+        raise torch._dynamo.exc.Unsupported("a number from Python's random module")
+
+    replacements: list[tuple[Any, str, Any]] = [
+        (user_defined, "call_random_fn", break_graph),
+        (RandomVariable, "is_supported_random_obj", staticmethod(lambda _: False)),
+        (RandomVariable, "_supported_fn_names", set()),
+    ]
+    return [(c, name, vars(c)[name], new) for c, name, new in replacements if name in vars(c)]
+
+
+def traced_python_random() -> bool:
+    """Whether the graph that Dynamo is compiling takes a number from Python's `random`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().output.random_calls)
+
+
+def recompile_limits_hit() -> int:
+    """How often Dynamo has given up on a function that it had compiled too many times."""
+    reasons = torch._dynamo.utils.counters["unimplemented"]
+    return sum(n for reason, n in reasons.items() if _LIMIT_HIT.match(reason))
+
+
+_LIMIT_HIT = re.compile(r"Dynamo (recompile|cache) limit|\w*recompile_limit reached")
+
+
+def is_request_to_retrace(error: BaseException) -> bool:
+    """Whether it is how a compiler asks Dynamo to trace again, as with a float held constant."""
+    return isinstance(error, torch._dynamo.exc.RestartAnalysis)
+
+
+def keeping_saved_tensors() -> Any:
+    """A context for compiling a backward pass that does not write over what was saved for it."""
+    from torch._functorch import config
+
+    return config.patch(donated_buffer=False)
+
+
+def copy_saved_tensors(node: Any, wanted: Callable[[Tensor], bool]) -> None:
+    """Replace some of an autograd node's saved tensors by copies, unless a hook has taken them."""
+    from torch._prims_common import clone_preserve_strides
+
+    autograd: Any = torch._C._autograd
+    if autograd._top_saved_tensors_default_hooks(False) is None:
+        for tensor, slot in zip(node.saved_tensors, node._raw_saved_tensors, strict=True):
+            if wanted(tensor):
+                slot.register_hooks(clone_preserve_strides, lambda copy: copy)
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def is_module_parameter(placeholder: torch.fx.Node) -> bool:
+    """Whether an input of a Dynamo graph is some module's parameter, trained or frozen."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    return getattr(getattr(source, "base", None), "member", None) == "_parameters"
+
+
+def traced_is_written(node: torch.fx.Node) -> bool:
+    value = traced_value(node)
+    return isinstance(value, Tensor) and value._version > 0
+
+
+def inputs_written_through_data(graph: torch.fx.GraphModule) -> set[torch.fx.Node]:
+    """Of a Dynamo graph. A tensor's `.data` shares its memory, but counts its own writes."""
+    aliases = graph.graph.find_nodes(op="call_function", target=torch._C._autograd._get_data_attr)  # type: ignore[attr-defined]
+    written = [traced_value(node) for node in aliases if traced_is_written(node)]
+    return {
+        node
+        for node in graph.graph.find_nodes(op="placeholder")
+        if isinstance(value := traced_value(node), Tensor)
+        and any(torch._C._is_alias_of(value, alias) for alias in written)  # type: ignore[attr-defined]
+    }
+
+
+def inputs_with_new_data(graph: torch.fx.GraphModule) -> set[torch.fx.Node]:
+    """Those of a Dynamo graph whose `.data` is assigned to, which raises no version."""
+    calls = graph.graph.find_nodes(op="call_function", target=Tensor.set_)
+    return {call.args[0] for call in calls if call.args[0].op == "placeholder"}
+
+
+def has_subgraphs(graph: torch.fx.GraphModule) -> bool:
+    return any(isinstance(n.target, torch._ops.HigherOrderOperator) for n in graph.graph.nodes)
+
+
+def writes_to_inputs(graph: torch.fx.GraphModule) -> bool:
+    """Whether the graph that Dynamo is compiling may write to one of its inputs."""
+    # A write through `.data` leaves no trace, so any use of it counts.
+    if any(getattr(node.target, "__name__", "") == "_get_data_attr" for node in graph.graph.nodes):
+        return True
+    written = any(map(traced_is_written, graph.graph.find_nodes(op="placeholder")))
+    return written or bool(inputs_with_new_data(graph))

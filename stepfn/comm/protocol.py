@@ -1,0 +1,89 @@
+"""What ranks say to each other on the host, and the errors for when they disagree."""
+
+import contextlib
+import enum
+import zlib
+from collections.abc import Iterator
+
+import torch
+
+from stepfn.errors import RankError
+
+
+class Purpose(enum.Enum):
+    """What a message on the host is for.
+
+    Every message has one length and begins with its purpose, so that ranks which are at different
+    things get an error and not a wrong sum.
+    """
+
+    FAILED = "an error"
+    STEP = "a step or init()"
+    SHARDS = "a sharded step"
+    EVALUATE = "evaluate()"
+    GATHER = "save(), load() or to_module()"
+    REPLICAS = "check_replicas()"
+    START = "the start of fit()"
+    BATCH = "fit(), before a step"
+    HOOKS = "fit(), after its hooks"
+    VALIDATION = "fit(), after a validation"
+
+
+# Large numbers, which a collective of the user's own will not hit by chance.
+CODES = {purpose: zlib.crc32(purpose.name.encode()) for purpose in Purpose}
+_PURPOSES = {code: purpose for purpose, code in CODES.items()}
+_COLLECTIVE_IN_LOSS = (
+    "If the loss or the model calls a collective, every rank needs the same count of batches and "
+    "microbatches, none of them empty: use loop.Sampler(..., drop_last=True)."
+)
+MESSAGE_LENGTH = 6
+_KNOWN = "_known_to_all_ranks"
+
+
+class SharedError(RankError):
+    """One that every rank raises by itself, so that none has to tell the others."""
+
+
+def known_to_all(error: Exception) -> Exception:
+    """Mark an error as one that the other ranks have heard of."""
+    vars(error)[_KNOWN] = True
+    return error
+
+
+def is_known_to_all(error: Exception) -> bool:
+    return isinstance(error, SharedError) or _KNOWN in vars(error)
+
+
+@contextlib.contextmanager
+def talking() -> Iterator[None]:
+    """Around collectives, whose faults are those of the group."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise SharedError(
+            f"Another rank has died, or has not answered within the group's timeout: {error}\n"
+            + _COLLECTIVE_IN_LOSS
+        ) from error
+
+
+def check_purposes(codes: list[int]) -> None:
+    purposes = [_PURPOSES.get(code) for code in codes]
+    if None in purposes:
+        raise SharedError(
+            f"A rank is in a collective that the others are not in. {_COLLECTIVE_IN_LOSS}"
+        )
+    if Purpose.FAILED in purposes:
+        raise SharedError(
+            f"Rank {purposes.index(Purpose.FAILED)} raised an error in this step; see its output. "
+            "No rank's state has changed."
+        )
+    if len(set(purposes)) > 1:
+        doing = ", ".join(
+            f"rank {purposes.index(p)} in {p.value}" for p in Purpose if p in purposes
+        )
+        raise SharedError(
+            f"The ranks are at different things: {doing}. Make the same calls on all, or "
+            "save(..., alone=True) on one."
+        )

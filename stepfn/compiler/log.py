@@ -1,0 +1,44 @@
+"""What a backend has compiled, and where it has fallen back."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from stepfn.errors import BackendError, warn
+
+Kind = Literal["graph", "recompilation", "break", "fallback"]
+
+
+class Event(NamedTuple):
+    kind: Kind
+    what: str
+
+
+LISTENERS: list[Callable[[Event], object]] = []
+
+
+class CompileLog:
+    def __init__(self, strict: bool) -> None:
+        self.name = "eager"  # the one that the backend is registered under
+        self.strict = strict
+        self.events: list[Event] = []
+        self.has_warned = False
+
+    def note(self, kind: Kind, what: str) -> None:
+        """Keep something for `compile_report`."""
+        event = Event(kind, what)
+        if kind != "fallback" or event not in self.events:
+            self.events.append(event)
+        for listener in LISTENERS:
+            listener(event)
+
+    def warn_once(self, message: str) -> None:
+        self.note("fallback", message)
+        if not self.has_warned:
+            self.has_warned = True
+            warn(message)
+
+    def fall_back(self, problem: str, instead: str) -> None:
+        """Raise if the backend was asked for by name, and otherwise warn, once."""
+        if self.strict:
+            raise BackendError(f"{problem}. With backend='auto', {instead}.")
+        self.warn_once(f"{problem}, so {instead}.")

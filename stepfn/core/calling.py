@@ -1,0 +1,43 @@
+"""What happens around every layer's `__call__`, so that its body can read like its definition."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stepfn.compat import devices
+from stepfn.core.batch import Batch
+from stepfn.core.state import TrainState, check_state
+
+Body = Callable[[Any, TrainState, Batch], Any]
+
+
+def call_layer(body: Body, layer: Any, state: TrainState, batch: Batch) -> Any:
+    check_state(state)
+    if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():  # or the result could not be trained on
+            return call_layer(body, layer, state, batch)
+    scope = state.scope
+    if scope.from_user or scope.position.next_tags:
+        given = _as_the_user_means(state)
+        with devices.no_autocast(state.device):
+            result = body(layer, given, batch)
+        scope = state.at(next_tags=()).scope
+    else:
+        result = body(layer, state, batch)
+    return (result[0].evolve(scope=scope), result[1]) if isinstance(result, tuple) else result
+
+
+def _as_the_user_means(state: TrainState) -> TrainState:
+    """With the tags of `fold_in` in force, and an autocast that a user's layer has entered.
+
+    That autocast is for the loss alone, and must not reach the optimizer.
+    """
+    scope, kind = state.scope, state.device.type
+    entered = scope.from_user and torch.is_autocast_enabled(kind)
+    position = scope.position
+    return state.within(
+        from_user=False,
+        autocast=torch.get_autocast_dtype(kind) if entered else scope.autocast,
+        position=position._replace(tags=position.tags + position.next_tags, next_tags=()),
+    )

@@ -1,0 +1,45 @@
+"""Randomness as state: the global generators, seeded from `state.rng` for the length of a block."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+
+from stepfn.compat import torch_private
+from stepfn.core.state import TrainState, check_state
+from stepfn.tensors import prng
+
+
+def seeded(state: TrainState, tag: str | int) -> AbstractContextManager[None]:
+    """Make the random numbers in a `with` block a function of the state and the tag.
+
+    The block gets the global generators of torch, `random` and NumPy, and they are put back
+    afterwards. The numbers differ by step; inside `accumulate` by microbatch too, and inside
+    `all_reduce` by rank. Outside `all_reduce` all ranks get the same, so that replicas stay equal.
+    """
+    check_state(state)
+    prng.check_tag("seeded", tag)
+    return borrow_generators(state, tag)
+
+
+def borrow_generators(state: TrainState, tag: prng.Tag = None) -> AbstractContextManager[None]:
+    """`seeded`, for our own layers. Under a user's transform `rng` cannot be read."""
+    if torch.compiler.is_compiling() or (
+        torch_private.transforming() and not state.scope.vmap.alone
+    ):
+        return nullcontext()
+    return _borrow(state, tag)
+
+
+@contextmanager
+def _borrow(state: TrainState, tag: prng.Tag) -> Iterator[None]:
+    position = state.scope.position
+    stream = prng.Stream(
+        position.rank, position.microbatch, tag, position.tags + position.next_tags
+    )
+    with (
+        prng.LOCK,
+        prng.host_generators(prng.derive(state.rng, stream)),
+        state.scope.runner.seed_device(state.device, state.rng, stream),
+    ):
+        yield

@@ -1,0 +1,70 @@
+"""Stages, the parts of a step that a backend may compile, and what runs them."""
+
+import enum
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+
+from stepfn.tensors import prng
+
+T = TypeVar("T")
+Stage = Callable[..., Any]
+Key = tuple[Hashable, ...]
+
+
+class StageKind(enum.Enum):
+    """What a stage computes. The value is how `compile_report` refers to it."""
+
+    LOSS = "The loss"
+    BLOCK = "A block"
+    MAPPED = "The mapped function"
+    UPDATE = "The update"
+
+    def __call__(self, stage: T) -> T:
+        """Declare a function to be a stage of this kind."""
+        vars(stage)["kind"] = self
+        return stage
+
+
+def kind_of(stage: Stage) -> StageKind:
+    kind: StageKind = vars(stage)["kind"]
+    return kind
+
+
+class StageRunner:
+    """Runs stages as they are written. A backend's runner puts compiled ones in their place."""
+
+    compiles = False  # whether `run` may use a stage that is one node to autograd
+
+    def run(self, stage: Stage, key: Key, work: Callable[[Stage], T], shapes: object = ()) -> T:
+        """Return `work(stage)`, with a faster function in place of `stage` if there is one.
+
+        `key` tells apart uses that should not share compiled code, and `shapes` are those of the
+        inputs that may vary. `work` may be run again if the faster function fails.
+        """
+        return work(stage)
+
+    def fuse(
+        self,
+        stage: Stage,
+        key: Key,
+        work: Callable[[Stage], T],
+        shapes: object,
+        otherwise: Callable[[], T],
+    ) -> T:
+        """Like `run`, for a stage that calls autograd and is valid only as one whole graph.
+
+        Where it cannot be that, `otherwise()` gives the same result in another way.
+        """
+        return otherwise()
+
+    def seed_device(
+        self, device: torch.device, rng: torch.Tensor, stream: prng.Stream
+    ) -> AbstractContextManager[None]:
+        """Seed the device's generator for a block, and put it back afterwards."""
+        return prng.device_generator(device, prng.derive(rng, stream))
+
+    def on_host_work(self, reason: str) -> None:
+        """Hear that the step has done something which a replay of its kernels would leave out."""

@@ -1,0 +1,71 @@
+"""Running a layer that a user wrote, which may do anything with its inputs and return anything."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stepfn.compat import devices
+from stepfn.core.batch import Batch
+from stepfn.core.grads import Grads
+from stepfn.core.seeding import borrow_generators
+from stepfn.core.state import TrainState, missing_slot
+from stepfn.errors import CompositionError
+from stepfn.metrics.rules import Concat, Max, Mean, Metrics, Sum, as_metric_values
+from stepfn.tensors import pytree
+from stepfn.tensors.sharding import full_tensor
+
+InitSlots = Callable[[TrainState], TrainState]
+
+
+def run_user_code(
+    body: Callable[..., Any], layer: Any, state: TrainState, batch: Batch, init_slots: InitSlots
+) -> Any:
+    """The state stays valid, and since the batch may change, its size is counted again."""
+    position = state.scope.position._replace(examples=None)
+    given = state.within(donate=False, from_user=True, position=position)
+    try:
+        with devices.no_autocast(state.device):  # so that one found inside is this layer's own
+            return body(layer, given, batch)
+    except KeyError as error:
+        slot = error.args[0] if error.args else None
+        if slot not in state.slots and slot in add_slots(init_slots, state, "").slots:
+            raise missing_slot(slot) from error
+        raise
+
+
+def add_slots(init_slots: InitSlots, state: TrainState, who: str) -> TrainState:
+    with borrow_generators(state, "init"):
+        result = init_slots(state)
+    if not isinstance(result, TrainState):
+        raise _misreturned(who, result, "a state, as state.with_extra() does")
+    return result
+
+
+def accept_grads(result: object, state: TrainState, who: str) -> Grads:
+    if not isinstance(result, Grads):
+        raise _misreturned(who, result, "Grads, as the gradient function inside does")
+    result.check_unedited(who)
+    return result.evolve(lent=[], owned=False)  # The user may have kept them.
+
+
+def accept_step(result: object, state: TrainState, who: str) -> tuple[TrainState, Metrics]:
+    if not (
+        isinstance(result, tuple)
+        and len(result) == 2
+        and isinstance(result[0], TrainState)
+        and isinstance(result[1], dict)
+    ):
+        raise _misreturned(who, result, "(state, metrics), as the step inside does")
+    new, metrics = result
+    if state.skeleton.is_distributed:  # A DTensor reads as one rank's part.
+        metrics = {name: full_tensor(value) for name, value in metrics.items()}
+    ruled = {name: x for name, x in metrics.items() if isinstance(x, (Sum, Mean, Max, Concat))}
+    if ruled:
+        values = as_metric_values(ruled, torch.ones_like(state.counters.steps))
+        metrics = {**metrics, **state.publish(values)}
+    return new, metrics
+
+
+def _misreturned(who: str, result: object, wanted: str) -> CompositionError:
+    return CompositionError(f"{who} returned {pytree.summary(result)}.\nReturn {wanted}.")
