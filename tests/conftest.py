@@ -15,6 +15,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+
+def pytest_configure(config):
+    """Tests that start processes find their helpers there too."""
+    paths = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers fill the cores already.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

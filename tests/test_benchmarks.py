@@ -2,7 +2,7 @@
 
 import pytest
 
-from test_demo import ROOT, python
+from processes import ROOT, python
 
 
 def test_a_race_prints_a_row_for_each_entrant():

@@ -1,24 +1,19 @@
 """The demo, from the checkout, under torchrun, and from an installed copy."""
 
 import math
-import os
 import shutil
-import socket
 import subprocess
-import sys
 import tracemalloc
 from collections import Counter
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 import torch
 
-from ranks import LOOPBACK
+from processes import ROOT, python, torchrun
 from stepfn.demo import text
 from stepfn.demo.cli import main
 
-ROOT = Path(__file__).parent.parent
 QUICK = ["demo", "--updates", "5", "--backend", "eager"]
 
 
@@ -26,22 +21,6 @@ def bits(output):
     label, value = output.splitlines()[-1].split(": ")
     assert label == "validation bits per byte"
     return float(value)
-
-
-def python(*arguments, cwd=None, **env):
-    command, env = [sys.executable, *map(str, arguments)], {**os.environ, **env}
-    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=400)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-def torchrun(*arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
-    launcher += ["--master-addr", "127.0.0.1", "--master-port", port]
-    return python(*launcher, *arguments, **LOOPBACK)
 
 
 def test_the_default_run_beats_byte_pairs(capsys):

@@ -3,7 +3,7 @@
 import pytest
 
 from support import on
-from test_cases import *  # noqa: F403
+from test_arithmetic import *  # noqa: F403
 
 # One schedule looks its rate up in a list, and so reads the count on the host.
 pytestmark = [on("xla"), pytest.mark.filterwarnings("ignore:The step is more than one graph")]

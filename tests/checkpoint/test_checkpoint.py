@@ -75,7 +75,7 @@ def first_release():
 
 
 def test_a_checkpoint_of_format_1_opens_and_goes_on(tmp_path):
-    shutil.copytree(Path(__file__).parent / "checkpoint_v1", tmp_path / "run")
+    shutil.copytree(Path(__file__).parents[1] / "checkpoint_v1", tmp_path / "run")
     step, like = first_release()
     state = sf.load(tmp_path / "run" / "step-00000003", like)
     assert (state.params["1.bias"], state.extras["ema"]["1.bias"], state.carry) == (-0.5, -0.25, 3)

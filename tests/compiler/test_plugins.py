@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import stepfn as sf
+from processes import ROOT, python
 from stepfn import optim, testing
 from support import dot, t, weight
-from test_demo import ROOT, python
 
 CHECK = """
 import torch, stepfn as sf

@@ -14,10 +14,10 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, TensorDataset
 
 import stepfn as sf
+from processes import torchrun
 from stepfn import loop, optim
 from stepfn.checkpoint import writer
 from support import assert_same, mse
-from test_demo import torchrun
 from zoo import mlp, pairs
 
 
