@@ -9,16 +9,14 @@ from stepfn.compat import devices, torch_private
 from stepfn.compat.devices import DeviceOps, register_device_ops
 from stepfn.compiler.backend import StageCache, log_of, twin_of
 from stepfn.compiler.log import CompileLog
-from stepfn.core import timing
-from stepfn.core.batch import Batch, check_devices, map_batch
+from stepfn.core import Batch, Metrics, TrainState, timing
+from stepfn.core.batch import check_devices, map_batch
 from stepfn.core.layer import inner_of, layers, user_code
 from stepfn.core.loss_scale import Scaler
 from stepfn.core.stage_runner import Key, Stage, StageKind, StageRunner, kind_of
-from stepfn.core.state import TrainState
 from stepfn.core.weight_guess import note_graph
 from stepfn.errors import warn
 from stepfn.metrics.aggregate import recall
-from stepfn.metrics.rules import Metrics
 from stepfn.model.module import ModuleSkeleton, Site
 from stepfn.model.skeleton import Skeleton
 from stepfn.tensors import ops, prng, pytree

@@ -137,17 +137,17 @@ class Replay:
         fields = state.device_trees()
         inputs, count = _flatten((fields, batch)), len(_flatten(fields))
         pinned = {id(tensor) for tensor in _pinned(state)}
-        self._form = _form(fields, state.device)
+        self.form = _form(fields, state.device)
         # Graphs for other shapes of batch share one copy of the state.
-        shared = next((other._inboxes for other in others if other._form == self._form), {})
-        self._inboxes: dict[int, Inbox] = {}
+        shared = next((other.inboxes for other in others if other.form == self.form), {})
+        self.inboxes: dict[int, Inbox] = {}
         for index, tensor in enumerate(inputs):
             if index < count and index in shared and id(tensor) not in pinned:
-                self._inboxes[index] = shared[index]
+                self.inboxes[index] = shared[index]
             elif index >= count or id(tensor) not in pinned:
-                self._inboxes[index] = Inbox(tensor, index < count and tensor.numel() > _SMALL)
+                self.inboxes[index] = Inbox(tensor, index < count and tensor.numel() > _SMALL)
         self._inputs = [
-            self._inboxes[index].tensor if index in self._inboxes else tensor
+            self.inboxes[index].tensor if index in self.inboxes else tensor
             for index, tensor in enumerate(inputs)
         ]
         fields, batch = _refill((fields, batch), self._inputs)
@@ -156,7 +156,7 @@ class Replay:
 
     def _record(self, step: Step, state: TrainState, batch: Batch) -> None:
         new, metrics = step(state, batch)
-        if _form(new.device_trees(), state.device) != self._form:
+        if _form(new.device_trees(), state.device) != self.form:
             raise Unreplayable("it changes the structure of the state")
         self._advance, self._metrics = new.rng - state.rng, recall(metrics)
         before, outputs = (
@@ -186,7 +186,7 @@ class Replay:
         fields = state.device_trees()
         inputs = _flatten((fields, batch))
         small: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
-        for index, inbox in self._inboxes.items():
+        for index, inbox in self.inboxes.items():
             if inbox.large:
                 inbox.fill(inputs[index])
             else:

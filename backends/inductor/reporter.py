@@ -2,11 +2,7 @@
 
 from torch import fx
 
-from stepfn._backend_api import (
-    CompileLog,
-    Stage,
-    kind_of,
-)
+from stepfn._backend_api import CompileLog, Stage, kind_of
 
 from . import dynamo
 

@@ -4,14 +4,7 @@ import torch
 import torch.distributed as dist
 
 from stepfn import Backend, Step, TrainState
-from stepfn._backend_api import (
-    Batch,
-    Metrics,
-    donated_buffers,
-    log_of,
-    storage,
-    warn,
-)
+from stepfn._backend_api import Batch, Metrics, donated_buffers, log_of, storage, warn
 
 from . import runtime as xla
 from .op_overrides import mended

@@ -25,11 +25,10 @@ from stepfn.autodiff.passes import (
     taped_if_need_be,
 )
 from stepfn.compat import torch_private
-from stepfn.core import timing
+from stepfn.core import TrainState, timing
 from stepfn.core.batch import batch_shapes
 from stepfn.core.seeding import borrow_generators
 from stepfn.core.stage_runner import Stage, StageKind
-from stepfn.core.state import TrainState
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from stepfn.autodiff.backward import graph_nodes
 from stepfn.compat import devices, torch_private
-from stepfn.core.state import TrainState
+from stepfn.core import TrainState
 from stepfn.errors import LossError, ModelError
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import ops

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepfn.core.batch import Batch, map_batch
+from stepfn.core import Batch
+from stepfn.core.batch import map_batch
 from stepfn.core.loss import Context, as_loss, as_weight
 from stepfn.core.stage_runner import StageKind
 from stepfn.core.terms import Terms, terms_as_loss

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from stepfn.compat import torch_private
-from stepfn.core.batch import Batch, batch_shapes
+from stepfn.core import Batch, TrainState
+from stepfn.core.batch import batch_shapes
 from stepfn.core.layer import Layer, rules_of
 from stepfn.core.seeding import borrow_generators
 from stepfn.core.stage_runner import StageKind
-from stepfn.core.state import TrainState
 from stepfn.errors import ModelError
 from stepfn.tensors import ops
 from stepfn.tensors.flat import restock, storage

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from stepfn.checkpoint.files import PathLike, as_path, explained, partial_name, save_file, sync
 from stepfn.comm.group import RankGroup
-from stepfn.core.state import TrainState, to_module
+from stepfn.core import TrainState
+from stepfn.core.state import to_module
 from stepfn.errors import ArgumentError
 from stepfn.tensors import pytree
 from stepfn.tensors.sharding import full_tensor

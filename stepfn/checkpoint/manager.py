@@ -16,7 +16,8 @@ from stepfn.checkpoint.files import PathLike, as_path, explained
 from stepfn.checkpoint.lock import locked
 from stepfn.checkpoint.manifest import MANIFEST_NAME, Manifest, read_manifest, tensor_files
 from stepfn.comm.group import RankGroup
-from stepfn.core.state import TrainState, check_state
+from stepfn.core import TrainState
+from stepfn.core.state import check_state
 from stepfn.errors import CheckpointError, check_count, check_flag, warn
 
 _NAME = re.compile(r"step-(\d{8,})")
@@ -44,7 +45,7 @@ class Checkpoints:
                 f"{self.directory} is one checkpoint. Give the directory above it, or load() it."
             )
         self._keep, self._background = keep, background
-        self._group = RankGroup()
+        self.group = RankGroup()
         self._writers: RankGroup | None = None
         self._running: Future[None] | None = None
         self._blocks: list[ExitStack] = []  # what each open `with` block holds
@@ -61,10 +62,10 @@ class Checkpoints:
                 self._blocks.pop()
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Keep other runs out for the block, even those of this process. All ranks call this."""
         with ExitStack() as held:
-            self._group.first(lambda: held.enter_context(locked(self.directory, run=self)))
+            self.group.first(lambda: held.enter_context(locked(self.directory, run=self)))
             yield
 
     def save(self, state: TrainState, *, info: Any = None, best: bool = False) -> Path:
@@ -72,11 +73,11 @@ class Checkpoints:
         check_state(state)
         self.wait()
         path = self.directory / f"step-{int(state.counters.steps.max()):08}"
-        snapshot = writer.snapshot(state, info, self._group, copy=self._background)
+        snapshot = writer.snapshot(state, info, self.group, copy=self._background)
         if not self._background:
-            self._write(snapshot, path, best, self._group)
+            self._write(snapshot, path, best, self.group)
             return path
-        self._writers = self._writers or self._group.apart()
+        self._writers = self._writers or self.group.apart()
         pool = ThreadPoolExecutor(1, "stepfn checkpoint")
         self._running = pool.submit(self._write, snapshot, path, best, self._writers)
         pool.shutdown(wait=False)
@@ -93,27 +94,27 @@ class Checkpoints:
 
         Later ones that cannot are renamed, with a warning. If none can, this raises.
         """
-        found = self._resume(like)
-        return found and (found[0], save_load.own_info(found[1], self._group))
+        found = self.newest_with_manifest(like)
+        return found and (found[0], save_load.own_info(found[1], self.group))
 
     def best(self, like: TrainState) -> TrainState | None:
         """The last checkpoint that was saved as the best."""
         self.wait()
-        path = self._group.first(lambda: self._best(self._own()))
+        path = self.group.first(lambda: self._best(self._own()))
         return None if path is None else self._load(path, like)[0]
 
-    def _resume(self, like: TrainState) -> tuple[TrainState, Manifest] | None:
+    def newest_with_manifest(self, like: TrainState) -> tuple[TrainState, Manifest] | None:
         check_state(like)
         self.wait()
         failures: list[tuple[Path, CheckpointError]] = []
-        for path in self._group.first(self._all)[::-1]:
+        for path in self.group.first(self._all)[::-1]:
             try:
                 found = self._load(path, like)
             except CheckpointError as error:
                 failures.append((path, error))
                 continue
             for failed, cause in failures:
-                fate = self._group.first(partial(self._pass_over, failed))
+                fate = self.group.first(partial(self._pass_over, failed))
                 warn(f"{cause} It {fate}, and training resumes from {path.name}.")
             return found
         if failures:
@@ -137,9 +138,9 @@ class Checkpoints:
 
         def read() -> None:
             manifest = read_manifest(path)
-            found.append((reader.read(path, manifest, like, self._group), manifest))
+            found.append((reader.read(path, manifest, like, self.group), manifest))
 
-        self._group.each(read)
+        self.group.each(read)
         return found[0]
 
     def _write(self, snapshot: writer.Snapshot, path: Path, best: bool, group: RankGroup) -> None:

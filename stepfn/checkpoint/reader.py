@@ -16,8 +16,8 @@ from stepfn.checkpoint.manifest import TENSOR_FILE, Manifest
 from stepfn.checkpoint.state_dict import Piece
 from stepfn.comm.group import RankGroup
 from stepfn.compat import devices
+from stepfn.core import TrainState
 from stepfn.core.slots import INITIAL_CARRY, LR_SCALE
-from stepfn.core.state import TrainState
 from stepfn.errors import CheckpointError, warn
 from stepfn.tensors import ops
 

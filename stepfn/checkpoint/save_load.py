@@ -7,7 +7,8 @@ from stepfn.checkpoint import json_codec, reader, writer
 from stepfn.checkpoint.files import PathLike, as_path
 from stepfn.checkpoint.manifest import MANIFEST_NAME, Manifest, read_manifest, tensor_files
 from stepfn.comm.group import RankGroup
-from stepfn.core.state import TrainState, check_state
+from stepfn.core import TrainState
+from stepfn.core.state import check_state
 from stepfn.errors import CheckpointError, check_flag
 
 

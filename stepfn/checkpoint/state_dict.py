@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepfn.core.state import TrainState
+from stepfn.core import TrainState
 from stepfn.errors import CheckpointError
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree, unpack

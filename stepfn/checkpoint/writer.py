@@ -19,7 +19,7 @@ from stepfn.checkpoint.manifest import (
 )
 from stepfn.checkpoint.state_dict import Piece
 from stepfn.comm.group import RankGroup
-from stepfn.core.state import TrainState
+from stepfn.core import TrainState
 from stepfn.errors import CheckpointError
 
 # Small files keep small what has to be staged on the host, and can be hashed side by side.

@@ -5,13 +5,9 @@ from typing import Any, overload
 
 import attrs
 
-from stepfn.core.batch import Batch
-from stepfn.core.grads import Grads
-from stepfn.core.layer import AT_INIT, GradFn, Layer, Step
-from stepfn.core.ordering import Rules
-from stepfn.core.state import TrainState
+from stepfn.core import Batch, GradFn, Grads, Metrics, Rules, Step, TrainState
+from stepfn.core.layer import AT_INIT, Layer
 from stepfn.errors import check_function
-from stepfn.metrics.rules import Metrics
 from stepfn.printing import name_of
 
 Init = Callable[[TrainState], TrainState]

@@ -8,12 +8,9 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from stepfn.compiler.log import CompileLog
-from stepfn.core.batch import Batch
-from stepfn.core.layer import Step
+from stepfn.core import Batch, Metrics, Step, TrainState
 from stepfn.core.stage_runner import Key, Stage, StageRunner
-from stepfn.core.state import TrainState
 from stepfn.errors import BackendError
-from stepfn.metrics.rules import Metrics
 
 T = TypeVar("T")
 
@@ -56,7 +53,7 @@ class Backend:
 
 
 def log_of(backend: Backend) -> CompileLog:
-    return backend._compile_log
+    return backend._compile_log  # noqa: SLF001  # A plug-in may use any other name.
 
 
 def runner_of(backend: Backend) -> StageRunner:

@@ -9,14 +9,11 @@ import torch
 from stepfn.compat import devices, torch_private
 from stepfn.compat.allocator import keep_freed_memory
 from stepfn.compiler.backend import Backend, check_result, log_of, runner_of
-from stepfn.core.batch import Batch
+from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
 from stepfn.core.donation import Claim
-from stepfn.core.layer import Step, stack_traits
-from stepfn.core.ordering import Level, Rules
+from stepfn.core.layer import stack_traits
 from stepfn.core.stage_runner import StageRunner
-from stepfn.core.state import TrainState
 from stepfn.errors import ArgumentError, BackendError, check_flag
-from stepfn.metrics.rules import Metrics
 from stepfn.tensors.flat import FlatTree, storage
 from stepfn.tensors.pytree import Tree
 

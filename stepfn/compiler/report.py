@@ -4,7 +4,8 @@ import attrs
 
 from stepfn.compiler.backend import log_of
 from stepfn.compiler.compile import Compiled
-from stepfn.core.layer import Step, sketch
+from stepfn.core import Step
+from stepfn.core.layer import sketch
 from stepfn.errors import CompositionError
 
 

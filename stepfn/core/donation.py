@@ -23,9 +23,8 @@ class Claim:
     def __init__(self) -> None:
         self.spent = False
         self.filed = False
-        self.made: tuple[
-            object, ...
-        ] = ()  # the layer that made these tensors off the tape, and them
+        # The layer that made these tensors off the tape, and the tensors.
+        self.made: tuple[object, ...] = ()
 
     def is_untouched(self, maker: object, params: Tree, opt_state: Tree) -> bool:
         """Whether these are as `maker` made them, and nobody has seen them since."""

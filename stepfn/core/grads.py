@@ -137,7 +137,7 @@ class Grads:
             grads = grads.evolve(metrics=self._parts_for(as_dict("metrics", metrics)))
         if "total" in changes:
             grads = grads.evolve(metrics=apart_from_loss(grads.metric_values))
-        return grads if weight is None else grads._reweighed(as_weight(weight, self.total))
+        return grads if weight is None else grads.reweighed(as_weight(weight, self.total))
 
     def __repr__(self) -> str:
         return f"Grads(total={self.total}, weight={self.weight}, metrics={list(self.metrics)})"
@@ -205,7 +205,7 @@ class Grads:
         self.guess.check()
         return self.evolve(guess=None)
 
-    def _reweighed(self, weight: Tensor) -> "Grads":
+    def reweighed(self, weight: Tensor) -> "Grads":
         """With another weight, by which the metrics count too."""
         ratio = ops.divide(weight.to(self.total.dtype), self.weight)
         parts = {

@@ -216,7 +216,7 @@ def _cut(node: Any, path: Path, rows: Rows, size: Size) -> Any:
     cuts = [_cut(child, (*path, key), rows, size) for key, child in items]
     part = pytree.rebuild(node, cuts)
     if getattr(node, "_encodings", None) is not None:  # a BatchEncoding keeps one per example
-        part._encodings = _pick(node._encodings, rows)
+        part._encodings = _pick(node._encodings, rows)  # noqa: SLF001
     return part
 
 

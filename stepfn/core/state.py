@@ -86,6 +86,11 @@ class TrainState:
         return extras
 
     @property
+    def device(self) -> torch.device:
+        params = self.flat_params
+        return params.device if isinstance(params, FlatTree) else storage(params)[0].device
+
+    @property
     def training(self) -> bool:
         """False while the state passes through `eval_step`."""
         return self.scope.training
@@ -155,11 +160,6 @@ class TrainState:
         return _restore, (self.trees(), self.skeleton)
 
     # The rest is not public. It is for stepfn's own layers, which keep trees flat and skip checks.
-
-    @property
-    def device(self) -> torch.device:
-        params = self.flat_params
-        return params.device if isinstance(params, FlatTree) else storage(params)[0].device
 
     def trees(self) -> dict[str, Tree]:
         return {name: getattr(self, _ATTRIBUTES[name]) for name in _FIELDS}

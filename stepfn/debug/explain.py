@@ -11,15 +11,14 @@ from stepfn.combinators.steps.optimize import Optimize
 from stepfn.combinators.steps.vmap import Vmap
 from stepfn.compat import devices, torch_private
 from stepfn.compiler.compile import Compiled
-from stepfn.core.batch import Batch, map_batch, unmark
-from stepfn.core.grads import Grads
-from stepfn.core.layer import GradFn, Step, find, rebuilt, sketch
+from stepfn.core import Batch, GradFn, Grads, Metrics, Step, TrainState
+from stepfn.core.batch import map_batch, unmark
+from stepfn.core.layer import find, rebuilt, sketch
 from stepfn.core.loss_scale import Scaler
-from stepfn.core.state import TrainState, check_state
+from stepfn.core.state import check_state
 from stepfn.debug.module_tracker import ModuleTracker, Origin
 from stepfn.debug.value_tracker import ValueTracker
 from stepfn.errors import CompositionError
-from stepfn.metrics.rules import Metrics
 
 
 @attrs.frozen(repr=False)

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from stepfn.compat import torch_private
-from stepfn.core.state import TrainState, new_state
+from stepfn.core import TrainState
+from stepfn.core.state import new_state
 from stepfn.distributed.blocks import blocks_of
 from stepfn.distributed.sharded_params import ShardedParams
 from stepfn.errors import ArgumentError, ModelError

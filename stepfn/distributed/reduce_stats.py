@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from stepfn.comm.group import RankGroup
-from stepfn.core.grads import Grads
-from stepfn.core.state import TrainState
+from stepfn.core import Grads, TrainState
 from stepfn.distributed.metric_exchange import MetricExchange, MetricForm, forms_of, promoted
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import ops

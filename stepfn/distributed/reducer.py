@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stepfn.comm import collectives
 from stepfn.comm.protocol import talking
-from stepfn.core.grads import Grads
+from stepfn.core import Grads
 from stepfn.distributed.buckets import Bucket
 from stepfn.distributed.sharded_params import ShardedParams
 from stepfn.tensors import ops

@@ -23,10 +23,9 @@ from stepfn.autodiff.passes import (
     taped_if_need_be,
 )
 from stepfn.compat import torch_private
-from stepfn.core import timing
+from stepfn.core import TrainState, timing
 from stepfn.core.seeding import borrow_generators
 from stepfn.core.stage_runner import StageKind
-from stepfn.core.state import TrainState
 from stepfn.distributed.blocks import blocks_of
 from stepfn.distributed.param_gatherer import ParamGatherer
 from stepfn.errors import ModelError

@@ -12,7 +12,7 @@ from stepfn.checkpoint import json_codec
 from stepfn.checkpoint.files import explained
 from stepfn.checkpoint.manager import Checkpoints
 from stepfn.comm.group import RankGroup
-from stepfn.core.state import TrainState
+from stepfn.core import TrainState
 from stepfn.errors import CheckpointError, warn
 from stepfn.loop._options import Options
 from stepfn.tensors import ops
@@ -31,7 +31,7 @@ class Checkpointer:
             self._checkpoints = Checkpoints(
                 options.checkpoint_dir, keep=options.keep, background=options.background
             )
-            self._checkpoints._group = group
+            self._checkpoints.group = group
             self._nonfinite = _count_nonfinite(first)  # such as the -inf of a learned mask
         self._only_reads = 0 in (options.max_updates, options.max_epochs)
         self._wants_best = bool(options.validation and options.validation.restore_best)
@@ -43,7 +43,7 @@ class Checkpointer:
     def open(self) -> Iterator[None]:
         """Lock the directory, from the resume until the last save is committed."""
         checkpoints = None if self._only_reads else self._checkpoints
-        with checkpoints._locked() if checkpoints else nullcontext():
+        with checkpoints.locked() if checkpoints else nullcontext():
             try:
                 yield
             finally:
@@ -52,7 +52,7 @@ class Checkpointer:
 
     def resume(self, like: TrainState) -> tuple[TrainState, list[Position]] | None:
         """The state, and the position of each rank that saved it."""
-        found = self._checkpoints and self._checkpoints._resume(like)
+        found = self._checkpoints and self._checkpoints.newest_with_manifest(like)
         if not found:
             return None
         infos = json_codec.decode(found[1]["info"])

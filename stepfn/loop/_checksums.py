@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from stepfn.core.batch import Batch
+from stepfn.core import Batch
 from stepfn.tensors import pytree
 from stepfn.tensors.sharding import local_tensor
 

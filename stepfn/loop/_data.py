@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from stepfn.compat import devices
-from stepfn.core.batch import Batch, Microbatches, map_batch
+from stepfn.core import Batch
+from stepfn.core.batch import Microbatches, map_batch
 from stepfn.errors import check_count
 
 

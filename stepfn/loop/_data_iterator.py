@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from stepfn.core.batch import Batch
+from stepfn.core import Batch
 from stepfn.errors import BatchError, warn
 from stepfn.loop._data import parts_of
 from stepfn.loop._data_rng import DataRng
@@ -81,7 +81,7 @@ class DataIterator:
         self.commit()
         for sampler, epoch in self._samplers.items():
             sampler.set_epoch(epoch)
-            sampler._always_randperm = False
+            sampler.always_randperm = False
 
     def why_empty(self) -> BatchError:
         if self.epoch and isinstance(self._data, Iterator):

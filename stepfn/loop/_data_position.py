@@ -57,7 +57,7 @@ class ResumableIterator(DataIterator):
             "last_batch": _checksums.of_tensors(last),
             "draws_at_start": self._at_start,
             "identity": self._identity,
-            "always_randperm": any(sampler._always_randperm for sampler in self._samplers),
+            "always_randperm": any(sampler.always_randperm for sampler in self._samplers),
         }
 
     def _identify(self) -> dict[str, Any]:
@@ -81,7 +81,7 @@ class ResumableIterator(DataIterator):
         same_ranks, self._interrupted = len(positions) == self._group.size, interrupted
         start = (same_ranks and self._anchored and saved.get("anchor")) or saved
         for sampler in self._samplers:
-            sampler._always_randperm = saved.get("always_randperm", True)
+            sampler.always_randperm = saved.get("always_randperm", True)
         problem = self._check_workers(start)
         self._draws.restore(start["draws_at_start"])
         self._shift = start["shift"]

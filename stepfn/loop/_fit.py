@@ -10,9 +10,10 @@ from stepfn.combinators.grads.with_totals import WithTotals
 from stepfn.combinators.steps.optimize import Optimize
 from stepfn.combinators.steps.vmap import Vmap
 from stepfn.compiler.compile import with_barrier
+from stepfn.core import Step, TrainState
 from stepfn.core.batch import check_batches
-from stepfn.core.layer import Step, find, is_users, layers, rules_of, sketch
-from stepfn.core.state import TrainState, check_state
+from stepfn.core.layer import find, is_users, layers, rules_of, sketch
+from stepfn.core.state import check_state
 from stepfn.errors import CompositionError, check_count, check_flag, check_number
 from stepfn.loop import _rank_checks
 from stepfn.loop._checkpointing import Checkpointer

@@ -7,7 +7,7 @@ import attrs
 
 from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose
-from stepfn.core.state import TrainState
+from stepfn.core import TrainState
 from stepfn.errors import ArgumentError, check_count, check_function
 
 Hook = Callable[[TrainState, dict[str, Any]], object]

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from stepfn.comm.group import RankGroup
 from stepfn.compat import devices
-from stepfn.core.state import TrainState
+from stepfn.core import Metrics, TrainState
 from stepfn.errors import ArgumentError, check_count
 from stepfn.loop._update_counter import column, skips_by_cause
 from stepfn.metrics.aggregate import MetricAggregator, fetch_metrics, recall, with_rules
 from stepfn.metrics.merge import spread
-from stepfn.metrics.rules import Metrics, MetricValue, MetricValues
+from stepfn.metrics.rules import MetricValue, MetricValues
 
 Record = dict[str, Any]
 Sink = Callable[[Record], object]
@@ -62,8 +62,8 @@ class Logger:
         self._in_flight: deque[tuple[Any, Record, Record]] = deque()
         self._start = self._last = time.perf_counter()
         self._rates: dict[str, tuple[float, float]] = {}  # the total, and the smoothed rate
-        self._extra: Callable[[], Record] = dict
-        self._watchers: tuple[Sink, ...] = ()  # which hear on every rank
+        self.extra_fields: Callable[[], Record] = dict
+        self.watchers: tuple[Sink, ...] = ()  # which hear on every rank
 
     def __enter__(self) -> "Logger":
         return self
@@ -109,7 +109,9 @@ class Logger:
             event.record(torch.accelerator.current_stream(device))
         host = {"now": time.perf_counter(), "examples": self._examples, "tokens": _tokens(steps)}
         self._examples = None
-        self._in_flight.append((event, tensors, {**host, **_peak_memory(device), **self._extra()}))
+        self._in_flight.append(
+            (event, tensors, {**host, **_peak_memory(device), **self.extra_fields()})
+        )
 
     def _deliver(self, wait: bool) -> None:
         while self._in_flight:
@@ -123,7 +125,7 @@ class Logger:
             tokens = tensors[host.pop("tokens")].max().item()
             pace = self._pace(host.pop("now"), examples=host.pop("examples"), tokens=tokens)
             record = with_fields(record, {**pace, **host})
-            for sink in (*self._watchers, *self._sinks):
+            for sink in (*self.watchers, *self._sinks):
                 sink(dict(record))
 
     def _pace(self, now: float, **amounts: float | None) -> Record:

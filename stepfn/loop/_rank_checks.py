@@ -11,16 +11,14 @@ from stepfn.combinators.steps.derive import Derived
 from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose, SharedError
 from stepfn.compiler.compile import Compiled
-from stepfn.core.batch import Batch
-from stepfn.core.layer import Step, layers, rules_of, stack_traits
+from stepfn.core import Batch, Metrics, Step, TrainState
+from stepfn.core.layer import layers, rules_of, stack_traits
 from stepfn.core.slots import LR_SCALE
-from stepfn.core.state import TrainState
 from stepfn.errors import warn
 from stepfn.loop import _checksums
 from stepfn.loop._data import parts_of
 from stepfn.loop._options import Options
 from stepfn.loop._sampler import Sampler
-from stepfn.metrics.rules import Metrics
 from stepfn.printing import field_arguments
 
 _OPTIONS = ("max_updates", "max_epochs", "window", "max_skips")
@@ -60,7 +58,7 @@ def check_settings(
         settings.update({name: getattr(options, name) for name in _CHECKPOINT_OPTIONS})
     settings["validation"] = None
     if (validation := options.validation) is not None:
-        settings["validation"] = "a function" if validation._is_function else "batches"
+        settings["validation"] = "a function" if validation.is_function else "batches"
         for name, value in attrs.asdict(validation, recurse=False).items():
             if name != "data":
                 settings[f"validation.{name}"] = _describe(value) if name == "step" else value
@@ -108,7 +106,7 @@ def _check_samplers(group: RankGroup, data: Any) -> None:
         f"{part.examples} examples, batch_size={part.batch_size}, seed={part.seed}, "
         f"shuffle={part.shuffle}"
         for part in parts_of(data)
-        if isinstance(part, Sampler) and part._rank_and_ranks()[1] > 1
+        if isinstance(part, Sampler) and part.rank_and_ranks()[1] > 1
     ]
     if len(kinds := {x for found in group.gather(own[:1], Purpose.START) for x in found}) > 1:
         warn(

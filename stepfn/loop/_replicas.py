@@ -7,7 +7,8 @@ import torch
 from stepfn.checkpoint import state_dict
 from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose, SharedError
-from stepfn.core.state import TrainState, check_state
+from stepfn.core import TrainState
+from stepfn.core.state import check_state
 
 
 def check_replicas(state: TrainState, metrics: object = None) -> None:

@@ -1,8 +1,8 @@
 """All that a run tells: its banner, its logs, its timings and its history."""
 
 from stepfn.comm.group import RankGroup
-from stepfn.core.layer import Step, stack_traits
-from stepfn.core.state import TrainState
+from stepfn.core import Step, TrainState
+from stepfn.core.layer import stack_traits
 from stepfn.loop._data_iterator import DataIterator
 from stepfn.loop._history import History
 from stepfn.loop._logger import Logger, Record
@@ -40,7 +40,7 @@ class Report:
                 resumption = f"\nResuming after {updates:,} updates" if resumed else ""
                 print(f"{step}\n{_parameters(state)}{resumption}", flush=True)
         self._logger = Logger(sinks, options.log_every)
-        self._logger._extra, self._logger._watchers = self._extra, (self._records.append,)
+        self._logger.extra_fields, self._logger.watchers = self._extra, (self._records.append,)
         self.step = self._logger
 
     def __enter__(self) -> None:
@@ -50,7 +50,7 @@ class Report:
         try:
             self._logger.__exit__(*error)
         finally:
-            self._logger._extra = dict  # or a cycle would keep the state alive
+            self._logger.extra_fields = dict  # or a cycle would keep the state alive
 
     @property
     def has_validated(self) -> bool:
@@ -58,11 +58,11 @@ class Report:
 
     def no_step(self) -> None:
         if self.timer:
-            self.timer._forget()
+            self.timer.discard_block()
 
     def end_epoch(self) -> None:
         if self.timer:
-            self._epoch_timings.append(self.timer._since(self._timed["epoch"]))
+            self._epoch_timings.append(self.timer.summary_since(self._timed["epoch"]))
 
     def validation(self, scores: Record, result: Record, steps: int) -> None:
         """`result` is `scores` with the counts of updates and epochs."""
@@ -84,7 +84,7 @@ class Report:
         )
 
     def _extra(self) -> Record:
-        times = self.timer._since(self._timed["interval"]) if self.timer else {}
+        times = self.timer.summary_since(self._timed["interval"]) if self.timer else {}
         return {"epoch": self._feed.epoch, **{f"time/{n}": x["median"] for n, x in times.items()}}
 
 

@@ -56,15 +56,15 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
                 f"With drop_last=True, {self.examples} examples give no batch of {self.batch_size}."
             )
         self.shuffle, self.drop_last, self.seed = shuffle, drop_last, seed
-        self._always_randperm = False  # for a checkpoint from before large orders were computed
+        self.always_randperm = False  # for a checkpoint from before large orders were computed
         self.set_epoch(0)
 
     @property
     def batch_size(self) -> int:
         """Over all ranks."""
-        return self._batch_size or self._per_device * self._rank_and_ranks()[1]
+        return self._batch_size or self._per_device * self.rank_and_ranks()[1]
 
-    def _rank_and_ranks(self) -> tuple[int, int]:
+    def rank_and_ranks(self) -> tuple[int, int]:
         """Looked up late, since a sampler may be made before the process group."""
         group = RankGroup()
         return self._place or (group.rank, group.size)
@@ -78,10 +78,10 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         seed = seed_of(f"{self.seed} {self.epoch}") if self.shuffle else None
-        return self._shares(order_of(self.examples, seed, self._always_randperm), self._starts())
+        return self._shares(order_of(self.examples, seed, self.always_randperm), self._starts())
 
     def _shares(self, order: Order, starts: range) -> Iterator[list[int]]:
-        (rank, ranks), size = self._rank_and_ranks(), self.batch_size
+        (rank, ranks), size = self.rank_and_ranks(), self.batch_size
         key, self._passes = f"{self.seed} {self.epoch} {self._passes} {rank}", self._passes + 1
         for start in starts:
             # A rank whose share is empty has run dry: there is no way to collate nothing.
@@ -90,7 +90,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
                 yield share
 
     def __len__(self) -> int:
-        starts, rank = self._starts(), self._rank_and_ranks()[0]
+        starts, rank = self._starts(), self.rank_and_ranks()[0]
         if not starts or rank >= self.batch_size:
             return 0
         return len(starts) - (self.examples - starts[-1] <= rank)

@@ -24,23 +24,23 @@ class Interrupts:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
-                    self._before[number] = signal.signal(number, self._receive)
+                    self._before[number] = signal.signal(number, self.receive)
             _active.append(self)
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        self._restore()
+        self.restore()
         received, self._received = self._received, None
         if kind is None and received is not None:
             raise KeyboardInterrupt if received == signal.SIGINT else SystemExit(128 + received)
 
-    def _restore(self) -> None:
+    def restore(self) -> None:
         while self._before:
             signal.signal(*self._before.popitem())
         if self in _active:
             _active.remove(self)
 
-    def _receive(self, number: int, _: object = None) -> None:
+    def receive(self, number: int, _: object = None) -> None:
         if number == self._received == signal.SIGINT:
             raise KeyboardInterrupt
         self._received = self._received or number
@@ -62,7 +62,7 @@ _active: list[Interrupts] = []
 def _restore_in_child() -> None:
     """A forked process must stay one that can be terminated."""
     while _active:
-        _active[-1]._restore()
+        _active[-1].restore()
 
 
 if hasattr(os, "register_at_fork"):

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 from stepfn.checkpoint import writer
 from stepfn.combinators.steps.vmap import Vmap
 from stepfn.comm.group import RankGroup
-from stepfn.core.batch import Batch
-from stepfn.core.layer import Step, find
-from stepfn.core.state import TrainState
+from stepfn.core import Batch, Step, TrainState
+from stepfn.core.layer import find
 from stepfn.debug.explain import explain
 from stepfn.errors import CheckpointError, warn
 

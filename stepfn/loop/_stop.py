@@ -50,7 +50,7 @@ class Stop:
         if signalled:
             self.reason = "signal"
             if not self.interrupts:  # It came to another rank.
-                self.interrupts._receive(signal.SIGTERM)
+                self.interrupts.receive(signal.SIGTERM)
         elif late:
             self.because("max_seconds")
 

@@ -61,12 +61,12 @@ class Timer:
         """For each name, `median`, `p90`, `p99` and `count`, and the total `warmup`, in seconds."""
         self._read(wait=True)
         names = {**self._warm, **self._seconds}
-        found = self._since({})
+        found = self.summary_since({})
         return {
             n: {"count": 0, **found.get(n, {}), "warmup": self._warm.get(n, 0.0)} for n in names
         }
 
-    def _since(self, counts: dict[str, int]) -> Summary:
+    def summary_since(self, counts: dict[str, int]) -> Summary:
         """Over what has been read since `counts` was last passed here."""
         summary = {}
         for name, seconds in self._seconds.items():
@@ -76,7 +76,7 @@ class Timer:
                 summary[name]["count"], counts[name] = len(recent), len(seconds)
         return summary
 
-    def _forget(self) -> None:
+    def discard_block(self) -> None:
         """Leave out the block that is running, which has turned out to hold no step."""
         self._spans = _Ignored()
 

@@ -9,12 +9,10 @@ from typing import Any
 from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose, known_to_all
 from stepfn.compiler.compile import Compiled
-from stepfn.core import timing
-from stepfn.core.batch import Batch, Microbatches
-from stepfn.core.layer import Step
+from stepfn.core import Batch, Metrics, Step, TrainState, timing
+from stepfn.core.batch import Microbatches
 from stepfn.core.slots import LR_SCALE, PENDING
 from stepfn.core.split import count_examples
-from stepfn.core.state import TrainState
 from stepfn.errors import CheckpointError, SkipError, warn
 from stepfn.loop import _rank_checks, _validation
 from stepfn.loop._checkpointing import Checkpointer, Position, own_copy
@@ -29,7 +27,6 @@ from stepfn.loop._skip_replay import SkipReplay
 from stepfn.loop._stop import Stop
 from stepfn.loop._update_counter import UpdateCounter
 from stepfn.loop._validator import Validator
-from stepfn.metrics.rules import Metrics
 
 
 class Trainer:

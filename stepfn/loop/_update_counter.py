@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from stepfn.compat import devices
-from stepfn.core.state import TrainState
+from stepfn.core import Metrics, TrainState
 from stepfn.errors import warn
 from stepfn.metrics.aggregate import fetch_metrics
-from stepfn.metrics.rules import Metrics
 from stepfn.tensors import ops
 
 _MOST_UNREAD = 256

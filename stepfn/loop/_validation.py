@@ -8,10 +8,10 @@ import attrs
 
 from stepfn.combinators.steps.evaluate import eval_step, evaluate, with_initial_carry
 from stepfn.combinators.steps.vmap import Vmap, vmap
+from stepfn.core import Step, TrainState
 from stepfn.core.batch import check_batches
-from stepfn.core.layer import Step, find, stack_traits
+from stepfn.core.layer import find, stack_traits
 from stepfn.core.slots import LR_SCALE
-from stepfn.core.state import TrainState
 from stepfn.errors import (
     ArgumentError,
     CompositionError,
@@ -53,7 +53,7 @@ class Validation:
     min_lr_scale: float = attrs.field(default=0.0, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        if not self._is_function:
+        if not self.is_function:
             check_batches("The validation data", self.data)
         if isinstance(self.data, Iterator):
             raise ArgumentError(
@@ -74,10 +74,10 @@ class Validation:
         check_number("min_lr_scale", self.min_lr_scale, below=1)
 
     @property
-    def _is_function(self) -> bool:
+    def is_function(self) -> bool:
         return callable(self.data) and not hasattr(self.data, "__iter__")
 
-    def _score(self, result: Record) -> Any:
+    def monitored(self, result: Record) -> Any:
         """The monitored value, which is renamed if it is called `updates` or `epoch`."""
         renamed = self.monitor in ("updates", "epoch") and f"metrics/{self.monitor}" in result
         return result.get(f"metrics/{self.monitor}" if renamed else self.monitor)
@@ -107,7 +107,7 @@ def measure(validation: Validation, trained_by: Step, state: TrainState) -> Reco
         if isinstance(part, Sampler):
             part.set_epoch(part.epoch, part.skip)
     with prng.host_generators(0):
-        if validation._is_function:
+        if validation.is_function:
             result = validation.data(state)
         else:
             batches = (for_step(batch, state.device) for batch in validation.data)
@@ -125,13 +125,13 @@ def _eval_step_for(step: Step) -> Step:
 
 def judge(validation: Validation, standing: Standing, result: Record) -> Standing:
     """`stale` is zero afterwards if the result is the best so far. A NaN never is."""
-    if not isinstance(score := validation._score(result), int | float):
+    if not isinstance(score := validation.monitored(result), int | float):
         if isinstance(score, list) and not (validation.restore_best or validation.lr_patience):
             return Standing(result["updates"], stale=1)  # a stack, which has no one best
         numbers = [name for name, value in result.items() if isinstance(value, int | float)]
         raise ArgumentError(f"monitor is {validation.monitor!r}, but the numbers are {numbers}.")
     sign = -1 if validation.maximize else 1
-    best = sign * validation._score(standing.best) if standing.best else math.inf
+    best = sign * validation.monitored(standing.best) if standing.best else math.inf
     if sign * score < best - validation.min_delta and result.get("weight") != 0:
         return Standing(result["updates"], scalars(result))
     return Standing(
@@ -143,7 +143,7 @@ def rejudged(validation: Validation, standing: Standing, again: Record) -> Stand
     """The standing, given that the best state now has the result `again`."""
     assert standing.best is not None
     fresh = judge(validation, Standing(), again)
-    old, new = validation._score(standing.best), validation._score(again)
+    old, new = validation.monitored(standing.best), validation.monitored(again)
     if fresh.best and math.isclose(old, new, rel_tol=1e-4):
         return standing
     warn(

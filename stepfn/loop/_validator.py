@@ -4,8 +4,7 @@ import torch
 
 from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose
-from stepfn.core.layer import Step
-from stepfn.core.state import TrainState
+from stepfn.core import Step, TrainState
 from stepfn.errors import CheckpointError, warn
 from stepfn.loop import _validation
 from stepfn.loop._checkpointing import Checkpointer

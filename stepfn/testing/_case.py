@@ -17,23 +17,10 @@ from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
 from stepfn.combinators.wrap import wrap
 from stepfn.compat import torch_private
 from stepfn.compiler.compile import Compiled, compile
-from stepfn.core.batch import Batch
-from stepfn.core.layer import (
-    GradFn,
-    Layer,
-    Step,
-    find,
-    inner_of,
-    is_users,
-    layers,
-    rebuilt,
-    sketch,
-    stack_traits,
-)
-from stepfn.core.state import TrainState
+from stepfn.core import Batch, GradFn, Metrics, Step, TrainState
+from stepfn.core.layer import Layer, find, inner_of, is_users, layers, rebuilt, sketch, stack_traits
 from stepfn.debug.explain import trains_one_model
 from stepfn.errors import CompositionError, StepfnWarning
-from stepfn.metrics.rules import Metrics
 from stepfn.model.deepcopy import copy_module
 from stepfn.optim import sgd
 from stepfn.tensors import prng, pytree

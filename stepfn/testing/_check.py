@@ -8,8 +8,7 @@ from typing import Any, Protocol
 from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis import strategies as st
 
-from stepfn.core.batch import Batch
-from stepfn.core.layer import GradFn, Step
+from stepfn.core import Batch, GradFn, Step
 from stepfn.debug.explain import explain
 from stepfn.errors import ArgumentError, StepfnWarning, check_count
 from stepfn.tensors import prng

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from stepfn.compat import devices
+from stepfn.core import TrainState
 from stepfn.core.batch import Shared
-from stepfn.core.state import TrainState
 from stepfn.errors import StepfnError
 from stepfn.tensors import pytree
 from stepfn.tensors.flat import unpack

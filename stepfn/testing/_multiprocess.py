@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from stepfn.combinators.grads.add_noise import AddNoise
 from stepfn.combinators.steps.optimize import Optimize
-from stepfn.core.batch import Batch
+from stepfn.core import Batch
 from stepfn.core.layer import rebuilt, stack_traits
 from stepfn.core.split import count_examples
 from stepfn.errors import ArgumentError, RankError

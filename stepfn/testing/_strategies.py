@@ -8,7 +8,8 @@ import torch
 from hypothesis import strategies as st
 from torch import Tensor
 
-from stepfn.core.batch import Batch, Microbatches
+from stepfn.core import Batch
+from stepfn.core.batch import Microbatches
 from stepfn.core.split import count_examples, take
 from stepfn.errors import ArgumentError, check_count
 from stepfn.tensors import pytree

@@ -116,7 +116,7 @@ def test_a_job_keeps_others_out_until_it_is_killed(tmp_path):
         before = contents(tmp_path / "run")
         with pytest.raises(sf.CheckpointError, match="is in use"):
             checkpoints.save(after(3))
-        with pytest.raises(sf.CheckpointError, match="is in use"), checkpoints._locked():
+        with pytest.raises(sf.CheckpointError, match="is in use"), checkpoints.locked():
             pass
         with checkpoints, pytest.warns(sf.StepfnWarning, match="It stays"):
             assert checkpoints.resume(after(0))[0].params["w"] == -1
@@ -140,13 +140,13 @@ def test_a_with_block_holds_the_lock_from_its_first_save(background, tmp_path):
 
 def test_a_run_may_lock_again_and_another_in_its_process_may_not(tmp_path):
     run, other = loop.Checkpoints(tmp_path), loop.Checkpoints(tmp_path)
-    with run._locked():
-        with run._locked():
+    with run.locked():
+        with run.locked():
             other.save(after(1))
-        with pytest.raises(sf.CheckpointError, match="is in use"), other._locked():
+        with pytest.raises(sf.CheckpointError, match="is in use"), other.locked():
             pass
         assert is_locked(tmp_path)
-    with other._locked():
+    with other.locked():
         assert is_locked(tmp_path)
     assert names(tmp_path) == ["step-00000001"]
 

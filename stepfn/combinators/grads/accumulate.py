@@ -2,13 +2,9 @@
 
 import attrs
 
-from stepfn.core.batch import Batch
+from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState
 from stepfn.core.grad_sum import GradSum
-from stepfn.core.grads import Grads
-from stepfn.core.layer import GradFn
-from stepfn.core.ordering import Level, Rules
 from stepfn.core.split import sized_parts
-from stepfn.core.state import TrainState
 from stepfn.errors import check_count
 
 

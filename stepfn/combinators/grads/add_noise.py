@@ -4,12 +4,8 @@ import attrs
 import torch
 from torch import Tensor
 
-from stepfn.core.batch import Batch
-from stepfn.core.grads import Grads
-from stepfn.core.layer import GradFn
-from stepfn.core.ordering import Level, Rules, Traits
+from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
 from stepfn.core.seeding import borrow_generators
-from stepfn.core.state import TrainState
 from stepfn.errors import check_number
 from stepfn.tensors import ops
 from stepfn.tensors.flat import Layout

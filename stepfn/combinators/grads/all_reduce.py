@@ -11,12 +11,8 @@ from stepfn.comm import tensor_parallel
 from stepfn.comm.group import RankGroup, ranks_of
 from stepfn.comm.protocol import SharedError
 from stepfn.compat import torch_private
-from stepfn.core import timing
-from stepfn.core.batch import Batch
-from stepfn.core.grads import Grads
-from stepfn.core.layer import TRAITS_INSIDE, GradFn
-from stepfn.core.ordering import Level, Rules, Traits
-from stepfn.core.state import TrainState
+from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits, timing
+from stepfn.core.layer import TRAITS_INSIDE
 from stepfn.distributed import reduce_stats
 from stepfn.distributed.buckets import Bucket, buckets_of
 from stepfn.distributed.reducer import Reducer
@@ -25,6 +21,12 @@ from stepfn.tensors import ops
 from stepfn.tensors.flat import Layout, storage
 from stepfn.tensors.pytree import Tree
 
+REDUCTION = Rules(
+    "all_reduce",
+    Level.WORLD,
+    harm="run it on each rank alone",
+    once="would count each gradient twice.\nKeep one.",
+)
 _WIRES = {"fp32": None, "bf16": torch.bfloat16}
 
 
@@ -59,12 +61,7 @@ class AllReduce(GradFn):
     inside: Traits = attrs.field(init=False, default=TRAITS_INSIDE)
     _buckets: dict[Any, list[Bucket]] = attrs.field(init=False, factory=dict)
 
-    _rules = Rules(
-        "all_reduce",
-        Level.WORLD,
-        harm="run it on each rank alone",
-        once="would count each gradient twice.\nKeep one.",
-    )
+    _rules = REDUCTION
 
     @property
     def _traits(self) -> Traits:

@@ -9,13 +9,10 @@ from torch import Tensor
 from stepfn.autodiff.vmap import run_mapped, vmap_tree
 from stepfn.combinators.grads.split_on_oom import SplitOnOom
 from stepfn.compat import torch_private
-from stepfn.core.batch import Batch, Microbatches
+from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
+from stepfn.core.batch import Microbatches
 from stepfn.core.grad_sum import GradSum
-from stepfn.core.grads import Grads
-from stepfn.core.layer import GradFn
-from stepfn.core.ordering import Level, Rules, Traits
 from stepfn.core.split import count_examples, split_evenly
-from stepfn.core.state import TrainState
 from stepfn.errors import BatchError, CompositionError, check_flag, check_number
 from stepfn.metrics.merge import merge_stacked
 from stepfn.metrics.rules import MetricValue

@@ -4,11 +4,7 @@ import attrs
 from torch import Tensor
 
 from stepfn.compat import torch_private
-from stepfn.core.batch import Batch
-from stepfn.core.grads import Grads
-from stepfn.core.layer import GradFn
-from stepfn.core.ordering import Level, Rules, Traits
-from stepfn.core.state import TrainState
+from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
 from stepfn.metrics.rules import count_metric
 from stepfn.tensors import ops
 

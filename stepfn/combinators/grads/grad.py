@@ -13,14 +13,13 @@ from stepfn.autodiff.forward import LossInputs, LossOutputs
 from stepfn.autodiff.passes import PassResult
 from stepfn.comm import tensor_parallel
 from stepfn.compat import torch_private
-from stepfn.core.batch import Batch, Microbatches, check_devices, unmark
-from stepfn.core.grads import Grads, empty_grads
-from stepfn.core.layer import GradFn, Layer, sketch
+from stepfn.core import Batch, GradFn, Grads, Rules, TrainState, Traits
+from stepfn.core.batch import Microbatches, check_devices, unmark
+from stepfn.core.grads import empty_grads
+from stepfn.core.layer import Layer, sketch
 from stepfn.core.loss import Context, negative_weight
-from stepfn.core.ordering import Rules, Traits
 from stepfn.core.slots import INITIAL_CARRY
 from stepfn.core.split import count_examples
-from stepfn.core.state import TrainState
 from stepfn.core.terms import count_batch, uncounted
 from stepfn.core.weight_guess import Guess, MeanAudit
 from stepfn.errors import ArgumentError, BatchError, CompositionError, LossError, StateError

@@ -3,12 +3,8 @@
 import attrs
 import torch
 
-from stepfn.core.batch import Batch
-from stepfn.core.grads import Grads
-from stepfn.core.layer import GradFn
+from stepfn.core import Batch, GradFn, Grads, Rules, TrainState, Traits
 from stepfn.core.loss_scale import DynamicScale, check_scaler, fixed_scale, is_fixed, new_scaler
-from stepfn.core.ordering import Rules, Traits
-from stepfn.core.state import TrainState
 from stepfn.errors import ArgumentError
 
 POLICIES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}

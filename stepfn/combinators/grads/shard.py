@@ -8,15 +8,11 @@ import attrs
 import torch
 import torch.distributed as dist
 
-from stepfn.combinators.grads.all_reduce import AllReduce, check_wire
+from stepfn.combinators.grads.all_reduce import REDUCTION, AllReduce, check_wire
 from stepfn.comm.group import RankGroup, ranks_of
 from stepfn.compat import torch_private
-from stepfn.core import timing
-from stepfn.core.batch import Batch
-from stepfn.core.grads import Grads
-from stepfn.core.layer import AT_INIT, GradFn, layers, rebuilt, traits_of
-from stepfn.core.ordering import Traits
-from stepfn.core.state import TrainState
+from stepfn.core import Batch, GradFn, Grads, TrainState, Traits, timing
+from stepfn.core.layer import AT_INIT, layers, rebuilt, traits_of
 from stepfn.distributed import meta_init, reduce_stats
 from stepfn.distributed.blocks import block_names
 from stepfn.distributed.buckets import Bucket, buckets_of
@@ -86,7 +82,7 @@ class Shard(AllReduce):
     _blocks: dict[Layout, list[Bucket]] = attrs.field(init=False, factory=dict)
     _wires: dict[Any, torch.Tensor] = attrs.field(init=False, factory=dict)
 
-    _rules = AllReduce._rules._replace(name="shard")
+    _rules = REDUCTION._replace(name="shard")
 
     @property
     def _traits(self) -> Traits:

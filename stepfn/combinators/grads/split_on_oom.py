@@ -5,13 +5,10 @@ import math
 import attrs
 import torch
 
-from stepfn.core.batch import Batch
+from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
 from stepfn.core.grad_sum import GradSum
-from stepfn.core.grads import Grads, empty_grads
-from stepfn.core.layer import GradFn
-from stepfn.core.ordering import Level, Rules, Traits
+from stepfn.core.grads import empty_grads
 from stepfn.core.split import count_examples, split_evenly
-from stepfn.core.state import TrainState
 from stepfn.errors import CompositionError, check_flag
 from stepfn.metrics.rules import count_metric
 from stepfn.tensors import pytree

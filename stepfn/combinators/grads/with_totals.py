@@ -4,12 +4,10 @@ import attrs
 import torch
 
 from stepfn.compat import torch_private
-from stepfn.core.batch import Batch, Microbatches, unmark
-from stepfn.core.grads import Grads
-from stepfn.core.layer import TRAITS_INSIDE, GradFn
-from stepfn.core.ordering import Level, Rules, Traits
+from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
+from stepfn.core.batch import Microbatches, unmark
+from stepfn.core.layer import TRAITS_INSIDE
 from stepfn.core.split import count_examples
-from stepfn.core.state import TrainState
 from stepfn.core.terms import CountFn, Totals, count_batch
 from stepfn.distributed.metric_exchange import MetricExchange, forms_of
 from stepfn.distributed.reduce_stats import moment

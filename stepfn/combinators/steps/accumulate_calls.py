@@ -8,14 +8,11 @@ import torch
 from stepfn.combinators.grads.add_noise import AddNoise
 from stepfn.combinators.grads.with_totals import WithTotals
 from stepfn.combinators.steps.optimize import Optimize
-from stepfn.core.batch import Batch
-from stepfn.core.grads import Grads
-from stepfn.core.layer import Step, rebuilt
-from stepfn.core.ordering import Level, Rules, Traits
+from stepfn.core import Batch, Grads, Level, Metrics, Rules, Step, TrainState, Traits
+from stepfn.core.layer import rebuilt
 from stepfn.core.slots import PENDING
-from stepfn.core.state import TrainState
 from stepfn.errors import CompositionError, check_count
-from stepfn.metrics.rules import Metrics, MetricValue, count_metric
+from stepfn.metrics.rules import MetricValue, count_metric
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree
 

@@ -4,13 +4,11 @@ from collections.abc import Mapping
 
 import attrs
 
-from stepfn.core.batch import Batch
-from stepfn.core.layer import TRAITS_INSIDE, Step
-from stepfn.core.ordering import Rules, Traits
-from stepfn.core.state import TrainState
+from stepfn.core import Batch, Metrics, Rules, Step, TrainState, Traits
+from stepfn.core.layer import TRAITS_INSIDE
 from stepfn.errors import CompositionError, check_function
 from stepfn.metrics.aggregate import Derive, derived_metric
-from stepfn.metrics.rules import RESERVED_METRICS, Metrics, check_metric_name, metric_tensor
+from stepfn.metrics.rules import RESERVED_METRICS, check_metric_name, metric_tensor
 from stepfn.printing import name_of
 from stepfn.tensors import pytree
 

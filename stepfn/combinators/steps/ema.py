@@ -5,14 +5,11 @@ import torch
 from torch import Tensor
 
 from stepfn.compat import torch_private
-from stepfn.core.batch import Batch
-from stepfn.core.layer import Step
-from stepfn.core.ordering import Level, Rules
+from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
 from stepfn.core.slots import EMA, MASKS
 from stepfn.core.stage_runner import StageKind
-from stepfn.core.state import TrainState, check_state
+from stepfn.core.state import check_state
 from stepfn.errors import check_number
-from stepfn.metrics.rules import Metrics
 from stepfn.optim._from_torch import eval_params
 from stepfn.optim._schedules import Schedule, rate_at
 from stepfn.tensors import ops

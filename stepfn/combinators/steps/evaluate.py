@@ -9,14 +9,13 @@ import attrs
 from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose
 from stepfn.compiler.compile import with_barrier
-from stepfn.core.batch import Batch, check_batches
-from stepfn.core.layer import GradFn, Step, sketch, stack_traits
-from stepfn.core.ordering import Level, Rules, Traits
+from stepfn.core import Batch, GradFn, Level, Metrics, Rules, Step, TrainState, Traits
+from stepfn.core.batch import check_batches
+from stepfn.core.layer import sketch, stack_traits
 from stepfn.core.slots import INITIAL_CARRY
-from stepfn.core.state import TrainState, check_state
+from stepfn.core.state import check_state
 from stepfn.errors import BatchError, CompositionError
 from stepfn.metrics.aggregate import MetricAggregator, check_if_merged, loss_metrics
-from stepfn.metrics.rules import Metrics
 from stepfn.tensors import ops, prng, pytree
 
 

@@ -3,13 +3,10 @@
 import attrs
 import torch
 
-from stepfn.core.batch import Batch
+from stepfn.core import Batch, Metrics, Step, TrainState, Traits
 from stepfn.core.guard import Guard
-from stepfn.core.layer import TRAITS_INSIDE, Step
-from stepfn.core.ordering import Traits
+from stepfn.core.layer import TRAITS_INSIDE
 from stepfn.core.slots import PENDING
-from stepfn.core.state import TrainState
-from stepfn.metrics.rules import Metrics
 from stepfn.tensors import ops
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from stepfn.compat import torch_private
-from stepfn.core.state import TrainState
+from stepfn.core import TrainState
 from stepfn.errors import StateError
 from stepfn.model.skeleton import Skeleton
 from stepfn.optim._transform import Transform

@@ -10,18 +10,24 @@ from stepfn.combinators.grads.shard import for_update
 from stepfn.combinators.steps.opt_state import OptStates
 from stepfn.combinators.steps.update import Summed, Trained, update
 from stepfn.compat import devices, torch_private
-from stepfn.core import timing
-from stepfn.core.batch import Batch
-from stepfn.core.grads import Grads
-from stepfn.core.layer import TRAITS_INSIDE, GradFn, Step
+from stepfn.core import (
+    Batch,
+    GradFn,
+    Grads,
+    Level,
+    Metrics,
+    Rules,
+    Step,
+    TrainState,
+    Traits,
+    timing,
+)
+from stepfn.core.layer import TRAITS_INSIDE
 from stepfn.core.loss_scale import check_scaler, is_fixed
-from stepfn.core.ordering import Level, Rules, Traits
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.stage_runner import Stage, StageRunner
-from stepfn.core.state import TrainState
 from stepfn.errors import CompositionError, StateError
 from stepfn.metrics.aggregate import loss_metrics
-from stepfn.metrics.rules import Metrics
 from stepfn.optim._transform import Optimizer, Settings, Transform, as_transform
 from stepfn.tensors import ops, prng
 from stepfn.tensors.flat import FlatTree, Layout

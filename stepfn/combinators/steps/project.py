@@ -5,13 +5,9 @@ from collections.abc import Callable
 import attrs
 import torch
 
-from stepfn.core.batch import Batch
-from stepfn.core.layer import Step
-from stepfn.core.ordering import Level, Rules
+from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
 from stepfn.core.seeding import borrow_generators
-from stepfn.core.state import TrainState
 from stepfn.errors import CompositionError, check_function
-from stepfn.metrics.rules import Metrics
 from stepfn.printing import name_of
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.pytree import Tree

@@ -7,13 +7,9 @@ import attrs
 import torch
 from torch import Tensor
 
-from stepfn.core.batch import Batch
-from stepfn.core.layer import Step
-from stepfn.core.ordering import Level, Rules
+from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
 from stepfn.core.slots import MASKS
-from stepfn.core.state import TrainState
 from stepfn.errors import ArgumentError, check_count, check_flag, check_number
-from stepfn.metrics.rules import Metrics
 from stepfn.optim._schedules import Schedule, rate_at
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree, Layout

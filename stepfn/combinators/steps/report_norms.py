@@ -6,12 +6,9 @@ import attrs
 import torch
 
 from stepfn.combinators.steps.guarded import with_guard
-from stepfn.core.batch import Batch
+from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
 from stepfn.core.guard import Guard
-from stepfn.core.layer import Step
-from stepfn.core.ordering import Level, Rules
-from stepfn.core.state import TrainState
-from stepfn.metrics.rules import Metrics, MetricValue
+from stepfn.metrics.rules import MetricValue
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree
 

@@ -7,13 +7,9 @@ import torch
 from torch import Tensor
 
 from stepfn.combinators.steps.guarded import Guarded
-from stepfn.core.batch import Batch
+from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
 from stepfn.core.guard import Guard
-from stepfn.core.layer import Step
-from stepfn.core.ordering import Level, Rules
-from stepfn.core.state import TrainState
 from stepfn.errors import CompositionError, check_function
-from stepfn.metrics.rules import Metrics
 from stepfn.printing import name_of
 from stepfn.tensors import pytree
 

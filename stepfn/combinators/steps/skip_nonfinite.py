@@ -6,12 +6,8 @@ import attrs
 from torch import Tensor
 
 from stepfn.combinators.steps.guarded import Guarded, with_guard
-from stepfn.core.batch import Batch
+from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
 from stepfn.core.guard import Guard
-from stepfn.core.layer import Step
-from stepfn.core.ordering import Level, Rules
-from stepfn.core.state import TrainState
-from stepfn.metrics.rules import Metrics
 from stepfn.tensors.pytree import Tree
 
 

@@ -5,14 +5,11 @@ import torch
 from torch import Tensor
 
 from stepfn.combinators.steps.guarded import Guarded
-from stepfn.core.batch import Batch
+from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
 from stepfn.core.guard import Guard
-from stepfn.core.layer import Step, layers
-from stepfn.core.ordering import Level, Rules
+from stepfn.core.layer import layers
 from stepfn.core.slots import SPIKES
-from stepfn.core.state import TrainState
 from stepfn.errors import ArgumentError, CompositionError, check_count, check_number
-from stepfn.metrics.rules import Metrics
 from stepfn.tensors import ops
 
 

@@ -5,12 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepfn.core.grads import Grads
+from stepfn.core import Grads, Metrics, TrainState
 from stepfn.core.guard import Guard
 from stepfn.core.loss_scale import Scaler, adjust_scale
 from stepfn.core.stage_runner import StageKind
-from stepfn.core.state import Counters, TrainState
-from stepfn.metrics.rules import Metrics
+from stepfn.core.state import Counters
 from stepfn.optim._fused_cpu import can_run_fused, run_fused
 from stepfn.optim._transform import Settings, Transform
 from stepfn.optim._update_mask import UpdateMask, choose

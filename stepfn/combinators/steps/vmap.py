@@ -8,14 +8,12 @@ import torch
 from stepfn.autodiff.vmap import run_mapped, vmap_tree
 from stepfn.combinators.grads.shard import Shard
 from stepfn.compat import torch_private
-from stepfn.core.batch import Batch
+from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.ensemble import count_members
-from stepfn.core.layer import TRAITS_INSIDE, Step
-from stepfn.core.ordering import Level, Rules, Traits
-from stepfn.core.state import TrainState
+from stepfn.core.layer import TRAITS_INSIDE
 from stepfn.errors import BatchError, CompositionError, check_flag
 from stepfn.metrics.aggregate import Derive, recall
-from stepfn.metrics.rules import Metrics, MetricValue
+from stepfn.metrics.rules import MetricValue
 from stepfn.tensors import prng, pytree
 from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.pytree import Tree

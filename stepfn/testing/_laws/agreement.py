@@ -9,10 +9,10 @@ from stepfn.combinators.grads.grad import Grad
 from stepfn.combinators.grads.precision import Precision
 from stepfn.combinators.grads.with_totals import WithTotals
 from stepfn.combinators.steps.optimize import Optimize
-from stepfn.core.batch import Batch, Microbatches, unmark
-from stepfn.core.layer import GradFn, find, layers, rebuilt
+from stepfn.core import Batch, GradFn, TrainState
+from stepfn.core.batch import Microbatches, unmark
+from stepfn.core.layer import find, layers, rebuilt
 from stepfn.core.loss import Context, Loss
-from stepfn.core.state import TrainState
 from stepfn.core.terms import Terms, count_batch
 from stepfn.tensors import pytree
 from stepfn.tensors.pytree import Tree

@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 from stepfn.compat.devices import device_ops
-from stepfn.core.batch import Batch
-from stepfn.core.state import TrainState
+from stepfn.core import Batch, TrainState
 from stepfn.errors import DonatedStateError
 from stepfn.loop import load, save
 from stepfn.tensors import prng, pytree

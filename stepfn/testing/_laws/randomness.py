@@ -10,9 +10,8 @@ from torch import Tensor
 
 from stepfn.combinators.steps.optimize import Optimize
 from stepfn.compat import torch_private
-from stepfn.core.batch import Batch
+from stepfn.core import Batch, TrainState
 from stepfn.core.stage_runner import StageRunner
-from stepfn.core.state import TrainState
 from stepfn.tensors import prng
 from stepfn.testing._case import Case, is_random, own
 from stepfn.testing._compare import Broken, Leaves, differ, leaves, outcome

@@ -6,11 +6,8 @@ import torch
 
 from stepfn.combinators.grads.grad import Grad
 from stepfn.combinators.wrap import wrap
-from stepfn.core import slots
-from stepfn.core.batch import Batch
-from stepfn.core.grads import Grads
-from stepfn.core.layer import GradFn, Step, rebuilt
-from stepfn.core.state import TrainState
+from stepfn.core import Batch, GradFn, Grads, Step, TrainState, slots
+from stepfn.core.layer import rebuilt
 from stepfn.tensors import ops, pytree
 from stepfn.testing._case import Case, attempt
 from stepfn.testing._compare import Broken, Leaves, differ, leaves, outcome

@@ -13,11 +13,10 @@ from stepfn.combinators.grads.grad import Grad
 from stepfn.combinators.steps.optimize import Optimize
 from stepfn.combinators.wrap import wrap
 from stepfn.compat import torch_private
-from stepfn.core.batch import Batch, Microbatches
-from stepfn.core.grads import Grads
-from stepfn.core.layer import GradFn, find, is_users, layers, rebuilt
+from stepfn.core import Batch, GradFn, Grads, TrainState
+from stepfn.core.batch import Microbatches
+from stepfn.core.layer import find, is_users, layers, rebuilt
 from stepfn.core.split import count_examples
-from stepfn.core.state import TrainState
 from stepfn.errors import BatchError, warn
 from stepfn.metrics.rules import RESERVED_METRICS
 from stepfn.tensors import pytree
