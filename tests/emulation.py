@@ -1,4 +1,4 @@
-"""A stand-in for CUDA graphs on the CPU, so that all but `backends/_cuda.py` runs without a GPU.
+"""A stand-in for CUDA graphs on the CPU, so that all but its `Recorder` runs without a GPU.
 
 Like a capture it records kernels with their memory, leaves that memory as it was, and fails on a
 read of a value. Like a replay it then runs those kernels, and none of the step's Python.

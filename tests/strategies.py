@@ -88,6 +88,9 @@ STEP_LAYERS = {
     "project": lambda step, stack: sf.project(step, clamp if stack.active else dict),
     "prune": lambda step, stack: sf.prune(step, 0.3 * stack.active, every=2, cumulative=False),
     "report_norms": lambda step, stack: sf.report_norms(step),
+    "skip_if": lambda step, stack: sf.skip_if(
+        step, lambda m: m["worst"] > (9 if stack.active else torch.inf)
+    ),
     "skip_spikes": lambda step, stack: sf.skip_spikes(
         step, "grad_norm", sigmas=1.0, window=2 if stack.active else 99
     ),

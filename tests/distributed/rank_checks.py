@@ -18,17 +18,7 @@ from ranks import assert_agree, check, gather, main, mine, shared_folder
 from stepfn import optim
 from stepfn.checkpoint import lock, writer
 from strategies import GRAD_LAYERS, STEP_LAYERS, Net, Stack, loss_fn, poisoned
-from support import (
-    assert_holds,
-    assert_same,
-    dot,
-    mse,
-    plain_loop,
-    run,
-    running_on,
-    t,
-    weight,
-)
+from support import assert_holds, assert_same, dot, mse, plain_loop, run, running_on, t, weight
 from zoo import mlp, pairs
 
 
@@ -76,6 +66,32 @@ def init_gives_every_rank_the_first_ranks_values(rank, size):
     state = grads.init(build(rank), seed=rank)
     assert_holds(state, build(0))
     assert_agree(state)
+
+
+@check
+def a_slot_may_change_only_outside_the_reduction(rank, size):
+    def remember(inner, state, x):
+        grads = inner(state, x)
+        return grads.replace(extras={"last": grads.mean()["w"]})
+
+    def remembering(grads):
+        return sf.wrap(grads, remember, lambda state: state.with_extra("last", torch.zeros(())))
+
+    step = sf.optimize(remembering(sf.all_reduce(sf.grad(dot))), optim.sgd(1.0))
+    assert step(step.init(weight()), mine(rank, t(4), t(0, 0, 0)))[0].extras["last"] == 1
+    step = sf.optimize(sf.all_reduce(remembering(sf.grad(dot))), optim.sgd(1.0))
+    with pytest.raises(sf.CompositionError, match="outside all_reduce"):
+        step(step.init(weight()), t(1))
+
+
+@check
+def a_predicate_sees_the_metrics_of_all_ranks(rank, size):
+    def loss_fn(model, x):
+        return sf.Loss(dot(model, x).total, len(x), {"peak": sf.Max(x.max())})
+
+    step = sf.skip_if(sf.make_step(loss_fn, optim.sgd(1.0)), lambda m: m["peak"] > 5)
+    state, history = run(step, step.init(weight()), [mine(rank, t(9)), None, mine(rank, t(2))])
+    assert state.params["w"] == -2 and [m["skipped"] for m in history] == [True, True, False]
 
 
 @check

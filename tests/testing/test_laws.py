@@ -15,6 +15,7 @@ import stepfn as sf
 from stepfn import optim, testing
 from strategies import (
     BACKENDS,
+    GRAD_LAYERS,
     OPTIMIZERS,
     STEP_LAYERS,
     Net,
@@ -69,14 +70,26 @@ def law(*, inductor=0, **strategies):
 @law(model=models(), stack=stacks(), batch=batches())
 def test_pure_stable_and_resumable(backend, data, model, stack, batch):
     exempt = ["split_invariant", "skip", "randomness", "backends_agree", "donation", "faithful"]
-    testing.check_step(stack.build(), model, [batch], backend=backend, exempt=exempt)
+    assert testing.check_step(stack.build(), model, [batch], backend=backend, exempt=exempt) == {}
 
 
 @settings(max_examples=25)
-@given(model=models(), stack=stacks(), batch=batches())
+@given(model=models(), stack=stacks(), batch=batches(may_be_empty=False))
 def test_the_other_laws_as_users_check_them(model, stack, batch):
     assume(stack.suits(model))
-    testing.check_step(stack.build(), model, [batch], exempt=["pure", "stable", "resumable"])
+    exempt = ["pure", "stable", "resumable", "backends_agree"]
+    assert testing.check_step(stack.build(), model, [batch], exempt=exempt) == {}
+
+
+@on("aot_eager", "inductor")
+def test_all_layers_at_once_obey_every_law(backend):
+    """Generated stacks are few where each must be compiled, so this one has them all."""
+    grad_layers = [name for name in GRAD_LAYERS if name not in ("add_noise", "clip_per_example")]
+    step_layers = [name for name in STEP_LAYERS if name != "accumulate_calls"]
+    stack = Stack(grad_layers, step_layers, "adamw", "warmup", 0.5, "fp32", 8.0, 2, True, False)
+    batch = {"x": torch.randn(4, 4, 3), "y": torch.randn(4, 4, 3), "mask": torch.rand(4, 4) < 0.8}
+    model = Net(3, ["tanh"], frozen=True, tied=True)
+    assert testing.check_step(stack.build(), model, [batch], backend=backend) == {}
 
 
 def assert_loads_alone_and_stacked(stack, model, batch):
@@ -227,7 +240,7 @@ def test_backends_agree(backend, data, model, stack, data_, donate):
 
 @law(model=models(), stack=stacks(), batch=batches())
 def test_donation(backend, data, model, stack, batch):
-    testing.check_donation(stack.build(), model, [batch], backend=backend)
+    assert testing.check_donation(stack.build(), model, [batch], backend=backend) == {}
     step = sf.compile(stack.build(), "eager", donate=True)
     state = step.init(model)
     frozen = {n: state.buffers[n] for n, p in model.named_parameters() if not p.requires_grad}
