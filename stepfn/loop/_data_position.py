@@ -4,7 +4,8 @@ import copy
 from collections.abc import Callable, Sized
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from stepfn.comm.group import RankGroup
 from stepfn.errors import CheckpointError, warn
@@ -12,6 +13,12 @@ from stepfn.loop import _checksums
 from stepfn.loop._data_iterator import DataIterator
 
 Position = dict[str, Any]
+
+_LOST_GENERATORS = (
+    "The loader's workers use random numbers, which a checkpoint cannot hold for persistent "
+    "workers or in a loader's state_dict(). So the run goes on with other augmentations than an "
+    "unbroken one. A loop.Sampler seeds them for each batch."
+)
 
 
 class ResumableIterator(DataIterator):
@@ -163,18 +170,17 @@ class ResumableIterator(DataIterator):
 
     def _check_workers(self, saved: Position) -> str | None:
         """Start persistent workers, whose generators are lost, and see whether that matters."""
-        if not (saved["epoch"] and getattr(self._data, "persistent_workers", False)):
-            return None
+        persistent = saved["epoch"] and getattr(self._data, "persistent_workers", False)
         if self._stateful:
+            goes_on = persistent or (saved["asked"] and not saved["dry"])
+            lost = goes_on and not self._samplers and _workers_use_random_numbers(self._data)
+            return _LOST_GENERATORS if lost else None
+        if not persistent:
             return None
         self._warm_up()
         if self._stride() or self._first_batch(saved) == self._first_batch(saved):
             return None
-        return (
-            "The loader's persistent workers use random numbers, which a checkpoint cannot hold, "
-            "so the run goes on with other augmentations than an unbroken one. A loop.Sampler "
-            "seeds them for each batch."
-        )
+        return _LOST_GENERATORS
 
     def _first_batch(self, saved: Position) -> int:
         self._draws.restore(saved["draws_at_start"])
@@ -193,3 +199,29 @@ class ResumableIterator(DataIterator):
             f"The data has changed since the checkpoint: {'; '.join(changes)}. The run goes on in "
             f"epoch {self.epoch}, in which examples may be lost or repeated."
         )
+
+
+def _workers_use_random_numbers(data: Any) -> bool:
+    """Whether workers with other seeds make other examples. The loader itself is left as it is."""
+    if not (isinstance(data, DataLoader) and data.num_workers and isinstance(data.dataset, Sized)):
+        return False
+    if isinstance(data.dataset, IterableDataset):
+        return False
+    examples = Subset(data.dataset, range(min(len(data.dataset), 8)))
+
+    def checksum(seed: int) -> int:
+        probe = DataLoader(
+            examples,
+            batch_size=None if data.batch_sampler is None else len(examples),
+            num_workers=1,
+            collate_fn=data.collate_fn,
+            worker_init_fn=data.worker_init_fn,
+            multiprocessing_context=data.multiprocessing_context,
+            generator=torch.Generator().manual_seed(seed),
+        )
+        return _checksums.of_contents(list(probe))
+
+    try:
+        return checksum(0) != checksum(1)
+    except Exception:  # such as for a dataset whose keys are no indices
+        return False

@@ -145,8 +145,20 @@ def test_persistent_workers_that_augment_are_noticed(tmp_path, monkeypatch):
     loader = partial(DataLoader, batch_size=2, num_workers=1, persistent_workers=True)
     monkeypatch.setitem(LOADERS, "augmenting", loader)
     train("augmenting", max_epochs=1, checkpoint_dir=tmp_path)
-    with pytest.warns(sf.StepfnWarning, match="persistent workers use random numbers"):
+    with pytest.warns(sf.StepfnWarning, match="workers use random numbers"):
         train("augmenting", max_epochs=2, checkpoint_dir=tmp_path)
+
+
+def test_the_workers_of_a_stateful_loader_resume_equal_or_are_noticed(tmp_path, monkeypatch):
+    loader = partial(stateful, batch_size=2, num_workers=1)
+    monkeypatch.setitem(LOADERS, "augmenting", loader)
+    monkeypatch.setitem(LOADERS, "plain", lambda data: loader(TensorDataset(*data.tensors)))
+    for name in ("augmenting", "plain"):
+        train(name, max_updates=2, checkpoint_dir=tmp_path / name)
+    with pytest.warns(sf.StepfnWarning, match="workers use random numbers"):
+        train("augmenting", max_updates=3, checkpoint_dir=tmp_path / "augmenting")
+    resumed = train("plain", max_updates=3, checkpoint_dir=tmp_path / "plain")
+    assert_same(resumed, train("plain", max_updates=3))
 
 
 def sampled(x, **options):
