@@ -14,6 +14,8 @@ from stepfn.tensors import pytree
 T = TypeVar("T")
 TensorFn = Callable[[Tensor], Tensor]
 
+_PLAIN = (tuple, list, dict, bool, int, float, str, type(None))
+
 
 class BatchType(NamedTuple):
     count: Callable[[Any], int]
@@ -65,13 +67,17 @@ def register_batch(
 def batch_type(node: object) -> BatchType | None:
     if isinstance(node, Tensor):
         return _NESTED if node.is_nested else None
-    if type(node) in (tuple, list, dict):
+    if type(node) in _PLAIN:
         return None
+    container = isinstance(node, (tuple, list, dict))  # of whose bases Dynamo cannot read the names
     for cls in type(node).__mro__:
-        found = _TYPES.get(cls) or _THIRD_PARTY.get((cls.__module__.split(".")[0], cls.__name__))
-        if found is not None:
+        if (found := _TYPES.get(cls) or (None if container else _third_party(cls))) is not None:
             return found
     return _TENSORDICT if getattr(type(node), "_is_tensorclass", False) else None
+
+
+def _third_party(cls: type) -> BatchType | None:
+    return _THIRD_PARTY.get((cls.__module__.split(".")[0], cls.__name__))
 
 
 def tensor_attributes(node: object) -> dict[str, Any]:

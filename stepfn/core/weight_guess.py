@@ -4,6 +4,7 @@ A bare mean counts by its batch's examples. That is right if it is a mean over t
 something that each has equally many of. It matters only where parts are merged.
 """
 
+import functools
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,24 +34,27 @@ class MeanAudit:
         self._density: float | None = None  # elements per example, in the first part
 
     @contextmanager
-    def watching(self, compiled: bool) -> Iterator[None]:
+    def watching(self, compiled: bool, examples: int) -> Iterator[None]:
         """Look for cross-entropies: in the first pass, or else in each graph that is compiled."""
         token = _listener.set(self)
         try:
             if self._watched or compiled:
                 yield
             else:
-                with prng.LOCK, torch_private.watching_cross_entropies(self.note_mean):
+                note = functools.partial(self.note_mean, examples=examples)
+                with prng.LOCK, torch_private.watching_cross_entropies(note):
                     yield
                 self._watched = True
         finally:
             _listener.reset(token)
 
-    def note_mean(self, labels: object, class_weights: object, ignored: int) -> None:
+    def note_mean(
+        self, labels: object, class_weights: object, ignored: int, examples: int = 1
+    ) -> None:
         self._ignored.add(ignored)
         if class_weights is not None:
             self._uneven = "its cross-entropy has class weights"
-        elif type(labels) is Tensor and self._holds_ignored(labels):
+        elif type(labels) is Tensor and self._holds_ignored(_unpadded(labels, examples)):
             self._uneven = "its cross-entropy ignores some labels"
 
     def check(self, batch: Batch, examples: int) -> None:
@@ -81,6 +85,15 @@ class MeanAudit:
         if self._checked and not ops.readable(labels):
             return False
         return any(ops.peek((labels == ignored).any()) for ignored in self._ignored)
+
+
+def _unpadded(labels: Tensor, examples: int) -> Tensor:
+    """Without a last label that is the same in all rows: shifting pads each with an ignored one."""
+    if labels.is_nested or labels.numel() % examples or labels.numel() == examples:
+        return labels
+    rows = labels.reshape(examples, -1)
+    alike = (rows[:, -1] == rows[0, -1]).all()
+    return torch.cat([rows[:, :-1], torch.where(alike, rows[:, :1], rows[:, -1:])], 1)
 
 
 class Guess(NamedTuple):

@@ -1,5 +1,7 @@
 """Batches that are no plain containers, and the weight that is guessed for a bare mean."""
 
+import collections
+import dataclasses
 from types import SimpleNamespace
 
 import pytest
@@ -192,6 +194,43 @@ def test_a_compiled_loss_is_told_too(reason, backend):
 def test_labels_that_the_loss_masks_itself_are_seen():
     with pytest.warns(sf.StepfnWarning, match="ignores"):
         by_accumulate(sf.grad(masked), [labels(0, 1), labels(0, 0)], "eager")()
+
+
+@dataclasses.dataclass
+class Record:
+    x: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        Record,
+        collections.namedtuple("Named", "x"),
+        lambda x: collections.OrderedDict(x=x, flag=True, name="a", nothing=None, rate=0.5),
+        lambda x: collections.UserDict(x=x, dtype=torch.float32),
+    ],
+)
+@on("aot_eager")
+def test_plain_containers_compile_whole(pack, backend):
+    def loss_fn(w, batch):
+        return (w * (batch.x if hasattr(batch, "x") else batch["x"])).mean()
+
+    step = sf.compile(sf.make_step(loss_fn, optim.sgd(1.0)), backend)
+    assert step(step.init(torch.zeros(())), pack(t(*VALUES)))[0].params == -2
+    report = sf.compile_report(step)
+    assert not (report.graph_breaks or report.fallbacks)
+
+
+def test_shifted_labels_are_quiet_until_they_are_padded():
+    def shifted(w, y):
+        y = F.pad(y, (0, 1), value=-100)[:, 1:]
+        return F.cross_entropy(w.expand(y.numel(), 2), y.flatten())
+
+    grads, whole = sf.accumulate(sf.grad(shifted), 2), torch.tensor([[0, 1, 1], [1, 0, 1]] * 2)
+    state = grads.init(torch.zeros(2))
+    assert grads(state, whole).mean().tolist() == [0.25, -0.25]
+    with pytest.warns(sf.StepfnWarning, match="ignores some labels"):
+        grads(state, whole.index_put((torch.tensor(0), torch.tensor(2)), torch.tensor(-100)))
 
 
 @pytest.mark.parametrize("merge", [by_accumulate, by_evaluate])

@@ -75,10 +75,10 @@ class Grad(GradFn):
         examples = torch.full((), count, dtype=torch.int64, device=device)
         scale = state.scaler.scale if state.scaler is not None and state.training else None
         inputs = LossInputs(self.loss_fn, batch, context, examples, scale, counts, totals)
-        tracing = torch_private.tracing()
+        tracing, scope = torch_private.tracing(), state.scope
         try:
-            with nullcontext() if tracing else self._means.watching(state.scope.runner.compiles):
-                result = (state.scope.backprop or autograd).run(self, inputs, state)
+            with nullcontext() if tracing else self._means.watching(scope.runner.compiles, count):
+                result = (scope.backprop or autograd).run(self, inputs, state)
         except RuntimeError as error:
             if "device" in str(error):
                 check_devices(batch, device, host_allowed=False)
