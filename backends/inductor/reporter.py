@@ -16,7 +16,7 @@ class Reporter:
         self._cause = "the shapes of its inputs are new" if again else None
 
     def compiled(self, graph: fx.GraphModule) -> None:
-        if cause := dynamo.recompilation_cause() or self._cause:
+        if cause := self._cause or dynamo.recompilation_cause():
             self._log.note("recompilation", f"{self._name} was compiled again: {cause}")
         else:
             self._log.note("graph", f"{self._name} was compiled")

@@ -41,9 +41,10 @@ class Layer(Generic[Result]):
         super().__init_subclass__(**kwargs)
         for name in ("__repr__", "__eq__", "__hash__"):  # attrs leaves a class's own ones alone
             setattr(cls, name, getattr(cls, name))
-        if "__call__" in vars(cls) and "_body" not in vars(cls):  # attrs makes each class twice
-            cls._body = vars(cls)["__call__"]
-            cls.__call__ = _entry_point(cls._body, _is_users(cls._rules))  # type: ignore[method-assign]
+        body = cls.__call__  # which may be a mixin's. attrs makes each class twice.
+        if body is not Layer.__call__ and not hasattr(body, "is_entry_point"):
+            cls._body = body
+            cls.__call__ = _entry_point(body, _is_users(cls._rules))  # type: ignore[method-assign]
 
     def __attrs_post_init__(self) -> None:
         check_layer(self)
@@ -56,9 +57,7 @@ class Layer(Generic[Result]):
             for layer in reversed(stack):
                 if is_users(layer):
                     check_layer(layer)  # which only attrs has done already
-                    state = user_layer.add_slots(
-                        layer.init_slots, state, layer._author("init_slots")
-                    )
+                    state = _add_users_slots(layer, state)
                 else:
                     state = layer.init_slots(state)
         return state.evolve(scope=Scope())
@@ -128,6 +127,14 @@ class Step(Layer[tuple[TrainState, Metrics]]):
         return next(layer for layer in layers(self) if isinstance(layer, GradFn))
 
 
+def _add_users_slots(layer: Layer[Any], state: TrainState) -> TrainState:
+    who = layer._author("init_slots")
+    new = user_layer.add_slots(layer.init_slots, state, who)
+    if layer._rules is None:  # A wrap's `init` may set another layer's slot.
+        user_layer.check_slots_are_new(new, state, who)
+    return new
+
+
 def _entry_point(body: Body, by_user: bool) -> Any:
     def checked(layer: Layer[Any], state: TrainState, batch: Batch) -> Any:
         result = user_layer.run_user_code(body, layer, state, batch, layer.init_slots)
@@ -140,6 +147,7 @@ def _entry_point(body: Body, by_user: bool) -> Any:
     def __call__(self: Layer[Any], state: TrainState, batch: Batch) -> Any:
         return call_layer(run, self, state, batch)
 
+    vars(__call__)["is_entry_point"] = True
     return __call__
 
 
@@ -225,7 +233,7 @@ def check_layer(layer: Layer[Any]) -> None:
     rules = rules_of(layer)
     if isinstance(layer, GradFn) or rules.instead is not None:
         _require_grad_fn(layer.inner, rules)
-    elif not (is_users(layer) and isinstance(layer.inner, GradFn)):
+    else:
         _require_step(layer.inner, rules.name)
     check_order(type(layer), rules, [(type(x), rules_of(x)) for x in layers(layer.inner)])
 

@@ -1,5 +1,6 @@
 """The training state."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -154,6 +155,14 @@ class TrainState:
         if self.slots:
             parts.append(f"extras={list(self.slots)}")
         return f"TrainState({', '.join(parts)})"
+
+    def __copy__(self) -> "TrainState":
+        return self.replace()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TrainState":
+        """With its scope, which a pickle leaves behind."""
+        self.claim.check()
+        return _restore(copy.deepcopy(self.trees(), memo), self.skeleton, self.scope)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.expose()

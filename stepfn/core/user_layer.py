@@ -13,6 +13,7 @@ from stepfn.core.state import TrainState, missing_slot
 from stepfn.errors import CompositionError
 from stepfn.metrics.rules import Concat, Max, Mean, Metrics, Sum, as_metric_values
 from stepfn.tensors import pytree
+from stepfn.tensors.flat import storage
 from stepfn.tensors.sharding import full_tensor
 
 InitSlots = Callable[[TrainState], TrainState]
@@ -40,6 +41,15 @@ def add_slots(init_slots: InitSlots, state: TrainState, who: str) -> TrainState:
     if not isinstance(result, TrainState):
         raise _misreturned(who, result, "a state, as state.with_extra() does")
     return result
+
+
+def check_slots_are_new(new: TrainState, old: TrainState, who: str) -> None:
+    for name, tree in old.slots.items():
+        if list(map(id, storage(new.slots.get(name)))) != list(map(id, storage(tree))):
+            raise CompositionError(
+                f"{who} sets the slot {name!r}, which a layer inside keeps already.\nGive each "
+                "layer a slot of its own."
+            )
 
 
 def accept_grads(result: object, state: TrainState, who: str) -> Grads:

@@ -91,7 +91,12 @@ class Watched(GradFn):
         bad = not grads.total.isfinite() or tracker.backward is not None or not _is_finite(grads)
         if grads.weight and bad and not self.found:
             cause, origin = self._cause(tracker, lineage, grads, state, batch)
-            microbatch = (*state.scope.position.microbatch, 0)[0]
+            position = state.scope.position  # A user's own split numbers its parts by `fold_in`.
+            microbatch = (
+                *position.microbatch,
+                *(x for x in position.tags if isinstance(x, int)),
+                0,
+            )[0]
             message = f"In microbatch {microbatch}, {origin.what}."
             self.found.append(Explanation(cause, message, microbatch, origin.module))
         return grads

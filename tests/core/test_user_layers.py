@@ -208,13 +208,14 @@ class Returning(sf.Step):
 
 
 def test_the_incoming_state_outlives_a_donated_update():
-    @attrs.frozen
-    class Moved(sf.Step):
-        inner: sf.Step
-
+    class Mixin:
         def __call__(self, state, batch):
             new, metrics = self.inner(state, batch)
             return new, {**metrics, "moved": new.params["w"] - state.params["w"]}
+
+    @attrs.frozen
+    class Moved(Mixin, sf.Step):
+        inner: sf.Step
 
     step = sf.compile(Moved(sf.optimize(sf.grad(dot), optim.adam(0.5))), "eager", donate=True)
     assert step(step.init(weight()), t(3))[1]["moved"] == pytest.approx(-0.5)
@@ -258,6 +259,7 @@ class NoState(sf.Step):
         (lambda: Scaled(dot), r"grad\(loss_fn\)"),
         (lambda: Returning(sf.compile(STEP)), "Compile last"),
         (lambda: sf.accumulate(Scaled(sf.all_reduce(sf.grad(dot)))), "Swap them"),
+        (lambda: Returning(sf.grad(dot)), r"outside optimize\(\)"),
         (lambda: NoInner(STEP), "no field named inner"),
         (lambda: NoCall(STEP)(STEP.init(weight()), t(1)), "Define __call__"),
         (lambda: NoState(STEP).init(weight()), r"NoState.init_slots\(\) returned None"),
@@ -267,6 +269,22 @@ class NoState(sf.Step):
 def test_a_wrong_subclass_is_refused_with_its_fix(work, message):
     with pytest.raises(sf.CompositionError, match=message):
         work()
+
+
+def test_two_layers_cannot_share_a_slot(docs):
+    with pytest.raises(sf.CompositionError, match=r"Ema.init_slots.*'average'"):
+        docs.Ema(docs.Ema(STEP, 0.5), 0.9).init(weight())
+
+
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy])
+def test_a_copy_of_the_state_is_still_guarded(copied):
+    step = sf.skip_nonfinite(sf.wrap(STEP, lambda inner, state, x: inner(copied(state), x)))
+    assert step(step.init(weight()), t(torch.nan))[0].params["w"] == 0
+
+
+def test_explain_numbers_a_users_microbatches_by_their_tags(docs):
+    step = sf.optimize(docs.Accumulate(sf.grad(dot), 2), SGD)
+    assert sf.explain(step, step.init(weight()), t(1, torch.nan)).microbatch == 1
 
 
 def test_a_state_without_the_slot_is_named(docs):
