@@ -7,6 +7,7 @@ from stepfn import optim
 from stepfn.combinators.grads.accumulate import accumulate
 from stepfn.combinators.grads.add_noise import add_noise
 from stepfn.combinators.grads.all_reduce import all_reduce
+from stepfn.combinators.grads.cached_grad import cached_grad
 from stepfn.combinators.grads.clip_per_example import clip_per_example
 from stepfn.combinators.grads.drop_nonfinite import drop_nonfinite
 from stepfn.combinators.grads.grad import grad
@@ -18,13 +19,18 @@ from stepfn.combinators.steps.accumulate_calls import accumulate_calls
 from stepfn.combinators.steps.derive import derive
 from stepfn.combinators.steps.ema import averaged, ema
 from stepfn.combinators.steps.evaluate import eval_step, evaluate
+from stepfn.combinators.steps.every import every
 from stepfn.combinators.steps.optimize import optimize
 from stepfn.combinators.steps.project import project
 from stepfn.combinators.steps.prune import prune
+from stepfn.combinators.steps.repeat import repeat
 from stepfn.combinators.steps.report_norms import report_norms
+from stepfn.combinators.steps.scan import scan
+from stepfn.combinators.steps.sequence import sequence
 from stepfn.combinators.steps.skip_if import skip_if
 from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
 from stepfn.combinators.steps.skip_spikes import skip_spikes
+from stepfn.combinators.steps.track import track
 from stepfn.combinators.steps.vmap import vmap
 from stepfn.combinators.wrap import wrap
 from stepfn.compiler.backend import Backend
@@ -108,6 +114,7 @@ __all__ = [
     "add_noise",
     "all_reduce",
     "averaged",
+    "cached_grad",
     "clip_per_example",
     "compile",
     "compile_report",
@@ -116,6 +123,7 @@ __all__ = [
     "ema",
     "eval_step",
     "evaluate",
+    "every",
     "explain",
     "fit",
     "grad",
@@ -128,9 +136,12 @@ __all__ = [
     "project",
     "prune",
     "register_batch",
+    "repeat",
     "report_norms",
     "save",
+    "scan",
     "seeded",
+    "sequence",
     "shard",
     "skip_if",
     "skip_nonfinite",
@@ -139,6 +150,7 @@ __all__ = [
     "split_on_oom",
     "stack",
     "to_module",
+    "track",
     "unstack",
     "vmap",
     "with_totals",

@@ -11,7 +11,7 @@ from stepfn.compiler.backend import StageCache, log_of, twin_of
 from stepfn.compiler.log import CompileLog
 from stepfn.core import Batch, Metrics, TrainState, timing
 from stepfn.core.batch import check_devices, map_batch
-from stepfn.core.layer import inner_of, layers, user_code
+from stepfn.core.layer import children, layers, user_code
 from stepfn.core.loss_scale import Scaler
 from stepfn.core.stage_runner import Key, Stage, StageKind, StageRunner, kind_of
 from stepfn.core.weight_guess import note_graph
@@ -24,11 +24,43 @@ from stepfn.tensors.flat import FlatTree, Layout, restock, storage
 from stepfn.tensors.pytree import Tree
 
 __all__ = [
-    "Batch", "CompileLog", "DeviceOps", "FlatTree", "Key", "Layout", "Metrics", "ModuleSkeleton",
-    "Scaler", "Site", "Skeleton", "Stage", "StageCache", "StageKind", "StageRunner", "Tree",
-    "check_devices", "devices", "donated_buffers", "inner_of", "kind_of", "layers", "log_of",
-    "map_batch", "needs_python", "note_graph", "ops", "prng", "pytree", "recall",
-    "register_device_ops", "restock", "storage", "torch_private", "twin_of", "user_code", "warn",
+    "Batch",
+    "CompileLog",
+    "DeviceOps",
+    "FlatTree",
+    "Key",
+    "Layout",
+    "Metrics",
+    "ModuleSkeleton",
+    "Scaler",
+    "Site",
+    "Skeleton",
+    "Stage",
+    "StageCache",
+    "StageKind",
+    "StageRunner",
+    "Tree",
+    "check_devices",
+    "children",
+    "devices",
+    "donated_buffers",
+    "kind_of",
+    "layers",
+    "log_of",
+    "map_batch",
+    "needs_python",
+    "note_graph",
+    "ops",
+    "prng",
+    "pytree",
+    "recall",
+    "register_device_ops",
+    "restock",
+    "storage",
+    "torch_private",
+    "twin_of",
+    "user_code",
+    "warn",
 ]  # fmt: skip
 
 

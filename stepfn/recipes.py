@@ -1,6 +1,6 @@
 """The usual stack in one call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from stepfn.combinators.grads.accumulate import accumulate
@@ -21,6 +21,7 @@ def make_step(
     precision: str = "fp32",
     microbatches: int = 1,
     clip: float | None = None,
+    wrt: str | Iterable[str] | None = None,
 ) -> Step:
     """A step with precision, accumulation, all-reduce, clipping and skipping, in the right order.
 
@@ -34,7 +35,7 @@ def make_step(
         ),
     )
     """
-    grads = all_reduce(accumulate(with_precision(grad(loss_fn), precision), microbatches))
+    grads = all_reduce(accumulate(with_precision(grad(loss_fn, wrt), precision), microbatches))
     if clip is not None:
         check_number("clip", clip, above=0)
         optimizer = chain(clip_by_global_norm(clip), optimizer)

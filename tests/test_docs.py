@@ -22,5 +22,6 @@ def test_a_pages_examples_run(name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text("utf-8")):
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", prose):
         assert (page.parent / target).exists(), target

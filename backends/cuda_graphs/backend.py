@@ -43,6 +43,10 @@ class CudaGraphs(Inductor):
     def obstacle(self) -> str | None:
         return self.recorder_type.obstacle(self.device) or super().obstacle()
 
+    @property
+    def replays(self) -> bool:
+        return self._refusal is None
+
     def on_host_work(self, reason: str) -> None:
         self._refusal = self._refusal or reason
 

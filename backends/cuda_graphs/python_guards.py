@@ -18,7 +18,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from stepfn import Step, TrainState
-from stepfn._backend_api import ModuleSkeleton, inner_of, layers, torch_private, user_code
+from stepfn._backend_api import ModuleSkeleton, children, layers, torch_private, user_code
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "stepfn", "transformers"} - {"__main__"}
 _OUTPUT = {"print", "open", "input", "time", "logging", "datetime", "tqdm"}
@@ -33,7 +33,7 @@ class PythonGuards:
         self._probes: list[tuple[str, Callable[[], Any], Any]] = []
         self._seen: set[tuple[int, frozenset[str]]] = set()
         for layer in layers(step):
-            self._compiled = inner_of(layer) is None  # There Dynamo finds output, and more exactly.
+            self._compiled = not children(layer)  # There Dynamo finds output, and more exactly.
             for code in user_code(layer):
                 self._visit("", code, frozenset({"__call__", "init", "update", "forward"}), _DEPTH)
         self._watch("a global hook", lambda: hash(torch_private.global_hook_counts()))

@@ -86,7 +86,8 @@ def addresses(state: TrainState) -> Hashable:
 
 
 def _pinned(state: TrainState) -> list[Tensor]:
-    return donated_buffers(state) + [state.buffers[name] for name in state.skeleton.frozen]
+    fixed = state.skeleton.frozen - state.skeleton.tracked
+    return donated_buffers(state) + [state.buffers[name] for name in fixed]
 
 
 def _flatten(tree: Tree) -> list[Tensor]:

@@ -52,8 +52,22 @@ class Overlapped(NamedTuple):
         return run(owner, inputs, state, functools.partial(self.sink.take, last=last))
 
 
+class Partial(NamedTuple):
+    """The `Backprop` for one of the passes that make one gradient. It may reach no parameter."""
+
+    backward: bool = True
+    sends_gradients: bool = False
+
+    def run(self, owner: object, inputs: LossInputs, state: TrainState) -> PassResult:
+        return run(owner, inputs, state, partial=self)
+
+
 def run(
-    owner: object, inputs: LossInputs, state: TrainState, send: Send | None = None
+    owner: object,
+    inputs: LossInputs,
+    state: TrainState,
+    send: Send | None = None,
+    partial: Partial | None = None,
 ) -> PassResult:
     """Evaluate the loss and, in training, its gradient. `owner` keys what is cached."""
     skeleton, runner = state.skeleton, state.scope.runner
@@ -67,7 +81,7 @@ def run(
     def work(stage: Stage) -> PassResult:
         with borrow_generators(state):
             if state.training:
-                return _with_autograd(stage, inputs, model, PassChecks(owner, state), send)
+                return _with_autograd(stage, inputs, model, PassChecks(owner, state), send, partial)
             checks = PassChecks(owner, state)
             run_pass = functools.partial(_evaluate, stage, inputs, model, checks)
             return taped_if_need_be(checks, inputs, run_pass)
@@ -83,7 +97,7 @@ def run(
 
     key = owner, skeleton, state.training
     shapes = batch_shapes(inputs.batch)
-    if state.training and skeleton.traceable and not timing.timed():
+    if state.training and skeleton.traceable and not (partial or timing.timed()):
         return runner.fuse(
             forward_and_backward,
             key,
@@ -95,7 +109,12 @@ def run(
 
 
 def _with_autograd(
-    stage: Stage, inputs: LossInputs, model: Model, checks: PassChecks, send: Send | None
+    stage: Stage,
+    inputs: LossInputs,
+    model: Model,
+    checks: PassChecks,
+    send: Send | None,
+    partial: Partial | None,
 ) -> PassResult:
     skeleton, params, attached = model.skeleton, model.params, inputs.attached
     if not attached and any(buffer.requires_grad for buffer in params.buffers):
@@ -106,6 +125,11 @@ def _with_autograd(
         watch = checks.watch(leaves, buffers, stage is not forward)
         with watch, pass_autocast(model), timing.section("forward"):
             outputs = stage(bound, inputs.private_copy())
+        if partial and not partial.backward:
+            return PassResult(
+                outputs._replace(objective=outputs.total),  # which lets go of the tape
+                {**model.buffers, **moved_buffers(model, buffers, outputs, attached)},
+            )
         reentrant = has_custom_functions(outputs.objective)
         if send is not None and outputs.objective.requires_grad and not reentrant:
             _send_as_made(send, leaves, outputs.factor)
@@ -122,7 +146,7 @@ def _with_autograd(
     used = tuple(gradient is not None for gradient in gradients)
     checks.check_graph(outputs.objective, used, from_originals=ops.needs_grad(params))
     raw = skeleton.layout.pack(gradients, params.device) if send is None else None
-    return _result(model, outputs, moved, raw, used)
+    return _result(model, outputs, moved, raw, used, may_miss=partial is not None)
 
 
 def _send_as_made(send: Send, leaves: list[Tensor], factor: Tensor) -> None:
@@ -159,8 +183,9 @@ def _result(
     buffers: Buffers,
     gradients: FlatTree | None,
     used: tuple[bool, ...],
+    may_miss: bool = False,
 ) -> PassResult:
-    if not any(used) and outputs.weight != 0:
+    if not (may_miss or any(used)) and outputs.weight != 0:
         raise reaches_nothing()
     return PassResult(
         outputs, buffers, gradients, model.skeleton.layout.flags(used, model.params.device)

@@ -13,8 +13,6 @@ from stepfn.tensors.flat import FlatTree, unpack
 from stepfn.tensors.pytree import Tree
 from stepfn.tensors.sharding import dims_of, is_dtensor, local_tensor, shard_box
 
-_SCALER = ("scale", "clean_steps", "budget")
-
 
 class Piece(NamedTuple):
     """The box of a leaf that this rank holds."""
@@ -41,7 +39,7 @@ def pieces(state: TrainState, rank: int) -> dict[str, Piece]:
     fields = unpack(state.trees())
     fields[f"carry@{rank}"] = fields.pop("carry")
     if state.scaler is not None:
-        fields["scaler"] = {name: getattr(state.scaler, name) for name in _SCALER}
+        fields["scaler"] = state.scaler.tensors()
     found = {}
     for path, leaf in pytree.walk(fields):
         if isinstance(leaf, Tensor):

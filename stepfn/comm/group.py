@@ -98,19 +98,24 @@ class RankGroup:
         self._exchange(purpose)
         return self._gather(value)
 
-    def each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If any rank raises, all do."""
+    def each(
+        self,
+        work: Callable[[], T],
+        elsewhere: type[Exception] = CheckpointError,
+        purpose: Purpose = Purpose.GATHER,
+    ) -> list[T]:
+        """Every rank's result. If any rank raises, the others raise an `elsewhere`."""
         result: Any = None
         try:
             result = work()
         except Exception as error:
-            self.gather((None, str(error) or repr(error)))
+            self.gather((None, str(error) or repr(error)), purpose)
             known_to_all(error)
             raise
-        outcomes = self.gather((result, None))
+        outcomes = self.gather((result, None), purpose)
         for rank, (_, failure) in enumerate(outcomes):
             if failure is not None:
-                raise known_to_all(CheckpointError(f"On rank {rank}: {failure}"))
+                raise known_to_all(elsewhere(f"On rank {rank}: {failure}"))
         return [result for result, _ in outcomes]
 
     def first(self, work: Callable[[], T]) -> T:

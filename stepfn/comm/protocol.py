@@ -20,6 +20,8 @@ class Purpose(enum.Enum):
     FAILED = "an error"
     STEP = "a step or init()"
     SHARDS = "a sharded step"
+    SCAN = "scan()"
+    ROWS = "cached_grad(), gathering its rows"
     EVALUATE = "evaluate()"
     GATHER = "save(), load() or to_module()"
     REPLICAS = "check_replicas()"

@@ -9,9 +9,9 @@ import torch
 from stepfn.compat import devices, torch_private
 from stepfn.compat.allocator import keep_freed_memory
 from stepfn.compiler.backend import Backend, check_result, log_of, runner_of
-from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
+from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.donation import Claim
-from stepfn.core.layer import stack_traits
+from stepfn.core.layer import TRAITS_INSIDE, stack_traits
 from stepfn.core.stage_runner import StageRunner
 from stepfn.errors import ArgumentError, BackendError, check_flag
 from stepfn.tensors.flat import FlatTree, storage
@@ -54,6 +54,7 @@ class Compiled(Step):
     inner: Step
     backend: str = attrs.field(default="auto", kw_only=True)
     donate: bool = attrs.field(default=False, kw_only=True)
+    inside: Traits = attrs.field(init=False, default=TRAITS_INSIDE)
     chosen: dict[torch.device, Chosen] = attrs.field(init=False, factory=dict)
 
     _rules = Rules(
@@ -70,13 +71,11 @@ class Compiled(Step):
         backend, runner = self._for(state.device)
         given = state.within(runner=runner, donate=self.donate)
         if not self.donate:
-            return check_result(backend, "call()", backend.call(self.inner, given, batch), tuple)
+            return self._call(backend, given, batch)
 
         trained, versions = (state.flat_params, state.flat_opt_state), _versions(state)
         try:
-            new, metrics = check_result(
-                backend, "call()", backend.call(self.inner, given, batch), tuple
-            )
+            new, metrics = self._call(backend, given, batch)
         except BaseException:
             if _versions(state) != versions:  # interrupted after the update was written
                 state.claim.spend(trained)
@@ -84,6 +83,13 @@ class Compiled(Step):
         state.claim.spend(trained)
         # A user's layer may hand the same tensors back.
         return new.evolve(claim=Claim()) if new.claim.spent else new, metrics
+
+    def _call(
+        self, backend: Backend, state: TrainState, batch: Batch
+    ) -> tuple[TrainState, Metrics]:
+        if self.inside.loops:
+            return self.inner(state.within(call_backend=backend.call), batch)
+        return check_result(backend, "call()", backend.call(self.inner, state, batch), tuple)
 
     def init(self, model: Any, seed: int = 0, carry: Tree = None) -> TrainState:
         return self.placed(self.inner.init(model, seed, carry))

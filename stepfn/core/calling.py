@@ -7,16 +7,25 @@ import torch
 
 from stepfn.compat import devices
 from stepfn.core.batch import Batch
+from stepfn.core.focus import Focus
 from stepfn.core.state import TrainState, check_state
 
 Body = Callable[[Any, TrainState, Batch], Any]
 
 
-def call_layer(body: Body, layer: Any, state: TrainState, batch: Batch) -> Any:
+def call_layer(
+    body: Body, layer: Any, wrt: tuple[str, ...] | None, state: TrainState, batch: Batch
+) -> Any:
     check_state(state)
     if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
         with torch.inference_mode(False), torch.no_grad():  # or the result could not be trained on
-            return call_layer(body, layer, state, batch)
+            return call_layer(body, layer, wrt, state, batch)
+    if wrt is not None and wrt != state.skeleton.wrt:
+        focus = Focus(state, wrt)
+        result = call_layer(body, layer, wrt, focus.state, batch)
+        if isinstance(result, tuple):
+            return focus.whole_state(result[0]), result[1]
+        return focus.whole_grads(result)
     scope = state.scope
     if scope.from_user or scope.position.next_tags:
         given = _as_the_user_means(state)

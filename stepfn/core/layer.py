@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import attrs
 import torch
@@ -11,9 +11,9 @@ import torch
 from stepfn.core import user_layer
 from stepfn.core.batch import Batch
 from stepfn.core.calling import Body, call_layer
+from stepfn.core.focus import Focus
 from stepfn.core.grads import Grads
 from stepfn.core.ordering import Rules, Traits, check_order, fold
-from stepfn.core.scope import Scope
 from stepfn.core.state import TrainState, new_state
 from stepfn.errors import CompositionError
 from stepfn.metrics.rules import Metrics
@@ -51,16 +51,8 @@ class Layer(Generic[Result]):
 
     def init(self, model: Any, seed: int = 0, carry: Tree = None) -> TrainState:
         """A first state, with copies of the tensors of a module or a pytree."""
-        stack = list(layers(self))
         with torch.inference_mode(False):
-            state = self._first_state(model, seed, carry)
-            for layer in reversed(stack):
-                if is_users(layer):
-                    check_layer(layer)  # which only attrs has done already
-                    state = _add_users_slots(layer, state)
-                else:
-                    state = layer.init_slots(state)
-        return state.evolve(scope=Scope())
+            return set_up(self, first_state(self, model, seed, carry))
 
     def init_slots(self, state: TrainState) -> TrainState:
         """The first state with this layer's own slots added, by `state.with_extra`.
@@ -83,11 +75,32 @@ class Layer(Generic[Result]):
             return Traits()
         return Traits(reads_grads=True, reads_params=True, runs_user_step=isinstance(self, Step))
 
+    @property
+    def _wrt(self) -> tuple[str, ...] | None:
+        """If this layer is to see only some parameters as trained, the patterns for them."""
+        return None
+
     def _first_state(self, model: Any, seed: int, carry: Tree) -> TrainState:
         """The state before any layer has added to it."""
         if (inner := inner_of(self)) is None:
             return new_state(model, seed, carry)
-        return inner._first_state(model, seed, carry)
+        return first_state(inner, model, seed, carry)
+
+    def _set_up(self, state: TrainState) -> TrainState:
+        """With what this layer and those inside keep in the state."""
+        if (inner := inner_of(self)) is not None:
+            state = set_up(inner, state)
+        return _add_users_slots(self, state) if is_users(self) else self.init_slots(state)
+
+    def _children(self) -> dict[str, Any]:
+        return {"inner": self.inner} if hasattr(self, "inner") else {}
+
+    def _with_children(self, children: dict[str, Any]) -> Any:
+        if attrs.has(type(self)):
+            return attrs.evolve(cast(Any, self), **children)
+        twin = copy.copy(self)
+        object.__setattr__(twin, "inner", children["inner"])
+        return twin
 
     def _author(self, method: str) -> str:
         """How an error names the user's code behind a method."""
@@ -99,6 +112,10 @@ class GradFn(Layer[Grads]):
 
     Subclass it to write a combinator of your own, as for `Step`.
     """
+
+    @property
+    def _wrt(self) -> tuple[str, ...] | None:
+        return wrt_of(getattr(self, "inner", None))
 
 
 class Step(Layer[tuple[TrainState, Metrics]]):
@@ -124,10 +141,31 @@ class Step(Layer[tuple[TrainState, Metrics]]):
     @property
     def grads(self) -> GradFn:
         """The gradient function inside this step, as `eval_step` takes it."""
-        return next(layer for layer in layers(self) if isinstance(layer, GradFn))
+        if not isinstance(found := next(filter(_is_not_one_step, chain(self))), GradFn):
+            raise CompositionError(
+                "This step has a gradient function for each part of its sequence().\nUse those of "
+                "the parts: sequence(name=eval_step(part.grads), ...)."
+            )
+        return found
+
+
+def _is_not_one_step(layer: Layer[Any]) -> bool:
+    return isinstance(layer, GradFn) or inner_of(layer) is None
+
+
+def first_state(layer: Layer[Any], model: Any, seed: int, carry: Tree) -> TrainState:
+    return layer._first_state(model, seed, carry)
+
+
+def set_up(layer: Layer[Any], state: TrainState) -> TrainState:
+    if layer._wrt is None or layer._wrt == state.skeleton.wrt:
+        return layer._set_up(state).evolve(scope=state.scope)
+    focus = Focus(state, layer._wrt)
+    return focus.whole_state(set_up(layer, focus.state))
 
 
 def _add_users_slots(layer: Layer[Any], state: TrainState) -> TrainState:
+    check_layer(layer)  # which only attrs has done already
     who = layer._author("init_slots")
     new = user_layer.add_slots(layer.init_slots, state, who)
     if layer._rules is None:  # A wrap's `init` may set another layer's slot.
@@ -145,7 +183,7 @@ def _entry_point(body: Body, by_user: bool) -> Any:
 
     @functools.wraps(body)
     def __call__(self: Layer[Any], state: TrainState, batch: Batch) -> Any:
-        return call_layer(run, self, state, batch)
+        return call_layer(run, self, self._wrt, state, batch)
 
     vars(__call__)["is_entry_point"] = True
     return __call__
@@ -159,11 +197,23 @@ def inner_of(layer: object) -> Layer[Any] | None:
     return inner if isinstance(inner, Layer) else None
 
 
-def layers(stack: object) -> Iterator[Layer[Any]]:
-    """From the outside in."""
+def children(layer: Layer[Any]) -> dict[str, Layer[Any]]:
+    return {name: child for name, child in layer._children().items() if isinstance(child, Layer)}
+
+
+def chain(stack: object) -> Iterator[Layer[Any]]:
+    """From the outside in, as far as each has one layer inside."""
     while isinstance(stack, Layer):
         yield stack
         stack = inner_of(stack)
+
+
+def layers(stack: object) -> Iterator[Layer[Any]]:
+    """From the outside in, and part by part."""
+    if isinstance(stack, Layer):
+        yield stack
+        for child in children(stack).values():
+            yield from layers(child)
 
 
 def find(stack: object, cls: type[L]) -> L | None:
@@ -173,13 +223,9 @@ def find(stack: object, cls: type[L]) -> L | None:
 
 def rebuilt(stack: Any, change: Callable[[Any], Any]) -> Any:
     """The stack with `change(layer)` in place of each layer, from the inside out."""
-    if (inner := inner_of(stack)) is None or (new := rebuilt(inner, change)) is inner:
-        return change(stack)
-    if attrs.has(type(stack)):
-        return change(attrs.evolve(stack, inner=new))
-    twin = copy.copy(stack)
-    object.__setattr__(twin, "inner", new)
-    return change(twin)
+    old = children(stack)
+    new = {name: rebuilt(child, change) for name, child in old.items()}
+    return change(stack if new == old else stack._with_children(new))
 
 
 def is_users(layer: Layer[Any]) -> bool:
@@ -192,6 +238,10 @@ def _is_users(rules: Rules | None) -> bool:
 
 def rules_of(layer: Layer[Any]) -> Rules:
     return layer._rules or Rules(type(layer).__name__)
+
+
+def wrt_of(layer: object) -> tuple[str, ...] | None:
+    return getattr(layer, "_wrt", None)
 
 
 def traits_of(*some: Layer[Any]) -> Traits:
@@ -223,19 +273,19 @@ def user_code(layer: Layer[Any]) -> list[Any]:
 
 def check_layer(layer: Layer[Any]) -> None:
     """Refuse a layer that is around the wrong thing. Every order rule is checked here."""
-    if not hasattr(layer, "inner"):
-        if is_users(layer):
-            raise CompositionError(
-                f"{type(layer).__name__} has no field named inner.\nKeep the step or the gradient "
-                "function that it wraps in one."
-            )
-        return
     rules = rules_of(layer)
-    if isinstance(layer, GradFn) or rules.instead is not None:
-        _require_grad_fn(layer.inner, rules)
-    else:
-        _require_step(layer.inner, rules.name)
-    check_order(type(layer), rules, [(type(x), rules_of(x)) for x in layers(layer.inner)])
+    if is_users(layer) and not hasattr(layer, "inner"):
+        raise CompositionError(
+            f"{rules.name} has no field named inner.\nKeep the step or the gradient function that "
+            "it wraps in one."
+        )
+    for child in layer._children().values():
+        if isinstance(layer, GradFn) or rules.instead is not None:
+            _require_grad_fn(child, rules)
+        else:
+            _require_step(child, rules.name)
+        inside = [(type(x), rules_of(x)) for x in layers(child)]
+        check_order(type(layer), rules, inside, [type(x) for x in chain(child)])
 
 
 def _require_grad_fn(inner: object, rules: Rules) -> None:
@@ -268,11 +318,13 @@ def sketch(value: object) -> str:
 
 def _print(layer: Layer[Any], indent: int | None) -> str:
     """The call that builds a stack: on one line if it fits, or if `indent` is `None`."""
-    name, inner = rules_of(layer).name, inner_of(layer)
-    parts = ([] if inner is None else [_print(inner, None)]) + field_arguments(layer, skip="inner")
+    name, inside = rules_of(layer).name, children(layer)
+    labels = {key: "" if inner_of(layer) else f"{key}=" for key in inside}
+    arguments = field_arguments(layer, skip="inner")
+    parts = [labels[key] + _print(child, None) for key, child in inside.items()] + arguments
     line = f"{name}({', '.join(parts)})"
-    if indent is None or inner is None or indent + len(line) <= _WIDTH:
+    if indent is None or not inside or indent + len(line) <= _WIDTH:
         return line
-    parts[0] = _print(inner, indent + 4)
+    parts = [labels[key] + _print(child, indent + 4) for key, child in inside.items()] + arguments
     body = "".join(f"{' ' * (indent + 4)}{part},\n" for part in parts)
     return f"{name}(\n{body}{' ' * indent})"

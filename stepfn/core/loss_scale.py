@@ -70,10 +70,13 @@ class Scaler:
         object.__setattr__(self, "clean_steps", clean_steps)
         object.__setattr__(self, "budget", budget)
 
+    def tensors(self) -> dict[str, Tensor]:
+        return {"scale": self.scale, "clean_steps": self.clean_steps, "budget": self.budget}
+
 
 torch_private.register_pytree(
     Scaler,
-    lambda s: ({"scale": s.scale, "clean_steps": s.clean_steps, "budget": s.budget}, s.rule),
+    lambda scaler: (scaler.tensors(), scaler.rule),
     lambda children, rule: Scaler(rule, **children),
 )
 

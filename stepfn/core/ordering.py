@@ -1,7 +1,7 @@
 """What a layer declares about itself: where it may go in a stack, and what others must know."""
 
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from stepfn.comm.group import RankGroup, ranks_of
@@ -14,11 +14,13 @@ class Level(enum.IntEnum):
 
     MICROBATCH = enum.auto()
     RANK = enum.auto()
+    COUPLED = enum.auto()  # a rank's whole batch, which it must get in one call
     WORLD = enum.auto()
     TOTALS = enum.auto()
     UPDATE = enum.auto()
     EVALUATION = enum.auto()
     ENSEMBLE = enum.auto()
+    LOOP = enum.auto()
     COMPILED = enum.auto()
 
 
@@ -26,31 +28,36 @@ class Rules(NamedTuple):
     """In messages, `{outer}` and `{inner}` stand for the two layers' names."""
 
     name: str  # of the function that builds the layer
-    level: Level | None = None  # `None` may go anywhere inside `compile`
+    level: Level | None = None  # `None` may go inside any other
     harm: str = ""  # what it would do around a layer of a higher level
     refusal: str = "{outer}() around {inner}() would {harm}.\nSwap them: {inner}({outer}(grads))."
     once: str | None = None  # if a stack may have only one, what would come of two, and the remedy
     conflicts: Mapping[type, str] = {}  # classes that may not go inside, each with its message
     # For a layer around a gradient function, the remedy if it is given a step.
     instead: str | None = None
+    holds: Level = Level.LOOP  # without a level, the highest that may go inside it
     by_user: bool = False  # whether its body is a user's function
 
 
-def check_order(cls: type, outer: Rules, inside: Iterable[tuple[type, Rules]]) -> None:
+def check_order(
+    cls: type, outer: Rules, inside: Iterable[tuple[type, Rules]], same_state: Collection[type]
+) -> None:
+    """`same_state` are the layers inside that share its slots: all but the parts of a sequence."""
     for inner_cls, inner in inside:
-        if (message := _objection(cls, outer, inner_cls, inner)) is not None:
-            raise CompositionError(
-                message.format(outer=outer.name, inner=inner.name, harm=outer.harm)
-            )
+        if outer.once and inner_cls in same_state and _is_alike(cls, inner_cls):
+            how = "stands twice" if cls is inner_cls else "is around {inner}()"
+            message = f"{{outer}}() {how}, and {outer.once}"
+        elif inner.level is not None and inner.level > (outer.level or outer.holds):
+            message = inner.refusal
+        elif inner_cls in outer.conflicts:
+            message = outer.conflicts[inner_cls]
+        else:
+            continue
+        raise CompositionError(message.format(outer=outer.name, inner=inner.name, harm=outer.harm))
 
 
-def _objection(cls: type, outer: Rules, inner_cls: type, inner: Rules) -> str | None:
-    if outer.once and (issubclass(cls, inner_cls) or issubclass(inner_cls, cls)):
-        twice = "{outer}() stands twice" if cls is inner_cls else "{outer}() is around {inner}()"
-        return f"{twice}, and {outer.once}"
-    if inner.level is not None and inner.level > (outer.level or Level.ENSEMBLE):
-        return inner.refusal
-    return outer.conflicts.get(inner_cls)
+def _is_alike(one: type, other: type) -> bool:
+    return issubclass(one, other) or issubclass(other, one)
 
 
 class Traits(NamedTuple):
@@ -62,6 +69,9 @@ class Traits(NamedTuple):
     may_drop: bool = False  # some of the data
     runs_user_step: bool = False
     evaluates: bool = False
+    composite: bool = False  # a call may make several updates, or none
+    has_parts: bool = False
+    loops: bool = False
     loss_scale: DynamicScale | None = None
     calls_per_update: int | None = None  # under `accumulate_calls`
     reduces: bool = False

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from stepfn.comm.group import RankGroup
 from stepfn.core.guard import Guard
 from stepfn.core.stage_runner import StageRunner
 from stepfn.core.terms import Totals
@@ -19,6 +20,7 @@ class Position(NamedTuple):
     """Which part of the step's data this is. Its random numbers depend on that."""
 
     rank: int = 0
+    ranks: RankGroup | None = None  # inside a reduction over several
     microbatch: tuple[int, ...] = ()  # an index for each split
     tags: tuple[str | int, ...] = ()  # from `fold_in`, for this call
     next_tags: tuple[str | int, ...] = ()  # and for the next layer that is called
@@ -55,3 +57,4 @@ class Scope(NamedTuple):
     vmap: VmapFrame = VmapFrame()
     guards: tuple[Guard, ...] = ()
     from_user: bool = False  # the call comes straight from a user's layer
+    call_backend: Callable[..., Any] | None = None  # for a loop, which calls it for each step

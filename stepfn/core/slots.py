@@ -6,3 +6,15 @@ EMA = "ema"  # the averaged parameters
 MASKS = "masks"  # false where a weight is pruned
 PENDING = "pending"  # the gradients of earlier calls, which wait for their update
 SPIKES = "spikes/"  # before a metric's name, its running statistics
+CALLS = "every/calls"  # how often `every` has been called
+# After the name of a part of a `sequence`:
+COUNTERS = "counters"
+SCALER = "scaler"
+
+RESERVED_SLOTS = (INITIAL_CARRY, LR_SCALE, MASKS, PENDING, CALLS, COUNTERS, SCALER)
+
+
+def moves_on_a_skip(name: str) -> bool:
+    return name in (PENDING, CALLS) or name.endswith(
+        tuple(f"/{slot}" for slot in (PENDING, CALLS, COUNTERS, SCALER))
+    )

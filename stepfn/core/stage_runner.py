@@ -38,6 +38,11 @@ class StageRunner:
 
     compiles = False  # whether `run` may use a stage that is one node to autograd
 
+    @property
+    def replays(self) -> bool:
+        """Whether later calls may run this one's kernels again, and none of its Python."""
+        return False
+
     def run(self, stage: Stage, key: Key, work: Callable[[Stage], T], shapes: object = ()) -> T:
         """Return `work(stage)`, with a faster function in place of `stage` if there is one.
 

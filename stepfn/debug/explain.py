@@ -1,24 +1,28 @@
 """`explain`: why a step is skipped."""
 
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import torch
 
+from stepfn.combinators.grads.cached_grad import CachedGrad
 from stepfn.combinators.grads.clip_per_example import ClipPerExample
 from stepfn.combinators.grads.grad import Grad
 from stepfn.combinators.steps.optimize import Optimize
+from stepfn.combinators.steps.scan import each_step
+from stepfn.combinators.steps.sequence import Sequence
 from stepfn.combinators.steps.vmap import Vmap
 from stepfn.compat import devices, torch_private
 from stepfn.compiler.compile import Compiled
 from stepfn.core import Batch, GradFn, Grads, Metrics, Step, TrainState
 from stepfn.core.batch import map_batch, unmark
-from stepfn.core.layer import find, rebuilt, sketch
+from stepfn.core.layer import find, rebuilt, sketch, stack_traits
 from stepfn.core.loss_scale import Scaler
 from stepfn.core.state import check_state
 from stepfn.debug.module_tracker import ModuleTracker, Origin
 from stepfn.debug.value_tracker import ValueTracker
 from stepfn.errors import CompositionError
+from stepfn.metrics.steps import innermost, of_part, prefixes
 
 
 @attrs.frozen(repr=False)
@@ -26,13 +30,15 @@ class Explanation:
     """`cause` is `"input"`, `"state"`, `"forward"`, `"backward"`, `"loss_scale"`, `"spike"`,
     `"predicate"`, `"empty"`, `"elsewhere"`, or `None` if nothing is wrong. It prints as a sentence.
 
-    `module` is a name from `named_modules()`, and `None` for the loss function's own code.
+    `module` is a name from `named_modules()`, and `None` for the loss function's own code. `part`
+    is that of a `sequence`.
     """
 
     cause: str | None
     message: str
     microbatch: int | None = None
     module: str | None = None
+    part: str | None = None
 
     def __repr__(self) -> str:
         return self.message
@@ -57,16 +63,39 @@ def explain(step: Step, state: TrainState, batch: Batch) -> Explanation:
     def watching(layer: Any) -> Any:
         if isinstance(layer, Grad):
             return Watched(layer, found)
+        if isinstance(layer, CachedGrad) and stack_traits(step).ranks() is None:
+            return rebuilt(layer.uncached, watching)
+        if isinstance(layer, Sequence):
+            return Sequence({name: _in_part(name, part) for name, part in layer.parts.items()})
         if isinstance(layer, ClipPerExample):
             return attrs.evolve(layer, vectorize=False)
         return layer.inner if isinstance(layer, Compiled) else layer
 
     _, metrics = rebuilt(step, watching)(state, batch)
+    for own in each_step(step, metrics):
+        for prefix in innermost(prefixes(own)):
+            if why := _without_a_pass(of_part(own, prefix)):
+                found.append(_about(prefix[:-1] or None, why))
+    compiled = isinstance(step, Compiled) and step.backend != "eager"
+    caveat = " Compiled code may round differently, and get other random numbers." * compiled
     return (
         found[0]
         if found
-        else _without_a_pass(metrics, step.backend if isinstance(step, Compiled) else "eager")
+        else Explanation(None, f"All is finite, and the step is not skipped.{caveat}")
     )
+
+
+def _in_part(name: str, step: Step) -> Step:
+    def labelled(layer: Any) -> Any:
+        if not isinstance(layer, Watched):
+            return layer
+        return attrs.evolve(layer, part=f"{name}/{layer.part}" if layer.part else name)
+
+    return cast(Step, rebuilt(step, labelled))
+
+
+def _about(part: str | None, why: Explanation) -> Explanation:
+    return attrs.evolve(why, part=part, message=f"{part}: {why.message}") if part else why
 
 
 def trains_one_model(step: object) -> bool:
@@ -77,6 +106,7 @@ def trains_one_model(step: object) -> bool:
 class Watched(GradFn):
     inner: Grad
     found: list[Explanation]
+    part: str | None = None
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
         tracker = ModuleTracker()
@@ -98,7 +128,9 @@ class Watched(GradFn):
                 0,
             )[0]
             message = f"In microbatch {microbatch}, {origin.what}."
-            self.found.append(Explanation(cause, message, microbatch, origin.module))
+            self.found.append(
+                _about(self.part, Explanation(cause, message, microbatch, origin.module))
+            )
         return grads
 
     def _cause(
@@ -151,7 +183,7 @@ def _is_finite(grads: Grads) -> bool:
     return grads.raw is None or all(buffer.isfinite().all() for buffer in grads.raw.buffers)
 
 
-def _without_a_pass(metrics: Metrics, backend: str) -> Explanation:
+def _without_a_pass(metrics: Metrics) -> Explanation | None:
     if not metrics["finite"]:
         return Explanation(
             "elsewhere",
@@ -165,9 +197,4 @@ def _without_a_pass(metrics: Metrics, backend: str) -> Explanation:
         return Explanation("predicate", "The predicate of skip_if() is true.")
     if metrics["skipped"]:
         return Explanation("empty", "The batch has a weight of zero.")
-    draws = (
-        ""
-        if backend == "eager"
-        else " Compiled code may round differently, and get other random numbers."
-    )
-    return Explanation(None, f"All is finite, and the step is not skipped.{draws}")
+    return None

@@ -13,7 +13,7 @@ from torch import Tensor
 from stepfn.comm import collectives
 from stepfn.comm.group import RankGroup
 from stepfn.distributed.buckets import Bucket, buckets_of
-from stepfn.model.skeleton import Unsharded
+from stepfn.model.skeleton import Skeleton, Unsharded
 from stepfn.tensors import pytree
 from stepfn.tensors.flat import FlatTree, Layout, layout_of
 from stepfn.tensors.sharding import REPLICATED, shard_spec_of
@@ -25,7 +25,7 @@ class ShardedParams(Unsharded):
     """`layout` is that of a rank's parts, and `parent` that of the model's parameters."""
 
     def __init__(self, parent: Layout, mesh: Any, what: str) -> None:
-        self.parent, self.what = parent, what
+        self.parent, self.what, self._mesh = parent, what, mesh
         self.group, self.size, self.rank = mesh.get_group(0), mesh.size(0), mesh.get_local_rank(0)
         others = (
             parent.shard_spec.dims
@@ -52,6 +52,9 @@ class ShardedParams(Unsharded):
             return params
         RankGroup(self.group).gather(None)  # which tells a rank that calls this alone so
         return self.whole(params)
+
+    def apply_to(self, skeleton: Skeleton) -> Skeleton:
+        return skeleton.sharded(ShardedParams(skeleton.layout, self._mesh, str(self.what)))
 
     def part(self, whole: FlatTree) -> FlatTree:
         """A copy of this rank's part."""

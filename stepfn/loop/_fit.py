@@ -12,7 +12,7 @@ from stepfn.combinators.steps.vmap import Vmap
 from stepfn.compiler.compile import with_barrier
 from stepfn.core import Step, TrainState
 from stepfn.core.batch import check_batches
-from stepfn.core.layer import find, is_users, layers, rules_of, sketch
+from stepfn.core.layer import find, is_users, layers, rules_of, sketch, stack_traits
 from stepfn.core.state import check_state
 from stepfn.errors import CompositionError, check_count, check_flag, check_number
 from stepfn.loop import _rank_checks
@@ -127,6 +127,13 @@ def _check_step(step: object, window: int, redraws: int) -> None:
         )
     check_count("window", window)
     check_count("redraws", redraws, least=0)
+    traits = stack_traits(step)
+    if window > 1 and traits.loops:
+        raise CompositionError("scan() takes tensors, and no Microbatches.\nSet window=1.")
+    if redraws and traits.composite:
+        raise CompositionError(
+            "A replacement would reach only one of this step's updates.\nSet redraws=0."
+        )
     splits = [layer.microbatches for layer in layers(step) if isinstance(layer, Accumulate)]
     if window > 1 and not (splits or any(map(is_users, layers(step)))):
         raise CompositionError(

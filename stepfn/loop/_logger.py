@@ -13,10 +13,11 @@ from stepfn.comm.group import RankGroup
 from stepfn.compat import devices
 from stepfn.core import Metrics, TrainState
 from stepfn.errors import ArgumentError, check_count
-from stepfn.loop._update_counter import column, skips_by_cause
+from stepfn.loop._update_counter import column, part_steps, skips_by_cause
 from stepfn.metrics.aggregate import MetricAggregator, fetch_metrics, recall, with_rules
 from stepfn.metrics.merge import spread
 from stepfn.metrics.rules import MetricValue, MetricValues
+from stepfn.metrics.steps import innermost, of_part, owner, prefixes
 
 Record = dict[str, Any]
 Sink = Callable[[Record], object]
@@ -102,7 +103,7 @@ class Logger:
         counters = {"step": self._counters.steps, "updates": self._counters.updates}
         counts = {name: devices.fetch(count).max() for name, count in counters.items()}
         tensors = with_fields(_merged(steps), counts)
-        device, event = steps[0]["loss"].device, None
+        device, event = steps[0]["weight"].device, None
         tensors = {name: x.detach().to("cpu", non_blocking=True) for name, x in tensors.items()}
         if device.type != "cpu":
             event = torch.Event(device)
@@ -154,31 +155,43 @@ def _merged(steps: list[Metrics]) -> dict[str, Tensor]:
     for metrics in steps:
         aggregator.add_parts(_loggable(metrics))
     merged = aggregator.result()
-    if "applied" not in steps[0]:  # an evaluation step's
-        return merged
+    parts = prefixes({name: None for metrics in steps for name in metrics})  # none in evaluation
+    causes = {}
+    for prefix in parts:
+        own = part_steps(steps, prefix)
+        fields = {name: column(own, name).sum(0) for name in ("applied", "skipped")}
+        if prefix in innermost(parts):
+            fields.update(_of_updates(own, of_part(merged, prefix)))
+            hits = skips_by_cause(own).items()
+            causes.update({f"{prefix}skipped/{cause}": hit.sum(0) for cause, hit in hits})
+        merged.update({prefix + name: value for name, value in fields.items()})
+    return with_fields(merged, causes)
+
+
+def _of_updates(steps: list[Metrics], merged: Metrics) -> Metrics:
+    """The loss, which is NaN if no step had a finite one, and the last rate and loss scale."""
+    last = {name: metrics[name] for metrics in steps for name in _LAST if name in metrics}
+    if "loss" not in merged:  # as in the idle calls of every(sequence(...))
+        return last
     finite = column(steps, "finite")
     sound = (finite & (column(steps, "weight") != 0)).any(0) | finite.all(0)
     loss = torch.where(merged["weight"] == 0, steps[-1]["loss"], merged["loss"])  # in mid-window
-    merged["loss"] = torch.where(sound, loss, torch.nan)
-    merged.update({name: steps[-1][name] for name in _LAST if name in steps[-1]})
-    merged.update({name: column(steps, name).sum(0) for name in ("applied", "skipped")})
-    causes = {f"skipped/{cause}": hits.sum(0) for cause, hits in skips_by_cause(steps).items()}
-    return with_fields(merged, causes)
+    return {"loss": torch.where(sound, loss, torch.nan), **last}
 
 
 def _loggable(metrics: Metrics) -> MetricValues:
     """A step that is not finite counts as work done, but would turn every mean into NaN."""
-    parts = with_rules({name: x for name, x in metrics.items() if name not in _APART})
-    parts = {name: part for name, part in parts.items() if part.rule != "Concat"}
-    if "applied" in metrics:
-        for name, part in parts.items():
-            if part.rule != "derived" and name != "weight" and part.value.is_floating_point():
-                counts = metrics["applied" if name == "grad_norm" else "finite"]
-                value = (
-                    part.value if part.detail is None else part.value * spread(counts, part.value)
-                )
-                parts[name] = MetricValue(part.rule, value, part.share * counts, part.detail)
-    return parts
+    parts, values = prefixes(metrics), {}
+    for name, x in with_rules(metrics).items():
+        prefix = owner(name, parts)
+        if (short := name[len(prefix) :]) in _APART or x.rule == "Concat":
+            continue
+        if parts and x.rule != "derived" and short != "weight" and x.value.is_floating_point():
+            counts = metrics[prefix + ("applied" if short == "grad_norm" else "finite")]
+            value = x.value if x.detail is None else x.value * spread(counts, x.value)
+            x = MetricValue(x.rule, value, x.share * counts, x.detail)
+        values[name] = x
+    return values
 
 
 def _peak_memory(device: torch.device) -> Record:

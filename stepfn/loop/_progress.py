@@ -7,6 +7,7 @@ from tqdm import tqdm
 
 from stepfn.errors import check_count
 from stepfn.loop._logger import Record
+from stepfn.metrics.steps import innermost, prefixes
 
 _PREFIX = "validation/"
 
@@ -27,7 +28,9 @@ class Progress:
             figures = _figures(record, scores).replace(_PREFIX, "")
             tqdm.write(f"validation after {record['updates']} updates: {figures}", sys.stderr)
         elif "seconds" in record:
-            shown = ["loss", "lr", "tokens_per_second"] + ["skipped"] * bool(record.get("skipped"))
+            parts = innermost(prefixes(record)) or [""]
+            shown = [f"{part}loss" for part in parts] + ["lr", "tokens_per_second"]
+            shown += [f"{part}skipped" for part in parts if record.get(f"{part}skipped")]
             self._show(record["updates"], _figures(record, shown), record["seconds"])
 
     def close(self) -> None:

@@ -12,13 +12,14 @@ from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose, SharedError
 from stepfn.compiler.compile import Compiled
 from stepfn.core import Batch, Metrics, Step, TrainState
-from stepfn.core.layer import layers, rules_of, stack_traits
+from stepfn.core.layer import Layer, children, rules_of, stack_traits
 from stepfn.core.slots import LR_SCALE
 from stepfn.errors import warn
 from stepfn.loop import _checksums
 from stepfn.loop._data import parts_of
 from stepfn.loop._options import Options
 from stepfn.loop._sampler import Sampler
+from stepfn.metrics.steps import prefixes
 from stepfn.printing import field_arguments
 
 _OPTIONS = ("max_updates", "max_epochs", "window", "max_skips")
@@ -86,7 +87,8 @@ def check_first_batches(group: RankGroup, batches: list[Batch], replicas: int) -
 def check_first_rate(group: RankGroup, metrics: Metrics) -> None:
     """A schedule of the user's own shows only its name in the step's description."""
     if group.size > 1:
-        rates = metrics["lr"].flatten().tolist() if "lr" in metrics else []
+        names = [f"{prefix}lr" for prefix in prefixes(metrics) if f"{prefix}lr" in metrics]
+        rates = [rate for name in names for rate in metrics[name].flatten().tolist()]
         _require_equal(group, {"the learning rate": ", ".join(f"{rate:.6g}" for rate in rates)})
 
 
@@ -119,12 +121,14 @@ def _describe(step: Step | None) -> str | None:
     """The layers down to the reduction. Those inside it only make this rank's gradient."""
     if step is None:
         return None
-    calls = []
-    for layer in layers(step):
-        if not isinstance(layer, Compiled | Derived):
-            calls.append(f"{rules_of(layer).name}({', '.join(field_arguments(layer, 'inner'))})")
-        if isinstance(layer, AllReduce):
-            break
+
+    def outline(layer: Layer[Any]) -> str:
+        inside = {} if isinstance(layer, AllReduce) else children(layer)
+        parts = [outline(child) for child in inside.values()]
+        if isinstance(layer, Compiled | Derived):
+            return parts[0]
+        return f"{rules_of(layer).name}({', '.join(parts + field_arguments(layer, 'inner'))})"
+
     # Addresses, devices and the order of a set differ from one process to the next.
-    text = re.sub(r" at 0x\w+|, device='[^']*'", "", " of ".join(calls))
+    text = re.sub(r" at 0x\w+|, device='[^']*'", "", outline(step))
     return re.sub(r"(?<=\{)'[^{}]*'(?=\})", lambda m: ", ".join(sorted(m[0].split(", "))), text)

@@ -102,8 +102,9 @@ def _expected_updates(
     step: Step, options: Options, feed: DataIterator, updates: int, resumed: bool
 ) -> int | None:
     counts = [] if options.max_updates is None else [options.max_updates]
-    if options.max_epochs is not None and (batches := feed.length()):
-        calls = stack_traits(step).calls_per_update or 1
+    traits = stack_traits(step)
+    if options.max_epochs is not None and not traits.composite and (batches := feed.length()):
+        calls = traits.calls_per_update or 1
         steps = options.max_epochs * -(-batches // options.window)
         counts.append(-(-steps // calls) + (0 if resumed else updates))
     return min(counts, default=None)

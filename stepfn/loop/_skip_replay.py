@@ -17,6 +17,7 @@ class SkipReplay(NamedTuple):
 
     moving: dict[str, Any]
     batch: Batch
+    before: TrainState | None = None  # for a step that makes several updates
 
     @classmethod
     def of(cls, state: TrainState, batch: Batch) -> "SkipReplay":
@@ -24,19 +25,26 @@ class SkipReplay(NamedTuple):
             {name: getattr(state, name) for name in ("scaler", "rng", "carry", "counters")}, batch
         )
 
+    @classmethod
+    def whole(cls, state: TrainState, batch: Batch) -> "SkipReplay":
+        return cls.of(state, batch)._replace(before=state)
+
+    def _given(self, after: TrainState) -> TrainState:
+        if self.before is None or self.before.claim.spent:
+            return after.evolve(**self.moving)
+        return self.before
+
     def explained(self, step: Step, after: TrainState) -> str:
         if find(step, Vmap):
             return ""
         try:
-            return f"\nThe last of them: {explain(step, after.evolve(**self.moving), self.batch)}"
+            return f"\nThe last of them: {explain(step, self._given(after), self.batch)}"
         except Exception as error:  # which must not hide the skips
             return f"\nThe last of them could not be replayed: {error}"
 
     def save(self, after: TrainState, path: Path, group: RankGroup) -> None:
         try:
-            snapshot = writer.snapshot(
-                after.evolve(**self.moving), {"batch": self.batch}, group, copy=False
-            )
+            snapshot = writer.snapshot(self._given(after), {"batch": self.batch}, group, copy=False)
             writer.write(snapshot, path, group, {})
         except CheckpointError as error:
             warn(f"The first skipped step could not be saved. {error}")

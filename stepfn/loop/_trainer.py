@@ -6,12 +6,15 @@ from collections.abc import Set
 from contextlib import closing, nullcontext, suppress
 from typing import Any
 
+from stepfn.combinators.steps.accumulate_calls import has_open_window
+from stepfn.combinators.steps.scan import each_step, unstack_batch
 from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose, known_to_all
 from stepfn.compiler.compile import Compiled
 from stepfn.core import Batch, Metrics, Step, TrainState, timing
 from stepfn.core.batch import Microbatches
-from stepfn.core.slots import LR_SCALE, PENDING
+from stepfn.core.layer import stack_traits
+from stepfn.core.slots import LR_SCALE
 from stepfn.core.split import count_examples
 from stepfn.errors import CheckpointError, SkipError, warn
 from stepfn.loop import _rank_checks, _validation
@@ -43,6 +46,7 @@ class Trainer:
     ) -> None:
         self.step, self.options, self.validation = step, options, options.validation
         self.group, self.hooks, self.checkpointer, self.stop = group, hooks, checkpointer, stop
+        self.traits = stack_traits(step)
         self.replicas = _rank_checks.replicas_of(state)
         budget = math.inf if options.max_seconds is None else options.max_seconds
         self.deadline = time.monotonic() + budget
@@ -156,7 +160,11 @@ class Trainer:
                 raise
             parts, failed = [], True
         batches, examples, failures, *wishes = self.group.add(
-            Purpose.BATCH, len(parts), sum(map(_count_examples, parts)), failed, *self._wishes()
+            Purpose.BATCH,
+            len(parts),
+            sum(map(self._count_examples, parts)),
+            failed,
+            *self._wishes(),
         )
         if failures or (batches and self.group.size > 1):
             self.stop.hear(*wishes)
@@ -181,11 +189,22 @@ class Trainer:
         state, self.spares = self.state, self.options.redraws
         given = state.at(redraw=self._redraw) if self.spares else state
         self.last_step = SkipReplay.of(state, batch)
+        if self.traits.composite:  # which may have updated the state before or after its skip
+            self.last_step = SkipReplay.whole(
+                self._own(state) if self.unsaved_skip else state, batch
+            )
         new, self.metrics = self.step(given, batch)
         self.state = new.evolve(scope=state.scope) if self.options.redraws else new
         self.feed.commit()
-        self.counter.add(self.state, self.metrics)
-        self.report.step(self.state, self.metrics, examples)
+        steps = each_step(self.step, self.metrics) if self.traits.loops else [self.metrics]
+        for index, metrics in enumerate(steps):
+            self.counter.add(self.state, metrics)
+            self.report.step(self.state, metrics, (examples + index) // len(steps))
+
+    def _count_examples(self, batch: Batch) -> int:
+        if self.traits.loops:
+            return sum(map(count_examples, unstack_batch(batch)))
+        return sum(map(count_examples, batch.parts if isinstance(batch, Microbatches) else [batch]))
 
     def _redraw(self) -> list[Batch]:
         self.spares -= 1
@@ -198,7 +217,7 @@ class Trainer:
             return
         self.counter.read()
         self.counter.warn_of_nonfinite()
-        if self.unsaved_skip and self.counter.streak.keys() - {"overflow", "empty"}:
+        if self.unsaved_skip and self.counter.causes_in_a_row() - {"overflow", "empty"}:
             self.last_step.save(self.state, self.unsaved_skip, self.group)
             self.unsaved_skip = None
         if (problem := self.counter.too_many_skips()) is not None:
@@ -215,7 +234,7 @@ class Trainer:
             self.periods.finish(updates)
 
     def _end_epoch(self) -> None:
-        while PENDING in self.state.slots and self.state.slots[PENDING]["calls"].any():
+        while self.traits.calls_per_update and has_open_window(self.state):
             if self._reached_limit():
                 return
             self._step(None, 0)  # to close the short last window of `accumulate_calls`
@@ -267,8 +286,3 @@ class Trainer:
         if self.validation and not validated:
             self._validate(last=True)
         self.state = self.validator.best_or(self.state, updates)
-
-
-def _count_examples(batch: Batch) -> int:
-    parts = batch.parts if isinstance(batch, Microbatches) else [batch]
-    return sum(map(count_examples, parts))

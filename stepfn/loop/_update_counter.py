@@ -1,6 +1,6 @@
 """What became of steps: applied, or skipped and why."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +10,7 @@ from stepfn.compat import devices
 from stepfn.core import Metrics, TrainState
 from stepfn.errors import warn
 from stepfn.metrics.aggregate import fetch_metrics
+from stepfn.metrics.steps import innermost, of_part, prefixes
 from stepfn.tensors import ops
 
 _MOST_UNREAD = 256
@@ -32,6 +33,12 @@ def column(steps: Sequence[Metrics], name: str) -> Tensor:
         )
     zero = torch.zeros_like(next(metrics[name] for metrics in steps if name in metrics))
     return torch.stack([metrics.get(name, zero) for metrics in steps])
+
+
+def part_steps(steps: Sequence[Metrics], prefix: str) -> list[Metrics]:
+    """A part's own metrics, for those of the steps in which it has any."""
+    found = [of_part(metrics, prefix) if prefix else metrics for metrics in steps]
+    return [metrics for metrics in found if "applied" in metrics]
 
 
 def skips_by_cause(steps: Sequence[Metrics]) -> dict[str, Tensor]:
@@ -60,12 +67,21 @@ class UpdateCounter:
 
     def __init__(self, state: TrainState, max_skips: int | None) -> None:
         self.skips: Counter[str] = Counter()
-        self.streak: Counter[str] = Counter()  # the skips since the last update
+        # For each part of the step by its prefix, the skips since its last update.
+        self._streaks: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._applied_nonfinite = self._has_warned = False
         self._max_skips = max_skips
         self._unread: list[Metrics] = []
         self._counter, self._rng = state.counters.updates, state.rng
         self.updates, self._steps = self._count(), self._inner_steps()
+
+    @property
+    def streak(self) -> tuple[str, Counter[str]]:
+        """The longest, with its part's prefix."""
+        return max(self._streaks.items(), key=lambda x: x[1].total(), default=("", Counter()))
+
+    def causes_in_a_row(self) -> set[str]:
+        return {cause for streak in self._streaks.values() for cause in streak}
 
     def add(self, state: TrainState, metrics: Metrics) -> None:
         self._counter, self._rng = state.counters.updates, state.rng
@@ -74,7 +90,7 @@ class UpdateCounter:
     def may_have_reached(self, updates: float) -> bool:
         """Whether it is time to `read`: for this count of updates, or for too many skips."""
         unread = len(self._unread)
-        room = self._max_skips - self.streak.total() if self._max_skips else _MOST_UNREAD
+        room = self._max_skips - self.streak[1].total() if self._max_skips else _MOST_UNREAD
         if unread >= min(room, _MOST_UNREAD):
             return True
         if ops.readable(self._counter):
@@ -86,19 +102,25 @@ class UpdateCounter:
         if not steps:
             return
         before, self.updates, self._steps = self.updates, self._count(), self._inner_steps()
+        parts = innermost(prefixes({name: None for metrics in steps for name in metrics}))
+        shown = [self._read_part(prefix, part_steps(steps, prefix)) for prefix in parts]
+        if self.updates > before and not any(shown):
+            self._streaks.clear()  # A wrap made updates that its metrics do not show.
+
+    def _read_part(self, prefix: str, steps: Sequence[Metrics]) -> bool:
+        """Whether any of the steps was applied."""
         applied, skipped, finite = (column(steps, x) for x in ("applied", "skipped", "finite"))
         flags = torch.stack([applied, skipped, applied & finite.logical_not()], dim=1)
         rows = flags.view(len(steps), 3, -1).any(2).tolist()
         for metrics, (was_applied, was_skipped, nonfinite) in zip(steps, rows, strict=True):
             self._applied_nonfinite |= nonfinite and "finite" in metrics
             if was_applied:
-                self.streak.clear()
+                self._streaks[prefix].clear()
             elif was_skipped:
                 cause = next(name for name, hit in skips_by_cause([metrics]).items() if hit.any())
-                self.skips[cause] += 1
-                self.streak[cause] += 1
-        if self.updates > before and not any(row[0] for row in rows):
-            self.streak.clear()  # A wrap made updates that its metrics do not show.
+                self.skips[prefix + cause] += 1
+                self._streaks[prefix][cause] += 1
+        return any(row[0] for row in rows)
 
     def _count(self) -> int:
         counter = devices.fetch(self._counter)
@@ -117,13 +139,18 @@ class UpdateCounter:
             )
 
     def too_many_skips(self) -> str | None:
-        if self._max_skips is None or self.streak.total() < self._max_skips:
+        prefix, streak = self.streak
+        if self._max_skips is None or streak.total() < self._max_skips:
             return None
+        part = f" of the part {prefix[:-1]!r}" if prefix else ""
         return (
-            f"{self.streak.total()} steps in a row were skipped, after update {self.updates}: "
-            f"{self.explained(self.streak)}. To wait longer, raise max_skips."
+            f"{streak.total()} steps{part} in a row were skipped, after update {self.updates}: "
+            f"{self.explained(streak)}. To wait longer, raise max_skips."
         )
 
     @staticmethod
     def explained(counts: Counter[str]) -> str:
-        return "; ".join(f"in {count}, {CAUSES[cause]}" for cause, count in counts.most_common())
+        causes = [(*key.rpartition("/")[::2], count) for key, count in counts.most_common()]
+        return "; ".join(
+            f"in {count}{part and f' of {part}'}, {CAUSES[cause]}" for part, cause, count in causes
+        )

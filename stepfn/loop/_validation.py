@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from stepfn.combinators.steps.evaluate import eval_step, evaluate, with_initial_carry
-from stepfn.combinators.steps.vmap import Vmap, vmap
+from stepfn.combinators.steps.evaluate import eval_step_for, evaluate, with_initial_carry
 from stepfn.core import Step, TrainState
 from stepfn.core.batch import check_batches
-from stepfn.core.layer import find, stack_traits
+from stepfn.core.layer import stack_traits
 from stepfn.core.slots import LR_SCALE
 from stepfn.errors import (
     ArgumentError,
@@ -111,23 +110,21 @@ def measure(validation: Validation, trained_by: Step, state: TrainState) -> Reco
             result = validation.data(state)
         else:
             batches = (for_step(batch, state.device) for batch in validation.data)
-            result = evaluate(validation.step or _eval_step_for(trained_by), state, batches)
+            result = evaluate(validation.step or eval_step_for(trained_by), state, batches)
     if not isinstance(result, Mapping):
         raise ArgumentError(f"The validation function must return a dict, not {result!r}.")
     return {name: x.tolist() if hasattr(x, "tolist") else x for name, x in result.items()}
 
 
-def _eval_step_for(step: Step) -> Step:
-    if find(step, Vmap):
-        return vmap(eval_step(step.grads))
-    return eval_step(step.grads)
-
-
 def judge(validation: Validation, standing: Standing, result: Record) -> Standing:
     """`stale` is zero afterwards if the result is the best so far. A NaN never is."""
     if not isinstance(score := validation.monitored(result), int | float):
-        if isinstance(score, list) and not (validation.restore_best or validation.lr_patience):
-            return Standing(result["updates"], stale=1)  # a stack, which has no one best
+        in_parts = validation.monitor == "loss" and any(x.endswith("/loss") for x in result)
+        needed = (
+            validation.restore_best or validation.lr_patience or (in_parts and validation.patience)
+        )
+        if (isinstance(score, list) or in_parts) and not needed:
+            return Standing(result["updates"], stale=1)  # A stack or a sequence has no one best.
         numbers = [name for name, value in result.items() if isinstance(value, int | float)]
         raise ArgumentError(f"monitor is {validation.monitor!r}, but the numbers are {numbers}.")
     sign = -1 if validation.maximize else 1

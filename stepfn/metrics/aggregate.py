@@ -52,7 +52,7 @@ def recall(
 
 def fetch_metrics(metrics: dict[str, Tensor]) -> dict[str, Tensor]:
     """The metrics with their rules, on the host if they are lazy."""
-    if not devices.is_lazy(metrics["loss"].device):
+    if not devices.is_lazy(next(iter(metrics.values())).device):
         return metrics
     return publish({name: _fetched(part) for name, part in recall(metrics).items()})
 
@@ -92,7 +92,8 @@ class MetricAggregator:
 
     def add(self, metrics: Mapping[str, Tensor]) -> None:
         parts = with_rules(metrics)
-        self._unchecked.append(_checks.pop(metrics["weight"], None))
+        weights = [x for name, x in metrics.items() if name.split("/")[-1] == "weight"]
+        self._unchecked += [_checks.pop(x, None) for x in weights if isinstance(x, Tensor)]
         while self._waiting and self._unchecked:
             if (check := self._unchecked.pop(0)) is not None:
                 check()
@@ -112,18 +113,21 @@ class MetricAggregator:
         return merge_metrics(many, precise=True)
 
     def result(self) -> dict[str, Tensor]:
-        parts = self._merged()
-        values = {name: part.value for name, part in parts.items()}
-        results: dict[Derive, Mapping[str, Any]] = {}
-        for name, part in parts.items():
-            if part.rule == "derived":
-                if part.detail not in results:
-                    results[part.detail] = part.detail(dict(values))
-                values[name] = torch.as_tensor(results[part.detail].get(name, part.value))
-        return values
+        return final_values(self._merged())
 
 
-def with_rules(metrics: Mapping[str, Tensor]) -> MetricValues:
+def final_values(merged: MetricValues) -> dict[str, Tensor]:
+    """The values, with each derived one computed anew from the others."""
+    values = {name: x.value for name, x in merged.items()}
+    for name, x in merged.items():
+        if x.rule == "derived":
+            values[name] = torch.as_tensor(x.detail(dict(values)).get(name, x.value))
+    return values
+
+
+def with_rules(
+    metrics: Mapping[str, Tensor], filed: list[MetricValue] | None = None
+) -> MetricValues:
     """A step's metrics with their rules. One without a rule is a mean by the step's weight."""
     if (weight := metrics.get("weight")) is None:
         raise CompositionError(
@@ -138,9 +142,11 @@ def with_rules(metrics: Mapping[str, Tensor]) -> MetricValues:
             or value.ndim < weight.ndim
         ):
             value = torch.as_tensor(value, device=weight.device) + torch.zeros_like(weight)
-        return MetricValue("Sum" if name == "weight" else "Mean", value, weight)
+        if name == "weight":  # with a share apart from it, or a filed rule would keep it alive
+            return MetricValue("Sum", value, weight.clone())
+        return MetricValue("Mean", value, weight)
 
-    parts = recall(metrics).items()
+    parts = recall(metrics, filed).items()
     return {
         name: part if isinstance(part, MetricValue) else plain(name, part) for name, part in parts
     }

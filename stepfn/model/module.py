@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stepfn.compat import torch_private
-from stepfn.errors import ModelError
+from stepfn.errors import ArgumentError, ModelError
 from stepfn.model.attributes import OnDemand, Tables
 from stepfn.model.deepcopy import copy_module, placeholder
 from stepfn.model.fingerprint import fingerprint
@@ -77,6 +77,21 @@ class ModuleSkeleton(Skeleton):
         for name, param in self.root.named_parameters(remove_duplicate=False):
             names[name] = names.get(first.setdefault(id(param), name))
         return names
+
+    def tensors_in(self, submodule: str) -> dict[str, tuple[str, Tensor]]:
+        """By their names in a submodule, its tensors' names in the state, and their forms."""
+        try:
+            module = self.root.get_submodule(submodule)
+        except AttributeError:
+            known = [name for name, _ in self.root.named_children()]
+            raise ArgumentError(
+                f"The model has no submodule {submodule!r}; it has {known}."
+            ) from None
+        holes = [
+            *module.named_parameters(remove_duplicate=False),
+            *module.named_buffers(remove_duplicate=False),
+        ]
+        return {key: (self._names[id(hole)], hole) for key, hole in holes}
 
     def _set_for_a_pass(self) -> set[str]:
         prefixes = {id(vars(module)): prefix for prefix, module in self._modules.items()}

@@ -1,7 +1,7 @@
 """A model without its tensors, and how to put a state's tensors into it."""
 
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -36,6 +36,10 @@ class Unsharded:
         """The state's parameters with all their values. All ranks must ask."""
         return params
 
+    def apply_to(self, skeleton: "Skeleton") -> "Skeleton":
+        """The skeleton of other parameters, sharded as these are."""
+        return skeleton
+
 
 class Skeleton:
     """The structure of a pytree of tensors, and the base for that of a module."""
@@ -53,6 +57,10 @@ class Skeleton:
         self.originals: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
         self.shards = Unsharded()
         self.unsharded: Skeleton | None = None  # for a pass, if `layout` is that of a rank's parts
+        self.tracked: frozenset[str] = frozenset()  # the frozen tensors that `track` moves
+        self.wrt: tuple[str, ...] | None = None  # if only the parameters that match are trained
+        self.focuses: dict[tuple[str, ...], Any] = {}  # such skeletons of this one, by `wrt`
+        self._whole = layout  # that of all the model's trained parameters
         # What has been checked already for each gradient function.
         self.audited: WeakKeyDictionary[object, set[Hashable]] = WeakKeyDictionary()
         self.fit_blocks: WeakKeyDictionary[object, dict[bool, Any]] = WeakKeyDictionary()
@@ -77,10 +85,30 @@ class Skeleton:
         return Skeleton, (self.layout,)
 
     def sharded(self, shards: Any) -> "Skeleton":
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), shards=shards, digest=self.digest + 2 * len(shards.what))
+        twin = self._twin(shards=shards, digest=self.digest + 2 * len(shards.what))
         if shards.what == "params":
             twin.layout, twin.unsharded = shards.layout, self
+        return twin
+
+    def focused(self, layout: Layout, wrt: tuple[str, ...]) -> "Skeleton":
+        """With only the parameters of `layout` trained. The others are among the frozen ones."""
+        like = zip(self.layout.names, pytree.leaves(self.layout.like), strict=True)
+        others = {name: leaf for name, leaf in like if name not in layout.names}
+        return self._twin(
+            layout=layout,
+            wrt=wrt,
+            shards=Unsharded(),
+            frozen=self.frozen | others.keys(),
+            buffers_like={**self.buffers_like, **others},
+            digest=digest((layout.like, self.layout.like, self.buffers_like)),
+        )
+
+    def tracking(self, names: Iterable[str]) -> "Skeleton":
+        return self._twin(tracked=self.tracked | set(names), focuses=self.focuses)
+
+    def _twin(self, **changes: Any) -> "Skeleton":
+        twin = object.__new__(type(self))
+        vars(twin).update({**vars(self), "focuses": {}, **changes})
         return twin
 
     @property
@@ -90,7 +118,7 @@ class Skeleton:
 
     def trained_names(self) -> dict[str, str | None]:
         """Each name of a parameter, with that under which it is trained, or `None` if frozen."""
-        return {name: name for name in self.layout.names}
+        return {**dict.fromkeys(self._whole.names), **{name: name for name in self.layout.names}}
 
     def check(self, buffers: Buffers) -> None:
         """Raise unless these are this model's buffers."""
@@ -117,7 +145,11 @@ class Skeleton:
     @contextmanager
     def bound(self, params: Sequence[Tensor], buffers: Buffers, training: bool) -> Iterator[Any]:
         """The model, holding these tensors until the block ends."""
-        yield self.layout.unflatten(self.layout.dressed(params))
+        leaves = self.layout.dressed(params)
+        if self.wrt is not None:
+            tensors = {**dict(zip(self.layout.names, leaves, strict=True)), **buffers}
+            leaves = [tensors[name] for name in self._whole.names]
+        yield self._whole.unflatten(leaves)
 
     def lent(self, fetch: Fetch, buffers: Buffers, training: bool) -> AbstractContextManager[Any]:
         """Like `bound`, with each parameter fetched by its index, as late as can be."""

@@ -22,6 +22,10 @@ def as_patterns(argument: str, patterns: object) -> tuple[str, ...]:
     return found
 
 
+def show_patterns(patterns: tuple[str, ...]) -> str:
+    return repr(patterns[0] if len(patterns) == 1 else patterns)
+
+
 def matching(names: Sequence[str], patterns: Sequence[str]) -> tuple[bool, ...]:
     """For each name, whether a pattern matches all of it. `*` stands for any text, dots too."""
     hits = [[fnmatchcase(name, pattern) for name in names] for pattern in patterns]

@@ -55,6 +55,15 @@ def select(condition: Tensor, new: Tree, old: Tree) -> Tree:
     return map(lambda a, b: a if a is b else torch.where(condition, a, b), new, old)
 
 
+def select_copy(condition: Tensor, new: Tree, old: Tree) -> Tree:
+    """`select`, with no flat buffer that either has."""
+    if isinstance(new, dict) and isinstance(old, dict):
+        return {key: select_copy(condition, tree, old.get(key, tree)) for key, tree in new.items()}
+    if isinstance(new, Tensor):
+        return select(condition, new, old)
+    return map(lambda a, b: torch.where(condition, a, b), new, old)
+
+
 def needs_grad(*trees: Tree) -> bool:
     """Whether the caller may want to differentiate what is computed from these."""
     return torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in storage(trees)]

@@ -2,12 +2,19 @@
 
 import pytest
 
+import compose_checks
 import mesh_checks
 import rank_checks
 import shard_checks
 from ranks import CHECKS, launch
 
-WORLDS = [(rank_checks, 2), (rank_checks, 3), (shard_checks, 3), (mesh_checks, 4)]
+WORLDS = [
+    (rank_checks, 2),
+    (rank_checks, 3),
+    (shard_checks, 3),
+    (compose_checks, 3),
+    (mesh_checks, 4),
+]
 CASES = [
     pytest.param(
         module,

@@ -135,7 +135,7 @@ class AllReduce(GradFn):
         return self._on_this_rank(state, batch, ranks).to_merge()
 
     def _on_this_rank(self, state: TrainState, batch: Batch, ranks: RankGroup) -> Grads:
-        grads = self.inner(state.at(rank=ranks.rank), batch)
+        grads = self.inner(state.at(rank=ranks.rank, ranks=ranks), batch)
         grads.refuse_extras(self._rules.name, "which would then differ between the ranks")
         return grads
 

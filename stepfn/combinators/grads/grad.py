@@ -1,7 +1,7 @@
 """`grad`: from a loss function to a gradient function."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -25,14 +25,18 @@ from stepfn.core.weight_guess import Guess, MeanAudit
 from stepfn.errors import ArgumentError, BatchError, CompositionError, LossError, StateError
 from stepfn.metrics.rules import without_void_rows
 from stepfn.tensors import ops, pytree
+from stepfn.tensors.names import as_patterns, show_patterns
 from stepfn.tensors.pytree import Tree
 
 
-def grad(loss_fn: Callable[..., Any]) -> GradFn:
+def grad(loss_fn: Callable[..., Any], wrt: str | Iterable[str] | None = None) -> GradFn:
     """Differentiate `loss_fn(model, batch)` with respect to the state's parameters.
 
     `model` is what `init` was given, holding the state's values. With a third parameter the
     function also gets a `Context`. It returns a `Loss`, `Terms`, or a bare mean over the examples.
+
+    `wrt` are name patterns, such as `"critic.*"`. This gradient function trains only the
+    parameters that match. The others are constants, and cost no gradient work.
 
     >>> import stepfn as sf
     >>> grads = sf.grad(lambda w, x: sf.Loss((w * x).sum(), weight=len(x)))
@@ -44,13 +48,15 @@ def grad(loss_fn: Callable[..., Any]) -> GradFn:
             f"grad() takes a loss function, but got {sketch(loss_fn)}, which has a grad() "
             "inside already.\nUse it as it is."
         )
-    return Grad(loss_fn, _wants_context(loss_fn))
+    patterns = None if wrt is None else as_patterns("wrt", wrt)
+    return Grad(loss_fn, wants_context(loss_fn), wrt=patterns)
 
 
 @attrs.frozen
 class Grad(GradFn):
     loss_fn: Callable[..., Any]
     wants_context: bool = attrs.field(repr=False)
+    _wrt: tuple[str, ...] | None = attrs.field(default=None, kw_only=True, repr=show_patterns)
     _means: MeanAudit = attrs.field(init=False, factory=MeanAudit)
 
     _rules = Rules("grad")
@@ -60,7 +66,7 @@ class Grad(GradFn):
         return Traits(reads_totals=self.wants_context)
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
-        _check(state, batch)
+        check_pass(state, batch)
         count, device = state.scope.position.examples, state.device
         count = count_examples(batch) if count is None else count
         if count == 0:
@@ -137,7 +143,7 @@ def _next_carry(state: TrainState, outputs: LossOutputs) -> Tree:
     return ops.select(sound, carry, state.slots[INITIAL_CARRY])
 
 
-def _check(state: TrainState, batch: Batch) -> None:
+def check_pass(state: TrainState, batch: Batch) -> None:
     if isinstance(batch, Microbatches):
         raise BatchError(
             "Got Microbatches, but the stack has no accumulate() to take them.\n"
@@ -151,7 +157,7 @@ def _check(state: TrainState, batch: Batch) -> None:
     state.skeleton.check(state.buffers)
 
 
-def _wants_context(loss_fn: object) -> bool:
+def wants_context(loss_fn: object) -> bool:
     """Whether there is a third parameter. One with a default other than `None` is the user's."""
     if not callable(loss_fn):
         raise ArgumentError(f"loss_fn must be a function, not {pytree.summary(loss_fn)}.")

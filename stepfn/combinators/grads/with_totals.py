@@ -3,6 +3,7 @@
 import attrs
 import torch
 
+from stepfn.combinators.grads.cached_grad import CachedGrad
 from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
 from stepfn.core.batch import Microbatches, unmark
@@ -38,6 +39,10 @@ class WithTotals(GradFn):
         "with_totals",
         Level.TOTALS,
         once="the inner one would win.\nLet one function count everything.",
+        conflicts={
+            CachedGrad: "The loss of {inner}() sees the whole step already.\n"
+            "Count in it, and leave {outer}() out."
+        },
     )
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:

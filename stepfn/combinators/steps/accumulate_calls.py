@@ -6,10 +6,15 @@ import attrs
 import torch
 
 from stepfn.combinators.grads.add_noise import AddNoise
+from stepfn.combinators.grads.cached_grad import CachedGrad
 from stepfn.combinators.grads.with_totals import WithTotals
+from stepfn.combinators.steps.composite import IN_EACH_PART, IN_EACH_UPDATE
+from stepfn.combinators.steps.every import Every
 from stepfn.combinators.steps.optimize import Optimize
+from stepfn.combinators.steps.repeat import Repeat
+from stepfn.combinators.steps.sequence import Sequence
 from stepfn.core import Batch, Grads, Level, Metrics, Rules, Step, TrainState, Traits
-from stepfn.core.layer import rebuilt
+from stepfn.core.layer import rebuilt, wrt_of
 from stepfn.core.slots import PENDING
 from stepfn.errors import CompositionError, check_count
 from stepfn.metrics.rules import MetricValue, count_metric
@@ -43,6 +48,11 @@ class AccumulateCalls(Step):
         Level.UPDATE,
         once="a state has one window.\nKeep one.",
         conflicts={
+            Sequence: IN_EACH_PART,
+            CachedGrad: "Under {outer}(), the loss of {inner}() would see each call apart.\n"
+            "Pass it Microbatches([...]).",
+            Repeat: IN_EACH_UPDATE,
+            Every: IN_EACH_UPDATE,
             WithTotals: "Under {outer}(), {inner}() would count each call apart." + _INSTEAD,
             AddNoise: "Under {outer}(), {inner}() would add noise to each call apart." + _INSTEAD,
         },
@@ -51,6 +61,10 @@ class AccumulateCalls(Step):
     @property
     def _traits(self) -> Traits:
         return Traits(calls_per_update=self.calls)
+
+    @property
+    def _wrt(self) -> tuple[str, ...] | None:
+        return wrt_of(self.inner)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         ready, pending = self.inner.prepare(state), state.slot(PENDING)
@@ -95,6 +109,11 @@ class AccumulateCalls(Step):
             "buffers": ops.map(torch.zeros_like, moving),
         }
         return state.with_slot(PENDING, pending)
+
+
+def has_open_window(state: TrainState) -> bool:
+    windows = [tree for name, tree in state.slots.items() if name.split("/")[-1] == PENDING]
+    return any(window["calls"].any() for window in windows)
 
 
 def _add(pending: dict[str, Any], grads: Grads) -> dict[str, Any]:

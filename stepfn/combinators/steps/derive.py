@@ -63,7 +63,7 @@ class Derived(Step):
         fresh = {name: value for name, value in more.items() if value is not metrics.get(name)}
         for name in fresh:
             check_metric_name(name)
-        device = metrics["loss"].device
+        device = metrics["weight"].device
         return {name: metric_tensor(name, value, device) for name, value in fresh.items()}
 
 

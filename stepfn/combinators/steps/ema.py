@@ -6,10 +6,11 @@ from torch import Tensor
 
 from stepfn.compat import torch_private
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
-from stepfn.core.slots import EMA, MASKS
+from stepfn.core.layer import chain
+from stepfn.core.slots import EMA, MASKS, RESERVED_SLOTS
 from stepfn.core.stage_runner import StageKind
 from stepfn.core.state import check_state
-from stepfn.errors import check_number
+from stepfn.errors import ArgumentError, CompositionError, check_number
 from stepfn.optim._from_torch import eval_params
 from stepfn.optim._schedules import Schedule, rate_at
 from stepfn.tensors import ops
@@ -18,47 +19,57 @@ from stepfn.tensors.names import by_name, shaped_like
 from stepfn.tensors.pytree import Tree
 
 
-def ema(step: Step, decay: float | Schedule) -> Step:
+def ema(step: Step, decay: float | Schedule, name: str = EMA) -> Step:
     """After each applied update, `average = decay * average + (1 - decay) * params`.
 
-    The average starts as the first parameters, and is `state.extras["ema"]`, in fp32 or wider.
+    The average starts as the first parameters, and is `state.extras[name]`, in fp32 or wider.
     `decay` may be a function of the count of earlier updates, and may then reach 1.
     """
     if not callable(decay):
         check_number("decay", decay, below=1)
-    return Ema(step, decay)
+    if not isinstance(name, str) or not name or name in RESERVED_SLOTS:
+        raise ArgumentError(f"name must be a string that no other slot has, not {name!r}.")
+    if any(isinstance(layer, Ema) and layer.name == name for layer in chain(step)):
+        raise CompositionError(
+            f"ema() stands twice for the slot {name!r}.\nKeep one, or give each its own name."
+        )
+    return Ema(step, decay, name=name)
 
 
-def averaged(state: TrainState) -> TrainState:
+def averaged(state: TrainState, name: str = EMA) -> TrainState:
     """The state with the average of `ema` as its parameters, for `evaluate` or `to_module`.
 
+    That of a part of a `sequence` is named `"part/ema"`.
     Without `ema`, they are the evaluation weights of a Schedule-Free optimizer. It is pruned if the
     state is. It has no `opt_state`, so no later donation can consume it.
     """
     check_state(state)
-    params = ops.map(lambda p, x: x.to(p.dtype, copy=True), state.flat_params, _average(state))
+    params = ops.map(
+        lambda p, x: x.to(p.dtype, copy=True), state.flat_params, _average(state, name)
+    )
     if MASKS in state.slots:
         params = ops.map(lambda p, mask: p.masked_fill(~mask, 0), params, state.slots[MASKS])
     return state.evolve(params=params, opt_state=None)
 
 
-def _average(state: TrainState) -> Tree:
-    if EMA not in state.slots and (weights := eval_params(state.flat_opt_state)):
+def _average(state: TrainState, name: str) -> Tree:
+    if name == EMA and EMA not in state.slots and (weights := eval_params(state.flat_opt_state)):
         params = ops.map(ops.widen, state.flat_params)
         return shaped_like(params, by_name(params) | weights)
-    return state.slot(EMA)
+    return state.slot(name)
 
 
 @attrs.frozen
 class Ema(Step):
     inner: Step
     decay: float | Schedule
+    name: str = attrs.field(default=EMA, kw_only=True)
 
-    _rules = Rules("ema", Level.UPDATE, once="a state has one average.\nKeep one.")
+    _rules = Rules("ema", Level.UPDATE)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         layout = state.skeleton.layout
-        old = layout.alike("state.extras['ema']", state.slot(EMA))
+        old = layout.alike(f"state.extras[{self.name!r}]", state.slot(self.name))
         rate = 1 - rate_at(self.decay, state.counters.updates, "decay", at_most=1)[None]
         state, metrics = self.inner(state, batch)
         inputs = old, layout.params(state.flat_params), rate, metrics["applied"]
@@ -66,11 +77,11 @@ class Ema(Step):
             average = _move(*inputs)
         else:
             average = state.scope.runner.run(_move, (self, layout), lambda move: move(*inputs))
-        return state.with_slot(EMA, average), metrics
+        return state.with_slot(self.name, average), metrics
 
     def init_slots(self, state: TrainState) -> TrainState:
         params = state.skeleton.layout.params(state.flat_params)
-        return state.with_slot(EMA, ops.map(lambda p: ops.widen(p).clone(), params))
+        return state.with_slot(self.name, ops.map(lambda p: ops.widen(p).clone(), params))
 
 
 @StageKind.UPDATE

@@ -1,17 +1,21 @@
 """Running a stack forward only."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
 import attrs
 
+from stepfn.combinators.steps.scan import each_step
+from stepfn.combinators.steps.sequence import Sequence, sequence
+from stepfn.combinators.steps.vmap import Vmap, vmap
 from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose
 from stepfn.compiler.compile import with_barrier
 from stepfn.core import Batch, GradFn, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.batch import check_batches
-from stepfn.core.layer import sketch, stack_traits
+from stepfn.core.layer import chain, sketch, stack_traits
 from stepfn.core.slots import INITIAL_CARRY
 from stepfn.core.state import check_state
 from stepfn.errors import BatchError, CompositionError
@@ -67,10 +71,21 @@ def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> di
     eval_step, aggregator = with_barrier(eval_step, state), MetricAggregator()
     for batch in _in_step(iter(batches), traits.ranks()):
         state, metrics = eval_step(state, batch)
-        aggregator.add(metrics)
+        for own in each_step(eval_step, metrics):
+            aggregator.add(own)
     if not aggregator:
         raise BatchError("evaluate() got no batches. A generator is used up after one pass.")
     return {name: value.tolist() for name, value in aggregator.result().items()}
+
+
+def eval_step_for(step: Step) -> Step:
+    """The step that evaluates a training step's loss, or that of each of its parts."""
+    *outer, last = itertools.takewhile(lambda layer: isinstance(layer, Step), chain(step))
+    if isinstance(last, Sequence):
+        evaluation = sequence(**{name: eval_step_for(part) for name, part in last.parts.items()})
+    else:
+        evaluation = eval_step(step.grads)
+    return vmap(evaluation) if any(isinstance(layer, Vmap) for layer in outer) else evaluation
 
 
 def with_initial_carry(state: TrainState) -> TrainState:

@@ -6,7 +6,7 @@ import torch
 from stepfn.core import Batch, Metrics, Step, TrainState, Traits
 from stepfn.core.guard import Guard
 from stepfn.core.layer import TRAITS_INSIDE
-from stepfn.core.slots import PENDING
+from stepfn.core.slots import moves_on_a_skip
 from stepfn.tensors import ops
 
 
@@ -18,14 +18,14 @@ class Guarded(Step):
     def under(self, guard: Guard, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         """Run the step inside, whose update obeys the guard."""
         new, metrics = self.inner(with_guard(state, guard), batch)
-        return _undone_if_skipped(new, state) if self.inside.runs_user_step else new, metrics
+        return undone_if_skipped(new, state) if self.inside.runs_user_step else new, metrics
 
 
 def with_guard(state: TrainState, guard: Guard) -> TrainState:
     return state.within(guards=(*state.scope.guards, guard))
 
 
-def _undone_if_skipped(new: TrainState, old: TrainState) -> TrainState:
+def undone_if_skipped(new: TrainState, old: TrainState) -> TrainState:
     """`new`, without what users' layers did to a skipped step. Our own see to that themselves."""
     now, before = new.counters, old.counters
     skipped = (now.skipped > before.skipped) & (now.updates == before.updates)
@@ -36,7 +36,7 @@ def _undone_if_skipped(new: TrainState, old: TrainState) -> TrainState:
         (old.flat_params, old.flat_opt_state),
         (new.flat_params, new.flat_opt_state),
     )
-    extras = {name: tree for name, tree in old.slots.items() if name != PENDING}
+    extras = {name: tree for name, tree in old.slots.items() if not moves_on_a_skip(name)}
     buffers, extras = ops.select(
         skipped, (old.buffers, extras), (new.buffers, {name: new.slots[name] for name in extras})
     )

@@ -22,7 +22,7 @@ from stepfn.core import (
     Traits,
     timing,
 )
-from stepfn.core.layer import TRAITS_INSIDE
+from stepfn.core.layer import TRAITS_INSIDE, wrt_of
 from stepfn.core.loss_scale import check_scaler, is_fixed
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.stage_runner import Stage, StageRunner
@@ -80,6 +80,10 @@ class Optimize(Step):
     @_opt_states.default
     def _new_opt_states(self) -> OptStates:
         return OptStates(self.optimizer)
+
+    @property
+    def _wrt(self) -> tuple[str, ...] | None:
+        return wrt_of(self.inner)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         ready = self.prepare(state)

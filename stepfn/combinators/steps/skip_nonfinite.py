@@ -1,14 +1,12 @@
 """`skip_nonfinite`: leave out an update that is not finite."""
 
-from typing import Any
-
 import attrs
 from torch import Tensor
 
 from stepfn.combinators.steps.guarded import Guarded, with_guard
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
 from stepfn.core.guard import Guard
-from stepfn.tensors.pytree import Tree
+from stepfn.core.layer import set_up
 
 
 def skip_nonfinite(step: Step) -> Step:
@@ -36,6 +34,6 @@ class SkipNonfinite(Guarded):
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         return self.under(_FINITE, state, batch)
 
-    def _first_state(self, model: Any, seed: int, carry: Tree) -> TrainState:
+    def _set_up(self, state: TrainState) -> TrainState:
         """With the guard, so that `init` can refuse a dynamic loss scale that has none."""
-        return with_guard(super()._first_state(model, seed, carry), _FINITE)
+        return set_up(self.inner, with_guard(state, _FINITE))

@@ -4,10 +4,12 @@ import attrs
 import torch
 from torch import Tensor
 
+from stepfn.combinators.steps.composite import IN_EACH_PART
 from stepfn.combinators.steps.guarded import Guarded
+from stepfn.combinators.steps.sequence import Sequence
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
 from stepfn.core.guard import Guard
-from stepfn.core.layer import layers
+from stepfn.core.layer import chain
 from stepfn.core.slots import SPIKES
 from stepfn.errors import ArgumentError, CompositionError, check_count, check_number
 from stepfn.tensors import ops
@@ -35,7 +37,7 @@ def skip_spikes(
     if sigmas is not None:
         check_number("sigmas", sigmas, above=0)
     check_count("window", window, least=2)
-    if any(isinstance(layer, SkipSpikes) and layer.metric == metric for layer in layers(step)):
+    if any(isinstance(layer, SkipSpikes) and layer.metric == metric for layer in chain(step)):
         raise CompositionError(f"skip_spikes() stands twice for {metric!r}.\nKeep one.")
     return SkipSpikes(step, metric, limit=limit, sigmas=sigmas, window=window)
 
@@ -57,7 +59,7 @@ class SkipSpikes(Guarded):
     sigmas: float | None = attrs.field(default=None, kw_only=True)
     window: int = attrs.field(default=100, kw_only=True)
 
-    _rules = Rules("skip_spikes", Level.UPDATE)
+    _rules = Rules("skip_spikes", Level.UPDATE, conflicts={Sequence: IN_EACH_PART})
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         new, metrics = self.under(AtMost(self.metric, self._limit(state)), state, batch)

@@ -1,0 +1,74 @@
+"""`every`: a step that runs on each n-th call."""
+
+import attrs
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from stepfn.combinators.steps.composite import run_inner
+from stepfn.compat import torch_private
+from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
+from stepfn.core.layer import TRAITS_INSIDE
+from stepfn.core.slots import CALLS
+from stepfn.errors import check_count
+from stepfn.metrics.steps import only_if_run
+from stepfn.tensors import ops, prng
+
+# The host's copy of each count of calls, so that it need not wait for the device to read one.
+_counts = WeakIdKeyDictionary()
+
+
+def every(step: Step, n: int) -> Step:
+    """Run the step on calls `n`, `2 * n` and so on. The others are neither applied nor skipped.
+
+    Under `vmap`, a CUDA graph or your own `torch.compile`, Python cannot decide. There the step is
+    computed on each call, and its result is used on each n-th.
+    """
+    check_count("n", n)
+    return Every(step, int(n))
+
+
+@attrs.frozen
+class Every(Step):
+    inner: Step
+    n: int
+    inside: Traits = attrs.field(init=False, default=TRAITS_INSIDE)
+
+    _rules = Rules("every", Level.UPDATE, once="a state has one count for it.\nMultiply the two.")
+    _traits = Traits(composite=True)
+
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        before = state.slot(CALLS)
+        calls = before + 1
+        if torch_private.tracing() or state.scope.runner.replays:
+            new, metrics = self._selected(calls % self.n == 0, state, batch)
+        else:
+            count = _counts[calls] = (_counts[before] if before in _counts else int(before)) + 1
+            new, metrics = self._idle(state) if count % self.n else self.inner(state, batch)
+        return new.with_slot(CALLS, calls), metrics
+
+    def init_slots(self, state: TrainState) -> TrainState:
+        calls = torch.zeros_like(state.counters.steps)
+        if not torch_private.tracing():
+            _counts[calls] = 0
+        return state.with_slot(CALLS, calls)
+
+    def _idle(self, state: TrainState) -> tuple[TrainState, Metrics]:
+        if not state.scope.donate:  # Two states that shared them could not be donated apart.
+            params, opt_state = ops.clone((state.flat_params, state.flat_opt_state))
+            state = state.evolve(params=params, opt_state=opt_state)
+        steps = state.counters.steps
+        metrics = {"weight": torch.zeros_like(steps), "finite": steps >= 0}
+        metrics.update(applied=steps < 0, skipped=steps < 0)
+        if not self.inside.has_parts:
+            metrics.update(
+                {n: torch.zeros_like(steps, dtype=torch.float32) for n in ("loss", "grad_norm")}
+            )
+        counters = state.counters._replace(steps=steps + 1)
+        return state.evolve(counters=counters, rng=prng.advance(state.rng)), metrics
+
+    def _selected(self, due: Tensor, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        new, values = run_inner(self.inner, self.inside, state, batch)
+        idle = state.evolve(counters=state.counters._replace(steps=state.counters.steps + 1))
+        trees = ops.select_copy(due, new.device_trees(), idle.device_trees())
+        return new.evolve(**trees), state.publish(only_if_run(due, values))

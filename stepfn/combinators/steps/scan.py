@@ -1,0 +1,103 @@
+"""`scan`: many steps in one call."""
+
+import functools
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepfn.combinators.steps.composite import run_inner
+from stepfn.comm.protocol import Purpose
+from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
+from stepfn.core.batch import Shared, batch_tensors
+from stepfn.core.layer import TRAITS_INSIDE, find
+from stepfn.errors import BatchError
+from stepfn.metrics.aggregate import fetch_metrics
+from stepfn.metrics.steps import stack_steps, unstack_steps
+from stepfn.tensors import pytree
+
+
+def scan(step: Step) -> Step:
+    """Run the step once for each row of a batch whose tensors have a leading axis of steps.
+
+    It equals the Python loop, and its metrics are stacked. A `Shared` value has no such axis.
+
+    >>> import torch
+    >>> import stepfn as sf
+    >>> step = sf.scan(sf.make_step(lambda w, x: (w * x).mean(), sf.optim.sgd(1.0)))
+    >>> state, metrics = step(step.init(torch.zeros(())), torch.tensor([[1.0, 3.0], [4.0, 4.0]]))
+    >>> state.params, metrics["grad_norm"]
+    (tensor(-6.), tensor([2., 4.]))
+    """
+    return Scan(step)
+
+
+@attrs.frozen
+class Scan(Step):
+    inner: Step
+    inside: Traits = attrs.field(init=False, default=TRAITS_INSIDE)
+
+    _rules = Rules(
+        "scan",
+        Level.LOOP,
+        refusal="{outer}() works on one step at a time.\nMove it inside: scan({outer}(step)).",
+        once="would need two axes of steps.\nFlatten them into one.",
+    )
+    _traits = Traits(composite=True, loops=True)
+
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        # A backend takes one step at a time, so that what it compiles does not grow with the loop.
+        step = (
+            functools.partial(state.scope.call_backend, self.inner)
+            if state.scope.call_backend
+            else self.inner
+        )
+        state, reports = state.within(call_backend=None), []
+        for own in self._batches(batch):
+            state, values = run_inner(step, self.inside, state, own)
+            reports.append(values)
+        return state, state.publish(stack_steps(reports))
+
+    def _batches(self, batch: Batch) -> list[Batch]:
+        """At least one, and as many as any other rank has. Those that are lacking are empty."""
+        if torch.compiler.is_compiling() or (ranks := self.inside.ranks()) is None:
+            return unstack_batch(batch) or [None]
+        with ranks.reporting_failure():
+            batches = unstack_batch(batch)
+        length = max(1, *ranks.gather(len(batches), Purpose.SCAN))
+        return batches + [None] * (length - len(batches))
+
+
+def unstack_batch(batch: Batch) -> list[Batch]:
+    """The batch of each step."""
+    length, first = None, ""
+    for path, leaf in pytree.walk(batch):
+        name = pytree.describe("batch", path)
+        if isinstance(leaf, Shared) or not (isinstance(leaf, np.ndarray) or batch_tensors(leaf)):
+            continue
+        if not isinstance(leaf, Tensor | np.ndarray) or not leaf.ndim:
+            raise BatchError(
+                f"{name} is {pytree.summary(leaf)}, but under scan() it needs a leading axis of "
+                "steps. Mark what all steps share as Shared(value)."
+            )
+        if length is None:
+            length, first = len(leaf), name
+        elif len(leaf) != length:
+            raise BatchError(
+                f"{name} has {len(leaf)} steps, but {first} has {length}. Under scan() each tensor "
+                "has a leading axis of steps; mark what all steps share as Shared(value)."
+            )
+    if length is None and batch is not None:
+        raise BatchError("The batch holds no tensor with a leading axis of steps for scan().")
+    return [pytree.map_leaves(functools.partial(_row, i), batch) for i in range(length or 0)]
+
+
+def _row(index: int, leaf: Any) -> Any:
+    return leaf[index] if isinstance(leaf, (Tensor, np.ndarray)) else leaf
+
+
+def each_step(step: Step, metrics: Metrics) -> list[Metrics]:
+    """The metrics of each step that one call has made."""
+    return unstack_steps(fetch_metrics(metrics)) if find(step, Scan) is not None else [metrics]

@@ -1,0 +1,109 @@
+"""`track`: a frozen copy of a submodule that follows it."""
+
+import attrs
+import torch
+from torch import Tensor
+
+from stepfn.compat import torch_private
+from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
+from stepfn.core.stage_runner import StageKind
+from stepfn.errors import ArgumentError, check_count, check_number
+from stepfn.model.module import ModuleSkeleton
+from stepfn.model.skeleton import Buffers, Skeleton
+from stepfn.optim._schedules import Schedule, rate_at
+from stepfn.tensors import ops, pytree
+from stepfn.tensors.flat import FlatTree
+
+
+def track(step: Step, source: str, target: str, decay: float | Schedule, every: int = 1) -> Step:
+    """After each `every` applied updates, `target = decay * target + (1 - decay) * source`.
+
+    Both are names of submodules, and the target is frozen. Its buffers follow too, and those of
+    integers are copied. A `decay` of 0 is a hard copy. It may be a function of the count of earlier
+    updates.
+    """
+    if not (isinstance(source, str) and isinstance(target, str) and source and target):
+        raise ArgumentError(
+            f"source and target must be names of submodules, not {source!r} and {target!r}."
+        )
+    if not callable(decay):
+        check_number("decay", decay)
+        if decay > 1:
+            raise ArgumentError(f"decay must be at most 1, not {decay!r}.")
+    check_count("every", every)
+    return Track(step, source, target, decay, int(every))
+
+
+@attrs.frozen
+class Track(Step):
+    inner: Step
+    source: str
+    target: str
+    decay: float | Schedule
+    every: int = 1
+    _pairs: dict[int, dict[str, str]] = attrs.field(init=False, factory=dict)
+
+    _rules = Rules("track", Level.UPDATE)
+
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        pairs, skeleton = self._pairs_in(state.skeleton), state.skeleton
+        rate = 1 - rate_at(self.decay, state.counters.updates, "decay", at_most=1)[None]
+        before = state.counters.updates // self.every
+        state, metrics = self.inner(state, batch)
+        due = state.counters.updates // self.every > before
+        if ops.readable(due) and not due:
+            return state, metrics
+        params = skeleton.shards.gathered(skeleton.layout.params(state.flat_params))
+        inputs = pairs, params, state.buffers, rate, due
+        if torch_private.tracing() or ops.needs_grad(inputs):
+            moved = _follow(*inputs)
+        else:
+            moved = state.scope.runner.run(_follow, (self, params.layout), lambda f: f(*inputs))
+        return state.evolve(buffers={**state.buffers, **moved}), metrics
+
+    def init_slots(self, state: TrainState) -> TrainState:
+        return state.evolve(skeleton=state.skeleton.tracking(self._pairs_in(state.skeleton)))
+
+    def _pairs_in(self, skeleton: Skeleton) -> dict[str, str]:
+        """For each tensor of the target, the name of the one that it follows."""
+        if skeleton.digest not in self._pairs:
+            self._pairs[skeleton.digest] = _pair(skeleton, self.source, self.target)
+        return self._pairs[skeleton.digest]
+
+
+def _pair(skeleton: Skeleton, source: str, target: str) -> dict[str, str]:
+    if not isinstance(skeleton, ModuleSkeleton):
+        raise ArgumentError("track() needs an nn.Module, whose target can be frozen.")
+    sources, targets = skeleton.tensors_in(source), skeleton.tensors_in(target)
+    forms = [{key: hole for key, (_, hole) in found.items()} for found in (targets, sources)]
+    if fault := pytree.mismatch(target, *forms, dtypes=False):
+        raise ArgumentError(f"{fault}: the target must have the shapes of {source!r}.")
+    pairs = {name: sources[key][0] for key, (name, _) in targets.items()}
+    pairs = {name: other for name, other in pairs.items() if name != other}  # which they share
+    if not pairs:
+        raise ArgumentError(f"{target!r} has no tensor of its own. Make it with copy.deepcopy().")
+    for name in pairs:
+        if name not in skeleton.buffers_like:
+            raise ArgumentError(
+                f"The target's parameter {name!r} is trained. Freeze it, with "
+                f"model.{target}.requires_grad_(False)."
+            )
+    return pairs
+
+
+@StageKind.UPDATE
+def _follow(
+    pairs: dict[str, str], params: FlatTree, buffers: Buffers, rate: Tensor, due: Tensor
+) -> Buffers:
+    layout = params.layout
+    tensors = {**dict(zip(layout.names, layout.dressed(params.leaves()), strict=True)), **buffers}
+
+    def moved(old: Tensor, source: Tensor) -> Tensor:
+        if old.is_floating_point() or old.is_complex():
+            wide = ops.widen(old)
+            source = torch.lerp(wide, source.to(wide.dtype), rate[0].to(wide.dtype))
+        else:
+            source = torch.where(rate[0] > 0, source, old)
+        return torch.where(due, source.to(old.dtype), old)
+
+    return {name: moved(buffers[name], tensors[source]) for name, source in pairs.items()}

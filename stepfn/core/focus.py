@@ -1,0 +1,50 @@
+"""`wrt`: a state in which only some parameters are trained, and the others are frozen.
+
+The layers from `optimize` inwards get such a state, and so need to know nothing of `wrt`.
+"""
+
+from stepfn.core.grads import Grads
+from stepfn.core.state import TrainState
+from stepfn.tensors.flat import FlatTree
+from stepfn.tensors.names import matching
+from stepfn.tensors.selection import Selection
+
+
+class Focus:
+    """One call's view of a state."""
+
+    def __init__(self, whole: TrainState, patterns: tuple[str, ...]) -> None:
+        if patterns not in whole.skeleton.focuses:
+            _prepare(whole, patterns)
+        self._selection, skeleton = whole.skeleton.focuses[patterns]
+        self._whole, self._params = whole, whole.skeleton.layout.params(whole.flat_params)
+        gathered = whole.skeleton.shards.gathered(self._params)
+        leaves = gathered.layout.dressed(gathered.leaves())
+        constants = {name: leaves[index] for name, index in self._selection.others.items()}
+        self.state = whole.evolve(
+            skeleton=skeleton,
+            params=FlatTree(skeleton.layout, self._selection.take(self._params).buffers),
+            buffers={**whole.buffers, **constants},
+        )
+
+    def whole_state(self, new: TrainState) -> TrainState:
+        part = new.skeleton.layout.params(new.flat_params)
+        in_place = part is self.state.flat_params and self._whole.scope.donate
+        params = (self._selection.put_ if in_place else self._selection.put)(part, self._params)
+        buffers = {name: new.buffers[name] for name in self._whole.buffers}
+        return new.evolve(skeleton=self._whole.skeleton, params=params, buffers=buffers)
+
+    def whole_grads(self, grads: Grads) -> Grads:
+        return grads.evolve(buffers={name: grads.buffers[name] for name in self._whole.buffers})
+
+
+def _prepare(state: TrainState, patterns: tuple[str, ...]) -> None:
+    """A tied parameter is chosen by any of its names."""
+    skeleton = state.skeleton
+    aliases = {alias: name for alias, name in skeleton.trained_names().items() if name is not None}
+    hits = zip(aliases.values(), matching(list(aliases), patterns), strict=True)
+    names = {name for name, hit in hits if hit}
+    selection = Selection(skeleton.layout, names)
+    unsharded = skeleton.unsharded or skeleton
+    focused = unsharded.focused(Selection(unsharded.layout, names).layout, patterns)
+    skeleton.focuses[patterns] = selection, skeleton.shards.apply_to(focused)
