@@ -1,6 +1,6 @@
 """Adafactor."""
 
-import math
+from collections.abc import Callable
 from numbers import Real
 
 import attrs
@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from stepfn.errors import ArgumentError, check_flag, check_number
-from stepfn.optim._arithmetic import decayed, penalized, per_tensor
+from stepfn.optim._arithmetic import decayed, penalized
 from stepfn.optim._descent import Descent, check_length, check_real
+from stepfn.optim._per_tensor import packed_as, per_tensor
 from stepfn.optim._schedules import Rate, check_rate
 from stepfn.optim._transform import Optimizer, Settings
 from stepfn.printing import call_repr
 from stepfn.tensors import ops
-from stepfn.tensors.flat import unpack
+from stepfn.tensors.flat import FlatTree, layout_of
 from stepfn.tensors.pytree import Tree
+from stepfn.tensors.shard_info import ShardInfo
 
 
 def adafactor(
@@ -55,13 +57,10 @@ class Adafactor(Descent):
     def __repr__(self) -> str:
         return call_repr(adafactor, self)
 
-    def is_elementwise(self) -> bool:
-        return False
-
     def init_state(self, params: Tree) -> Tree:
         check_real("adafactor", params)
-        zeros = unpack(ops.zeros(params))
-        rows, columns = ops.map(_row_means, zeros), ops.map(_column_means, zeros)
+        rows = _first_variance(params, _row_means, lambda ndim: max(ndim - 1, 1))
+        columns = _first_variance(params, _column_means, lambda ndim: max(ndim - 2, 0))
         return {"step": ops.counts(params), "row_var": rows, "col_var": columns}
 
     def compute(
@@ -73,38 +72,52 @@ class Adafactor(Descent):
         share = ops.map(lambda n: n.to(lr.dtype) ** self.beta2_decay, step)
         rate = ops.map(lambda n: torch.minimum(lr, n.to(lr.dtype).rsqrt()), step)
 
-        rows = ops.map(_blend, opt_state["row_var"], ops.map(_row_means, unpack(grads)), share)
-        columns = ops.map(
-            _blend, opt_state["col_var"], ops.map(_column_means, unpack(grads)), share
-        )
-        updates = per_tensor(self._descend, grads, params, rows, columns, rate)
+        rows = _blended(opt_state["row_var"], per_tensor(_row_means, grads), share)
+        columns = _blended(opt_state["col_var"], per_tensor(_column_means, grads), share)
+        updates = packed_as(grads, per_tensor(self._descend, grads, params, rows, columns, rate))
         new_state = {"step": step, "row_var": rows, "col_var": columns}
         return decayed(updates, params, lr, self.weight_decay), new_state
 
     def _descend(
-        self, grad: Tensor, param: Tensor, rows: Tensor, columns: Tensor, rate: Tensor
+        self,
+        grad: Tensor,
+        info: ShardInfo,
+        param: Tensor,
+        rows: Tensor,
+        columns: Tensor,
+        rate: Tensor,
     ) -> Tensor:
         eps = torch.finfo(param.dtype).eps if self.eps[0] is None else self.eps[0]
         tiny, variance = torch.finfo(grad.dtype).tiny, rows
         if grad.ndim > 1:
-            variance = rows * columns / rows.mean(-2, keepdim=True).clamp(min=max(eps, tiny))
+            variance = rows * columns / info.mean(rows, -2).clamp(min=max(eps, tiny))
         direction = grad * variance.clamp(min=max(eps * eps, tiny)).rsqrt()
-        size = _rms(param).clamp(min=self.eps[1]) / (_rms(direction) / self.d).clamp(min=1)
+        size = info.rms(ops.widen(param)).clamp(min=self.eps[1])
+        size = size / (info.rms(direction) / self.d).clamp(min=1)
         return direction * ops.hoist(size * -rate.to(size.dtype))
 
 
-def _row_means(grad: Tensor) -> Tensor:
-    return grad.square().mean(-1, keepdim=True) if grad.ndim > 1 else grad.square()
+def _row_means(grad: Tensor, info: ShardInfo) -> Tensor:
+    return info.mean(grad.square(), -1) if grad.ndim > 1 else grad.square()
 
 
-def _column_means(grad: Tensor) -> Tensor:
-    return grad.square().mean(-2, keepdim=True) if grad.ndim > 1 else grad.new_zeros(())
+def _column_means(grad: Tensor, info: ShardInfo) -> Tensor:
+    return info.mean(grad.square(), -2) if grad.ndim > 1 else grad.new_zeros(())
 
 
-def _blend(old: Tensor, new: Tensor, share: Tensor) -> Tensor:
-    return old.lerp(new, share.to(old.dtype))
+def _first_variance(
+    params: Tree, means: Callable[..., Tensor], lost_dim: Callable[[int], int]
+) -> Tree:
+    """Zeros, which are sharded as the parameters are, except along the dimension that is lost."""
+    if not isinstance(params, FlatTree) or (spec := params.layout.shard_spec) is None:
+        return per_tensor(means, ops.zeros(params))
+    like = per_tensor(means, ops.zeros(params.layout.like))
+    spec = spec.reduced([lost_dim(len(shape)) for shape in params.layout.shapes])
+    return layout_of(like, spec).zeros(params.device)
 
 
-def _rms(tensor: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(ops.widen(tensor))
-    return norm / math.sqrt(tensor.numel())
+def _blended(old: Tree, new: Tree, share: Tree) -> Tree:
+    def blend(old: Tensor, _: ShardInfo, new: Tensor, share: Tensor) -> Tensor:
+        return old.lerp(new, share.to(old.dtype))
+
+    return packed_as(old, per_tensor(blend, old, new, share))

@@ -5,12 +5,13 @@ import torch
 from torch import Tensor
 
 from stepfn.errors import check_flag, check_number
-from stepfn.optim._arithmetic import by_parts, over_root, penalized, per_tensor
+from stepfn.optim._arithmetic import by_parts, over_root, penalized
 from stepfn.optim._descent import Descent
 from stepfn.optim._schedules import Rate, check_rate
 from stepfn.optim._transform import Optimizer, Settings
 from stepfn.printing import call_repr
 from stepfn.tensors import ops
+from stepfn.tensors.flat import FlatTree, unpack
 from stepfn.tensors.pytree import Tree
 
 
@@ -46,7 +47,10 @@ class Adagrad(Descent):
 
     def init_state(self, params: Tree) -> Tree:
         fill = by_parts(lambda zero: zero + self.initial_accumulator_value)
-        return {"step": ops.counts(params), "sum": per_tensor(fill, ops.zeros(params))}
+        total = ops.map(fill, unpack(zeros := ops.zeros(params)))  # and not the padding
+        if isinstance(zeros, FlatTree):
+            total = zeros.refill(zeros.layout.flatten(total))
+        return {"step": ops.counts(params), "sum": total}
 
     def compute(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings

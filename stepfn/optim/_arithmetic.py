@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from stepfn.tensors import ops
-from stepfn.tensors.flat import FlatTree, unpack
 from stepfn.tensors.pytree import Tree
 
 
@@ -60,9 +59,3 @@ def by_parts(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return torch.complex(real, fn(*[x.imag if x.is_complex() else x for x in tensors]))
 
     return apply
-
-
-def per_tensor(fn: Callable[..., Tensor], tree: Tree, *rest: Tree) -> Tree:
-    """Like `_tree.map`, for a function that needs whole tensors or would fill the padding."""
-    result = ops.map(fn, unpack(tree), *rest)
-    return tree.refill(tree.layout.flatten(result)) if isinstance(tree, FlatTree) else result

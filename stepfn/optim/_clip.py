@@ -27,7 +27,7 @@ class Clip(Transform):
     def only_clips(self) -> bool:
         return True
 
-    def is_elementwise(self) -> bool:
+    def is_shardable(self) -> bool:
         return True
 
     def bare_clip(self) -> Transform:

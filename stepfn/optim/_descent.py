@@ -19,7 +19,7 @@ class Descent(Transform):
     def descends(self) -> bool:
         return True
 
-    def is_elementwise(self) -> bool:
+    def is_shardable(self) -> bool:
         return True
 
     def settings(self, params: Tree, count: Tensor) -> Settings:

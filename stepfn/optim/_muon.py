@@ -9,14 +9,16 @@ from torch import Tensor
 
 from stepfn.compat.devices import device_ops
 from stepfn.errors import ArgumentError, check_count, check_flag, check_number
-from stepfn.optim._arithmetic import average, decayed, per_tensor
+from stepfn.optim._arithmetic import average, decayed
 from stepfn.optim._descent import Descent, check_length, check_real
+from stepfn.optim._per_tensor import packed_as, per_tensor
 from stepfn.optim._schedules import Rate, check_rate
 from stepfn.optim._transform import Optimizer, Settings
 from stepfn.printing import call_repr
 from stepfn.tensors import ops
 from stepfn.tensors.names import by_name
 from stepfn.tensors.pytree import Tree
+from stepfn.tensors.shard_info import ShardInfo
 
 _ADJUSTMENTS = (None, "original", "match_rms_adamw")
 
@@ -59,9 +61,6 @@ class Muon(Descent):
     def __repr__(self) -> str:
         return call_repr(muon, self)
 
-    def is_elementwise(self) -> bool:
-        return False
-
     def init_state(self, params: Tree) -> Tree:
         check_real("muon", params)
         for name, param in by_name(params).items():
@@ -79,25 +78,27 @@ class Muon(Descent):
         lr = settings["lr"][0]
         velocity = average(opt_state["momentum_buffer"], grads, self.momentum)
         ahead = average(velocity, grads, self.momentum) if self.nesterov else velocity
-        updates = ops.scale(per_tensor(self._direction, ahead), -lr)
+        updates = ops.scale(packed_as(ahead, per_tensor(self._direction, ahead)), -lr)
         return decayed(updates, params, lr, self.weight_decay), {"momentum_buffer": velocity}
 
-    def _direction(self, matrix: Tensor) -> Tensor:
-        rows, columns = matrix.shape
+    def _direction(self, part: Tensor, info: ShardInfo) -> Tensor:
+        """A sharded matrix is gathered in bf16, and each rank keeps its part of the result."""
+        rows, columns = info.shape
+        # Hoisted, here and below, so that a compiler rounds to bf16 where torch does.
+        matrix = info.whole(ops.hoist(part.bfloat16()))
         flat = self._orthogonal(matrix.T).T if rows > columns else self._orthogonal(matrix)
+        flat = info.part(flat).to(part.dtype)
         if self.adjust_lr_fn == "match_rms_adamw":
             return flat * (0.2 * math.sqrt(max(rows, columns)))
         return flat * math.sqrt(max(1, rows / columns))
 
-    def _orthogonal(self, wide: Tensor) -> Tensor:
-        """Newton-Schulz steps in bf16, which bring every singular value near 1."""
+    def _orthogonal(self, x: Tensor) -> Tensor:
+        """Newton-Schulz steps on a wide matrix, which bring every singular value near 1."""
         linear, cubic, quintic = self.ns_coefficients
-        # Hoisted, so that a compiler rounds these to bf16 where torch does.
-        x = ops.hoist(wide.bfloat16())
         norm = ops.hoist(torch.linalg.vector_norm(x))
         x = x / ops.hoist(norm.clamp(min=max(self.eps, torch.finfo(x.dtype).tiny)))
         addmm = device_ops(x.device).addmm
         for _ in range(self.ns_steps):
             gram = x @ x.T
             x = addmm(x, addmm(gram, gram, gram, cubic, quintic), x, linear)
-        return x.to(wide.dtype)
+        return x

@@ -100,8 +100,8 @@ class Transform:
     def only_clips(self) -> bool:
         return False
 
-    def is_elementwise(self) -> bool:
-        """Whether it is known to be right on a rank's part of each parameter."""
+    def is_shardable(self) -> bool:
+        """Whether it is known to be right when each rank has a part of each parameter."""
         return False
 
     def bare_clip(self) -> "Transform | None":
@@ -146,8 +146,8 @@ class Composite(Transform):
     def only_clips(self) -> bool:
         return all(inner.only_clips() for inner in self.children())
 
-    def is_elementwise(self) -> bool:
-        return all(inner.is_elementwise() for inner in self.children())
+    def is_shardable(self) -> bool:
+        return all(inner.is_shardable() for inner in self.children())
 
     def host_work(self) -> str | None:
         reasons = [inner.host_work() for inner in self.children()]

@@ -18,7 +18,10 @@ class UpdateMask(NamedTuple):
 def choose(new: Tree, old: Tree, moves: UpdateMask) -> Tree:
     """A part shaped like the parameters stands still with them; any other only on a skip."""
     if isinstance(old, FlatTree):
-        return ops.map(_choose_rows, new, old, moves.each)
+        if old.layout is moves.each.layout:
+            return ops.map(_choose_rows, new, old, moves.each)
+        leaves = zip(moves.each.leaves(), new.leaves(), old.leaves(), strict=True)
+        return old.refill([torch.where(*choice) for choice in leaves])  # which have other shapes
     if moves.each.layout.matches(old):
         return ops.map(lambda a, b, move: torch.where(move, a, b), new, old, moves.each)
     items = pytree.children(old)

@@ -18,6 +18,7 @@ from stepfn.compat.devices import device_ops
 from stepfn.errors import StateError
 from stepfn.tensors import pytree
 from stepfn.tensors.pytree import Tree
+from stepfn.tensors.shard_info import ShardInfo
 from stepfn.tensors.sharding import ShardSpec, full_tensor
 
 ROW = 256
@@ -55,6 +56,10 @@ class Layout:
         self.shard_spec = spec
         self.bytes = sum(leaf.nbytes for leaf in pytree.leaves(self.like))
         self.shapes = [leaf.shape for leaf in pytree.leaves(params)]
+        self.shard_infos = [
+            ShardInfo(tuple(shape)) if spec is None else spec.info(index, shape)
+            for index, shape in enumerate(self.shapes)
+        ]
         self.paths = [path for path, _ in pytree.walk(params)]
         self.names = [".".join(map(str, path)) for path in self.paths]
         groups: dict[torch.dtype, list[Slot]] = {}

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stepfn.errors import ModelError
+from stepfn.tensors.shard_info import ShardedDim, ShardInfo
 
 REPLICATED = -1  # in place of a dimension: a DTensor that every rank of the axis has whole
 
@@ -100,6 +101,21 @@ class ShardSpec(NamedTuple):
         for group in self.groups:
             dist.all_reduce(tensor, group=group)
         return tensor
+
+    def info(self, index: int, shape: Sequence[int]) -> ShardInfo:
+        sharded = [
+            ShardedDim(dim, self.groups[axis], self.mesh.size(axis), self.mesh.get_local_rank(axis))
+            for axis, dim in enumerate(self.dims[index])
+            if dim is not None and dim != REPLICATED
+        ]
+        return ShardInfo(tuple(shape), tuple(sharded))
+
+    def reduced(self, over: Sequence[int]) -> "ShardSpec":
+        """That of the tensors after a reduction over one dimension of each."""
+        pairs = zip(self.dims, over, strict=True)
+        return shard_spec_of(
+            self.mesh, [tuple(REPLICATED if d == gone else d for d in dims) for dims, gone in pairs]
+        )
 
     def subset(self, indices: Sequence[int]) -> "ShardSpec":
         return shard_spec_of(self.mesh, [self.dims[index] for index in indices])

@@ -12,6 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader, TensorDataset
 
 import stepfn as sf
+from optim_support import Several
 from ranks import assert_agree, check, main, shared_folder
 from shard_checks import gathered
 from stepfn import loop, optim
@@ -35,7 +36,7 @@ def cut(model):
     return parallelize_module(copy.deepcopy(model), mesh()["model"], plan)
 
 
-def stepper(mode, loss_fn=mse):
+def stepper(mode, loss_fn=mse, optimizer=None):
     grads = sf.accumulate(sf.grad(loss_fn), 2)
     if mode != "alone":
         grads = (
@@ -43,7 +44,9 @@ def stepper(mode, loss_fn=mse):
             if mode == "all_reduce"
             else sf.shard(grads, mode, mesh())
         )
-    optimizer = optim.chain(optim.clip_by_global_norm(0.5), optim.adamw(0.01, eps=1e-3))
+    optimizer = optim.chain(
+        optim.clip_by_global_norm(0.5), optimizer or optim.adamw(0.01, eps=1e-3)
+    )
     return sf.report_norms(sf.skip_nonfinite(sf.optimize(grads, optimizer)))
 
 
@@ -66,6 +69,29 @@ def each_mode_is_the_plain_loop(rank, size):
         assert_near(history, run(stepper("alone"), stepper("alone").init(model), batches)[1])
         assert_near(sf.to_module(state)(batches[0][0]), expected(batches[0][0]))
         assert_agree(history), loop.check_replicas(state)
+
+
+@check
+def muon_and_adafactor_are_the_plain_loop(rank, size):
+    def both(params):
+        matrices, vectors = ([p for p in params if p.ndim == ndim] for ndim in (2, 1))
+        return Several(torch.optim.Muon(matrices, 0.1), torch.optim.Adafactor(vectors, 0.1))
+
+    cases = [
+        (optim.groups({"[13].weight": optim.muon(0.1)}, optim.adafactor(0.1)), both),
+        (optim.adafactor(0.1), lambda params: torch.optim.Adafactor(params, 0.1)),
+    ]
+    for ours, theirs in cases:
+        model, batches = plain().double(), [[x.double() for x in pairs()] for _ in range(3)]
+        expected, _ = plain_loop(model, mse, batches, theirs, clip=0.5)
+        for mode in MODES:
+            step = stepper(mode, optimizer=ours)
+            state, _ = run(step, step.init(cut(model)), map(own, batches))
+            assert_near(gathered(state.params), dict(expected.named_parameters()))
+            loop.check_replicas(state)
+            sf.save(state, path := shared_folder("factored"))
+            alone = sf.load(path, stepper("alone", optimizer=ours).init(model))
+            assert_same(alone, gathered(state))
 
 
 @check

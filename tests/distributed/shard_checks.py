@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 import stepfn as sf
+from optim_support import Several
 from ranks import assert_agree, check, main, mine, shared_folder
 from stepfn import loop, optim
 from strategies import GRAD_LAYERS, STEP_LAYERS, Net, Stack, loss_fn, poisoned
@@ -415,10 +416,130 @@ def a_stalled_rank_is_an_error_within_the_timeout(rank, size):
             step(state, t(1))
 
 
+class Shapes(nn.Module):
+    """On 3 ranks, tensors are sharded along each dimension, with padding and with empty parts."""
+
+    MATRICES = (4, 7), (6, 2), (5, 9), (2, 2), (1, 1)
+    OTHERS = (), (1,), (5,), (3, 2, 4), (2, 4, 6), (4, 2, 1, 1)
+
+    def __init__(self, shapes):
+        super().__init__()
+        for name, chosen in (("matrices", True), ("others", False)):
+            tensors = [torch.randn(s).double() for s in shapes if (len(s) == 2) == chosen]
+            self.add_module(name, nn.ParameterList(tensors))
+
+
+def waves(model, batch):
+    """The first parameter is unused unless the batch asks for it."""
+    x, with_first = batch
+    params = [*model.matrices, *model.others][0 if with_first else 1 :]
+    return sum((p.flatten() * x).sin().square().sum(1) for p in params).mean()
+
+
+def factored_cases():
+    """The shapes, our optimizer, its twin in torch, and the norm to clip to."""
+    every, clip = Shapes.MATRICES + Shapes.OTHERS, optim.clip_by_global_norm(0.5)
+    options = {"lr": 0.1, "weight_decay": 0.1}
+
+    def both(params):
+        matrices, others = ([p for p in params if (p.ndim == 2) == is_2d] for is_2d in (1, 0))
+        return Several(torch.optim.Muon(matrices, 0.1), torch.optim.Adafactor(others, **options))
+
+    grouped = optim.groups({"matrices.*": optim.muon(0.1)}, optim.adafactor(**options))
+    return [
+        (Shapes.MATRICES, optim.muon(0.1), lambda p: torch.optim.Muon(p, 0.1), None),
+        (every, optim.adafactor(**options), lambda p: torch.optim.Adafactor(p, **options), None),
+        (every, optim.chain(clip, grouped), both, 0.5),
+    ]
+
+
+def follows_torch(case, mode, name, rank, size):
+    shapes, ours, theirs, clip = case
+    model = Shapes(shapes)
+    batches = [(torch.randn(size + 1, 1).double(), n == 1) for n in range(4)]
+    own = [(x[rank::size], with_first) for x, with_first in batches]
+    with running_on(name) as backend:
+        step = sf.compile(stepper(waves, mode, ours), backend, donate=True)
+        state, _ = run(step, step.init(model), own[:2])
+        before = gathered((state.clone().params, state.clone().opt_state))
+        state, metrics = step(state, (own[0][0] * (torch.nan if rank == 1 else 1), True))
+        assert metrics["skipped"]
+        assert_same(gathered((state.params, state.opt_state)), before)
+        state, _ = run(step, state, own[2:])
+    expected, _ = plain_loop(model, waves, batches, theirs, clip=clip)
+    assert_near(sf.to_module(state).state_dict(), expected.state_dict(), rtol=1e-9, atol=1e-11)
+    loop.check_replicas(state)
+
+
+@check
+def muon_and_adafactor_are_the_plain_loop(rank, size):
+    for case in factored_cases():
+        for mode, name in (("optimizer", "eager"), ("params", "eager"), ("params", "blind")):
+            follows_torch(case, mode, name, rank, size)
+
+
+@check
+def muon_and_adafactor_compile(rank, size):
+    shapes, (_, *rest) = [(4, 7), (2, 2), (5,), (2, 4, 6)], factored_cases()[2]
+    before = graphs_compiled()
+    follows_torch((shapes, *rest), "params", "inductor", rank, size)
+    assert graphs_compiled() - before == 1  # the update, whole
+
+
+@check
+def muon_and_adafactor_keep_their_state_sharded(rank, size):
+    def held(optimizer, **shapes):
+        step = stepper(dot, "params", optimizer)
+        opt_state = step.init({name: torch.ones(s) for name, s in shapes.items()}).opt_state
+        return pytree.tree_map_only(DTensor, lambda x: tuple(x.to_local().shape), opt_state)
+
+    assert held(optim.muon(), w=(6, 5)) == {"momentum_buffer": {"w": (2, 5)}}
+    found = held(optim.adafactor(), w=(6, 5), b=(6,), conv=(6, 4, 1, 1))
+    assert found["row_var"] == {"w": (2, 1), "b": (2,), "conv": (2, 4, 1, 1)}
+    assert found["col_var"] == {"w": (1, 5), "b": (), "conv": (2, 4, 1, 1)}
+
+
+@check
+def muon_and_adafactor_resume_on_other_counts_of_ranks(rank, size):
+    from torch.distributed.device_mesh import DeviceMesh
+
+    (shapes, _, _, _), path = factored_cases()[1], shared_folder("factored")
+    model, two = Shapes(shapes), DeviceMesh("cpu", [0, 1])
+    batches = [(torch.randn(4, 1).double(), True) for _ in range(3)]
+    for _, ours, theirs, clip in factored_cases()[1:]:
+        expected, _ = plain_loop(model, waves, batches, theirs, clip=clip)
+        step = stepper(waves, "params", ours)
+        state, _ = run(step, step.init(model), [mine(rank, batch) for batch in batches[:2]])
+        sf.save(state, path)
+        last, alone = mine(rank, batches[2]), stepper(waves, "alone", ours)
+        unbroken = gathered(step(state, last))
+        assert_same(gathered(step(sf.load(path, step.init(model)), last)), unbroken)
+        assert_same(gathered(step(copy.deepcopy(state), last)), unbroken)
+        others = [(alone, batches[2]), (stepper(waves, "optimizer", ours), last)]
+        if rank < 2:
+            others.append((sf.optimize(sf.shard(sf.grad(waves), "params", two), ours), last))
+        for other, batch in others:
+            resumed, _ = other(sf.load(path, other.init(model)), batch)
+            assert_near(sf.to_module(resumed).state_dict(), expected.state_dict())
+        dist.barrier()
+
+
+@check
+def adagrad_takes_an_initial_accumulator(rank, size):
+    model, batch = Shapes(Shapes.OTHERS), (torch.randn(2, 1).double(), True)
+    step = stepper(waves, "params", optim.adagrad(initial_accumulator_value=0.5))
+    state, _ = step(step.init(model), mine(rank, batch))
+    expected, _ = plain_loop(
+        model, waves, [batch], lambda p: torch.optim.Adagrad(p, initial_accumulator_value=0.5)
+    )
+    assert_near(sf.to_module(state).state_dict(), expected.state_dict())
+
+
 @check
 def refusals(rank, size):
     model = mlp()
-    for optimizer in (optim.muon(), optim.adafactor(), optim.from_torch(torch.optim.NAdam)):
+    nadam = optim.from_torch(torch.optim.NAdam)
+    for optimizer in (nadam, optim.groups({"*.weight": optim.muon()}, default=nadam)):
         with pytest.raises(sf.CompositionError, match="whole parameters"):
             stepper(mse, "optimizer", optimizer).init(model)
     with pytest.raises(sf.RankError, match="different models"):

@@ -89,11 +89,11 @@ class Optimize(Step):
         _require_guard(state)
         params = state.skeleton.layout.params(state.flat_params)
         own = state.skeleton.shards.own(params)
-        if own.layout.shard_spec is not None and not self.optimizer.is_elementwise():
+        if own.layout.shard_spec is not None and not self.optimizer.is_shardable():
             raise CompositionError(
                 f"{self.optimizer} may need whole parameters, and each rank has only a part.\nUse "
-                "all_reduce() on a model that is not sharded, or an optimizer that works element "
-                "by element, such as adamw()."
+                "all_reduce() on a model that is not sharded, or an optimizer that can be "
+                "sharded, such as adamw() or muon()."
             )
         return state.evolve(params=params, opt_state=self._opt_states.first(state.skeleton, own))
 
