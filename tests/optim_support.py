@@ -81,6 +81,23 @@ def loss_fn(model, batch):
     return mse(model.main, (x, y)) + (mse(model.side, (x, y[:, :2])) if side else 0)
 
 
+def lbfgs_loop(model, loss_fn, batches, rates=None, **options):
+    """Train a copy of the model with `torch.optim.LBFGS`. Returns it and its losses."""
+    model, losses = copy.deepcopy(model), []
+    optimizer = torch.optim.LBFGS([p for p in model.parameters() if p.requires_grad], **options)
+    for index, batch in enumerate(batches):
+
+        def closure(batch=batch):
+            optimizer.zero_grad()
+            (loss := loss_fn(model, batch)).backward()
+            return loss.detach()
+
+        if rates is not None:
+            optimizer.param_groups[0]["lr"] = rates[index]
+        losses.append(optimizer.step(closure).item())
+    return model, losses
+
+
 @contextmanager
 def one_thread():
     """Muon's tiny bf16 products would spend seconds waiting for a second core that is busy."""

@@ -7,6 +7,7 @@ from stepfn.optim._chain import chain
 from stepfn.optim._clip import clip_by_global_norm, clip_by_value
 from stepfn.optim._from_torch import from_torch
 from stepfn.optim._groups import groups
+from stepfn.optim._lbfgs import lbfgs
 from stepfn.optim._lion import lion
 from stepfn.optim._muon import muon
 from stepfn.optim._rmsprop import rmsprop
@@ -27,6 +28,7 @@ __all__ = [
     "cosine",
     "from_torch",
     "groups",
+    "lbfgs",
     "linear",
     "lion",
     "muon",

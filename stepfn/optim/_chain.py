@@ -21,6 +21,8 @@ def chain(*optimizers: Optimizer) -> Optimizer:
     if not optimizers:
         raise ArgumentError("chain() needs at least one optimizer.")
     links = tuple(map(as_transform, optimizers))
+    for link in links:
+        link.check_part_of("chain")
     if len(descents := [link for link in links if link.descends()]) > 1:
         raise CompositionError(
             f"{descents[1]} would take the step of {descents[0]} for a gradient, and so climb the "

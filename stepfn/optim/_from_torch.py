@@ -67,6 +67,11 @@ def _check_class(cls: object) -> None:
         )
     if not (isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
         raise ArgumentError(f"cls must be a subclass of torch.optim.Optimizer, not {cls!r}.")
+    if cls is torch.optim.LBFGS:
+        raise ArgumentError(
+            "LBFGS needs a closure, which from_torch() cannot give it. Use optim.lbfgs(), which "
+            "takes the same arguments."
+        )
     closure = inspect.signature(cls.step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise ArgumentError(

@@ -40,6 +40,8 @@ def groups(optimizers: Mapping[Any, Optimizer], default: Optimizer | None = None
     ]
     if default is not None:
         found.append(Group((), as_transform(default)))
+    for group in found:
+        group.optimizer.check_part_of("groups")
     keys = [group.key for group in found]
     if twice := [key for key in keys if keys.count(key) > 1]:
         raise ArgumentError(f"Two groups would be called {twice[0]!r}. Spell one in another way.")

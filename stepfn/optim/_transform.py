@@ -52,6 +52,9 @@ class Transform:
     def check_names(self, model: ModelNames) -> None:
         """Raise if it names a parameter that the whole model lacks. It may be given only some."""
 
+    def check_part_of(self, outer: str) -> None:
+        """Raise if it works only alone. `outer` names the function that would combine it."""
+
     def init_state(self, params: Tree) -> Tree:
         return ()
 
@@ -75,6 +78,10 @@ class Transform:
         """`compute`, but what does not move keeps its state. Outside a step all of it moves."""
         updates, new_state = self.compute(grads, opt_state, params, count, settings)
         return updates, new_state if moves is None else choose(new_state, opt_state, moves)
+
+    def updated(self, params: Tree, updates: Tree) -> Tree:
+        """The next parameters, from what `apply` has given."""
+        return ops.map(lambda p, u: (p + u).to(p.dtype), params, updates)
 
     def reported_lr(self, settings: Settings) -> Tensor | None:
         """The learning rate to report."""

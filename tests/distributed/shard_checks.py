@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 import stepfn as sf
-from optim_support import Several
+from optim_support import Several, lbfgs_loop
 from ranks import assert_agree, check, main, mine, shared_folder
 from stepfn import loop, optim
 from strategies import GRAD_LAYERS, STEP_LAYERS, Net, Stack, loss_fn, poisoned
@@ -533,6 +533,22 @@ def adagrad_takes_an_initial_accumulator(rank, size):
         model, waves, [batch], lambda p: torch.optim.Adagrad(p, initial_accumulator_value=0.5)
     )
     assert_near(sf.to_module(state).state_dict(), expected.state_dict())
+
+
+@check
+def lbfgs_searches_alike_on_uneven_ranks(rank, size):
+    options = {"max_iter": 4, "line_search_fn": "strong_wolfe"}
+    model, batches = deep(depth=2).double(), list(torch.randn(3, 7, 4).double())
+    expected, losses = lbfgs_loop(model, square, batches, **options)
+    grads = sf.accumulate(sf.grad(square), rank + 1)
+    for summed in (sf.all_reduce(grads), reduced(grads, "buckets")):
+        step = sf.skip_nonfinite(sf.optimize(summed, optim.lbfgs(**options)))
+        state, metrics = step(step.init(model), batches[0] * (torch.nan if rank == 1 else 1))
+        assert metrics["skipped"]
+        state, history = run(step, state, [mine(rank, x[:5], x[5:]) for x in batches])
+        assert_holds(state, expected)
+        assert [m["loss"].item() for m in history] == pytest.approx(losses)
+        assert_agree((state, history))
 
 
 @check

@@ -143,7 +143,8 @@ def test_vmap_and_differentiation_are_refused():
 @pytest.mark.parametrize(
     ("cls", "options", "message"),
     [
-        (torch.optim.LBFGS, {}, "needs a closure"),
+        (torch.optim.LBFGS, {}, r"needs a closure.*optim\.lbfgs\(\)"),
+        (type("Mine", (torch.optim.LBFGS,), {}), {}, "needs a closure"),
         (torch.optim.SparseAdam, {}, r"dense.*Use adam\(\)"),
         (NADAM([torch.zeros(1)]), {}, r"takes a class.*from_torch\(NAdam, lr="),
         (optim.adam, {}, "cls must be a subclass"),

@@ -7,7 +7,7 @@ import torch
 
 from stepfn.combinators.grads.add_noise import AddNoise
 from stepfn.combinators.grads.with_totals import WithTotals
-from stepfn.combinators.steps.optimize import Optimize
+from stepfn.combinators.steps.optimize import LineSearch, Optimize
 from stepfn.core import Batch, Grads, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.layer import rebuilt
 from stepfn.core.slots import PENDING
@@ -43,6 +43,7 @@ class AccumulateCalls(Step):
         Level.UPDATE,
         once="a state has one window.\nKeep one.",
         conflicts={
+            LineSearch: "Under {outer}(), lbfgs() could not go back to earlier batches." + _INSTEAD,
             WithTotals: "Under {outer}(), {inner}() would count each call apart." + _INSTEAD,
             AddNoise: "Under {outer}(), {inner}() would add noise to each call apart." + _INSTEAD,
         },

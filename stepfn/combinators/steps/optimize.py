@@ -7,6 +7,7 @@ import attrs
 import torch
 
 from stepfn.combinators.grads.shard import for_update
+from stepfn.combinators.steps import line_search
 from stepfn.combinators.steps.opt_state import OptStates
 from stepfn.combinators.steps.update import Summed, Trained, update
 from stepfn.compat import devices, torch_private
@@ -28,6 +29,7 @@ from stepfn.core.slots import LR_SCALE
 from stepfn.core.stage_runner import Stage, StageRunner
 from stepfn.errors import CompositionError, StateError
 from stepfn.metrics.aggregate import loss_metrics
+from stepfn.optim._lbfgs import Lbfgs
 from stepfn.optim._transform import Optimizer, Settings, Transform, as_transform
 from stepfn.tensors import ops, prng
 from stepfn.tensors.flat import FlatTree, Layout
@@ -50,6 +52,8 @@ def optimize(grads: GradFn, optimizer: Optimizer) -> Step:
             f"{clip} alone would add the gradient to the parameters, and so climb the loss.\n"
             f"Put an optimizer after it: chain({clip}, sgd(0.1))."
         )
+    if isinstance(transform, Lbfgs):
+        return LineSearch(grads, transform)
     return Optimize(grads, transform)
 
 
@@ -181,6 +185,23 @@ class Optimize(Step):
                 "Let each of your own optimizers end in one that has: chain(..., sgd(lr))."
             )
         return self.optimizer.rescale_lr(settings, state.slots[LR_SCALE])
+
+
+@attrs.frozen
+class LineSearch(Optimize):
+    """`optimize` with `lbfgs`. Buffers, carry and metrics are those of the first evaluation."""
+
+    _rules = Optimize._rules._replace(conflicts=line_search.CONFLICTS)  # noqa: SLF001
+
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        result: tuple[TrainState, Metrics] = torch.compiler.disable(self._in_python)(state, batch)
+        return result
+
+    def _in_python(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        assert isinstance(self.optimizer, Lbfgs)
+        state, own, settings = self.prepare(state)
+        grads, settings = line_search.search(self.optimizer, self._grads, state, settings, batch)
+        return self.apply(Prepared(state, own, settings), grads)
 
 
 def _require_guard(state: TrainState) -> None:

@@ -101,8 +101,7 @@ def update(
         updates, opt_state = optimizer.apply(
             grads, old.opt_state, old.params, old.counters.updates, settings, mask
         )
-        params = ops.map(lambda p, u: (p + u).to(p.dtype), old.params, updates)
-        params = choose(params, old.params, mask)
+        params = choose(optimizer.updated(old.params, updates), old.params, mask)
         if in_place:
             params, opt_state = _write(old.params, params), _write(old.opt_state, opt_state)
 

@@ -7,6 +7,7 @@ import torch
 
 from stepfn.autodiff.vmap import run_mapped, vmap_tree
 from stepfn.combinators.grads.shard import Shard
+from stepfn.combinators.steps.optimize import LineSearch
 from stepfn.compat import torch_private
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.ensemble import count_members
@@ -39,7 +40,10 @@ class Vmap(Step):
         Level.ENSEMBLE,
         refusal="{outer}() works on one model.\nMove it inside: vmap({outer}(step)).",
         once="states are stacked once.\nStack all the states at once, and keep one.",
-        conflicts={Shard: "vmap() cannot map sharded states.\nUse all_reduce() in its place."},
+        conflicts={
+            Shard: "vmap() cannot map sharded states.\nUse all_reduce() in its place.",
+            LineSearch: "vmap() cannot map the search of lbfgs().\nLoop over the states.",
+        },
     )
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:

@@ -1,0 +1,198 @@
+"""L-BFGS. `torch.optim.LBFGS` itself does the search, over copies of the parameters."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+
+from stepfn.errors import ArgumentError, CompositionError, check_count, check_number
+from stepfn.optim import _lbfgs_state
+from stepfn.optim._descent import Descent
+from stepfn.optim._schedules import Rate, check_rate
+from stepfn.optim._transform import Optimizer, Settings
+from stepfn.optim._update_mask import UpdateMask
+from stepfn.printing import call_repr
+from stepfn.tensors import ops
+from stepfn.tensors.flat import FlatTree, storage
+from stepfn.tensors.pytree import Tree
+
+_LINE_SEARCHES = (None, "strong_wolfe")
+
+
+def lbfgs(
+    lr: Rate = 1,
+    max_iter: int = 20,
+    max_eval: int | None = None,
+    tolerance_grad: float = 1e-7,
+    tolerance_change: float = 1e-9,
+    history_size: int = 100,
+    line_search_fn: str | None = None,
+) -> Optimizer:
+    """`torch.optim.LBFGS`. One update evaluates the gradient function up to `max_eval` times.
+
+    Give it directly to `optimize` or `make_step`, which supply the closure.
+
+    >>> import stepfn as sf
+    >>> step = sf.make_step(lambda w, x: (w - x).square().mean(), lbfgs())
+    >>> step(step.init(torch.zeros(())), torch.tensor([2.0, 4.0]))[0].params
+    tensor(3.)
+    """
+    check_rate("lr", lr)
+    check_count("max_iter", max_iter)
+    if max_eval is not None:
+        check_count("max_eval", max_eval)
+    check_number("tolerance_grad", tolerance_grad)
+    check_number("tolerance_change", tolerance_change)
+    check_count("history_size", history_size)
+    if line_search_fn not in _LINE_SEARCHES:
+        raise ArgumentError(
+            f"line_search_fn must be one of {_LINE_SEARCHES}, not {line_search_fn!r}."
+        )
+    return Lbfgs(
+        lr, max_iter, max_eval, tolerance_grad, tolerance_change, history_size, line_search_fn
+    )
+
+
+class Evaluation(NamedTuple):
+    loss: Tensor
+    gradient: FlatTree
+
+    def is_finite(self) -> bool:
+        return _is_finite(self.loss, self.gradient)
+
+
+class Outcome(NamedTuple):
+    """Where a search has ended."""
+
+    params: FlatTree
+    opt_state: Tree
+    finite: bool
+
+    @staticmethod
+    def failed(params: FlatTree, opt_state: Tree) -> "Outcome":
+        """If no guard skips it, the weights become NaN, as with any other optimizer."""
+        spoilt = params.refill([leaf * torch.nan for leaf in params.leaves()])
+        return Outcome(spoilt, ops.clone(opt_state), False)
+
+
+Evaluate = Callable[[FlatTree], Evaluation]
+
+
+@attrs.frozen(repr=False, eq=False)
+class Lbfgs(Descent):
+    """The step calls `search`, and puts its result into the settings for `apply`."""
+
+    max_iter: int
+    max_eval: int | None
+    tolerance_grad: float
+    tolerance_change: float
+    history_size: int
+    line_search_fn: str | None
+
+    def __repr__(self) -> str:
+        return call_repr(lbfgs, self)
+
+    def is_shardable(self) -> bool:
+        return False
+
+    def host_work(self) -> str:
+        return "lbfgs() searches in Python"
+
+    def check_part_of(self, outer: str) -> None:
+        raise CompositionError(
+            f"lbfgs() evaluates the loss itself, over all parameters, so it cannot go in {outer}()."
+            "\nGive it to optimize() or make_step() alone, without clip=. To bound its steps, pass "
+            "line_search_fn='strong_wolfe'."
+        )
+
+    def init_state(self, params: Tree) -> Tree:
+        return _lbfgs_state.first(params, self.history_size)
+
+    def update(
+        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor
+    ) -> tuple[Tree, Tree]:
+        raise CompositionError(
+            "lbfgs() evaluates the loss several times for one update, but update() gets only one "
+            "gradient.\nLet a step call it: optimize(grads, lbfgs())."
+        )
+
+    def search(
+        self, evaluate: Evaluate, first: Evaluation, params: FlatTree, opt_state: Tree, lr: float
+    ) -> Outcome:
+        """One `step` of torch's optimizer. `first` is the evaluation at `params`."""
+        closure = _Closure(evaluate, first, params)
+        options = {**attrs.asdict(self, recurse=False), "lr": lr}
+        optimizer = torch.optim.LBFGS(closure.live, **options)
+        state = optimizer.state[closure.live[0]]
+        state.update(_lbfgs_state.to_torch(opt_state, params))
+        try:
+            optimizer.step(closure)
+        except _Diverged:
+            return Outcome.failed(params, opt_state)
+        except RuntimeError as error:
+            # Where the loss is NaN, torch lengthens the step until its dtype cannot hold it.
+            if closure.all_finite or "without overflow" not in str(error):
+                raise
+            return Outcome.failed(params, opt_state)
+        found = closure.params()
+        # The line search may have backed away from a bad point, or have ended on one.
+        finite = _is_finite(found) and (closure.all_finite or evaluate(found).is_finite())
+        new_state = _lbfgs_state.from_torch(state, params, self.history_size)
+        return Outcome(found, new_state, finite and _is_finite(new_state))
+
+    def apply(
+        self,
+        grads: Tree,
+        opt_state: Tree,
+        params: Tree,
+        count: Tensor,
+        settings: Settings,
+        moves: UpdateMask | None,
+    ) -> tuple[Tree, Tree]:
+        if moves is None or not moves.applied:
+            return params, ops.clone(opt_state)
+        return settings["outcome"].params, settings["outcome"].opt_state
+
+    def updated(self, params: Tree, updates: Tree) -> Tree:
+        """`apply` gives the new parameters themselves, since a difference would be rounded."""
+        return updates
+
+
+class _Diverged(Exception):
+    """The trial parameters are not finite, so that the loss is not run on them."""
+
+
+class _Closure:
+    """What torch's optimizer calls. It moves `live`, which are the parameters in fp32 or wider."""
+
+    def __init__(self, evaluate: Evaluate, first: Evaluation, start: FlatTree) -> None:
+        self._evaluate, self._known, self._start = evaluate, [first], start
+        self.live = [_dense_copy(leaf) for leaf in start.leaves()]
+        self.all_finite = True
+
+    def __call__(self) -> Any:
+        evaluation = self._known.pop() if self._known else self._trial()
+        for param, gradient in zip(self.live, evaluation.gradient.leaves(), strict=True):
+            param.grad = gradient.to(param.dtype).contiguous()
+        return evaluation.loss
+
+    def params(self) -> FlatTree:
+        pairs = zip(self.live, self._start.leaves(), strict=True)
+        return self._start.refill([new.to(old.dtype) for new, old in pairs])
+
+    def _trial(self) -> Evaluation:
+        if not _is_finite(params := self.params()):
+            raise _Diverged
+        evaluation = self._evaluate(params)
+        self.all_finite &= evaluation.is_finite()
+        return evaluation
+
+
+def _dense_copy(leaf: Tensor) -> Tensor:
+    return leaf.detach().to(ops.wide(leaf.dtype), copy=True, memory_format=torch.contiguous_format)
+
+
+def _is_finite(*trees: Tree) -> bool:
+    return bool(torch.stack([tensor.isfinite().all() for tensor in storage(trees)]).all())
