@@ -12,6 +12,7 @@ from stepfn.checkpoint import json_codec
 from stepfn.checkpoint.files import explained
 from stepfn.checkpoint.manager import Checkpoints
 from stepfn.comm.group import RankGroup
+from stepfn.compat import devices
 from stepfn.core import TrainState
 from stepfn.errors import CheckpointError, warn
 from stepfn.loop._options import Options
@@ -93,7 +94,8 @@ class Checkpointer:
         """The state that was kept as the best, after this count of updates."""
         if self._checkpoints is None:
             return self._best or like
-        if (best := self._checkpoints.best(like)) and best.counters.updates.max() == updates:
+        best = self._checkpoints.best(like)
+        if best is not None and devices.fetch(best.counters.updates).max() == updates:
             return best
         raise CheckpointError(f"Its checkpoint is no longer in {self._checkpoints.directory}.")
 
@@ -107,7 +109,7 @@ def _count_nonfinite(state: TrainState) -> Tensor:
     members = state.rng.shape[:-1].numel()
     counts = torch.zeros(members, dtype=torch.int64, device="cpu")
     for tensor in map(local_tensor, storage(state.flat_params)):
-        rows = tensor.detach().reshape(members, tensor.numel() // members)
+        rows = devices.fetch(tensor).detach().reshape(members, tensor.numel() // members)
         if not rows.sum().isfinite():  # which takes no memory
             counts += (~rows.isfinite()).sum(1).cpu()
     return counts
