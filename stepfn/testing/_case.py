@@ -26,6 +26,7 @@ from stepfn.optim import sgd
 from stepfn.tensors import prng, pytree
 from stepfn.tensors.pytree import Tree
 from stepfn.testing._compare import Broken, Exempt, differ, leaves, rounding
+from stepfn.testing._noise import Noise
 
 T = TypeVar("T")
 
@@ -171,9 +172,12 @@ def beyond_chance(law: Law) -> Law:
     return checked
 
 
-def is_random(grads: GradFn, state: TrainState, batch: Batch) -> bool:
+def is_random(grads: GradFn, state: TrainState, batch: Batch, fixed: Noise | None = None) -> bool:
+    """Whether the result follows the seed, even with the `fixed` noise in place of its own."""
+
     def drawn(seed: int) -> Any:
-        result = grads(state.replace(rng=state.rng + seed), own(batch))
+        with (fixed or Noise()).replaying():
+            result = grads(state.replace(rng=state.rng + seed), own(batch))
         return leaves("", (result.total, result.sums, result.metrics))
 
     first = drawn(0)

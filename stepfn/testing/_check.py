@@ -9,12 +9,13 @@ from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis import strategies as st
 
 from stepfn.core import Batch, GradFn, Step
+from stepfn.core.layer import rebuilt
 from stepfn.debug.explain import explain
 from stepfn.errors import ArgumentError, StepfnWarning, check_count
 from stepfn.tensors import prng
 from stepfn.tensors.pytree import Tree
-from stepfn.testing._case import Case, own
-from stepfn.testing._compare import Broken, Exempt, LawError
+from stepfn.testing._case import Case, own, unsplit
+from stepfn.testing._compare import Broken, Exempt, Inconclusive, LawError
 from stepfn.testing._laws.agreement import backends_agree, faithful
 from stepfn.testing._laws.purity import donation, pure, resumable, settings_kept, stable
 from stepfn.testing._laws.randomness import randomness
@@ -52,7 +53,8 @@ def check_step(
 
     `batches` is a strategy, such as `batches_like(example)`, or a list of batches. `exempt` names
     laws to leave out. The step runs on `backend`, whatever it was compiled for. With `ranks`, it
-    also runs on so many real processes. The result names the laws that did not apply, and why.
+    also runs on so many real processes. The result names the laws that did not apply, and why,
+    and a `StepfnWarning` tells of them.
     """
     exempt = [exempt] if isinstance(exempt, str) else exempt
     if unknown := set(exempt) - set(LAWS):
@@ -65,6 +67,7 @@ def check_step(
             on_ranks(case, tried[-4:], ranks, compare="split_invariant" in names)
         except Broken as broken:
             raise failure("split_invariant", broken, None) from None
+    _tell(left_out, backend)
     return left_out
 
 
@@ -91,7 +94,9 @@ def _alone(name: str) -> Law:
         backend: str = "eager",
         max_examples: int = 10,
     ) -> dict[str, str]:
-        return _check([name], step, model, batches, carry, backend, max_examples)[2]
+        left_out = _check([name], step, model, batches, carry, backend, max_examples)[2]
+        _tell(left_out, backend)
+        return left_out
 
     check.__name__ = check.__qualname__ = f"check_{name}"
     check.__doc__ = f'`check_step` for the law "{LAWS[name][0]}" alone.'
@@ -128,6 +133,18 @@ def _check(
     return case, gate.taken, left_out
 
 
+def _tell(left_out: dict[str, str], backend: str) -> None:
+    """Warn whoever called the check, except of a backend that they did not ask for."""
+    if names := [name for name in left_out if name != "backends_agree" or backend != "eager"]:
+        reasons = "".join(f"  {name}: {left_out[name]}\n" for name in names)
+        warnings.warn(
+            f"These laws could not be tried:\n{reasons}"
+            f"To accept that, call check_step(..., exempt={names}).",
+            StepfnWarning,
+            stacklevel=3,
+        )
+
+
 class _Gate:
     """Lets through the batches that the step takes. One that it refuses says nothing of a law."""
 
@@ -140,6 +157,9 @@ class _Gate:
         try:
             with settings_kept():
                 _, metrics = case.plain(case.first.clone(), own(batch))
+                if case.first.scaler is not None and "dropped" in metrics and metrics["dropped"]:
+                    # It may only be that the first loss scale is too large for fp16.
+                    _, metrics = rebuilt(case.plain, unsplit)(case.first.clone(), own(batch))
                 if not self.taken:
                     case.learn_dtypes(batch)
         except Exception as error:
@@ -170,15 +190,18 @@ def _each_warning_once() -> Iterator[None]:
 
 
 def _try(name: str, case: Case, batches: Any, gate: _Gate, examples: int) -> str | None:
-    """The reason, if the law applies to none of the batches."""
+    """The reason, if the law applies to none of the batches, or cannot judge the step."""
     failures: list[LawError] = []
     reasons: list[str | None] = []
+    doubts: list[str] = []
 
     def attempt(batch: Batch) -> None:
         try:
             if gate.takes(batch):
                 LAWS[name][1](case, batch)
                 reasons.append(None)
+        except Inconclusive as doubt:
+            doubts.append(str(doubt))
         except Exempt as exempt:
             reasons.append(str(exempt))
         except Broken as broken:
@@ -192,6 +215,8 @@ def _try(name: str, case: Case, batches: Any, gate: _Gate, examples: int) -> str
             raise
     if failures:
         raise failures[-1].with_traceback(None) from None
+    if doubts:
+        return doubts[0]
     return reasons[0] if reasons and all(reasons) else None
 
 

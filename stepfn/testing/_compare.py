@@ -35,6 +35,10 @@ class Exempt(Exception):
     """Raised by a law that does not apply, with the reason."""
 
 
+class Inconclusive(Exempt):
+    """Raised where it is the step that a law cannot judge, however other batches come out."""
+
+
 class Difference(NamedTuple):
     leaf: str
     how: str

@@ -21,7 +21,7 @@ from stepfn.core.layer import rebuilt, stack_traits
 from stepfn.core.split import count_examples
 from stepfn.errors import ArgumentError, RankError
 from stepfn.loop import check_replicas
-from stepfn.testing._case import Case, own, unsplit, without
+from stepfn.testing._case import Case, is_random, own, unsplit, without
 from stepfn.testing._compare import Broken, differ, largest, leaves
 from stepfn.testing._laws.split_invariance import exemption
 from stepfn.testing._strategies import split_at
@@ -101,7 +101,7 @@ def _gradient_function(case: Case) -> Any:
 def _alone(case: Case, batch: Batch) -> Any:
     grads, state = _gradient_function(case), case.init(case.calm(batch_norm=False))
     whole = grads(state, own(batch))
-    exempt = exemption(grads, state, batch, whole)
+    exempt = exemption(state, whole) or is_random(grads, state, batch)
     return None if exempt else leaves("the gradient of params", whole.mean())
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -224,7 +225,10 @@ FAULTS = {
 def test_a_planted_fault_is_caught(name):
     law, message, build = FAULTS[name]
     batches = testing.batches_like(tokens(), min_size=2) if "mean over" in name else [tokens()]
-    with pytest.raises(AssertionError, match=message) as caught:
+    warns = (
+        pytest.warns(sf.StepfnWarning, match="bare mean") if "mean over" in name else nullcontext()
+    )
+    with warns, pytest.raises(AssertionError, match=message) as caught:
         testing.check_step(build(), nn.Linear(2, 3), batches)
     assert caught.value.law == law and f"({law})" in str(caught.value)
     assert not torch.is_anomaly_enabled()
@@ -232,7 +236,10 @@ def test_a_planted_fault_is_caught(name):
 
 def test_a_failure_shrinks_and_names_the_leaf_and_the_size():
     step = FAULTS["a mean over tokens"][2]()
-    with pytest.raises(testing.LawError, match=r"params\['weight'\] differs by 0\.\d+") as caught:
+    with (
+        pytest.warns(sf.StepfnWarning, match="bare mean"),
+        pytest.raises(testing.LawError, match=r"params\['weight'\] differs by 0\.\d+") as caught,
+    ):
         testing.check_split_invariant(step, nn.Linear(2, 3), testing.batches_like(tokens()))
     assert len(caught.value.batch["x"]) == 2
 
@@ -287,6 +294,7 @@ def test_replicas_that_drift_on_real_ranks():
 
 # These take targets from other examples, branch on the whole batch, or clip in the backward pass.
 COUPLED = ("tied", "graph_break", "custom_function", "hook_on_an_activation")
+MOVING = ("reassigned_buffer", "buffer_written_in_backward")
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -294,7 +302,11 @@ def test_no_model_of_the_zoo_fails(name):
     model, loss_fn, make_batch = ZOO[name]()
     step = sf.make_step(loss_fn, optim.adamw(0.01), clip=1.0)
     coupled = name in COUPLED
-    testing.check_step(step, model, [batch := make_batch()], exempt=["split_invariant"] * coupled)
+    moving = pytest.warns(sf.StepfnWarning, match="split_invariant: buffers move")
+    with moving if name in MOVING else nullcontext():
+        testing.check_step(
+            step, model, [batch := make_batch()], exempt=["split_invariant"] * coupled
+        )
     if coupled:
         with pytest.raises(testing.LawError):
             testing.check_split_invariant(step, model, [batch])
@@ -317,9 +329,10 @@ def test_sound_steps_of_other_kinds_pass():
         sf.compile(half, donate=True), mlp(nn.BatchNorm1d(5), nn.Dropout()), batches, **options
     )
     testing.check_step(sf.wrap(sf.grad(mse), sharpness_aware), mlp(), batches, **options)
-    testing.check_step(
-        sf.accumulate(sf.grad(remember), 2), mlp(), batches, carry=t(0)[0], **options
-    )
+    with pytest.warns(sf.StepfnWarning, match="split_invariant: the state has a carry"):
+        testing.check_step(
+            sf.accumulate(sf.grad(remember), 2), mlp(), batches, carry=t(0)[0], **options
+        )
     counted = sf.wrap(half, count_calls, lambda state: state.with_extra("calls", t(0)))
     unpacking = sf.wrap(half, lambda inner, state, batch: inner(state, batch["pair"]))
     testing.check_step(unpacking, mlp(), [{"pair": pairs()}])
@@ -333,7 +346,15 @@ def test_a_rare_random_branch_is_no_fault(chance):
         return summed(model, {**batch, "x": batch["x"] * (1 + (torch.rand(()) < chance))})
 
     left_out = testing.check_step(sound(sometimes), nn.Linear(2, 3), [tokens()])
-    assert set(left_out) <= {"split_invariant", "faithful", "backends_agree"}
+    assert list(left_out) == ["backends_agree"]
+
+
+def test_a_batch_that_is_dropped_for_the_first_loss_scale_is_tried():
+    grads = sf.precision(sf.grad(lambda m, b: 100 * mse(m, b)), "fp16")
+    step = sf.skip_nonfinite(sf.optimize(sf.accumulate(sf.drop_nonfinite(grads)), optim.sgd(1e-4)))
+    model, batch = mlp(), pairs()
+    assert step(step.init(model), batch)[1]["dropped"]
+    assert list(testing.check_step(step, model, [batch])) == ["backends_agree"]
 
 
 def test_the_tolerance_follows_the_narrowest_dtype_in_the_loss():
@@ -346,19 +367,36 @@ def test_the_tolerance_follows_the_narrowest_dtype_in_the_loss():
 
 def test_what_could_not_be_tried_is_told():
     def noisy(model, batch):
-        return summed(model, {**batch, "x": torch.randn_like(batch["x"])})
+        return summed(model, {**batch, "x": batch["x"] * random.random()})
 
     def squeezing(model, batch):
-        return F.cross_entropy(model(batch["x"][:, 0]).squeeze(), batch["y"][:, 0])
+        mean = F.cross_entropy(model(batch["x"][:, 0]).squeeze(), batch["y"][:, 0])
+        return sf.Loss.from_mean(mean, len(batch["x"]))
 
     model, batches = nn.Linear(2, 3), [tokens()]
     assert list(testing.check_step(sound(), model, batches)) == ["backends_agree"]
-    assert "random" in testing.check_step(sound(noisy), model, batches)["split_invariant"]
+    for check in (testing.check_step, testing.check_split_invariant):
+        with pytest.warns(sf.StepfnWarning, match=r"exempt=\['split_invariant'\]") as caught:
+            reason = check(sound(noisy), model, batches * 2)["split_invariant"]
+        (warning,) = caught
+        assert "random" in reason and f"split_invariant: {reason}" in str(warning.message)
+        assert warning.filename == __file__
+    testing.check_step(sound(noisy), model, batches, exempt=["split_invariant"])
+    assert list(testing.check_backends_agree(sound(), model, batches)) == ["backends_agree"]
     with pytest.warns(sf.StepfnWarning, match="raises on a part") as caught:
         testing.check_split_invariant(sound(squeezing), model, batches * 2)
     assert len(caught) == 1
     with pytest.raises(sf.ArgumentError, match=r"No batch gives a finite.*forward pass"):
         testing.check_step(sound(lambda m, b: (-summed(m, b).total).log()), model, batches)
+
+
+@on("aot_eager")
+def test_one_warning_names_every_law_that_is_left_out(backend):
+    step = sound(lambda m, b: summed(m, {**b, "x": b["x"][torch.randperm(len(b["x"]))]}))
+    named = r"split_invariant: .*randperm.*\n.*backends_agree: .*\n.*'split_invariant', 'backends_"
+    with pytest.warns(sf.StepfnWarning, match=named) as caught:
+        testing.check_step(step, nn.Linear(2, 3), [tokens()], backend=backend)
+    assert [x.category for x in caught].count(sf.StepfnWarning) == 1
 
 
 def test_a_coupled_loss_is_declared():

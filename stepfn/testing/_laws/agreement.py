@@ -13,12 +13,14 @@ from stepfn.core import Batch, GradFn, TrainState
 from stepfn.core.batch import Microbatches, unmark
 from stepfn.core.layer import find, layers, rebuilt
 from stepfn.core.loss import Context, Loss
+from stepfn.core.seeding import borrow_generators
 from stepfn.core.terms import Terms, count_batch
 from stepfn.tensors import pytree
 from stepfn.tensors.pytree import Tree
 from stepfn.testing._case import DRAWS, Case, beyond_chance, is_random, own, unsplit, without
 from stepfn.testing._compare import Broken, Exempt, Leaves, differ, largest, leaves
 from stepfn.testing._compilation import compilations
+from stepfn.testing._noise import Noise
 
 _WARM_UP = 3  # calls, after which a CUDA graph is captured
 
@@ -103,13 +105,18 @@ def faithful(case: Case, batch: Batch) -> None:
     batch = case.seen_by(Grad, batch)
     if isinstance(batch, Microbatches):
         raise Exempt("the batches are split already")
-    if is_random(grads, state, batch):
-        raise Exempt(DRAWS)
+    results = [grads(state, own(batch)) for _ in range(2)]
+    once, again = (leaves("", (x.total, x.sums, x.buffers)) for x in results)
+    if differ(again, once, case.exactness):
+        raise Exempt("the loss has random numbers or other values that the state does not decide")
     for _ in range(2):
-        result = grads(state, own(batch))
+        with (noise := Noise()).recording():
+            result = grads(state, own(batch))
         if not result.weight or not result.total.isfinite():
             raise Exempt("the loss is not finite, or has no weight")
-        loss, gradients = _plain_pass(case, model, state, unmark(own(batch)))
+        # The seed serves Python and NumPy. torch's numbers would follow the layout in memory too.
+        with borrow_generators(state), noise.replaying():
+            loss, gradients = _plain_pass(case, model, state, unmark(own(batch)))
         gradient = leaves("the gradient of params", result.mean())
         expected = leaves("the gradient of params", gradients)
         found = {"the loss": result.total / result.weight}

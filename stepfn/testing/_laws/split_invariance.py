@@ -1,13 +1,8 @@
 """The law that a split changes nothing."""
 
-from collections.abc import Callable
 from typing import Any
 
-import attrs
-
-from stepfn.combinators.grads.accumulate import Accumulate, accumulate
 from stepfn.combinators.grads.add_noise import AddNoise
-from stepfn.combinators.grads.all_reduce import AllReduce
 from stepfn.combinators.grads.clip_per_example import ClipPerExample
 from stepfn.combinators.grads.grad import Grad
 from stepfn.combinators.steps.optimize import Optimize
@@ -20,17 +15,10 @@ from stepfn.core.split import count_examples
 from stepfn.errors import BatchError, warn
 from stepfn.metrics.rules import RESERVED_METRICS
 from stepfn.tensors import pytree
-from stepfn.testing._case import (
-    DRAWS,
-    Case,
-    attempt,
-    beyond_chance,
-    is_random,
-    own,
-    unsplit,
-    without,
-)
-from stepfn.testing._compare import Broken, Exempt, Leaves, differ, largest, leaves
+from stepfn.testing._case import Case, attempt, beyond_chance, is_random, own, unsplit, without
+from stepfn.testing._compare import Broken, Exempt, Inconclusive, Leaves, differ, largest, leaves
+from stepfn.testing._noise import Noise
+from stepfn.testing._splitter import Splitter
 from stepfn.testing._strategies import split_at
 
 _OR_EXEMPT = " If examples are meant to affect each other, pass exempt=['split_invariant']."
@@ -40,10 +28,17 @@ _OR_EXEMPT = " If examples are meant to affect each other, pass exempt=['split_i
 def split_invariant(case: Case, batch: Batch) -> None:
     state = case.calm_state(batch_norm=False)
     grads: GradFn = rebuilt(rebuilt(case.plain.grads, without(AddNoise)), unsplit)
-    whole = grads(state, own(batch := case.seen_by(Optimize, batch)))
-    if reason := exemption(grads, state, batch, whole):
+    batch, noise = case.seen_by(Optimize, batch), Noise()
+    with noise.recording():
+        whole = grads(state, own(batch))
+    if reason := exemption(state, whole):
         raise Exempt(reason)
-    _check_own_split(case, grads, state, batch, whole)
+    if is_random(grads, state, batch, noise):
+        raise Exempt(
+            "random numbers from Python, NumPy or a fused kernel cannot be fixed for each example"
+        )
+    noisy, tolerance = bool(noise), case.tolerance(autocast=False)
+    _check_own_split(case, grads, state, batch, whole, noisy)
     if (size := count_examples(batch)) == 0 or isinstance(batch, Microbatches):
         raise Exempt("the batches are empty, or split already")
     ways = {(1,), (size - 1,), (size // 2,), tuple(range(1, min(size, 8)))} if size > 1 else set()
@@ -53,16 +48,25 @@ def split_invariant(case: Case, batch: Batch) -> None:
         except BatchError as error:
             raise Exempt(f"the batches cannot be split: {error}") from None
         sizes = [count_examples(part) for part in parts.parts]
-        seen: list[Grads] = []
+        splitter = Splitter(cuts, noisy, tolerance)
         try:
-            split = _splitting(grads, cuts, seen)(state, own(batch))
+            split = splitter(grads, state, batch)
+        except Exempt:
+            raise
         except Exception as error:
             cause = f"{type(error).__name__}: {error}".partition("\n")[0]
             warn(f"The step takes a whole batch, but raises on a part of it ({cause}).{_OR_EXEMPT}")
-        else:
-            _compare(case, split, whole, seen, f"in microbatches of {sizes}", size)
-    if found := attempt(lambda: _splitting(grads, (0,), [])(state, own(batch))):
-        changed = differ(_results(found), _results(whole), case.tolerance(False), _scale(whole))
+            continue
+        try:
+            _compare(case, split, whole, splitter.parts, f"in microbatches of {sizes}", size)
+        except Broken:
+            if splitter.shares_noise:  # It may be what mixes the examples, as in mixup.
+                raise Inconclusive(
+                    "a split changes the result, but some random numbers are the whole batch's"
+                ) from None
+            raise
+    if found := attempt(lambda: Splitter((0,), noisy, tolerance)(grads, state, batch)):
+        changed = differ(_results(found), _results(whole), tolerance, _scale(whole))
         if changed:
             raise Broken(
                 f"beside an empty microbatch, {changed}",
@@ -70,7 +74,7 @@ def split_invariant(case: Case, batch: Batch) -> None:
             )
 
 
-def exemption(grads: GradFn, state: TrainState, batch: Batch, whole: Grads) -> str | None:
+def exemption(state: TrainState, whole: Grads) -> str | None:
     root = getattr(state.skeleton, "root", None)
     if state.carry is not None:
         return "the state has a carry"
@@ -82,41 +86,11 @@ def exemption(grads: GradFn, state: TrainState, batch: Batch, whole: Grads) -> s
     dropped = whole.metrics.get("dropped")
     if not finite or (dropped is not None and dropped):
         return "the gradient is not finite"
-    return DRAWS if is_random(grads, state, batch) else None
-
-
-def _splitting(grads: GradFn, cuts: tuple[int, ...], seen: list[Grads]) -> GradFn:
-    """The stack, with the batch cut where it can be split; or else, next to the loss."""
-
-    def cut(inner: GradFn, state: TrainState, batch: Batch) -> Grads:
-        noting = _noting(inner, lambda *call: seen.append(call[2]))
-        return accumulate(noting)(state, split_at(batch, cuts))
-
-    def change(layer: Any) -> Any:
-        if not isinstance(layer, place):
-            return layer
-        if place is Grad:
-            return wrap(layer, cut)
-        inner = wrap(layer.inner, cut)
-        return inner if place is Accumulate else attrs.evolve(layer, inner=inner)
-
-    place: Any = next(cls for cls in (Accumulate, AllReduce, Grad) if find(grads, cls))
-    if place is Grad and find(grads, ClipPerExample) is not None:
-        return grads
-    changed: GradFn = rebuilt(grads, change)
-    return changed
-
-
-def _noting(inner: GradFn, note: Callable[[TrainState, Batch, Grads], object]) -> GradFn:
-    def noted(inner: GradFn, state: TrainState, batch: Batch) -> Grads:
-        note(state, batch, grads := inner(state, batch))
-        return grads
-
-    return wrap(inner, noted)
+    return None
 
 
 def _check_own_split(
-    case: Case, grads: GradFn, state: TrainState, batch: Batch, found: Grads
+    case: Case, grads: GradFn, state: TrainState, batch: Batch, found: Grads, noisy: bool
 ) -> None:
     """A wrap that calls the loss on the parts of a batch must add them up as `accumulate` does."""
     users = {type(layer) for layer in layers(grads) if is_users(layer)}
@@ -124,10 +98,11 @@ def _check_own_split(
         return
     calls: list[tuple[Any, int]] = []
 
-    def note(given: TrainState, part: Batch, _: Grads) -> None:
+    def note(inner: GradFn, given: TrainState, part: Batch) -> Grads:
         calls.append((given.flat_params, count_examples(part)))
+        return inner(given, part)
 
-    rebuilt(grads, lambda x: _noting(x, note) if isinstance(x, Grad) else x)(state, own(batch))
+    rebuilt(grads, lambda x: wrap(x, note) if isinstance(x, Grad) else x)(state, own(batch))
     sizes = [size for _, size in calls]
     splits = (
         len(calls) > 1
@@ -135,6 +110,8 @@ def _check_own_split(
         and not isinstance(batch, Microbatches)
     )
     if splits and all(params is state.flat_params for params, _ in calls):
+        if noisy:
+            raise Inconclusive("random numbers cannot be fixed where a wrap splits the batch")
         whole = rebuilt(grads, without(*users))(state, own(batch))
         gradients = (leaves("the gradient of params", result.mean()) for result in (found, whole))
         if changed := differ(
