@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis import strategies as st
 
 from stepfn.core import Batch, GradFn, Step
-from stepfn.core.layer import rebuilt
+from stepfn.core.layer import is_users, layers, rebuilt
 from stepfn.debug.explain import explain
 from stepfn.errors import ArgumentError, StepfnWarning, check_count
 from stepfn.tensors import prng
@@ -17,6 +17,7 @@ from stepfn.tensors.pytree import Tree
 from stepfn.testing._case import Case, own, unsplit
 from stepfn.testing._compare import Broken, Exempt, Inconclusive, LawError
 from stepfn.testing._laws.agreement import backends_agree, faithful
+from stepfn.testing._laws.long_runs import LONG_RUNS
 from stepfn.testing._laws.purity import donation, pure, resumable, settings_kept, stable
 from stepfn.testing._laws.randomness import randomness
 from stepfn.testing._laws.skip import skip
@@ -150,6 +151,7 @@ class _Gate:
 
     def __init__(self, case: Case) -> None:
         self.taken: list[Batch] = []
+        self.last_teaches = False  # whether the last that was taken can make an update
         self._case, self._refusal, self._trains = case, Exception(), False
 
     def takes(self, batch: Batch) -> bool:
@@ -168,6 +170,7 @@ class _Gate:
         self.taken.append(batch)
         finite = metrics["finite"] if case.first.scaler is None else metrics["loss"].isfinite()
         self._trains |= bool(finite and (metrics["weight"] or not metrics.get("dropped", 0)))
+        self.last_teaches = bool(finite and metrics["weight"])
         return True
 
     def require_some(self) -> None:
@@ -194,11 +197,16 @@ def _try(name: str, case: Case, batches: Any, gate: _Gate, examples: int) -> str
     failures: list[LawError] = []
     reasons: list[str | None] = []
     doubts: list[str] = []
+    long_run = LONG_RUNS.get(name) if any(map(is_users, layers(case.plain))) else None
 
     def attempt(batch: Batch) -> None:
+        nonlocal long_run
         try:
             if gate.takes(batch):
                 LAWS[name][1](case, batch)
+                if long_run and gate.last_teaches:
+                    long_run(case, batch)
+                    long_run = None  # One batch is enough.
                 reasons.append(None)
         except Inconclusive as doubt:
             doubts.append(str(doubt))

@@ -234,6 +234,97 @@ def test_a_planted_fault_is_caught(name):
     assert not torch.is_anomaly_enabled()
 
 
+def every_fifth(act, clock, init=None):
+    """A sound step, after which `act(new state, batch, metrics)` now and then gives the state."""
+    calls = itertools.count(1)
+
+    def fn(inner, state, batch):
+        new, metrics = inner(state, batch)
+        counts = {"before": state.counters.updates, "after": new.counters.updates}
+        count = next(calls) if clock == "Python" else counts[clock]
+        return (act(new, batch, metrics) if count and count % 5 == 0 else new), metrics
+
+    return sf.wrap(sound(), fn, init)
+
+
+def write_in_place(new, batch, metrics):
+    batch["x"].mul_(2)
+    return new
+
+
+def shake(new, batch, metrics):
+    return with_params(new, lambda p: p + 0.01 * metrics["applied"] * torch.randn_like(p))
+
+
+def hidden_lookahead():
+    slow = {}
+
+    def act(new, batch, metrics):
+        slow.update({name: (p + slow.get(name, 0)) / 2 for name, p in new.params.items()})
+        return new.replace(params=dict(slow))
+
+    return act
+
+
+RARE_FAULTS = {
+    "a write in place": ("pure", r"batch\['x'\]", lambda: write_in_place),
+    "a global draw": ("pure", "torch's global generator", lambda: shake),
+    "a global draw that counts": ("randomness", "other global generators", lambda: shake),
+    "dtype drift": (
+        "stable",
+        "float64",
+        lambda: lambda new, *_: with_params(new, torch.Tensor.double),
+    ),
+    "decay on a skip": (
+        "skip",
+        r"state\.params",
+        lambda: lambda new, *_: with_params(new, lambda p: 0.9 * p),
+    ),
+    "slow weights in a closure": ("resumable", "after save and load", hidden_lookahead),
+}
+
+
+@pytest.mark.parametrize("clock", ["before", "after", "Python"])
+@pytest.mark.parametrize("name", RARE_FAULTS)
+def test_a_fault_on_every_fifth_update_is_caught(name, clock):
+    law, message, build = RARE_FAULTS[name]
+    model, batch = nn.Linear(2, 3), tokens()
+    batches = [{**batch, "y": torch.full_like(batch["y"], -100)}, batch]  # The first is skipped.
+    with pytest.raises(testing.LawError, match=message):
+        getattr(testing, f"check_{law}")(every_fifth(build(), clock), model, batches)
+    with pytest.raises(testing.LawError) as caught:
+        testing.check_step(every_fifth(build(), clock), model, batches)
+    assert caught.value.law in (law, "pure")
+
+
+def test_a_hidden_copy_that_is_renewed_on_every_fifth_update():
+    anchor = {}
+
+    def pull(inner, state, batch):
+        new, metrics = inner(state, batch)
+        if new.counters.updates % 5 == 0:
+            anchor.update(new.params)
+        elif new.counters.updates > 5 and metrics["applied"]:
+            new = with_params(new, lambda p, old: p.lerp(old, 0.1), anchor)
+        return new, metrics
+
+    with pytest.raises(testing.LawError, match="after save and load"):
+        testing.check_resumable(sf.wrap(sound(), pull), nn.Linear(2, 3), [tokens()])
+
+
+def test_a_sound_wrap_on_every_fifth_update_passes():
+    def lookahead(new, batch, metrics):
+        if not metrics["applied"]:
+            return new
+        new = with_params(new, lambda p, slow: (p + slow) / 2, new.extras["slow"])
+        return new.with_extra("slow", tree_map(torch.clone, new.params))
+
+    step = every_fifth(
+        lookahead, "after", lambda s: s.with_extra("slow", tree_map(torch.clone, s.params))
+    )
+    assert list(testing.check_step(step, nn.Linear(2, 3), [tokens()])) == ["backends_agree"]
+
+
 def test_a_failure_shrinks_and_names_the_leaf_and_the_size():
     step = FAULTS["a mean over tokens"][2]()
     with (

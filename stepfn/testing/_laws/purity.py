@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from stepfn.compat.devices import device_ops
-from stepfn.core import Batch, TrainState
+from stepfn.core import Batch, Metrics, TrainState
 from stepfn.errors import DonatedStateError
 from stepfn.loop import load, save
 from stepfn.tensors import prng, pytree
@@ -26,35 +26,45 @@ _HIDDEN = (
 
 
 def pure(case: Case, batch: Batch) -> None:
-    state = case.start.clone()
-    for _ in range(2):
-        given = own(batch)
-        before = _surroundings(case, state, given)
-        with prng.host_generators(1), settings_kept():
-            positions, settings = generators(state), _settings()
-            new, metrics = case.step(state, given)
-            if changed := differ(generators(state), positions):
-                raise Broken(
-                    f"the step drew from {changed.leaf}",
-                    "A wrap or a schedule draws random numbers. Randomness is state: draw inside "
-                    "`with seeded(state, tag):`.",
-                )
-            if changed := differ(_settings(), settings):
-                raise Broken(f"after the step {changed}", "Put the setting back, or use `with`.")
-        if changed := differ(_surroundings(case, state, given), before):
+    times = 4  # enough for a graph to be captured and replayed
+    state = pure_call(case, case.start.clone(), batch, times)
+    if attempt(lambda: case.step(state.clone(), own(batch))) is not None:
+        pure_call(case, state, batch, times)
+
+
+def pure_call(case: Case, state: TrainState, batch: Batch, times: int) -> TrainState:
+    """The next state, if so many calls change nothing and come out the same."""
+    new, metrics = _harmless_call(case, state, batch, seed=1)
+    first = outcome(new, metrics)
+    for seed in range(2, times + 1):
+        again = outcome(*_harmless_call(case, state, batch, seed))
+        if changed := differ(again, first, case.exactness):
+            raise Broken(f"with the same inputs again, {changed}", _HIDDEN)
+    return new
+
+
+def _harmless_call(
+    case: Case, state: TrainState, batch: Batch, seed: int
+) -> tuple[TrainState, Metrics]:
+    given = own(batch)
+    before = _surroundings(case, state, given)
+    with prng.host_generators(seed), settings_kept():
+        positions, settings = generators(state), _settings()
+        result = case.step(state, given)
+        if changed := differ(generators(state), positions):
             raise Broken(
-                f"the step wrote to its input: {changed}",
-                "A wrap or an optimizer works in place. Make a new tensor: x = x * 2, not x *= 2.",
+                f"the step drew from {changed.leaf}",
+                "A wrap or a schedule draws random numbers. Randomness is state: draw inside "
+                "`with seeded(state, tag):`.",
             )
-        first = outcome(new, metrics)
-        for seed in (2, 3, 4):  # enough for a graph to be captured and replayed
-            with prng.host_generators(seed):
-                again = outcome(*case.step(state, own(batch)))
-            if changed := differ(again, first, case.exactness):
-                raise Broken(f"with the same inputs again, {changed}", _HIDDEN)
-        if attempt(lambda new=new: case.step(new.clone(), own(batch))) is None:  # type: ignore[misc]
-            return
-        state = new
+        if changed := differ(_settings(), settings):
+            raise Broken(f"after the step {changed}", "Put the setting back, or use `with`.")
+    if changed := differ(_surroundings(case, state, given), before):
+        raise Broken(
+            f"the step wrote to its input: {changed}",
+            "A wrap or an optimizer works in place. Make a new tensor: x = x * 2, not x *= 2.",
+        )
+    return result
 
 
 def _surroundings(case: Case, state: TrainState, batch: Batch) -> Leaves:
@@ -114,19 +124,22 @@ def settings_kept() -> Iterator[None]:
 
 def stable(case: Case, batch: Batch) -> None:
     spoilt = pytree.map_tensors(lambda x: x * torch.nan if x.is_floating_point() else x, batch)
-    state, first = case.start.clone(), _form(case.start)
+    state = case.start.clone()
     for given in (batch, batch, None, spoilt, batch):
         if result := attempt(lambda state=state, given=given: case.step(state, own(given))):  # type: ignore[misc]
-            state = result[0]
-            if changed := differ(_form(state), first):
-                raise Broken(
-                    f"after a step {changed}",
-                    "A wrap changes the state's form. Add slots in its `init`, and give each value "
-                    "the dtype and shape that it had: arithmetic with fp64 or a float may promote.",
-                )
+            check_form(case, state := result[0])
 
 
-def _form(state: TrainState) -> Leaves:
+def check_form(case: Case, state: TrainState) -> None:
+    if changed := differ(form(state), case.once("form", lambda: form(case.start))):
+        raise Broken(
+            f"after a step {changed}",
+            "A wrap changes the state's form. Add slots in its `init`, and give each value "
+            "the dtype and shape that it had: arithmetic with fp64 or a float may promote.",
+        )
+
+
+def form(state: TrainState) -> Leaves:
     return {
         pytree.describe(f"state.{path[0]}", path[1:]): (
             f"{pytree.summary(leaf)} on {leaf.device}" + " that requires grad" * leaf.requires_grad
@@ -137,12 +150,20 @@ def _form(state: TrainState) -> Leaves:
 
 
 def resumable(case: Case, batch: Batch) -> None:
-    state = case.step(case.warm(batch), own(batch))[0]
+    check_resumes(case, case.step(case.warm(batch), own(batch))[0], batch, updates=1)
+
+
+def check_resumes(case: Case, state: TrainState, batch: Batch, updates: int) -> None:
+    def carried_on(state: TrainState) -> Leaves:
+        for _ in range(updates):
+            state, metrics = case.update(case.step, state, batch)
+        return outcome(state, metrics)
+
     with tempfile.TemporaryDirectory() as folder:
         save(state, folder, alone=True)
-        unbroken = outcome(*case.update(case.step, state, batch))
+        unbroken = carried_on(state)
         loaded = load(folder, like=case.placed(case.init(case.model, seed=1)), alone=True)
-    if changed := differ(outcome(*case.update(case.step, loaded, batch)), unbroken, case.exactness):
+    if changed := differ(carried_on(loaded), unbroken, case.exactness):
         raise Broken(f"after save and load, {changed}", _HIDDEN)
 
 

@@ -35,17 +35,8 @@ _RESEEDED = (
 
 
 def randomness(case: Case, batch: Batch) -> None:
-    state, runs = case.first, []
-    for seed in (1, 2):
-        with prng.host_generators(seed):
-            runs.append(outcome(*case.step(case.start.clone(), own(batch))))
-    if changed := differ(runs[0], runs[1], case.exactness):
-        raise Broken(
-            f"with other global generators, {changed}",
-            "A wrap or a schedule draws outside `with seeded(state, tag):`, or a generator object "
-            "of its own moves on.",
-        )
-
+    check_ignores_generators(case, case.start, batch)
+    state = case.first
     first = _draws(case, state, batch)
     telling = [i for i, x in enumerate(first) if x.numel() >= 12 and len(x.unique()) > 1]
     for name, other in _OTHERS.items() if telling else ():
@@ -77,6 +68,22 @@ def randomness(case: Case, batch: Batch) -> None:
                     f"on {case.backend!r}, draws are the same for every {name}",
                     "It has baked them in.",
                 )
+
+
+def check_ignores_generators(case: Case, state: TrainState, batch: Batch) -> TrainState:
+    """The next state, if it is the same wherever the global generators stand."""
+    runs = []
+    for seed in (1, 2):
+        with prng.host_generators(seed):
+            new, metrics = case.step(state.clone(), own(batch))
+        runs.append(outcome(new, metrics))
+    if changed := differ(runs[0], runs[1], case.exactness):
+        raise Broken(
+            f"with other global generators, {changed}",
+            "A wrap or a schedule draws outside `with seeded(state, tag):`, or a generator object "
+            "of its own moves on.",
+        )
+    return new
 
 
 def _draws(case: Case, state: TrainState, batch: Batch) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """The law that a skip is total."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,6 +22,12 @@ _SELECT = (
 
 def skip(case: Case, batch: Batch) -> None:
     state = case.warm(batch)
+    for after, when in skips(case, state, batch):
+        check_total(case, state, batch, after, when)
+
+
+def skips(case: Case, state: TrainState, batch: Batch) -> Iterator[tuple[TrainState, str]]:
+    """The state after each kind of skip that the step can be brought to, and words for it."""
     spoilt = pytree.map_tensors(lambda x: x * torch.nan if x.is_floating_point() else x, batch)
     spoiling = case.once("spoiling", lambda: case.compiled(rebuilt(case.plain, _spoiling)))
     ways: dict[str, tuple[Step, Batch]] = {
@@ -31,7 +38,7 @@ def skip(case: Case, batch: Batch) -> None:
     for cause, (step, bad) in ways.items():
         result = attempt(lambda step=step, bad=bad: case.update(step, state, bad))  # type: ignore[misc]
         if result is not None and result[1].get("skipped", False):
-            _check(case, state, result[0], batch, f"on a skip for {cause}")
+            yield result[0], f"on a skip for {cause}"
 
 
 def _spoiling(layer: Any) -> Any:
@@ -42,7 +49,7 @@ def _spoiling(layer: Any) -> Any:
     return wrap(layer, spoil) if isinstance(layer, Grad) else layer
 
 
-def _check(case: Case, before: TrainState, after: TrainState, batch: Batch, when: str) -> None:
+def check_total(case: Case, before: TrainState, batch: Batch, after: TrainState, when: str) -> None:
     if changed := differ(_fixed(after), _fixed(before)):
         raise Broken(f"{when}, {changed}", _SELECT)
     if changed := differ(_finite(after), _finite(before)):
