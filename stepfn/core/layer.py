@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import attrs
@@ -225,7 +225,11 @@ def rebuilt(stack: Any, change: Callable[[Any], Any]) -> Any:
     """The stack with `change(layer)` in place of each layer, from the inside out."""
     old = children(stack)
     new = {name: rebuilt(child, change) for name, child in old.items()}
-    return change(stack if new == old else stack._with_children(new))
+    return change(stack if new == old else with_children(stack, new))
+
+
+def with_children(layer: Layer[Any], new: Mapping[str, Layer[Any]]) -> Any:
+    return layer._with_children(dict(new))
 
 
 def is_users(layer: Layer[Any]) -> bool:

@@ -9,6 +9,7 @@ import attrs
 from torch import nn
 
 from stepfn.combinators.grads.accumulate import Accumulate
+from stepfn.combinators.grads.cached_grad import CachedGrad
 from stepfn.combinators.grads.clip_per_example import ClipPerExample
 from stepfn.combinators.grads.grad import Grad
 from stepfn.combinators.grads.precision import POLICIES, Precision
@@ -18,19 +19,32 @@ from stepfn.combinators.wrap import wrap
 from stepfn.compat import torch_private
 from stepfn.compiler.compile import Compiled, compile
 from stepfn.core import Batch, GradFn, Metrics, Step, TrainState
-from stepfn.core.layer import Layer, find, inner_of, is_users, layers, rebuilt, sketch, stack_traits
+from stepfn.core.focus import Focus
+from stepfn.core.layer import (
+    Layer,
+    inner_of,
+    is_users,
+    layers,
+    rebuilt,
+    sketch,
+    stack_traits,
+    wrt_of,
+)
 from stepfn.debug.explain import trains_one_model
-from stepfn.errors import CompositionError, StepfnWarning
+from stepfn.errors import CompositionError, StateError, StepfnWarning
 from stepfn.model.deepcopy import copy_module
 from stepfn.optim import sgd
 from stepfn.tensors import prng, pytree
+from stepfn.tensors.names import by_name
 from stepfn.tensors.pytree import Tree
 from stepfn.testing._compare import Broken, Exempt, differ, leaves, rounding
 from stepfn.testing._noise import Noise
+from stepfn.testing._parts import batches_of_parts, calls_for_all, isolated
 
 T = TypeVar("T")
 
 DRAWS = "the step draws random numbers in eval mode too"
+LOSSES = Grad, CachedGrad
 
 
 class Case:
@@ -48,10 +62,13 @@ class Case:
         self.step = self.compiled(self.plain)
         self.first = self.init(model)
         self.start = self.placed(self.first)
-        self.base = next(layer for layer in layers(step) if isinstance(layer, Grad))
-        self.calls = stack_traits(step).calls_per_update or 1
+        self.calls = calls_for_all(step)
+        self.traits = stack_traits(step)
+        # Of a step that is made of steps, the laws about one loss are tried on each part.
+        parts = isolated(self.plain) if self.traits.composite else {}
+        self.parts = {name: Case(part, model, carry, backend) for name, part in parts.items()}
         self.seed = 0  # of the calm states
-        self._dtypes = set(self.first.skeleton.layout.dtypes)
+        self.dtypes = set(self.first.skeleton.layout.dtypes)
         self._made: dict[str, Any] = {}
 
     def compiled(self, step: Step, donate: bool = False) -> Compiled:
@@ -85,7 +102,7 @@ class Case:
         return self.update(self.step, self.start.clone(), batch)[0]
 
     def seen_by(self, cls: Any, batch: Batch) -> Batch:
-        """The batch as users' layers hand it to `Optimize`, or in one piece to `Grad`."""
+        """The batch as users' layers hand it to `Optimize`, or in one piece to the `LOSSES`."""
         seen = []
 
         def note(inner: Any, state: TrainState, given: Batch) -> Any:
@@ -97,7 +114,7 @@ class Case:
                 return without(ClipPerExample)(unsplit(layer))
             return (
                 wrap(layer, note)
-                if cls is Grad
+                if cls is LOSSES
                 else attrs.evolve(layer, inner=wrap(layer.inner, note))
             )
 
@@ -106,20 +123,38 @@ class Case:
         rebuilt(self.plain, change)(self.first.clone(), own(batch))
         return seen[0] if seen else None
 
+    def each_part(self, batch: Batch) -> list[tuple[str, "Case", Batch]]:
+        if not self.parts:
+            return []
+        seen = batches_of_parts(self.plain, self.first.clone(), own(batch))
+        return [(name, part, seen.get(name)) for name, part in self.parts.items()]
+
+    def trained(self, params: Tree) -> Tree:
+        """Of a tree like the parameters, the part that the gradient has."""
+        if (wrt := wrt_of(self.plain.grads)) is None:
+            return params
+        named = by_name(params)
+        return {name: named[name] for name in Focus(self.first, wrt).state.skeleton.layout.names}
+
     def learn_dtypes(self, batch: Batch) -> None:
         """A model may compute in a narrower dtype than its parameters have."""
+        if self.parts:
+            for _, part, own_batch in self.each_part(batch):
+                part.learn_dtypes(own_batch)
+                self.dtypes |= part.dtypes
+            return
 
         def note(operator: Any, arguments: Any, result: Any) -> None:
             tensors = pytree.tensors(result)
-            self._dtypes.update(x.dtype for x in tensors if x.is_floating_point() and x.numel() > 1)
+            self.dtypes.update(x.dtype for x in tensors if x.is_floating_point() and x.numel() > 1)
 
         grads, given = rebuilt(self.plain.grads, unsplit), own(self.seen_by(Optimize, batch))
         with torch_private.watching_operators(note):
             attempt(lambda: grads(self.first.clone(), given))
 
     def tolerance(self, autocast: bool = True) -> float:
-        layer = find(self.plain, Precision) if autocast else None
-        return rounding(*self._dtypes, None if layer is None else POLICIES[layer.policy])
+        low = [POLICIES[x.policy] for x in layers(self.plain) if isinstance(x, Precision)]
+        return rounding(*self.dtypes, *(low if autocast else ()))
 
     @property
     def exactness(self) -> float:
@@ -144,6 +179,29 @@ class Case:
 
 
 Law = Callable[[Case, Batch], None]
+
+
+def for_each_part(law: Law) -> Law:
+    """A law that is left out for one part is still tried on the others."""
+
+    def checked(case: Case, batch: Batch) -> None:
+        if not case.parts:
+            return law(case, batch)
+        left_out: list[Exempt] = []
+        for name, part, own_batch in case.each_part(batch):
+            where = f"in the part {name!r}, " if name else ""
+            try:
+                law(part, own_batch)
+            except Broken as broken:
+                raise Broken(where + broken.args[0], broken.args[1]) from None
+            except Exempt as exempt:
+                left_out.append(type(exempt)(f"{where}{exempt}"))
+            except (KeyError, StateError) as error:
+                left_out.append(Exempt(f"{where}it cannot run alone ({error})"))
+        if left_out:
+            raise left_out[0]
+
+    return checked
 
 
 def beyond_chance(law: Law) -> Law:
@@ -205,6 +263,6 @@ def without(*classes: type) -> Callable[[Layer[Any]], Any]:
 
 def unsplit(layer: Any) -> Any:
     """In one microbatch and without autocast, whose rounding would hide a fault."""
-    if isinstance(layer, Accumulate):
+    if isinstance(layer, Accumulate | CachedGrad):
         return attrs.evolve(layer, microbatches=1)
     return attrs.evolve(layer, policy="fp32") if isinstance(layer, Precision) else layer

@@ -8,10 +8,12 @@ from typing import Any, Protocol
 from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis import strategies as st
 
-from stepfn.core import Batch, GradFn, Step
+from stepfn.combinators.steps.scan import each_step
+from stepfn.core import Batch, GradFn, Metrics, Step
 from stepfn.core.layer import is_users, layers, rebuilt
 from stepfn.debug.explain import explain
 from stepfn.errors import ArgumentError, StepfnWarning, check_count
+from stepfn.metrics.steps import innermost, of_part, prefixes
 from stepfn.tensors import prng
 from stepfn.tensors.pytree import Tree
 from stepfn.testing._case import Case, own, unsplit
@@ -158,20 +160,27 @@ class _Gate:
         case = self._case
         try:
             with settings_kept():
-                _, metrics = case.plain(case.first.clone(), own(batch))
-                if case.first.scaler is not None and "dropped" in metrics and metrics["dropped"]:
+                steps = self._outcomes(case.plain, batch)
+                if any("loss_scale" in x and x.get("dropped", 0) for x in steps):
                     # It may only be that the first loss scale is too large for fp16.
-                    _, metrics = rebuilt(case.plain, unsplit)(case.first.clone(), own(batch))
+                    steps = self._outcomes(rebuilt(case.plain, unsplit), batch)
                 if not self.taken:
                     case.learn_dtypes(batch)
         except Exception as error:
             self._refusal = error
             return False
         self.taken.append(batch)
-        finite = metrics["finite"] if case.first.scaler is None else metrics["loss"].isfinite()
-        self._trains |= bool(finite and (metrics["weight"] or not metrics.get("dropped", 0)))
-        self.last_teaches = bool(finite and metrics["weight"])
+        sound = [x for x in steps if (x["loss"].isfinite() if "loss_scale" in x else x["finite"])]
+        self._trains |= any(x["weight"] or not x.get("dropped", 0) for x in sound)
+        self.last_teaches = any(x["weight"] for x in sound)
         return True
+
+    def _outcomes(self, step: Step, batch: Batch) -> list[Metrics]:
+        """The metrics of each part, in each step of a first call."""
+        case, state = self._case, self._case.first.clone()
+        _, metrics = case.update(step, state, batch) if case.parts else step(state, own(batch))
+        steps = each_step(step, metrics)
+        return [of_part(x, prefix) for x in steps for prefix in innermost(prefixes(x)) or [""]]
 
     def require_some(self) -> None:
         if not self.taken:

@@ -77,14 +77,13 @@ def main(where: str, count: str, index: str) -> None:
     try:
         step, model, carry, batches, compare = cloudpickle.loads((folder / "task").read_bytes())
         case = Case(step, model, carry, "eager")
-        same = [not differ(leaves("", case.seen_by(Optimize, x)), leaves("", x)) for x in batches]
-        expected = [
-            _alone(case, x) if compare and ok else None for x, ok in zip(batches, same, strict=True)
-        ]
+        trials = [(case, batch) for batch in batches]
+        trials += [(part, given) for x in batches for _, part, given in case.each_part(x)]
+        expected = [_alone(*trial) if compare else None for trial in trials]
         timeout = datetime.timedelta(seconds=_TIMEOUT)
         dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, size, rank)
-        for batch, gradient in zip(batches, expected, strict=True):
-            _together(case, batch, gradient, rank, size)
+        for trial, gradient in zip(trials, expected, strict=True):
+            _together(*trial, gradient, rank, size)
     except Broken as broken:
         (folder / f"{rank}.txt").write_text("\0".join(broken.args), "utf-8")
     except Exception:
@@ -99,6 +98,9 @@ def _gradient_function(case: Case) -> Any:
 
 
 def _alone(case: Case, batch: Batch) -> Any:
+    """The gradient that the ranks must come to, if one process can tell it."""
+    if case.parts or differ(leaves("", case.seen_by(Optimize, batch)), leaves("", batch)):
+        return None
     grads, state = _gradient_function(case), case.init(case.calm(batch_norm=False))
     whole = grads(state, own(batch))
     exempt = exemption(state, whole) or is_random(grads, state, batch)

@@ -7,6 +7,7 @@ import attrs
 
 from stepfn.combinators.grads.accumulate import Accumulate, accumulate
 from stepfn.combinators.grads.all_reduce import AllReduce
+from stepfn.combinators.grads.cached_grad import CachedGrad
 from stepfn.combinators.grads.clip_per_example import ClipPerExample
 from stepfn.combinators.grads.grad import Grad
 from stepfn.combinators.wrap import wrap
@@ -29,7 +30,18 @@ class Splitter:
         self.shares_noise = False  # whether all parts were given some of the same random numbers
 
     def __call__(self, grads: GradFn, state: TrainState, batch: Batch) -> Grads:
+        if find(grads, CachedGrad) is not None:
+            cutting: GradFn = rebuilt(grads, self._for_cache)
+            return cutting(state, own(batch))
         return _wrapped_where_it_splits(grads, self._cut)(state, own(batch))
+
+    def _for_cache(self, layer: Any) -> Any:
+        return wrap(layer, self._cut_for_cache) if isinstance(layer, CachedGrad) else layer
+
+    def _cut_for_cache(self, inner: GradFn, state: TrainState, batch: Batch) -> Grads:
+        if self._noisy:
+            raise Inconclusive("random numbers cannot be fixed for each example in cached_grad()")
+        return inner(state, split_at(batch, self._cuts))
 
     def _cut(self, inner: GradFn, state: TrainState, batch: Batch) -> Grads:
         noise, size, done = Noise(), count_examples(batch), 0

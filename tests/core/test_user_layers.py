@@ -111,6 +111,7 @@ def test_the_gradient_filter_is_grokfast(docs, backend):
 
 STACKS = {
     "accumulate": lambda d, grads, finish: finish(d.Accumulate(grads, 3)),
+    "both": lambda d, grads, finish: finish(d.BoostSlow(d.Accumulate(grads, 3), 0.9, 2.0)),
     "ema": lambda d, grads, finish: d.Ema(finish(grads), 0.9),
     "spikes": lambda d, grads, finish: d.SkipJumps(finish(grads), 2.0),
     "filter": lambda d, grads, finish: finish(d.BoostSlow(sf.accumulate(grads, 2), 0.9, 2.0)),

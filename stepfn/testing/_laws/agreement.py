@@ -1,10 +1,11 @@
 """The laws that compare a step with another way to compute it: eager, and plain PyTorch."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from stepfn.combinators.grads.cached_grad import CachedGrad
 from stepfn.combinators.grads.grad import Grad
 from stepfn.combinators.grads.precision import Precision
 from stepfn.combinators.grads.with_totals import WithTotals
@@ -17,7 +18,17 @@ from stepfn.core.seeding import borrow_generators
 from stepfn.core.terms import Terms, count_batch
 from stepfn.tensors import pytree
 from stepfn.tensors.pytree import Tree
-from stepfn.testing._case import DRAWS, Case, beyond_chance, is_random, own, unsplit, without
+from stepfn.testing._case import (
+    DRAWS,
+    LOSSES,
+    Case,
+    beyond_chance,
+    for_each_part,
+    is_random,
+    own,
+    unsplit,
+    without,
+)
 from stepfn.testing._compare import Broken, Exempt, Leaves, differ, largest, leaves
 from stepfn.testing._compilation import compilations
 from stepfn.testing._noise import Noise
@@ -31,7 +42,8 @@ def backends_agree(case: Case, batch: Batch) -> None:
     state = case.start
     for call in range(_WARM_UP + 2):
         with compilations() as compiled:
-            state, _ = case.step(state, own(batch))
+            for _ in range(case.calls if case.parts else 1):
+                state, _ = case.step(state, own(batch))
         if compiled and call >= _WARM_UP:
             raise Broken(
                 f"after warm-up, with the same shapes, {compiled[0]}",
@@ -41,6 +53,7 @@ def backends_agree(case: Case, batch: Batch) -> None:
     _same_numbers(case, batch)
 
 
+@for_each_part
 @beyond_chance
 def _same_numbers(case: Case, batch: Batch) -> None:
     state, inner = case.calm_state(batch_norm=True), case.seen_by(Optimize, batch)
@@ -54,8 +67,8 @@ def _same_numbers(case: Case, batch: Batch) -> None:
             return  # Rounding decides what overflows.
         sure = _significant(case, state, inner)
         changed = differ(
-            _moves(state, new, sure),
-            _moves(state, expected, sure),
+            _moves(case, state, new, sure),
+            _moves(case, state, expected, sure),
             10 * case.tolerance(),
             largest(leaves("", state.params)) * 1e-3,
         )
@@ -76,8 +89,10 @@ def _significant(case: Case, state: TrainState, batch: Batch) -> Leaves:
     return {name: (x.abs() > floor) | (x == 0) for name, x in gradients.items()}
 
 
-def _moves(old: TrainState, new: TrainState, sure: Leaves) -> Leaves:
-    before, after = (leaves("the change of state.params", state.params) for state in (old, new))
+def _moves(case: Case, old: TrainState, new: TrainState, sure: Leaves) -> Leaves:
+    before, after = (
+        leaves("the change of state.params", case.trained(x.params)) for x in (old, new)
+    )
     return {name: torch.where(sure[name], after[name] - x, 0) for name, x in before.items()}
 
 
@@ -96,13 +111,14 @@ def _reported(state: TrainState, metrics: Any) -> Leaves:
     return {key: x for name, part in parts.items() for key, x in leaves(name, part).items()}
 
 
+@for_each_part
 @beyond_chance
 def faithful(case: Case, batch: Batch) -> None:
     """Two passes, since a model that keeps a value in Python shows it only in the second."""
-    others = {type(x) for x in layers(case.plain.grads)} - {Grad, Precision, WithTotals}
+    others = {type(x) for x in layers(case.plain.grads)} - {*LOSSES, Precision, WithTotals}
     grads: GradFn = rebuilt(rebuilt(case.plain.grads, without(*others)), unsplit)
     model, state = case.calm(batch_norm=True), case.calm_state(batch_norm=True)
-    batch = case.seen_by(Grad, batch)
+    batch = case.seen_by(LOSSES, batch)
     if isinstance(batch, Microbatches):
         raise Exempt("the batches are split already")
     results = [grads(state, own(batch)) for _ in range(2)]
@@ -118,7 +134,7 @@ def faithful(case: Case, batch: Batch) -> None:
         with borrow_generators(state), noise.replaying():
             loss, gradients = _plain_pass(case, model, state, unmark(own(batch)))
         gradient = leaves("the gradient of params", result.mean())
-        expected = leaves("the gradient of params", gradients)
+        expected = leaves("the gradient of params", case.trained(gradients))
         found = {"the loss": result.total / result.weight}
         wanted = {"the loss": loss}
         if isinstance(model, nn.Module):
@@ -145,11 +161,13 @@ def _plain_pass(case: Case, model: Any, state: TrainState, batch: Batch) -> tupl
         params = {name: param for name, param in model.named_parameters() if param.requires_grad}
     for leaf in pytree.tensors(params):
         leaf.requires_grad_().grad = None
+    cached = find(case.plain, CachedGrad)
+    base = cast(Grad, find(cached.uncached if cached else case.plain, Grad))
     counter = find(case.plain, WithTotals)
     totals = count_batch(counter.count_fn, batch, state.device) if counter else {}
     context = [Context(state.counters.updates, True, own(state.carry), totals)]
     with torch.enable_grad():
-        loss = case.base.loss_fn(model, batch, *context[: case.base.wants_context])
+        loss = base.loss_fn(model, [batch] if cached else batch, *context[: base.wants_context])
         if isinstance(loss, Terms):
             terms = loss.terms.values()
             loss = sum(t.coefficient * t.total / (totals[t.per].item() or 1) for t in terms)

@@ -13,7 +13,7 @@ from stepfn.compat import torch_private
 from stepfn.core import Batch, TrainState
 from stepfn.core.stage_runner import StageRunner
 from stepfn.tensors import prng
-from stepfn.testing._case import Case, is_random, own
+from stepfn.testing._case import Case, for_each_part, is_random, own
 from stepfn.testing._compare import Broken, Leaves, differ, leaves, outcome
 from stepfn.testing._laws.purity import generators
 
@@ -55,9 +55,14 @@ def randomness(case: Case, batch: Batch) -> None:
             if not differ({name: one[name]}, {name: other_end[name]}):
                 raise Broken(f"{name} draws the same for every seed", _RESEEDED)
 
-    if case.backend != "eager" and is_random(
-        case.plain.grads, state, case.seen_by(Optimize, batch)
-    ):
+    if case.backend != "eager":
+        _not_baked_in(case, batch)
+
+
+@for_each_part
+def _not_baked_in(case: Case, batch: Batch) -> None:
+    state = case.first
+    if is_random(case.plain.grads, state, case.seen_by(Optimize, batch)):
         for name in ("seed", "step"):
             results = (case.step(_OTHERS[name](case.start, n), own(batch)) for n in range(1, 9))
             if not any(

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from stepfn.combinators.grads.grad import Grad
 from stepfn.combinators.wrap import wrap
-from stepfn.core import Batch, GradFn, Grads, Step, TrainState, slots
+from stepfn.core import Batch, GradFn, Grads, Metrics, Step, TrainState, slots
 from stepfn.core.layer import rebuilt
+from stepfn.core.slots import moves_on_a_skip
 from stepfn.tensors import ops, pytree
-from stepfn.testing._case import Case, attempt
+from stepfn.testing._case import LOSSES, Case, attempt, for_each_part
 from stepfn.testing._compare import Broken, Leaves, differ, leaves, outcome
 
 _BUILT_IN = (slots.EMA, slots.MASKS, slots.LR_SCALE, slots.PENDING, slots.SPIKES)
@@ -21,6 +21,13 @@ _SELECT = (
 
 
 def skip(case: Case, batch: Batch) -> None:
+    """For each part alone, and then for a call in which all are skipped."""
+    if case.parts:
+        for_each_part(_skip)(case, batch)
+    _skip(case, batch)
+
+
+def _skip(case: Case, batch: Batch) -> None:
     state = case.warm(batch)
     for after, when in skips(case, state, batch):
         check_total(case, state, batch, after, when)
@@ -37,8 +44,15 @@ def skips(case: Case, state: TrainState, batch: Batch) -> Iterator[tuple[TrainSt
     }
     for cause, (step, bad) in ways.items():
         result = attempt(lambda step=step, bad=bad: case.update(step, state, bad))  # type: ignore[misc]
-        if result is not None and result[1].get("skipped", False):
+        if result is not None and _is_skip(case, state, *result):
             yield result[0], f"on a skip for {cause}"
+
+
+def _is_skip(case: Case, before: TrainState, after: TrainState, metrics: Metrics) -> bool:
+    if not case.parts:
+        return bool(metrics.get("skipped", False))
+    old, new = before.on_host().counters, after.on_host().counters
+    return bool(new.skipped > old.skipped and new.updates == old.updates)
 
 
 def _spoiling(layer: Any) -> Any:
@@ -46,7 +60,7 @@ def _spoiling(layer: Any) -> Any:
         grads = inner(state, batch)
         return grads.evolve(raw=ops.map(lambda raw: raw * torch.nan, grads.raw))
 
-    return wrap(layer, spoil) if isinstance(layer, Grad) else layer
+    return wrap(layer, spoil) if isinstance(layer, LOSSES) else layer
 
 
 def check_total(case: Case, before: TrainState, batch: Batch, after: TrainState, when: str) -> None:
@@ -54,6 +68,8 @@ def check_total(case: Case, before: TrainState, batch: Batch, after: TrainState,
         raise Broken(f"{when}, {changed}", _SELECT)
     if changed := differ(_finite(after), _finite(before)):
         raise Broken(f"{when}, {changed.leaf} stops being finite", _SELECT)
+    if case.parts:  # whose counters and schedules are their own
+        return
     if (after.counters.steps, after.counters.skipped) != (
         before.counters.steps + case.calls,
         before.counters.skipped + 1,
@@ -82,6 +98,8 @@ def _fixed(state: TrainState) -> Leaves:
     shapes = {shape for shape in state.skeleton.layout.shapes if shape.numel() > 1}
 
     def stays(name: str, tree: Any) -> bool:
+        if moves_on_a_skip(name) and name != slots.PENDING:
+            return False
         if name.startswith(_BUILT_IN):
             return True
         if any(x.is_floating_point() and x.shape in shapes for x in pytree.tensors(tree)):

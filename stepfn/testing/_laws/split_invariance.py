@@ -1,21 +1,30 @@
 """The law that a split changes nothing."""
 
+from collections.abc import Callable
 from typing import Any
 
 from stepfn.combinators.grads.add_noise import AddNoise
 from stepfn.combinators.grads.clip_per_example import ClipPerExample
-from stepfn.combinators.grads.grad import Grad
 from stepfn.combinators.steps.optimize import Optimize
 from stepfn.combinators.wrap import wrap
 from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, TrainState
 from stepfn.core.batch import Microbatches
-from stepfn.core.layer import find, is_users, layers, rebuilt
+from stepfn.core.layer import find, inner_of, is_users, layers, rebuilt, with_children
 from stepfn.core.split import count_examples
 from stepfn.errors import BatchError, warn
 from stepfn.metrics.rules import RESERVED_METRICS
 from stepfn.tensors import pytree
-from stepfn.testing._case import Case, attempt, beyond_chance, is_random, own, unsplit, without
+from stepfn.testing._case import (
+    Case,
+    attempt,
+    beyond_chance,
+    for_each_part,
+    is_random,
+    own,
+    unsplit,
+    without,
+)
 from stepfn.testing._compare import Broken, Exempt, Inconclusive, Leaves, differ, largest, leaves
 from stepfn.testing._noise import Noise
 from stepfn.testing._splitter import Splitter
@@ -24,6 +33,7 @@ from stepfn.testing._strategies import split_at
 _OR_EXEMPT = " If examples are meant to affect each other, pass exempt=['split_invariant']."
 
 
+@for_each_part
 @beyond_chance
 def split_invariant(case: Case, batch: Batch) -> None:
     state = case.calm_state(batch_norm=False)
@@ -93,26 +103,12 @@ def _check_own_split(
     case: Case, grads: GradFn, state: TrainState, batch: Batch, found: Grads, noisy: bool
 ) -> None:
     """A wrap that calls the loss on the parts of a batch must add them up as `accumulate` does."""
-    users = {type(layer) for layer in layers(grads) if is_users(layer)}
-    if not users or find(grads, ClipPerExample) is not None:
+    if not any(map(is_users, layers(grads))) or find(grads, ClipPerExample) is not None:
         return
-    calls: list[tuple[Any, int]] = []
-
-    def note(inner: GradFn, given: TrainState, part: Batch) -> Grads:
-        calls.append((given.flat_params, count_examples(part)))
-        return inner(given, part)
-
-    rebuilt(grads, lambda x: wrap(x, note) if isinstance(x, Grad) else x)(state, own(batch))
-    sizes = [size for _, size in calls]
-    splits = (
-        len(calls) > 1
-        and sum(sizes) == count_examples(batch)
-        and not isinstance(batch, Microbatches)
-    )
-    if splits and all(params is state.flat_params for params, _ in calls):
+    for depth, sizes in _own_splits(grads, state, batch).items():
         if noisy:
             raise Inconclusive("random numbers cannot be fixed where a wrap splits the batch")
-        whole = rebuilt(grads, without(*users))(state, own(batch))
+        whole = _changed_at(depth, grads, inner_of)(state, own(batch))
         gradients = (leaves("the gradient of params", result.mean()) for result in (found, whole))
         if changed := differ(
             next(gradients), next(gradients), case.tolerance(False), _scale(whole)
@@ -121,6 +117,30 @@ def _check_own_split(
                 f"split into {sizes} by a wrap, {changed}",
                 "It takes a mean of means. Add up the sums and the weights, as accumulate() does.",
             )
+
+
+def _own_splits(grads: GradFn, state: TrainState, batch: Batch) -> dict[int, list[int]]:
+    """For each user's layer that splits the batch, its depth in the stack and the parts' sizes."""
+    found = {}
+    for depth, layer in enumerate(layers(grads)):
+        calls: list[tuple[Any, int]] = []
+
+        def note(inner: GradFn, given: TrainState, part: Batch, calls: Any = calls) -> Grads:
+            calls.append((given.flat_params, count_examples(part)))
+            return inner(given, part)
+
+        if is_users(layer) and not isinstance(batch, Microbatches):
+            _changed_at(depth + 1, grads, lambda inner: wrap(inner, note))(state, own(batch))
+            sizes, same = [size for _, size in calls], len({id(params) for params, _ in calls}) == 1
+            if len(calls) > 1 and same and sum(sizes) == count_examples(batch):
+                found[depth] = sizes
+    return found
+
+
+def _changed_at(depth: int, grads: Any, change: Callable[[Any], Any]) -> Any:
+    if depth == 0:
+        return change(grads)
+    return with_children(grads, {"inner": _changed_at(depth - 1, inner_of(grads), change)})
 
 
 def _compare(
