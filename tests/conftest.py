@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from support import CPU_BACKENDS, running_on
+from support import COMPILING_BACKENDS, CPU_BACKENDS, running_on
 
 settings.register_profile(
     "seeded",
@@ -25,6 +25,16 @@ def pytest_configure(config):
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers fill the cores already.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = getattr(item, "callspec", None) and item.callspec.params.values()
+        if any(isinstance(x, str) and x in COMPILING_BACKENDS for x in parameters or ()):
+            item.add_marker(pytest.mark.compile)
+        if not any(map(item.get_closest_marker, ("compile", "ranks", "slow"))):
+            item.add_marker(pytest.mark.quick)
 
 
 def pytest_runtest_setup(item):

@@ -20,6 +20,7 @@ from stepfn_backends.inductor.backend import Inductor
 # "staged" is that too, as on a GPU: blind, with forward and backward compiled apart.
 # "replayed" is the cuda_graphs backend, on the stand-in for CUDA in emulation.py.
 CPU_BACKENDS = ["eager", "blind", "aot_eager"]
+COMPILING_BACKENDS = ["aot_eager", "staged", "replayed", "inductor"]
 _REAL_NAMES = {
     "blind": "eager",
     "aot_eager": "inductor",

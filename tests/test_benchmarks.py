@@ -4,6 +4,8 @@ import pytest
 
 from processes import ROOT, python
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_race_prints_a_row_for_each_entrant():
     options = ["--entrants", "stepfn-eager", "eager", "--rounds", "2", "--microbatches", "2"]

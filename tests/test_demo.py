@@ -14,6 +14,8 @@ from processes import ROOT, python, torchrun
 from stepfn.demo import text
 from stepfn.demo.cli import main
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["demo", "--updates", "5", "--backend", "eager"]
 
 

@@ -12,6 +12,7 @@ EXAMPLES = {p.name: re.findall(r"```python\n(.*?)```", p.read_text("utf-8"), re.
 
 
 @pytest.mark.parametrize("name", [name for name, blocks in EXAMPLES.items() if blocks])
+@pytest.mark.slow
 def test_a_pages_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = "\n".join(EXAMPLES[name])

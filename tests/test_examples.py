@@ -38,6 +38,7 @@ def test_maml():
     assert result["after"] < 0.6 * result["before"]
 
 
+@pytest.mark.slow
 def test_lora_follows_the_plain_loop():
     try:
         ours, plain = zip(*lora.main(updates=3), strict=True)

@@ -17,6 +17,8 @@ from stepfn_backends.inductor import dynamo
 from support import assert_holds, assert_near, assert_same, mse, on, plain_loop, run, t, weight
 from zoo import Net, mlp, pairs
 
+pytestmark = pytest.mark.compile
+
 
 def compiled(loss_fn, backend, optimizer=None):
     return sf.compile(sf.make_step(loss_fn, optimizer or optim.sgd(0.0)), backend)

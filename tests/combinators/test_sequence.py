@@ -178,6 +178,7 @@ def test_each_member_of_a_stack_plays_its_own_game(backend):
 
 
 @pytest.mark.new_dynamo
+@pytest.mark.compile
 def test_in_the_users_own_compiled_loop():
     step, model, batch = game(generator_every=1), players(), samples()
     compiled = torch.compile(lambda s, b: step(s, b), fullgraph=True, backend="eager")

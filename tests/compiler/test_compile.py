@@ -15,6 +15,8 @@ from stepfn_backends.inductor import dynamo
 from support import assert_near, dot, graphs_compiled, mse, on, run, t, weight
 from zoo import ZOO, mlp, pairs
 
+pytestmark = pytest.mark.compile
+
 
 @pytest.fixture
 def graphs(monkeypatch):

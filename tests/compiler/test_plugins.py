@@ -12,6 +12,8 @@ from processes import ROOT, python
 from stepfn import optim, testing
 from support import dot, t, weight
 
+pytestmark = pytest.mark.compile
+
 CHECK = """
 import torch, stepfn as sf
 from stepfn import testing

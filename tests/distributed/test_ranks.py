@@ -8,6 +8,8 @@ import rank_checks
 import shard_checks
 from ranks import CHECKS, launch
 
+pytestmark = pytest.mark.ranks
+
 WORLDS = [
     (rank_checks, 2),
     (rank_checks, 3),

@@ -20,6 +20,8 @@ from stepfn.checkpoint import writer
 from support import assert_same, mse
 from zoo import mlp, pairs
 
+pytestmark = pytest.mark.ranks
+
 
 def job(folder):
     world, attempt = loop.join(timeout=60), int(os.environ["TORCHELASTIC_RESTART_COUNT"])

@@ -110,6 +110,7 @@ IN_PROCESS = [name for name in LOADERS if not name.endswith(("workers", "persist
 @pytest.mark.parametrize(
     ("loader", "window"), [*itertools.product(LOADERS, [1]), *itertools.product(IN_PROCESS, [3])]
 )
+@pytest.mark.slow
 def test_a_run_in_parts(loader, window, tmp_path):
     options = {"loader": loader, "window": window, "validation": loop.Validation([pairs()], 5)}
     for seed, updates in enumerate([3, 4, 4, 5, 8, 11]):
@@ -125,6 +126,7 @@ def test_a_run_in_whole_epochs(loader, tmp_path):
 
 
 @pytest.mark.parametrize("loader", [*IN_PROCESS, "sampler_workers", "stateful_workers"])
+@pytest.mark.slow
 def test_errors_in_the_step_leave_no_trace(loader, tmp_path):
     class Failing(nn.Dropout):
         def forward(self, x):
@@ -257,6 +259,7 @@ def test_a_sampler_resumes_without_loading_the_past(tmp_path):
     assert sorted(loaded) == list(range(16))
 
 
+@pytest.mark.compile
 def test_it_goes_on_with_another_backend(tmp_path):
     train(model=nn.Tanh, max_updates=3, checkpoint_dir=tmp_path)
     with running_on("aot_eager") as backend:
@@ -403,6 +406,7 @@ def kill_and_resume(folder, kills):
     print(json.dumps(report))
 
 
+@pytest.mark.slow
 def test_sigkill_at_50_random_moments(tmp_path):
     command = [sys.executable, "-W", "error::UserWarning", __file__, tmp_path]
     result = subprocess.run(command, capture_output=True, text=True, timeout=400)
@@ -412,6 +416,7 @@ def test_sigkill_at_50_random_moments(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_memory_is_flat_over_20_000_steps(tmp_path, request):
     gc.freeze()  # or the list of what earlier tests have left would itself take megabytes
     request.addfinalizer(gc.unfreeze)

@@ -82,6 +82,7 @@ def test_every_backend(backend):
         assert_near((new.params, metrics["loss"]), (params, expected["loss"]))
 
 
+@pytest.mark.compile
 def test_under_a_users_own_compile():
     step = build(microbatches=2)
     compiled = torch.compile(lambda s, b: step(s, b), fullgraph=True, backend="aot_eager")

@@ -149,6 +149,7 @@ def test_vmap_and_differentiation():
 
 
 @pytest.mark.new_dynamo
+@pytest.mark.compile
 def test_the_users_own_compiled_loop():
     model, batches = problem(steps=3)
     step = sf.make_step(loss_fn, mixture(optim.warmup(0.01, 3)))

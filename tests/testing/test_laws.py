@@ -75,6 +75,7 @@ def test_pure_stable_and_resumable(backend, data, model, stack, batch):
 
 @settings(max_examples=25)
 @given(model=models(), stack=stacks(), batch=batches(may_be_empty=False))
+@pytest.mark.slow
 def test_the_other_laws_as_users_check_them(model, stack, batch):
     assume(stack.suits(model))
     exempt = ["pure", "stable", "resumable", "backends_agree"]
@@ -120,6 +121,7 @@ def test_each_optimizer_is_saved_and_loaded(name):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.slow
 def test_each_optimizer_passes_its_check(name):
     ours, _, options = OPTIMIZERS[name]
     testing.check_optimizer(ours(**options), Net(3, [], frozen=False, tied=False))

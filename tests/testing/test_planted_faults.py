@@ -369,6 +369,7 @@ def test_a_loss_that_differs_or_recompiles_when_compiled(backend):
             testing.check_backends_agree(step, nn.Linear(2, 3), [tokens()], backend=backend)
 
 
+@pytest.mark.ranks
 def test_replicas_that_drift_on_real_ranks():
     def by_own_batch(inner, state, batch):
         new, metrics = inner(state, batch)
@@ -389,6 +390,7 @@ MOVING = ("reassigned_buffer", "buffer_written_in_backward")
 
 
 @pytest.mark.parametrize("name", ZOO)
+@pytest.mark.slow
 def test_no_model_of_the_zoo_fails(name):
     model, loss_fn, make_batch = ZOO[name]()
     step = sf.make_step(loss_fn, optim.adamw(0.01), clip=1.0)
@@ -403,6 +405,7 @@ def test_no_model_of_the_zoo_fails(name):
             testing.check_split_invariant(step, model, [batch])
 
 
+@pytest.mark.slow
 def test_sound_steps_of_other_kinds_pass():
     def sharpness_aware(inner, state, batch):
         slope = inner(state, batch).mean()
