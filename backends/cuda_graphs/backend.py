@@ -129,18 +129,18 @@ class CudaGraphs(Inductor):
         return replay
 
     @contextmanager
-    def seed_device(self, device: torch.device, rng: Tensor, stream: prng.Stream) -> Iterator[None]:
+    def seed_device(self, device: torch.device, seed: int, stream: prng.Stream) -> Iterator[None]:
         """A graph can be seeded only as a whole, so later microbatches draw on from the first."""
         if isinstance(stream.tag, str | int):
             self.on_host_work("seeded() reseeds the device in the middle of the step")
         if self._refusal is not None and not self._capturing:
-            with super().seed_device(device, rng, stream):
+            with super().seed_device(device, seed, stream):
                 yield
             return
         if self._stream is None:
             self._stream = stream
             if not self._capturing:
-                prng.seed_device(device, prng.derive(rng, stream))
+                prng.seed_device(device, seed)
         before = prng.host_positions()
         yield
         if prng.host_positions() != before:

@@ -21,7 +21,7 @@ def transforming() -> bool:
 
 def tracing() -> bool:
     """Whether tensors may be stand-ins, with no memory or value to look at."""
-    return torch.compiler.is_compiling() or transforming()
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
 def graph_break() -> None:

@@ -17,7 +17,7 @@ def call_layer(
     body: Body, layer: Any, wrt: tuple[str, ...] | None, state: TrainState, batch: Batch
 ) -> Any:
     check_state(state)
-    if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+    if not (compiling := torch.compiler.is_compiling()) and torch.is_inference_mode_enabled():
         with torch.inference_mode(False), torch.no_grad():  # or the result could not be trained on
             return call_layer(body, layer, wrt, state, batch)
     if wrt is not None and wrt != state.skeleton.wrt:
@@ -34,7 +34,9 @@ def call_layer(
         scope = state.at(next_tags=()).scope
     else:
         result = body(layer, state, batch)
-    return (result[0].evolve(scope=scope), result[1]) if isinstance(result, tuple) else result
+    if isinstance(result, tuple) and (compiling or result[0].scope is not scope):
+        return result[0].evolve(scope=scope), result[1]
+    return result
 
 
 def _as_the_user_means(state: TrainState) -> TrainState:

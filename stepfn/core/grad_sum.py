@@ -26,7 +26,7 @@ class GradSum:
             raw, one = grads.raw and grads.summed(), torch.ones_like(grads.factor)
             self._sum = grads.to_merge().evolve(raw=raw, factor=one, owned=True)
         else:
-            self._sum = self._sum.joined(grads).evolve(raw=self._added(self._sum.raw, grads))
+            self._sum = self._sum.joined(grads, self._added(self._sum.raw, grads))
         self._metrics.append(grads.metric_values)
         self.state = grads.left_in(self.state)
 

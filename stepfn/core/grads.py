@@ -26,6 +26,7 @@ from stepfn.tensors.flat import FlatTree, Layout, unpack
 from stepfn.tensors.pytree import Tree
 
 _FIELDS = ("sums", "used", "total", "weight", "metrics", "buffers", "carry", "extras")
+_DEFAULTS = {"owned": True, "has_run": True, "forced": None, "guess": None}
 _REAL = {torch.float64: torch.float64, torch.complex128: torch.float64}
 
 
@@ -56,9 +57,12 @@ class Grads:
     _lent: list[tuple[Tree, object]]  # the sums, once asked for, and marks that show an edit
 
     def __init__(self, **fields: Any) -> None:
-        fields = {"extras": {}, "owned": True, "has_run": True, "lent": [], **fields}
-        for alias, name in _ATTRIBUTES.items():
-            object.__setattr__(self, name, fields.get(alias))
+        fields = {**_DEFAULTS, "extras": {}, "lent": [], **fields}
+        if torch.compiler.is_compiling():
+            for alias, name in _ATTRIBUTES.items():
+                object.__setattr__(self, name, fields[alias])
+        else:
+            vars(self).update({_ATTRIBUTES[alias]: value for alias, value in fields.items()})
 
     @property
     def sums(self) -> Tree:
@@ -100,10 +104,9 @@ class Grads:
             )
         for part in (self, later):
             part.check_unedited("The caller of merge()")
-        return self.joined(later).evolve(
-            raw=self.raw and ops.map(torch.add, self.times(self.factor), later.times(later.factor)),
-            metrics=merge_metrics([self.metric_values, later.metric_values]),
-        )
+        raw = self.raw and ops.map(torch.add, self.times(self.factor), later.times(later.factor))
+        metrics = merge_metrics([self.metric_values, later.metric_values])
+        return self.joined(later, raw).evolve(metrics=metrics)
 
     def replace(self, **changes: Any) -> "Grads":
         """These gradients with some fields changed. A metric keeps its rule, unless given one.
@@ -156,24 +159,32 @@ class Grads:
             vars(twin)[_ATTRIBUTES[alias]] = value
         return twin
 
-    def joined(self, later: "Grads") -> "Grads":
-        """`merge`, but for `raw`, which must hold the sums themselves, and the metrics."""
-        first, later = self.to_merge(), later.to_merge()
-        total, forced = first.total + later.total, [x.forced for x in (first, later)]
+    def joined(self, later: "Grads", raw: FlatTree | None) -> "Grads":
+        """`merge`, but for the metrics. `raw` holds the two sums, added up."""
+        for part in (self, later):
+            if part.guess is not None:
+                part.guess.check()
+        used, total = self.flat_used, self.total + later.total
+        if used is not later.flat_used:
+            used = ops.map(torch.logical_or, used, later.flat_used)
         return later.evolve(
-            total=total,
-            weight=first.weight + later.weight,
-            extras={**first.extras, **later.extras},
+            raw=raw,
             factor=torch.ones_like(total),
-            used=ops.map(torch.logical_or, first.flat_used, later.flat_used),
+            used=used,
+            total=total,
+            weight=self.weight + later.weight,
+            extras={**self.extras, **later.extras},
             owned=True,
-            has_run=first.has_run or later.has_run,
-            forced=next((x for x in forced if x is not None), None),
+            has_run=self.has_run or later.has_run,
+            forced=later.forced if self.forced is None else self.forced,
+            guess=None,
         )
 
     def left_in(self, state: TrainState) -> TrainState:
         """The state for the next part of the batch."""
-        extras = {**state.slots, **self.extras} if self.extras else state.slots
+        if not (self.buffers or self.extras) and self.carry is state.carry:
+            return state
+        extras = {**state.slots, **self.extras}
         return state.evolve(buffers=self.buffers, carry=self.carry, extras=extras)
 
     def changed_slots(self, state: TrainState) -> dict[str, Tree]:

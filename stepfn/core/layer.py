@@ -115,7 +115,7 @@ class GradFn(Layer[Grads]):
 
     @property
     def _wrt(self) -> tuple[str, ...] | None:
-        return wrt_of(getattr(self, "inner", None))
+        return getattr(getattr(self, "inner", None), "_wrt", None)
 
 
 class Step(Layer[tuple[TrainState, Metrics]]):

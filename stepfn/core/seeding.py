@@ -37,9 +37,10 @@ def _borrow(state: TrainState, tag: prng.Tag) -> Iterator[None]:
     stream = prng.Stream(
         position.rank, position.microbatch, tag, position.tags + position.next_tags
     )
+    seed = prng.derive(state.rng, stream)
     with (
         prng.LOCK,
-        prng.host_generators(prng.derive(state.rng, stream)),
-        state.scope.runner.seed_device(state.device, state.rng, stream),
+        prng.host_generators(seed),
+        state.scope.runner.seed_device(state.device, seed, stream),
     ):
         yield

@@ -46,6 +46,8 @@ def count_examples(batch: Batch) -> int:
 
 def count_elements(node: Batch) -> int:
     """The rows, nodes or tokens of all its parts. Ragged batches differ in these per example."""
+    if type(node) is Tensor and not node.is_nested:
+        return node.shape[0] if node.ndim else 0
     if (kind := batch_type(node)) is not None:
         return (kind.elements or kind.count)(node)
     if _has_rows(node):

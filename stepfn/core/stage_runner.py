@@ -66,10 +66,10 @@ class StageRunner:
         return otherwise()
 
     def seed_device(
-        self, device: torch.device, rng: torch.Tensor, stream: prng.Stream
+        self, device: torch.device, seed: int, stream: prng.Stream
     ) -> AbstractContextManager[None]:
         """Seed the device's generator for a block, and put it back afterwards."""
-        return prng.device_generator(device, prng.derive(rng, stream))
+        return prng.device_generator(device, seed)
 
     def on_host_work(self, reason: str) -> None:
         """Hear that the step has done something which a replay of its kernels would leave out."""

@@ -178,5 +178,5 @@ def add_weighted_(total: Tensor, value: Tensor, weight: Tensor) -> None:
     """`total += weigh(value, weight)`."""
     if not readable(weight):
         total.add_(weigh(value, weight))
-    elif weight:
-        total.add_(value, alpha=weight.item())
+    elif alpha := weight.item():
+        total.add_(value, alpha=alpha)

@@ -75,10 +75,12 @@ class HostGenerators(NamedTuple):
 
     @classmethod
     def current(cls) -> "HostGenerators":
-        return cls(torch.get_rng_state(), random.getstate(), mtrand.get_bit_generator())
+        return cls(
+            torch.default_generator.get_state(), random.getstate(), mtrand.get_bit_generator()
+        )
 
     def install(self) -> None:
-        torch.set_rng_state(self.of_torch)
+        torch.default_generator.set_state(self.of_torch)
         random.setstate(self.of_python)
         mtrand.set_bit_generator(self.of_numpy)
 

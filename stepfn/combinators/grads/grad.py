@@ -101,10 +101,10 @@ def _as_grads(state: TrainState, result: PassResult, guess: Guess | None) -> Gra
             total=tensor_parallel.checked(spec, outputs.total, weight, result.gradients)
         )
     if ops.readable(weight):
-        if weight.item() < 0:
+        if (value := weight.item()) < 0:
             counted = state.scope.totals is not None
-            raise uncounted() if counted else negative_weight(weight.item())
-        if used is not None and weight.item() == 0:
+            raise uncounted() if counted else negative_weight(value)
+        if used is not None and value == 0:
             used = ops.map(torch.zeros_like, used)
     elif used is not None:
         used = ops.map(lambda flag: flag & (weight != 0), used)

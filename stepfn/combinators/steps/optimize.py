@@ -152,7 +152,7 @@ class Optimize(Step):
         state = state.evolve(
             params=params,
             opt_state=opt_state,
-            buffers=ops.select(applied, grads.buffers, state.buffers),
+            buffers=state.buffers and ops.select(applied, grads.buffers, state.buffers),
             scaler=new.scaler,
             rng=prng.advance(state.rng),
             carry=grads.carry,
