@@ -42,7 +42,7 @@ class Scan(Step):
     _rules = Rules(
         "scan",
         Level.LOOP,
-        refusal="{outer}() works on one step at a time.\nMove it inside: scan({outer}(step)).",
+        refusal="{outer}() works on one step at a time.\nMove it inside: scan({outer}(...)).",
         once="would need two axes of steps.\nFlatten them into one.",
     )
     _traits = Traits(composite=True, loops=True)

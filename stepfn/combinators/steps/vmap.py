@@ -38,7 +38,7 @@ class Vmap(Step):
     _rules = Rules(
         "vmap",
         Level.ENSEMBLE,
-        refusal="{outer}() works on one model.\nMove it inside: vmap({outer}(step)).",
+        refusal="{outer}() works on one model.\nMove it inside: vmap({outer}(...)).",
         once="states are stacked once.\nStack all the states at once, and keep one.",
         conflicts={
             Shard: "vmap() cannot map sharded states.\nUse all_reduce() in its place.",
