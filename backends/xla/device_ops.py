@@ -53,5 +53,12 @@ class XlaOps(DeviceOps):
     def generators(self, device: torch.device) -> Any:
         return Generators
 
+    def peak_bytes(self, device: torch.device) -> int | None:
+        try:
+            peak: int | None = xla_model.get_memory_info(device).get("peak_bytes_used")
+        except RuntimeError:  # The CPU device keeps no count, and neither does that of SPMD.
+            return None
+        return peak
+
     def wait(self) -> None:
         xla_model.wait_device_ops()

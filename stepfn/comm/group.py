@@ -94,6 +94,13 @@ class RankGroup:
     def add(self, purpose: Purpose, *numbers: int) -> list[int]:
         return [sum(column) for column in zip(*self._exchange(purpose, *numbers), strict=True)]
 
+    def add_and_share(
+        self, purpose: Purpose, numbers: Sequence[int], shared: Sequence[int]
+    ) -> tuple[list[int], list[list[int]]]:
+        """The sums of `numbers`, and each rank's `shared`, in one message."""
+        rows, count = self._exchange(purpose, *numbers, *shared), len(numbers)
+        return [sum(row[i] for row in rows) for i in range(count)], [row[count:] for row in rows]
+
     def gather(self, value: T, purpose: Purpose = Purpose.GATHER) -> list[T]:
         self._exchange(purpose)
         return self._gather(value)

@@ -38,7 +38,7 @@ _COLLECTIVE_IN_LOSS = (
     "If the loss or the model calls a collective, every rank needs the same count of batches and "
     "microbatches, none of them empty: use loop.Sampler(..., drop_last=True)."
 )
-MESSAGE_LENGTH = 6
+MESSAGE_LENGTH = 8
 _KNOWN = "_known_to_all_ranks"
 
 

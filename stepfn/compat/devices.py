@@ -46,6 +46,10 @@ class DeviceOps:
         """What has `get_rng_state`, `set_rng_state` and `manual_seed`, as `torch.cuda` has."""
         return torch.get_device_module(device)
 
+    def peak_bytes(self, device: torch.device) -> int | None:
+        """The most that this process has held on the device, if that is known."""
+        return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+
     def wait(self) -> None:
         """On a lazy device, until it has run what it was given."""
 

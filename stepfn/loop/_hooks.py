@@ -11,7 +11,7 @@ from stepfn.core import TrainState
 from stepfn.errors import ArgumentError, check_count, check_function
 
 Hook = Callable[[TrainState, dict[str, Any]], object]
-_EVENTS = ("epoch", "validation")
+_EVENTS = ("epoch", "before_validation", "validation")
 
 
 @attrs.frozen
@@ -23,14 +23,16 @@ class Every:
 def every(when: int | str, fn: Hook) -> Every:
     """A hook for `fit` that runs after every n updates, each `"epoch"` or each `"validation"`.
 
-    `fn(state, metrics)` runs on each rank that has it. If it returns `True`, all ranks stop.
+    `"before_validation"` runs it just before each one. `fn(state, metrics)` runs on each rank that
+    has it. If it returns `True`, all ranks stop.
     """
     if not isinstance(when, str):
         check_count("when", when)
         when = int(when)
     elif when not in _EVENTS:
         raise ArgumentError(
-            f"when must be a count of updates, 'epoch' or 'validation', not {when!r}."
+            "when must be a count of updates, 'epoch', 'before_validation' or 'validation', not "
+            f"{when!r}."
         )
     check_function("every", "fn", fn)
     return Every(when, fn)

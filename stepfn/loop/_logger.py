@@ -1,6 +1,5 @@
 """`Logger`: metrics merged over intervals, and read when the device has got that far."""
 
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -13,6 +12,7 @@ from stepfn.comm.group import RankGroup
 from stepfn.compat import devices
 from stepfn.core import Metrics, TrainState
 from stepfn.errors import ArgumentError, check_count
+from stepfn.loop import _memory
 from stepfn.loop._update_counter import column, part_steps, skips_by_cause
 from stepfn.metrics.aggregate import MetricAggregator, fetch_metrics, recall, with_rules
 from stepfn.metrics.merge import spread
@@ -99,6 +99,7 @@ class Logger:
             sink(dict(record))
 
     def _send(self) -> None:
+        memory = _memory.as_fields(_memory.peaks(self._steps[0]["weight"].device))
         steps, self._steps = list(map(fetch_metrics, self._steps)), []
         counters = {"step": self._counters.steps, "updates": self._counters.updates}
         counts = {name: devices.fetch(count).max() for name, count in counters.items()}
@@ -110,9 +111,7 @@ class Logger:
             event.record(torch.accelerator.current_stream(device))
         host = {"now": time.perf_counter(), "examples": self._examples, "tokens": _tokens(steps)}
         self._examples = None
-        self._in_flight.append(
-            (event, tensors, {**host, **_peak_memory(device), **self.extra_fields()})
-        )
+        self._in_flight.append((event, tensors, {**host, **memory, **self.extra_fields()}))
 
     def _deliver(self, wait: bool) -> None:
         while self._in_flight:
@@ -192,15 +191,3 @@ def _loggable(metrics: Metrics) -> MetricValues:
             x = MetricValue(x.rule, value, x.share * counts, x.detail)
         values[name] = x
     return values
-
-
-def _peak_memory(device: torch.device) -> Record:
-    peaks = {}
-    if sys.platform != "win32":
-        import resource
-
-        unit = 1 if sys.platform == "darwin" else 1024
-        peaks["peak_host_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    if device.type == "cuda":
-        peaks["peak_device_bytes"] = torch.cuda.max_memory_allocated(device)
-    return peaks

@@ -3,10 +3,12 @@
 from stepfn.comm.group import RankGroup
 from stepfn.core import Step, TrainState
 from stepfn.core.layer import stack_traits
+from stepfn.loop import _memory
 from stepfn.loop._data_iterator import DataIterator
 from stepfn.loop._history import History
 from stepfn.loop._logger import Logger, Record
 from stepfn.loop._options import Options
+from stepfn.loop._outline import outline
 from stepfn.loop._progress import Progress
 from stepfn.loop._timer import Summary, Timer
 from stepfn.loop._update_counter import UpdateCounter
@@ -25,7 +27,8 @@ class Report:
         resumed: bool,
     ) -> None:
         self.timer = Timer(state.device) if options.timing else None
-        self._feed = feed
+        self.peaks_of_ranks: list[list[int]] = []  # before the latest step, if there are several
+        self._feed, self._device = feed, state.device
         self._records: list[Record] = []
         self._validations: list[Record] = []
         self._epoch_timings: list[Summary] = []
@@ -37,8 +40,9 @@ class Report:
                 Progress(_expected_updates(step, options, feed, updates, resumed), initial=updates),
             )
             if RankGroup().rank == 0:
-                resumption = f"\nResuming after {updates:,} updates" if resumed else ""
-                print(f"{step}\n{_parameters(state)}{resumption}", flush=True)
+                lines = [str(step), _parameters(state), *outline(state.skeleton)]
+                lines += [f"Resuming after {updates:,} updates"] if resumed else []
+                print("\n".join(lines), flush=True)
         self._logger = Logger(sinks, options.log_every)
         self._logger.extra_fields, self._logger.watchers = self._extra, (self._records.append,)
         self.step = self._logger
@@ -85,7 +89,10 @@ class Report:
 
     def _extra(self) -> Record:
         times = self.timer.summary_since(self._timed["interval"]) if self.timer else {}
-        return {"epoch": self._feed.epoch, **{f"time/{n}": x["median"] for n, x in times.items()}}
+        fields = {"epoch": self._feed.epoch, **{f"time/{n}": x["median"] for n, x in times.items()}}
+        if self.peaks_of_ranks:
+            fields |= _memory.of_any_rank([*self.peaks_of_ranks, _memory.peaks(self._device)])
+        return fields
 
 
 def _parameters(state: TrainState) -> str:

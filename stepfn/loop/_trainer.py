@@ -17,7 +17,7 @@ from stepfn.core.layer import stack_traits
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.split import count_examples
 from stepfn.errors import CheckpointError, SkipError, warn
-from stepfn.loop import _rank_checks, _validation
+from stepfn.loop import _memory, _rank_checks, _validation
 from stepfn.loop._checkpointing import Checkpointer, Position, own_copy
 from stepfn.loop._data import for_step
 from stepfn.loop._data_position import ResumableIterator
@@ -159,12 +159,8 @@ class Trainer:
             if not self.stop.signalled():  # or ended the loader's workers
                 raise
             parts, failed = [], True
-        batches, examples, failures, *wishes = self.group.add(
-            Purpose.BATCH,
-            len(parts),
-            sum(map(self._count_examples, parts)),
-            failed,
-            *self._wishes(),
+        batches, examples, failures, *wishes = self._add_over_ranks(
+            len(parts), sum(map(self._count_examples, parts)), failed, *self._wishes()
         )
         if failures or (batches and self.group.size > 1):
             self.stop.hear(*wishes)
@@ -180,6 +176,14 @@ class Trainer:
         if first:
             _rank_checks.check_first_rate(self.group, self.metrics)
         return True
+
+    def _add_over_ranks(self, *numbers: int) -> list[int]:
+        """The message before each step, on which the ranks' peak memory travels too."""
+        if self.group.size == 1:
+            return list(numbers)
+        own = _memory.peaks(self.state.device)
+        sums, self.report.peaks_of_ranks = self.group.add_and_share(Purpose.BATCH, numbers, own)
+        return sums
 
     def _take(self, count: int) -> list[Batch]:
         with timing.section("load"):
@@ -252,6 +256,7 @@ class Trainer:
             self.stop.because("hook")
 
     def _validate(self, last: bool = False) -> None:
+        self._call_hooks({"before_validation"}, self.metrics)
         result = self.validator.validate(self.state, self.counter.updates, self.feed.epoch)
         self._call_hooks({"validation"}, result)
         if not last:

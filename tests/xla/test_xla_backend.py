@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -254,6 +255,18 @@ def test_fit_logs_validates_and_resumes_to_the_same_bits(tmp_path):
     loop.export_weights(resumed, tmp_path / "weights.pt")
     model.load_state_dict(torch.load(tmp_path / "weights.pt"))
     assert_same(dict(model.named_parameters()), resumed.on_host().params)
+
+
+def test_records_have_the_peak_memory_that_the_runtime_reports():
+    def record():
+        step = build()
+        return sf.fit(step, step.init(mlp()), [pairs()], max_updates=1, progress=False)[1][-1]
+
+    if runtime.device_type() == "CPU":
+        assert "peak_device_bytes" not in record()
+    info = {"bytes_used": 1, "bytes_limit": 9, "peak_bytes_used": 5}
+    with mock.patch.object(xla_model, "get_memory_info", return_value=info):
+        assert record()["peak_device_bytes"] == 5
 
 
 def test_skips_are_explained():
