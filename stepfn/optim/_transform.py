@@ -52,6 +52,9 @@ class Transform:
     def check_names(self, model: ModelNames) -> None:
         """Raise if it names a parameter that the whole model lacks. It may be given only some."""
 
+    def check_part_of(self, outer: str) -> None:
+        """Raise if it works only alone. `outer` names the function that would combine it."""
+
     def init_state(self, params: Tree) -> Tree:
         return ()
 
@@ -75,6 +78,10 @@ class Transform:
         """`compute`, but what does not move keeps its state. Outside a step all of it moves."""
         updates, new_state = self.compute(grads, opt_state, params, count, settings)
         return updates, new_state if moves is None else choose(new_state, opt_state, moves)
+
+    def updated(self, params: Tree, updates: Tree) -> Tree:
+        """The next parameters, from what `apply` has given."""
+        return ops.map(lambda p, u: (p + u).to(p.dtype), params, updates)
 
     def reported_lr(self, settings: Settings) -> Tensor | None:
         """The learning rate to report."""
@@ -100,8 +107,8 @@ class Transform:
     def only_clips(self) -> bool:
         return False
 
-    def is_elementwise(self) -> bool:
-        """Whether it is known to be right on a rank's part of each parameter."""
+    def is_shardable(self) -> bool:
+        """Whether it is known to be right when each rank has a part of each parameter."""
         return False
 
     def bare_clip(self) -> "Transform | None":
@@ -146,8 +153,8 @@ class Composite(Transform):
     def only_clips(self) -> bool:
         return all(inner.only_clips() for inner in self.children())
 
-    def is_elementwise(self) -> bool:
-        return all(inner.is_elementwise() for inner in self.children())
+    def is_shardable(self) -> bool:
+        return all(inner.is_shardable() for inner in self.children())
 
     def host_work(self) -> str | None:
         reasons = [inner.host_work() for inner in self.children()]

@@ -10,7 +10,7 @@ from stepfn.combinators.grads.cached_grad import CachedGrad
 from stepfn.combinators.grads.with_totals import WithTotals
 from stepfn.combinators.steps.composite import IN_EACH_PART, IN_EACH_UPDATE
 from stepfn.combinators.steps.every import Every
-from stepfn.combinators.steps.optimize import Optimize
+from stepfn.combinators.steps.optimize import LineSearch, Optimize
 from stepfn.combinators.steps.repeat import Repeat
 from stepfn.combinators.steps.sequence import Sequence
 from stepfn.core import Batch, Grads, Level, Metrics, Rules, Step, TrainState, Traits
@@ -53,6 +53,7 @@ class AccumulateCalls(Step):
             "Pass it Microbatches([...]).",
             Repeat: IN_EACH_UPDATE,
             Every: IN_EACH_UPDATE,
+            LineSearch: "Under {outer}(), lbfgs() could not go back to earlier batches." + _INSTEAD,
             WithTotals: "Under {outer}(), {inner}() would count each call apart." + _INSTEAD,
             AddNoise: "Under {outer}(), {inner}() would add noise to each call apart." + _INSTEAD,
         },
