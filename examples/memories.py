@@ -2,9 +2,13 @@
 
 Each stream repeats a phrase that is longer than a microbatch, so only the carried memory can tell
 what comes next. Each call takes one microbatch, and every second call updates.
+
+The memory starts empty and grows to a limit. A carry keeps its shape, so it has room for the limit
+from the start, and a mask says which places are filled.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,22 +18,32 @@ import stepfn as sf
 from stepfn import optim
 
 Batch = dict[str, Tensor]
-SYMBOLS, STREAMS, LENGTH, WIDTH = 8, 16, 4, 32
+SYMBOLS, STREAMS, LENGTH, LIMIT, WIDTH = 8, 16, 4, 6, 32
+
+
+class Memory(NamedTuple):
+    states: Tensor  # the newest last
+    filled: Tensor
+
+
+def empty_memory() -> Memory:
+    return Memory(torch.zeros(STREAMS, LIMIT, WIDTH), torch.zeros(LIMIT, dtype=torch.bool))
 
 
 class Model(nn.Module):
-    """One attention layer over the last microbatch's hidden states and this one's."""
+    """One attention layer over the remembered hidden states and this microbatch's."""
 
     def __init__(self) -> None:
         super().__init__()
         self.embed, self.head = nn.Embedding(SYMBOLS, WIDTH), nn.Linear(WIDTH, SYMBOLS)
-        self.attention = nn.Parameter(torch.zeros(LENGTH, 2 * LENGTH))
+        self.attention = nn.Parameter(torch.zeros(LENGTH, LIMIT + LENGTH))
 
-    def forward(self, tokens: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = self.embed(tokens)
-        future = torch.ones_like(self.attention).triu(LENGTH + 1).bool()
-        weights = self.attention.masked_fill(future, -torch.inf).softmax(1)
-        return self.head(weights @ torch.cat([memory, hidden], dim=1)), hidden
+    def forward(self, tokens: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
+        states = torch.cat([memory.states, self.embed(tokens)], dim=1)
+        filled = torch.cat([memory.filled, memory.filled.new_ones(LENGTH)])
+        future = torch.ones_like(self.attention).triu(LIMIT + 1).bool()
+        weights = self.attention.masked_fill(future | ~filled, -torch.inf).softmax(1)
+        return self.head(weights @ states), Memory(states[:, -LIMIT:], filled[-LIMIT:])
 
 
 def microbatches(count: int) -> Iterator[Batch]:
@@ -54,7 +68,7 @@ def main(calls: int = 400) -> dict[str, float]:
     step = sf.optimize(grads, optim.chain(optim.clip_by_global_norm(1.0), optim.adam(5e-2)))
     step = sf.accumulate_calls(sf.skip_nonfinite(step), 2)
 
-    state, dropped = step.init(Model(), carry=torch.zeros(STREAMS, LENGTH, WIDTH)), 0
+    state, dropped = step.init(Model(), carry=empty_memory()), 0
     for batch in microbatches(calls):
         state, metrics = step(state, batch)
         dropped += int(metrics["dropped"])

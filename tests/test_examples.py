@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import torch
 
 import lora
 import maml
@@ -10,6 +11,8 @@ import memories
 import multitask
 import seq2seq
 import set_prediction
+import stepfn as sf
+from support import assert_holds, plain_loop, run
 
 
 def test_multitask():
@@ -31,6 +34,27 @@ def test_memories():
     result = memories.main(calls=200)
     assert result["loss"] < math.log(memories.SYMBOLS) / 2  # which takes the memory
     assert result["dropped"] >= 4 and result["loss_scale"] < 2**20
+
+
+def test_a_masked_memory_equals_one_that_grows():
+    limit, length = memories.LIMIT, memories.LENGTH
+    model, batches = memories.Model(), list(memories.microbatches(4))
+    torch.nn.init.normal_(model.attention)
+    kept, sizes = [torch.zeros(memories.STREAMS, 0, memories.WIDTH)], []
+
+    def growing(model, batch):
+        sizes.append(size := kept[0].shape[1])
+        states = torch.cat([kept[0], model.embed(batch["tokens"])], dim=1)
+        kept[0] = states[:, -limit:].detach()
+        future = torch.full((length, size + length), -torch.inf).triu(size + 1)
+        logits = model.head((model.attention[:, limit - size :] + future).softmax(1) @ states)
+        return torch.nn.functional.cross_entropy(logits.mT, batch["targets"])
+
+    expected, _ = plain_loop(model, growing, batches, lambda p: torch.optim.SGD(p, 0.5))
+    step = sf.make_step(memories.loss_fn, sf.optim.sgd(0.5))
+    state, _ = run(step, step.init(model, carry=memories.empty_memory()), batches)
+    assert sizes == [0, 4, 6, 6]
+    assert_holds(state, expected)
 
 
 def test_maml():

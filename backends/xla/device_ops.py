@@ -56,7 +56,7 @@ class XlaOps(DeviceOps):
     def peak_bytes(self, device: torch.device) -> int | None:
         try:
             peak: int | None = xla_model.get_memory_info(device).get("peak_bytes_used")
-        except RuntimeError:  # The CPU device keeps no count, and neither does that of SPMD.
+        except RuntimeError:  # Not every device keeps count; the CPU's does not.
             return None
         return peak
 

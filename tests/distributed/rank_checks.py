@@ -12,11 +12,15 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import stepfn as sf
+import test_composed_examples
 import test_metrics
 import test_terms
 from ranks import assert_agree, check, gather, main, mine, shared_folder
 from stepfn import optim
 from stepfn.checkpoint import lock, writer
+from stepfn.comm.protocol import MESSAGE_LENGTH
+from stepfn.compat.devices import DeviceOps
+from stepfn.loop import _memory, _timer
 from strategies import GRAD_LAYERS, STEP_LAYERS, Net, Stack, loss_fn, poisoned
 from support import assert_holds, assert_same, dot, mse, plain_loop, run, running_on, t, weight
 from zoo import mlp, pairs
@@ -402,7 +406,7 @@ def a_collective_in_the_loss_beside_a_dry_rank_names_the_remedy(rank, size):
     step = sf.make_step(dot, optim.sgd())
     state = step.init(weight())
     if rank == 0:  # One of another size would make gloo abort the process.
-        dist.all_reduce(torch.ones(size, 6, dtype=torch.int64))
+        dist.all_reduce(torch.ones(size, MESSAGE_LENGTH, dtype=torch.int64))
     else:
         with pytest.raises(sf.RankError, match="drop_last"):
             step(state, None)
@@ -495,6 +499,65 @@ def saving_together_apart_and_alone(rank, size):
     with pytest.raises(sf.CheckpointError, match="No space"), full if rank == 1 else nullcontext():
         sf.save(state, shared_folder("together"), info="lost")
     assert sf.loop.read_info(shared_folder("together")) == rank
+
+
+@check
+def records_have_the_peak_memory_of_any_rank(rank, size):
+    step, steps = sf.make_step(dot, optim.sgd(1.0)), []
+    with (
+        mock.patch.object(_memory, "_host_peak", lambda: 2**40 + 100 * rank + len(steps)),
+        mock.patch.object(DeviceOps, "peak_bytes", lambda *_: 50 - rank),
+    ):
+        options = {"hooks": lambda *_: steps.append(1), "log_every": 1, "progress": False}
+        _, history = sf.fit(step, step.init(weight()), [t(rank)], max_updates=2, **options)
+    for index, record in enumerate(history.records):
+        assert record["peak_host_bytes"] == 2**40 + 100 * rank + index
+        assert record["peak_host_bytes_any_rank"] == 2**40 + 100 * (size - 1) + index
+        assert (record["peak_device_bytes"], record["peak_device_bytes_any_rank"]) == (
+            50 - rank,
+            50,
+        )
+    assert len(history.records) == 2
+
+
+@check
+def the_reduce_timer_has_the_sum_of_the_gradients(rank, size):
+    """On a clock that moves by 7 while gradients are summed, and by 100 in the loss."""
+    now, all_reduce = [0.0], dist.all_reduce
+
+    def summing(tensor, *arguments, **options):
+        now[0] += 7 * (tensor.numel() >= 1000)
+        return all_reduce(tensor, *arguments, **options)
+
+    def loss_fn(model, x):
+        now[0] += 100
+        return dot(model, x)
+
+    step = sf.make_step(loss_fn, optim.sgd(1.0))
+    state = step.init({"w": torch.zeros(1000)})
+    with (
+        mock.patch.object(_timer, "time", mock.Mock(perf_counter=lambda: now[0])),
+        mock.patch.object(dist, "all_reduce", summing),
+    ):
+        _, history = sf.fit(step, state, [t(rank)] * 5, max_updates=5, timing=True, progress=False)
+    medians = {name: times["median"] for name, times in history.timings.items() if times["median"]}
+    assert medians == {"forward": 100, "reduce": 7, "step": 107}
+    assert history.timings["reduce"]["count"] == 2 and history[-1]["time/reduce"] == 7
+
+
+@check
+def a_hook_before_validation_on_one_rank_stops_all(rank, size):
+    step = sf.make_step(dot, optim.sgd(1.0))
+    hooks = [sf.loop.every("before_validation", lambda *_: True)] if rank == 1 else []
+    options = {"validation": sf.loop.Validation([t(1)], every=2), "hooks": hooks, "progress": False}
+    _, history = sf.fit(step, step.init(weight()), [t(rank)], max_updates=9, **options)
+    assert (history.updates, history.stopped, len(history.validations)) == (2, "hook", 1)
+
+
+@check
+def the_two_towers_example(rank, size):
+    test_composed_examples.test_two_towers_learn()
+    test_composed_examples.test_two_towers_follow_the_plain_loop(rank, size)
 
 
 if __name__ == "__main__":
