@@ -1,6 +1,7 @@
 """The race runs and checks its entrants. No test depends on how long anything takes."""
 
 import pytest
+from torch import nn
 
 from processes import ROOT, python
 
@@ -21,3 +22,14 @@ def test_entrants_that_do_other_work_are_caught(monkeypatch):
 
     with pytest.raises(SystemExit, match="b and a do not do the same work"):
         check_losses({"a": [1.0, 0.9], "b": [1.0, 0.8]}, tolerance=1e-4)
+
+
+def test_cached_grad_keeps_the_memory_of_one_microbatch(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import contrastive
+
+    model = nn.ModuleList([contrastive.tower(), contrastive.tower()]).to(contrastive.DEVICE)
+    rows = [contrastive.compare(model, n, tokens=32, rounds=2).split("|") for n in (1, 10)]
+    (plain, cached), (plain_at_ten, cached_at_ten) = (map(float, row[3:5]) for row in rows)
+    assert plain_at_ten > 9 * plain
+    assert cached_at_ten < 1.2 * cached < 1.5 * plain
