@@ -53,5 +53,12 @@ class XlaOps(DeviceOps):
     def generators(self, device: torch.device) -> Any:
         return Generators
 
+    def peak_bytes(self, device: torch.device) -> int | None:
+        try:
+            peak: int | None = xla_model.get_memory_info(device).get("peak_bytes_used")
+        except RuntimeError:  # Not every device keeps count; the CPU's does not.
+            return None
+        return peak
+
     def wait(self) -> None:
         xla_model.wait_device_ops()
