@@ -5,6 +5,7 @@ The layers from `optimize` inwards get such a state, and so need to know nothing
 
 from stepfn.core.grads import Grads
 from stepfn.core.state import TrainState
+from stepfn.model.skeleton import Skeleton
 from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.names import matching
 from stepfn.tensors.selection import Selection
@@ -36,6 +37,12 @@ class Focus:
 
     def whole_grads(self, grads: Grads) -> Grads:
         return grads.evolve(buffers={name: grads.buffers[name] for name in self._whole.buffers})
+
+
+def trained_under(skeleton: Skeleton, wrt: tuple[str, ...] | None) -> list[str]:
+    """The names of the parameters that match, once `init` has set up a layer with this `wrt`."""
+    names: list[str] = (skeleton if wrt is None else skeleton.focuses[wrt][1]).layout.names
+    return names
 
 
 def _prepare(state: TrainState, patterns: tuple[str, ...]) -> None:

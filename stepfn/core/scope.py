@@ -56,5 +56,6 @@ class Scope(NamedTuple):
     backprop: Backprop | None = None
     vmap: VmapFrame = VmapFrame()
     guards: tuple[Guard, ...] = ()
+    in_part: bool = False  # of a `sequence`, as `init` sets it up
     from_user: bool = False  # the call comes straight from a user's layer
     call_backend: Callable[..., Any] | None = None  # for a loop, which calls it for each step

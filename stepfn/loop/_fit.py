@@ -5,6 +5,7 @@ from typing import Any
 
 from stepfn.checkpoint.files import PathLike, as_path
 from stepfn.combinators.grads.accumulate import Accumulate
+from stepfn.combinators.grads.cached_grad import CachedGrad
 from stepfn.combinators.grads.drop_nonfinite import DropNonfinite
 from stepfn.combinators.grads.with_totals import WithTotals
 from stepfn.combinators.steps.optimize import Optimize
@@ -135,7 +136,8 @@ def _check_step(step: object, window: int, redraws: int) -> None:
             "A replacement would reach only one of this step's updates.\nSet redraws=0."
         )
     splits = [layer.microbatches for layer in layers(step) if isinstance(layer, Accumulate)]
-    if window > 1 and not (splits or any(map(is_users, layers(step)))):
+    takes_parts = splits or any(is_users(x) or isinstance(x, CachedGrad) for x in layers(step))
+    if window > 1 and not takes_parts:
         raise CompositionError(
             f"window={window} hands the step Microbatches, but it has no accumulate().\nAdd one."
         )

@@ -121,7 +121,7 @@ class Logger:
                     return
                 event.synchronize()
             self._in_flight.popleft()
-            record = {name: value.tolist() for name, value in tensors.items()}
+            record = _without_idle({name: value.tolist() for name, value in tensors.items()})
             tokens = tensors[host.pop("tokens")].max().item()
             pace = self._pace(host.pop("now"), examples=host.pop("examples"), tokens=tokens)
             record = with_fields(record, {**pace, **host})
@@ -141,6 +141,14 @@ class Logger:
                     now - self._start, 1e-9
                 )
         return record
+
+
+def _without_idle(record: Record) -> Record:
+    """A part that `every` has not run in this interval has no loss, rather than one of zero."""
+    signs = "applied", "skipped", "weight", "loss"
+    idle = [part for part in prefixes(record) if all(record.get(part + x) == 0 for x in signs)]
+    unknown = {part + name for part in idle for name in ("loss", "grad_norm")}
+    return {name: value for name, value in record.items() if name not in unknown}
 
 
 def _tokens(steps: list[Metrics]) -> str:

@@ -7,13 +7,14 @@ from contextlib import closing, nullcontext, suppress
 from typing import Any
 
 from stepfn.combinators.steps.accumulate_calls import has_open_window
+from stepfn.combinators.steps.optimize import Optimize
 from stepfn.combinators.steps.scan import each_step, unstack_batch
 from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose, known_to_all
 from stepfn.compiler.compile import Compiled
 from stepfn.core import Batch, Metrics, Step, TrainState, timing
 from stepfn.core.batch import Microbatches
-from stepfn.core.layer import stack_traits
+from stepfn.core.layer import layers, stack_traits
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.split import count_examples
 from stepfn.errors import CheckpointError, SkipError, warn
@@ -47,6 +48,9 @@ class Trainer:
         self.step, self.options, self.validation = step, options, options.validation
         self.group, self.hooks, self.checkpointer, self.stop = group, hooks, checkpointer, stop
         self.traits = stack_traits(step)
+        # To the other parts of a sequence, a call that closes a window would be an empty batch.
+        optimizers = sum(isinstance(layer, Optimize) for layer in layers(step))
+        self.closes_windows = self.traits.calls_per_update and optimizers == 1
         self.replicas = _rank_checks.replicas_of(state)
         budget = math.inf if options.max_seconds is None else options.max_seconds
         self.deadline = time.monotonic() + budget
@@ -238,7 +242,7 @@ class Trainer:
             self.periods.finish(updates)
 
     def _end_epoch(self) -> None:
-        while self.traits.calls_per_update and has_open_window(self.state):
+        while self.closes_windows and has_open_window(self.state):
             if self._reached_limit():
                 return
             self._step(None, 0)  # to close the short last window of `accumulate_calls`

@@ -22,6 +22,7 @@ CAUSES = {
     "predicate": "the predicate of skip_if() was true",
     "dropped": "every microbatch was dropped",
     "empty": "the batch had a weight of zero",
+    "repeat": "some of the updates of repeat() were skipped",
 }
 
 
@@ -110,10 +111,13 @@ class UpdateCounter:
     def _read_part(self, prefix: str, steps: Sequence[Metrics]) -> bool:
         """Whether any of the steps was applied."""
         applied, skipped, finite = (column(steps, x) for x in ("applied", "skipped", "finite"))
-        flags = torch.stack([applied, skipped, applied & finite.logical_not()], dim=1)
-        rows = flags.view(len(steps), 3, -1).any(2).tolist()
-        for metrics, (was_applied, was_skipped, nonfinite) in zip(steps, rows, strict=True):
+        partly = applied & (column(steps, "skipped_repeats") > 0)
+        flags = torch.stack([applied, skipped, applied & finite.logical_not(), partly], dim=1)
+        rows = flags.view(len(steps), 4, -1).any(2).tolist()
+        for metrics, (was_applied, was_skipped, nonfinite, partly) in zip(steps, rows, strict=True):
             self._applied_nonfinite |= nonfinite and "finite" in metrics
+            if partly:
+                self.skips[prefix + "repeat"] += 1
             if was_applied:
                 self._streaks[prefix].clear()
             elif was_skipped:

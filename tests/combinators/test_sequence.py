@@ -291,3 +291,44 @@ def test_a_state_of_another_step_is_refused():
         PAIR(STEP.init(weight()), t(1))
     with pytest.raises(sf.StateError, match="opt_state"):
         sf.make_step(dot, optim.adam())(PAIR.init(weight()), t(1))
+
+
+def test_parts_that_accumulate_calls_keep_each_others_buffers(backend):
+    def part(name):
+        step = sf.make_step(lambda m, x: m[name](x).square().mean(), optim.sgd(0), wrt=f"{name}.*")
+        return sf.accumulate_calls(step, 2)
+
+    model = torch.nn.ModuleDict({name: torch.nn.BatchNorm1d(2) for name in "ab"})
+    step = sf.compile(sf.sequence(a=part("a"), b=part("b")), backend)
+    state = step.init(model)
+    for x in torch.randn(5, 4, 2):
+        state, _ = step(state, x)
+        model["a"](x), model["b"](x)
+    state, _ = step(state, x * torch.nan)
+    torch.testing.assert_close(state.buffers, dict(model.named_buffers()))
+
+
+def test_a_part_prunes_what_it_trains_and_its_average_too():
+    def loss_fn(model, x):
+        return (model["a"] * model["b"] * x).mean()
+
+    part = sf.ema(sf.make_step(loss_fn, optim.sgd(0.0), wrt="a"), 0.9)
+    step = sf.sequence(part=sf.prune(part, 0.5))
+    state, _ = step(step.init({name: t(1, 2)[None] for name in "ab"}), t(1))
+    for found in (state, sf.averaged(state, "part/ema")):
+        assert {name: x.tolist() for name, x in found.params.items()} == {
+            "a": [[0, 2]],
+            "b": [[1, 2]],
+        }
+    with pytest.raises(sf.ArgumentError, match="part/ema"):
+        sf.averaged(state)
+
+
+def test_a_penalty_on_a_constant_names_the_remedy():
+    def loss_fn(model, x):
+        made = model["a"] * x
+        return torch.autograd.grad((model["b"] * made).sum(), made, create_graph=True)[0].mean()
+
+    step = sf.make_step(loss_fn, optim.sgd(1.0), wrt="b")
+    with pytest.raises(sf.LossError, match="requires_grad_"):
+        step(step.init({"a": t(1), "b": t(1)}), t(1))

@@ -77,3 +77,29 @@ def test_a_stack_of_games_and_idle_calls():
     assert one.params["w"] == -4 and sum(record.get("b/applied", 0) for record in history) == 2
     many, _ = sf.fit(sf.vmap(step), sf.stack([step.init(weight())] * 2), [t(1)], **options)
     assert_same(sf.unstack(many)[0].params, one.params)
+
+
+def test_an_epochs_end_gives_the_other_parts_no_empty_batches():
+    step = sf.sequence(a=STEP, b=sf.accumulate_calls(STEP, 16))
+    options = {"max_epochs": 8, "max_skips": 3, "progress": False}
+    state, history = sf.fit(step, step.init(weight()), [t(1)] * 2, **options)
+    assert state.params["w"] == -17 and history.skips == {}
+
+
+def test_a_part_that_has_not_run_logs_no_loss():
+    step = sf.sequence(a=STEP, b=sf.every(STEP, 2))
+    _, history = sf.fit(step, step.init(weight(5.0)), [t(1)], max_updates=3, log_every=1)
+    assert [record.get("b/loss") for record in history] == [None, 3, None]
+
+
+def test_skips_inside_a_repeat_are_in_the_history():
+    step = sf.repeat(sf.skip_if(STEP, lambda metrics: metrics["loss"] < 0), 3)
+    state, history = sf.fit(step, step.init(weight()), [t(1)], max_updates=1, progress=False)
+    assert state.params["w"] == -1 and history.skips == {"repeat": 1}
+
+
+def test_cached_grad_takes_a_window():
+    grads = sf.cached_grad(lambda model, x: model["w"] * x, lambda _, rows: rows.sum().square())
+    step = sf.optimize(grads, optim.sgd(0.5))
+    state, _ = sf.fit(step, step.init(weight(1.0)), [t(1), t(2)], window=2, max_updates=1)
+    assert state.params["w"] == 1 - 0.5 * 2 * 3**2

@@ -88,6 +88,11 @@ class Grad(GradFn):
         except RuntimeError as error:
             if "device" in str(error):
                 check_devices(batch, device, host_allowed=False)
+            if self._wrt and "differentiated Tensors does not require grad" in str(error):
+                raise LossError(
+                    "The loss takes a gradient with respect to a tensor that only constants have "
+                    "made: all parameters outside wrt are. Call .requires_grad_() on it first."
+                ) from error
             raise
         guessed = result.outputs.guessed and not tracing
         return _as_grads(state, result, Guess(self._means, marked, count) if guessed else None)

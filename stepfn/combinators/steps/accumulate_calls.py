@@ -95,11 +95,17 @@ class AccumulateCalls(Step):
             **state.publish(so_far),
             "skipped": metrics["skipped"] & due,
         }
-        return new.evolve(counters=counters).with_slot(PENDING, emptied), metrics
+        at_once = {name: x for name, x in grads.buffers.items() if name not in pending["buffers"]}
+        sound = grads.total.isfinite() & ~metrics["skipped"]
+        at_once = ops.select(sound, at_once, {name: state.buffers[name] for name in at_once})
+        new = new.evolve(counters=counters, buffers={**new.buffers, **at_once})
+        return new.with_slot(PENDING, emptied), metrics
 
     def init_slots(self, state: TrainState) -> TrainState:
+        """Buffers wait for the update too, unless other parts of a sequence may move them."""
         zero = torch.zeros((), dtype=ops.precise(state.device), device=state.device)
-        moving = {n: x for n, x in state.buffers.items() if n not in state.skeleton.frozen}
+        frozen, shared = state.skeleton.frozen, state.scope.in_part
+        moving = {n: x for n, x in state.buffers.items() if n not in frozen and not shared}
         pending = {
             "calls": zero.long(),
             "sums": ops.zeros(state.flat_params),

@@ -47,8 +47,9 @@ def averaged(state: TrainState, name: str = EMA) -> TrainState:
     params = ops.map(
         lambda p, x: x.to(p.dtype, copy=True), state.flat_params, _average(state, name)
     )
-    if MASKS in state.slots:
-        params = ops.map(lambda p, mask: p.masked_fill(~mask, 0), params, state.slots[MASKS])
+    for slot, masks in state.slots.items():
+        if slot.split("/")[-1] == MASKS:
+            params = ops.map(lambda p, mask: p.masked_fill(~mask, 0), params, masks)
     return state.evolve(params=params, opt_state=None)
 
 
@@ -56,6 +57,9 @@ def _average(state: TrainState, name: str) -> Tree:
     if name == EMA and EMA not in state.slots and (weights := eval_params(state.flat_opt_state)):
         params = ops.map(ops.widen, state.flat_params)
         return shaped_like(params, by_name(params) | weights)
+    in_parts = [slot for slot in state.slots if slot.endswith(f"/{name}")]
+    if in_parts and name not in state.slots:
+        raise ArgumentError(f"name must say whose average is meant: one of {in_parts}.")
     return state.slot(name)
 
 

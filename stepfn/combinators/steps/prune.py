@@ -7,12 +7,16 @@ import attrs
 import torch
 from torch import Tensor
 
+from stepfn.combinators.steps.optimize import Optimize
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
+from stepfn.core.focus import trained_under
+from stepfn.core.layer import layers, wrt_of
 from stepfn.core.slots import MASKS
 from stepfn.errors import ArgumentError, check_count, check_flag, check_number
+from stepfn.model.skeleton import Skeleton
 from stepfn.optim._schedules import Schedule, rate_at
 from stepfn.tensors import ops, pytree
-from stepfn.tensors.flat import FlatTree, Layout
+from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.names import as_patterns, matching
 
 
@@ -31,7 +35,7 @@ def prune(
     The masks are `state.extras["masks"]`. They are chosen after update number `start` and then
     after each `every` more, within each `"tensor"` or by one `"global"` ranking. They are applied
     after each update. If `cumulative`, a pruned weight never returns. `params` are name patterns;
-    by default, all parameters of two or more dimensions are pruned.
+    by default, all that the step trains and that have two or more dimensions are pruned.
     """
     if not callable(sparsity):
         check_number("sparsity", sparsity, below=1)
@@ -54,8 +58,13 @@ class Prune(Step):
     start: int = attrs.field(default=1, kw_only=True)
     every: int = attrs.field(default=1, kw_only=True)
     cumulative: bool = attrs.field(default=True, kw_only=True)
+    wrts: list[tuple[str, ...] | None] = attrs.field(init=False)
 
     _rules = Rules("prune", Level.UPDATE, once="a state has one set of masks.\nKeep one.")
+
+    @wrts.default
+    def _wrt_of_each_update(self) -> list[tuple[str, ...] | None]:
+        return [wrt_of(layer) for layer in layers(self.inner) if isinstance(layer, Optimize)]
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         layout = state.skeleton.layout
@@ -67,13 +76,14 @@ class Prune(Step):
         since = state.counters.updates - self.start
         due = applied & (since >= 0) & (since % self.every == 0)
         if not ops.readable(due) or due:
-            masks = ops.select(due, self._choose(params, masks, sparsity), masks)
+            masks = ops.select(due, self._choose(state, masks, sparsity), masks)
         params = ops.map(lambda p, mask: torch.where(applied & ~mask, 0, p), params, masks)
         return state.evolve(params=params).with_slot(MASKS, masks), metrics
 
-    def _choose(self, params: FlatTree, masks: FlatTree, sparsity: Tensor) -> FlatTree:
-        layout, weights, old = params.layout, params.wholes(), masks.wholes()
-        chosen, new = self._chosen(layout), list(old)
+    def _choose(self, state: TrainState, masks: FlatTree, sparsity: Tensor) -> FlatTree:
+        layout = state.skeleton.layout
+        weights, old = layout.params(state.flat_params).wholes(), masks.wholes()
+        chosen, new = self._chosen(state.skeleton), list(old)
         for group in [chosen] if self.scope == "global" else [[index] for index in chosen]:
             sizes = torch.cat([weights[index].detach().abs().flatten() for index in group])
             alive = torch.cat([old[index].flatten() for index in group])
@@ -85,16 +95,19 @@ class Prune(Step):
                 new[index] = mask.view(old[index].shape)
         return layout.alike("masks", layout.unflatten(new))
 
-    def _chosen(self, layout: Layout) -> list[int]:
+    def _chosen(self, skeleton: Skeleton) -> list[int]:
+        layout = skeleton.layout
         if self.params is None:
-            flags = tuple(leaf.ndim > 1 for leaf in pytree.leaves(layout.like))
+            trained = {name for wrt in self.wrts for name in trained_under(skeleton, wrt)}
+            leaves = zip(layout.names, pytree.leaves(layout.like), strict=True)
+            flags = tuple(name in trained and leaf.ndim > 1 for name, leaf in leaves)
         else:
             flags = matching(layout.names, self.params)
         return [index for index, flag in enumerate(flags) if flag]
 
     def init_slots(self, state: TrainState) -> TrainState:
         layout = state.skeleton.layout
-        if not self._chosen(layout):
+        if not self._chosen(state.skeleton):
             raise ArgumentError("No parameter has two dimensions. Name those to prune: params='*'.")
         one = torch.ones((), dtype=torch.bool, device=state.device)
         ones = layout.unflatten([one.expand(shape) for shape in layout.shapes])

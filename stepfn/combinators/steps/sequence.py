@@ -145,12 +145,10 @@ class Sequence(Step):
 
     def _set_up(self, state: TrainState) -> TrainState:
         for name, step in self.parts.items():
-            new = set_up(
-                step,
-                state.evolve(
-                    opt_state=None, counters=ops.clone(state.counters), extras=self._common(state)
-                ),
+            own = state.evolve(
+                opt_state=None, counters=ops.clone(state.counters), extras=self._common(state)
             )
+            new = set_up(step, own.within(in_part=True)).evolve(scope=state.scope)
             if taken := new.slots.keys() & {COUNTERS, SCALER}:
                 raise CompositionError(
                     f"The part {name!r} has a slot named {min(taken)!r}, which sequence() needs."
