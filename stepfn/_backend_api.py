@@ -3,33 +3,38 @@
 It is private, since a public name is kept for ever. Plug-ins have the methods of `Backend`.
 """
 
-from torch import Tensor
-
 from stepfn.compat import devices, torch_private
 from stepfn.compat.devices import DeviceOps, register_device_ops
 from stepfn.compiler.backend import StageCache, log_of, twin_of
 from stepfn.compiler.log import CompileLog
-from stepfn.core import Batch, Metrics, TrainState, timing
+from stepfn.core import Batch, Metrics, Step, TrainState, timing
 from stepfn.core.batch import check_devices, map_batch
-from stepfn.core.layer import children, layers, user_code
+from stepfn.core.layer import children, layers, rules_of, stack_traits, traits_of, user_code
 from stepfn.core.loss_scale import Scaler
+from stepfn.core.scope import Scope, VmapFrame
 from stepfn.core.stage_runner import Key, Stage, StageKind, StageRunner, kind_of
+from stepfn.core.state import Counters
 from stepfn.core.weight_guess import note_graph
-from stepfn.errors import warn
-from stepfn.metrics.aggregate import recall
+from stepfn.errors import users_line, warn
+from stepfn.metrics.aggregate import publish, recall
+from stepfn.metrics.rules import RESERVED_METRICS, MetricValue
 from stepfn.model.module import ModuleSkeleton, Site
 from stepfn.model.skeleton import Skeleton
-from stepfn.tensors import ops, prng, pytree
+from stepfn.tensors import ops, prng, pytree, trace
 from stepfn.tensors.flat import FlatTree, Layout, restock, storage
 from stepfn.tensors.pytree import Tree
+from stepfn.tensors.trace import Unrecordable
 
 __all__ = [
+    "RESERVED_METRICS",
     "Batch",
     "CompileLog",
+    "Counters",
     "DeviceOps",
     "FlatTree",
     "Key",
     "Layout",
+    "MetricValue",
     "Metrics",
     "ModuleSkeleton",
     "Scaler",
@@ -40,36 +45,56 @@ __all__ = [
     "StageKind",
     "StageRunner",
     "Tree",
+    "Unrecordable",
     "check_devices",
     "children",
     "devices",
-    "donated_buffers",
+    "is_top_level",
     "kind_of",
     "layers",
     "log_of",
     "map_batch",
-    "needs_python",
     "note_graph",
     "ops",
     "prng",
+    "publish",
     "pytree",
     "recall",
     "register_device_ops",
     "restock",
+    "stack_traits",
     "storage",
+    "top_level_state",
     "torch_private",
+    "trace",
     "twin_of",
     "user_code",
+    "users_line",
     "warn",
+    "why_in_stages",
 ]  # fmt: skip
 
 
-def donated_buffers(state: TrainState) -> list[Tensor]:
-    """The flat buffers that this call may write over. Users see only views of them."""
-    trees = pytree.leaves((state.flat_params, state.flat_opt_state)) if state.scope.donate else []
-    return [buffer for tree in trees if isinstance(tree, FlatTree) for buffer in tree.buffers]
+_REST = slice(Scope._fields.index("training"), None)  # all but the runner and the donation
+_USUAL = Scope()[_REST]
 
 
-def needs_python(state: TrainState) -> bool:
-    """Whether the caller needs Python in the middle of this call: to time it, or for data."""
-    return timing.timed() or state.scope.position.redraw is not None
+def is_top_level(state: TrainState) -> bool:
+    """Whether the call is a plain one, with no layer around it and no need for Python in it."""
+    return state.scope[_REST] == _USUAL and not timing.timed()
+
+
+def top_level_state(
+    skeleton: Skeleton, trees: dict[str, Tree], donate: bool, rules: list[MetricValue]
+) -> TrainState:
+    """For a trace of such a call. The rules of its metrics are filed in the list."""
+    scope = Scope(donate=donate, vmap=VmapFrame(metrics=rules))
+    return TrainState(skeleton=skeleton, scope=scope, **trees)
+
+
+def why_in_stages(step: Step) -> str | None:
+    """A reason not to trace the step as a whole, that shows in its layers."""
+    if stack_traits(step).ranks() is not None:
+        return "it reduces over several ranks"
+    deciding = [rules_of(layer).name for layer in layers(step) if traits_of(layer).decides]
+    return f"its {deciding[0]}() needs Python in each call" if deciding else None

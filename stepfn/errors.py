@@ -1,8 +1,24 @@
 """What stepfn raises and warns with, and the checks of plain arguments."""
 
+import contextlib
 import math
 import numbers
+import os
+import traceback
 import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+_OURS = Path(__file__).parent
+_NOT_USERS = (
+    *[f"{_OURS.parent / name}{os.sep}" for name in ("stepfn", "stepfn_backends", "backends")],
+    f"{Path(torch.__file__).parent}{os.sep}",
+    contextlib.__file__,
+    warnings.__file__,
+    "<",
+)
 
 
 class StepfnError(Exception):
@@ -87,3 +103,13 @@ def check_flag(name: str, value: object) -> None:
 def check_function(caller: str, name: str, value: object) -> None:
     if not callable(value):
         raise ArgumentError(f"{caller}() takes a function as {name}, not a {type(value).__name__}.")
+
+
+def users_line(frames: Iterable[traceback.FrameSummary] | None = None) -> str:
+    """` at file:line`, for the innermost frame that is neither stepfn's nor torch's, if any.
+
+    Without frames, those of the running code are taken.
+    """
+    stack = traceback.extract_stack() if frames is None else frames
+    found = [frame for frame in stack if not frame.filename.startswith(_NOT_USERS)]
+    return f" at {found[-1].filename}:{found[-1].lineno}" if found else ""

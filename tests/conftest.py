@@ -33,18 +33,15 @@ def pytest_collection_modifyitems(items):
         parameters = getattr(item, "callspec", None) and item.callspec.params.values()
         if any(isinstance(x, str) and x in COMPILING_BACKENDS for x in parameters or ()):
             item.add_marker(pytest.mark.compile)
-        if not any(map(item.get_closest_marker, ("compile", "ranks", "slow"))):
+        if not any(map(item.get_closest_marker, ("compile", "ranks", "device", "slow"))):
             item.add_marker(pytest.mark.quick)
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    if torch.__version__ < "2.13":
-        if item.get_closest_marker("new_dynamo"):
-            pytest.skip("this torch's Dynamo cannot trace it")
-        if "replayed" in item.name.partition("[")[2]:
-            pytest.skip("this torch's Dynamo compiles again under the stand-in for CUDA graphs")
+    if torch.__version__ < "2.13" and item.get_closest_marker("new_dynamo"):
+        pytest.skip("this torch's Dynamo cannot trace it")
 
 
 @pytest.fixture(autouse=True)

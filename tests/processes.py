@@ -14,7 +14,7 @@ ROOT = Path(__file__).parent.parent
 def python(*arguments, cwd=None, **env):
     command, env = [sys.executable, *map(str, arguments)], {**os.environ, **env}
     result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=400)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout[-6000:] + result.stderr
     return result.stdout
 
 

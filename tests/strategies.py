@@ -21,7 +21,7 @@ from optim_support import (
 )
 from stepfn import optim
 
-BACKENDS = ["eager", "blind", "aot_eager", "staged", "inductor", "replayed"]
+BACKENDS = ["eager", "blind", "aot_eager", "staged", "inductor", "recorded"]
 
 OPTIMIZERS = {
     "sgd": (optim.sgd, torch.optim.SGD, {"lr": 0.1}),

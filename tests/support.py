@@ -10,23 +10,17 @@ import torch
 from torch.utils import _pytree as pytree
 
 import stepfn as sf
-from emulation import emulated_graphs
 from stepfn.tensors import ops
 from stepfn_backends.inductor import dynamo
 from stepfn_backends.inductor.backend import Inductor
 
 # "blind" is eager with no value readable on the host, which takes the code paths of a GPU.
-# "aot_eager" is the inductor backend, tracing and all, short of generating kernels.
-# "staged" is that too, as on a GPU: blind, with forward and backward compiled apart.
-# "replayed" is the cuda_graphs backend, on the stand-in for CUDA in emulation.py.
+# "recorded" is the inductor backend, tracing and all, short of generating kernels.
+# "aot_eager" is that in stages, as for a step that cannot be one graph.
+# "staged" is that as on a GPU: blind, with forward and backward compiled apart.
 CPU_BACKENDS = ["eager", "blind", "aot_eager"]
-COMPILING_BACKENDS = ["aot_eager", "staged", "replayed", "inductor"]
-_REAL_NAMES = {
-    "blind": "eager",
-    "aot_eager": "inductor",
-    "staged": "inductor",
-    "replayed": "cuda_graphs",
-}
+COMPILING_BACKENDS = ["aot_eager", "staged", "recorded", "inductor"]
+_REAL_NAMES = {"blind": "eager", **dict.fromkeys(COMPILING_BACKENDS, "inductor")}
 
 
 def on(*backends):
@@ -36,14 +30,14 @@ def on(*backends):
 @contextmanager
 def running_on(name):
     with ExitStack() as stack:
-        if name in ("blind", "staged", "replayed"):
+        if name in ("blind", "staged"):
             stack.enter_context(mock.patch.object(ops, "HOST_DEVICES", set()))
-        if name in ("aot_eager", "staged", "replayed"):
+        if name in ("aot_eager", "staged", "recorded"):
             stack.enter_context(mock.patch.object(Inductor, "compiler", "aot_eager"))
         if name == "staged":
             stack.enter_context(mock.patch.object(dynamo, "CAN_TRACE_AUTOGRAD", False))
-        if name == "replayed":
-            stack.enter_context(emulated_graphs())
+        if name == "aot_eager":
+            stack.enter_context(mock.patch.object(Inductor, "records", False))
         yield _REAL_NAMES.get(name, name)
 
 

@@ -1,27 +1,46 @@
 """The backend that replays a whole step, compiled stages and all, as one CUDA graph.
 
-A replay runs kernels and no Python. So the first calls with each shape are rehearsals: real steps
-that are watched for anything else. Only a step that passes is captured.
+A replay runs kernels and no Python. So the first two calls with each form of state and batch are
+real steps: one compiles and audits, and one is a rehearsal that is watched for anything but
+kernels. Only a step that passes is captured.
 """
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from stepfn import Step, TrainState
-from stepfn._backend_api import Batch, Metrics, log_of, prng, pytree
+from stepfn._backend_api import (
+    Batch,
+    Metrics,
+    Unrecordable,
+    is_top_level,
+    log_of,
+    ops,
+    prng,
+    stack_traits,
+)
 
-from ..inductor import Inductor
+from ..inductor import Inductor, dynamo
+from ..recording import NoForm, PackedState, describe_batch, pack
+from .cache import GraphCache
+from .draws import Draws
+from .graph import Graph, Inbox, addresses
 from .python_guards import PythonGuards
 from .recorder import Recorder
-from .replay import Replay, Unreplayable, addresses, signature
 
-_REHEARSALS = 2  # the first compiles and audits, which synchronises; the second is watched
-_MOST_GRAPHS = 8
-_MOST_SIGNATURES = 256
-_IDLE_CALLS = 200  # before a graph makes room; evicting sooner would capture over and over
+Result = tuple[TrainState, Metrics]
+
+_MOST_RESETS = 8  # in a row, with no replay in between
+
+
+class Captured(NamedTuple):
+    graph: Graph
+    stream: prng.Stream | None  # that seeds it, if it draws random numbers
+    model: Hashable  # which is equal for the graphs that can share inboxes
 
 
 class CudaGraphs(Inductor):
@@ -31,13 +50,13 @@ class CudaGraphs(Inductor):
         super().__init__(device, strict)
         self.fuses = False
         self._recorder: Recorder | None = None
-        self._refusal: str | None = None
-        self._snapshot: PythonGuards | None = None
-        self._rehearsed: dict[Hashable, int] = {}
-        self._replays: dict[Hashable, Replay] = {}
-        self._last_used: dict[Hashable, int] = {}
-        self._calls = 0
-        self._stream: prng.Stream | None = None  # that of this call's first block that draws
+        self._refusal: str | None = None  # It is reported by the next call, whose state is whole.
+        self._has_stopped = False  # for a reason that is no fault of the step's
+        self._guards: PythonGuards | None = None
+        self._resets = 0
+        self._graphs = GraphCache[Captured]()
+        self._streams: dict[Hashable, prng.Stream | None] = {}  # of the forms that are rehearsed
+        self._draws: Draws | None = None
         self._capturing = False
 
     def obstacle(self) -> str | None:
@@ -45,103 +64,160 @@ class CudaGraphs(Inductor):
 
     @property
     def replays(self) -> bool:
-        return self._refusal is None
+        return self._refusal is None and not self._has_stopped
 
     def on_host_work(self, reason: str) -> None:
         self._refusal = self._refusal or reason
 
-    def call(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        # A rehearsal may consume its state, so what it finds is reported by the next call.
-        if self._refusal is None:
-            with prng.LOCK, prng.device_generator(state.device, 0):
-                try:
-                    return self._call(step, state, batch)
-                except Unreplayable as error:
-                    self.on_host_work(str(error))
-        self._replays.clear()
-        problem = f"The step cannot be captured in a CUDA graph: {self._refusal}"
-        log_of(self).fall_back(problem, "it runs on the inductor backend")
-        return step(state, batch)
+    def seed_device(
+        self, device: torch.device, seed: int, stream: prng.Stream
+    ) -> AbstractContextManager[None]:
+        if self._capturing:
+            return nullcontext()
+        if self._draws is None:
+            return super().seed_device(device, seed, stream)
+        return self._draws.block(seed, stream)
 
-    def _call(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        self._calls += 1
-        self._stream = None
-        if self._snapshot is not None and self._snapshot.change():
-            self._snapshot = None  # The user's code may now compute something else.
-            self._replays.clear()
-            self._rehearsed.clear()
-        form = signature(state, batch)
-        if form is None:
-            return step(state, batch)
-        key = form, addresses(state)
-        if key not in self._replays:
-            if self._rehearsed.get(form, 0) < _REHEARSALS:
-                return self._rehearse(form, step, state, batch)
-            if not self._make_room():
-                return step(state, batch)
-            self._replays[key] = self._capture(step, state, batch)
-        self._last_used[key] = self._calls
-        return self._replays[key](state, batch)
-
-    def _rehearse(
-        self, form: Hashable, step: Step, state: TrainState, batch: Batch
-    ) -> tuple[TrainState, Metrics]:
-        recorder = self._recorder = self._recorder or self.recorder_type(state.device)
-        count = self._rehearsed.pop(form, 0)
-        snapshot = PythonGuards(step, state)
-        with recorder.rehearsal() as reads:
-            new, metrics = step(state, batch)
-        if count > 0 and reads:
-            self.on_host_work("it reads a tensor's value on the host")
-        if effect := snapshot.output or (count > 0 and snapshot.change()):
-            self.on_host_work(f"it has a Python side effect ({effect})")
-        if not all(isinstance(leaf, Tensor) for leaf in pytree.leaves(metrics)):
-            self.on_host_work("a metric is no tensor")
-        self._snapshot = PythonGuards(step, state)
-        self._rehearsed[form] = count + 1
-        if len(self._rehearsed) > _MOST_SIGNATURES:
-            del self._rehearsed[next(iter(self._rehearsed))]
-        return new, metrics
-
-    def _make_room(self) -> bool:
-        self._last_used = {key: self._last_used.get(key, 0) for key in self._replays}
-        if len(self._replays) < _MOST_GRAPHS:
-            return True
-        oldest = min(self._last_used, key=self._last_used.__getitem__)
-        if self._calls - self._last_used[oldest] < _IDLE_CALLS:
-            return False
-        del self._replays[oldest]
-        return True
-
-    def _capture(self, step: Step, state: TrainState, batch: Batch) -> Replay:
-        assert self._recorder is not None
-        self._capturing = True
+    def replay(self, state: TrainState, batch: Batch, donate: bool) -> Result | None:
+        packed, tensors = state.packed, list[Tensor]()
+        if type(packed) is not PackedState or not self._graphs or not is_top_level(state):
+            return None
         try:
-            replay = Replay(self._recorder, step, state, batch, self._replays.values())
-        except RuntimeError as error:  # No kernel has run, so the state is as it was.
-            raise Unreplayable(str(error).partition("\n")[0]) from error
+            form = packed.form, describe_batch(batch, self.device, tensors), donate
+        except NoForm:
+            return None
+        captured = self._graphs.get((form, addresses(packed, donate)))
+        if captured is None or self._refusal or self._guards is None or self._guards.change():
+            return None
+        return self._launch(captured, state, packed, tensors)
+
+    def call(self, step: Step, state: TrainState, batch: Batch) -> Result:
+        if stack_traits(step).ranks() is not None:
+            if not self.strict:
+                self._stop("it reduces over several ranks")
+                return step(state, batch)
+            self.on_host_work("it reduces over several ranks")
+        if self.replays:
+            try:
+                return self._call(step, state, batch)
+            except NoForm as error:
+                reason = str(error)
+            except Unrecordable as error:
+                self.on_host_work(str(error))
+        if self._refusal is not None:
+            self._release()
+            problem = f"The step cannot be captured in a CUDA graph: {self._refusal}"
+            log_of(self).fall_back(problem, "it runs on the inductor backend")
+        result = self._in_stages(step, state, batch)
+        if self.replays:
+            log_of(self).note("staged", f"Some calls are not captured, as {reason}")
+        return result
+
+    def _call(self, step: Step, state: TrainState, batch: Batch) -> Result:
+        self._check_guards()
+        packed, tensors, donate = pack(state), list[Tensor](), state.scope.donate
+        form = packed.form, describe_batch(batch, self.device, tensors), donate
+        key = form, addresses(packed, donate)
+        if (captured := self._graphs.get(key)) is None:
+            if not self._graphs.has_met(form):
+                return self._in_stages(step, _own(step, state), batch)
+            if form not in self._streams:
+                return self._rehearse(form, step, _own(step, state), batch)
+            self._graphs.make_room(lambda captured: captured.graph.is_usable())
+            graph = self._capture(step, state, packed, (batch, tensors))
+            captured = self._graphs.add(key, Captured(graph, self._streams[form], packed.form.key))
+        return self._launch(captured, state, packed, tensors)
+
+    def _launch(
+        self, captured: Captured, state: TrainState, packed: PackedState, batch: list[Tensor]
+    ) -> Result:
+        self._resets = 0
+        with prng.LOCK:
+            if captured.stream is None:
+                return captured.graph(state, packed, batch)
+            seed = prng.derive([packed.seed, packed.draws], captured.stream)
+            with prng.device_generator(self.device, seed):
+                return captured.graph(state, packed, batch)
+
+    def _check_guards(self) -> None:
+        if self._guards is not None and (change := self._guards.change()):
+            self._guards, self._resets = None, self._resets + 1
+            self._graphs.clear()  # The user's code may now compute something else.
+            self._streams.clear()
+            if self._resets == _MOST_RESETS:
+                self._stop(f"{change} between calls, again and again", warn=True)
+                raise NoForm
+
+    def _in_stages(
+        self, step: Step, state: TrainState, batch: Batch, watch: bool = False
+    ) -> Result:
+        with prng.LOCK:
+            self._draws = Draws(self.device, state.rng.flatten().tolist(), self.on_host_work, watch)
+            return step(state, batch)
+
+    def _rehearse(self, form: Hashable, step: Step, state: TrainState, batch: Batch) -> Result:
+        recorder = self._recorder = self._recorder or self.recorder_type(self.device)
+        guards, on_host = PythonGuards(step, state), prng.host_positions()
+        on_device = Draws(self.device, [], self.on_host_work, False).position
+        before = on_device()
+        with recorder.rehearsal() as waits:
+            result = self._in_stages(step, state, batch, watch=True)
+        if waits:
+            self.on_host_work(f"it reads a tensor's value on the host{waits[0]}")
+        if effect := guards.output or guards.change():
+            self.on_host_work(f"it has a Python side effect ({effect})")
+        if on_host != prng.host_positions() or not torch.equal(before, on_device()):
+            self.on_host_work("it draws random numbers outside the loss")
+        assert self._draws is not None
+        self._guards = self._guards or guards
+        self._streams[form] = self._draws.stream if self._draws.drew else None
+        return result
+
+    def _capture(
+        self, step: Step, state: TrainState, packed: PackedState, batch: tuple[Batch, list[Tensor]]
+    ) -> Graph:
+        assert self._recorder is not None
+        shared = (x.graph.inboxes for x in self._graphs.values() if x.model == packed.form.key)
+        inboxes: dict[int, Inbox] = next(shared, {})
+        given, donate = state.within(donate=not stack_traits(step).evaluates), state.scope.donate
+        self._capturing = True
+        try:  # No kernel runs, so after an error the state is as it was.
+            with prng.LOCK, dynamo.forbidding_compilation():
+                graph = Graph(self._recorder, step, given, packed, batch, donate, inboxes)
+        except torch.OutOfMemoryError:
+            graph = None
+        except RuntimeError as error:
+            first = error.__context__ or error  # Ending a capture that has failed fails too.
+            raise Unrecordable(dynamo.first_line_and_place(first)) from error
         finally:
             self._capturing = False
         if self._refusal is not None:
-            raise Unreplayable(self._refusal)
-        replay.stream = self._stream
+            raise Unrecordable(self._refusal)
+        if graph is None or not self._recorder.leaves_room():
+            del graph
+            self._stop("a graph would leave no memory for validation or another shape of batch")
+            raise NoForm
         log_of(self).note("graph", "The step was captured in a CUDA graph")
-        return replay
+        return graph
 
-    @contextmanager
-    def seed_device(self, device: torch.device, seed: int, stream: prng.Stream) -> Iterator[None]:
-        """A graph can be seeded only as a whole, so later microbatches draw on from the first."""
-        if isinstance(stream.tag, str | int):
-            self.on_host_work("seeded() reseeds the device in the middle of the step")
-        if self._refusal is not None and not self._capturing:
-            with super().seed_device(device, seed, stream):
-                yield
-            return
-        if self._stream is None:
-            self._stream = stream
-            if not self._capturing:
-                prng.seed_device(device, seed)
-        before = prng.host_positions()
-        yield
-        if prng.host_positions() != before:
-            self.on_host_work("it draws random numbers on the host")
+    def _stop(self, reason: str, warn: bool = False) -> None:
+        self._has_stopped = True
+        self._release()
+        log_of(self).note("staged", message := f"The step is not captured, as {reason}")
+        if warn:
+            self.warn_once(f"{message}. Make that value a tensor, in the batch or the state.")
+
+    def _release(self) -> None:
+        self._graphs.clear()
+        self._streams.clear()
+        if self._recorder is not None:
+            self._recorder.release()
+            self._recorder = None
+
+
+def _own(step: Step, state: TrainState) -> TrainState:
+    """A state that may be updated in place, as a graph updates its own copy of one."""
+    if state.scope.donate or stack_traits(step).evaluates:
+        return state
+    params, opt_state = ops.clone((state.flat_params, state.flat_opt_state))
+    return state.evolve(params=params, opt_state=opt_state).within(donate=True)

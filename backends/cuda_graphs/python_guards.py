@@ -4,6 +4,7 @@ If they change during a call, the step has a side effect. If they change between
 that was recorded with the old ones is stale.
 """
 
+import dis
 import functools
 import io
 import itertools
@@ -21,7 +22,7 @@ from stepfn import Step, TrainState
 from stepfn._backend_api import ModuleSkeleton, children, layers, torch_private, user_code
 
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "stepfn", "transformers"} - {"__main__"}
-_OUTPUT = {"print", "open", "input", "time", "logging", "datetime", "tqdm"}
+_OUTPUT = {"print", "open", "input", "time", "logging", "datetime", "tqdm", "synchronize"}
 _DEPTH = 6
 _WIDTH = 64  # entries of a container
 _GONE = object()
@@ -31,6 +32,7 @@ class PythonGuards:
     def __init__(self, step: Step, state: TrainState) -> None:
         self.output: str | None = None  # a use of the clock or of I/O, in code that is not compiled
         self._probes: list[tuple[str, Callable[[], Any], Any]] = []
+        self._place = ""  # the function that is being visited
         self._seen: set[tuple[int, frozenset[str]]] = set()
         for layer in layers(step):
             self._compiled = not children(layer)  # There Dynamo finds output, and more exactly.
@@ -50,13 +52,13 @@ class PythonGuards:
         return None
 
     def _watch(self, name: str, read: Callable[[], int]) -> None:
-        self._probes.append((name, read, read()))
+        self._probes.append((name + self._place, read, read()))
 
     def _follow(
         self, name: str, read: Callable[[], Any], names: frozenset[str], depth: int
     ) -> None:
         value = read()
-        self._probes.append((name, read, value))
+        self._probes.append((name + self._place, read, value))
         self._visit(name, value, names, depth - 1)
 
     def _visit(self, name: str, value: Any, names: frozenset[str], depth: int) -> None:
@@ -86,15 +88,18 @@ class PythonGuards:
         if _is_library(function):
             return
         names, scope = _mentions(function), function.__globals__
+        outer, code = self._place, function.__code__
+        self._place = f" in {function.__name__}() at {code.co_filename}:{code.co_firstlineno}"
         for name in names & _OUTPUT:
             self._note_output(name)
-        for name in names & scope.keys():
+        for name in _globals_read(code) & scope.keys():
             self._follow(name, functools.partial(scope.get, name, _GONE), names, depth)
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
             self._follow(name, functools.partial(_contents, cell), names, depth)
         self._visit("a default argument", function.__defaults__, names, depth)
+        self._place = outer
 
     def _visit_container(self, name: str, value: Any, names: frozenset[str], depth: int) -> None:
         self._watch(name, value.__len__)
@@ -122,7 +127,7 @@ class PythonGuards:
 
     def _note_output(self, name: str) -> None:
         if not self._compiled:
-            self.output = f"it uses {name}"
+            self.output = f"it uses {name}{self._place}"
 
 
 def _hooks_hash(modules: list[nn.Module]) -> int:
@@ -142,6 +147,13 @@ def _mentions(function: Any) -> frozenset[str]:
         return functools.reduce(operator.or_, inner, frozenset(code.co_names))
 
     return names(function.__code__) if isinstance(function, types.FunctionType) else frozenset()
+
+
+def _globals_read(code: types.CodeType) -> set[str]:
+    """`co_names` has the names of attributes too."""
+    found = {x.argval for x in dis.get_instructions(code) if x.opname.endswith("_GLOBAL")}
+    inner = [const for const in code.co_consts if isinstance(const, types.CodeType)]
+    return found.union(*map(_globals_read, inner))
 
 
 def _contents(cell: types.CellType) -> Any:

@@ -1,14 +1,19 @@
 """All that the `cuda_graphs` backend asks of CUDA."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 import torch
 
+from stepfn._backend_api import torch_private, users_line
+
 T = TypeVar("T")
+
+_MARGIN = 1.1
 
 
 class Recorder:
@@ -25,37 +30,76 @@ class Recorder:
 
     @contextmanager
     def rehearsal(self) -> Iterator[list[str]]:
-        """Run a block where it will be recorded. The list then holds its reads on the host."""
-        reads: list[str] = []
+        """Run a block where it will be recorded. The list says where it has waited for the GPU."""
+        waits: list[str] = []
         main, mode = torch.cuda.current_stream(self._device), torch.cuda.get_sync_debug_mode()
+        show = warnings.showwarning
+
+        def hear(message: Warning | str, *details: Any) -> None:
+            if "called a synchronizing" in str(message):
+                waits.append(users_line())
+            else:
+                show(message, *details)
+
         self._stream.wait_stream(main)
-        with warnings.catch_warnings(record=True) as caught, torch.cuda.stream(self._stream):
+        with warnings.catch_warnings(), torch.cuda.stream(self._stream):
             warnings.filterwarnings("ignore", "Synchronization debug mode")
             warnings.filterwarnings("always", "called a synchronizing")
+            warnings.showwarning = hear  # type: ignore[assignment]
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                yield reads
+                yield waits
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
                 main.wait_stream(self._stream)
-        for warning in caught:
-            if "called a synchronizing" in str(warning.message):
-                reads.append(str(warning.message))
-            else:
-                warnings.showwarning(
-                    warning.message, warning.category, warning.filename, warning.lineno
-                )
 
     def record(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
         """Record the kernels of `work` without running them. Each replay refills its result."""
+        gc.collect()
+        torch.cuda.empty_cache()
         if not self._graphs:  # A pool dies with its last graph.
-            self._pool = torch.cuda.graph_pool_handle()
-        graph = torch.cuda.CUDAGraph()
+            self._pool, self._pool_bytes = torch.cuda.graph_pool_handle(), 0
+        graph, before = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(self._device)
         # "thread_local", or a DataLoader's thread that pins memory would spoil the capture.
         capture = torch.cuda.graph(
             graph, self._pool, self._stream, capture_error_mode="thread_local"
         )
-        with torch.cuda.device(self._device), capture:
-            result = work()
+        # The stream is entered here too, since a capture that fails does not put it back.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream), _no_collection():
+            try:
+                with capture:
+                    result = work()
+            except RuntimeError:
+                self._recover()
+                raise
         self._graphs.add(graph)
+        self._pool_bytes += torch.cuda.memory_reserved(self._device) - before
         return graph.replay, result
+
+    def _recover(self) -> None:
+        """CUDA's own failure leaves the allocator and the generator as if still capturing."""
+        with suppress(RuntimeError):
+            torch_private.stop_allocating_to_pool(self._device, self._pool)
+        with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self._stream):
+            torch.zeros(1, device=self._device)
+
+    def leaves_room(self) -> bool:
+        """Whether a step that is no replay still fits beside the pool, which it cannot use."""
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self._device)[0] > _MARGIN * self._pool_bytes
+
+    def release(self) -> None:
+        """Hand back what the pool and the side stream hold, once the graphs are gone."""
+        torch.cuda.empty_cache()
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting an old graph in the middle of a capture would spoil it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

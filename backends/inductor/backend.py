@@ -1,16 +1,28 @@
-"""The backend that compiles each stage with `torch.compile`."""
+"""The backend that compiles a step with inductor: as one graph if it can, or else by stages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 
-from stepfn import Backend, BackendError
-from stepfn._backend_api import Key, Stage, StageCache, StageRunner, kind_of, log_of, torch_private
+from stepfn import ArgumentError, Backend, BackendError, Step, TrainState
+from stepfn._backend_api import (
+    Batch,
+    Key,
+    Metrics,
+    Stage,
+    StageCache,
+    StageRunner,
+    kind_of,
+    log_of,
+    torch_private,
+)
 
 from . import dynamo
+from .dynamo import Unfit
 from .fused_stage import FusedStage
-from .lowering import Unfit
+from .lowering import Compiler
+from .recorded_steps import RecordedSteps
 from .reporter import Reporter, first_line
 from .stage import CompiledStage
 
@@ -49,6 +61,7 @@ class _Family:
 class Inductor(Backend, StageRunner):
     compiler = "inductor"
     compiles = True
+    records = True
 
     def __init__(self, device: torch.device, strict: bool) -> None:
         super().__init__(device, strict)
@@ -56,6 +69,33 @@ class Inductor(Backend, StageRunner):
         # On a GPU a CUDA graph hides the same overhead, and a separate backward graph lets
         # inductor recompute activations to save memory.
         self.fuses = device.type == "cpu" and dynamo.CAN_TRACE_AUTOGRAD
+        self._compiler = Compiler(self.compiler, {})
+        self._recorded = RecordedSteps(log_of(self))
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        if unknown := dynamo.unknown_options(options):
+            raise ArgumentError(
+                f"options has {unknown[0]!r}, which is neither {dynamo.MEMORY_BUDGET!r} nor among "
+                "torch._inductor.list_options()."
+            )
+        self._compiler = Compiler(self.compiler, options)
+        # Only a backward graph of its own can compute activations again.
+        self.fuses = self.fuses and dynamo.MEMORY_BUDGET not in options
+
+    def call(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        if self.fuses and self.records:
+            return self._recorded.call(self._compiler, step, state, batch)
+        return step(state, batch)
+
+    def replay(self, state: TrainState, batch: Batch, donate: bool) -> Any:
+        return self._recorded.replay(state, batch, donate)
+
+    def loop(
+        self, step: Step, state: TrainState, first: Batch, batches: Batch, otherwise: Any
+    ) -> Any:
+        if self.fuses and self.records:
+            return self._recorded.loop(self._compiler, step, state, first, batches, otherwise)
+        return otherwise()
 
     def obstacle(self) -> str | None:
         if self.device.type == "xla":
@@ -77,7 +117,7 @@ class Inductor(Backend, StageRunner):
                 family.form(
                     shapes,
                     lambda: FusedStage(
-                        stage, self.compiler, Reporter(log_of(self), stage, bool(family.forms))
+                        stage, self._compiler, Reporter(log_of(self), stage, bool(family.forms))
                     ),
                 )
             )
@@ -96,7 +136,7 @@ class Inductor(Backend, StageRunner):
         compiled = family.form(
             shapes,
             lambda: CompiledStage(
-                stage, self.compiler, Reporter(log_of(self), stage, bool(family.forms))
+                stage, self._compiler, Reporter(log_of(self), stage, bool(family.forms))
             ),
         )
         try:
@@ -126,7 +166,9 @@ class Inductor(Backend, StageRunner):
 
     def _family(self, stage: Stage, key: Key, shapes: object) -> _Family:
         key = (*key, torch_private.global_hook_counts())
-        family = self._families.get(stage, key, lambda: _Family(key, shapes))
+        family = self._families.get(
+            stage, key, lambda: _Family(key, None if self._recorded else shapes)
+        )
         if any(
             a is not b and not isinstance(a, tuple) for a, b in zip(key, family.key, strict=True)
         ):

@@ -4,13 +4,16 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree
+
+from stepfn._backend_api import Unrecordable, users_line
 
 
 def missing_compiler(device: torch.device) -> str | None:
@@ -28,19 +31,53 @@ def missing_compiler(device: torch.device) -> str | None:
     return None if has_triton() else f"Triton is missing or does not support {device}"
 
 
+class Unfit(Exception):
+    """Compiled code would not give what the plain function gives."""
+
+
+Rewrites = dict[Any, Callable[..., Tensor | None]]
+MEMORY_BUDGET = "activation_memory_budget"
+
+
+def unknown_options(options: Iterable[str]) -> list[str]:
+    from torch._inductor import config
+
+    return sorted(set(options) - {MEMORY_BUDGET, *config.get_config_copy()})  # type: ignore[attr-defined]
+
+
 def compile_graph(
     compiler: str,
     graph: torch.fx.GraphModule,
     inputs: Sequence[Any],
     options: dict[str, Any],
-    rewrites: dict[Any, Callable[..., Tensor | None]],
+    rewrites: Rewrites,
 ) -> Callable[..., Any]:
-    """Compile a graph that Dynamo has traced, for a backward pass outside autocast.
-
-    A rewrite replaces inductor's decomposition of an operator wherever it returns a tensor.
-    """
+    """Compile a graph that Dynamo has traced, for a backward pass outside autocast."""
     from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx
+
+    # Without the second, a recomputed random operator on CUDA would have a generator of its own.
+    settings: dict[str, Any] = {
+        "backward_pass_autocast": "off",
+        "graphsafe_rng_functionalization": False,
+    }
+    if MEMORY_BUDGET in options:
+        settings[MEMORY_BUDGET] = (options := dict(options)).pop(MEMORY_BUDGET)
+    compiled: Any
+    with decompositions(rewrites), config.patch(settings):
+        if compiler == "inductor":
+            compiled = compile_fx(graph, inputs, config_patches=options)
+        else:
+            compiled = torch._dynamo.lookup_backend(compiler)(graph, list(inputs))
+    return compiled  # type: ignore[no-any-return]
+
+
+@contextmanager
+def decompositions(rewrites: Rewrites) -> Iterator[dict[Any, Any]]:
+    """Inductor's own table, changed for a block: passing in another would turn its cache off.
+
+    A rewrite replaces the decomposition of an operator wherever it returns a tensor.
+    """
     from torch._inductor.decomposition import select_decomp_table
 
     def rewritten(operator: Any) -> Callable[..., Any]:
@@ -50,20 +87,41 @@ def compile_graph(
 
         return decompose
 
-    # Inductor's own table is changed for the moment, since passing one in turns its cache off.
     table = select_decomp_table()
     usual = {operator: table[operator] for operator in rewrites}
     table.update({operator: rewritten(operator) for operator in rewrites})
-    compiled: Any
     try:
-        with config.patch(backward_pass_autocast="off"):
-            if compiler == "inductor":
-                compiled = compile_fx(graph, inputs, config_patches=options)
-            else:
-                compiled = torch._dynamo.lookup_backend(compiler)(graph, list(inputs))
+        yield table
     finally:
         table.update(usual)
-    return compiled  # type: ignore[no-any-return]
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """The lock and the bookkeeping that the parts of `torch.compile` expect around them."""
+    from torch._dynamo.convert_frame import compile_lock
+    from torch._dynamo.utils import dynamo_timed, get_metrics_context
+
+    with compile_lock, get_metrics_context(), dynamo_timed("stepfn", log_pt2_compile_event=True):
+        yield
+
+
+def why_not_traced(error: Exception) -> str:
+    """With the innermost line of the user's own code, if Dynamo knows one."""
+    cause = compiler_cause(error)
+    if isinstance(cause, Unfit | Unrecordable):
+        return str(cause)
+    return f"it cannot be traced as one graph: {first_line_and_place(cause)}"
+
+
+def first_line_and_place(error: BaseException) -> str:
+    stack = getattr(error, "real_stack", None) or traceback.extract_tb(error.__traceback__)
+    return str(error).strip().partition("\n")[0] + users_line(stack)
+
+
+def forbidding_compilation() -> Any:
+    """A context in which a compiled function raises rather than compile again."""
+    return torch.compiler.set_stance("fail_on_recompile")
 
 
 def is_compiler_error(error: BaseException) -> bool:
@@ -131,7 +189,7 @@ class Access(NamedTuple):
     """How traced code has reached a value: for `a.b[0]`, the objects `a`, `a.b` and `a.b[0]`."""
 
     objects: list[object]  # those that are known
-    from_argument: bool  # rather than from a global, or a variable of the user's code
+    argument: str | None  # from which it starts, unless it starts from a global
 
 
 def _source_name(source: Any) -> str:
@@ -145,20 +203,16 @@ def _access(source: Any, value_of: Callable[[str], object], arguments: Sequence[
         with suppress(Exception):
             objects.insert(0, value_of(_source_name(source)))
         if getattr(source, "base", None) is None:
-            return Access(objects, getattr(source, "local_name", None) in arguments)
+            name = getattr(source, "local_name", None)
+            return Access(objects, name if name in arguments else None)
         source = source.base
 
 
-def compile_with_guards(
-    function: Callable[..., Any],
-    backend: Callable[..., Any],
-    fullgraph: bool,
-    keep: Callable[[Access, bool], bool],
-) -> Any:
-    """`torch.compile`, with the guards for which `keep(access, is_on_hooks)` is true."""
-    arguments = list(inspect.signature(function).parameters)
+GuardFilter = Callable[[Access, str], bool]  # from what a guard looks at, and its kind
 
-    def guard_filter(entries: Sequence[Any]) -> list[bool]:
+
+def guard_filter(arguments: Sequence[str], keep: GuardFilter) -> Callable[..., list[bool]]:
+    def wanted(entries: Sequence[Any]) -> list[bool]:
         values = {entry.orig_guard.name: entry.value for entry in entries if entry.has_value}
         for entry in entries:
             # Guards are built again after a filter, and this is compared by `==` with the new one.
@@ -166,13 +220,21 @@ def compile_with_guards(
             entry.orig_guard.obj_weakref = None
         return [
             keep(
-                _access(entry.orig_guard.originating_source, values.__getitem__, arguments),
-                entry.guard_type == "EMPTY_NN_MODULE_HOOKS_DICT",
+                _access(x.orig_guard.originating_source, values.__getitem__, arguments),
+                x.guard_type,
             )
-            for entry in entries
+            for x in entries
         ]
 
-    settings: dict[str, Any] = {"options": {"guard_filter_fn": guard_filter}}
+    return wanted
+
+
+def compile_with_guards(
+    function: Callable[..., Any], backend: Callable[..., Any], fullgraph: bool, keep: GuardFilter
+) -> Any:
+    """`torch.compile`, with the guards that `keep` wants."""
+    wanted = guard_filter(list(inspect.signature(function).parameters), keep)
+    settings: dict[str, Any] = {"options": {"guard_filter_fn": wanted}}
     if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
         settings["isolate_recompiles"] = True  # or all steps with one loss would share its limit
     return torch.compile(function, backend=backend, fullgraph=fullgraph, **settings)
@@ -192,9 +254,22 @@ def side_effect(but: Callable[[Access], bool]) -> str | None:
                 continue
             if variable.source is None:
                 return "it changes an object"
-            if not but(_access(variable.source, lambda x: eval(x, scope), list(frame.f_locals))):
+            access = _access(variable.source, lambda x: eval(x, scope), list(frame.f_locals))
+            if not (but(access) or _is_put_back(frame.output.side_effects, variable)):
                 return f"it changes {_source_name(variable.source)}"
     return None
+
+
+def _is_put_back(effects: Any, variable: Any) -> bool:
+    """Whether all that was done to an object was to set attributes, last to their first values."""
+    from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
+
+    stores, value = effects.store_attr_mutations.get(variable), getattr(variable, "value", None)
+    plain = isinstance(variable, UserDefinedObjectVariable) and not isinstance(value, Collection)
+    return bool(stores and (plain or isinstance(value, torch.nn.Module))) and all(
+        type(new) is ConstantVariable and new.value is getattr(value, name, variable)
+        for name, new in stores.items()
+    )
 
 
 CAN_TRACE_AUTOGRAD = torch.__version__ >= "2.13"

@@ -13,13 +13,14 @@ from torch import Tensor, fx
 from stepfn._backend_api import Stage
 
 from . import dynamo
+from .dynamo import Unfit
 from .guards import is_tensor_table
-from .lowering import Unfit, compile_anew, lower
+from .lowering import Compiler, compile_anew
 from .reporter import Reporter
 
 
 class FusedStage:
-    def __init__(self, stage: Stage, compiler: str, report: Reporter) -> None:
+    def __init__(self, stage: Stage, compiler: Compiler, report: Reporter) -> None:
         self.graphs = 0
         self._compiler, self._report = compiler, report
         self._compiled = compile_anew(stage, self._compile, fullgraph=True)
@@ -29,21 +30,24 @@ class FusedStage:
             return self._compiled(*args)
 
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        if any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
-            raise Unfit("it reaches a tensor outside the state that requires grad")
-        if dynamo.has_subgraphs(graph):
-            raise Unfit("it has a checkpoint or a backward pass of its own")
-        if dynamo.writes_to_inputs(graph):
-            raise Unfit("it writes to a parameter or to a tensor outside the state")
-        if dynamo.traced_python_random():
-            raise Unfit("it takes a number from Python's random module")
-        marked = [
-            n.args[0] for n in graph.graph.find_nodes(op="call_method", target="requires_grad_")
-        ]
-        if len(set(marked)) < len(marked):  # Dynamo records switching it off as switching it on.
-            raise Unfit("it freezes a parameter as it goes")
-        if effect := dynamo.side_effect(but=is_tensor_table):
-            raise Unfit(effect)
+        check_plain(graph, inputs)
         self.graphs += 1
         self._report.compiled(graph)
-        return lower(self._compiler, graph, inputs)
+        return self._compiler.lower(graph, inputs)
+
+
+def check_plain(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """For the graph that Dynamo is compiling, which takes its own gradients."""
+    if any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+        raise Unfit("it reaches a tensor outside the state that requires grad")
+    if dynamo.has_subgraphs(graph):
+        raise Unfit("it has a checkpoint or a backward pass of its own")
+    if dynamo.writes_to_inputs(graph):
+        raise Unfit("it writes to a parameter or to a tensor outside the state")
+    if dynamo.traced_python_random():
+        raise Unfit("it takes a number from Python's random module")
+    marked = [n.args[0] for n in graph.graph.find_nodes(op="call_method", target="requires_grad_")]
+    if len(set(marked)) < len(marked):  # Dynamo records switching it off as switching it on.
+        raise Unfit("it freezes a parameter as it goes")
+    if effect := dynamo.side_effect(but=is_tensor_table):
+        raise Unfit(effect)

@@ -1,9 +1,9 @@
 """From a function to a graph, and from a graph to kernels."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -13,7 +13,7 @@ from stepfn._backend_api import Stage, note_graph, twin_of
 from . import dynamo
 from .guards import is_private_module, needs_guard
 
-_OPTIONS = {
+OPTIONS = {
     # Dynamo's guards have checked the inputs already; these would check every buffer on every call.
     "size_asserts": False,
     "alignment_asserts": False,
@@ -22,38 +22,31 @@ _OPTIONS = {
 }
 
 
-class Unfit(Exception):
-    """Compiled code would not give what the plain function gives."""
-
-
 def compile_anew(stage: Stage, backend: Callable[..., Any], fullgraph: bool = False) -> Any:
-    def keep(access: dynamo.Access, on_hooks: bool) -> bool:
+    def keep(access: dynamo.Access, kind: str) -> bool:
+        on_hooks = kind == "EMPTY_NN_MODULE_HOOKS_DICT"
         # Only the loss could add a hook to the state's model, and one graph has traced all of it.
         return needs_guard(access) and not (on_hooks and fullgraph and is_private_module(access))
 
     return dynamo.compile_with_guards(twin_of(stage), backend, fullgraph, keep)
 
 
-def lower(
-    compiler: str, graph: fx.GraphModule, inputs: Sequence[Any], repeatable: bool = False
-) -> Callable[..., Any]:
-    """If `repeatable`, it has the plain graph's random numbers, and allows `retain_graph`."""
-    note_graph(graph)
-    options = _OPTIONS
-    if repeatable:  # On a GPU, dropout's mask depends on the memory format too.
-        dropout = any("dropout" in str(node.target) for node in graph.graph.nodes)
-        options = (
-            options
-            | {"fallback_random": True}
-            | ({"layout_optimization": False} if dropout else {})
-        )
-    aten = torch.ops.aten
-    rewrites: dict[Any, Any] = {
-        aten.gelu.default: _gelu,
-        aten.gelu_backward.default: _gelu_backward,
-    }
-    with dynamo.keeping_saved_tensors() if repeatable else nullcontext():
-        return dynamo.compile_graph(compiler, graph, inputs, options, rewrites)
+class Compiler(NamedTuple):
+    name: str  # of a backend of Dynamo's
+    options: Mapping[str, Any]  # the user's
+
+    def lower(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], repeatable: bool = False
+    ) -> Callable[..., Any]:
+        """If `repeatable`, it has the plain graph's random numbers, and allows `retain_graph`."""
+        note_graph(graph)
+        options = {**OPTIONS, **self.options}
+        if repeatable:  # On a GPU, dropout's mask depends on the memory format too.
+            options["fallback_random"] = True
+            if any("dropout" in str(node.target) for node in graph.graph.nodes):
+                options["layout_optimization"] = False
+        with dynamo.keeping_saved_tensors() if repeatable else nullcontext():
+            return dynamo.compile_graph(self.name, graph, inputs, options, REWRITES)
 
 
 # GELU's tanh form, by (1 + tanh(u)) / 2 = sigmoid(2u). On a CPU a sigmoid is much the cheaper.
@@ -76,3 +69,9 @@ def _gelu_backward(grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor
     if (gate := _gate(x, approximate)) is None:
         return None
     return grad * (gate + x * gate * (1 - gate) * _SLOPE * (1 + 3 * _CUBIC * x * x))
+
+
+REWRITES: dict[Any, Any] = {
+    torch.ops.aten.gelu.default: _gelu,
+    torch.ops.aten.gelu_backward.default: _gelu_backward,
+}

@@ -18,8 +18,8 @@ from torch.autograd.function import BackwardCFunction
 from stepfn._backend_api import torch_private
 
 from . import dynamo
+from .dynamo import Unfit
 from .input_mutation import copy_saved_tensors
-from .lowering import Unfit
 from .reporter import Reporter
 
 Gradients = tuple[Tensor | None, ...]

@@ -7,7 +7,6 @@ are.
 
 import traceback
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from torch import Tensor, fx
@@ -15,19 +14,21 @@ from torch import Tensor, fx
 from stepfn._backend_api import Stage, StageKind, kind_of, note_graph
 
 from . import dynamo
+from .dynamo import Unfit
 from .guards import ends_with_call
 from .input_mutation import compile_without_writes
-from .lowering import Unfit, compile_anew, lower
+from .lowering import Compiler, compile_anew
 from .pieces import Piece
 from .reporter import Reporter, first_line
 
 
 class CompiledStage:
-    def __init__(self, stage: Stage, compiler: str, report: Reporter) -> None:
+    def __init__(self, stage: Stage, compiler: Compiler, report: Reporter) -> None:
         self.graphs = 0
         self.raised = False
         self.left_over: str | None = None  # what the last call did in Python, if anything
         self._compiler, self._report = compiler, report
+        self._first_break: str | None = None
         self._is_loss = kind_of(stage) is StageKind.LOSS
         self._compiled = compile_anew(stage, self._compile)
         self._name = self._compiled.__name__
@@ -59,7 +60,8 @@ class CompiledStage:
             left_over = dynamo.side_effect(but=ends_with_call)
             compiled = self._compile_whole(graph, inputs)
         else:
-            left_over = "it has a graph break"
+            self._first_break = self._first_break or dynamo.graph_break_cause(graph)
+            left_over = f"it has a graph break ({self._first_break or 'in code with no tensors'})"
             compiled = self._compile_piece(graph, inputs)
 
         def run(*args: Any) -> Any:
@@ -75,7 +77,7 @@ class CompiledStage:
                 return self._uncompiled(graph, "it has several outputs, which may go unused")
             # The objective is computed last. The others are stored, and must get no gradient.
             _detach_outputs(graph, outputs[:-1])
-        return compile_without_writes(partial(lower, self._compiler), graph, inputs)
+        return compile_without_writes(self._compiler.lower, graph, inputs)
 
     def _compile_piece(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if _writes_to_activation(graph, inputs):
@@ -88,7 +90,7 @@ class CompiledStage:
     def _lower_piece(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         differentiable = bool(_differentiable_outputs(graph))
         try:
-            compiled = lower(self._compiler, graph, inputs, repeatable=differentiable)
+            compiled = self._compiler.lower(graph, inputs, repeatable=differentiable)
         except Exception as error:
             if self._report.strict or dynamo.is_request_to_retrace(error):
                 raise

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from stepfn import Backend, Step, TrainState
-from stepfn._backend_api import Batch, Metrics, donated_buffers, log_of, storage, warn
+from stepfn._backend_api import Batch, FlatTree, Metrics, log_of, pytree, storage, warn
 
 from . import runtime as xla
 from .op_overrides import mended
@@ -45,7 +45,7 @@ class Xla(Backend):
             with mended():
                 result = step(state.within(donate=False), self._mesh.place(batch))
             traced = xla.counts()
-            xla.barrier(donated_buffers(state), kept=storage((result[0].trees(), result[1])))
+            xla.barrier(_donated(state), kept=storage((result[0].trees(), result[1])))
         self._report(before, traced, xla.counts())
         return result
 
@@ -62,3 +62,9 @@ class Xla(Backend):
             cause += f" ({', '.join(sorted(used))})" if used else ""
             log.note("break", f"The step breaks where {cause}")
             self.warn_once(f"The step is more than one graph, as {cause}. That costs speed.")
+
+
+def _donated(state: TrainState) -> list[torch.Tensor]:
+    """The flat buffers that this call may write over. Users see only views of them."""
+    trees = pytree.leaves((state.flat_params, state.flat_opt_state)) if state.scope.donate else []
+    return [buffer for tree in trees if isinstance(tree, FlatTree) for buffer in tree.buffers]

@@ -30,7 +30,7 @@ from stepfn.core.batch import batch_shapes
 from stepfn.core.seeding import borrow_generators
 from stepfn.core.stage_runner import Stage, StageKind
 from stepfn.model.skeleton import Buffers
-from stepfn.tensors import ops
+from stepfn.tensors import ops, trace
 from stepfn.tensors.flat import FlatTree
 
 Send = Callable[[int, Tensor, Tensor], None]
@@ -74,6 +74,8 @@ def run(
     model = Model(
         skeleton, skeleton.layout.params(state.flat_params), state.buffers, state.scope.autocast
     )
+    if trace.current() is not None:
+        return _in_one_graph(inputs, model, state)
     if torch_private.tracing():
         with borrow_generators(state):
             return (with_gradients if state.training else forward_only)(inputs, model)
@@ -91,9 +93,8 @@ def run(
         return work(forward)  # Compiled graphs cannot be differentiated twice.
 
     def fused_work(stage: Stage) -> PassResult:
-        with borrow_generators(state), torch.enable_grad():
-            outputs, moved, gradients, used = stage(inputs, model)
-        return _result(model, LossOutputs(*outputs), {**model.buffers, **moved}, gradients, used)
+        with borrow_generators(state):
+            return _fused(stage, inputs, model)
 
     key = owner, skeleton, state.training
     shapes = batch_shapes(inputs.batch)
@@ -106,6 +107,22 @@ def run(
             otherwise=lambda: runner.run(forward, key, work, shapes),
         )
     return runner.run(forward, key, work, shapes)
+
+
+def _in_one_graph(inputs: LossInputs, model: Model, state: TrainState) -> PassResult:
+    """While a backend traces the whole step."""
+    if torch_private.transforming() or ops.needs_grad(model[1:3], inputs.batch, state.carry):
+        raise trace.Unrecordable("one of its layers differentiates or maps the step inside it")
+    if state.training:
+        return _fused(forward_and_backward, inputs, model)
+    with torch.no_grad():
+        return forward_only(inputs, model)
+
+
+def _fused(stage: Stage, inputs: LossInputs, model: Model) -> PassResult:
+    with torch.enable_grad():
+        outputs, moved, gradients, used = stage(inputs, model)
+    return _result(model, LossOutputs(*outputs), {**model.buffers, **moved}, gradients, used)
 
 
 def _with_autograd(

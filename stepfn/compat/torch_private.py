@@ -24,6 +24,11 @@ def tracing() -> bool:
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
+def outside_any_trace() -> Any:
+    """A context in which new tensors are real ones, and no tracer hears of them."""
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
 def graph_break() -> None:
     if torch.compiler.is_compiling():
         torch._dynamo.graph_break()
@@ -125,6 +130,10 @@ def watching_cross_entropies(note: Callable[[Tensor, Tensor | None, int], None])
     patches: Any = {n: functools.partial(watched, getattr(torch._C._nn, n)) for n in names}
     with mock.patch.multiple(torch._C._nn, **patches):
         yield
+
+
+def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
+    torch._C._cuda_endAllocateToPool(device.index, pool)  # type: ignore[attr-defined, unused-ignore]
 
 
 def register_device_module(kind: str, module: Any) -> None:

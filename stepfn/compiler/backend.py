@@ -2,7 +2,7 @@
 
 import itertools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from stepfn.compiler.log import CompileLog
 from stepfn.core import Batch, Metrics, Step, TrainState
 from stepfn.core.stage_runner import Key, Stage, StageRunner
-from stepfn.errors import BackendError
+from stepfn.errors import ArgumentError, BackendError
 
 T = TypeVar("T")
 
@@ -38,6 +38,12 @@ class Backend:
     def obstacle(self) -> str | None:
         """Why this backend cannot run on the device, if it cannot."""
         return None
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        """Take the `options` of `compile`, if it was given any."""
+        raise ArgumentError(
+            f"The {self._compile_log.name} backend takes no options, but got {list(options)}."
+        )
 
     def call(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         """Run the whole step."""

@@ -1,5 +1,6 @@
 """`compile`: choosing how a step runs."""
 
+from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any, NamedTuple
 
@@ -14,13 +15,19 @@ from stepfn.core.donation import Claim
 from stepfn.core.layer import TRAITS_INSIDE, stack_traits
 from stepfn.core.stage_runner import StageRunner
 from stepfn.errors import ArgumentError, BackendError, check_flag
-from stepfn.tensors.flat import FlatTree, storage
+from stepfn.tensors.flat import storage
 from stepfn.tensors.pytree import Tree
 
 _FASTEST = {"cuda": "cuda_graphs", "xla": "xla"}
 
 
-def compile(step: Step, backend: str = "auto", donate: bool = False) -> Step:
+def compile(
+    step: Step,
+    backend: str = "auto",
+    donate: bool = False,
+    *,
+    options: Mapping[str, Any] | None = None,
+) -> Step:
     """Run a step on a backend: `"eager"`, `"inductor"`, `"cuda_graphs"`, `"xla"`, or a plug-in.
 
     `"auto"` takes the fastest that is right for the state's device, and warns once if it has to
@@ -28,14 +35,23 @@ def compile(step: Step, backend: str = "auto", donate: bool = False) -> Step:
 
     With `donate=True` the update is written over the state that is passed in. That state, and any
     that shares its trained tensors, raises `DonatedStateError` if it is used again.
+
+    `options` are for the backend's compiler. Inductor takes those of `torch.compile`, such as
+    `{"max_autotune": True}`, and `"activation_memory_budget"`: from 1 down to 0, the share of
+    activations that is kept for the backward pass rather than computed again.
     """
     check_flag("donate", donate)
+    if options is not None and not isinstance(options, Mapping):
+        raise ArgumentError(f"options must be a dict, not {options!r}.")
     if not isinstance(backend, str) or (backend != "auto" and backend not in _installed()):
         names = ", ".join(map(repr, ["auto", *sorted(_installed())]))
         raise ArgumentError(f"backend must be one of {names}, not {backend!r}.")
     if backend != "auto":
         _load(backend)  # which raises if it lacks a package
-    return Compiled(step, backend=backend, donate=donate and not stack_traits(step).evaluates)
+    donate = donate and not stack_traits(step).evaluates
+    return Compiled(
+        step, backend=backend, donate=donate, options=dict(options) if options else None
+    )
 
 
 def with_barrier(step: Step, state: TrainState) -> Step:
@@ -54,6 +70,7 @@ class Compiled(Step):
     inner: Step
     backend: str = attrs.field(default="auto", kw_only=True)
     donate: bool = attrs.field(default=False, kw_only=True)
+    options: dict[str, Any] | None = attrs.field(default=None, kw_only=True)
     inside: Traits = attrs.field(init=False, default=TRAITS_INSIDE)
     chosen: dict[torch.device, Chosen] = attrs.field(init=False, factory=dict)
 
@@ -69,15 +86,21 @@ class Compiled(Step):
         if torch_private.tracing():  # the caller's compiler or transform is in charge
             return self.inner(state, batch)
         backend, runner = self._for(state.device)
+        ready = state.packed is not None and not self.inside.loops
+        if ready and (result := runner.replay(state, batch, self.donate)):
+            if self.donate:
+                state.claim.spend(state.trained())
+            return result  # type: ignore[no-any-return]
         given = state.within(runner=runner, donate=self.donate)
         if not self.donate:
             return self._call(backend, given, batch)
 
-        trained, versions = (state.flat_params, state.flat_opt_state), _versions(state)
+        trained = state.trained()
+        versions = _versions(trained)
         try:
             new, metrics = self._call(backend, given, batch)
         except BaseException:
-            if _versions(state) != versions:  # interrupted after the update was written
+            if _versions(trained) != versions:  # interrupted after the update was written
                 state.claim.spend(trained)
             raise
         state.claim.spend(trained)
@@ -106,16 +129,13 @@ class Compiled(Step):
 
     def _for(self, device: torch.device) -> Chosen:
         if (chosen := self.chosen.get(device)) is None:
-            backend = _choose(self.backend, device)
+            backend = _choose(self.backend, device, self.options)
             chosen = self.chosen[device] = Chosen(backend, runner_of(backend))
         return chosen
 
 
-def _versions(state: TrainState) -> list[int]:
-    packed = isinstance(state.flat_params, FlatTree)
-    return (
-        [torch_private.version(buffer) for buffer in storage(state.flat_params)] if packed else []
-    )
+def _versions(trained: Tree) -> list[int]:
+    return [torch_private.version(tensor) for tensor in storage(trained)]
 
 
 def _installed() -> set[str]:
@@ -137,7 +157,7 @@ def _load(name: str) -> type[Backend]:
     return factory
 
 
-def _choose(name: str, device: torch.device) -> Backend:
+def _choose(name: str, device: torch.device, options: Mapping[str, Any] | None) -> Backend:
     strict = name != "auto"
     if device.type == "cpu":
         keep_freed_memory()
@@ -146,6 +166,8 @@ def _choose(name: str, device: torch.device) -> Backend:
     backend = _load(name)(device, strict)
     log_of(backend).name = name
     if (obstacle := backend.obstacle()) is None:
+        if options:
+            backend.configure(options)
         return backend
     problem = f"The {name} backend cannot run on {device}: {obstacle}"
     if name == "xla" or devices.is_lazy(device):  # where there is nothing to fall back to

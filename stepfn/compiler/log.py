@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from stepfn.errors import BackendError, warn
 
-Kind = Literal["graph", "recompilation", "break", "fallback"]
+Kind = Literal["graph", "recompilation", "break", "fallback", "staged"]
 
 
 class Event(NamedTuple):
@@ -26,7 +26,7 @@ class CompileLog:
     def note(self, kind: Kind, what: str) -> None:
         """Keep something for `compile_report`."""
         event = Event(kind, what)
-        if kind != "fallback" or event not in self.events:
+        if kind not in ("fallback", "staged") or event not in self.events:
             self.events.append(event)
         for listener in LISTENERS:
             listener(event)

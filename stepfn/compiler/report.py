@@ -11,13 +11,17 @@ from stepfn.errors import CompositionError
 
 @attrs.frozen(repr=False)
 class CompileReport:
-    """`backend` is the one that was chosen, and `None` until one is."""
+    """`backend` is the one that was chosen, and `None` until one is.
+
+    `staged` says why the step, or some of its calls, run in stages and not as one graph.
+    """
 
     backend: str | None
     graphs: int
     graph_breaks: tuple[str, ...]
     recompilations: tuple[str, ...]
     fallbacks: tuple[str, ...]
+    staged: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         lines = [
@@ -27,7 +31,7 @@ class CompileReport:
         for name in ("graph_breaks", "recompilations", "fallbacks"):
             lines.append(f"{name.replace('_', ' ')}: {len(getattr(self, name))}")
             lines += [f"  {cause}" for cause in getattr(self, name)]
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.staged])
 
 
 def compile_report(step: Step) -> CompileReport:
@@ -49,4 +53,5 @@ def compile_report(step: Step) -> CompileReport:
         graph_breaks=tuple(dict.fromkeys(causes("break"))),
         recompilations=causes("recompilation"),
         fallbacks=causes("fallback"),
+        staged=causes("staged"),
     )

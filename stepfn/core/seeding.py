@@ -31,13 +31,15 @@ def borrow_generators(state: TrainState, tag: prng.Tag = None) -> AbstractContex
     return _borrow(state, tag)
 
 
+def stream_of(state: TrainState, tag: prng.Tag = None) -> prng.Stream:
+    position = state.scope.position
+    return prng.Stream(position.rank, position.microbatch, tag, position.tags + position.next_tags)
+
+
 @contextmanager
 def _borrow(state: TrainState, tag: prng.Tag) -> Iterator[None]:
-    position = state.scope.position
-    stream = prng.Stream(
-        position.rank, position.microbatch, tag, position.tags + position.next_tags
-    )
-    seed = prng.derive(state.rng, stream)
+    stream = stream_of(state, tag)
+    seed = prng.derive(state.rng.tolist(), stream)
     with (
         prng.LOCK,
         prng.host_generators(seed),

@@ -43,6 +43,19 @@ class StageRunner:
         """Whether later calls may run this one's kernels again, and none of its Python."""
         return False
 
+    def replay(self, state: Any, batch: Any, donate: bool) -> Any:
+        """The step's result by a recording, if one is ready that fits. This comes before all else."""
+        return None
+
+    def loop(
+        self, step: Any, state: Any, first: Any, batches: Any, otherwise: Callable[[], T]
+    ) -> T:
+        """Run the step on each row of `batches`, of which `first` is the first, and stack the metrics.
+
+        `otherwise()` does so in Python.
+        """
+        return otherwise()
+
     def run(self, stage: Stage, key: Key, work: Callable[[Stage], T], shapes: object = ()) -> T:
         """Return `work(stage)`, with a faster function in place of `stage` if there is one.
 

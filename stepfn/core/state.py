@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import attrs
 import torch
@@ -12,6 +12,7 @@ from stepfn.comm import tensor_parallel
 from stepfn.compat import devices, torch_private
 from stepfn.core.donation import Claim, unshare
 from stepfn.core.loss_scale import Scaler
+from stepfn.core.packed import Packed, UnpackedOnRead, unpack_state
 from stepfn.core.scope import Scope
 from stepfn.core.slots import INITIAL_CARRY, LR_SCALE
 from stepfn.errors import ArgumentError, StateError, check_count, check_number
@@ -52,6 +53,7 @@ class TrainState:
     skeleton: Skeleton
     scope: Scope
     claim: Claim
+    packed: ClassVar[Packed | None] = None  # A state that has its own lacks the fields until read.
 
     def __init__(
         self, *, skeleton: Skeleton, scope: Scope, claim: Claim | None = None, **fields: Tree
@@ -88,6 +90,8 @@ class TrainState:
 
     @property
     def device(self) -> torch.device:
+        if self.packed is not None:
+            return self.packed.device
         params = self.flat_params
         return params.device if isinstance(params, FlatTree) else storage(params)[0].device
 
@@ -209,10 +213,24 @@ class TrainState:
             for alias, name in _ATTRIBUTES.items():
                 object.__setattr__(twin, name, changes.get(alias, getattr(self, name)))
         else:
+            if self.packed is not None and not _NOT_PACKED.issuperset(changes):
+                unpack_state(self)
             vars(twin).update(vars(self))
             for alias, value in changes.items():
                 vars(twin)[_ATTRIBUTES[alias]] = value
         return twin
+
+    def repacked(self, packed: Packed, keeps_trained: bool) -> "TrainState":
+        """The next state, as a recorded step has left it."""
+        twin, claim = object.__new__(TrainState), self.claim if keeps_trained else Claim()
+        vars(twin).update(packed=packed, skeleton=self.skeleton, scope=self.scope, claim=claim)
+        return twin
+
+    def trained(self) -> Tree:
+        """The tensors that a donation consumes."""
+        if self.packed is not None:
+            return self.packed.trained()
+        return self.flat_params, self.flat_opt_state
 
     def within(self, **changes: Any) -> "TrainState":
         """This state, in a scope with these changes."""
@@ -228,6 +246,9 @@ class TrainState:
 
 
 _ATTRIBUTES = {str(field.alias): field.name for field in attrs.fields(TrainState)}
+_NOT_PACKED = frozenset({"skeleton", "scope", "claim"})
+for _alias in _ATTRIBUTES.keys() - _NOT_PACKED:
+    setattr(TrainState, _ATTRIBUTES[_alias], UnpackedOnRead(_ATTRIBUTES[_alias]))
 
 
 def _restore(fields: dict[str, Tree], skeleton: Skeleton, scope: Scope | None = None) -> TrainState:

@@ -18,7 +18,7 @@ from stepfn.metrics.rules import (
     metrics_if,
 )
 from stepfn.metrics.term_metrics import Counts, term_mean
-from stepfn.tensors import ops, pytree
+from stepfn.tensors import ops, pytree, trace
 from stepfn.tensors.pytree import Tree
 
 CountFn = Callable[[Any], Mapping[str, Any]]
@@ -94,6 +94,7 @@ def count_batch(count_fn: CountFn, batch: Any, device: torch.device) -> Counts:
         if value.numel() != 1 or (ops.readable(value) and not value >= 0):
             raise LossError(f"The count {name!r} must be one number of at least 0, not {value}.")
         counts[name] = value.reshape(())
+    trace.require(lambda: torch.stack([count >= 0 for count in counts.values()]))
     return counts
 
 

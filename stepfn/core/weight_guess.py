@@ -6,10 +6,10 @@ something that each has equally many of. It matters only where parts are merged.
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,8 @@ from stepfn.compat import devices, torch_private
 from stepfn.core.batch import Batch, batch_tensors
 from stepfn.core.split import count_elements
 from stepfn.errors import warn
-from stepfn.tensors import ops, prng
+from stepfn.metrics.aggregate import check_if_merged
+from stepfn.tensors import ops, prng, trace
 
 _listener: ContextVar["MeanAudit | None"] = ContextVar("listener", default=None)
 
@@ -57,16 +58,25 @@ class MeanAudit:
         elif type(labels) is Tensor and self._holds_ignored(_unpadded(labels, examples)):
             self._uneven = "its cross-entropy ignores some labels"
 
-    def check(self, batch: Batch, examples: int) -> None:
-        """For a part that is merged with others."""
-        if self._warned or torch_private.tracing():
+    def note_nodes(self, nodes: Iterable[fx.Node]) -> None:
+        """Of a graph that Dynamo has traced, since a compiled loss cannot be watched as it runs."""
+        for node in nodes:
+            if node.target in (F.cross_entropy, F.nll_loss):
+                call = inspect.signature(node.target).bind(*node.args, **node.kwargs)
+                call.apply_defaults()
+                ignored = call.arguments["ignore_index"]
+                if call.arguments["reduction"] == "mean" and isinstance(ignored, int):
+                    self.note_mean(None, call.arguments["weight"], ignored)
+
+    def check(self, density: float, labels: Sequence[Tensor]) -> None:
+        """For a part that is merged with others. `density` is its elements per example."""
+        if self._warned:
             return
-        density = count_elements(batch) / examples
         self._density = self._density or density
         reason = self._uneven
         if density != self._density:
             reason = "the batches are ragged, or hold more than their examples"
-        if self._ignored and any(map(self._holds_ignored, batch_tensors(batch))):
+        if self._ignored and any(map(self._holds_ignored, labels)):
             reason = "its cross-entropy ignores some labels"
         self._checked = True
         if reason is not None:
@@ -104,16 +114,22 @@ class Guess(NamedTuple):
     examples: int
 
     def check(self) -> None:
-        self.audit.check(self.batch, self.examples)
+        trace.call_on_host(MeanAudit.check, self.audit, *self._signs())
+
+    def check_if_merged(self, weight: Tensor) -> None:
+        """For a step with this weight, whose metrics may be merged with those of others."""
+        trace.call_on_host(_check_if_merged, weight, self.audit, *self._signs())
+
+    def _signs(self) -> tuple[float, list[Tensor]]:
+        labels = [tensor for tensor in batch_tensors(self.batch) if tensor.dtype == torch.int64]
+        return count_elements(self.batch) / self.examples, labels
+
+
+def _check_if_merged(weight: Tensor, audit: MeanAudit, *signs: Any) -> None:
+    check_if_merged(weight, functools.partial(audit.check, *signs))
 
 
 def note_graph(graph: fx.GraphModule) -> None:
-    """For a backend, since a compiled loss cannot be watched as it runs."""
-    audit = _listener.get()
-    for node in graph.graph.nodes:
-        if audit is not None and node.target in (F.cross_entropy, F.nll_loss):
-            call = inspect.signature(node.target).bind(*node.args, **node.kwargs)
-            call.apply_defaults()
-            ignored = call.arguments["ignore_index"]
-            if call.arguments["reduction"] == "mean" and isinstance(ignored, int):
-                audit.note_mean(None, call.arguments["weight"], ignored)
+    """For a backend, of the loss that it is compiling."""
+    if (audit := _listener.get()) is not None:
+        audit.note_nodes(graph.graph.nodes)

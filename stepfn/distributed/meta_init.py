@@ -108,7 +108,7 @@ def _first_values(
             table[key] = made[id(hole)]
         with (
             prng.host_generators(
-                prng.derive(prng.initial(seed), prng.Stream(0, (number,), ("init",)))
+                prng.derive(prng.initial(seed).tolist(), prng.Stream(0, (number,), ("init",)))
             ),
             torch.no_grad(),
         ):

@@ -11,7 +11,7 @@ from torch import Tensor
 from stepfn.compat import devices
 from stepfn.errors import ArgumentError, check_count, check_number
 from stepfn.printing import call_repr
-from stepfn.tensors import ops, pytree
+from stepfn.tensors import ops, pytree, trace
 
 Schedule: TypeAlias = Callable[[Tensor], Tensor | float]
 Rate: TypeAlias = float | Tensor | Schedule
@@ -138,9 +138,10 @@ def rate_at(
     if isinstance(rate, Tensor) and rate.numel() == 1:
         if ops.readable(rate):
             check(rate.item())
+        trace.require(lambda: (rate >= 0) & (rate < below) & (rate <= at_most))
         return devices.send(rate.reshape(()).to(dtype, copy=True), count.device)
     if isinstance(rate, (int, float)):
-        if callable(lr) and not torch.compiler.is_compiling():
+        if callable(lr) and (trace.current() or not torch.compiler.is_compiling()):
             check(rate)
         return ops.number(rate, dtype, count.device)
     raise ArgumentError(

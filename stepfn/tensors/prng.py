@@ -38,20 +38,27 @@ def initial(seed: int) -> Tensor:
     return torch.tensor([(seed + 2**63) % 2**64 - 2**63, 0], device="cpu")
 
 
-def advance(rng: Tensor) -> Tensor:
-    return rng + _NEXT
+def advance(rng: Any) -> Any:
+    return Advanced(rng.count + 1) if isinstance(rng, Advanced) else rng + _NEXT
+
+
+class Advanced:
+    """Stands for `state.rng` in a trace, and counts how often it has been advanced."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
 
 
 def joined(rngs: Tensor) -> Tensor:
     """One `rng` for a stack of states."""
-    return torch.tensor([derive(rngs, Stream(0, (), None)), rngs[0, 1]], device="cpu")
+    return torch.tensor([derive(rngs.tolist(), Stream(0, (), None)), rngs[0, 1]], device="cpu")
 
 
-def derive(rng: Tensor, stream: Stream) -> int:
+def derive(rng: list[Any], stream: Stream) -> int:
     microbatch = stream.microbatch
     while microbatch[-1:] == (0,):  # so that accumulate(grads, 1) draws what grads draws
         microbatch = microbatch[:-1]
-    key = repr((rng.tolist(), stream.rank, microbatch, stream.tag, *stream.folded)).encode()
+    key = repr((rng, stream.rank, microbatch, stream.tag, *stream.folded)).encode()
     return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little") >> 1
 
 

@@ -106,7 +106,7 @@ def clipped_by_hand(model, batch, limit):
     return sums
 
 
-@on("eager", "blind", "aot_eager", "replayed")
+@on("eager", "blind", "aot_eager", "recorded")
 @pytest.mark.parametrize("vectorize", [True, False])
 def test_each_example_is_clipped_alone(backend, vectorize):
     model, batch = mlp(nn.Tanh()), pairs()

@@ -289,7 +289,7 @@ def test_a_numpy_array_is_compiled_and_followed(backend):
     assert sf.compile_report(step).fallbacks == ()
 
 
-@on("aot_eager", "staged", "replayed")
+@on("aot_eager", "staged", "recorded")
 @pytest.mark.parametrize("kind", ["forward", "pre", "global"])
 def test_a_hook_that_is_added_or_removed_later(backend, kind):
     teacher = nn.Sequential(nn.ReLU())

@@ -13,7 +13,7 @@ from support import assert_holds, assert_near, dot, mse, on, plain_loop, run, t,
 from zoo import mlp, pairs
 
 NAN, INF = torch.nan, torch.inf
-EVERYWHERE = on("eager", "blind", "aot_eager", "replayed")
+EVERYWHERE = on("eager", "blind", "aot_eager", "recorded")
 
 
 def dropping(loss_fn, policy="fp32", loss_scale=None):

@@ -88,13 +88,6 @@ def test_evaluation_transforms_and_explain():
 
 
 @pytest.mark.filterwarnings("ignore:The step cannot be captured")
-@on("replayed")
-def test_it_is_not_captured(backend):
-    step = sf.compile(sf.optimize(sf.cached_grad(embed, contrast, 1), optim.sgd(0.1)), backend)
-    with pytest.raises(sf.BackendError, match="second pass"):
-        run(step, step.init(towers()), [couples()] * 3)
-
-
 OWN = torch.Generator().manual_seed(0)
 
 

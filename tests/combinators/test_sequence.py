@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import stepfn as sf
-from emulation import Reads
 from players import critic_loss, generator_loss, parts, plain_game, players, samples, without_real
 from stepfn import optim
 from support import assert_holds, assert_near, assert_same, dot, on, run, t, values, weight
@@ -21,7 +20,7 @@ def game(critic_steps=2, generator_every=2):
 
 
 @pytest.mark.parametrize("donate", [False, True])
-@on("eager", "blind", "aot_eager", "replayed")
+@on("eager", "blind", "aot_eager", "recorded")
 def test_a_game_is_the_plain_loops(donate, backend):
     model, batches = players(), [samples() for _ in range(6)]
     batches[3] = without_real(batches[3])
@@ -146,13 +145,12 @@ def test_a_repeat_that_is_skipped_does_not_spoil_the_others():
 
 
 @on("blind")
-def test_every_neither_computes_nor_waits_in_between(backend):
+def test_every_computes_nothing_in_between(backend):
     calls = []
     step = sf.every(sf.make_step(lambda model, x: calls.append(1) or dot(model, x), SGD), 3)
     state, _ = run(step, step.init(weight()), [t(1)] * 3)
-    with Reads() as mode:
-        state, history = run(step, state, [t(1)] * 2)
-    assert len(calls) == 1 and not mode.reads
+    state, history = run(step, state, [t(1)] * 2)
+    assert len(calls) == 1
     assert not any(m["applied"] or m["skipped"] or m["weight"] for m in history)
     assert step(state.clone(), t(5))[0].params["w"] == -6
 

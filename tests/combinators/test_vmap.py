@@ -26,7 +26,7 @@ def rich():
     return sf.report_norms(sf.ema(sf.prune(step, 0.2), 0.5))
 
 
-@on("eager", "blind", "aot_eager", "replayed")
+@on("eager", "blind", "aot_eager")
 def test_members_have_their_own_weights_data_rates_and_skips(backend):
     step = rich()
     states = [step.init(mlp(nn.BatchNorm1d(5))).with_lr_scale(scale) for scale in (1, 0.5, 3)]
@@ -51,7 +51,7 @@ def test_a_sweep_of_rates_on_a_shared_batch(backend):
     assert metrics["lr"].tolist() == [1, 0.5, 0.25]
 
 
-@on("eager", "aot_eager", "replayed")
+@on("eager", "aot_eager")
 def test_draws_differ_by_member_step_and_seed_and_repeat(backend):
     step = sf.make_step(lambda w, x: (w * torch.rand(4)).sum() * x.mean(), optim.sgd(1.0))
     mapped = sf.compile(sf.vmap(step), backend)

@@ -14,7 +14,7 @@ def trained(state):
     return state.params, state.opt_state, state.buffers, state.scaler, state.extras["ema"]
 
 
-@on("eager", "blind", "aot_eager", "replayed")
+@on("eager", "blind", "aot_eager", "recorded")
 def test_accumulating_over_calls_equals_accumulate(backend):
     optimizer = optim.adamw(optim.linear(0.1, 0, 5), eps=1e-3)
     grads = sf.accumulate(sf.precision(sf.grad(mse), "fp32", sf.DynamicScale(8, 2)))
@@ -55,7 +55,7 @@ def test_an_overflow_early_in_the_window_lowers_the_scale_once():
     assert_near(state.params["weight"], model.weight - 2)
 
 
-@on("eager", "blind", "aot_eager", "replayed")
+@on("eager", "blind", "aot_eager", "recorded")
 def test_a_carry_is_truncated_backpropagation(backend):
     model, batches = nn.GRUCell(2, 3), list(torch.randn(5, 8, 2))
 

@@ -76,7 +76,7 @@ def test_ema_is_torchs(docs, backend):
     assert_near(state.extras["average"], dict(average.module.named_parameters()))
 
 
-@on("eager", "blind", "aot_eager", "replayed")
+@on("eager", "blind", "aot_eager", "recorded")
 def test_the_spike_filter_is_a_plain_loop_that_continues(docs, backend):
     model, batches = mlp(), [pairs() for _ in range(7)]
     for index in (1, 5):
@@ -92,7 +92,7 @@ def test_the_spike_filter_is_a_plain_loop_that_continues(docs, backend):
     assert [i for i, metrics in enumerate(first + second + rest) if metrics["skipped"]] == [1, 5]
 
 
-@on("eager", "blind", "aot_eager", "replayed")
+@on("eager", "blind", "aot_eager", "recorded")
 def test_the_gradient_filter_is_grokfast(docs, backend):
     model, batches = mlp(), [pairs() for _ in range(5)]
     grads = docs.BoostSlow(sf.accumulate(sf.grad(mse), 2), 0.8, 2.0)

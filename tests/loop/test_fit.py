@@ -31,7 +31,7 @@ def train(data, step=STEP, **options):
     return state.params["w"].tolist(), history
 
 
-@on("eager", "blind", "aot_eager", "replayed")
+@on("eager", "blind", "aot_eager", "recorded")
 def test_it_is_the_bare_loop_and_consumes_nothing(backend):
     step = sf.compile(sf.make_step(mse, optim.adam(0.1)), backend, donate=True)
     first, data = step.init(mlp(nn.Dropout())), [pairs() for _ in range(3)]

@@ -99,7 +99,7 @@ def test_the_banner_and_the_progress(screen, capsys):
     )
 
 
-@on("eager", "aot_eager", "replayed")
+@on("eager", "aot_eager", "recorded")
 def test_every_section_is_timed_and_profiled(backend):
     def augment(inner, state, batch):
         with loop.section("augment"):

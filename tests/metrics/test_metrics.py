@@ -33,7 +33,7 @@ def numbers(metrics, names):
     return {name: metrics[name].tolist() for name in names}
 
 
-@on("eager", "blind", "aot_eager", "staged", "replayed")
+@on("eager", "blind", "aot_eager", "staged", "recorded")
 def test_each_rule_over_microbatches_and_over_a_pass(backend):
     step = sf.make_step(loss_fn, optim.sgd(0.1))
     state = step.init(weight())
@@ -137,7 +137,7 @@ def test_a_wrap_that_takes_a_parts_weight_away_takes_all_of_it():
     assert (metrics["mean"], metrics["sum"], metrics["max"]) == (2, 4, 3)
 
 
-@on("eager", "replayed")
+@on("eager", "recorded")
 def test_derived_values_come_from_the_merged_totals(backend):
     def scores(metrics):
         negative, positive = metrics["signs"]

@@ -72,7 +72,7 @@ def test_any_split_gives_the_whole_batchs_gradient(data):
     check(build(), data.draw(splits(sentences())), sentences())
 
 
-@on("eager", "blind", "aot_eager", "staged", "replayed")
+@on("eager", "blind", "aot_eager", "staged", "recorded")
 def test_every_backend(backend):
     step = sf.compile(build(microbatches=5), backend)
     state = step.init(MODEL)

@@ -114,14 +114,6 @@ def test_compiled_it_neither_recompiles_nor_warns(backend):
     assert_near(state, run(plain, plain.init(model), batches)[0])
 
 
-@on("replayed")
-def test_it_is_never_captured(backend):
-    model, batches = problem(steps=2)
-    step = sf.compile(sf.make_step(loss_fn, optim.from_torch(NADAM)), backend)
-    with pytest.raises(sf.BackendError, match=r"from_torch\(NAdam\) runs in Python"):
-        run(step, step.init(model), batches)
-
-
 def test_vmap_and_differentiation_are_refused():
     model, ((x, y, _),) = problem(steps=1)
     step = sf.make_step(loss_fn, optim.from_torch(NADAM))

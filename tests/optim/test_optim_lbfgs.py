@@ -223,13 +223,6 @@ def test_it_keeps_the_laws(backend):
     testing.check_step(step, mlp(nn.Dropout(0.2)).double(), [doubles(5)], backend=backend)
 
 
-@on("replayed")
-def test_it_is_not_captured(backend):
-    step = sf.compile(sf.make_step(mse, optim.lbfgs(**SHORT)), backend)
-    with pytest.raises(sf.BackendError, match=r"lbfgs\(\) searches in Python"):
-        run(step, step.init(mlp()), [pairs()] * 4)
-
-
 @pytest.mark.compile
 def test_inside_your_own_compile():
     model, batches = mlp(), [pairs(8)] * 2

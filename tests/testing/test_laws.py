@@ -39,7 +39,7 @@ from support import (
     values,
 )
 
-EXAMPLES = {"eager": 25, "blind": 12, "aot_eager": 2, "staged": 1, "replayed": 2}
+EXAMPLES = {"eager": 25, "blind": 12, "aot_eager": 2, "staged": 1, "recorded": 2}
 
 
 def law(*, inductor=0, **strategies):

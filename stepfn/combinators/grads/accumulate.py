@@ -3,9 +3,11 @@
 import attrs
 
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState
+from stepfn.core.batch import Microbatches
 from stepfn.core.grad_sum import GradSum
 from stepfn.core.split import sized_parts
 from stepfn.errors import check_count
+from stepfn.tensors import trace
 
 
 def accumulate(grads: GradFn, microbatches: int = 1) -> GradFn:
@@ -26,6 +28,10 @@ class Accumulate(GradFn):
     _rules = Rules("accumulate", Level.RANK, harm="run it once per microbatch")
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
+        if (whole := trace.current()) is not None:
+            whole.expect_passes(
+                len(batch.parts) if isinstance(batch, Microbatches) else self.microbatches
+            )
         parts, outer = sized_parts(batch, self.microbatches), state.scope.position
         if len(parts) == 1 and parts[0][1] is None and outer.redraw is None:
             return self.inner(state, parts[0][0])

@@ -76,7 +76,7 @@ class CachedGrad(GradFn):
         refusal="{outer}() works on a part of the batch, and the loss of cached_grad() must see "
         "all of it.\nLeave it out. To split: cached_grad(embed_fn, loss_fn, microbatches).",
     )
-    _traits = Traits(reads_grads=True, reads_params=True)
+    _traits = Traits(reads_grads=True, reads_params=True, decides=True)
 
     @uncached.default
     def _in_one_pass(self) -> "InOnePass":

@@ -43,7 +43,7 @@ class ClipPerExample(GradFn):
         harm="run it once per example",
         conflicts={SplitOnOom: "One example cannot be split.\nSwap them: {inner}({outer}(grads))."},
     )
-    _traits = Traits(reads_grads=True, reads_params=True)
+    _traits = Traits(reads_grads=True, reads_params=True, decides=True)
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
         size = (

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import attrs
@@ -18,13 +18,14 @@ from stepfn.core.batch import Microbatches, check_devices, unmark
 from stepfn.core.grads import empty_grads
 from stepfn.core.layer import Layer, sketch
 from stepfn.core.loss import Context, negative_weight
+from stepfn.core.seeding import stream_of
 from stepfn.core.slots import INITIAL_CARRY
 from stepfn.core.split import count_examples
 from stepfn.core.terms import count_batch, uncounted
 from stepfn.core.weight_guess import Guess, MeanAudit
 from stepfn.errors import ArgumentError, BatchError, CompositionError, LossError, StateError
 from stepfn.metrics.rules import without_void_rows
-from stepfn.tensors import ops, pytree
+from stepfn.tensors import ops, pytree, trace
 from stepfn.tensors.names import as_patterns, show_patterns
 from stepfn.tensors.pytree import Tree
 
@@ -81,10 +82,9 @@ class Grad(GradFn):
         examples = torch.full((), count, dtype=torch.int64, device=device)
         scale = state.scaler.scale if state.scaler is not None and state.training else None
         inputs = LossInputs(self.loss_fn, batch, context, examples, scale, counts, totals)
-        tracing, scope = torch_private.tracing(), state.scope
         try:
-            with nullcontext() if tracing else self._means.watching(scope.runner.compiles, count):
-                result = (scope.backprop or autograd).run(self, inputs, state)
+            with self._watching(state, count):
+                result = (state.scope.backprop or autograd).run(self, inputs, state)
         except RuntimeError as error:
             if "device" in str(error):
                 check_devices(batch, device, host_allowed=False)
@@ -94,8 +94,15 @@ class Grad(GradFn):
                     "made: all parameters outside wrt are. Call .requires_grad_() on it first."
                 ) from error
             raise
-        guessed = result.outputs.guessed and not tracing
-        return _as_grads(state, result, Guess(self._means, marked, count) if guessed else None)
+        guess = Guess(self._means, marked, count) if result.outputs.guessed else None
+        return _as_grads(state, result, guess)
+
+    def _watching(self, state: TrainState, examples: int) -> AbstractContextManager[None]:
+        if (whole := trace.current()) is not None:
+            return whole.new_pass((state.rng, stream_of(state), self._means))
+        if torch_private.tracing():
+            return nullcontext()
+        return self._means.watching(state.scope.runner.compiles, examples)
 
 
 def _as_grads(state: TrainState, result: PassResult, guess: Guess | None) -> Grads:
@@ -105,6 +112,8 @@ def _as_grads(state: TrainState, result: PassResult, guess: Guess | None) -> Gra
         outputs = outputs._replace(
             total=tensor_parallel.checked(spec, outputs.total, weight, result.gradients)
         )
+    if not outputs.guessed:
+        trace.require(lambda: ~(weight < 0))
     if ops.readable(weight):
         if (value := weight.item()) < 0:
             counted = state.scope.totals is not None

@@ -41,7 +41,8 @@ class SplitOnOom(GradFn):
 
     @property
     def _traits(self) -> Traits:
-        return Traits(reads_grads=True, may_drop=self.drop)  # A pass that fails must send nothing.
+        # It reads the gradients, since a pass that fails must send nothing.
+        return Traits(reads_grads=True, may_drop=self.drop, decides=True)
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
         key, whole = (state.skeleton.digest, state.training), state.scope.position

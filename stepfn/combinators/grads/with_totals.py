@@ -16,7 +16,7 @@ from stepfn.errors import LossError, check_function
 from stepfn.metrics.merge import merge_metrics
 from stepfn.metrics.rules import MetricValue, MetricValues, count_metric
 from stepfn.metrics.term_metrics import Counts, over_totals, terms_in
-from stepfn.tensors import ops
+from stepfn.tensors import ops, trace
 
 
 def with_totals(grads: GradFn, count_fn: CountFn) -> GradFn:
@@ -44,6 +44,10 @@ class WithTotals(GradFn):
             "Count in it, and leave {outer}() out."
         },
     )
+
+    @property
+    def _traits(self) -> Traits:
+        return Traits(decides=self.inside.may_drop)
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
         asked = Totals(self.count_fn, tuple(self._count(state, batch).items()), {})
@@ -98,6 +102,7 @@ def _checked(grads: Grads, totals: Counts) -> Grads:
         seen, torch.stack(list(totals.values())).to(seen.dtype), rtol=1e-4, atol=0
     )
     agree = agree.all() | (grads.weight == 0)
+    trace.require(lambda: agree)
     if ops.readable(agree) and not agree:
         raise LossError(
             f"The counts {list(totals)} are {[n.item() for n in totals.values()]} for the batch, "

@@ -19,7 +19,7 @@ from stepfn.core.layer import chain, sketch, stack_traits
 from stepfn.core.slots import INITIAL_CARRY
 from stepfn.core.state import check_state
 from stepfn.errors import BatchError, CompositionError
-from stepfn.metrics.aggregate import MetricAggregator, check_if_merged, loss_metrics
+from stepfn.metrics.aggregate import MetricAggregator, loss_metrics
 from stepfn.tensors import ops, prng, pytree
 
 
@@ -49,7 +49,7 @@ class EvalStep(Step):
         own = state.publish(loss_metrics(loss, grads.metric_values))
         metrics = {"loss": loss, "weight": grads.weight, **own}
         if grads.guess is not None:
-            check_if_merged(grads.weight, grads.guess.check)
+            grads.guess.check_if_merged(grads.weight)
         return state.evolve(carry=grads.carry, rng=prng.advance(state.rng)), metrics
 
 

@@ -35,7 +35,7 @@ class Every(Step):
     inside: Traits = attrs.field(init=False, default=TRAITS_INSIDE)
 
     _rules = Rules("every", Level.UPDATE, once="a state has one count for it.\nMultiply the two.")
-    _traits = Traits(composite=True)
+    _traits = Traits(composite=True, decides=True)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         before = state.slot(CALLS)

@@ -31,7 +31,7 @@ from stepfn.errors import CompositionError, StateError
 from stepfn.metrics.aggregate import loss_metrics
 from stepfn.optim._lbfgs import Lbfgs
 from stepfn.optim._transform import Optimizer, Settings, Transform, as_transform
-from stepfn.tensors import ops, prng
+from stepfn.tensors import ops, prng, trace
 from stepfn.tensors.flat import FlatTree, Layout
 
 
@@ -86,6 +86,10 @@ class Optimize(Step):
         return OptStates(self.optimizer)
 
     @property
+    def _traits(self) -> Traits:
+        return Traits(decides=self.optimizer.host_work() is not None)
+
+    @property
     def _wrt(self) -> tuple[str, ...] | None:
         return wrt_of(self.inner)
 
@@ -135,6 +139,8 @@ class Optimize(Step):
         reports = [guard.report(grads.to_apply) for guard in scope.guards]
         taped = torch_private.tracing() or scope.taped or ops.needs_grad(grads.raw, grads.total)
         in_place = scope.donate and not taped
+        if scope.donate and (whole := trace.current()) is not None:
+            whole.in_place = True
         old = Trained(own, state.flat_opt_state, state.counters, state.scaler)
 
         def work(stage: Stage) -> Any:

@@ -1,7 +1,6 @@
 """`scan`: many steps in one call."""
 
 import functools
-from typing import Any
 
 import attrs
 import numpy as np
@@ -48,6 +47,13 @@ class Scan(Step):
     _traits = Traits(composite=True, loops=True)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        in_python = functools.partial(self._in_python, state, batch)
+        if not state.scope.call_backend or self.inside.ranks() or not count_steps(batch):
+            return in_python()
+        first, given = _row_of(batch, 0), state.within(call_backend=None)
+        return state.scope.runner.loop(self.inner, given, first, batch, in_python)
+
+    def _in_python(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         # A backend takes one step at a time, so that what it compiles does not grow with the loop.
         step = (
             functools.partial(state.scope.call_backend, self.inner)
@@ -72,6 +78,10 @@ class Scan(Step):
 
 def unstack_batch(batch: Batch) -> list[Batch]:
     """The batch of each step."""
+    return [_row_of(batch, index) for index in range(count_steps(batch))]
+
+
+def count_steps(batch: Batch) -> int:
     length, first = None, ""
     for path, leaf in pytree.walk(batch):
         name = pytree.describe("batch", path)
@@ -91,11 +101,13 @@ def unstack_batch(batch: Batch) -> list[Batch]:
             )
     if length is None and batch is not None:
         raise BatchError("The batch holds no tensor with a leading axis of steps for scan().")
-    return [pytree.map_leaves(functools.partial(_row, i), batch) for i in range(length or 0)]
+    return length or 0
 
 
-def _row(index: int, leaf: Any) -> Any:
-    return leaf[index] if isinstance(leaf, (Tensor, np.ndarray)) else leaf
+def _row_of(batch: Batch, index: int) -> Batch:
+    return pytree.map_leaves(
+        lambda x: x[index] if isinstance(x, (Tensor, np.ndarray)) else x, batch
+    )
 
 
 def each_step(step: Step, metrics: Metrics) -> list[Metrics]:

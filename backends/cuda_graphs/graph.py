@@ -1,0 +1,146 @@
+"""A captured step, and the traffic between its fixed memory and the caller's tensors.
+
+Donated buffers and frozen parameters are used where they lie, so a graph is tied to their
+addresses, though it does not keep them alive. Every other input is copied in, and every output is
+copied out: the next replay writes over the graph's own memory.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from stepfn import Step, TrainState
+from stepfn._backend_api import Batch, Metrics, Unrecordable, recall, torch_private
+
+from ..recording import FlatStep, PackedState, Result, fill_batch, result_of
+from .recorder import Recorder
+
+_SMALL = 2**16  # elements; tensors up to this size travel together, in one copy per dtype
+
+
+def addresses(packed: PackedState, donate: bool) -> Hashable:
+    return packed.frozen.addresses, *[x.data_ptr() for x in (packed.trained() if donate else ())]
+
+
+class Inbox:
+    """The graph's own copy of an input."""
+
+    def __init__(self, source: Tensor) -> None:
+        self.tensor = source.clone()
+        self._held: tuple[weakref.ref[Tensor], int] | None = None
+
+    def fill(self, source: Tensor) -> None:
+        """Copy a large tensor of the state, unless it is here already, as in an evaluation."""
+        held = self._held
+        if held is None or held[0]() is not source or held[1] != torch_private.version(source):
+            self.tensor.copy_(source)
+            self.equals(source)
+
+    def equals(self, other: Tensor | None) -> None:
+        self._held = None if other is None else (weakref.ref(other), torch_private.version(other))
+
+
+class Graph:
+    def __init__(
+        self,
+        recorder: Recorder,
+        step: Step,
+        state: TrainState,
+        packed: PackedState,
+        batch: tuple[Batch, Sequence[Tensor]],
+        donate: bool,
+        inboxes: dict[int, Inbox],
+    ) -> None:
+        """`inboxes` are those of the state, which graphs for other shapes of batch share.
+
+        A state that is not donated is updated in its inboxes, if its scope says so.
+        """
+        own, first = packed.inputs(), packed.form.trained if donate else 0
+        pinned = [*own[:first], *packed.frozen.tensors]
+        self._pinned = [weakref.ref(tensor.untyped_storage()) for tensor in pinned]
+        self.inboxes, self._donate = inboxes, donate
+        for index in range(first, packed.form.size):
+            own[index] = (inboxes.get(index) or inboxes.setdefault(index, Inbox(own[index]))).tensor
+        inputs = [*own, *[tensor.clone() for tensor in batch[1]]]
+        self._large = [i for i in inboxes if inputs[i].numel() > _SMALL]
+        copied = [*(inboxes.keys() - self._large), *range(len(own), len(inputs))]
+        self._copies = [(group, [inputs[i] for i in group]) for group in _by_dtype(inputs, copied)]
+        homes = {tensor.untyped_storage().data_ptr() for tensor in own[: packed.form.trained]}
+
+        def apart(tensor: Tensor) -> Tensor:
+            return tensor.clone() if tensor.untyped_storage().data_ptr() in homes else tensor
+
+        def run(given: TrainState, tensors: Sequence[Tensor]) -> Result:
+            new, metrics = step(given, fill_batch(batch[0], tensors))
+            seed, draws = (new.rng - given.rng).tolist()
+            if seed:
+                raise Unrecordable("it changes the seed in state.rng")
+            return Result(new, recall(metrics), draws, in_place=given.scope.donate)
+
+        flat = FlatStep(state, packed, apart)
+        self._launch, self._outbox = recorder.record(lambda: Outbox(flat(run, inputs)))
+        self._plan = flat.plan
+        if state.scope.donate and not flat.plan.written:
+            raise Unrecordable("it changes the structure of the state")
+
+    def is_usable(self) -> bool:
+        return all(memory() is not None for memory in self._pinned)
+
+    def __call__(
+        self, state: TrainState, packed: PackedState, batch: list[Tensor]
+    ) -> tuple[TrainState, Metrics]:
+        found = [*packed.tensors, *packed.frozen.tensors, *batch]
+        for index in self._large:
+            self.inboxes[index].fill(found[index])
+        for group, targets in self._copies:
+            torch_private.copy_all(targets, [found[index] for index in group])
+        own = () if self._donate else range(self._plan.written)
+        for index in own:
+            self.inboxes[index].equals(None)
+        self._launch()
+        for index in own:
+            found[index] = self.inboxes[index].tensor.clone()
+        result = result_of(self._plan, state, packed, found + self._outbox.collect())
+        for index in own:
+            self.inboxes[index].equals(found[index])
+        return result
+
+
+class Outbox:
+    """A graph's outputs. The small ones are gathered inside the graph, and leave together."""
+
+    def __init__(self, outputs: Sequence[Tensor]) -> None:
+        alone = [i for i, x in enumerate(outputs) if x.numel() > _SMALL or x.ndim > 1]
+        self._alone = [outputs[index] for index in alone]
+        groups = _by_dtype(outputs, [i for i in range(len(outputs)) if i not in alone])
+        self._packets = [
+            (torch.cat([outputs[i].flatten() for i in group]), _cutter([outputs[i] for i in group]))
+            for group in groups
+        ]
+        collected = [*alone, *[index for group in groups for index in group]]
+        self._order = sorted(range(len(collected)), key=collected.__getitem__)
+
+    def collect(self) -> list[Tensor]:
+        copies = [tensor.clone() for tensor in self._alone]
+        for packet, cut in self._packets:
+            copies += cut(packet.clone())
+        return [copies[index] for index in self._order]
+
+
+def _by_dtype(tensors: Sequence[Tensor], indices: Sequence[int]) -> list[list[int]]:
+    groups: dict[torch.dtype, list[int]] = {}
+    for index in indices:
+        groups.setdefault(tensors[index].dtype, []).append(index)
+    return list(groups.values())
+
+
+def _cutter(parts: Sequence[Tensor]) -> Callable[[Tensor], Sequence[Tensor]]:
+    shapes, sizes = [part.shape for part in parts], [part.numel() for part in parts]
+    if not any(shapes):
+        return Tensor.unbind
+    return lambda packet: [
+        x if shape else x[0]
+        for x, shape in zip(packet.split_with_sizes(sizes), shapes, strict=True)
+    ]

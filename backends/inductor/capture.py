@@ -1,0 +1,124 @@
+"""Dynamo as a tracer alone: a function's graph and guards, with no hook on Python's frames.
+
+This uses private parts of torch 2.13. Whatever goes wrong in here ends in a step that runs in stages.
+"""
+
+import builtins
+import re
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from stepfn._backend_api import twin_of
+
+from . import dynamo
+
+Scope = dict[str, Any]  # a function's arguments, by name
+
+
+class Guards:
+    def __init__(self, manager: Any, values: list[object]) -> None:
+        self._manager = manager
+        self.hold: Callable[[Scope], bool] = manager.root.check
+        self._values = values  # Some are matched by address, which must not be used again.
+
+    def failure(self, scope: Scope) -> str | None:
+        if self.hold(scope):
+            return None
+        parts = self._manager.check_verbose(scope).verbose_code_parts or ["a guard failed"]
+        return re.sub(r"\s+#.*", "", parts[0].partition("\n")[0])[:300]
+
+
+class Capture:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        scope: Scope,
+        check: Callable[[fx.GraphModule, Sequence[Any]], None],
+    ) -> None:
+        """`check` sees the graph and its inputs while Dynamo still knows its side effects."""
+        from torch._dynamo import convert_frame
+        from torch._dynamo.eval_frame import set_enable_dynamic
+        from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
+        from torch._guards import CompileContext, compile_context
+
+        def keep(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            check(graph, inputs)
+            self.graph = graph
+            self._sources = [
+                node.meta["grapharg"].source for node in graph.graph.find_nodes(op="placeholder")
+            ]
+            return lambda *args: self._in_its_place(*args)
+
+        if torch.overrides._get_current_function_mode_stack():
+            raise dynamo.Unfit("it runs under a TorchFunctionMode, such as a default device")
+        self.graph, self._sources = fx.GraphModule({}, fx.Graph()), []
+        self._in_its_place: Callable[..., Any]
+        # Dynamo adds to the globals what its bytecode needs.
+        self._code, self._globals = twin_of(function).__code__, dict(function.__globals__)
+        with (
+            dynamo.compiling(),
+            set_enable_dynamic(False),
+            torch._dynamo.config.patch(specialize_float=True),
+            torch_function_mode_stack_state_mgr,
+            dynamo.tracing_autograd(),
+            compile_context(CompileContext(convert_frame.get_compile_id({}))),
+        ):
+            trace: Any = convert_frame.compile_frame
+            self._output = trace(
+                self._code, self._globals, dict(scope), vars(builtins), (), keep, True, set()
+            )
+        self._function = types.FunctionType(self._output.bytecode, self._globals)
+        self._inside: list[bool] = []
+
+    def dry_run(self, scope: Scope) -> Any:
+        """The function's result, with empty tensors in it."""
+        count = sum(len(node.args[0]) for node in self.graph.graph.find_nodes(op="output"))
+        self._in_its_place = lambda *_: [torch.empty(0) for _ in range(count)]
+        return self._function(**scope)
+
+    def outside(self, argument: str) -> Callable[[Scope], list[Tensor]]:
+        """A function that fetches the graph's inputs, but for those in this argument."""
+        from torch._dynamo.guards import _get_closure_vars
+        from torch._dynamo.source import get_local_source_name
+
+        self._inside = [get_local_source_name(source) == argument for source in self._sources]
+        names = [
+            x.name for x, inside in zip(self._sources, self._inside, strict=True) if not inside
+        ]
+        fetch: Callable[[Scope], list[Tensor]] = eval(
+            f"lambda L: [{', '.join(names)}]", {**_get_closure_vars(), "G": self._globals}
+        )
+        return fetch
+
+    def run(self, scope: Scope, outside: Sequence[Tensor]) -> Any:
+        """The function's result, by its graph, with these for the tensors that `outside` lists."""
+
+        def interpret(*inputs: Tensor) -> Any:
+            others = iter(outside)
+            pairs = zip(inputs, self._inside, strict=True)
+            with fx.traceback.preserve_node_meta():
+                return fx.Interpreter(self.graph).run(
+                    *[x if own else next(others) for x, own in pairs]
+                )
+
+        self._in_its_place = interpret
+        return self._function(**scope)
+
+    def guards(self, keep: dynamo.GuardFilter) -> Guards:
+        from torch._dynamo.hooks import Hooks
+
+        values: list[object] = []
+        wanted = dynamo.guard_filter(self._code.co_varnames[: self._code.co_argcount], keep)
+
+        def holding(entries: Sequence[Any]) -> list[bool]:
+            kept = wanted(entries)
+            values.extend(x.value for x, is_kept in zip(entries, kept, strict=True) if is_kept)
+            return kept
+
+        with dynamo.compiling():
+            built = self._output.build_guards(self._code, Hooks(guard_filter_fn=holding))
+        return Guards(built.guard_manager, [x for x in values if not isinstance(x, Tensor)])

@@ -1,0 +1,171 @@
+"""Which calls on the CPU run as one graph, and why the others run in stages."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from torch.autograd.graph import increment_version
+
+from stepfn import Step, TrainState
+from stepfn._backend_api import (
+    Batch,
+    CompileLog,
+    Metrics,
+    Unrecordable,
+    is_top_level,
+    stack_traits,
+    why_in_stages,
+)
+
+from ..recording import NoForm, PackedState, Plan, StateForm, describe_batch, pack, result_of
+from . import dynamo
+from .capture import Scope
+from .lowering import Compiler
+from .recorded_loop import each_row, run_rows
+from .recording import Recording
+
+Result = tuple[TrainState, Metrics]
+
+_MOST_SHAPES = 2  # the usual batch, and a short last one
+_MOST_RECORDINGS = 6
+_MOST_MODELS = 16
+
+
+class Bound(NamedTuple):
+    """A recording, for one of the equal models that share it."""
+
+    recording: Recording
+    plan: Plan
+    scope: Scope
+
+
+class RecordedSteps:
+    def __init__(self, log: CompileLog) -> None:
+        self._log = log
+        self._recordings: list[tuple[Hashable, Recording]] = []  # with what they need of a state
+        self._bound: dict[tuple[StateForm, bool], list[Bound]] = {}  # by form and donation
+        self._shapes: set[Hashable] = set()
+        self._refused = False
+
+    def __bool__(self) -> bool:
+        return bool(self._recordings)
+
+    def replay(self, state: TrainState, batch: Batch, donate: bool) -> Result | None:
+        packed = state.packed
+        if type(packed) is PackedState and is_top_level(state):
+            for bound in self._bound.get((packed.form, donate), ()):
+                if bound.recording.whole.holds(scope := {**bound.scope, "batch": batch}):
+                    return _run(bound, state, packed, scope)
+        return None
+
+    def call(self, compiler: Compiler, step: Step, state: TrainState, batch: Batch) -> Result:
+        def recorded() -> Result | None:
+            packed = pack(state)
+            bound = self._find(compiler, step, state, packed, batch)
+            return _run(bound, state, packed, {**bound.scope, "batch": batch})
+
+        return self._either(recorded, lambda: step(state, batch))
+
+    def loop(
+        self,
+        compiler: Compiler,
+        step: Step,
+        state: TrainState,
+        first: Batch,
+        batches: Batch,
+        otherwise: Callable[[], Result],
+    ) -> Result:
+        def recorded() -> Result | None:
+            given = state.within(donate=not stack_traits(step).evaluates)  # on a copy of its own
+            packed = pack(given)
+            recording, plan, scope = self._find(compiler, step, given, packed, first)
+            outside = recording.whole.outside({**scope, "batch": first})
+            return run_rows(recording, plan, state, packed, each_row(outside, first, batches))
+
+        return self._either(recorded, otherwise)
+
+    def _either(
+        self, recorded: Callable[[], Result | None], staged: Callable[[], Result]
+    ) -> Result:
+        if self._refused:
+            return staged()
+        reason, for_good = None, False
+        try:
+            if (result := recorded()) is not None:
+                return result
+        except (NoForm, Unrecordable) as error:
+            reason, for_good = str(error), isinstance(error, Unrecordable)
+        self._refused = True
+        try:
+            result = staged()  # which raises, if the fault was this call's own
+        finally:
+            self._refused = False
+        self._refused = for_good
+        if reason is not None:
+            calls = "The step runs" if for_good else "Some calls run"
+            self._log.note("staged", f"{calls} in stages, as {reason}")
+        return result
+
+    def _find(
+        self, compiler: Compiler, step: Step, state: TrainState, packed: PackedState, batch: Batch
+    ) -> Bound:
+        """A recording that is right for this call. It is made if need be."""
+        form, donate, change = packed.form, state.scope.donate, None
+        for bound in self._bound.get((form, donate), ()):
+            if bound.recording.whole.holds({**bound.scope, "batch": batch}):
+                return bound
+        for recording in [own for key, own in self._recordings if key == (form.key, donate)]:
+            change = recording.whole.change({**recording.whole.scope(form), "batch": batch})
+            if change is None:
+                break
+        else:
+            recording = self._record(compiler, step, state, packed, batch, change)
+        plan = recording.plan._replace(form=recording.plan.form.for_model(form.skeleton))
+        bound = Bound(recording, plan, recording.whole.scope(form))
+        self._bound.setdefault((form, donate), []).append(bound)
+        if len(self._bound) > _MOST_MODELS:
+            del self._bound[next(iter(self._bound))]
+        return bound
+
+    def _record(
+        self,
+        compiler: Compiler,
+        step: Step,
+        state: TrainState,
+        packed: PackedState,
+        batch: Batch,
+        change: str | None,
+    ) -> Recording:
+        if reason := why_in_stages(step):
+            raise Unrecordable(reason)
+        shapes = describe_batch(batch, packed.device, [])
+        if shapes not in self._shapes and len(self._shapes) == _MOST_SHAPES:
+            raise NoForm("the batches have more than two forms: shapes, strides or Python values")
+        if len(self._recordings) == _MOST_RECORDINGS:
+            raise NoForm(f"it has been compiled {_MOST_RECORDINGS} times")
+        try:
+            recording = Recording(compiler, step, state, packed, batch)
+        except Exception as error:
+            raise Unrecordable(dynamo.why_not_traced(error)) from error
+        if self._recordings:
+            cause = change or "the state has another form"
+            cause = cause if shapes in self._shapes else "the shapes of its inputs are new"
+            self._log.note("recompilation", f"The step was compiled again: {cause}")
+        else:
+            self._log.note("graph", "The step was compiled as one graph")
+        self._shapes.add(shapes)
+        self._recordings.append(((packed.form.key, state.scope.donate), recording))
+        return recording
+
+
+def _run(bound: Bound, state: TrainState, packed: PackedState, scope: Scope) -> Result | None:
+    recording, plan, _ = bound
+    try:
+        found = recording.run(packed, recording.whole.outside(scope))
+        return None if found is None else result_of(plan, state, packed, found)
+    except RuntimeError:  # A kernel's own comes before any write.
+        raise
+    except BaseException:
+        if plan.written:
+            increment_version(packed.trained())
+            state.claim.spend(packed.trained())
+        raise

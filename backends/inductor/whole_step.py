@@ -1,0 +1,124 @@
+"""A whole step traced by Dynamo: its graph, and the guards that say when that is still right."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from stepfn import Step, TrainState
+from stepfn._backend_api import (
+    RESERVED_METRICS,
+    Batch,
+    MetricValue,
+    Skeleton,
+    Tree,
+    Unrecordable,
+    map_batch,
+    prng,
+    recall,
+    top_level_state,
+    torch_private,
+    trace,
+)
+
+from ..recording import Result, StateForm
+from . import capture, dynamo, guards
+from .fused_stage import check_plain
+
+# Tracing and compiling take time for each parameter in each pass.
+_MOST_PASSES, _MOST_TENSORS = 8, 128
+
+
+def _whole(
+    step: Step, skeleton: Skeleton, trees: dict[str, Tree], batch: Batch, donate: bool, passes: int
+) -> Any:
+    own = trace.Trace(passes)
+    rules: list[MetricValue] = []
+    state = top_level_state(skeleton, {**trees, "rng": prng.Advanced(0)}, donate, rules)
+    trace.CURRENT.trace = own
+    try:
+        new, metrics = step(state, map_batch(batch, Tensor.detach))  # so that all are inputs
+    except Unrecordable as error:
+        return error.args[0]
+    finally:
+        trace.CURRENT.trace = None
+    # A kernel that checks an index raises. It must do so before the state is written over.
+    users = [x for name, x in metrics.items() if name not in RESERVED_METRICS and own.in_place]
+    conditions = own.conditions + [(x == x) | (x != x) for x in users]
+    sound = torch.stack([x.all() for x in conditions]).all() if conditions else None
+    values = recall(metrics, rules)
+    return new.device_trees(), own.passes, (values, new.rng.count, own.in_place, sound, own.calls)
+
+
+class Pass(NamedTuple):
+    """The seed of a pass through the model is that of this stream, so many draws into the call."""
+
+    draws: int
+    stream: prng.Stream
+
+
+class WholeStep:
+    def __init__(self, step: Step, state: TrainState, batch: Batch) -> None:
+        """No two of the state's tensors may be the same object."""
+        skeleton = state.skeleton
+        if not skeleton.traceable:
+            raise Unrecordable("its parameters have hooks or aliases, or are sharded")
+        passes = max(1, min(_MOST_PASSES, _MOST_TENSORS // len(skeleton.layout.names)))
+        self._constants = {"step": step, "donate": state.scope.donate, "passes": passes}
+        self._hooks = torch_private.global_hook_counts()
+        scope = self._scope(state, batch)
+        self._capture = capture.Capture(_whole, scope, self._check)
+        self.graph: fx.GraphModule = self._capture.graph
+        if isinstance(result := self._capture.dry_run(scope), str):
+            raise Unrecordable(result)
+        self.passes = [Pass(rng.count, stream) for rng, stream, _ in result[1]]
+        for number, (*_, audit) in enumerate(result[1]):
+            nodes = self.graph.graph.nodes
+            audit.note_nodes([node for node in nodes if pass_of(node) == number])
+        # What the graph reads beside the state: the batch, and such as a teacher's weights.
+        self.outside = self._capture.outside("trees")
+        self._all_guards = self._capture.guards(guards.may_differ_by_model)
+        self._quick_guards = self._capture.guards(guards.may_differ_by_call)
+
+    def scope(self, form: StateForm) -> capture.Scope:
+        """What the guards look at, but for the batch."""
+        return {**self._constants, "skeleton": form.skeleton, "trees": form.hollow}
+
+    def _scope(self, state: TrainState, batch: Batch) -> dict[str, Any]:
+        trees = state.device_trees()
+        return {**self._constants, "skeleton": state.skeleton, "trees": trees, "batch": batch}
+
+    def holds(self, scope: capture.Scope) -> bool:
+        """For a model in which `change` has once found none."""
+        return torch_private.global_hook_counts() == self._hooks and self._quick_guards.hold(scope)
+
+    def change(self, scope: capture.Scope) -> str | None:
+        """What is not as it was traced, if anything."""
+        if torch_private.global_hook_counts() != self._hooks:
+            return "a hook for all modules was added or removed"
+        return self._all_guards.failure(scope)
+
+    def run(self, state: TrainState, batch: Batch, outside: Sequence[Tensor]) -> Result:
+        """Run the graph, uncompiled, on tensors that may be stand-ins."""
+        trees, _, rest = self._capture.run(self._scope(state, batch), outside)
+        return Result(state.evolve(**trees), *rest)
+
+    def forget_trace(self) -> None:
+        """Let go of the tensors that it was traced with."""
+        del self._capture, self.graph
+
+    @staticmethod
+    def _check(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        check_plain(graph, inputs)
+        for node in graph.graph.nodes:  # An earlier update's result is no input of the graph.
+            enters_a_pass = any(pass_of(user) not in (None, pass_of(node)) for user in node.users)
+            if enters_a_pass and dynamo.traced_is_written(node):
+                raise Unrecordable("it writes to a parameter or to a tensor outside the state")
+        if not all(isinstance(x, Tensor) for x in inputs):
+            raise Unrecordable("it takes a Python number that changes")
+
+
+def pass_of(node: fx.Node) -> int | None:
+    number: int | None = node.meta.get("custom", {}).get(trace.PASS)
+    return number

@@ -1,0 +1,26 @@
+"""Running a whole step as one call, for both the CPU's compiled graph and a CUDA graph.
+
+A state becomes a short list of tensors (`state_form`), and the step a function of such lists
+(`flat_step`). A device runs its own program for that function, and `replay` reads the outputs.
+"""
+
+from .batch_form import describe_batch, fill_batch
+from .flat_step import FlatStep, Plan, Result
+from .replay import make_calls, metrics_of, next_packed, result_of
+from .state_form import NoForm, PackedState, StateForm, pack
+
+__all__ = [
+    "FlatStep",
+    "NoForm",
+    "PackedState",
+    "Plan",
+    "Result",
+    "StateForm",
+    "describe_batch",
+    "fill_batch",
+    "make_calls",
+    "metrics_of",
+    "next_packed",
+    "pack",
+    "result_of",
+]

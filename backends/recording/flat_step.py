@@ -1,0 +1,137 @@
+"""A step as a function from tensors to tensors, and how to read its outputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepfn import TrainState
+from stepfn._backend_api import MetricValue, Unrecordable, pytree
+
+from .state_form import NoForm, PackedState, StateForm, form_of
+
+
+class Result(NamedTuple):
+    """What one run of the step's Python has given."""
+
+    state: TrainState
+    metrics: Mapping[str, MetricValue | Tensor]
+    draws: int  # by how much `rng` has advanced
+    in_place: bool  # whether the trained buffers may be written over
+    sound: Tensor | None = None  # if it is false, nothing is written and the result is void
+    calls: Sequence[tuple[Any, ...]] = ()  # functions to call on the host, with their arguments
+
+
+class At(NamedTuple):
+    """Stands for the tensor at this index of the inputs followed by the outputs."""
+
+    index_: int
+
+
+class Plan(NamedTuple):
+    """Where each part of the result is, among the inputs followed by the outputs."""
+
+    form: StateForm
+    tensors: list[int]
+    frozen: list[int] | None  # `None` if they are the same as before
+    metrics: dict[str, int]
+    rules: list[tuple[str, int, int, Any]]  # the fields of each `MetricValue`
+    calls: list[tuple[Any, ...]]
+    sound: int | None
+    draws: int
+    written: int  # how many of the first inputs are written over
+    keeps_trained: bool  # the trained buffers are those that came in, and are not donated
+
+
+class FlatStep:
+    """Its inputs are those of a packed state, and then any others that the step reads.
+
+    Calling it, as a trace or a capture does, also sets `plan` and the count of `outputs`.
+    """
+
+    plan: Plan
+    outputs: int
+
+    def __init__(
+        self, state: TrainState, packed: PackedState, apart: Callable[[Tensor], Tensor]
+    ) -> None:
+        """`apart(x)` gives an output that shares no memory with a trained buffer."""
+        self._state, self._form, self._apart = state, packed.form, apart
+        self._end_of_state = len(packed.inputs())
+
+    def unpacked(self, inputs: Sequence[Tensor]) -> tuple[TrainState, list[Tensor]]:
+        """The state, and its tensors as `storage` lists them."""
+        form = self._form
+        leaves = form.leaves(inputs[: form.size], inputs[form.size : self._end_of_state])
+        return self._state.evolve(**form.fill(leaves)), leaves
+
+    def __call__(
+        self, run: Callable[[TrainState, Sequence[Tensor]], Result], inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
+        state, before = self.unpacked(inputs)
+        result = run(state, inputs[self._end_of_state :])
+        try:
+            form, after = form_of(result.state)
+        except NoForm as error:
+            raise Unrecordable(f"after it, {error}") from None
+        outputs = _Outputs(inputs, self._apart)
+        same_form, own = form is self._form, list(range(self._form.size))
+        if same_form and all(a is b for a, b in zip(after, before, strict=True)):
+            tensors = list(inputs[: form.size])
+        else:
+            tensors = form.pack(after)
+        keeps = same_form and all(tensors[i] is inputs[i] for i in own[: form.trained])
+        written = own[: form.trained] if same_form and result.in_place else []
+
+        def locate(index: int, tensor: Tensor) -> int:
+            shared = same_form and tensor is inputs[index] and (keeps or index >= form.trained)
+            return index if shared or index in written else outputs.add(tensor, anew=True)
+
+        frozen = [outputs.add_unless_at(form.size + i, x) for i, x in enumerate(form.frozen(after))]
+        values = result.metrics.items()
+        if not all(isinstance(x, Tensor | MetricValue) for _, x in values):
+            raise Unrecordable("a metric is no tensor")
+        self.plan = Plan(
+            form,
+            [locate(index, tensor) for index, tensor in enumerate(tensors)],
+            None if frozen == list(range(self._form.size, self._end_of_state)) else frozen,
+            {name: outputs.add(x if isinstance(x, Tensor) else x.value) for name, x in values},
+            [
+                (x.rule, outputs.add(x.value), outputs.add(x.share), x.detail)
+                for _, x in values
+                if isinstance(x, MetricValue)
+            ],
+            pytree.map_tensors(lambda x: At(outputs.add(x)), list(result.calls)),
+            None if result.sound is None else outputs.add(result.sound),
+            result.draws,
+            len(written),
+            keeps and not state.scope.donate,
+        )
+        new = {i: self._apart(tensors[i]) for i in written if tensors[i] is not inputs[i]}
+        for index, value in new.items():  # last, when all that may view them is safe
+            old = inputs[index]
+            old.copy_(value if result.sound is None else torch.where(result.sound, value, old))
+        self.outputs = len(outputs.tensors)
+        return outputs.tensors
+
+
+class _Outputs:
+    def __init__(self, inputs: Sequence[Tensor], apart: Callable[[Tensor], Tensor]) -> None:
+        self.tensors: list[Tensor] = []
+        self._inputs, self._apart = inputs, apart
+        self._known: dict[int, tuple[int, Tensor]] = {}
+
+    def add(self, tensor: Tensor, anew: bool = False) -> int:
+        """The index of the tensor, which is an output only once unless it is added `anew`."""
+        if not anew and id(tensor) in self._known:
+            return self._known[id(tensor)][0]
+        index = len(self._inputs) + len(self.tensors)
+        self.tensors.append(self._apart(tensor))
+        if not anew:
+            self._known[id(tensor)] = index, tensor
+        return index
+
+    def add_unless_at(self, index: int, tensor: Tensor) -> int:
+        is_there = index < len(self._inputs) and self._inputs[index] is tensor
+        return index if is_there else self.add(tensor, anew=True)

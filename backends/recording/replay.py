@@ -1,0 +1,50 @@
+"""The host's work around one run of a recorded step, which does not grow with the model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from stepfn import TrainState
+from stepfn._backend_api import Metrics, MetricValue, publish, pytree
+
+from .flat_step import At, Plan
+from .state_form import Frozen, PackedState
+
+
+def next_packed(plan: Plan, old: PackedState, found: Sequence[Tensor]) -> PackedState:
+    """`found` are the inputs and then the outputs of one run of the `FlatStep`."""
+    frozen = old.frozen if plan.frozen is None else Frozen([found[i] for i in plan.frozen])
+    tensors = [found[index] for index in plan.tensors]
+    return PackedState(plan.form, tensors, frozen, old.seed, old.draws + plan.draws)
+
+
+def result_of(
+    plan: Plan, state: TrainState, old: PackedState, found: Sequence[Tensor]
+) -> tuple[TrainState, Metrics]:
+    if plan.written:
+        increment_version(found[: plan.written])
+    if plan.calls:
+        make_calls(plan, found)
+    new = state.repacked(next_packed(plan, old, found), plan.keeps_trained)
+    return new, metrics_of(plan, found)
+
+
+def metrics_of(plan: Plan, found: Sequence[Tensor] | Mapping[int, Tensor]) -> Metrics:
+    for rule, value, share, detail in plan.rules:
+        publish({"": MetricValue(rule, found[value], found[share], detail)})
+    return {name: found[index] for name, index in plan.metrics.items()}
+
+
+def make_calls(plan: Plan, found: Sequence[Tensor]) -> None:
+    for function, *arguments in plan.calls:
+        function(*_filled(found, arguments))
+
+
+def _filled(found: Sequence[Tensor], node: Any) -> Any:
+    if isinstance(node, At):
+        return found[node.index_]
+    if (items := pytree.children(node)) is None:
+        return node
+    return pytree.rebuild(node, [_filled(found, child) for _, child in items])

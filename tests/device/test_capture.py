@@ -1,0 +1,353 @@
+"""When a step is captured and when it is not, and that neither changes a result."""
+
+import gc
+import random
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+import stepfn as sf
+import support
+from simulated import DEVICE, LEDGER, to_device, to_host
+from simulated_graphs import REPLAYS, Recorder
+from stepfn import optim
+from stepfn_backends.cuda_graphs import cache
+from support import assert_near, assert_same, dot, mse, run, values
+from towers import contrast, couples, embed, towers
+from zoo import Net, mlp, pairs
+
+
+def t(*numbers):
+    return support.t(*numbers).to(DEVICE)
+
+
+def weight(value=0.0):
+    return to_device(support.weight(value))
+
+
+def captured(step, donate=True):
+    return sf.compile(step, "cuda_graphs", donate=donate)
+
+
+def lenient(step, donate=True):
+    return sf.compile(step, donate=donate)
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_replays_give_the_eager_numbers(donate):
+    model = mlp(nn.BatchNorm1d(5), nn.Linear(5, 300), nn.Linear(300, 300), nn.Linear(300, 5))
+    model[0].requires_grad_(False)
+    plain = sf.make_step(mse, optim.sgd(optim.cosine(0.1, 9), 0.9), microbatches=2, clip=1.0)
+    step, batches = captured(plain, donate), [pairs() for _ in range(7)]
+    expected = run(plain, plain.init(model), batches)
+    result = run(step, step.init(model.to(DEVICE)), to_device(batches))
+    assert REPLAYS == [5]
+    assert_near(to_host(result), expected)
+
+
+def test_a_wrapped_step_is_written_back_to_the_donated_state():
+    def remember(inner, state, batch):
+        new, metrics = inner(state, batch)
+        return new.with_extra("before", state.params), {**metrics, "w": state.params["w"]}
+
+    step = sf.make_step(dot, optim.sgd(1.0))
+    step = sf.wrap(step, remember, lambda state: state.with_extra("before", state.params))
+    step = captured(step)
+    state, history = run(step, step.init(weight()), [t(1)] * 6)
+    assert REPLAYS == [4]
+    assert (state.params["w"], state.extras["before"]["w"]) == (-6, -5)
+    assert [m["w"].item() for m in history] == [0, -1, -2, -3, -4, -5]
+
+
+def test_two_runs_through_one_donating_step_stay_apart():
+    step = captured(sf.make_step(dot, optim.sgd(1.0)))
+    a, b = step.init(weight(0.0)), step.init(weight(100.0))
+    for _ in range(5):
+        (a, _), (b, _) = step(a, t(1)), step(b, t(2))
+    assert (a.params["w"], b.params["w"]) == (-5, 90)
+    assert REPLAYS == [3, 3]
+
+
+def test_evaluation_follows_a_state_that_is_trained_in_place():
+    step = sf.make_step(lambda w, x: (w * x).sum(), optim.sgd(1.0))
+    evaluation = captured(sf.eval_step(step.grads), donate=False)
+    step = captured(step)
+    state, losses = step.init(torch.zeros(100_000, device=DEVICE)), []
+    for _ in range(5):
+        state, _ = step(state, t(1))
+        losses.append(sf.evaluate(evaluation, state, [t(1), t(3)])["loss"])
+    assert losses == [-200_000 * n for n in range(1, 6)]
+    assert sorted(REPLAYS) == [3, 8]
+
+
+def test_the_cache_of_graphs_is_bounded(monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_GRAPHS", 2)
+    monkeypatch.setattr(cache, "_IDLE_CALLS", 9)
+    step = captured(sf.make_step(dot, optim.sgd(1.0)))
+    state, _ = run(step, step.init(weight()), [t(*[1] * n) for n in (2, 3, 4)] * 4)
+    assert REPLAYS == [2, 2]
+    state, _ = run(step, state, [t(1, 1, 1, 1)] * 6)  # until an idle graph makes room
+    assert len(REPLAYS) == 3 and len(step.chosen[DEVICE].backend._graphs) == 2
+    assert "2 graphs for other shapes" in sf.compile_report(step).staged[0]
+    assert state.params["w"] == -18
+
+
+def test_a_python_value_that_changes_between_calls_is_not_baked_in():
+    config = SimpleNamespace(gains={"loss": 1})
+    step = sf.make_step(lambda m, x: (m["w"] * x).mean() * config.gains["loss"], optim.sgd(1.0))
+    step = captured(step)
+    state, _ = run(step, step.init(weight()), [t(1)] * 4)
+    config.gains["loss"] = 10
+    state, _ = run(step, state, [t(1)] * 4)
+    assert state.params["w"] == -44
+    assert REPLAYS == [2, 2]
+
+
+def test_python_values_in_the_batch_are_not_baked_in():
+    step = sf.make_step(lambda m, b: (m["w"] * b[0]).mean() * b[1], optim.sgd(1.0))
+    step = captured(step)
+    state, _ = run(step, step.init(weight()), [(t(1), 1)] * 4 + [(t(1), 10)] * 4)
+    assert state.params["w"] == -44
+
+
+LOG = []
+
+
+def appends(model, x):
+    LOG.append(1)
+    return dot(model, x)
+
+
+def reads(model, x):
+    return dot(model, x if x.sum() > 0 else -x)
+
+
+def logs(inner, state, batch):
+    LOG.append(1)
+    return inner(state, batch)
+
+
+def reads_in_wrap(inner, state, batch):
+    state, metrics = inner(state, batch)
+    assert metrics["applied"]
+    return state, metrics
+
+
+def times(inner, state, batch):
+    time.perf_counter()
+    return inner(state, batch)
+
+
+def synchronizes(inner, state, batch):
+    torch.sim.synchronize()
+    return inner(state, batch)
+
+
+def draws_unseeded(inner, state, batch):
+    return inner(state, batch + 0 * torch.rand_like(batch))
+
+
+def draws_seeded(inner, state, batch):
+    with sf.seeded(state, "noise"):
+        return inner(state, batch)
+
+
+def uncapturable(loss_fn=dot, fn=None, lr=1.0):
+    step = sf.make_step(loss_fn, optim.sgd(lr))
+    return sf.wrap(step, fn) if fn else step
+
+
+REFUSED = [
+    (uncapturable(appends), "changes.*LOG"),
+    (uncapturable(reads), r"graph break.*test_capture.py:\d+"),
+    (uncapturable(lambda m, x: dot(m, x + 0 * random.random())), "random numbers on the host"),
+    (uncapturable(fn=logs), r"side effect.*LOG in logs\(\) at .*test_capture.py:\d+"),
+    (uncapturable(fn=reads_in_wrap), r"value on the host at .*test_capture.py:\d+"),
+    (uncapturable(fn=synchronizes), r"test_capture.py:\d+"),
+    (uncapturable(fn=draws_unseeded), "outside the loss"),
+    (uncapturable(fn=times), "uses time"),
+    (uncapturable(fn=draws_seeded), r"seeded.*test_capture.py:\d+"),
+    (uncapturable(lr=lambda count: 1.0 if count < 99 else 0.0), "value on the host"),
+]
+
+
+@pytest.mark.parametrize(("plain", "cause"), REFUSED)
+def test_auto_does_not_capture_what_is_more_than_kernels(plain, cause):
+    LOG.clear()
+    step = lenient(plain)
+    with pytest.warns(sf.StepfnWarning, match=cause) as caught:
+        state, _ = run(step, step.init(weight()), [t(1)] * 6)
+    assert sum(w.category is sf.StepfnWarning for w in caught) == 1
+    assert state.params["w"] == -6 and REPLAYS == []
+    assert len(LOG) == (6 if "LOG" in cause else 0)
+
+
+def test_the_named_backend_raises_and_keeps_the_state():
+    step = captured(uncapturable(reads))
+    state, _ = step(step.init(weight()), t(1))
+    with pytest.raises(sf.BackendError, match=r"cannot be captured.*backend='auto'"):
+        step(state, t(1))
+    assert state.params["w"] == -1
+
+
+def test_a_failed_capture_loses_nothing(monkeypatch):
+    def fail(self, work):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(Recorder, "record", fail)
+    step = lenient(uncapturable())
+    with pytest.warns(sf.StepfnWarning, match="not permitted"):
+        state, _ = run(step, step.init(weight()), [t(1)] * 5)
+    assert state.params["w"] == -5
+
+
+def test_a_step_that_is_not_donated_leaves_earlier_results_alone():
+    model = Net(lambda s, x: s.body(x), body=mlp(nn.BatchNorm1d(5), nn.Dropout(0.5)))
+    step = captured(sf.make_step(mse, optim.adam(0.1)), donate=False)
+    kept = run(step, step.init(model.to(DEVICE)), to_device([pairs()]) * 4)
+    before = values(kept)
+    run(step, kept[0], to_device([pairs()]) * 3)
+    assert_same(to_host(values(kept)), to_host(before))
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (sf.make_step(mse, optim.from_torch(torch.optim.NAdam)), r"\(NAdam\) runs in Python"),
+        (sf.make_step(mse, optim.lbfgs(max_iter=2)), r"lbfgs\(\) searches in Python"),
+    ],
+)
+def test_an_optimizer_that_runs_in_python_is_not_captured(step, cause):
+    step = captured(step)
+    with pytest.raises(sf.BackendError, match=cause):
+        run(step, step.init(mlp().to(DEVICE)), to_device([pairs()]) * 3)
+
+
+def test_cached_grad_is_not_captured():
+    step = captured(sf.optimize(sf.cached_grad(embed, contrast, 1), optim.sgd(0.1)))
+    with pytest.raises(sf.BackendError, match="second pass"):
+        run(step, step.init(towers().float().to(DEVICE)), to_device([couples()]) * 3)
+
+
+def test_an_attribute_may_be_named_like_a_global_that_changes(monkeypatch):
+    step = captured(sf.make_step(lambda m, x: SimpleNamespace(LOG=dot(m, x)).LOG, optim.sgd(1.0)))
+    state = step.init(weight())
+    for _ in range(5):
+        state, metrics = step(state, t(1))
+        monkeypatch.setitem(globals(), "LOG", metrics["loss"])
+    assert REPLAYS == [3]
+
+
+def test_a_value_that_changes_in_every_call_is_named():
+    gain = [0.0]
+    step = sf.wrap(uncapturable(), lambda inner, state, x: inner(state, x * gain[0]))
+    step, state = lenient(step), step.init(weight())
+    with pytest.warns(sf.StepfnWarning, match=r"gain\[-1\] in .*test_capture.py:\d+ changes"):
+        for gain[0] in range(1, 21):
+            state, _ = step(state, t(1))
+    assert state.params["w"] == -210
+
+
+def test_strings_that_vary_in_the_batch_are_named():
+    step = lenient(uncapturable(lambda m, batch: dot(m, batch["x"])))
+    run(step, step.init(weight()), [{"x": t(1), "path": f"{n}.png"} for n in range(20)])
+    assert "new shapes, strings or numbers" in sf.compile_report(step).staged[0]
+
+
+def test_one_batch_on_the_host_does_not_end_capture():
+    step = captured(sf.make_step(mse, optim.sgd(0.1)))
+    state = step.init(mlp().to(DEVICE))
+    with pytest.raises(sf.BatchError, match=r"batch\[0\] is on cpu"):
+        step(state, pairs())
+    run(step, state, to_device([pairs()]) * 4)
+    assert REPLAYS == [2]
+
+
+def test_other_strides_get_a_graph_of_their_own():
+    step, x = captured(uncapturable()), t(1, 2, 3, 4)
+    state, _ = run(step, step.init(weight()), [x[:2]] * 2 + [x[::2]] * 3)
+    assert REPLAYS == [1] and state.params["w"] == -9
+
+
+def test_a_graph_that_leaves_no_memory_is_dropped(monkeypatch):
+    monkeypatch.setattr(Recorder, "leaves_room", lambda self: False)
+    step = captured(uncapturable())
+    assert run(step, step.init(weight()), [t(1)] * 5)[0].params["w"] == -5
+    assert REPLAYS == [0] and "no memory" in sf.compile_report(step).staged[0]
+
+
+def noisy(lr):
+    return sf.make_step(mse, optim.sgd(lr), microbatches=2)
+
+
+@pytest.mark.filterwarnings("ignore:The step cannot be captured")
+def test_dropout_is_the_same_captured_or_refused():
+    model, batch = mlp(nn.Dropout(0.5)).to(DEVICE), to_device(pairs())
+    losses = []
+    for step in (captured(noisy(0.1), False), lenient(noisy(lambda n: 0.1 if n < 9 else 0), False)):
+        state = step.init(model)
+        losses += [step(state, batch)[1]["loss"].item() for _ in range(4)]
+    assert REPLAYS == [2] and len(set(losses)) == 1
+
+
+@pytest.mark.filterwarnings("ignore:The step cannot be captured")
+def test_two_passes_over_one_batch_have_the_same_dropout():
+    def twice(inner, state, batch):
+        first, second = inner(state, batch), inner(state, batch)
+        return first.replace(metrics={"gap": (first.total - second.total).abs()})
+
+    step = lenient(sf.optimize(sf.wrap(sf.grad(mse), twice), optim.sgd(0.1)))
+    _, history = run(step, step.init(mlp(nn.Dropout(0.5)).to(DEVICE)), to_device([pairs()]) * 4)
+    assert [metrics["gap"].item() for metrics in history] == [0] * 4
+
+
+def wide():
+    """A model of about a MiB, which is the unit of these tests, and a batch for it."""
+    return nn.Linear(512, 511).to(DEVICE), (torch.ones(2, 512).to(DEVICE), t(0))
+
+
+def held():
+    gc.collect()
+    return LEDGER.bytes / 2**20
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_dropped_step_frees_its_memory(donate):
+    model, batch = wide()
+    before = held()
+    step = lenient(sf.make_step(mse, optim.adamw()), donate)
+    run(step, step.init(model), [batch] * 4)
+    del step
+    assert REPLAYS == [2] and held() - before < 0.1
+
+
+def test_graphs_keep_no_old_state_alive():
+    model, batch = wide()
+    step = captured(sf.make_step(mse, optim.adamw()))
+    state, before = step.init(model), held()
+    for _ in range(10):
+        run(step, state.clone(), [batch] * 4)
+    assert REPLAYS == [2] + [4] * 9 and held() - before < 0.1
+
+
+def test_without_donation_a_graph_holds_one_copy_of_the_state():
+    model, batch = wide()
+    step, before = captured(sf.make_step(mse, optim.adamw()), donate=False), held()
+    state, _ = run(step, step.init(model), [batch] * 4)
+    assert held() - before < 6.1
+    assert LEDGER.peak_during(lambda: step(state, batch)) < 3.1 * 2**20
+
+
+def test_the_launches_of_a_replay_do_not_grow_with_the_model():
+    def launches(depth):
+        step = captured(sf.make_step(mse, optim.adamw()))
+        model = mlp(*[nn.BatchNorm1d(5) for _ in range(depth)]).to(DEVICE)
+        state, _ = run(step, step.init(model), [batch := to_device(pairs())] * 3)
+        before = LEDGER.launches
+        step(state, batch)
+        return LEDGER.launches - before
+
+    assert launches(1) == launches(6) <= 9
