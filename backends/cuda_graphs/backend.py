@@ -55,7 +55,6 @@ class CudaGraphs(Inductor):
         self._guards: PythonGuards | None = None
         self._resets = 0
         self._graphs = GraphCache[Captured]()
-        self._streams: dict[Hashable, prng.Stream | None] = {}  # of the forms that are rehearsed
         self._draws: Draws | None = None
         self._capturing = False
 
@@ -120,12 +119,14 @@ class CudaGraphs(Inductor):
         key = form, addresses(packed, donate)
         if (captured := self._graphs.get(key)) is None:
             if not self._graphs.has_met(form):
-                return self._in_stages(step, _own(step, state), batch)
-            if form not in self._streams:
+                return self._in_stages(step, _own(step, state), batch, watch=True)
+            if form not in self._graphs.rehearsed:
                 return self._rehearse(form, step, _own(step, state), batch)
             self._graphs.make_room(lambda captured: captured.graph.is_usable())
             graph = self._capture(step, state, packed, (batch, tensors))
-            captured = self._graphs.add(key, Captured(graph, self._streams[form], packed.form.key))
+            captured = self._graphs.add(
+                key, Captured(graph, self._graphs.rehearsed[form], packed.form.key)
+            )
         return self._launch(captured, state, packed, tensors)
 
     def _launch(
@@ -143,7 +144,6 @@ class CudaGraphs(Inductor):
         if self._guards is not None and (change := self._guards.change()):
             self._guards, self._resets = None, self._resets + 1
             self._graphs.clear()  # The user's code may now compute something else.
-            self._streams.clear()
             if self._resets == _MOST_RESETS:
                 self._stop(f"{change} between calls, again and again", warn=True)
                 raise NoForm
@@ -170,7 +170,7 @@ class CudaGraphs(Inductor):
             self.on_host_work("it draws random numbers outside the loss")
         assert self._draws is not None
         self._guards = self._guards or guards
-        self._streams[form] = self._draws.stream if self._draws.drew else None
+        self._graphs.rehearsed[form] = self._draws.stream if self._draws.drew else None
         return result
 
     def _capture(
@@ -209,7 +209,6 @@ class CudaGraphs(Inductor):
 
     def _release(self) -> None:
         self._graphs.clear()
-        self._streams.clear()
         if self._recorder is not None:
             self._recorder.release()
             self._recorder = None

@@ -1,7 +1,7 @@
 """The few graphs that a step keeps, and the forms of call that it has met."""
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ..recording import NoForm
 
@@ -17,7 +17,8 @@ class GraphCache(Generic[T]):
     def __init__(self) -> None:
         self._graphs: dict[Hashable, T] = {}
         self._last_used: dict[Hashable, int] = {}
-        self._met: dict[int, None] = {}  # by hash, so that it keeps no model alive
+        self._met: dict[Hashable, None] = {}
+        self.rehearsed: dict[Hashable, Any] = {}  # what was found, for some of those
         self._calls = self._new_in_a_row = 0
 
     def __len__(self) -> int:
@@ -38,12 +39,15 @@ class GraphCache(Generic[T]):
 
     def clear(self) -> None:
         self._graphs.clear()
+        self._met.clear()
+        self.rehearsed.clear()
 
     def has_met(self, form: Hashable) -> bool:
-        known = hash(form) in self._met
-        self._met[hash(form)] = None
+        known = form in self._met
+        self._met[form] = None
         if len(self._met) > _MOST_FORMS:
-            del self._met[next(iter(self._met))]
+            del self._met[oldest := next(iter(self._met))]
+            self.rehearsed.pop(oldest, None)
         self._new_in_a_row = 0 if known else self._new_in_a_row + 1
         if self._new_in_a_row >= _MOST_NEW:
             raise NoForm("batch after batch has new shapes, strings or numbers")

@@ -158,8 +158,8 @@ class Inductor(Backend, StageRunner):
             if compiled.left_over:
                 self.on_host_work(f"{name.lower()} is more than its kernels: {compiled.left_over}")
             return result
-        self.on_host_work(f"{name.lower()} runs uncompiled")
         result = work(stage)  # An error in the user's own code shows here, as itself.
+        self.on_host_work(f"{name.lower()} runs uncompiled")
         family.given_up = True
         self.warn_once(f"{problem}. It runs uncompiled.{_REPEATED if repeats else ''}")
         return result

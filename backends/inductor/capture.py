@@ -1,6 +1,6 @@
 """Dynamo as a tracer alone: a function's graph and guards, with no hook on Python's frames.
 
-This uses private parts of torch 2.13. Whatever goes wrong in here ends in a step that runs in stages.
+It uses private parts of torch 2.13. After any error in here, the step runs in stages.
 """
 
 import builtins

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 import re
 import sys
 import traceback
@@ -165,8 +166,15 @@ def is_whole(graph: torch.fx.GraphModule, function: str) -> bool:
 
 def graph_break_cause(graph: torch.fx.GraphModule) -> str | None:
     reason: Any = graph.compile_subgraph_reason
-    if not reason.graph_break:
-        return None
+    return _described(reason) if reason.graph_break else None
+
+
+def last_graph_break() -> str | None:
+    """Even one that left no graph behind."""
+    return next(map(_described, reversed(torch._dynamo.utils.graph_break_reasons)), None)
+
+
+def _described(reason: Any) -> str:
     places = [f"{frame.filename}:{frame.lineno}" for frame in reason.user_stack[-1:]]
     return ": ".join([*places, str(reason.reason).strip().partition("\n")[0]])
 
@@ -279,9 +287,23 @@ CAN_TRACE_AUTOGRAD = torch.__version__ >= "2.13"
 _FAITHFUL = {"skip_nnmodule_hook_guards": False, "use_numpy_random_stream": True}
 
 
-@functools.cache  # `config.patch` would cost a small step 4%
 def _dynamo_settings(**settings: bool) -> Callable[[], Callable[[], None]]:
-    """A function that makes these settings and `_FAITHFUL`, and returns one that undoes them."""
+    """A function that makes these settings and `_FAITHFUL`, and returns one that undoes them.
+
+    Hugging Face models log hints with `warning_once`, which would break their graphs.
+    """
+    hints = [getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")]
+    ignored = frozenset([*getattr(torch._dynamo.config, _IGNORED_LOGS), *filter(None, hints)])
+    return _patcher(**settings, **{_IGNORED_LOGS: ignored})
+
+
+_IGNORED_LOGS = (
+    "ignore_logging_functions" if torch.__version__ >= "2.11" else "ignore_logger_methods"
+)
+
+
+@functools.cache  # `config.patch` would cost a small step 4%
+def _patcher(**settings: object) -> Callable[[], Callable[[], None]]:
     config: Any = torch._dynamo.config
     return config._make_closure_patcher(**settings, **_FAITHFUL)  # type: ignore[no-any-return]
 

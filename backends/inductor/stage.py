@@ -60,8 +60,8 @@ class CompiledStage:
             left_over = dynamo.side_effect(but=ends_with_call)
             compiled = self._compile_whole(graph, inputs)
         else:
-            self._first_break = self._first_break or dynamo.graph_break_cause(graph)
-            left_over = f"it has a graph break ({self._first_break or 'in code with no tensors'})"
+            self._first_break = self._first_break or dynamo.last_graph_break()
+            left_over = f"it has a graph break at {self._first_break}"
             compiled = self._compile_piece(graph, inputs)
 
         def run(*args: Any) -> Any:

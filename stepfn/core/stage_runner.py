@@ -44,15 +44,15 @@ class StageRunner:
         return False
 
     def replay(self, state: Any, batch: Any, donate: bool) -> Any:
-        """The step's result by a recording, if one is ready that fits. This comes before all else."""
+        """The step's result, if a recording is ready that fits. It is asked before all else."""
         return None
 
     def loop(
         self, step: Any, state: Any, first: Any, batches: Any, otherwise: Callable[[], T]
     ) -> T:
-        """Run the step on each row of `batches`, of which `first` is the first, and stack the metrics.
+        """Run the step on each row of `batches`, and stack the metrics, as `otherwise()` does.
 
-        `otherwise()` does so in Python.
+        `first` is the first row.
         """
         return otherwise()
 

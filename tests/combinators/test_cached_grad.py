@@ -87,7 +87,6 @@ def test_evaluation_transforms_and_explain():
     assert sf.explain(step, state, {**batch, "a": batch["a"] * torch.nan}).cause == "input"
 
 
-@pytest.mark.filterwarnings("ignore:The step cannot be captured")
 OWN = torch.Generator().manual_seed(0)
 
 

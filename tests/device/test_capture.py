@@ -114,6 +114,7 @@ def test_python_values_in_the_batch_are_not_baked_in():
 
 
 LOG = []
+total = None
 
 
 def appends(model, x):
@@ -229,15 +230,15 @@ def test_an_optimizer_that_runs_in_python_is_not_captured(step, cause):
 def test_cached_grad_is_not_captured():
     step = captured(sf.optimize(sf.cached_grad(embed, contrast, 1), optim.sgd(0.1)))
     with pytest.raises(sf.BackendError, match="second pass"):
-        run(step, step.init(towers().float().to(DEVICE)), to_device([couples()]) * 3)
+        run(step, step.init(towers().to(DEVICE)), to_device([couples()]) * 3)
 
 
 def test_an_attribute_may_be_named_like_a_global_that_changes(monkeypatch):
-    step = captured(sf.make_step(lambda m, x: SimpleNamespace(LOG=dot(m, x)).LOG, optim.sgd(1.0)))
+    step = captured(sf.make_step(lambda m, x: dot(m, x).total, optim.sgd(1.0)))
     state = step.init(weight())
     for _ in range(5):
         state, metrics = step(state, t(1))
-        monkeypatch.setitem(globals(), "LOG", metrics["loss"])
+        monkeypatch.setitem(globals(), "total", metrics["loss"])
     assert REPLAYS == [3]
 
 
@@ -246,9 +247,9 @@ def test_a_value_that_changes_in_every_call_is_named():
     step = sf.wrap(uncapturable(), lambda inner, state, x: inner(state, x * gain[0]))
     step, state = lenient(step), step.init(weight())
     with pytest.warns(sf.StepfnWarning, match=r"gain\[-1\] in .*test_capture.py:\d+ changes"):
-        for gain[0] in range(1, 21):
+        for gain[0] in range(1, 31):
             state, _ = step(state, t(1))
-    assert state.params["w"] == -210
+    assert state.params["w"] == -465
 
 
 def test_strings_that_vary_in_the_batch_are_named():
