@@ -3,6 +3,8 @@
 import argparse
 import os
 import platform
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -54,6 +56,9 @@ def main() -> None:
                 print(f"\n{entrant}\n{score.kernels}")
     if options.chart:
         report.chart(races, options.chart)
+    if not (gpu or options.workloads):  # in a process of its own, which keeps to one core
+        print("\nsmall steps\n", flush=True)
+        subprocess.run([sys.executable, "-m", "benchmarks.small"], check=True)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def _adamw(model: nn.Module, capturable: bool = False) -> torch.optim.AdamW:
     )
 
 
-def _skip_unless_finite(optimizer: Any, norm: Tensor) -> None:
+def skip_unless_finite(optimizer: Any, norm: Tensor) -> None:
     """The fused kernel takes the flag that `GradScaler` gives it, so the host never waits."""
     optimizer.grad_scale, optimizer.found_inf = None, (~norm.isfinite()).float()
 
@@ -67,7 +67,7 @@ def loop(
                 loss = forward(*batch)
             (loss if len(window) == 1 else loss / len(window)).backward()
             losses.append(loss.detach())
-        _skip_unless_finite(optimizer, nn.utils.clip_grad_norm_(parameters, CLIP, foreach=True))
+        skip_unless_finite(optimizer, nn.utils.clip_grad_norm_(parameters, CLIP, foreach=True))
         optimizer.step()
         optimizer.zero_grad()
         return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
@@ -118,7 +118,7 @@ def accelerate(model: nn.Module, windows: list[Window]) -> Callable[[int], Tenso
                 loss = model(*batch)
                 accelerator.backward(loss)
                 if accelerator.sync_gradients:
-                    _skip_unless_finite(fused, accelerator.clip_grad_norm_(parameters, CLIP))
+                    skip_unless_finite(fused, accelerator.clip_grad_norm_(parameters, CLIP))
                 optimizer.step()
                 optimizer.zero_grad()
             losses.append(loss.detach())

@@ -47,7 +47,7 @@ def gpt_logits(model: GPT, p: Params, tokens: Array) -> Array:
             implementation="cudnn" if ON_GPU else None,
         )
         x = x + linear(p, f"{at}.out", attended.reshape(x.shape))
-        hidden = jax.nn.gelu(linear(p, f"{at}.up", layer_norm(p, f"{at}.norm2", x)))
+        hidden = jax.nn.gelu(linear(p, f"{at}.up", layer_norm(p, f"{at}.norm2", x)), False)
         x = x + linear(p, f"{at}.down", hidden)
     return layer_norm(p, "norm", x).astype(NARROW) @ p["tokens.weight"].astype(NARROW).T
 

@@ -1,11 +1,13 @@
 """stepfn against DDP and `fully_shard`: `torchrun --nproc-per-node 2 -m benchmarks.ranks`.
 
-All entrants run uncompiled in the same processes, in turns, on two microbatches per rank.
+All entrants run in the same processes, in turns, on two microbatches per rank. With `--compiled`,
+those that replicate the parameters are compiled.
 """
 
 import contextlib
 import gc
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,11 +31,12 @@ Train = Callable[[list[Batch]], Tensor]
 Entrant = tuple[Train, Callable[[], Any]]  # and the tensors that it keeps between steps
 
 
-def ours(what: str | None, device: torch.device) -> Entrant:
+def ours(what: str | None, device: torch.device, compiled: bool) -> Entrant:
     grads = sf.accumulate(sf.grad(lambda model, batch: model(*batch)))
     grads = sf.all_reduce(grads) if what is None else sf.shard(grads, what)
     optimizer = sf.optim.chain(sf.optim.clip_by_global_norm(CLIP), sf.optim.adamw(LR))
-    step = sf.compile(sf.skip_nonfinite(sf.optimize(grads, optimizer)), "eager", donate=True)
+    step = sf.skip_nonfinite(sf.optimize(grads, optimizer))
+    step = sf.compile(step, "auto" if compiled else "eager", donate=True)
     states = [step.init(WORKLOAD.model().to(device))]
 
     def train(window: list[Batch]) -> Tensor:
@@ -43,13 +46,14 @@ def ours(what: str | None, device: torch.device) -> Entrant:
     return train, lambda: states
 
 
-def theirs(sharded: bool, device: torch.device) -> Entrant:
+def theirs(sharded: bool, device: torch.device, compiled: bool) -> Entrant:
     model: Any = WORKLOAD.model().to(device)
     if sharded:
         for module in (*model.blocks, model):
             fully_shard(module)
     else:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    forward = torch.compile(model) if compiled else model
     optimizer = torch.optim.AdamW(model.parameters(), LR, fused=True)
 
     def train(window: list[Batch]) -> Tensor:
@@ -57,7 +61,7 @@ def theirs(sharded: bool, device: torch.device) -> Entrant:
         for batch in window:
             early = not sharded and batch is not window[-1]
             with model.no_sync() if early else contextlib.nullcontext():
-                (loss := model(*batch) / len(window)).backward()
+                (loss := forward(*batch) / len(window)).backward()
             total += loss.detach()
         if whole(nn.utils.clip_grad_norm_(model.parameters(), CLIP)).isfinite():
             optimizer.step()
@@ -88,17 +92,19 @@ def turns(train: Train, windows: list[list[Batch]]) -> Iterator[float]:
         yield (time.perf_counter() - start) / 2
 
 
-def main(rounds: int = 15) -> None:
+def main(compiled: bool, rounds: int = 25) -> None:
     rank, size, device = sf.loop.join()
     windows = WORKLOAD.windows(device, 4 * size)[rank::size]
     weights = sum(param.nbytes for param in WORKLOAD.model().parameters())
+    ddp = "DistributedDataParallel"
     entrants = {
-        "DistributedDataParallel": (theirs(False, device), 3, "DistributedDataParallel"),
-        "all_reduce": (ours(None, device), 3, "DistributedDataParallel"),
-        "shard optimizer": (ours("optimizer", device), 1 + 2 / size, "DistributedDataParallel"),
-        "fully_shard": (theirs(True, device), 3 / size, "fully_shard"),
-        "shard params": (ours("params", device), 3 / size, "fully_shard"),
+        ddp: (theirs(False, device, compiled), 3, ddp),
+        "all_reduce": (ours(None, device, compiled), 3, ddp),
+        "shard optimizer": (ours("optimizer", device, compiled), 1 + 2 / size, ddp),
     }
+    if not compiled:
+        entrants["fully_shard"] = theirs(True, device, False), 3 / size, "fully_shard"
+        entrants["shard params"] = ours("params", device, False), 3 / size, "fully_shard"
     trains = {name: entrant[0][0] for name, entrant in entrants.items()}
     check_losses({name: [train(w).item() for w in windows] for name, train in trains.items()}, 1e-3)
     clocks = {name: turns(train, windows) for name, train in trains.items()}
@@ -123,4 +129,4 @@ def main(rounds: int = 15) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main("--compiled" in sys.argv)

@@ -3,17 +3,19 @@
 Each line compares a case with one that is ten or a hundred times larger, in turns, in one process.
 """
 
+import contextlib
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 import stepfn as sf
-from stepfn_backends.cuda_graphs.python_guards import PythonGuards
-from stepfn_backends.cuda_graphs.replay import Replay, addresses, signature
+from stepfn.compat.devices import HOST, DeviceOps
+from stepfn_backends.cuda_graphs import CudaGraphs
 
 from .worker import Runner
 from .workloads import MLP, Vectors, Workload
@@ -59,21 +61,42 @@ def cost_of_keeping_the_state(workload: Workload) -> None:
 
 
 def host_cost(tensors: int) -> Callable[[], float]:
-    """What Python does around a donated replay. The launch itself is left out."""
+    """A whole call of a donated, captured step, with tensors on the CPU and no launch."""
 
     def loss_fn(model: nn.ParameterList, x: Tensor) -> Tensor:
         return torch.stack(list(model)).sum() * x.mean()
 
-    step = sf.make_step(loss_fn, sf.optim.adamw(), clip=1.0)
-    model = nn.ParameterList(torch.zeros(4) for _ in range(tensors)).to(DEVICE)
-    state, x = step.init(model).within(donate=True), torch.ones(8, device=DEVICE)
-    recorder = mock.Mock(record=lambda work: (lambda: None, work()))
-    replay, snapshot = Replay(recorder, step, state, x, []), PythonGuards(step, state)
+    class Recorder:
+        def __init__(self, device: torch.device) -> None:
+            pass
 
-    def call() -> object:
-        return snapshot.change(), hash((signature(state, x), addresses(state))), replay(state, x)
+        def rehearsal(self) -> Any:
+            return contextlib.nullcontext([])
 
+        def record(self, work: Callable[[], object]) -> Any:
+            return lambda: None, work()
+
+        def leaves_room(self) -> bool:
+            return True
+
+    step = sf.compile(sf.make_step(loss_fn, sf.optim.adamw(), clip=1.0), donate=True)
+    backend = CudaGraphs(HOST, strict=True)
+    backend.recorder_type = Recorder
+    backend.run_in_buckets = lambda stage, key, work, *_: work(stage)  # Nothing need be compiled.
+    step.chosen[HOST] = backend, backend  # type: ignore[attr-defined]
+    state, x = step.init(nn.ParameterList(torch.zeros(4) for _ in range(tensors))), torch.ones(8)
+
+    def call() -> None:
+        nonlocal state
+        state, _ = step(state, x)
+
+    with mock.patch.object(DeviceOps, "generators", lambda *_: mock.Mock(get_rng_state=_no_draws)):
+        seconds(call, 3)
     return lambda: seconds(call, 200)
+
+
+def _no_draws(device: torch.device) -> Tensor:
+    return torch.zeros(1)
 
 
 def main() -> None:

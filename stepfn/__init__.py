@@ -79,6 +79,8 @@ else:
         return loop if name == "loop" else getattr(loop, name)
 
 
+__version__ = "0.1.0"
+
 __all__ = [
     "ArgumentError",
     "Backend",

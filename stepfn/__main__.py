@@ -1,4 +1,4 @@
-"""`python -m stepfn demo`"""
+"""`python -m stepfn demo` and `python -m stepfn check`"""
 
 import sys
 

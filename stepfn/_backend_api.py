@@ -3,6 +3,7 @@
 It is private, since a public name is kept for ever. Plug-ins have the methods of `Backend`.
 """
 
+from stepfn.autodiff.backward import graph_nodes
 from stepfn.compat import devices, torch_private
 from stepfn.compat.devices import DeviceOps, register_device_ops
 from stepfn.compiler.backend import StageCache, log_of, twin_of
@@ -49,6 +50,7 @@ __all__ = [
     "check_devices",
     "children",
     "devices",
+    "graph_nodes",
     "is_top_level",
     "kind_of",
     "layers",

@@ -56,11 +56,11 @@ def launch(module, size, folder):
     return codes, [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
 
 
-def main():
+def main(backend="gloo"):
     rank, size, folder, *chosen = int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:]
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=int(os.environ.get("RANK_TIMEOUT", 120)))
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, size, rank)
+    dist.init_process_group(backend, f"file://{folder}/store", timeout, size, rank)
     results = {}
     for name, function in CHECKS["__main__"].items():
         if chosen and not any(word in name for word in chosen):

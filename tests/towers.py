@@ -33,7 +33,8 @@ def embed(model, batch):
 
 
 def contrast(model, rows):
-    logits, labels = model.scale * rows["a"] @ rows["b"].T, torch.arange(len(rows["id"]))
+    logits = model.scale * rows["a"] @ rows["b"].T
+    labels = torch.arange(len(rows["id"]), device=logits.device)
     metrics = {"hits": sf.Sum((logits.argmax(1) == labels).sum()), "id": sf.Concat(rows["id"])}
     return sf.Loss(F.cross_entropy(logits, labels, reduction="sum"), len(labels), metrics)
 

@@ -136,7 +136,7 @@ class CudaGraphs(Inductor):
         with prng.LOCK:
             if captured.stream is None:
                 return captured.graph(state, packed, batch)
-            seed = prng.derive([packed.seed, packed.draws], captured.stream)
+            seed = prng.derive(packed.rng_values(), captured.stream)
             with prng.device_generator(self.device, seed):
                 return captured.graph(state, packed, batch)
 

@@ -74,8 +74,8 @@ class Graph:
 
         def run(given: TrainState, tensors: Sequence[Tensor]) -> Result:
             new, metrics = step(given, fill_batch(batch[0], tensors))
-            seed, draws = (new.rng - given.rng).tolist()
-            if seed:
+            moves = (new.rng - given.rng).view(-1, 2).tolist()
+            if moves != [[0, draws := moves[0][1]]] * len(moves):
                 raise Unrecordable("it changes the seed in state.rng")
             return Result(new, recall(metrics), draws, in_place=given.scope.donate)
 

@@ -129,14 +129,22 @@ class Inductor(Backend, StageRunner):
         return result
 
     def run(self, stage: Stage, key: Key, work: Callable[[Stage], T], shapes: object = ()) -> T:
-        family = self._family(stage, key, shapes)
+        return self.run_in_buckets(stage, key, work, shapes, 0)
+
+    def run_in_buckets(
+        self, stage: Stage, key: Key, work: Callable[[Stage], T], shapes: object, least_bytes: int
+    ) -> T:
+        family = self._family(stage, (*key, (least_bytes,)), shapes)
         if family.given_up:
             return work(stage)
         name = kind_of(stage).value
         compiled = family.form(
             shapes,
             lambda: CompiledStage(
-                stage, self._compiler, Reporter(log_of(self), stage, bool(family.forms))
+                stage,
+                self._compiler,
+                Reporter(log_of(self), stage, bool(family.forms)),
+                least_bytes,
             ),
         )
         try:

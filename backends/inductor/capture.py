@@ -119,6 +119,6 @@ class Capture:
             values.extend(x.value for x, is_kept in zip(entries, kept, strict=True) if is_kept)
             return kept
 
-        with dynamo.compiling():
+        with dynamo.compiling(), dynamo.tracing_autograd():
             built = self._output.build_guards(self._code, Hooks(guard_filter_fn=holding))
         return Guards(built.guard_manager, [x for x in values if not isinstance(x, Tensor)])

@@ -97,6 +97,20 @@ def decompositions(rewrites: Rewrites) -> Iterator[dict[Any, Any]]:
         table.update(usual)
 
 
+def split_by_parameters(
+    graph: torch.fx.GraphModule, inputs: Sequence[Any], least_bytes: int, compile: Any
+) -> Callable[..., Any]:
+    """Compile the graph in parts, as `torch.compile` does under `DistributedDataParallel`."""
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
+    class OfViews(DDPOptimizer):
+        def add_param(self, bucket: Any, param: Any, name: str) -> None:
+            bucket.size += param.numel() * param.element_size()  # and not the whole flat buffer
+            bucket.params.append(name)
+
+    return OfViews(least_bytes, compile, first_bucket_cap=least_bytes).compile_fn(graph, [*inputs])
+
+
 @contextmanager
 def compiling() -> Iterator[None]:
     """The lock and the bookkeeping that the parts of `torch.compile` expect around them."""

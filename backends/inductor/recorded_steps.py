@@ -145,6 +145,11 @@ class RecordedSteps:
         try:
             recording = Recording(compiler, step, state, packed, batch)
         except Exception as error:
+            if isinstance(error, AttributeError | ImportError | TypeError):
+                self._log.warn_once(
+                    f"This torch's private parts are not as stepfn expects ({error}), so the step "
+                    "runs in stages."
+                )
             raise Unrecordable(dynamo.why_not_traced(error)) from error
         if self._recordings:
             cause = change or "the state has another form"

@@ -38,7 +38,7 @@ class Seeds:
         parts = []
         with prng.LOCK:
             for (later, stream), size in self.draws:
-                self._generator.manual_seed(prng.derive([state.seed, state.draws + later], stream))
+                self._generator.manual_seed(prng.derive(state.rng_values(later), stream))
                 parts.append(
                     torch.randint(_SEEDS.min, _SEEDS.max, (size,), generator=self._generator)
                 )

@@ -7,6 +7,7 @@ are.
 
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, fx
@@ -14,16 +15,20 @@ from torch import Tensor, fx
 from stepfn._backend_api import Stage, StageKind, kind_of, note_graph
 
 from . import dynamo
+from .buckets import compile_in_buckets
 from .dynamo import Unfit
 from .guards import ends_with_call
-from .input_mutation import compile_without_writes
+from .input_mutation import Compile, compile_without_writes
 from .lowering import Compiler, compile_anew
 from .pieces import Piece
 from .reporter import Reporter, first_line
 
 
 class CompiledStage:
-    def __init__(self, stage: Stage, compiler: Compiler, report: Reporter) -> None:
+    def __init__(
+        self, stage: Stage, compiler: Compiler, report: Reporter, bucket_bytes: int
+    ) -> None:
+        self._bucket_bytes = bucket_bytes
         self.graphs = 0
         self.raised = False
         self.left_over: str | None = None  # what the last call did in Python, if anything
@@ -77,7 +82,11 @@ class CompiledStage:
                 return self._uncompiled(graph, "it has several outputs, which may go unused")
             # The objective is computed last. The others are stored, and must get no gradient.
             _detach_outputs(graph, outputs[:-1])
-        return compile_without_writes(self._compiler.lower, graph, inputs)
+        lower: Compile = self._compiler.lower
+        if self._bucket_bytes and outputs:
+            note_graph(graph)
+            lower = partial(compile_in_buckets, lower, self._bucket_bytes)
+        return compile_without_writes(lower, graph, inputs)
 
     def _compile_piece(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if _writes_to_activation(graph, inputs):

@@ -17,7 +17,7 @@ def next_packed(plan: Plan, old: PackedState, found: Sequence[Tensor]) -> Packed
     """`found` are the inputs and then the outputs of one run of the `FlatStep`."""
     frozen = old.frozen if plan.frozen is None else Frozen([found[i] for i in plan.frozen])
     tensors = [found[index] for index in plan.tensors]
-    return PackedState(plan.form, tensors, frozen, old.seed, old.draws + plan.draws)
+    return PackedState(plan.form, tensors, frozen, old.first_rng, old.draws + plan.draws)
 
 
 def result_of(

@@ -56,14 +56,17 @@ class PackedState(NamedTuple):
     form: "StateForm"
     tensors: Sequence[Tensor]  # the trained buffers, the loose tensors, and the packets
     frozen: Frozen
-    seed: int
-    draws: int
+    first_rng: list[int]  # flattened, as it was when the state was packed
+    draws: int  # since then
 
     def inputs(self) -> list[Tensor]:
         return [*self.tensors, *self.frozen.tensors]
 
+    def rng_values(self, later: int = 0) -> list[int]:
+        return [x + (self.draws + later) * (i % 2) for i, x in enumerate(self.first_rng)]
+
     def rng(self) -> Tensor:
-        return torch.tensor([self.seed, self.draws], device="cpu")
+        return torch.tensor(self.rng_values(), device="cpu").view(*self.form.members, 2)
 
     @property
     def device(self) -> torch.device:
@@ -71,6 +74,10 @@ class PackedState(NamedTuple):
 
     def trained(self) -> Sequence[Tensor]:
         return self.tensors[: self.form.trained]
+
+    def without_trained(self) -> "PackedState":
+        tensors = [*self.form.hollow_trained, *self.tensors[self.form.trained :]]
+        return PackedState(self.form, tensors, *self[2:])
 
     def counters(self) -> Counters:
         return self.form.counters(self.tensors)
@@ -88,6 +95,7 @@ class StateForm:
         self, state: TrainState, key: Hashable, leaves: Sequence[tuple[Place, Tensor]]
     ) -> None:
         self.skeleton, self.device = state.skeleton, state.device
+        self.members = state.counters.steps.shape  # of a stack of states
         self.key = key  # which is equal for equal models
         self.hollow = restock(state.device_trees(), [_hollow(x) for _, x in leaves])
         self._shapes = [x.shape for _, x in leaves]
@@ -105,7 +113,9 @@ class StateForm:
         }
         self.trained = len(places[Place.TRAINED])
         self.size = len(self._alone) + len(self._packets)
-        order = {id(x): index for index, x in enumerate(storage(self.hollow))}
+        hollows = storage(self.hollow)
+        self.hollow_trained = [hollows[index] for index in places[Place.TRAINED]]
+        order = {id(x): index for index, x in enumerate(hollows)}
         self._counters = [order[id(x)] for x in self.hollow["counters"]]
 
     def for_model(self, skeleton: Skeleton) -> "StateForm":
@@ -188,8 +198,8 @@ def pack(state: TrainState) -> PackedState:
     if isinstance(state.packed, PackedState):
         return state.packed
     form, leaves = form_of(state)
-    seed, draws = state.rng.tolist()
-    return PackedState(form, form.pack(leaves), Frozen(form.frozen(leaves)), seed, draws)
+    rng = state.rng.flatten().tolist()
+    return PackedState(form, form.pack(leaves), Frozen(form.frozen(leaves)), rng, 0)
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -24,7 +24,7 @@ from stepfn.autodiff.passes import (
     scratch_buffers,
     taped_if_need_be,
 )
-from stepfn.compat import torch_private
+from stepfn.compat import devices, torch_private
 from stepfn.core import TrainState, timing
 from stepfn.core.batch import batch_shapes
 from stepfn.core.seeding import borrow_generators
@@ -32,6 +32,8 @@ from stepfn.core.stage_runner import Stage, StageKind
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import ops, trace
 from stepfn.tensors.flat import FlatTree
+
+_LARGE_BYTES = 2**26
 
 Send = Callable[[int, Tensor, Tensor], None]
 
@@ -45,11 +47,12 @@ class Overlapped(NamedTuple):
     """The `Backprop` that gives each gradient to a sink while the next ones are computed."""
 
     sink: Sink
+    bucket_bytes: int = 0  # A compiled loss is split into parts with this many of parameters.
     sends_gradients: bool = True
 
     def run(self, owner: object, inputs: LossInputs, state: TrainState) -> PassResult:
-        last = state.scope.position.last
-        return run(owner, inputs, state, functools.partial(self.sink.take, last=last))
+        send = functools.partial(self.sink.take, last=state.scope.position.last)
+        return run(owner, inputs, state, send, bucket_bytes=self.bucket_bytes)
 
 
 class Partial(NamedTuple):
@@ -68,6 +71,7 @@ def run(
     state: TrainState,
     send: Send | None = None,
     partial: Partial | None = None,
+    bucket_bytes: int = 0,
 ) -> PassResult:
     """Evaluate the loss and, in training, its gradient. `owner` keys what is cached."""
     skeleton, runner = state.skeleton, state.scope.runner
@@ -98,6 +102,8 @@ def run(
 
     key = owner, skeleton, state.training
     shapes = batch_shapes(inputs.batch)
+    if send is not None:
+        return runner.run_in_buckets(forward, key, work, shapes, bucket_bytes)
     if state.training and skeleton.traceable and not (partial or timing.timed()):
         return runner.fuse(
             forward_and_backward,
@@ -133,13 +139,13 @@ def _with_autograd(
     send: Send | None,
     partial: Partial | None,
 ) -> PassResult:
-    skeleton, params, attached = model.skeleton, model.params, inputs.attached
+    skeleton, params, attached, raw = model.skeleton, model.params, inputs.attached, None
     if not attached and any(buffer.requires_grad for buffer in params.buffers):
         params = ops.map(Tensor.detach, params)
     leaves, buffers = skeleton.trainable(checks.protect(params).leaves()), scratch_buffers(model)
     # The tensors stay bound through the backward pass, where checkpointed blocks run again.
     with torch.enable_grad(), skeleton.bound(leaves, buffers, True) as bound:
-        watch = checks.watch(leaves, buffers, stage is not forward)
+        watch, held = checks.watch(leaves, buffers, stage is not forward), _held_bytes(params)
         with watch, pass_autocast(model), timing.section("forward"):
             outputs = stage(bound, inputs.private_copy())
         if partial and not partial.backward:
@@ -148,6 +154,11 @@ def _with_autograd(
                 {**model.buffers, **moved_buffers(model, buffers, outputs, attached)},
             )
         reentrant = has_custom_functions(outputs.objective)
+        # Packing at the end holds the gradient twice, which is the peak if activations are few.
+        is_small = held and (_held_bytes(params) or 0) - held < skeleton.layout.bytes
+        if is_small and not (send or attached or reentrant or stage is not forward):
+            raw = skeleton.layout.zeros(params.device)
+            send = functools.partial(_put, raw)
         if send is not None and outputs.objective.requires_grad and not reentrant:
             _send_as_made(send, leaves, outputs.factor)
         try:
@@ -162,8 +173,19 @@ def _with_autograd(
                 send(index, gradient, outputs.factor)
     used = tuple(gradient is not None for gradient in gradients)
     checks.check_graph(outputs.objective, used, from_originals=ops.needs_grad(params))
-    raw = skeleton.layout.pack(gradients, params.device) if send is None else None
+    if send is None:
+        raw = skeleton.layout.pack(gradients, params.device)
     return _result(model, outputs, moved, raw, used, may_miss=partial is not None)
+
+
+def _held_bytes(params: FlatTree) -> int | None:
+    if params.layout.bytes < _LARGE_BYTES:  # for which asking costs more than it can save
+        return None
+    return devices.device_ops(params.device).held_bytes(params.device)
+
+
+def _put(raw: FlatTree, index: int, gradient: Tensor, _: Tensor) -> None:
+    raw.leaves()[index].copy_(gradient)
 
 
 def _send_as_made(send: Send, leaves: list[Tensor], factor: Tensor) -> None:

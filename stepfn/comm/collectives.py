@@ -14,6 +14,9 @@ from torch import Tensor
 from stepfn.comm.protocol import talking
 
 _TAG = 0x57E9
+# torch 2.13 has renamed these.
+_ALL_GATHER = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 class Transfer:
@@ -32,7 +35,7 @@ def gather(own: Tensor, group: Any) -> Transfer:
     wire = own.new_empty(dist.get_world_size(group), len(own))
     with talking():
         if not own.is_cpu:
-            return Transfer([dist.all_gather(list(wire), own, group, async_op=True)], wire)
+            return Transfer([_ALL_GATHER(wire.view(-1), own, group, async_op=True)], wire)
         works = _swap([own] * len(wire), list(wire), group)
     wire[dist.get_rank(group)] = own
     return Transfer(works, wire)
@@ -43,9 +46,8 @@ def scatter(wire: Tensor, group: Any) -> Transfer:
     with talking():
         if not wire.is_cpu:
             total = torch.empty_like(wire[0])
-            return Transfer(
-                [dist.reduce_scatter(total, list(wire), group=group, async_op=True)], [total]
-            )
+            parts = [torch.view_as_real(x) if x.is_complex() else x for x in (total, wire.view(-1))]
+            return Transfer([_REDUCE_SCATTER(*parts, group=group, async_op=True)], [total])
         own = dist.get_rank(group)
         rows = [row if rank == own else torch.empty_like(row) for rank, row in enumerate(wire)]
         return Transfer(_swap(list(wire), rows, group), rows)

@@ -50,6 +50,10 @@ class DeviceOps:
         """The most that this process has held on the device, if that is known."""
         return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
 
+    def held_bytes(self, device: torch.device) -> int | None:
+        """What tensors hold on the device now, if that is known."""
+        return torch.cuda.memory_allocated(device) if device.type == "cuda" else None
+
     def wait(self) -> None:
         """On a lazy device, until it has run what it was given."""
 

@@ -66,6 +66,10 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
+def zero_all(tensors: list[Tensor]) -> None:
+    torch._foreach_zero_(tensors)
+
+
 def fused_adam(decoupled: bool, tensors: Sequence[list[Tensor]], **settings: Any) -> None:
     """torch's in-place kernel, on parameters, gradients, three moments and step counts."""
     kernel: Any = torch._fused_adamw_ if decoupled else torch._fused_adam_

@@ -157,6 +157,10 @@ def _load(name: str) -> type[Backend]:
     return factory
 
 
+def obstacle_to(name: str, device: torch.device) -> str | None:
+    return _load(name)(device, True).obstacle()
+
+
 def _choose(name: str, device: torch.device, options: Mapping[str, Any] | None) -> Backend:
     strict = name != "auto"
     if device.type == "cpu":

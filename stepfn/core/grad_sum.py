@@ -10,7 +10,24 @@ from stepfn.core.state import TrainState
 from stepfn.metrics.merge import merge_metrics
 from stepfn.metrics.rules import MetricValues
 from stepfn.tensors import ops
-from stepfn.tensors.flat import FlatTree
+from stepfn.tensors.flat import FlatTree, Layout
+
+
+class RunningSum:
+    """Gradients, added into one set of buffers a parameter at a time, as they are made."""
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self.layout, self.device = layout, device
+        self._sums: FlatTree | None = None
+
+    @property
+    def sums(self) -> FlatTree:
+        if self._sums is None:
+            self._sums = self.layout.zeros(self.device, wide=True)
+        return self._sums
+
+    def take(self, index: int, gradient: Tensor, factor: Tensor, last: bool = False) -> None:
+        ops.add_weighted_(self.sums.leaves()[index], gradient, factor)
 
 
 class GradSum:

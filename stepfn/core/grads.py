@@ -290,11 +290,9 @@ class Grads:
         """The sums, in buffers to write to: in those of `raw`, if they are owned and will do."""
         raw, factor = self.raw, self.factor
         assert raw is not None
-        in_place = (
-            self.owned and ops.readable(factor) and factor and not ops.needs_grad(raw, factor)
-        )
+        in_place = self.owned and ops.is_concrete(factor) and not ops.needs_grad(raw, factor)
         if in_place and all(buffer.dtype == ops.wide(buffer.dtype) for buffer in raw.buffers):
-            return ops.scale_(raw, factor)
+            return ops.weigh_(raw, factor)
         return self.times(factor)
 
     def times(self, factor: Tensor) -> FlatTree:
@@ -350,7 +348,11 @@ def _used_or_nonzero(used: FlatTree, sums: FlatTree) -> FlatTree:
 
 
 def _pack_used(layout: Layout, used: Tree, device: torch.device) -> FlatTree:
-    flags = pytree.map_leaves(lambda x: torch.as_tensor(x, device=device).bool(), unpack(used))
+    def as_flag(x: Any) -> Tensor:  # `as_tensor` of a bool would wait for the device.
+        flag = torch.full((), x, device=device) if isinstance(x, bool) else x
+        return torch.as_tensor(flag, device=device).bool()
+
+    flags = pytree.map_leaves(as_flag, unpack(used))
     if not layout.matches(flags) or any(flag.ndim for flag in pytree.leaves(flags)):
         raise ArgumentError("used must hold one bool for each leaf of state.params.")
     return layout.pack_scalars(layout.flatten(flags))

@@ -64,6 +64,12 @@ class StageRunner:
         """
         return work(stage)
 
+    def run_in_buckets(
+        self, stage: Stage, key: Key, work: Callable[[Stage], T], shapes: object, least_bytes: int
+    ) -> T:
+        """Like `run`, for a loss whose gradients are wanted as early as can be, in such buckets."""
+        return self.run(stage, key, work, shapes)
+
     def fuse(
         self,
         stage: Stage,

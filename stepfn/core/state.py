@@ -226,6 +226,16 @@ class TrainState:
         vars(twin).update(packed=packed, skeleton=self.skeleton, scope=self.scope, claim=claim)
         return twin
 
+    def without_trained(self) -> "TrainState":
+        """For a loop that may read the small fields later. It keeps no parameters alive."""
+        if self.packed is not None:
+            return self.repacked(self.packed.without_trained(), False)
+        return self.evolve(params=None, opt_state=None, extras={})
+
+    def draws(self) -> int:
+        """How many steps have drawn from `rng`, which the host knows without waiting."""
+        return (self.packed.rng_values() if self.packed else self.rng.flatten().tolist())[-1]
+
     def trained(self) -> Tree:
         """The tensors that a donation consumes."""
         if self.packed is not None:

@@ -1,4 +1,4 @@
-"""The demo's command line."""
+"""The command line: the demo, and the check of a machine."""
 
 import argparse
 import math
@@ -9,11 +9,14 @@ from pathlib import Path
 import stepfn as sf
 from stepfn.demo import text
 from stepfn.demo.train import train
+from stepfn.testing._machine import check_machine
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
+        if options.command == "check":
+            return 0 if check_machine(options.device) else 1
         _demo(options)
     except (text.TextError, sf.StepfnError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -37,7 +40,9 @@ def _demo(options: argparse.Namespace) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m stepfn")
-    commands = parser.add_subparsers(required=True, metavar="demo")
+    commands = parser.add_subparsers(dest="command", required=True)
+    check = commands.add_parser("check", help="try the laws on this machine")
+    check.add_argument("--device", metavar="D", help="default: a GPU if there is one")
     add = commands.add_parser("demo", help="train a small byte-level GPT").add_argument
     add("--text", type=Path, metavar="FILE", help="default: Python's own help topics")
     add("--updates", type=_positive, default=600, metavar="N", help="default: %(default)s")

@@ -11,13 +11,14 @@ from torch import Tensor
 from stepfn.comm import collectives
 from stepfn.comm.protocol import talking
 from stepfn.core import Grads
+from stepfn.core.grad_sum import RunningSum
 from stepfn.distributed.buckets import Bucket
 from stepfn.distributed.sharded_params import ShardedParams
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, Layout
 
 
-class Reducer:
+class Reducer(RunningSum):
     """An all-reduce. Every rank sends the same buckets in the same order, zeros if need be."""
 
     def __init__(
@@ -28,28 +29,22 @@ class Reducer:
         dtype: torch.dtype | None,
         device: torch.device,
     ) -> None:
-        self.layout, self.buckets, self.device = layout, buckets, device
+        super().__init__(layout, device)
+        self.buckets = buckets
         self._group, self._dtype = group, dtype
         self.bucket_of = {leaf: i for i, bucket in enumerate(buckets) for leaf in bucket.slots}
         self._missing = [len(bucket.slots) for bucket in buckets]
         self._sent = 0
         self._under_way: deque[tuple[collectives.Transfer, Callable[[Any], object]]] = deque()
-        self._sums: FlatTree | None = None
-
-    @property
-    def sums(self) -> FlatTree:
-        if self._sums is None:
-            self._sums = self.layout.zeros(self.device, wide=True)
-        return self._sums
 
     def add_all(self, grads: Grads) -> None:
         """The whole gradient at once, in place of `add`."""
         self._sums = grads.summed()
 
     def add(self, index: int, gradient: Tensor, factor: Tensor) -> None:
-        ops.add_weighted_(self.sums.leaves()[index], gradient, factor)
+        super().take(index, gradient, factor)
 
-    def take(self, index: int, gradient: Tensor, factor: Tensor, last: bool) -> None:
+    def take(self, index: int, gradient: Tensor, factor: Tensor, last: bool = False) -> None:
         """Add a gradient from a backward pass. In the `last`, send each bucket that is complete."""
         self.add(index, gradient, factor)
         if last:
@@ -78,7 +73,8 @@ class Reducer:
         wire = self._narrowed(rows)
         with talking():
             work = dist.all_reduce(wire, group=self._group, async_op=True)
-        self._under_way.append((collectives.Transfer([work], wire), rows.copy_))
+        then = (lambda _: None) if wire is rows else rows.copy_
+        self._under_way.append((collectives.Transfer([work], wire), then))
 
     def _rows(self, number: int) -> Tensor:
         bucket = self.buckets[number]

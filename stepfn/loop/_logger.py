@@ -13,8 +13,8 @@ from stepfn.compat import devices
 from stepfn.core import Metrics, TrainState
 from stepfn.errors import ArgumentError, check_count
 from stepfn.loop import _memory
-from stepfn.loop._update_counter import column, part_steps, skips_by_cause
-from stepfn.metrics.aggregate import MetricAggregator, fetch_metrics, recall, with_rules
+from stepfn.loop._update_counter import column, fetched, part_steps, skips_by_cause
+from stepfn.metrics.aggregate import MetricAggregator, recall, stacked_if_plain, with_rules
 from stepfn.metrics.merge import spread
 from stepfn.metrics.rules import MetricValue, MetricValues
 from stepfn.metrics.steps import innermost, of_part, owner, prefixes
@@ -62,6 +62,7 @@ class Logger:
         self._examples: int | None = None
         self._in_flight: deque[tuple[Any, Record, Record]] = deque()
         self._start = self._last = time.perf_counter()
+        self._event: Any = None  # at the end of the last interval
         self._rates: dict[str, tuple[float, float]] = {}  # the total, and the smoothed rate
         self.extra_fields: Callable[[], Record] = dict
         self.watchers: tuple[Sink, ...] = ()  # which hear on every rank
@@ -78,7 +79,7 @@ class Logger:
 
     def __call__(self, state: TrainState, metrics: Metrics, examples: int | None = None) -> None:
         self._steps.append(metrics)
-        self._counters = state.counters
+        self._state = state.without_trained()
         if examples is not None:
             self._examples = (self._examples or 0) + examples
         if len(self._steps) >= self._every:
@@ -100,14 +101,14 @@ class Logger:
 
     def _send(self) -> None:
         memory = _memory.as_fields(_memory.peaks(self._steps[0]["weight"].device))
-        steps, self._steps = list(map(fetch_metrics, self._steps)), []
-        counters = {"step": self._counters.steps, "updates": self._counters.updates}
+        steps, self._steps = fetched(self._steps), []
+        counters = {"step": self._state.counters.steps, "updates": self._state.counters.updates}
         counts = {name: devices.fetch(count).max() for name, count in counters.items()}
         tensors = with_fields(_merged(steps), counts)
         device, event = steps[0]["weight"].device, None
         tensors = {name: x.detach().to("cpu", non_blocking=True) for name, x in tensors.items()}
         if device.type != "cpu":
-            event = torch.Event(device)
+            event = torch.Event(device, enable_timing=True)
             event.record(torch.accelerator.current_stream(device))
         host = {"now": time.perf_counter(), "examples": self._examples, "tokens": _tokens(steps)}
         self._examples = None
@@ -120,6 +121,9 @@ class Logger:
                 if not (wait or event.query()):
                     return
                 event.synchronize()
+                if self._event is not None:  # The host may be many steps ahead of the device.
+                    host["now"] = self._last + self._event.elapsed_time(event) / 1000
+                self._event = event
             self._in_flight.popleft()
             record = _without_idle({name: value.tolist() for name, value in tensors.items()})
             tokens = tensors[host.pop("tokens")].max().item()
@@ -159,8 +163,11 @@ def _tokens(steps: list[Metrics]) -> str:
 
 def _merged(steps: list[Metrics]) -> dict[str, Tensor]:
     aggregator = MetricAggregator()
-    for metrics in steps:
-        aggregator.add_parts(_loggable(metrics))
+    if (stacked := stacked_if_plain(steps)) is not None:
+        aggregator.add_stacked(_loggable(stacked))
+    else:
+        for metrics in steps:
+            aggregator.add_parts(_loggable(metrics))
     merged = aggregator.result()
     parts = prefixes({name: None for metrics in steps for name in metrics})  # none in evaluation
     causes = {}

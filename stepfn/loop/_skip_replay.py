@@ -1,7 +1,7 @@
 """What it takes to replay the last step, if it was a skip."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stepfn.checkpoint import writer
 from stepfn.combinators.steps.vmap import Vmap
@@ -15,15 +15,13 @@ from stepfn.errors import CheckpointError, warn
 class SkipReplay(NamedTuple):
     """A skip leaves the trained tensors as they were, so they need not be kept from a donation."""
 
-    moving: dict[str, Any]
+    rest: TrainState
     batch: Batch
     before: TrainState | None = None  # for a step that makes several updates
 
     @classmethod
     def of(cls, state: TrainState, batch: Batch) -> "SkipReplay":
-        return cls(
-            {name: getattr(state, name) for name in ("scaler", "rng", "carry", "counters")}, batch
-        )
+        return cls(state.without_trained(), batch)
 
     @classmethod
     def whole(cls, state: TrainState, batch: Batch) -> "SkipReplay":
@@ -31,7 +29,8 @@ class SkipReplay(NamedTuple):
 
     def _given(self, after: TrainState) -> TrainState:
         if self.before is None or self.before.claim.spent:
-            return after.evolve(**self.moving)
+            moving = "scaler", "rng", "carry", "counters"
+            return after.evolve(**{name: getattr(self.rest, name) for name in moving})
         return self.before
 
     def explained(self, step: Step, after: TrainState) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from stepfn.combinators.steps.accumulate_calls import has_open_window
 from stepfn.combinators.steps.optimize import Optimize
-from stepfn.combinators.steps.scan import each_step, unstack_batch
+from stepfn.combinators.steps.scan import count_steps, each_step, row_of
 from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose, known_to_all
 from stepfn.compiler.compile import Compiled
@@ -17,10 +17,10 @@ from stepfn.core.batch import Microbatches
 from stepfn.core.layer import layers, stack_traits
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.split import count_examples
+from stepfn.core.to_device import for_step
 from stepfn.errors import CheckpointError, SkipError, warn
 from stepfn.loop import _memory, _rank_checks, _validation
 from stepfn.loop._checkpointing import Checkpointer, Position, own_copy
-from stepfn.loop._data import for_step
 from stepfn.loop._data_position import ResumableIterator
 from stepfn.loop._history import History
 from stepfn.loop._hooks import Hooks
@@ -211,7 +211,7 @@ class Trainer:
 
     def _count_examples(self, batch: Batch) -> int:
         if self.traits.loops:
-            return sum(map(count_examples, unstack_batch(batch)))
+            return (steps := count_steps(batch)) and steps * count_examples(row_of(batch, 0))
         return sum(map(count_examples, batch.parts if isinstance(batch, Microbatches) else [batch]))
 
     def _redraw(self) -> list[Batch]:

@@ -28,12 +28,20 @@ CAUSES = {
 
 def column(steps: Sequence[Metrics], name: str) -> Tensor:
     """One metric of many steps, with zero where a step lacks it."""
-    if not any(name in metrics for metrics in steps):
+    found = [metrics[name] for metrics in steps if name in metrics]
+    if len(found) == len(steps):
+        return torch.stack(found)
+    if not found:
         return torch.zeros(
             (len(steps), *steps[0]["applied"].shape), device=steps[0]["applied"].device
         )
-    zero = torch.zeros_like(next(metrics[name] for metrics in steps if name in metrics))
+    zero = torch.zeros_like(found[0])
     return torch.stack([metrics.get(name, zero) for metrics in steps])
+
+
+def fetched(steps: list[Metrics]) -> list[Metrics]:
+    lazy = steps and devices.is_lazy(next(iter(steps[0].values())).device)
+    return list(map(fetch_metrics, steps)) if lazy else steps
 
 
 def part_steps(steps: Sequence[Metrics], prefix: str) -> list[Metrics]:
@@ -73,8 +81,10 @@ class UpdateCounter:
         self._applied_nonfinite = self._has_warned = False
         self._max_skips = max_skips
         self._unread: list[Metrics] = []
-        self._counter, self._rng = state.counters.updates, state.rng
-        self.updates, self._steps = self._count(), self._inner_steps()
+        self._state = state.without_trained()
+        self._reads_freely = ops.readable(state.counters.updates)
+        self.updates, self._steps = self._count(), self._state.draws()
+        self._longest = 0  # of the streaks
 
     @property
     def streak(self) -> tuple[str, Counter[str]]:
@@ -85,28 +95,29 @@ class UpdateCounter:
         return {cause for streak in self._streaks.values() for cause in streak}
 
     def add(self, state: TrainState, metrics: Metrics) -> None:
-        self._counter, self._rng = state.counters.updates, state.rng
+        self._state = state.without_trained()
         self._unread.append(metrics)
 
     def may_have_reached(self, updates: float) -> bool:
         """Whether it is time to `read`: for this count of updates, or for too many skips."""
         unread = len(self._unread)
-        room = self._max_skips - self.streak[1].total() if self._max_skips else _MOST_UNREAD
+        room = self._max_skips - self._longest if self._max_skips else _MOST_UNREAD
         if unread >= min(room, _MOST_UNREAD):
             return True
-        if ops.readable(self._counter):
-            return self._count() >= updates
-        return self.updates + max(unread, self._inner_steps() - self._steps) >= updates
+        # A wrap may step several times in one call, and each step draws.
+        possible = self.updates + max(unread, self._state.draws() - self._steps) >= updates
+        return possible and (not self._reads_freely or self._count() >= updates)
 
     def read(self) -> None:
-        steps, self._unread = list(map(fetch_metrics, self._unread)), []
+        steps, self._unread = fetched(self._unread), []
         if not steps:
             return
-        before, self.updates, self._steps = self.updates, self._count(), self._inner_steps()
+        before, self.updates, self._steps = self.updates, self._count(), self._state.draws()
         parts = innermost(prefixes({name: None for metrics in steps for name in metrics}))
         shown = [self._read_part(prefix, part_steps(steps, prefix)) for prefix in parts]
         if self.updates > before and not any(shown):
             self._streaks.clear()  # A wrap made updates that its metrics do not show.
+        self._longest = self.streak[1].total()
 
     def _read_part(self, prefix: str, steps: Sequence[Metrics]) -> bool:
         """Whether any of the steps was applied."""
@@ -127,12 +138,8 @@ class UpdateCounter:
         return any(row[0] for row in rows)
 
     def _count(self) -> int:
-        counter = devices.fetch(self._counter)
+        counter = devices.fetch(self._state.counters.updates)
         return int(counter.max() if counter.ndim else counter)
-
-    def _inner_steps(self) -> int:
-        """A wrap may step several times in one call. `rng` counts each, and is on the host."""
-        return int(self._rng.flatten().tolist()[-1])
 
     def warn_of_nonfinite(self) -> None:
         if self._applied_nonfinite and not self._has_warned:

@@ -11,6 +11,7 @@ from stepfn.core import Step, TrainState
 from stepfn.core.batch import check_batches
 from stepfn.core.layer import stack_traits
 from stepfn.core.slots import LR_SCALE
+from stepfn.core.to_device import for_step
 from stepfn.errors import (
     ArgumentError,
     CompositionError,
@@ -19,7 +20,7 @@ from stepfn.errors import (
     check_number,
     warn,
 )
-from stepfn.loop._data import for_step, parts_of
+from stepfn.loop._data import parts_of
 from stepfn.loop._logger import Record
 from stepfn.loop._sampler import Sampler
 from stepfn.tensors import prng

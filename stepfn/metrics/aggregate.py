@@ -4,7 +4,7 @@ A step returns a flat dict of plain tensors, and their rules are filed beside th
 a rule follows its tensor through any `wrap`, and a tensor computed from it is a plain mean.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from stepfn.compat import devices
 from stepfn.errors import CompositionError
-from stepfn.metrics.merge import merge_metrics
+from stepfn.metrics.merge import merge_metrics, merge_stacked
 from stepfn.metrics.rules import MetricValue, MetricValues
 from stepfn.metrics.term_metrics import WholeLoss, loss_parts
 
@@ -104,6 +104,10 @@ class MetricAggregator:
         if len(self._waiting) > _MOST_WAITING:
             self._waiting = [self._merged()]
 
+    def add_stacked(self, parts: MetricValues) -> None:
+        """Those of many steps at once, along a first dimension."""
+        self.add_parts({name: merge_stacked(x, precise=True) for name, x in parts.items()})
+
     def _merged(self) -> MetricValues:
         many = self._waiting
         if any(
@@ -123,6 +127,22 @@ def final_values(merged: MetricValues) -> dict[str, Tensor]:
         if x.rule == "derived":
             values[name] = torch.as_tensor(x.detail(dict(values)).get(name, x.value))
     return values
+
+
+def stacked_if_plain(steps: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor] | None:
+    """The metrics along a first dimension, if all steps have the same plain scalars."""
+    names = steps[0].keys()
+    if any(metrics.keys() != names for metrics in steps):
+        return None
+    columns = {name: [metrics[name] for metrics in steps] for name in names}
+    values, device = [x for column in columns.values() for x in column], steps[0]["weight"].device
+    if any(type(x) is not Tensor or x.ndim for x in values):
+        return None
+    if any(x.device != device for x in steps[0].values()) or (
+        _rules and any(x in _rules for x in values)
+    ):
+        return None
+    return {name: torch.stack(column) for name, column in columns.items()}
 
 
 def with_rules(

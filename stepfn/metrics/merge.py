@@ -32,13 +32,15 @@ def _merge(name: str, parts: list[MetricValue], precise: bool) -> MetricValue:
         rows = [pad_rows(part.value, shape[1:], last.detail) for part in parts]
         return last._replace(value=torch.cat(rows, axis), share=shares.sum(0))
     values = torch.stack([part.value for part in parts])
-    if precise and last.rule != "Max" and (last.rule == "Mean" or values.is_floating_point()):
-        values, shares = (x.detach().to(ops.precise(x.device)) for x in (values, shares))
-    return merge_stacked(last._replace(value=values, share=shares))
+    return merge_stacked(last._replace(value=values, share=shares), precise)
 
 
-def merge_stacked(stacked: MetricValue) -> MetricValue:
+def merge_stacked(stacked: MetricValue, precise: bool = False) -> MetricValue:
     """Merge along a first dimension, which the value and the share both have. Not for Concat."""
+    rule = stacked.rule
+    if precise and rule != "Max" and (rule == "Mean" or stacked.value.is_floating_point()):
+        value, share = (x.detach().to(ops.precise(x.device)) for x in stacked[1:3])
+        stacked = stacked._replace(value=value, share=share)
     values, share = stacked.value, stacked.share.sum(0)
     shares = spread(stacked.share, values)
     spare = (

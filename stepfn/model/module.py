@@ -1,5 +1,6 @@
 """An `nn.Module` without its tensors, and taking a model apart."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -119,6 +120,8 @@ class ModuleSkeleton(Skeleton):
             yield name, "sparse", True
         if isinstance(module, nn.RNNBase):
             vars(module)["flatten_parameters"] = _do_nothing  # it would move the state's memory
+            # So cuDNN copies the weights for each call, and would say so each time.
+            warnings.filterwarnings("ignore", "RNN module weights are not part of single")
             yield name, "flatten_parameters", None
 
     def trainable(self, leaves: Sequence[Tensor]) -> list[Tensor]:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from stepfn.errors import check_flag, check_number
 from stepfn.optim._arithmetic import by_parts, over_root, penalized
-from stepfn.optim._descent import Descent
+from stepfn.optim._descent import Elementwise
 from stepfn.optim._schedules import Rate, check_rate
 from stepfn.optim._transform import Optimizer, Settings
 from stepfn.printing import call_repr
@@ -35,7 +35,7 @@ def adagrad(
 
 
 @attrs.frozen(repr=False, eq=False)
-class Adagrad(Descent):
+class Adagrad(Elementwise):
     lr_decay: float
     weight_decay: float
     initial_accumulator_value: float

@@ -7,7 +7,7 @@ from torch import Tensor
 from stepfn.errors import check_flag, check_number
 from stepfn.optim._arithmetic import average, average_square, by_parts, sqrt
 from stepfn.optim._decay_mask import Mask, ModelNames, as_mask, check_mask
-from stepfn.optim._descent import Descent, check_betas
+from stepfn.optim._descent import Elementwise, check_betas
 from stepfn.optim._schedules import Rate, check_rate, rate_at
 from stepfn.optim._transform import Optimizer, Settings
 from stepfn.printing import call_repr
@@ -49,7 +49,7 @@ def adamw(
 
 
 @attrs.frozen(repr=False, eq=False)
-class Adam(Descent):
+class Adam(Elementwise):
     betas: tuple[float, float]
     eps: float
     weight_decay: float

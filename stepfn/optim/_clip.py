@@ -57,6 +57,9 @@ class ClipByValue(Clip):
     def __repr__(self) -> str:
         return call_repr(clip_by_value, self)
 
+    def is_elementwise(self) -> bool:
+        return True
+
     def compute(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
     ) -> tuple[Tree, Tree]:

@@ -26,6 +26,13 @@ class Descent(Transform):
         return {"lr": rate_at(self.lr, count)[None]}
 
 
+class Elementwise(Descent):
+    __slots__ = ()
+
+    def is_elementwise(self) -> bool:
+        return True
+
+
 def check_length(name: str, values: object, length: int) -> None:
     if not isinstance(values, tuple | list) or len(values) != length:
         raise ArgumentError(f"{name} must be a tuple of {length} numbers, not {values!r}.")

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from stepfn.errors import check_number
 from stepfn.optim._arithmetic import average, by_parts, decayed
-from stepfn.optim._descent import Descent, check_betas
+from stepfn.optim._descent import Elementwise, check_betas
 from stepfn.optim._schedules import Rate, check_rate
 from stepfn.optim._transform import Optimizer, Settings
 from stepfn.printing import call_repr
@@ -29,7 +29,7 @@ def lion(
 
 
 @attrs.frozen(repr=False, eq=False)
-class Lion(Descent):
+class Lion(Elementwise):
     betas: tuple[float, float]
     weight_decay: float
 

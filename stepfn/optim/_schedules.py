@@ -138,6 +138,8 @@ def rate_at(
     if isinstance(rate, Tensor) and rate.numel() == 1:
         if ops.readable(rate):
             check(rate.item())
+            if count.device != rate.device and not rate.requires_grad:  # A copy would wait.
+                return ops.number(rate.item(), dtype, count.device)
         trace.require(lambda: (rate >= 0) & (rate < below) & (rate <= at_most))
         return devices.send(rate.reshape(()).to(dtype, copy=True), count.device)
     if isinstance(rate, (int, float)):

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from stepfn.errors import ArgumentError, check_flag, check_number
 from stepfn.optim._arithmetic import penalized
-from stepfn.optim._descent import Descent
+from stepfn.optim._descent import Elementwise
 from stepfn.optim._schedules import Rate, check_rate
 from stepfn.optim._transform import Optimizer, Settings
 from stepfn.printing import call_repr
@@ -36,7 +36,7 @@ def sgd(
 
 
 @attrs.frozen(repr=False, eq=False)
-class Sgd(Descent):
+class Sgd(Elementwise):
     momentum: float
     dampening: float
     weight_decay: float

@@ -98,7 +98,8 @@ class Transform:
         return "lr" in settings
 
     def user_code(self) -> list[Any]:
-        return [rate] if callable(rate := getattr(self, "lr", None)) else []
+        rate = getattr(self, "lr", None)
+        return [rate] if callable(rate) or isinstance(rate, Tensor) else []
 
     def descends(self) -> bool:
         """Whether some of its updates are known to be steps, and no longer gradients."""
@@ -109,6 +110,10 @@ class Transform:
 
     def is_shardable(self) -> bool:
         """Whether it is known to be right when each rank has a part of each parameter."""
+        return False
+
+    def is_elementwise(self) -> bool:
+        """Whether each element's update depends on no other, and all its state is flat."""
         return False
 
     def bare_clip(self) -> "Transform | None":

@@ -184,7 +184,8 @@ class Layout:
             for x in like
         ]
         for buffer, slots in zip(buffers, self.groups, strict=True):
-            buffer[..., [end - 1 for end in itertools.accumulate(s.rows for s in slots)], :] = 0
+            ends = itertools.accumulate(slot.rows for slot in slots)
+            torch_private.zero_all([buffer[..., end - 1, :] for end in ends])
         return FlatTree(self, buffers)
 
     def flags(self, values: tuple[bool, ...], device: torch.device, use: str = "") -> "FlatTree":

@@ -21,6 +21,11 @@ def readable(tensor: Tensor) -> bool:
     return not torch_private.tracing() and tensor.device.type in HOST_DEVICES
 
 
+def is_concrete(tensor: Tensor) -> bool:
+    """Whether each operation runs as it comes, so that one in place saves memory."""
+    return not (torch_private.tracing() or devices.is_lazy(tensor.device))
+
+
 def peek(flag: Tensor) -> bool | None:
     """The value, even if that means waiting for the device; `None` under `vmap` or a compiler."""
     if torch.compiler.is_compiling() or torch_private.is_batched(flag):
@@ -149,11 +154,22 @@ def scale(tree: Tree, factor: Tensor) -> Tree:
 
 
 def scale_(tree: FlatTree, factor: Tensor) -> FlatTree:
-    """The same in place, on the host."""
-    if (value := factor.item()) != 1:
+    """The same in place."""
+    if not readable(factor):
+        for buffer in tree.buffers:
+            buffer.mul_(factor.to(buffer.dtype))
+    elif (value := factor.item()) != 1:
         for buffer in tree.buffers:
             buffer.mul_(value)
     return tree
+
+
+def weigh_(tree: FlatTree, weight: Tensor) -> FlatTree:
+    """`weigh` in place."""
+    if not (readable(weight) and weight):
+        for buffer in tree.buffers:
+            buffer.masked_fill_(weight == 0, 0)
+    return scale_(tree, weight)
 
 
 def add_times(total: Tensor, tensor: Tensor, factor: Tensor) -> Tensor:
@@ -163,6 +179,8 @@ def add_times(total: Tensor, tensor: Tensor, factor: Tensor) -> Tensor:
 
 def divide(total: Tensor, weight: Tensor) -> Tensor:
     """`total / weight` in the total's dtype, and `total` itself where the weight is zero."""
+    if not (weight.ndim or weight.requires_grad) and readable(weight) and total.is_floating_point():
+        return total / (weight.item() or 1)
     return total / (weight + (weight == 0)).to(total.dtype)
 
 

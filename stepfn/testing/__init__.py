@@ -1,12 +1,4 @@
-"""Property-test your own step, optimizer or backend against stepfn's laws. It needs Hypothesis."""
-
-try:
-    import cloudpickle as _cloudpickle  # noqa: F401
-    import hypothesis as _hypothesis  # noqa: F401
-except ImportError as error:
-    raise ImportError(
-        "stepfn.testing needs its extra. Run: pip install hypothesis cloudpickle"
-    ) from error
+"""Property-test your own step, optimizer or backend against stepfn's laws."""
 
 from stepfn.testing._autocast import check_autocast
 from stepfn.testing._check import (

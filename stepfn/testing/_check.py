@@ -1,12 +1,10 @@
 """Trying laws on many batches, and shrinking a failure."""
 
+import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
-
-from hypothesis import HealthCheck, Phase, Verbosity, given, settings
-from hypothesis import strategies as st
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from stepfn.combinators.steps.scan import each_step
 from stepfn.core import Batch, GradFn, Metrics, Step
@@ -18,6 +16,7 @@ from stepfn.tensors import prng
 from stepfn.tensors.pytree import Tree
 from stepfn.testing._case import Case, own, unsplit
 from stepfn.testing._compare import Broken, Exempt, Inconclusive, LawError
+from stepfn.testing._extra import Needed
 from stepfn.testing._laws.agreement import backends_agree, faithful
 from stepfn.testing._laws.long_runs import LONG_RUNS
 from stepfn.testing._laws.purity import donation, pure, resumable, settings_kept, stable
@@ -26,7 +25,12 @@ from stepfn.testing._laws.skip import skip
 from stepfn.testing._laws.split_invariance import split_invariant
 from stepfn.testing._multiprocess import on_ranks
 
-Batches = st.SearchStrategy[Batch] | Sequence[Batch]
+if TYPE_CHECKING:
+    from hypothesis.strategies import SearchStrategy
+
+Batches: TypeAlias = "SearchStrategy[Batch] | Sequence[Batch]"
+
+hypothesis = Needed("hypothesis")
 
 LAWS: dict[str, tuple[str, Callable[[Case, Batch], None]]] = {
     "pure": ("Pure", pure),
@@ -120,7 +124,7 @@ check_faithful = _alone("faithful")
 def _check(
     names: list[str], step: Any, model: Any, batches: Any, carry: Tree, backend: str, examples: int
 ) -> tuple[Case, list[Batch], dict[str, str]]:
-    if not (isinstance(batches, st.SearchStrategy) or (isinstance(batches, list) and batches)):
+    if not (batches if isinstance(batches, list) else _is_strategy(batches)):
         raise ArgumentError(
             "batches must be a Hypothesis strategy or a list of batches. For one example batch, "
             "pass batches_like(example)."
@@ -134,6 +138,23 @@ def _check(
                 left_out[name] = reason
             gate.require_some()
     return case, gate.taken, left_out
+
+
+def _is_strategy(batches: object) -> bool:
+    return any(cls.__name__ == "SearchStrategy" for cls in type(batches).__mro__)
+
+
+def check_laws(step: Step, model: Any, batches: list[Batch], backend: str) -> Callable[[str], None]:
+    """A function that tries one law by its name. All its calls share what has been compiled."""
+    make_case = functools.cache(lambda: Case(step, model, None, backend))
+
+    def check(name: str) -> None:
+        with prng.host_generators(0), settings_kept():
+            gate = _Gate(make_case())
+            _try(name, make_case(), batches, gate, 1)
+            gate.require_some()
+
+    return check
 
 
 def _tell(left_out: dict[str, str], backend: str) -> None:
@@ -242,17 +263,17 @@ def _for_all(batches: Any, attempt: Callable[[Batch], None], examples: int) -> N
         for batch in batches:
             attempt(batch)
         return
-    search = settings(
+    search = hypothesis.settings(
         max_examples=examples,
-        phases=[Phase.generate, Phase.shrink],
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
         derandomize=True,
         database=None,
         deadline=None,
         report_multiple_bugs=False,
-        verbosity=Verbosity.quiet,
-        suppress_health_check=list(HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+        suppress_health_check=list(hypothesis.HealthCheck),
     )
-    for_all: Any = given(batches)
+    for_all: Any = hypothesis.given(batches)
     search(for_all(attempt))()
 
 

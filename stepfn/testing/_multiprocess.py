@@ -10,7 +10,6 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 
@@ -23,8 +22,11 @@ from stepfn.errors import ArgumentError, RankError
 from stepfn.loop import check_replicas
 from stepfn.testing._case import Case, is_random, own, unsplit, without
 from stepfn.testing._compare import Broken, differ, largest, leaves
+from stepfn.testing._extra import Needed
 from stepfn.testing._laws.split_invariance import exemption
 from stepfn.testing._strategies import split_at
+
+cloudpickle = Needed("cloudpickle")
 
 _TIMEOUT = 120
 _RANK = f"import sys; from {__name__} import main; main(*sys.argv[1:])"
@@ -36,8 +38,9 @@ def on_ranks(case: Case, batches: list[Batch], size: int, compare: bool) -> None
         raise ArgumentError(f"ranks={size} needs a step with all_reduce() or shard().")
     if dist.is_initialized() or case.first.device.type != "cpu":
         raise ArgumentError("ranks needs a model on the CPU, and no process group yet.")
+    pickled = cloudpickle.dumps
     try:
-        task = cloudpickle.dumps((case.plain, case.model, case.carry, batches, compare))
+        task = pickled((case.plain, case.model, case.carry, batches, compare))
     except Exception as error:
         raise ArgumentError(
             f"ranks sends the step and the model to other processes, but cannot: {error}"

@@ -15,6 +15,7 @@ from stepfn.combinators.steps.optimize import optimize
 from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
 from stepfn.compat import torch_private
 from stepfn.compiler.compile import compile
+from stepfn.core import Batch, Step
 from stepfn.core.loss import Loss
 from stepfn.errors import StepfnWarning
 from stepfn.metrics.rules import Sum
@@ -39,12 +40,12 @@ class Model(nn.Module):
         return out
 
 
-def _loss(model: nn.Module, batch: dict[str, Tensor]) -> Loss:
+def masked_loss(model: nn.Module, batch: dict[str, Tensor]) -> Loss:
     errors = (model(batch["x"])[:, 0] - 1).square() * batch["mask"]
     return Loss(errors.sum(), batch["mask"].sum(), {"rows": Sum(len(errors))})
 
 
-def _batch(device: torch.device | str) -> dict[str, Tensor]:
+def masked_batch(device: torch.device | str) -> dict[str, Tensor]:
     return {"x": torch.randn(8, 3).to(device), "mask": (torch.arange(8) != 1).to(device)}
 
 
@@ -95,12 +96,20 @@ def _check_alone(optimizer: Any, params: dict[str, Tensor]) -> None:
 
 def check_backend(name: str, device: torch.device | str = "cpu") -> None:
     """Raise `LawError` unless steps obey the laws on the backend of that name."""
+    check_step(*backend_trial(device), backend=name)
+    check_across_breaks(name, device)
+
+
+def backend_trial(device: torch.device | str) -> tuple[Step, nn.Module, list[Batch]]:
     with prng.host_generators(0):
         model = Model(nn.BatchNorm1d(5), nn.Dropout(0.3)).to(device)
-        batches = [_batch(device)]
+        batches = [masked_batch(device)]
     optimizer = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(optim.linear(0.01, 0, 9)))
-    grads = accumulate(precision(grad(_loss), "fp32", loss_scale=4.0), 2)
-    check_step(ema(skip_nonfinite(optimize(grads, optimizer)), 0.9), model, batches, backend=name)
+    grads = accumulate(precision(grad(masked_loss), "fp32", loss_scale=4.0), 2)
+    return ema(skip_nonfinite(optimize(grads, optimizer)), 0.9), model, batches
+
+
+def check_across_breaks(name: str, device: torch.device | str) -> None:
     for loss_fn in (_metric_across_a_break, _penalty_across_a_break):
         _check_refused_or_right(name, loss_fn, device)
 

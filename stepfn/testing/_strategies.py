@@ -1,11 +1,12 @@
 """Hypothesis strategies for batches, and for what can be done to one."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from hypothesis import strategies as st
 from torch import Tensor
 
 from stepfn.core import Batch
@@ -13,6 +14,12 @@ from stepfn.core.batch import Microbatches
 from stepfn.core.split import count_examples, take
 from stepfn.errors import ArgumentError, check_count
 from stepfn.tensors import pytree
+from stepfn.testing._extra import Needed
+
+if TYPE_CHECKING:
+    from hypothesis import strategies as st
+else:
+    st = Needed("hypothesis.strategies")
 
 
 def batches_like(

@@ -24,7 +24,7 @@ def cuda(batch):
 
 
 def graphs_of(step):
-    return sum(len(chosen.backend._replays) for chosen in step.chosen.values())
+    return sum(len(chosen.backend._graphs) for chosen in step.chosen.values())
 
 
 @pytest.mark.parametrize("name", ZOO)

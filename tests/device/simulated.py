@@ -126,7 +126,7 @@ def to_host(tree):
     return pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, tree)
 
 
-def _host_view(tensor):
+def host_view(tensor):
     if tensor.is_cpu:
         return tensor
     if not tensor.numel():
@@ -183,7 +183,7 @@ def _kernel(operator, *args, **kwargs):
         ]
     by_name = dict(zip([slot.name for slot in schema], args, strict=False)) | kwargs
     written = tensors_in([by_name.get(x.name) for x in schema if x.is_write or "running" in x.name])
-    views = {id(x): (x, _host_view(x)) for x in tensors_in((args, kwargs))}
+    views = {id(x): (x, host_view(x)) for x in tensors_in((args, kwargs))}
 
     def on_host(value):
         if isinstance(value, torch.device):

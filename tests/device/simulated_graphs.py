@@ -6,6 +6,7 @@ import time
 import torch
 
 from simulated import GENERATOR, LEDGER, NAME, tensors_in
+from stepfn.compat.devices import DeviceOps, register_device_ops
 from stepfn.compiler import compile as compiler
 from stepfn_backends.cuda_graphs import CudaGraphs
 from stepfn_backends.inductor import Inductor, dynamo
@@ -75,8 +76,17 @@ class Event:
         return 1000 * (end.time - self.time)
 
 
+class Ops(DeviceOps):
+    def held_bytes(self, device):
+        return LEDGER.bytes
+
+    def peak_bytes(self, device):
+        return LEDGER.peak_bytes
+
+
 def install():
     torch.Event = Event
+    register_device_ops(NAME, Ops())
     CudaGraphs.recorder_type, Inductor.compiler = Recorder, "aot_eager"
     compiler._FASTEST[NAME] = "cuda_graphs"
     dynamo.missing_compiler = lambda device: None

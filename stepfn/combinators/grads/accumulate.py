@@ -2,12 +2,16 @@
 
 import attrs
 
-from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState
+from stepfn.autodiff.autograd import Overlapped
+from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
 from stepfn.core.batch import Microbatches
-from stepfn.core.grad_sum import GradSum
+from stepfn.core.grad_sum import GradSum, RunningSum
+from stepfn.core.layer import TRAITS_INSIDE
 from stepfn.core.split import sized_parts
 from stepfn.errors import check_count
-from stepfn.tensors import trace
+from stepfn.tensors import ops, trace
+
+_LARGE_BYTES = 2**20
 
 
 def accumulate(grads: GradFn, microbatches: int = 1) -> GradFn:
@@ -24,6 +28,7 @@ def accumulate(grads: GradFn, microbatches: int = 1) -> GradFn:
 class Accumulate(GradFn):
     inner: GradFn
     microbatches: int = 1
+    inside: Traits = attrs.field(init=False, default=TRAITS_INSIDE)
 
     _rules = Rules("accumulate", Level.RANK, harm="run it once per microbatch")
 
@@ -32,10 +37,26 @@ class Accumulate(GradFn):
             whole.expect_passes(
                 len(batch.parts) if isinstance(batch, Microbatches) else self.microbatches
             )
-        parts, outer = sized_parts(batch, self.microbatches), state.scope.position
-        if len(parts) == 1 and parts[0][1] is None and outer.redraw is None:
+        parts = sized_parts(batch, self.microbatches)
+        if len(parts) == 1 and parts[0][1] is None and state.scope.position.redraw is None:
             return self.inner(state, parts[0][0])
-        total = GradSum(state)
+        if len(parts) > 1 and self._adds_as_it_goes(state, batch):
+            running = RunningSum(state.skeleton.layout, state.device)
+            grads = self._added(state.within(backprop=Overlapped(running)), parts)
+            return grads.evolve(raw=running.sums)
+        return self._added(state, parts)
+
+    def _adds_as_it_goes(self, state: TrainState, batch: Batch) -> bool:
+        """Then no microbatch's gradient is ever held whole, beside the sum."""
+        scope, layout = state.scope, state.skeleton.layout
+        if layout.bytes < _LARGE_BYTES or not ops.is_concrete(state.counters.steps):
+            return False
+        taped = scope.taped or ops.needs_grad(state.flat_params, state.buffers, state.carry, batch)
+        busy = scope.backprop or scope.runner.compiles or layout.shard_spec
+        return scope.training and not (taped or busy or self.inside.reads_grads)
+
+    def _added(self, state: TrainState, parts: list[tuple[Batch, int | None]]) -> Grads:
+        total, outer = GradSum(state), state.scope.position
         for index, (part, size) in enumerate(parts):
             last = outer.last and index == len(parts) - 1
             given = total.state.at(microbatch=(*outer.microbatch, index), examples=size, last=last)

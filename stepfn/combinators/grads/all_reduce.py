@@ -102,12 +102,11 @@ class AllReduce(GradFn):
     ) -> Grads:
         """Buckets may leave before the ranks meet at the end, so they meet at the start too."""
         ranks.meet(reduce_stats.moment(state), None)
-        overlaps = not (
-            self.inside.reads_grads
-            or state.scope.runner.compiles
-            or state.skeleton.layout.shard_spec
-        )
-        given = state.within(backprop=Overlapped(reducer)) if overlaps else state
+        # One bucket leaves at the end anyway, and a loss is compiled best in one piece.
+        in_one = state.scope.runner.compiles and len(reducer.buckets) == 1
+        overlaps = not (self.inside.reads_grads or in_one or state.skeleton.layout.shard_spec)
+        backprop = Overlapped(reducer, int(self.bucket_mb * 2**20))
+        given = state.within(backprop=backprop) if overlaps else state
         with ranks.reporting_failure():
             try:
                 grads = self._own(given, batch, ranks)

@@ -14,10 +14,11 @@ from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose
 from stepfn.compiler.compile import with_barrier
 from stepfn.core import Batch, GradFn, Level, Metrics, Rules, Step, TrainState, Traits
-from stepfn.core.batch import check_batches
+from stepfn.core.batch import batch_tensors, check_batches
 from stepfn.core.layer import chain, sketch, stack_traits
 from stepfn.core.slots import INITIAL_CARRY
 from stepfn.core.state import check_state
+from stepfn.core.to_device import for_step
 from stepfn.errors import BatchError, CompositionError
 from stepfn.metrics.aggregate import MetricAggregator, loss_metrics
 from stepfn.tensors import ops, prng, pytree
@@ -57,7 +58,7 @@ def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> di
     """The metrics of a whole pass as Python numbers, merged by their rules.
 
     The pass starts from the initial carry. Under `all_reduce` every rank gets the result of all,
-    and may hold any number of batches.
+    and may hold any number of batches. Batches on the host are moved to the state's device.
     """
     if not (traits := stack_traits(eval_step)).evaluates:
         raise CompositionError(
@@ -70,7 +71,9 @@ def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> di
     state = state.evolve(opt_state=None, claim=state.claim)  # or a CUDA graph would copy it
     eval_step, aggregator = with_barrier(eval_step, state), MetricAggregator()
     for batch in _in_step(iter(batches), traits.ranks()):
-        state, metrics = eval_step(state, batch)
+        # In a batch that the caller has moved, what is still on the host is meant to be.
+        is_moved = any(tensor.device == state.device for tensor in batch_tensors(batch))
+        state, metrics = eval_step(state, batch if is_moved else for_step(batch, state.device))
         for own in each_step(eval_step, metrics):
             aggregator.add(own)
     if not aggregator:

@@ -50,7 +50,7 @@ class Scan(Step):
         in_python = functools.partial(self._in_python, state, batch)
         if not state.scope.call_backend or self.inside.ranks() or not count_steps(batch):
             return in_python()
-        first, given = _row_of(batch, 0), state.within(call_backend=None)
+        first, given = row_of(batch, 0), state.within(call_backend=None)
         return state.scope.runner.loop(self.inner, given, first, batch, in_python)
 
     def _in_python(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
@@ -78,7 +78,7 @@ class Scan(Step):
 
 def unstack_batch(batch: Batch) -> list[Batch]:
     """The batch of each step."""
-    return [_row_of(batch, index) for index in range(count_steps(batch))]
+    return [row_of(batch, index) for index in range(count_steps(batch))]
 
 
 def count_steps(batch: Batch) -> int:
@@ -104,7 +104,7 @@ def count_steps(batch: Batch) -> int:
     return length or 0
 
 
-def _row_of(batch: Batch, index: int) -> Batch:
+def row_of(batch: Batch, index: int) -> Batch:
     return pytree.map_leaves(
         lambda x: x[index] if isinstance(x, (Tensor, np.ndarray)) else x, batch
     )

@@ -11,6 +11,7 @@ from stepfn.core.loss_scale import Scaler, adjust_scale
 from stepfn.core.stage_runner import StageKind
 from stepfn.core.state import Counters
 from stepfn.optim._fused_cpu import can_run_fused, run_fused
+from stepfn.optim._sliced import can_run_sliced, run_sliced
 from stepfn.optim._transform import Settings, Transform
 from stepfn.optim._update_mask import UpdateMask, choose
 from stepfn.tensors import ops, pytree
@@ -76,15 +77,16 @@ def update(
     has_data = weight != 0
     due = has_data if summed.forced is None else has_data | summed.forced[0]
     factor = ops.hoist(ops.divide(summed.factor[0], weight))
-    by_kernel = (
-        ops.readable(weight)
-        and not torch.is_grad_enabled()
-        and can_run_fused(optimizer, old.params)
-    )
-    if by_kernel:
-        grads = ops.scale_(summed.raw if summed.owned else ops.clone(summed.raw), factor)
+    uncompiled = ops.is_concrete(weight) and not torch.is_grad_enabled()
+    by_kernel = uncompiled and ops.readable(weight) and can_run_fused(optimizer, old.params)
+    by_slices = uncompiled and not by_kernel and can_run_sliced(optimizer, old.params)
+    grads = ops.map(ops.widen, summed.raw)
+    if (by_kernel or by_slices) and summed.owned:
+        grads = ops.scale_(grads, factor)
+    elif by_kernel or by_slices:
+        grads = ops.map(lambda raw: raw * factor.to(raw.dtype), grads)
     else:
-        grads = ops.scale(ops.map(ops.widen, summed.raw), factor)
+        grads = ops.scale(grads, factor)
     loss = ops.divide(summed.total[0], weight)
     norm = torch.where(due, ops.global_norm(grads), 0)
     finite = loss.isfinite() & norm.isfinite()
@@ -96,8 +98,12 @@ def update(
         if applied:
             torch.autograd.graph.increment_version(params.buffers)
             run_fused(optimizer, settings, opt_state, params, grads, summed.used, norm)
+    elif by_slices:
+        params, opt_state = old[:2] if in_place else ops.clone(old[:2])
+        mask = _mask(summed.used, applied)
+        run_sliced(optimizer, settings, opt_state, params, grads, old.counters.updates, mask, norm)
     else:
-        mask = UpdateMask(ops.map(lambda used: ops.hoist(used & applied), summed.used), applied)
+        mask = _mask(summed.used, applied)
         updates, opt_state = optimizer.apply(
             grads, old.opt_state, old.params, old.counters.updates, settings, mask
         )
@@ -115,6 +121,10 @@ def update(
     steps, updates, skipped = old.counters
     counters = Counters(steps + 1, updates + applied, skipped + ~applied)
     return Trained(params, opt_state, counters, scaler), metrics
+
+
+def _mask(used: FlatTree, applied: Tensor) -> UpdateMask:
+    return UpdateMask(ops.map(lambda flag: ops.hoist(flag & applied), used), applied)
 
 
 def _verdict(

@@ -1,0 +1,44 @@
+"""Moving a batch to the device."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from stepfn.compat import devices
+from stepfn.core.batch import Batch, map_batch
+
+
+def for_step(batch: Batch, device: torch.device) -> Batch:
+    """The backend of a lazy device moves a batch itself, in a part for each device."""
+    return batch if devices.is_lazy(device) else to_device(batch, device)
+
+
+def to_device(batch: Batch, device: torch.device | str) -> Batch:
+    """The batch with its tensors on the device.
+
+    To a GPU they travel from pinned memory on a stream of their own, beside the step before.
+    """
+    device = torch.device(device)
+    if device.type != "cuda":
+        return map_batch(batch, lambda x: x if x.device == device else x.to(device))
+    main, side = torch.cuda.current_stream(device), _side_stream(device)
+
+    def send(tensor: Tensor) -> Tensor:
+        if not tensor.is_cpu or tensor.layout != torch.strided or tensor.requires_grad:
+            return tensor.to(device)
+        if not tensor.is_pinned():  # in its own memory format, such as channels_last
+            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        with torch.cuda.stream(side):
+            sent = tensor.to(device, non_blocking=True)
+        sent.record_stream(main)
+        return sent
+
+    batch = map_batch(batch, send)
+    main.wait_stream(side)
+    return batch
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -1,0 +1,90 @@
+"""Other people's models, the loop and the check, on the device."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
+
+import stepfn as sf
+from simulated import DEVICE, LEDGER, to_device, to_host
+from simulated_graphs import REPLAYS
+from stepfn import loop, optim
+from stepfn.demo.cli import main
+from support import assert_near, assert_same, mse, plain_loop, run
+from zoo import mlp, pairs
+
+SIZES = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [GPT2Config(**SIZES, **NO_DROPOUT), LlamaConfig(**SIZES, intermediate_size=8)],
+    ids=type,
+)
+def test_stock_language_models_are_captured(config):
+    def loss_fn(model, ids):
+        return model(ids, attention_mask=torch.ones_like(ids), labels=ids).loss
+
+    model, batches = AutoModelForCausalLM.from_config(config), list(torch.randint(20, (4, 2, 6)))
+    expected, _ = plain_loop(model, loss_fn, batches, lambda p: torch.optim.SGD(p, 0.1))
+    step = sf.compile(sf.make_step(loss_fn, optim.sgd(0.1)), donate=True)
+    state, _ = run(step, step.init(model.to(DEVICE)), to_device(batches))
+    assert_near(to_host(state.params), dict(expected.named_parameters()), rtol=1e-4, atol=1e-5)
+    assert REPLAYS == [2]
+
+
+def test_evaluate_moves_batches():
+    model, batches, evaluation = mlp(), [pairs(), pairs()], sf.eval_step(sf.grad(mse))
+    expected = (mse(model, batches[0]) + mse(model, batches[1])).item() / 2
+    scores = sf.evaluate(evaluation, evaluation.init(model.to(DEVICE)), batches)
+    assert scores["loss"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("lr", [0.1, lambda count: 0.1 if count < 99 else 0.0])
+def test_fit_resumes_to_the_same_bits_whether_or_not_it_is_captured(lr, tmp_path):
+    model, data = mlp(nn.Dropout(0.3)).to(DEVICE), [pairs() for _ in range(4)]
+
+    def fitted(updates, **options):
+        step = sf.compile(sf.make_step(mse, optim.adam(lr), microbatches=2), donate=True)
+        validation = loop.Validation(data[:2], every=4, lr_patience=None)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The step cannot be captured")
+            return sf.fit(
+                step, step.init(model), data, max_updates=updates, validation=validation, **options
+            )
+
+    unbroken, history = fitted(9, log_every=3)
+    fitted(5, checkpoint_dir=tmp_path, background=True)
+    assert_same(to_host(fitted(9, checkpoint_dir=tmp_path)[0]), to_host(unbroken))
+    assert history[-1]["updates"] == 9 and history[0]["peak_device_bytes"] > 0
+    assert (7 in REPLAYS) == (lr == 0.1)
+
+
+def test_fit_does_not_wait_in_each_step():
+    step, data = sf.compile(sf.make_step(mse, optim.sgd(0.1))), to_device([pairs()] * 80)
+    state, _ = run(step, step.init(mlp().to(DEVICE)), data[:3])
+
+    def waits(updates):
+        before = len(LEDGER.waits)
+        sf.fit(step, state, data, max_updates=updates, max_skips=None, progress=False)
+        return len(LEDGER.waits) - before
+
+    assert waits(80) == waits(10)
+
+
+def test_timing_and_explain():
+    step, model = sf.compile(sf.make_step(mse, optim.sgd(0.1))), mlp()
+    state = step.init(copy.deepcopy(model).to(DEVICE))
+    timings = sf.fit(step, state, [pairs()] * 4, max_epochs=1, timing=True)[1].timings
+    assert timings["backward"]["median"] > 0 and REPLAYS == []
+    x, y = to_device(pairs())
+    assert sf.explain(step, state, (x * torch.nan, y)).cause == "input"
+
+
+def test_the_check_passes_on_every_backend(capsys):
+    assert main(["check", "--device", "sim"]) == 0, capsys.readouterr().out
+    assert "ok      cuda_graphs: Donation is loud" in capsys.readouterr().out and REPLAYS
