@@ -35,3 +35,8 @@ def test_cached_grad_keeps_the_memory_of_one_microbatch(monkeypatch):
     (plain, cached), (plain_at_ten, cached_at_ten) = (map(float, row[3:5]) for row in rows)
     assert plain_at_ten > 9 * plain
     assert cached_at_ten < 1.2 * cached < 1.5 * plain
+
+
+def test_the_small_race_runs():
+    output = python("-m", "benchmarks.small", "uncompiled", cwd=ROOT)
+    assert output.splitlines()[-1].startswith("| uncompiled |")

@@ -10,6 +10,7 @@ from itertools import pairwise
 import pytest
 import torch
 
+import stepfn as sf
 from processes import ROOT, python, torchrun
 from stepfn.demo import text
 from stepfn.demo.cli import main
@@ -114,3 +115,33 @@ def test_an_installed_copy_runs_outside_the_checkout(route, tmp_path):
     assert output.splitlines()[0].count(str(site)) == 2
     assert bits(output) < 8
     assert (site / "stepfn" / "py.typed").exists()
+
+
+def test_the_check_needs_no_extra_and_tries_the_ranks(tmp_path):
+    script = tmp_path / "check.py"
+    script.write_text(
+        "import sys\n"
+        "sys.modules.update(hypothesis=None, cloudpickle=None)\n"
+        "from stepfn.compiler import compile\n"
+        "from stepfn.demo.cli import main\n"
+        "from stepfn.testing import _machine\n"
+        "_machine._BACKENDS, compile._FASTEST['cpu'] = ('eager', 'cuda_graphs'), 'eager'\n"
+        "sys.exit(main(['check']))\n"
+    )
+    lines = torchrun(script).splitlines()
+    assert lines[0].startswith(f"stepfn {sf.__version__}, torch {torch.__version__}")
+    assert "skipped cuda_graphs: it needs a CUDA device" in lines
+    assert sum(line.startswith("ok") for line in lines) == 15 and lines[-1] == "All passed."
+
+
+def test_the_check_fails_on_a_wrong_backend_or_a_missing_device(monkeypatch, capsys):
+    def inflating(self, step, state, batch):
+        new, metrics = step(state, batch)
+        return new.replace(params={name: 2 * x for name, x in new.params.items()}), metrics
+
+    monkeypatch.setattr("stepfn.testing._machine._BACKENDS", ["eager"])
+    monkeypatch.setattr("stepfn_backends.eager.Eager.call", inflating)
+    assert main(["check"]) == 1
+    assert "FAILED  eager: " in capsys.readouterr().out
+    assert main(["check", "--device", "gpu"]) == 1
+    assert "cannot use the device 'gpu'" in capsys.readouterr().err

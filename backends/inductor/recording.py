@@ -68,7 +68,7 @@ class Recording:
         self._kernels: program.Kernels = (
             program.kernels_for(graph, compiler.options)
             if compiler.name == "inductor"
-            else lambda tensors: graph(*tensors)
+            else lambda tensors: graph(*[x.data for x in tensors])  # which raises no version
         )
 
     def run(self, packed: PackedState, outside: Sequence[Tensor]) -> list[Tensor] | None:

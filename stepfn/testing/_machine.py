@@ -12,6 +12,7 @@ from torch import nn
 
 import stepfn as sf
 from stepfn.compiler.compile import obstacle_to
+from stepfn.loop._launch import World
 from stepfn.testing._check import LAWS, check_laws
 from stepfn.testing._compare import LawError, differ, leaves
 from stepfn.testing._plugins import (
@@ -78,7 +79,7 @@ def _of_backends(device: torch.device, tell: Callable[[str], object]) -> Iterato
         yield f"{backend}: Right across a graph break", breaks
 
 
-def _of_ranks(world: sf.loop.World) -> Iterator[Check]:
+def _of_ranks(world: World) -> Iterator[Check]:
     for what in (None, "optimizer", "params"):
         for backend in ("eager", "auto"):
             name = "all_reduce" if what is None else f"shard {what}"
@@ -86,7 +87,7 @@ def _of_ranks(world: sf.loop.World) -> Iterator[Check]:
             yield f"{name}, {backend}: Equal to one process", check
 
 
-def _equals_one_process(world: sf.loop.World, what: str | None, backend: str) -> None:
+def _equals_one_process(world: World, what: str | None, backend: str) -> None:
     """The ranks have parts of uneven weight, and in the last step only the first has any."""
     torch.manual_seed(0)
     model = Model(nn.Linear(5, 1024, bias=False), nn.Linear(1024, 512), nn.Linear(512, 5))

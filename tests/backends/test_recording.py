@@ -85,7 +85,8 @@ def test_a_packed_state_is_a_state_like_any_other(backend, tmp_path):
         return sf.load(tmp_path / "state", first)
 
     def fresh():
-        assert (state := step(first, batch)[0]).packed is not None
+        state, _ = step(first, batch)
+        assert state.packed is not None
         return state
 
     def traced(state):
@@ -221,7 +222,7 @@ def branches(inner, state, batch):
     [
         (sf.wrap(PLAIN, logs), "changes .*LOG"),
         (sf.wrap(PLAIN, branches), r"test_recording.py:\d+"),
-        (sf.wrap(PLAIN, lambda f, s, x: f(s, x + 0 * random.random())), "random module"),
+        (sf.wrap(PLAIN, lambda f, s, x: f(s, x + 0 * random.random())), r"test_recording.py:\d+"),
         (sf.optimize(sf.add_noise(sf.grad(dot), 0.0), SGD), "own generator"),
         (sf.make_step(dot, SGD, microbatches=9), "all its passes"),
         (sf.every(PLAIN, 1), r"every\(\) needs Python"),

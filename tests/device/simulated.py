@@ -234,3 +234,13 @@ for _narrow, _packets in (
     for _packet in _packets:
         _cast = functools.partial(_autocast, _packet.default, _narrow)
         _ATEN.impl(_packet.default, _cast, "AutocastPrivateUse1")
+
+
+def _deepcopy(tensor, memo, usual=torch.Tensor.__deepcopy__):
+    """torch's own allocates a bare storage, which only a device written in C++ can."""
+    if tensor.device != DEVICE:
+        return usual(tensor, memo)
+    return memo.setdefault(id(tensor), tensor.detach().clone().requires_grad_(tensor.requires_grad))
+
+
+torch.Tensor.__deepcopy__ = _deepcopy

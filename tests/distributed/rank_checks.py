@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd.function import BackwardCFunction
 from torch.utils.data import DataLoader, TensorDataset
 
 import stepfn as sf
@@ -20,6 +21,7 @@ from stepfn import optim
 from stepfn.checkpoint import lock, writer
 from stepfn.comm.protocol import MESSAGE_LENGTH
 from stepfn.compat.devices import DeviceOps
+from stepfn.distributed.reducer import Reducer
 from stepfn.loop import _memory, _timer
 from strategies import GRAD_LAYERS, STEP_LAYERS, Net, Stack, loss_fn, poisoned
 from support import assert_holds, assert_same, dot, mse, plain_loop, run, running_on, t, weight
@@ -558,6 +560,38 @@ def a_hook_before_validation_on_one_rank_stops_all(rank, size):
 def the_two_towers_example(rank, size):
     test_composed_examples.test_two_towers_learn()
     test_composed_examples.test_two_towers_follow_the_plain_loop(rank, size)
+
+
+@check
+def a_compiled_reduction_overlaps_with_the_backward_pass(rank, size):
+    def loss_fn(model, batch):
+        aside = model["aside"](batch[0]).mul(0).sqrt()  # whose slope is infinite
+        out = model["body"](batch[0])
+        return sf.Loss((out - batch[1]).square().sum(), len(out), {"aside": (aside + out).mean()})
+
+    if size > 2:
+        return
+    body = nn.Sequential(nn.Linear(4, 400), nn.Linear(400, 400), nn.Linear(400, 400))
+    model = nn.ModuleDict({"aside": nn.Linear(4, 2), "body": body.append(nn.Linear(400, 2))})
+    batch, order = (torch.randn(4, 4), torch.randn(4, 2)), []
+    grads = sf.all_reduce(sf.grad(loss_fn), bucket_mb=0.5)
+
+    def noting(function, name):
+        return lambda *args, **kwargs: (order.append(name), function(*args, **kwargs))[1]
+
+    with (
+        running_on("aot_eager") as backend,
+        mock.patch.object(Reducer, "send", noting(Reducer.send, "send")),
+        mock.patch.object(BackwardCFunction, "apply", noting(BackwardCFunction.apply, "backward")),
+    ):
+        step = sf.compile(sf.optimize(grads, optim.sgd(0.1, weight_decay=0.5)), backend)
+        state, _ = step(step.init(model), [x.chunk(2)[rank] for x in batch])
+    expected, _ = plain_loop(
+        model, loss_fn, [batch], lambda p: torch.optim.SGD(p, 0.1, weight_decay=0.5)
+    )
+    assert_holds(state, expected)
+    assert sf.compile_report(step).fallbacks == (), sf.compile_report(step)
+    assert "backward" in order[order.index("send") :], order
 
 
 if __name__ == "__main__":

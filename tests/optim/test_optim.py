@@ -9,6 +9,7 @@ from torch.optim import lr_scheduler as schedulers
 from torch.utils._pytree import tree_map
 
 import stepfn as sf
+import strategies
 from stepfn import optim
 from support import (
     assert_holds,
@@ -20,10 +21,11 @@ from support import (
     on,
     plain_loop,
     run,
+    running_on,
     t,
     values,
 )
-from zoo import Net
+from zoo import ZOO, Net
 
 SGD, ADAM, ADAMW = torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW
 TABLE = [
@@ -253,3 +255,20 @@ def test_outside_a_step_a_mask_is_held_against_all_the_params():
     optim.groups({"a": optim.adamw(mask=["a", "b"])}, optim.sgd()).init(params)
     with pytest.raises(sf.ArgumentError, match="'c'"):
         optim.chain(optim.adamw(mask=["c"])).init(params)
+
+
+@pytest.mark.parametrize("name", ["nesterov", "adamw", "adagrad", "rmsprop", "lion"])
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_large_update_goes_in_slices_with_the_same_numbers(name, donate, monkeypatch):
+    monkeypatch.setattr("stepfn.optim._sliced._LEAST_BYTES", 1024)
+    monkeypatch.setattr("stepfn.combinators.grads.accumulate._LARGE_BYTES", 0)
+    ours, theirs, options = strategies.OPTIMIZERS[name]
+    model, loss_fn, make_batch = ZOO["frozen_and_unused"]()
+    batches = [make_batch() for _ in range(3)]
+    spoilt = batches[0][0] * torch.nan, batches[0][1]
+    with running_on("blind"):
+        step = sf.make_step(loss_fn, ours(**options), clip=0.1, microbatches=2)
+        step = sf.compile(step, "eager", donate)
+        state, _ = run(step, step.init(model), [batches[0], spoilt, *batches[1:]])
+    expected, _ = plain_loop(model, loss_fn, batches, lambda p: theirs(p, **options), clip=0.1)
+    assert_holds(state, expected)
