@@ -1,81 +1,96 @@
-"""LoRA fine-tuning of DistilGPT2, with padded microbatches and activation checkpointing.
+"""LoRA fine-tuning of SmolLM2 on chats, with peft: `python examples/lora.py [FOLDER]`.
 
-It prints its losses beside those of the plain PyTorch loop. It needs `transformers`, and downloads
-`distilbert/distilgpt2` (350 MB) from Hugging Face.
+Stop it at any time and run it again, and it resumes. It needs `transformers` and `peft`, and
+downloads the model (270 MB) from Hugging Face.
 """
 
+import sys
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from peft import LoraConfig, get_peft_model
+from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stepfn as sf
-from stepfn import optim
+from stepfn import loop, optim
 
-NAME = "distilbert/distilgpt2"
-TEXTS = [
-    "A step is a function.",
-    "The state goes in, and a new state comes out, with the metrics beside it.",
-    "Padding adds nothing.",
-    "A skipped step moves no weight, no moment and no schedule.",
-]
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PADDED = {"attention_mask": ["input_ids", "labels"]}
+
+Chat = list[dict[str, str]]
 
 
-class LowRank(nn.Module):
-    """A frozen layer, plus a trained correction of low rank."""
-
-    def __init__(self, layer: nn.Module, inputs: int, outputs: int, rank: int = 4) -> None:
-        super().__init__()
-        self.layer = layer
-        self.down = nn.Parameter(torch.randn(inputs, rank) / inputs**0.5)
-        self.up = nn.Parameter(torch.zeros(rank, outputs))
-
-    def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = self.layer(x) + x @ self.down @ self.up
-        return result
+def chat(first: int, last: int) -> Chat:
+    """The task is to count in a set form, which the base model does not know."""
+    numbers = " > ".join(str(number) for number in range(first, last + 1))
+    return [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": f"Count from {first} to {last}."},
+        {"role": "assistant", "content": f"Here: {numbers}!"},
+    ]
 
 
-def load() -> tuple[Any, Any]:
-    # Without dropout, so that the two loops can be compared.
-    model = AutoModelForCausalLM.from_pretrained(NAME, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
-    model.requires_grad_(False).train()
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    for block in model.transformer.h:
-        block.attn.c_attn = LowRank(block.attn.c_attn, *block.attn.c_attn.weight.shape)
-
-    tokenizer = AutoTokenizer.from_pretrained(NAME)
-    tokenizer.pad_token = tokenizer.eos_token
-    batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
+def encode(tokenizer: Any, chats: list[Chat]) -> Any:
+    """A padded batch, with labels for the answers alone."""
+    template = tokenizer.apply_chat_template
+    batch = template(chats, padding=True, return_tensors="pt", return_dict=True)
+    prompts = template([own[:-1] for own in chats], add_generation_prompt=True, return_dict=True)
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    return model, batch
+    for labels, prompt in zip(batch["labels"], prompts["input_ids"], strict=True):
+        labels[: len(prompt)] = -100
+    return batch
 
 
 def loss_fn(model: Any, batch: Any) -> sf.Loss:
-    targets = (batch["labels"][:, 1:] != -100).sum()  # The model shifts the labels by one.
-    return sf.Loss.from_mean(model(**batch, use_cache=False).loss, targets)
+    count = (batch["labels"][:, 1:] != -100).sum()  # The model shifts the labels by one.
+    return sf.Loss.from_mean(model(**batch, use_cache=False).loss, count)
 
 
-def main(updates: int = 10) -> list[tuple[float, float]]:
+def answer(model: Any, tokenizer: Any, own: Chat) -> str:
+    options = {"add_generation_prompt": True, "return_tensors": "pt", "return_dict": True}
+    prompt = tokenizer.apply_chat_template(own[:-1], **options).to(model.device)
+    tokens = model.generate(**prompt, max_new_tokens=16, do_sample=False)
+    return str(
+        tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+    )
+
+
+def main(folder: Path, updates: int = 20) -> loop.History:
     torch.manual_seed(0)
-    model, batch = load()
-    step = sf.make_step(loss_fn, optim.adamw(3e-3), microbatches=2, clip=1.0)
-    state = step.init(model)
+    tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="right")
+    base = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+    model = get_peft_model(base, LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
+    model.to(loop.join().device).train()
 
-    trained = [param for param in model.parameters() if param.requires_grad]
-    optimizer, losses = torch.optim.AdamW(trained, 3e-3), []
-    for _ in range(updates):
-        state, metrics = step(state, batch)
+    chats = [chat(first, first + more) for first in range(3, 30) for more in (1, 2, 4, 9)]
+    held_out = [chat(1, 3), chat(2, 5)]
+    sampler = loop.Sampler(chats, batch_size=4)
+    data: Any = DataLoader(chats, batch_sampler=sampler, collate_fn=lambda x: encode(tokenizer, x))  # type: ignore[arg-type]
 
-        optimizer.zero_grad()
-        loss = model(**batch, use_cache=False).loss
-        loss.backward()
-        nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
-        losses.append((metrics["loss"].item(), loss.item()))
-    return losses
+    step = sf.make_step(loss_fn, optim.adamw(3e-3), clip=1.0, trim=PADDED, head="lm_head")
+
+    def validate(state: sf.TrainState) -> dict[str, float]:
+        scores = sf.evaluate(sf.eval_step(step.grads), state, [encode(tokenizer, held_out)])
+        current = sf.to_module(state, share_frozen=True).eval()
+        right = [answer(current, tokenizer, own) == own[-1]["content"] for own in held_out]
+        return {"loss": scores["loss"], "right": sum(right) / len(right)}
+
+    state, history = sf.fit(
+        step,
+        step.init(model, share_frozen=True),
+        data,
+        max_updates=updates,
+        validation=loop.Validation(validate, every=10),
+        checkpoint_dir=folder / "checkpoints",
+        checkpoint_every=5,
+        save_frozen=False,
+        log_every=5,
+    )
+    sf.to_module(state, share_frozen=True).save_pretrained(folder / "adapter")
+    return history
 
 
 if __name__ == "__main__":
-    for ours, plain in main():
-        print(f"stepfn {ours:.5f}   plain loop {plain:.5f}")
+    main(Path(sys.argv[1] if len(sys.argv) > 1 else "lora-run"))

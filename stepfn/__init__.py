@@ -4,16 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from stepfn import optim
+from stepfn.checkpoint.transfer import transfer
 from stepfn.combinators.grads.accumulate import accumulate
 from stepfn.combinators.grads.add_noise import add_noise
 from stepfn.combinators.grads.all_reduce import all_reduce
 from stepfn.combinators.grads.cached_grad import cached_grad
 from stepfn.combinators.grads.clip_per_example import clip_per_example
 from stepfn.combinators.grads.drop_nonfinite import drop_nonfinite
+from stepfn.combinators.grads.fuse_head import fuse_head
 from stepfn.combinators.grads.grad import grad
 from stepfn.combinators.grads.precision import precision
 from stepfn.combinators.grads.shard import shard
 from stepfn.combinators.grads.split_on_oom import split_on_oom
+from stepfn.combinators.grads.trim_padding import trim_padding
 from stepfn.combinators.grads.with_totals import with_totals
 from stepfn.combinators.steps.accumulate_calls import accumulate_calls
 from stepfn.combinators.steps.derive import derive
@@ -128,6 +131,7 @@ __all__ = [
     "every",
     "explain",
     "fit",
+    "fuse_head",
     "grad",
     "load",
     "loop",
@@ -153,6 +157,8 @@ __all__ = [
     "stack",
     "to_module",
     "track",
+    "transfer",
+    "trim_padding",
     "unstack",
     "vmap",
     "with_totals",

@@ -17,6 +17,7 @@ from stepfn.core.stage_runner import Key, Stage, StageKind, StageRunner, kind_of
 from stepfn.core.state import Counters
 from stepfn.core.weight_guess import note_graph
 from stepfn.errors import users_line, warn
+from stepfn.logits.graph import fuse_heads
 from stepfn.metrics.aggregate import publish, recall
 from stepfn.metrics.rules import RESERVED_METRICS, MetricValue
 from stepfn.model.module import ModuleSkeleton, Site
@@ -50,6 +51,7 @@ __all__ = [
     "check_devices",
     "children",
     "devices",
+    "fuse_heads",
     "graph_nodes",
     "is_top_level",
     "kind_of",

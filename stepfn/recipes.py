@@ -1,12 +1,14 @@
 """The usual stack in one call."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from stepfn.combinators.grads.accumulate import accumulate
 from stepfn.combinators.grads.all_reduce import all_reduce
+from stepfn.combinators.grads.fuse_head import fuse_head
 from stepfn.combinators.grads.grad import grad
 from stepfn.combinators.grads.precision import precision as with_precision
+from stepfn.combinators.grads.trim_padding import trim_padding
 from stepfn.combinators.steps.optimize import optimize
 from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
 from stepfn.core import Step
@@ -22,6 +24,8 @@ def make_step(
     microbatches: int = 1,
     clip: float | None = None,
     wrt: str | Iterable[str] | None = None,
+    trim: Mapping[Any, Iterable[Any]] | None = None,
+    head: str | None = None,
 ) -> Step:
     """A step with precision, accumulation, all-reduce, clipping and skipping, in the right order.
 
@@ -35,8 +39,14 @@ def make_step(
         ),
     )
     """
-    grads = all_reduce(accumulate(with_precision(grad(loss_fn, wrt), precision), microbatches))
+    grads = with_precision(grad(loss_fn, wrt), precision)
+    if head is not None:
+        grads = fuse_head(grads, head)
+    if trim is not None:
+        grads = trim_padding(grads, trim)
+    if trim is None or microbatches != 1:
+        grads = accumulate(grads, microbatches)
     if clip is not None:
         check_number("clip", clip, above=0)
         optimizer = chain(clip_by_global_norm(clip), optimizer)
-    return skip_nonfinite(optimize(grads, optimizer))
+    return skip_nonfinite(optimize(all_reduce(grads), optimizer))

@@ -40,3 +40,11 @@ def test_cached_grad_keeps_the_memory_of_one_microbatch(monkeypatch):
 def test_the_small_race_runs():
     output = python("-m", "benchmarks.small", "uncompiled", cwd=ROOT)
     assert output.splitlines()[-1].startswith("| uncompiled |")
+
+
+def test_a_fused_head_takes_a_fraction_of_the_memory(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import finetune
+
+    whole, fused = finetune.head_memory(tokens=8192, vocabulary=2000, width=8)
+    assert fused < whole / 4

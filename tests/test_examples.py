@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-import lora
 import maml
 import memories
 import multitask
@@ -63,10 +62,21 @@ def test_maml():
 
 
 @pytest.mark.slow
-def test_lora_follows_the_plain_loop():
+def test_lora_resumes_and_saves_an_adapter_that_peft_loads(tmp_path):
+    from peft import AutoPeftModelForCausalLM
+
+    import lora
+
     try:
-        ours, plain = zip(*lora.main(updates=3), strict=True)
+        tokenizer = lora.AutoTokenizer.from_pretrained(lora.NAME)
     except OSError as error:
         pytest.skip(f"{lora.NAME} cannot be downloaded: {error}")
-    assert ours == pytest.approx(plain, rel=1e-4)
-    assert ours[-1] < ours[0] - 0.1
+    first, second = (lora.main(tmp_path, updates) for updates in (1, 2))
+    assert second.updates == 2 and second[0]["applied"] == 1
+    assert second.validations[-1]["loss"] < first.validations[-1]["loss"]
+
+    model = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", dtype=torch.float32)
+    loss = model(**lora.encode(tokenizer, [lora.chat(1, 3), lora.chat(2, 5)])).loss
+    assert loss.item() == pytest.approx(second.validations[-1]["loss"], rel=1e-4)
+    saved = sum(file.stat().st_size for file in tmp_path.glob("checkpoints/step-*2/*"))
+    assert saved < 4 * (tmp_path / "adapter/adapter_model.safetensors").stat().st_size

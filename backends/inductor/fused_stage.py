@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from stepfn._backend_api import Stage
+from stepfn._backend_api import Stage, fuse_heads
 
 from . import dynamo
 from .dynamo import Unfit
@@ -33,6 +33,7 @@ class FusedStage:
         check_plain(graph, inputs)
         self.graphs += 1
         self._report.compiled(graph)
+        fuse_heads(graph)
         return self._compiler.lower(graph, inputs)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from stepfn._backend_api import Stage, StageKind, kind_of, note_graph
+from stepfn._backend_api import Stage, StageKind, fuse_heads, kind_of, note_graph
 
 from . import dynamo
 from .buckets import compile_in_buckets
@@ -61,6 +61,7 @@ class CompiledStage:
             raise Unfit("it takes a number from Python's random module")
         self.graphs += 1
         self._report.compiled(graph)
+        fuse_heads(graph)
         if dynamo.is_whole(graph, self._name):
             left_over = dynamo.side_effect(but=ends_with_call)
             compiled = self._compile_whole(graph, inputs)

@@ -14,6 +14,7 @@ from stepfn.core import timing
 from stepfn.model.skeleton import Buffers, Skeleton
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree
+from stepfn.tensors.subclasses import is_subclass
 
 
 class Model(NamedTuple):
@@ -70,7 +71,7 @@ def scratch_buffers(model: Model, fused: bool = False) -> Buffers:
 
     def scratch(name: str, buffer: Tensor) -> Tensor:
         if name in model.skeleton.frozen:
-            return buffer if buffer.requires_grad else buffer.detach()
+            return buffer if buffer.requires_grad or is_subclass(buffer) else buffer.detach()
         if name not in model.skeleton.large_buffers or buffer.requires_grad:
             return buffer.clone()
         if fused:

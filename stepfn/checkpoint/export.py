@@ -9,28 +9,39 @@ from stepfn.checkpoint.files import PathLike, as_path, explained, partial_name, 
 from stepfn.comm.group import RankGroup
 from stepfn.core import TrainState
 from stepfn.core.state import to_module
-from stepfn.errors import ArgumentError
+from stepfn.errors import ArgumentError, check_flag
 from stepfn.tensors import pytree
 from stepfn.tensors.sharding import full_tensor
+from stepfn.tensors.subclasses import is_subclass
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
 
-def export_weights(state: TrainState, path: PathLike) -> None:
+def export_weights(state: TrainState, path: PathLike, *, frozen: bool = True) -> None:
     """Write the model's `state_dict`: with safetensors, or for `.pt` with `torch.save`.
 
     In a process group the first rank writes. If the state is cut, all must call this.
     """
     if (path := as_path("path", path)).suffix not in _SUFFIXES:
         raise ArgumentError(f"path must end in one of {', '.join(_SUFFIXES)}, not {path.name!r}.")
-    model = to_module(state)
+    check_flag("frozen", frozen)
+    model = to_module(state, share_frozen=True)
     if isinstance(model, nn.Module):
         weights = model.state_dict()
+        for name in () if frozen else _constant_names(model, state):
+            weights.pop(name, None)
     else:
         weights = dict(zip(state.skeleton.layout.names, pytree.leaves(model), strict=True))
     weights = {name: full_tensor(value) for name, value in weights.items()}
     if RankGroup().rank == 0:
         _write(weights, path)
+
+
+def _constant_names(model: nn.Module, state: TrainState) -> list[str]:
+    """A tied parameter has several."""
+    constants = {id(model.get_parameter(name)) for name in state.skeleton.constants(state.buffers)}
+    named = model.named_parameters(remove_duplicate=False)
+    return [name for name, param in named if id(param) in constants]
 
 
 def _write(weights: dict[str, Tensor], path: Path) -> None:
@@ -59,7 +70,7 @@ def _each_apart(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     seen: set[int] = set()
     apart = {}
     for name, tensor in weights.items():
-        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or is_subclass(tensor):
             raise ArgumentError(f"safetensors cannot hold {name!r}. Let the path end in .pt.")
         memory = tensor.untyped_storage().data_ptr()
         apart[name] = tensor.to("cpu", copy=memory in seen).contiguous()

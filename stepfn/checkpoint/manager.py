@@ -34,11 +34,19 @@ class Checkpoints:
     """
 
     def __init__(
-        self, directory: PathLike, *, keep: int | None = 3, background: bool = False
+        self,
+        directory: PathLike,
+        *,
+        keep: int | None = 3,
+        background: bool = False,
+        frozen: bool = True,
     ) -> None:
         if keep is not None:
             check_count("keep", keep)
         check_flag("background", background)
+        check_flag("frozen", frozen)
+        self._frozen = frozen
+        self.base: TrainState | None = None  # what a resume will take frozen parameters from
         self.directory = as_path("directory", directory)
         if (self.directory / MANIFEST_NAME).exists() and tensor_files(self.directory):
             raise CheckpointError(
@@ -73,7 +81,8 @@ class Checkpoints:
         check_state(state)
         self.wait()
         path = self.directory / f"step-{int(state.counters.steps.max()):08}"
-        snapshot = writer.snapshot(state, info, self.group, copy=self._background)
+        base = None if self._frozen else self.base or state
+        snapshot = writer.snapshot(state, info, self.group, copy=self._background, base=base)
         if not self._background:
             self._write(snapshot, path, best, self.group)
             return path

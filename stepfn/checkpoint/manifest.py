@@ -12,7 +12,7 @@ from stepfn.checkpoint.files import explained, sync
 from stepfn.errors import CheckpointError
 
 MANIFEST_NAME = "manifest.json"
-FORMAT, VERSION = "stepfn checkpoint", 1
+FORMAT, VERSION = "stepfn checkpoint", 2
 TENSOR_FILE = re.compile(r"g(\d+)-r\d+-\d+\.safetensors")  # generation, rank, serial number
 MAX_BYTES, MAX_DEPTH = 2**30, 200
 
@@ -22,8 +22,8 @@ Manifest = dict[str, Any]
 
 
 def write_manifest(directory: Path, content: Manifest) -> None:
-    """Write nothing that `read` would refuse."""
-    manifest = {"format": FORMAT, "version": VERSION, **content}
+    """Write nothing that `read` would refuse, and in the oldest version that can hold it."""
+    manifest = {"format": FORMAT, "version": 2 if "frozen" in content else 1, **content}
     try:
         text = json.dumps({**manifest, "sha256": _checksum(manifest)}, indent=1, allow_nan=False)
         _check_size(len(text))
@@ -57,7 +57,7 @@ def _parse(data: bytes, path: Path) -> Manifest:
     manifest = json.loads(data)
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise CheckpointError(f"{path} is not the manifest of a {FORMAT}.")
-    if (version := manifest.get("version")) != VERSION:
+    if (version := manifest.get("version")) not in range(1, VERSION + 1):
         raise CheckpointError(
             f"{path} has format version {version}, and this stepfn reads up to {VERSION}. If a "
             "newer stepfn wrote it, upgrade."

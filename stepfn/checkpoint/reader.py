@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from stepfn.checkpoint import state_dict
+from stepfn.checkpoint import base_model, state_dict
 from stepfn.checkpoint.chains import saved_names
 from stepfn.checkpoint.files import explained, sha256
 from stepfn.checkpoint.manifest import TENSOR_FILE, Manifest
@@ -32,13 +32,19 @@ def read(path: Path, manifest: Manifest, like: TrainState, group: RankGroup) -> 
         like = like.evolve(extras={k: v for k, v in like.slots.items() if k != LR_SCALE})
     ranks, same_ranks = len(manifest["info"]), len(manifest["info"]) == group.size
     with torch.inference_mode(False), torch.no_grad():
-        state = state_dict.blank(like)
-        wanted = state_dict.pieces(state, group.rank if same_ranks else 0)
+        base_model.check(path, left_out := manifest.get("frozen", {}), like)
+        state = state_dict.blank(like, keep=left_out)
+        wanted = state_dict.pieces(state, group.rank if same_ranks else 0, without=left_out)
         moved = saved_names(like.flat_opt_state, leaves)
         wanted = {moved.get(name, name): piece for name, piece in wanted.items()}
         _check_forms(path, leaves, wanted, f"carry@{group.rank if same_ranks else 0}")
         _fill(path, manifest, wanted)
         state = state_dict.finished(state, like)
+    if (
+        "frozen" in manifest
+    ):  # Any other frozen parameter was not the base's, and must be saved again.
+        own = state.skeleton.constants(state.buffers).keys() - left_out.keys()
+        state = state.evolve(skeleton=state.skeleton.tracking(own)) if own else state
     if state.carry is None or same_ranks:
         return state
     warn(

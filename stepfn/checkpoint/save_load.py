@@ -12,7 +12,9 @@ from stepfn.core.state import check_state
 from stepfn.errors import CheckpointError, check_flag
 
 
-def save(state: TrainState, path: PathLike, *, info: Any = None, alone: bool = False) -> None:
+def save(
+    state: TrainState, path: PathLike, *, info: Any = None, alone: bool = False, frozen: bool = True
+) -> None:
     """Write a checkpoint directory. One that is there already stays whole until it is replaced.
 
     `info` is plain data to keep beside the state, for `read_info`. In a process group all ranks
@@ -20,6 +22,7 @@ def save(state: TrainState, path: PathLike, *, info: Any = None, alone: bool = F
     """
     check_state(state)
     check_flag("alone", alone)
+    check_flag("frozen", frozen)
     path, group = as_path("path", path), RankGroup(alone=alone)
     if len(set(group.gather(path))) == group.size:  # each rank has a directory of its own
         group = RankGroup(alone=True)
@@ -28,7 +31,8 @@ def save(state: TrainState, path: PathLike, *, info: Any = None, alone: bool = F
             "Each rank has only a part of this state. All must save it, to one path."
         )
     group.first(lambda: _refuse_link_into_run(path))
-    writer.write(writer.snapshot(state, info, group, copy=False), path, group, {})
+    snapshot = writer.snapshot(state, info, group, copy=False, base=None if frozen else state)
+    writer.write(snapshot, path, group, {})
 
 
 def _refuse_link_into_run(path: Path) -> None:

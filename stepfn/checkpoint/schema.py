@@ -14,7 +14,8 @@ _FIELDS = {
 def check(manifest: dict[str, Any]) -> None:
     """Raise `ValueError` for the first field that is missing or wrong."""
     marks = {"managed": bool, "best": bool} if "managed" in manifest else {}
-    _check_type(manifest, {**_FIELDS, **marks}, "")
+    frozen = {"frozen": {str: str}} if "frozen" in manifest else {}
+    _check_type(manifest, {**_FIELDS, **marks, **frozen}, "")
     if not manifest["info"]:
         raise ValueError("its field info is empty")
     for name, leaf in manifest["leaves"].items():

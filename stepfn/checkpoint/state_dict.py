@@ -1,6 +1,6 @@
 """A state's tensors under the names that a checkpoint gives them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,8 @@ from stepfn.errors import CheckpointError
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree, unpack
 from stepfn.tensors.pytree import Tree
-from stepfn.tensors.sharding import dims_of, is_dtensor, local_tensor, shard_box
+from stepfn.tensors.sharding import dims_of, full_tensor, is_dtensor, local_tensor, shard_box
+from stepfn.tensors.subclasses import map_parts, plain_parts
 
 
 class Piece(NamedTuple):
@@ -34,9 +35,11 @@ class Piece(NamedTuple):
         return {"dtype": str(self.tensor.dtype).removeprefix("torch."), "shape": list(self.whole)}
 
 
-def pieces(state: TrainState, rank: int) -> dict[str, Piece]:
-    """Views of all the state's tensors. The carry's names begin with `carry@<rank>`."""
+def pieces(state: TrainState, rank: int, without: Collection[str] = ()) -> dict[str, Piece]:
+    """Views of the state's tensors, `without` some buffers. The carry's begin with `carry@<rank>`."""
     fields = unpack(state.trees())
+    buffers = {name: x for name, x in state.buffers.items() if name not in without}
+    fields["buffers"] = {name: plain_parts(x) for name, x in buffers.items()}
     fields[f"carry@{rank}"] = fields.pop("carry")
     if state.scaler is not None:
         fields["scaler"] = state.scaler.tensors()
@@ -56,19 +59,39 @@ def _piece(name: str, leaf: Any) -> Piece:
     return Piece(local_tensor(leaf), tuple(start), tuple(leaf.shape))
 
 
+def put(target: Tensor | None, source: Tensor) -> bool:
+    """Copy a leaf into one of a `blank`, if that has its shape. Either may be sharded."""
+    if target is None or target.shape != source.shape:
+        return False
+    piece = _piece("A leaf", target)
+    box = [slice(i, i + n) for i, n in zip(piece.start, piece.tensor.shape, strict=True)]
+    piece.tensor.copy_(_dense(full_tensor(source))[tuple(box)])
+    return True
+
+
 def is_carry(name: str) -> bool:
     return name.startswith("carry@")
 
 
-def blank(like: TrainState) -> TrainState:
-    """A state of the same form in new, dense memory, packed where `like` is."""
+def blank(like: TrainState, keep: Collection[str] = ()) -> TrainState:
+    """A state of the same form in new, dense memory, packed where `like` is.
+
+    The buffers to `keep` are those of `like` itself.
+    """
 
     def new(leaf: Tree) -> Tree:
         if isinstance(leaf, FlatTree) and not leaf.scalars:
             return leaf.layout.blank(leaf.buffers, leaf.device)
-        return ops.map(lambda x: torch.zeros_like(_dense(x.detach())), unpack(leaf))
+        return ops.map(lambda x: map_parts(_zeros, x), unpack(leaf))
 
-    return like.evolve(**pytree.map_leaves(new, like.trees()))
+    buffers = {name: x if name in keep else new(x) for name, x in like.buffers.items()}
+    return like.evolve(**pytree.map_leaves(new, {**like.trees(), "buffers": {}})).evolve(
+        buffers=buffers
+    )
+
+
+def _zeros(like: Tensor) -> Tensor:
+    return torch.zeros_like(_dense(like.detach()))
 
 
 def finished(state: TrainState, like: TrainState) -> TrainState:
@@ -78,7 +101,7 @@ def finished(state: TrainState, like: TrainState) -> TrainState:
         if isinstance(model, FlatTree):
             return tree if isinstance(tree, FlatTree) else _pack_scalars(tree, model)
         if (items := pytree.children(model)) is None:
-            dense = model is None or model.layout == torch.strided
+            dense = model is None or tree is model or model.layout == torch.strided
             return tree if dense else tree.to_sparse(layout=model.layout)
         pairs = zip(pytree.children(tree) or (), items, strict=True)
         return pytree.rebuild(model, [finish(new, old) for (_, new), (_, old) in pairs])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from stepfn.checkpoint import json_codec, state_dict
+from stepfn.checkpoint import base_model, json_codec, state_dict
 from stepfn.checkpoint.files import explained, partial_name, save_file, sha256, sync
 from stepfn.checkpoint.manifest import (
     MANIFEST_NAME,
@@ -40,15 +40,25 @@ class Snapshot(NamedTuple):
 
     entries: list[Entry]
     info: Any
+    frozen: (
+        dict[str, str] | None
+    )  # the checksums of the parameters that are left out, if any may be
 
 
-def snapshot(state: TrainState, info: Any, group: RankGroup, *, copy: bool) -> Snapshot:
-    """A box that several ranks hold is written by the first of them."""
+def snapshot(
+    state: TrainState, info: Any, group: RankGroup, *, copy: bool, base: TrainState | None = None
+) -> Snapshot:
+    """A box that several ranks hold is written by the first of them.
+
+    Frozen parameters that are as in `base` are left out.
+    """
     pieces: dict[str, Piece] = {}
+    left_out: dict[str, str] = {}
     taken = []
 
     def boxes() -> set[tuple[object, ...]]:
-        pieces.update(state_dict.pieces(state.on_host(), group.rank))
+        left_out.update(base_model.unchanged(state, base))
+        pieces.update(state_dict.pieces(state.on_host(), group.rank, without=left_out))
         return {piece.key(name) for name, piece in pieces.items()}
 
     def take(earlier: list[set[tuple[object, ...]]]) -> None:
@@ -64,7 +74,7 @@ def snapshot(state: TrainState, info: Any, group: RankGroup, *, copy: bool) -> S
             for name, piece in pieces.items()
             if not any(piece.key(name) in held for held in earlier)
         ]
-        taken.append(Snapshot(entries, _encoded(info)))
+        taken.append(Snapshot(entries, _encoded(info), base and left_out))
 
     earlier = group.each(boxes)[: group.rank]
     group.each(lambda: take(earlier))
@@ -83,7 +93,8 @@ def write(snapshot: Snapshot, path: Path, group: RankGroup, marks: Manifest) -> 
     try:
         prefix = f"g{generation}-r{group.rank}"
         parts = group.each(lambda: _write_part(snapshot, scratch, prefix, path))
-        group.first(lambda: _commit(scratch, path, {**marks, **_joined(parts)}))
+        frozen = {} if snapshot.frozen is None else {"frozen": snapshot.frozen}
+        group.first(lambda: _commit(scratch, path, {**marks, **_joined(parts), **frozen}))
     finally:
         if group.rank == 0:
             shutil.rmtree(scratch, ignore_errors=True)

@@ -87,7 +87,41 @@ def has_accumulation_hooks(parameter: Tensor) -> bool:
 def is_custom_function(node: object) -> bool:
     """Whether an autograd node runs a user's Python, and not a kernel or a compiled graph."""
     cls = getattr(node, "_forward_cls", None)
-    return cls is not None and not cls.__module__.startswith("torch._functorch")
+    is_users = cls is not None and not cls.__module__.startswith("torch._functorch")
+    return is_users and getattr(cls, "calls_backward", True)
+
+
+def in_custom_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+@contextmanager
+def with_autograd(enabled: bool) -> Iterator[None]:
+    """`set_grad_enabled`, which holds inside `__torch_dispatch__` too."""
+    keys, excluded = torch._C.DispatchKey, torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):  # type: ignore[attr-defined, unused-ignore]
+        excluded = excluded.remove(key)
+    included = torch._C._dispatch_tls_local_include_set()
+    with torch._C._ForceDispatchKeyGuard(included, excluded), torch.set_grad_enabled(enabled):
+        yield
+
+
+def without_memory(
+    cls: type[Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """An instance of a subclass that has its own `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[arg-type, unused-ignore]
+
+
+def as_plain_tensors() -> Any:
+    """A context in which no subclass's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def stands_for_plain_tensor(example: Tensor) -> bool:
+    """For a value in a graph that Dynamo has traced."""
+    return type(example) is torch._subclasses.FakeTensor
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:

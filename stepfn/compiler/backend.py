@@ -1,5 +1,6 @@
 """What a backend is: the class that plug-ins extend, and how its stages are run."""
 
+import functools
 import itertools
 import types
 from collections.abc import Callable, Mapping
@@ -64,10 +65,11 @@ def log_of(backend: Backend) -> CompileLog:
 
 def runner_of(backend: Backend) -> StageRunner:
     """Our own compilers are runners themselves. A plug-in has only `compile_stage`."""
-    if isinstance(backend, StageRunner):
-        return backend
     compiles = type(backend).compile_stage is not Backend.compile_stage
-    return _PluginRunner(backend) if compiles else StageRunner()
+    plain = _PluginRunner(backend) if compiles else StageRunner()
+    runner = backend if isinstance(backend, StageRunner) else plain
+    vars(runner)["report"] = functools.partial(log_of(backend).note, "fallback")
+    return runner
 
 
 def check_result(backend: Backend, method: str, result: T, kind: Any) -> T:

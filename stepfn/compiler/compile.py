@@ -114,8 +114,11 @@ class Compiled(Step):
             return self.inner(state.within(call_backend=backend.call), batch)
         return check_result(backend, "call()", backend.call(self.inner, state, batch), tuple)
 
-    def init(self, model: Any, seed: int = 0, carry: Tree = None) -> TrainState:
-        return self.placed(self.inner.init(model, seed, carry))
+    def init(
+        self, model: Any, seed: int = 0, carry: Tree = None, *, share_frozen: bool = False
+    ) -> TrainState:
+        sharing = {"share_frozen": share_frozen} if share_frozen else {}  # A user's may lack it.
+        return self.placed(self.inner.init(model, seed, carry, **sharing))
 
     def placed(self, state: TrainState) -> TrainState:
         """The state on the backend's device."""

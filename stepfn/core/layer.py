@@ -14,7 +14,7 @@ from stepfn.core.calling import Body, call_layer
 from stepfn.core.focus import Focus
 from stepfn.core.grads import Grads
 from stepfn.core.ordering import Rules, Traits, check_order, fold
-from stepfn.core.state import TrainState, new_state
+from stepfn.core.state import Start, TrainState, new_state
 from stepfn.errors import CompositionError
 from stepfn.metrics.rules import Metrics
 from stepfn.printing import field_arguments, fields_of, name_of
@@ -49,10 +49,12 @@ class Layer(Generic[Result]):
     def __attrs_post_init__(self) -> None:
         check_layer(self)
 
-    def init(self, model: Any, seed: int = 0, carry: Tree = None) -> TrainState:
+    def init(
+        self, model: Any, seed: int = 0, carry: Tree = None, *, share_frozen: bool = False
+    ) -> TrainState:
         """A first state, with copies of the tensors of a module or a pytree."""
         with torch.inference_mode(False):
-            return set_up(self, first_state(self, model, seed, carry))
+            return set_up(self, first_state(self, Start(model, seed, carry, share_frozen)))
 
     def init_slots(self, state: TrainState) -> TrainState:
         """The first state with this layer's own slots added, by `state.with_extra`.
@@ -80,11 +82,11 @@ class Layer(Generic[Result]):
         """If this layer is to see only some parameters as trained, the patterns for them."""
         return None
 
-    def _first_state(self, model: Any, seed: int, carry: Tree) -> TrainState:
+    def _first_state(self, start: Start) -> TrainState:
         """The state before any layer has added to it."""
         if (inner := inner_of(self)) is None:
-            return new_state(model, seed, carry)
-        return first_state(inner, model, seed, carry)
+            return new_state(start)
+        return first_state(inner, start)
 
     def _set_up(self, state: TrainState) -> TrainState:
         """With what this layer and those inside keep in the state."""
@@ -153,8 +155,8 @@ def _is_not_one_step(layer: Layer[Any]) -> bool:
     return isinstance(layer, GradFn) or inner_of(layer) is None
 
 
-def first_state(layer: Layer[Any], model: Any, seed: int, carry: Tree) -> TrainState:
-    return layer._first_state(model, seed, carry)
+def first_state(layer: Layer[Any], start: Start) -> TrainState:
+    return layer._first_state(start)
 
 
 def set_up(layer: Layer[Any], state: TrainState) -> TrainState:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from stepfn.core.batch import Batch, Microbatches, Shared
@@ -113,6 +114,8 @@ def _pick(node: Any, rows: Rows) -> Any:
     if (kind := batch_type(node)) is not None and kind.select is not None:
         indices = list(range(kind.count(node))[rows]) if isinstance(rows, slice) else rows
         return kind.select(node, indices) if indices else node
+    if type(node) is Tensor and isinstance(rows, list) and not node.is_cpu and rows:
+        return torch.stack([node[row] for row in rows])  # To send an index would wait.
     if isinstance(rows, slice) or _has_rows(node):
         return node[rows]
     return type(node)(node[row] for row in rows)

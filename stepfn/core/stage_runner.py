@@ -90,5 +90,8 @@ class StageRunner:
         """Seed the device's generator for a block, and put it back afterwards."""
         return prng.device_generator(device, seed)
 
+    def report(self, fallback: str) -> None:
+        """Hear that a layer has taken a slower way. `compile` puts its log's method here."""
+
     def on_host_work(self, reason: str) -> None:
         """Hear that the step has done something which a replay of its kernels would leave out."""

@@ -15,9 +15,10 @@ from stepfn.core.loss_scale import Scaler
 from stepfn.core.packed import Packed, UnpackedOnRead, unpack_state
 from stepfn.core.scope import Scope
 from stepfn.core.slots import INITIAL_CARRY, LR_SCALE
-from stepfn.errors import ArgumentError, StateError, check_count, check_number
+from stepfn.errors import ArgumentError, StateError, check_count, check_flag, check_number
 from stepfn.metrics.aggregate import publish
 from stepfn.metrics.rules import Metrics, MetricValue
+from stepfn.model import frozen
 from stepfn.model.module import take_apart
 from stepfn.model.skeleton import Skeleton
 from stepfn.tensors import ops, prng, pytree
@@ -278,11 +279,22 @@ torch_private.register_pytree(
 )
 
 
-def new_state(model: Any, seed: int, carry: Tree, device: torch.device | None = None) -> TrainState:
+class Start(NamedTuple):
+    """The arguments of `init`."""
+
+    model: Any
+    seed: int
+    carry: Tree
+    share_frozen: bool
+
+
+def new_state(start: Start, device: torch.device | None = None) -> TrainState:
     """`device` is given for a model on the meta device, whose values come later."""
+    model, seed, carry, share_frozen = start
+    check_flag("share_frozen", share_frozen)
     check_count("seed", seed, least=-(2**63))
     check_tensors("carry", carry)
-    skeleton, params, buffers = take_apart(model, meta=device is not None)
+    skeleton, params, buffers = take_apart(model, device is not None, share_frozen)
     device, rng = device or params.device, prng.initial(int(seed))
     if skeleton.layout.shard_spec is not None and not params.buffers[0].is_meta:
         rng = tensor_parallel.align(skeleton.layout.shard_spec, params, buffers, rng)
@@ -327,15 +339,18 @@ def check_tensors(name: str, tree: Tree) -> None:
             )
 
 
-def to_module(state: TrainState) -> Any:
+def to_module(state: TrainState, *, share_frozen: bool = False) -> Any:
     """An ordinary module with a copy of the state's values (for a pytree model, a copy of it).
 
     Sharded parameters are gathered, so all ranks must call this. From XLA it comes to the host,
     since moving it there afterwards would untie its weights.
     """
     check_state(state)
+    check_flag("share_frozen", share_frozen)
     state = state.on_host()
     skeleton = state.skeleton
     skeleton.check(state.buffers)
     params = skeleton.shards.gathered(skeleton.layout.params(state.flat_params))
-    return (skeleton.unsharded or skeleton).rebuild(params.leaves(), state.buffers)
+    constants = skeleton.constants(state.buffers)
+    buffers = frozen.copied(state.buffers, constants, share_frozen, "to_module")
+    return (skeleton.unsharded or skeleton).rebuild(params.leaves(), buffers)

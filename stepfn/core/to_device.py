@@ -4,14 +4,34 @@ import functools
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from stepfn.compat import devices
-from stepfn.core.batch import Batch, map_batch
+from stepfn.compat import devices, torch_private
+from stepfn.core.batch import Batch, batch_tensors, map_batch
+
+_sources = WeakIdKeyDictionary()
 
 
 def for_step(batch: Batch, device: torch.device) -> Batch:
     """The backend of a lazy device moves a batch itself, in a part for each device."""
-    return batch if devices.is_lazy(device) else to_device(batch, device)
+    if devices.is_lazy(device):
+        return batch
+    moved = to_device(batch, device)
+    if device != devices.HOST:
+        for source, sent in zip(batch_tensors(batch), batch_tensors(moved), strict=True):
+            if type(source) is Tensor and source.is_cpu and source.ndim == 2:  # such as a mask
+                _sources[sent] = source, _versions(source, sent)
+    return moved
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """Its values, with no wait for the device if it is a matrix that `for_step` has moved."""
+    source, versions = _sources.get(tensor, (None, None))
+    return source if source is not None and versions == _versions(source, tensor) else tensor.cpu()
+
+
+def _versions(*tensors: Tensor) -> list[int]:
+    return [torch_private.version(tensor) for tensor in tensors]
 
 
 def to_device(batch: Batch, device: torch.device | str) -> Batch:

@@ -129,6 +129,12 @@ def _check_if_merged(weight: Tensor, audit: MeanAudit, *signs: Any) -> None:
     check_if_merged(weight, functools.partial(audit.check, *signs))
 
 
+def note_cross_entropy(class_weights: Tensor | None, ignored: int) -> None:
+    """For a mean that is taken without torch's kernel."""
+    if (audit := _listener.get()) is not None:
+        audit.note_mean(None, class_weights, ignored)
+
+
 def note_graph(graph: fx.GraphModule) -> None:
     """For a backend, of the loss that it is compiling."""
     if (audit := _listener.get()) is not None:

@@ -10,25 +10,26 @@ from torch import Tensor, nn
 
 from stepfn.compat import torch_private
 from stepfn.core import TrainState
-from stepfn.core.state import new_state
+from stepfn.core.state import Start, new_state
 from stepfn.distributed.blocks import blocks_of
 from stepfn.distributed.sharded_params import ShardedParams
 from stepfn.errors import ArgumentError, ModelError
 from stepfn.model.module import ModuleSkeleton
 from stepfn.tensors import prng
-from stepfn.tensors.pytree import Tree
 
 Initialize = Callable[[nn.Module], object]
 
 _meshes: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
-def hollow(model: Any, seed: int, carry: Tree, device: torch.device) -> TrainState:
+def hollow(start: Start, device: torch.device) -> TrainState:
     """A state with the model's tensors, on the meta device if they are. The rest is on `device`."""
-    if isinstance(model, nn.Module) and any(param.is_meta for param in model.parameters()):
+    if isinstance(model := start.model, nn.Module) and any(
+        param.is_meta for param in model.parameters()
+    ):
         real = [param.device for param in model.parameters() if not param.is_meta]
-        return new_state(model, seed, carry, [*real, torch.empty(0, device=device).device][0])
-    return new_state(model, seed, carry)
+        return new_state(start, [*real, torch.empty(0, device=device).device][0])
+    return new_state(start)
 
 
 def mesh_for(state: TrainState, given: Any) -> Any:

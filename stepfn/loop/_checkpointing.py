@@ -30,9 +30,12 @@ class Checkpointer:
         self._group, self._checkpoints = group, None
         if options.checkpoint_dir is not None:
             self._checkpoints = Checkpoints(
-                options.checkpoint_dir, keep=options.keep, background=options.background
+                options.checkpoint_dir,
+                keep=options.keep,
+                background=options.background,
+                frozen=options.save_frozen,
             )
-            self._checkpoints.group = group
+            self._checkpoints.group, self._checkpoints.base = group, first
             self._nonfinite = _count_nonfinite(first)  # such as the -inf of a learned mask
         self._only_reads = 0 in (options.max_updates, options.max_epochs)
         self._wants_best = bool(options.validation and options.validation.restore_best)

@@ -7,6 +7,7 @@ from stepfn.checkpoint.files import PathLike, as_path
 from stepfn.combinators.grads.accumulate import Accumulate
 from stepfn.combinators.grads.cached_grad import CachedGrad
 from stepfn.combinators.grads.drop_nonfinite import DropNonfinite
+from stepfn.combinators.grads.trim_padding import TrimPadding
 from stepfn.combinators.grads.with_totals import WithTotals
 from stepfn.combinators.steps.optimize import Optimize
 from stepfn.combinators.steps.vmap import Vmap
@@ -42,6 +43,7 @@ def fit(
     checkpoint_every: int = 1000,
     keep: int | None = 3,
     background: bool = False,
+    save_frozen: bool = True,
     log: Sink | Iterable[Sink] = (),
     log_every: int = 50,
     progress: bool = True,
@@ -80,6 +82,7 @@ def fit(
     check_count("log_every", log_every)
     check_flag("progress", progress)
     check_flag("timing", timing)
+    check_flag("save_frozen", save_frozen)
     options = Options(
         max_updates=max_updates,
         max_epochs=max_epochs,
@@ -91,6 +94,7 @@ def fit(
         checkpoint_every=checkpoint_every,
         keep=keep,
         background=background,
+        save_frozen=save_frozen,
         sinks=as_sinks("log", log),
         log_every=log_every,
         progress=progress,
@@ -148,7 +152,7 @@ def _check_step(step: object, window: int, redraws: int) -> None:
             "redraws replaces a dropped microbatch by the next batch of the data.\nUse "
             "accumulate(drop_nonfinite(grads)), with window=k for k microbatches."
         )
-    if layer := find(step, WithTotals) or find(step, Vmap):
+    if layer := find(step, WithTotals) or find(step, Vmap) or find(step, TrimPadding):
         raise CompositionError(
             f"{rules_of(layer).name}() cannot take a replacement in mid-step.\nSet redraws=0."
         )

@@ -17,13 +17,12 @@ from stepfn.loop._update_counter import column, fetched, part_steps, skips_by_ca
 from stepfn.metrics.aggregate import MetricAggregator, recall, stacked_if_plain, with_rules
 from stepfn.metrics.merge import spread
 from stepfn.metrics.rules import MetricValue, MetricValues
-from stepfn.metrics.steps import innermost, of_part, owner, prefixes
+from stepfn.metrics.steps import innermost, is_setting, of_part, owner, prefixes
 
 Record = dict[str, Any]
 Sink = Callable[[Record], object]
 
-_LAST = ("lr", "loss_scale")
-_APART = ("finite", "applied", "skipped", "spike", *_LAST)
+_FLAGS = ("finite", "applied", "skipped", "spike")
 _SMOOTHING = 0.6  # how much of the smoothed rate outlasts an interval
 
 
@@ -184,7 +183,7 @@ def _merged(steps: list[Metrics]) -> dict[str, Tensor]:
 
 def _of_updates(steps: list[Metrics], merged: Metrics) -> Metrics:
     """The loss, which is NaN if no step had a finite one, and the last rate and loss scale."""
-    last = {name: metrics[name] for metrics in steps for name in _LAST if name in metrics}
+    last = {name: x for metrics in steps for name, x in metrics.items() if is_setting(name)}
     if "loss" not in merged:  # as in the idle calls of every(sequence(...))
         return last
     finite = column(steps, "finite")
@@ -198,7 +197,7 @@ def _loggable(metrics: Metrics) -> MetricValues:
     parts, values = prefixes(metrics), {}
     for name, x in with_rules(metrics).items():
         prefix = owner(name, parts)
-        if (short := name[len(prefix) :]) in _APART or x.rule == "Concat":
+        if (short := name[len(prefix) :]) in _FLAGS or is_setting(short) or x.rule == "Concat":
             continue
         if parts and x.rule != "derived" and short != "weight" and x.value.is_floating_point():
             counts = metrics[prefix + ("applied" if short == "grad_norm" else "finite")]

@@ -20,6 +20,7 @@ class Options(NamedTuple):
     checkpoint_every: int
     keep: int | None
     background: bool
+    save_frozen: bool
     sinks: tuple[Sink, ...]
     log_every: int
     progress: bool

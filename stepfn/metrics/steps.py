@@ -11,7 +11,11 @@ from stepfn.metrics.merge import merge_metrics
 from stepfn.metrics.rules import Metrics, MetricValue, MetricValues, metrics_if, without_void_rows
 
 FLAGS = ("applied", "skipped", "finite")
-_LAST = ("lr", "loss_scale")
+
+
+def is_setting(name: str) -> bool:
+    """Whether a step's metric is one of which only the last value counts."""
+    return name in ("lr", "loss_scale") or name.startswith("lr/")
 
 
 def prefixes(metrics: Mapping[str, Any]) -> list[str]:
@@ -74,7 +78,7 @@ def merge_updates(steps: Sequence[MetricValues]) -> dict[str, MetricValue | Tens
         apart.update({prefix + name: flag for name, flag in flags.items()})
         for values, kept in zip(own, counted, strict=True):
             for name, x in values.items():
-                if name[len(prefix) :] in _LAST:
+                if is_setting(name[len(prefix) :]):
                     apart[name] = x.value
                 elif name[len(prefix) :] == "spike":
                     apart[name] = apart[name] | x.value if name in apart else x.value  # type: ignore[operator]
@@ -96,7 +100,7 @@ def only_if_run(ran: Tensor, values: MetricValues) -> MetricValues:
         if x.value.dtype == torch.bool:
             flag = x.value | ~ran if short == "finite" else x.value & ran
             found[name] = found[name]._replace(value=flag)
-        elif short in _LAST:
+        elif is_setting(short):
             found[name] = x
     return found
 

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from stepfn.compat import torch_private
 from stepfn.errors import ModelError
 from stepfn.tensors import pytree
+from stepfn.tensors.subclasses import is_subclass
 
 
 def placeholder(tensor: Tensor) -> Tensor:
@@ -21,7 +22,7 @@ def placeholder(tensor: Tensor) -> Tensor:
     hole = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     if isinstance(tensor, nn.Parameter):
         hole = nn.Parameter(hole, tensor.requires_grad)
-        vars(hole).update(vars(tensor))
+        vars(hole).update({} if is_subclass(tensor) else vars(tensor))
     return hole
 
 

@@ -9,6 +9,8 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 
+from stepfn.tensors.subclasses import is_subclass
+
 _SAMPLE = 1024  # how many elements of a constant tensor are compared
 
 
@@ -42,7 +44,7 @@ def fingerprint(model: nn.Module) -> Fingerprint:
 
 def _parts(value: Any) -> Any:
     if isinstance(value, Tensor):
-        dense = not value.is_meta and not value.is_sparse
+        dense = not value.is_meta and not value.is_sparse and not is_subclass(value)
         sample = value.flatten()[:_SAMPLE].tolist() if dense else None
         return tuple(value.shape), str(value.dtype), value.requires_grad, repr(sample)
     if isinstance(value, nn.Module):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from stepfn.compat import torch_private
 from stepfn.errors import ArgumentError, ModelError
+from stepfn.model import frozen
 from stepfn.model.attributes import OnDemand, Tables
 from stepfn.model.deepcopy import copy_module, placeholder
 from stepfn.model.fingerprint import fingerprint
@@ -19,6 +20,7 @@ from stepfn.model.validate import check_module, check_pytree
 from stepfn.tensors import pytree
 from stepfn.tensors.flat import FlatTree, layout_of
 from stepfn.tensors.sharding import shard_spec_in
+from stepfn.tensors.subclasses import is_subclass
 
 _LARGE_BYTES = 2**18
 
@@ -71,7 +73,7 @@ class ModuleSkeleton(Skeleton):
 
     def hollow(self) -> nn.Module:
         """A copy of the module on the meta device."""
-        return self._fill(self._holes)
+        return self._fill({name: hole.detach().clone() for name, hole in self._holes.items()})
 
     def trained_names(self) -> dict[str, str | None]:
         names, first = super().trained_names(), dict[int, str]()
@@ -212,9 +214,8 @@ class ModuleSkeleton(Skeleton):
         return moved
 
     def rebuild(self, params: Sequence[Tensor], buffers: Buffers) -> nn.Module:
-        model = self._fill(
-            {**dict(zip(self.layout.names, self.layout.dressed(params), strict=True)), **buffers}
-        )
+        copies = [param.detach().clone() for param in self.layout.dressed(params)]
+        model = self._fill({**dict(zip(self.layout.names, copies, strict=True)), **buffers})
         for module in model.modules():
             torch_private.refresh_derived(module)
         return model
@@ -222,8 +223,8 @@ class ModuleSkeleton(Skeleton):
     def _fill(self, tensors: Buffers) -> nn.Module:
         pairs = []
         for name, hole in self._holes.items():
-            tensor = tensors[name].detach().clone()
-            if isinstance(hole, nn.Parameter):
+            tensor = tensors[name]
+            if isinstance(hole, nn.Parameter) and not is_subclass(tensor):
                 tensor = nn.Parameter(tensor, hole.requires_grad)
                 vars(tensor).update(vars(hole))
                 for hook in self._hooks.get(name, ()):
@@ -255,11 +256,11 @@ def _own_attributes(module: nn.Module) -> list[tuple[str, Any]]:
 
 def _named_tensors(model: nn.Module) -> tuple[Buffers, Buffers]:
     params = {name: param for name, param in model.named_parameters() if param.requires_grad}
-    frozen = {name: param for name, param in model.named_parameters() if not param.requires_grad}
-    return dict(params), {**frozen, **dict(model.named_buffers())}
+    others = {name: param for name, param in model.named_parameters() if not param.requires_grad}
+    return dict(params), {**others, **dict(model.named_buffers())}
 
 
-def take_apart(model: Any, meta: bool) -> tuple[Skeleton, FlatTree, Buffers]:
+def take_apart(model: Any, meta: bool, share_frozen: bool) -> tuple[Skeleton, FlatTree, Buffers]:
     """A model's skeleton, with copies of its parameters and of its buffers."""
     if isinstance(model, nn.Module):
         model = torch_private.uncompiled(model)
@@ -273,5 +274,5 @@ def take_apart(model: Any, meta: bool) -> tuple[Skeleton, FlatTree, Buffers]:
         skeleton.originals.update(zip(skeleton.layout.names, pytree.leaves(model), strict=True))
     if not torch_private.transforming():
         params = pytree.map_tensors(Tensor.detach, params)
-    copies = {name: buffer.detach().clone() for name, buffer in buffers.items()}
+    copies = frozen.copied(buffers, skeleton.constants(buffers), share_frozen, "init")
     return skeleton, skeleton.layout.params(params), copies

@@ -57,7 +57,7 @@ class Skeleton:
         self.originals: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
         self.shards = Unsharded()
         self.unsharded: Skeleton | None = None  # for a pass, if `layout` is that of a rank's parts
-        self.tracked: frozenset[str] = frozenset()  # the frozen tensors that `track` moves
+        self.tracked: frozenset[str] = frozenset()  # frozen, but with values of the state's own
         self.wrt: tuple[str, ...] | None = None  # if only the parameters that match are trained
         self.focuses: dict[tuple[str, ...], Any] = {}  # such skeletons of this one, by `wrt`
         self._whole = layout  # that of all the model's trained parameters
@@ -116,6 +116,10 @@ class Skeleton:
         """Whether each rank has only a part of the state."""
         return self.shards.what is not None or self.layout.shard_spec is not None
 
+    def constants(self, buffers: Buffers) -> Buffers:
+        """Of these, the frozen parameters that are the model's own, and that no layer moves."""
+        return {n: x for n, x in buffers.items() if n in self.frozen and n not in self.tracked}
+
     def trained_names(self) -> dict[str, str | None]:
         """Each name of a parameter, with that under which it is trained, or `None` if frozen."""
         return {**dict.fromkeys(self._whole.names), **{name: name for name in self.layout.names}}
@@ -160,6 +164,7 @@ class Skeleton:
         return buffers
 
     def rebuild(self, params: Sequence[Tensor], buffers: Buffers) -> Any:
+        """A model with copies of the parameters, and with these very buffers."""
         return self.layout.unflatten(
             [leaf.detach().clone() for leaf in self.layout.dressed(params)]
         )

@@ -103,6 +103,15 @@ class Groups(Composite):
             updates.append(update)
         return partition.join(updates, params), states
 
+    def group_rates(self, settings: Settings) -> dict[str, Tensor]:
+        rates = {}
+        for group, own in zip(self.groups, settings["inner"], strict=False):
+            if nested := group.optimizer.group_rates(own):
+                rates.update({f"{group.key}/{key}": rate for key, rate in nested.items()})
+            elif (rate := group.optimizer.reported_lr(own)) is not None:
+                rates[group.key] = rate.clone()
+        return rates
+
     def has_lr(self, settings: Settings) -> bool:
         return all(inner.has_lr(own) for inner, own in self._paired(settings))
 

@@ -119,6 +119,11 @@ def _progress(count: Tensor, updates: int) -> Tensor:
 
 
 def check_rate(name: str, lr: object) -> None:
+    if isinstance(lr, torch.optim.lr_scheduler.LRScheduler):
+        raise ArgumentError(
+            f"{name} is a {type(lr).__name__}, which belongs to a torch optimizer. Take its rates: "
+            f"{name}=optim.from_scheduler(scheduler, updates=max_updates)."
+        )
     if not callable(lr) and not (isinstance(lr, Tensor) and lr.numel() == 1):
         check_number(name, lr)
 

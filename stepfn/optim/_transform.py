@@ -87,6 +87,10 @@ class Transform:
         """The learning rate to report."""
         return settings["lr"][0] if "lr" in settings else None
 
+    def group_rates(self, settings: Settings) -> dict[str, Tensor]:
+        """The learning rate of each group of parameters, by its key."""
+        return {}
+
     def rescale_lr(self, settings: Settings, factor: Tensor) -> Settings:
         """The settings with every learning rate multiplied by a scalar."""
         if "lr" not in settings:
@@ -106,6 +110,9 @@ class Transform:
         return False
 
     def only_clips(self) -> bool:
+        return False
+
+    def has_master_weights(self) -> bool:
         return False
 
     def is_shardable(self) -> bool:
@@ -142,6 +149,10 @@ class Composite(Transform):
         rates = [inner.reported_lr(own) for inner, own in self._paired(settings)]
         return next((rate for rate in rates if rate is not None), None)
 
+    def group_rates(self, settings: Settings) -> dict[str, Tensor]:
+        found = [inner.group_rates(own) for inner, own in self._paired(settings)]
+        return {key: rate for rates in found for key, rate in rates.items()}
+
     def rescale_lr(self, settings: Settings, factor: Tensor) -> Settings:
         rescaled = [inner.rescale_lr(own, factor) for inner, own in self._paired(settings)]
         return {**settings, "inner": rescaled}
@@ -157,6 +168,9 @@ class Composite(Transform):
 
     def only_clips(self) -> bool:
         return all(inner.only_clips() for inner in self.children())
+
+    def has_master_weights(self) -> bool:
+        return any(inner.has_master_weights() for inner in self.children())
 
     def is_shardable(self) -> bool:
         return all(inner.is_shardable() for inner in self.children())

@@ -11,6 +11,7 @@ from stepfn.compat.devices import device_ops
 from stepfn.tensors import pytree
 from stepfn.tensors.flat import ROW, FlatTree, storage, unpack
 from stepfn.tensors.pytree import Tree
+from stepfn.tensors.subclasses import is_subclass
 
 # Devices whose values Python can read without waiting for anything.
 HOST_DEVICES = {"cpu"}
@@ -50,7 +51,11 @@ def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
 
 
 def clone(tree: Tree) -> Tree:
-    return map(devices.clone, tree)
+    return map(_clone, tree)
+
+
+def _clone(tensor: Tensor) -> Tensor:
+    return tensor if is_subclass(tensor) else devices.clone(tensor)
 
 
 def select(condition: Tensor, new: Tree, old: Tree) -> Tree:

@@ -13,6 +13,7 @@ from stepfn.combinators.grads.cached_grad import CachedGrad
 from stepfn.combinators.grads.clip_per_example import ClipPerExample
 from stepfn.combinators.grads.grad import Grad
 from stepfn.combinators.grads.precision import POLICIES, Precision
+from stepfn.combinators.grads.trim_padding import TrimPadding
 from stepfn.combinators.steps.optimize import Optimize, optimize
 from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
 from stepfn.combinators.wrap import wrap
@@ -263,6 +264,8 @@ def without(*classes: type) -> Callable[[Layer[Any]], Any]:
 
 def unsplit(layer: Any) -> Any:
     """In one microbatch and without autocast, whose rounding would hide a fault."""
+    if isinstance(layer, TrimPadding):
+        return Accumulate(layer.inner)
     if isinstance(layer, Accumulate | CachedGrad):
         return attrs.evolve(layer, microbatches=1)
     return attrs.evolve(layer, policy="fp32") if isinstance(layer, Precision) else layer

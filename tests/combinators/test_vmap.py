@@ -122,7 +122,7 @@ def two(*models):
         (lambda: sf.vmap(STEP)(STEP.init(weight()), t(1)), "takes a stack of states"),
         (lambda: sf.vmap(STEP).init(weight()), r"stack\(\[step.init"),
         (lambda: sf.vmap(STEP, shared_batch=False)(two(), t(1, 2, 3)), "each of the 2 members"),
-        (lambda: sf.ema(sf.vmap(STEP), 0.9), r"vmap\(ema\(step\)\)"),
+        (lambda: sf.ema(sf.vmap(STEP), 0.9), r"vmap\(ema\(\.\.\.\)\)"),
         (lambda: two().with_lr_scale([1, 2, 3]), "one number or 2"),
         (
             lambda: sf.vmap(sf.make_step(lambda m, x: m["w"] * m["w"].item(), optim.sgd()))(

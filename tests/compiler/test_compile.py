@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 import stepfn as sf
 from stepfn import optim
-from stepfn_backends.inductor import dynamo
+from stepfn_backends.inductor import dynamo, program
 from support import assert_near, dot, graphs_compiled, mse, on, run, t, weight
 from zoo import ZOO, mlp, pairs
 
@@ -52,11 +52,14 @@ def test_graphs_do_not_grow_with_microbatches_nor_the_update_with_tensors(backen
 
 
 @on("aot_eager", "inductor")
-def test_changing_shapes_need_few_graphs(backend, graphs):
+def test_changing_shapes_need_few_graphs(backend):
     model = mlp()
     batches = [(torch.randn(n, 4), torch.randn(n, 2)) for n in (8, 3, 8, *range(2, 20), 8)]
-    assert_near(train(backend, model, batches), train("eager", model, batches))
-    assert len(graphs) == 4  # the update, two fixed shapes, and one for all others
+    step = sf.compile(sf.make_step(mse, optim.adamw(0.01), clip=1.0), backend, donate=True)
+    assert_near(run(step, step.init(model), batches), train("eager", model, batches))
+    report = sf.compile_report(step)
+    # The update, two fixed shapes and one for all others; or two whole steps, and those for the rest.
+    assert report.graphs == (5 if report.staged else 4)
 
 
 @on("aot_eager")
@@ -169,6 +172,7 @@ def test_a_compiler_failure_is_an_error_by_name_and_one_warning_under_auto(monke
         raise NotImplementedError("no such kernel")
 
     monkeypatch.setattr(dynamo, "compile_graph", fail)
+    monkeypatch.setattr(program, "kernels_for", fail)
     plain = sf.make_step(dot, optim.sgd(1.0))
     state = plain.init(weight())
     with pytest.raises(sf.BackendError, match="no such kernel"):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
+import padded
 import stepfn as sf
 from simulated import DEVICE, LEDGER, to_device, to_host
 from simulated_graphs import REPLAYS
@@ -74,6 +75,26 @@ def test_fit_does_not_wait_in_each_step():
         return len(LEDGER.waits) - before
 
     assert waits(80) == waits(10)
+
+
+def test_fit_trims_padding_without_waiting_for_the_lengths():
+    model, data = padded.Model(), [padded.tokens(9, 3, 8, 2) for _ in range(12)]
+    expected, _ = plain_loop(model, padded.loss_fn, data, lambda p: torch.optim.SGD(p, 0.1))
+    grads = sf.trim_padding(sf.fuse_head(sf.grad(padded.loss_fn), "head"), padded.MASKS, 18)
+    step, waits = sf.optimize(grads, optim.sgd(0.1)), []
+    first = step.init(model.to(DEVICE))
+    for updates in (1, 3, 12):
+        before = len(LEDGER.waits)
+        state, _ = sf.fit(step, first, data, max_updates=updates, max_skips=None, progress=False)
+        waits.append([wait for wait in LEDGER.waits[before:] if "to_device" not in str(wait)])
+    assert len(waits[1]) == len(waits[2]), waits[2]
+    assert_near(to_host(state.params), dict(expected.named_parameters()))
+
+
+def test_a_trimmed_step_is_compiled_and_says_why_it_is_not_captured():
+    step = sf.compile(sf.make_step(padded.loss_fn, optim.sgd(0.1), trim=padded.MASKS))
+    state, _ = run(step, step.init(padded.Model().to(DEVICE)), to_device([padded.tokens(4, 2)] * 4))
+    assert state.counters.updates == 4 and "trim_padding()" in str(sf.compile_report(step))
 
 
 def test_timing_and_explain():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import padded
 import players
 import stepfn as sf
 import strategies
@@ -61,7 +62,18 @@ def marked_unused():
     return sf.optimize(sf.wrap(sf.grad(mse), unused), optim.sgd(0.1)), mlp(), pairs
 
 
+def fused():
+    step = sf.make_step(padded.loss_fn, optim.master_weights(optim.sgd(rates(), 0.9)), head="head")
+    return step, padded.Model(), lambda: padded.tokens(5, 2, 4)
+
+
+def rates():
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.zeros(1)], 0.1), 2, 0.5)
+    return optim.from_scheduler(scheduler, 5)
+
+
 CASES = {
+    "fused_head": fused,
     "dropping": lambda: layered(["wrap", "drop_nonfinite", "split_on_oom", "all_reduce"]),
     "per_example": lambda: layered(["clip_per_example", "with_totals"]),
     "windows": lambda: layered([], ["accumulate_calls", "wrap", "derive", "skip_if", "ema"]),

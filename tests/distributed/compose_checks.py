@@ -1,9 +1,12 @@
 """Steps made of steps on several ranks, against one process."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
+import padded
 import stepfn as sf
 from players import parts, plain_game, players, samples
 from ranks import assert_agree, check, main, mine, shared_folder
@@ -39,6 +42,30 @@ def a_game_is_the_single_process_one(rank, size):
         state, _ = step(sf.load(shared_folder(f"game{index}"), step.init(model)), own[3])
         assert_holds(sf.make_step(mse, optim.sgd()).init(sf.to_module(state)), expected)
         assert_agree(history)
+
+
+@check
+def fine_tuning_is_the_single_process_one(rank, size):
+    """Ranks differ in their counts of microbatches, and in whether they have padding."""
+    model, lengths = padded.Model(), (9, 90, 3, 80, 90, 90)
+    model.embed.requires_grad_(False)
+    batches = [padded.tokens(*lengths) for _ in range(3)]
+    expected, _ = plain_loop(
+        model, padded.loss_fn, batches, lambda p: torch.optim.AdamW(p, 0.01, eps=1e-3)
+    )
+    own = [dealt(batch, rank, [0, 4, 4, 6]) for batch in batches]
+    for index, reduce in enumerate(REDUCTIONS):
+        grads = sf.trim_padding(sf.fuse_head(sf.grad(padded.loss_fn), "head"), padded.MASKS)
+        step = sf.optimize(reduce(grads), optim.master_weights(optim.adamw(0.01, eps=1e-3)))
+        state, _ = step(first := step.init(model, share_frozen=True), own[0])
+        sf.save(state, shared_folder(f"tuned{index}"), frozen=False)
+        state, _ = step(sf.load(shared_folder(f"tuned{index}"), first), own[1])
+        other = sf.optimize(REDUCTIONS[index - 1](grads), step.optimizer)
+        state, _ = other(sf.transfer(state, other.init(model)), own[2])
+        assert_holds(sf.grad(mse).init(sf.to_module(state)), expected)
+    model.embed.weight.data += rank
+    with pytest.raises(sf.RankError, match=r"'embed\.weight' differs between ranks"):
+        step.init(copy.deepcopy(model), share_frozen=True)
 
 
 @check

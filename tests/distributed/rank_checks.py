@@ -574,7 +574,8 @@ def a_compiled_reduction_overlaps_with_the_backward_pass(rank, size):
     body = nn.Sequential(nn.Linear(4, 400), nn.Linear(400, 400), nn.Linear(400, 400))
     model = nn.ModuleDict({"aside": nn.Linear(4, 2), "body": body.append(nn.Linear(400, 2))})
     batch, order = (torch.randn(4, 4), torch.randn(4, 2)), []
-    grads = sf.all_reduce(sf.grad(loss_fn), bucket_mb=0.5)
+    grads, node = sf.all_reduce(sf.grad(loss_fn), bucket_mb=0.5), BackwardCFunction
+    entry = "apply_boxed" if hasattr(node, "apply_boxed") else "apply"
 
     def noting(function, name):
         return lambda *args, **kwargs: (order.append(name), function(*args, **kwargs))[1]
@@ -582,7 +583,7 @@ def a_compiled_reduction_overlaps_with_the_backward_pass(rank, size):
     with (
         running_on("aot_eager") as backend,
         mock.patch.object(Reducer, "send", noting(Reducer.send, "send")),
-        mock.patch.object(BackwardCFunction, "apply", noting(BackwardCFunction.apply, "backward")),
+        mock.patch.object(node, entry, noting(getattr(node, entry), "backward")),
     ):
         step = sf.compile(sf.optimize(grads, optim.sgd(0.1, weight_decay=0.5)), backend)
         state, _ = step(step.init(model), [x.chunk(2)[rank] for x in batch])

@@ -9,9 +9,12 @@ from stepfn.core.grad_sum import GradSum, RunningSum
 from stepfn.core.layer import TRAITS_INSIDE
 from stepfn.core.split import sized_parts
 from stepfn.errors import check_count
+from stepfn.metrics.rules import MetricValues
 from stepfn.tensors import ops, trace
 
 _LARGE_BYTES = 2**20
+
+Parts = list[tuple[Batch, int | None]]  # each with its size, if that is known
 
 
 def accumulate(grads: GradFn, microbatches: int = 1) -> GradFn:
@@ -40,11 +43,21 @@ class Accumulate(GradFn):
         parts = sized_parts(batch, self.microbatches)
         if len(parts) == 1 and parts[0][1] is None and state.scope.position.redraw is None:
             return self.inner(state, parts[0][0])
+        return self._summed(state, parts, batch)
+
+    def _summed(
+        self,
+        state: TrainState,
+        parts: Parts,
+        batch: Batch,
+        reports: list[MetricValues] | None = None,
+    ) -> Grads:
+        """`reports` gets the metrics of each part."""
         if len(parts) > 1 and self._adds_as_it_goes(state, batch):
             running = RunningSum(state.skeleton.layout, state.device)
-            grads = self._added(state.within(backprop=Overlapped(running)), parts)
+            grads = self._added(state.within(backprop=Overlapped(running)), parts, reports)
             return grads.evolve(raw=running.sums)
-        return self._added(state, parts)
+        return self._added(state, parts, reports)
 
     def _adds_as_it_goes(self, state: TrainState, batch: Batch) -> bool:
         """Then no microbatch's gradient is ever held whole, beside the sum."""
@@ -55,12 +68,14 @@ class Accumulate(GradFn):
         busy = scope.backprop or scope.runner.compiles or layout.shard_spec
         return scope.training and not (taped or busy or self.inside.reads_grads)
 
-    def _added(self, state: TrainState, parts: list[tuple[Batch, int | None]]) -> Grads:
+    def _added(self, state: TrainState, parts: Parts, reports: list[MetricValues] | None) -> Grads:
         total, outer = GradSum(state), state.scope.position
         for index, (part, size) in enumerate(parts):
             last = outer.last and index == len(parts) - 1
             given = total.state.at(microbatch=(*outer.microbatch, index), examples=size, last=last)
             grads = self.inner(given, part)
+            if reports is not None:
+                reports.append(grads.metric_values)
             if outer.redraw and _was_dropped(grads):
                 parts += [(spare, None) for spare in outer.redraw()]
             if len(parts) == 1:

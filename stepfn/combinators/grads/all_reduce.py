@@ -13,13 +13,14 @@ from stepfn.comm.protocol import SharedError
 from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits, timing
 from stepfn.core.layer import TRAITS_INSIDE
+from stepfn.core.state import Start
 from stepfn.distributed import reduce_stats
 from stepfn.distributed.buckets import Bucket, buckets_of
 from stepfn.distributed.reducer import Reducer
 from stepfn.errors import ArgumentError, RankError, check_number
+from stepfn.model import frozen
 from stepfn.tensors import ops
 from stepfn.tensors.flat import Layout, storage
-from stepfn.tensors.pytree import Tree
 
 REDUCTION = Rules(
     "all_reduce",
@@ -148,15 +149,29 @@ class AllReduce(GradFn):
     def _dtype(self) -> torch.dtype | None:
         return _WIRES[self.wire]
 
-    def _first_state(self, model: Any, seed: int, carry: Tree) -> TrainState:
-        return self._aligned(super()._first_state(model, seed, carry))
+    def _first_state(self, start: Start) -> TrainState:
+        return self._aligned(super()._first_state(start), start)
 
-    def _aligned(self, state: TrainState) -> TrainState:
+    def _aligned(self, state: TrainState, start: Start) -> TrainState:
         """The state with the first rank's values."""
         if (ranks := ranks_of(self.group)) is None:
             return state
         if (spec := state.skeleton.layout.shard_spec) is not None:
             tensor_parallel.check_apart(spec, ranks)
         ranks.meet(reduce_stats.moment(state), None)
-        ranks.broadcast([x for x in storage((state.flat_params, state.buffers)) if not x.is_meta])
+        constants = state.skeleton.constants(state.buffers)
+        shared = frozen.shared(constants, start.share_frozen)
+        if shared:  # They are the user's, and so cannot be written.
+            _require_equal(ranks.gather({name: frozen.checksum(x) for name, x in shared.items()}))
+        own = [x for name, x in state.buffers.items() if name not in shared]
+        ranks.broadcast([x for x in storage((state.flat_params, own)) if not x.is_meta])
         return state.evolve(rng=ranks.first_ranks(state.rng))
+
+
+def _require_equal(checksums: list[dict[str, str]]) -> None:
+    for rank, own in enumerate(checksums):
+        if names := [name for name in own if own[name] != checksums[0].get(name)]:
+            raise RankError(
+                f"The frozen parameter {names[0]!r} differs between ranks 0 and {rank}, and is "
+                "shared with the model, not copied. Load the same weights on every rank."
+            )

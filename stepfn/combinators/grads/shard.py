@@ -13,6 +13,7 @@ from stepfn.comm.group import RankGroup, ranks_of
 from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, TrainState, Traits, timing
 from stepfn.core.layer import AT_INIT, layers, rebuilt, traits_of
+from stepfn.core.state import Start
 from stepfn.distributed import meta_init, reduce_stats
 from stepfn.distributed.blocks import block_names
 from stepfn.distributed.buckets import Bucket, buckets_of
@@ -22,7 +23,6 @@ from stepfn.distributed.reducer import ScatterReducer
 from stepfn.distributed.sharded_backprop import ShardedBackprop
 from stepfn.distributed.sharded_params import ShardedParams
 from stepfn.errors import ArgumentError, CompositionError, RankError, StateError, check_function
-from stepfn.tensors import pytree
 from stepfn.tensors.flat import FlatTree, Layout
 
 _BLOCK_BYTES = 2**20  # Smaller blocks are gathered with their neighbours.
@@ -152,11 +152,11 @@ class Shard(AllReduce):
             )
         return shards
 
-    def _first_state(self, model: Any, seed: int, carry: pytree.Tree) -> TrainState:
+    def _first_state(self, start: Start) -> TrainState:
         device = torch.device("cpu") if self.mesh is None else torch.device(self.mesh.device_type)
         if self.mesh is None and dist.is_initialized() and "nccl" in dist.get_backend_config():
             device = torch.device("cuda")
-        state = self._aligned(meta_init.hollow(model, seed, carry, device))
+        state = self._aligned(meta_init.hollow(start, device), start)
         mesh = None if ranks_of(self.group) is None else meta_init.mesh_for(state, self.mesh)
         return meta_init.filled(state, mesh, self.what, self.initialize)
 

@@ -27,7 +27,7 @@ from stepfn.core.layer import TRAITS_INSIDE, wrt_of
 from stepfn.core.loss_scale import check_scaler, is_fixed
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.stage_runner import Stage, StageRunner
-from stepfn.errors import CompositionError, StateError
+from stepfn.errors import CompositionError, StateError, warn
 from stepfn.metrics.aggregate import loss_metrics
 from stepfn.optim._lbfgs import Lbfgs
 from stepfn.optim._transform import Optimizer, Settings, Transform, as_transform
@@ -79,7 +79,7 @@ class Optimize(Step):
 
     @_grads.default
     def _inner_for_update(self) -> GradFn:
-        return for_update(self.inner)
+        return for_update(self.inner) if isinstance(self.inner, GradFn) else self.inner
 
     @_opt_states.default
     def _new_opt_states(self) -> OptStates:
@@ -107,6 +107,7 @@ class Optimize(Step):
                 "all_reduce() on a model that is not sharded, or an optimizer that can be "
                 "sharded, such as adamw() or muon()."
             )
+        _warn_of_half_weights(self.optimizer, own.layout)
         return state.evolve(params=params, opt_state=self._opt_states.first(state.skeleton, own))
 
     def prepare(self, state: TrainState) -> Prepared:
@@ -170,6 +171,7 @@ class Optimize(Step):
         metrics = {name: x for part in (metrics, *reports) for name, x in part.items()}
         if (lr := self.optimizer.reported_lr(settings)) is not None:
             metrics["lr"] = lr
+            metrics.update({f"lr/{k}": x for k, x in self.optimizer.group_rates(settings).items()})
         return state, {
             **metrics,
             **state.publish(loss_metrics(metrics["loss"], grads.metric_values)),
@@ -221,4 +223,13 @@ def _require_guard(state: TrainState) -> None:
         raise CompositionError(
             "A dynamic loss scale overflows on purpose, and this step would apply those gradients."
             "\nSkip them: skip_nonfinite(optimize(grads, optimizer))."
+        )
+
+
+def _warn_of_half_weights(optimizer: Transform, layout: Layout) -> None:
+    half = [dtype for dtype in layout.dtypes if dtype in (torch.bfloat16, torch.float16)]
+    if half and optimizer.descends() and not optimizer.has_master_weights():
+        warn(
+            f"Some trained parameters are {half[0]}, which rounds small updates away, so most of "
+            "them may never move. Use optim.master_weights(optimizer), or keep them in fp32."
         )

@@ -13,7 +13,7 @@ from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.layer import check_layer, find, first_state, set_up, stack_traits
 from stepfn.core.loss_scale import DynamicScale, Scaler
 from stepfn.core.slots import COUNTERS, SCALER
-from stepfn.core.state import Counters, missing_slot
+from stepfn.core.state import Counters, Start, missing_slot
 from stepfn.errors import ArgumentError, CompositionError
 from stepfn.metrics.rules import MetricValues
 from stepfn.metrics.steps import joined_flags, of_part, prefixed
@@ -133,7 +133,7 @@ class Sequence(Step):
     def _with_children(self, children: dict[str, Any]) -> "Sequence":
         return Sequence(children)
 
-    def _first_state(self, model: Any, seed: int, carry: Tree) -> TrainState:
+    def _first_state(self, start: Start) -> TrainState:
         reductions = {name: _reduction(step) for name, step in self.parts.items()}
         if RankGroup().size > 1 and len(set(reductions.values())) > 1:
             raise CompositionError(
@@ -141,7 +141,7 @@ class Sequence(Step):
                 "Give each the same all_reduce() or shard()."
             )
         step = max(self.parts.values(), key=lambda step: stack_traits(step).shards)
-        return first_state(step, model, seed, carry)
+        return first_state(step, start)
 
     def _set_up(self, state: TrainState) -> TrainState:
         for name, step in self.parts.items():

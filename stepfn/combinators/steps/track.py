@@ -62,7 +62,10 @@ class Track(Step):
         return state.evolve(buffers={**state.buffers, **moved}), metrics
 
     def init_slots(self, state: TrainState) -> TrainState:
-        return state.evolve(skeleton=state.skeleton.tracking(self._pairs_in(state.skeleton)))
+        names = self._pairs_in(state.skeleton)
+        copies = {name: state.buffers[name].clone() for name in names}  # even under share_frozen
+        skeleton = state.skeleton.tracking(names)
+        return state.evolve(skeleton=skeleton, buffers={**state.buffers, **copies})
 
     def _pairs_in(self, skeleton: Skeleton) -> dict[str, str]:
         """For each tensor of the target, the name of the one that it follows."""

@@ -77,7 +77,8 @@ def update(
     has_data = weight != 0
     due = has_data if summed.forced is None else has_data | summed.forced[0]
     factor = ops.hoist(ops.divide(summed.factor[0], weight))
-    uncompiled = ops.is_concrete(weight) and not torch.is_grad_enabled()
+    recorded = torch.compiler.is_compiling() or torch.is_grad_enabled()
+    uncompiled = not recorded and ops.is_concrete(weight)
     by_kernel = uncompiled and ops.readable(weight) and can_run_fused(optimizer, old.params)
     by_slices = uncompiled and not by_kernel and can_run_sliced(optimizer, old.params)
     grads = ops.map(ops.widen, summed.raw)

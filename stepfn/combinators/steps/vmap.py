@@ -12,6 +12,7 @@ from stepfn.compat import torch_private
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.ensemble import count_members
 from stepfn.core.layer import TRAITS_INSIDE
+from stepfn.core.state import Start
 from stepfn.errors import BatchError, CompositionError, check_flag
 from stepfn.metrics.aggregate import Derive, recall
 from stepfn.metrics.rules import MetricValue
@@ -73,7 +74,7 @@ class Vmap(Step):
 
         return vmap_tree(one, (state.device_trees(), None if self.shared_batch else batch))
 
-    def _first_state(self, model: Any, seed: int, carry: Tree) -> TrainState:
+    def _first_state(self, start: Start) -> TrainState:
         raise CompositionError(
             "vmap(step) runs a stack of states, and init() makes one state.\nMake them with the "
             "step inside: stack([step.init(model, seed) for ...])."

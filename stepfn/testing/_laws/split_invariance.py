@@ -5,6 +5,7 @@ from typing import Any
 
 from stepfn.combinators.grads.add_noise import AddNoise
 from stepfn.combinators.grads.clip_per_example import ClipPerExample
+from stepfn.combinators.grads.trim_padding import TrimPadding
 from stepfn.combinators.steps.optimize import Optimize
 from stepfn.combinators.wrap import wrap
 from stepfn.compat import torch_private
@@ -14,6 +15,7 @@ from stepfn.core.layer import find, inner_of, is_users, layers, rebuilt, with_ch
 from stepfn.core.split import count_examples
 from stepfn.errors import BatchError, warn
 from stepfn.metrics.rules import RESERVED_METRICS
+from stepfn.padding.masks import PaddedBatch
 from stepfn.tensors import pytree
 from stepfn.testing._case import (
     Case,
@@ -49,6 +51,8 @@ def split_invariant(case: Case, batch: Batch) -> None:
         )
     noisy, tolerance = bool(noise), case.tolerance(autocast=False)
     _check_own_split(case, grads, state, batch, whole, noisy)
+    if (trimming := find(case.plain.grads, TrimPadding)) is not None and not noisy:
+        _check_trimming(case, trimming, grads, state, batch, whole)
     if (size := count_examples(batch)) == 0 or isinstance(batch, Microbatches):
         raise Exempt("the batches are empty, or split already")
     ways = {(1,), (size - 1,), (size // 2,), tuple(range(1, min(size, 8)))} if size > 1 else set()
@@ -117,6 +121,32 @@ def _check_own_split(
                 f"split into {sizes} by a wrap, {changed}",
                 "It takes a mean of means. Add up the sums and the weights, as accumulate() does.",
             )
+
+
+def _check_trimming(
+    case: Case, layer: TrimPadding, grads: GradFn, state: TrainState, batch: Batch, whole: Grads
+) -> None:
+    """Each example without its padding, against each with it, so that the split plays no part."""
+
+    def one_by_one(trim: bool) -> Grads:
+        def split(inner: GradFn, state: TrainState, batch: Batch) -> Grads:
+            padded = PaddedBatch(batch, layer.masks)
+            pick = padded.trimmed if trim else padded.examples
+            return inner(state, Microbatches(pick([row]) for row in range(padded.size)))
+
+        return _changed_at(depth, grads, lambda inner: wrap(inner, split))(state, own(batch))
+
+    if isinstance(batch, Microbatches) or not whole.weight:
+        return
+    outside = [x for x in layers(case.plain.grads) if not isinstance(x, AddNoise)]
+    depth = outside.index(layer)
+    found, wanted = _results(one_by_one(True)), _results(one_by_one(False))
+    if changed := differ(found, wanted, case.tolerance(autocast=False), _scale(whole)):
+        raise Broken(
+            f"without the padding that trim_padding() drops, {changed}",
+            "The model or the loss sees its padding. Pass the mask to the model, and give padding "
+            "the label -100.",
+        )
 
 
 def _own_splits(grads: GradFn, state: TrainState, batch: Batch) -> dict[int, list[int]]:

@@ -1,0 +1,226 @@
+"""Fine-tuning on padded text: `python -m benchmarks.finetune [WORKLOAD ...]`.
+
+The batches are paragraphs of Python's help text, padded to the longest. Each entrant runs in a
+process of its own, so that its peak memory is its own.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import transformers as hf
+from torch import Tensor, nn
+
+import stepfn as sf
+
+from .race import check_losses
+from .scaling import DEVICE
+from .worker import peak_during
+
+EXAMPLES, LONGEST, LR = 16, 128, 1e-4
+MASKS = {"attention_mask": ["input_ids", "labels"]}
+
+Batch = dict[str, Tensor]
+Train = Callable[[Batch], float]
+
+
+class Workload(NamedTuple):
+    model: str
+    masked: bool = False  # or else causal, with the first third of each text as its prompt
+    lora: bool = False
+    padded: bool = True
+
+
+WORKLOADS = {
+    "distilgpt2": Workload("distilbert/distilgpt2"),
+    "distilbert": Workload("distilbert/distilbert-base-uncased", masked=True),
+    "smollm2-lora": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", lora=True),
+    "unpadded": Workload("distilbert/distilgpt2", padded=False),
+}
+
+
+def load(workload: Workload) -> Any:
+    """Without dropout, so that the entrants' losses can be compared."""
+    torch.manual_seed(0)
+    auto = hf.AutoModelForMaskedLM if workload.masked else hf.AutoModelForCausalLM
+    model = auto.from_pretrained(workload.model, dtype=torch.float32).train()
+    model.config.use_cache = False
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+    if workload.lora:
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
+    return model.to(DEVICE)
+
+
+def batches(workload: Workload, count: int) -> list[Batch]:
+    tokenizer = hf.AutoTokenizer.from_pretrained(workload.model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    paragraphs = {" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")}
+    texts = sorted(
+        text for text in paragraphs if len(text.split()) > (8 if workload.padded else 64)
+    )
+    generator, found = torch.Generator().manual_seed(0), []
+    for rows in torch.randperm(len(texts), generator=generator).split(EXAMPLES)[:count]:
+        length = LONGEST if workload.padded else 64
+        options = {"padding": True, "truncation": True, "max_length": length}
+        encoded = tokenizer([texts[row] for row in rows], return_tensors="pt", **options)
+        ids, mask = encoded["input_ids"], encoded["attention_mask"]
+        if workload.masked:
+            asked = (torch.rand(ids.shape, generator=generator) < 0.15) & mask.bool()
+        else:
+            prompt = mask.sum(1, keepdim=True) // 3 * workload.padded
+            asked = (torch.arange(ids.shape[1]) > prompt) & mask.bool()
+        inputs = ids.masked_fill(asked, tokenizer.mask_token_id) if workload.masked else ids
+        labels = ids.masked_fill(~asked, -100)
+        found.append({"input_ids": inputs, "attention_mask": mask, "labels": labels})
+    return found
+
+
+def count_labels(batch: Batch) -> Tensor:
+    return (batch["labels"] != -100).sum()  # No first token has one, so a shift loses none.
+
+
+def plain(model: Any) -> Train:
+    """Two microbatches, and fused AdamW."""
+    trained = [param for param in model.parameters() if param.requires_grad]
+    optimizer = torch.optim.AdamW(trained, LR, fused=True)
+
+    def train(batch: Batch) -> float:
+        total = torch.zeros((), device=DEVICE)
+        for half in sf.split(batch, 2):
+            share = model(**half).loss * count_labels(half) / count_labels(batch)
+            share.backward()
+            total += share.detach()
+        nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return total.item()
+
+    return train
+
+
+def with_stepfn(model: Any, max_tokens: int) -> Train:
+    def loss_fn(model: Any, batch: Batch) -> sf.Loss:
+        return sf.Loss.from_mean(model(**batch).loss, count_labels(batch))
+
+    head = next(name for name, x in model.named_modules() if x is model.get_output_embeddings())
+    grads = sf.trim_padding(sf.fuse_head(sf.grad(loss_fn), head), MASKS, max_tokens)
+    optimizer = sf.optim.chain(sf.optim.clip_by_global_norm(1.0), sf.optim.adamw(LR))
+    step = sf.compile(sf.skip_nonfinite(sf.optimize(grads, optimizer)), "eager", donate=True)
+    state = step.init(model, share_frozen=True)
+
+    def train(batch: Batch) -> float:
+        nonlocal state
+        state, metrics = step(state, batch)
+        return metrics["loss"].item()
+
+    return train
+
+
+def trainer_seconds(model: Any, data: list[Batch], grouped: bool) -> float:
+    """It gets the same examples without their padding, and makes microbatches of its own."""
+    examples = [
+        {key: rows[index, :length] for key, rows in batch.items()}
+        for batch in data
+        for index, length in enumerate(batch["attention_mask"].sum(1))
+    ]
+
+    def collate(own: list[Batch]) -> Batch:
+        pads = {"input_ids": 0, "attention_mask": 0, "labels": -100}
+        pad = nn.utils.rnn.pad_sequence
+        return {key: pad([x[key] for x in own], True, value) for key, value in pads.items()}
+
+    with tempfile.TemporaryDirectory() as folder:
+        settings = hf.TrainingArguments(
+            folder,
+            per_device_train_batch_size=EXAMPLES // 2,
+            gradient_accumulation_steps=2,
+            num_train_epochs=1,
+            learning_rate=LR,
+            train_sampling_strategy="group_by_length" if grouped else "random",
+            remove_unused_columns=False,
+            dataloader_pin_memory=DEVICE.type == "cuda",
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        trainer = hf.Trainer(model, settings, collate, examples)
+        trainer.remove_callback(hf.PrinterCallback)
+        return float(trainer.train().metrics["train_runtime"])
+
+
+def measure(workload: Workload, entrant: str, steps: int) -> tuple[float, float, list[float]]:
+    """Seconds per step after one to warm up, the peak GiB, and the losses."""
+    hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
+    first, *data = (sf.loop.to_device(batch, DEVICE) for batch in batches(workload, steps + 1))
+    model, losses = load(workload), []
+    if entrant.startswith("Trainer"):
+        model(**sf.split(first, 8)[0]).loss.backward()
+        seconds = trainer_seconds(model, sf.loop.to_device(data, "cpu"), entrant != "Trainer")
+    else:
+        half = max(batch["input_ids"].numel() for batch in [first, *data]) // 2
+        train = plain(model) if entrant == "plain" else with_stepfn(model, half)
+        del model  # which a state has no need of
+        losses, start = [train(first)], time.perf_counter()
+        losses += [train(batch) for batch in data]
+        seconds = time.perf_counter() - start
+    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 2**10
+    peak = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else on_host
+    return seconds / steps, peak / 2**30, losses
+
+
+def head_memory(tokens: int = 4096, vocabulary: int = 128_000, width: int = 768) -> list[int]:
+    """The peak bytes of a trained head's loss and gradients: plain, and under `fuse_head`."""
+
+    def loss_fn(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    model = nn.Sequential(nn.Linear(width, vocabulary, bias=False)).to(DEVICE)
+    batch = torch.randn(tokens, width).to(DEVICE), torch.randint(vocabulary, (tokens,)).to(DEVICE)
+    grads = sf.fuse_head(sf.grad(loss_fn), "0")
+    state = grads.init(model)
+    works = (lambda: loss_fn(model, batch).backward()), (lambda: grads(state, batch))
+    grads(state, (batch[0][:1], batch[1][:1]))  # A first pass copies the parameters, to check them.
+    return [peak_during(work, DEVICE) for work in works]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"of {[*WORKLOADS, 'head']}; by default all")
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--no-trainer", action="store_true", help="leave out the Trainer")
+    options = parser.parse_args()
+    names = options.workloads or [*WORKLOADS, "head"]
+
+    print("| Workload | Entrant | s per step | Speed | Peak GiB |\n|---|---|---|---|---|")
+    for name in [name for name in names if name != "head"]:
+        entrants, results = ["plain", "stepfn"], {}
+        if WORKLOADS[name].padded and not options.no_trainer:
+            entrants += ["Trainer", "Trainer, grouped by length"]
+        for entrant in entrants:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                results[entrant] = pool.submit(
+                    measure, WORKLOADS[name], entrant, options.steps
+                ).result()
+        check_losses({entrant: results[entrant][2] for entrant in entrants[:2]}, 1e-3)
+        for entrant, (seconds, peak, _) in results.items():
+            speed = results["plain"][0] / seconds
+            print(f"| {name} | {entrant} | {seconds:.2f} | {speed:.2f} | {peak:.2f} |", flush=True)
+    if "head" in names:
+        whole, fused = (size / 2**30 for size in head_memory())
+        print(f"A head of 128,000 on 4,096 tokens: {whole:.2f} GiB plain, {fused:.2f} GiB fused")
+
+
+if __name__ == "__main__":
+    main()

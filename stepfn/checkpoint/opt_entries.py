@@ -1,0 +1,105 @@
+"""An optimizer's state, a parameter at a time, whatever chains and groups it is nested in.
+
+An entry is all that one optimizer keeps for one parameter. It is carried over whole or not at all:
+half of Adam's moments would make for a wrong update.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepfn.checkpoint import state_dict
+from stepfn.core import TrainState
+from stepfn.core.slots import COUNTERS
+from stepfn.tensors import ops, pytree
+from stepfn.tensors.flat import unpack
+from stepfn.tensors.names import by_name
+from stepfn.tensors.pytree import Tree
+
+_STEP, _MASTER, _STARTED = "step", "master", "started"
+
+
+class Entry(NamedTuple):
+    part: str  # of a sequence
+    param: str
+    tensors: dict[str, Tensor]  # such as exp_avg
+
+    @property
+    def kind(self) -> set[str]:
+        """Without the counts, which some of torch's optimizers lack and others do not need."""
+        return self.tensors.keys() - {_STEP, _STARTED}
+
+
+def of_state(state: TrainState) -> list[Entry]:
+    parts = [name.removesuffix(COUNTERS) for name in state.slots if name.endswith(f"/{COUNTERS}")]
+    names = set(state.skeleton.layout.names)
+    return list(_entries(unpack(state.flat_opt_state), names, parts, ""))
+
+
+def of_torch(states: Mapping[str, Mapping[str, Any]]) -> list[Entry]:
+    def tensors(own: Mapping[str, Any]) -> dict[str, Tensor]:
+        values = {_STEP: 1, _STARTED: True, **own}
+        return {key: torch.as_tensor(x) for key, x in values.items() if x is not None}
+
+    return [Entry("", name, tensors(own)) for name, own in states.items()]
+
+
+def _entries(tree: Tree, names: set[str], parts: list[str], part: str) -> Iterator[Entry]:
+    found: dict[str, dict[str, Tensor]] = {}
+    for key, child in pytree.children(tree) or ():
+        if f"{part}{key}/" in parts:
+            yield from _entries(child, names, parts, f"{part}{key}/")
+        elif key == "state" and _STARTED in tree:  # of `from_torch`
+            for name, own in child.items():
+                found.setdefault(name, {}).update(own)
+        elif (leaves := _by_param(child, names)) is not None:
+            for name, leaf in leaves.items():
+                found.setdefault(name, {})[str(key)] = leaf
+        else:
+            yield from _entries(child, names, parts, part)
+    yield from (Entry(part, name, tensors) for name, tensors in found.items())
+
+
+def _by_param(tree: Tree, names: set[str]) -> dict[str, Tensor] | None:
+    leaves = by_name(tree)
+    return leaves if leaves and leaves.keys() <= names else None
+
+
+def carry_over(entries: list[Entry], new: TrainState, weights: Mapping[str, Tensor]) -> list[str]:
+    """Write those that fit into `new`. Returns the parameters with an entry that does not.
+
+    A new master copy is made from `weights`.
+    """
+    left: dict[str, list[Entry]] = {}
+    for entry in entries:
+        left.setdefault(entry.param, []).append(entry)
+    for target in of_state(new):
+        sources = left.get(target.param, [])
+        index = next((i for i, source in enumerate(sources) if _fits(source, target)), None)
+        if index is not None:
+            source = sources.pop(index)
+            for key in target.tensors.keys() & source.tensors.keys():
+                state_dict.put(target.tensors[key], source.tensors[key])
+        elif target.kind == {_MASTER} and target.param in weights:
+            state_dict.put(target.tensors[_MASTER], weights[target.param])
+    return [name for name, sources in left.items() if sources]
+
+
+def carry_over_the_rest(old: TrainState, new: TrainState) -> list[str]:
+    """What belongs to no one parameter, as in L-BFGS. It fits only if all of the state does."""
+    trees = [unpack(state.flat_opt_state) for state in (old, new)]
+    if pytree.mismatch("", *trees) is None:
+        ops.map(state_dict.put, trees[1], trees[0])
+        return []
+    names = old.skeleton.layout.names
+    paths = [".".join(map(str, path)) for path, leaf in pytree.walk(trees[0]) if leaf is not None]
+    return [path for path in paths if not any(f".{name}." in f".{path}." for name in names)]
+
+
+def _fits(source: Entry, target: Entry) -> bool:
+    same_kind = source.part == target.part and source.kind == target.kind
+    return same_kind and all(
+        source.tensors[k].shape == target.tensors[k].shape for k in target.kind
+    )

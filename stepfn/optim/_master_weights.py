@@ -1,0 +1,93 @@
+"""`master_weights`: fp32 arithmetic over weights in half precision."""
+
+from collections.abc import Sequence
+
+import attrs
+import torch
+from torch import Tensor
+
+from stepfn.errors import CompositionError
+from stepfn.optim._transform import Composite, Optimizer, Settings, Transform, as_transform
+from stepfn.optim._update_mask import UpdateMask, choose
+from stepfn.tensors import ops
+from stepfn.tensors.pytree import Tree
+
+
+def master_weights(optimizer: Optimizer) -> Optimizer:
+    """Let an optimizer update an fp32 copy of bf16 or fp16 weights, so that small updates add up.
+
+    It equals running `optimizer` on `[p.float() for p in params]`, and rounding those into the
+    model after each update. The copy is `opt_state["master"]`. Where something else changes a
+    weight, as `project` does, the copy follows it.
+
+    Args:
+        optimizer: The optimizer that sees the copy. A clip may go before this, or inside it.
+
+    Examples:
+        >>> step = sf.make_step(torch.mul, optim.master_weights(optim.sgd(0.001)))
+        >>> state = step.init(torch.ones((), dtype=torch.bfloat16))
+        >>> for _ in range(125):
+        ...     state, _ = step(state, torch.tensor(1.0))
+        >>> state.params
+        tensor(0.8750, dtype=torch.bfloat16)
+    """
+    inner = as_transform(optimizer)
+    inner.check_part_of("master_weights")
+    if inner.only_clips():
+        raise CompositionError(
+            f"{inner} makes no update for master_weights() to keep.\nLeave it out."
+        )
+    return MasterWeights(inner)
+
+
+@attrs.frozen(repr=False, eq=False)
+class MasterWeights(Composite):
+    inner: Transform
+
+    def __repr__(self) -> str:
+        return f"master_weights({self.inner})"
+
+    def children(self) -> Sequence[Transform]:
+        return (self.inner,)
+
+    def has_master_weights(self) -> bool:
+        return True
+
+    def is_elementwise(self) -> bool:
+        return self.inner.is_elementwise()
+
+    def bare_clip(self) -> Transform | None:
+        return self.inner.bare_clip()
+
+    def init_state(self, params: Tree) -> Tree:
+        master = ops.map(lambda p: p.to(ops.wide(p.dtype), copy=True), params)
+        return {"master": master, "inner": self.inner.init_state(master)}
+
+    def settings(self, params: Tree, count: Tensor) -> Settings:
+        return {"inner": [self.inner.settings(params, count)]}
+
+    def apply(
+        self,
+        grads: Tree,
+        opt_state: Tree,
+        params: Tree,
+        count: Tensor,
+        settings: Settings,
+        moves: UpdateMask | None,
+    ) -> tuple[Tree, Tree]:
+        old = ops.map(_in_line_with, opt_state["master"], params)
+        updates, inner = self.inner.apply(
+            ops.map(ops.widen, grads), opt_state["inner"], old, count, settings["inner"][0], moves
+        )
+        master = self.inner.updated(old, updates)
+        # Added to a parameter, this gives the master, which is then rounded.
+        updates = ops.map(lambda new, p: new - p, master, params)
+        master = master if moves is None else choose(master, opt_state["master"], moves)
+        return updates, {"master": master, "inner": inner}
+
+
+def _in_line_with(master: Tensor, param: Tensor) -> Tensor:
+    """The master, where the parameter is still its rounding. A compiler would skip a cast."""
+    wide, info = param.to(master.dtype), torch.finfo(param.dtype)
+    rounding = wide.abs().clamp(min=info.tiny) * (info.eps * 0.501)
+    return torch.where((master - wide).abs() <= rounding, master, wide)

@@ -1,0 +1,190 @@
+"""A frozen base that is held once, and saved by its checksums."""
+
+import copy
+import hashlib
+import json
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import stepfn as sf
+from stepfn import loop, optim
+from stepfn.model import frozen
+from support import assert_holds, assert_near, assert_same, mse, on, plain_loop, run
+
+
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base = nn.Linear(256, 256).requires_grad_(False)
+        self.down, self.up = nn.Linear(256, 32), nn.Linear(32, 256)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+def batches(count):
+    return [(torch.randn(4, 256), torch.randn(4, 256)) for _ in range(count)]
+
+
+def size(path):
+    return sum(file.stat().st_size for file in path.iterdir())
+
+
+def address(state):
+    return state.buffers["base.weight"].data_ptr()
+
+
+STEP = sf.make_step(mse, optim.adamw(0.01))
+QUIET = {"progress": False, "save_frozen": False}
+
+
+@on("eager", "blind", "recorded")
+def test_the_base_is_held_once_through_a_run_and_its_resume(backend, tmp_path):
+    model, data, step = Adapted(), batches(4), sf.compile(STEP, backend, donate=True)
+    before, options = copy.deepcopy(model), {"checkpoint_dir": tmp_path, **QUIET}
+    for updates in (2, 4):
+        first = step.init(model, share_frozen=True)
+        state, _ = sf.fit(step, first, data, max_updates=updates, **options)
+        assert address(state) == model.base.weight.data_ptr()
+    trained = sf.to_module(state, share_frozen=True)
+    assert trained.base.weight.data_ptr() == address(state)
+    assert not trained.base.weight.requires_grad
+    assert_holds(
+        state,
+        plain_loop(model, mse, data, lambda p: torch.optim.AdamW(p, 0.01))[0],
+        atol=1e-4,
+        rtol=0,
+    )
+    assert_same(model.state_dict(), before.state_dict())
+    adapter = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+    assert size(tmp_path / "step-00000004") < 4 * adapter
+
+
+def test_by_default_everything_is_copied_and_saved(tmp_path):
+    state = STEP.init(model := Adapted())
+    assert (
+        model.base.weight.data_ptr() != address(state) != sf.to_module(state).base.weight.data_ptr()
+    )
+    sf.save(state, tmp_path / "whole")
+    assert_same(sf.load(tmp_path / "whole", STEP.init(Adapted())), state)
+    assert json.loads((tmp_path / "whole/manifest.json").read_text())["version"] == 1
+
+
+def test_another_base_is_refused_and_nothing_is_lost(tmp_path):
+    model = Adapted()
+    sf.fit(STEP, STEP.init(model), batches(1), max_updates=1, checkpoint_dir=tmp_path, **QUIET)
+    like, path = STEP.init(model, share_frozen=True), tmp_path / "step-00000001"
+    assert sf.load(path, like).counters.updates == 1
+    model.base.weight[3, 5] += 1e-6
+    with pytest.raises(sf.CheckpointError, match=r"'base\.weight' differs"):
+        sf.fit(STEP, like, batches(1), max_updates=2, checkpoint_dir=tmp_path, **QUIET)
+    with pytest.raises(sf.CheckpointError, match="is not frozen there"):
+        sf.load(path, STEP.init(model.requires_grad_(True)))
+    assert path.is_dir()
+
+
+@on("eager", "recorded")
+def test_the_base_is_read_once_a_run(backend, tmp_path):
+    step = sf.compile(STEP, backend, donate=True)
+    options = {"checkpoint_dir": tmp_path, "checkpoint_every": 1, **QUIET}
+    with mock.patch.object(frozen, "hashlib", wraps=hashlib) as hashes:
+        sf.fit(step, step.init(Adapted()), batches(1), max_updates=4, **options)
+    assert sum(b"(256, 256)" in call.args[0] for call in hashes.sha256.call_args_list) == 1
+
+
+def test_frozen_weights_that_a_run_changes_are_saved(tmp_path):
+    def shrink(inner, state, batch):
+        state, metrics = inner(state, batch)
+        changed = {"base.bias": state.buffers["base.bias"] / 2}
+        return state.replace(buffers={**state.buffers, **changed}), metrics
+
+    step, model = sf.wrap(STEP, shrink), Adapted()
+    state, _ = sf.fit(
+        step, step.init(model), batches(1), max_updates=2, checkpoint_dir=tmp_path, **QUIET
+    )
+    assert_same(sf.load(tmp_path / "step-00000002", step.init(model)), state)
+
+
+def test_a_tracked_target_is_copied_and_saved(tmp_path):
+    model = nn.ModuleDict({"online": nn.Linear(256, 256), "target": nn.Linear(256, 256)})
+    model["target"].requires_grad_(False)
+    step = sf.make_step(lambda m, b: mse(m["online"], b), optim.sgd(0.1))
+    step = sf.track(step, "online", "target", 0.5)
+    first = step.init(model, share_frozen=True)
+    assert first.buffers["target.weight"].data_ptr() != model["target"].weight.data_ptr()
+    state, _ = run(step, first, batches(2))
+    sf.save(state, tmp_path / "saved", frozen=False)
+    assert_same(sf.load(tmp_path / "saved", first), state)
+
+
+def test_the_trained_weights_can_be_exported_alone(tmp_path):
+    state = STEP.init(Adapted())
+    loop.export_weights(state, tmp_path / "adapter.safetensors", frozen=False)
+    assert_same(safetensors.torch.load_file(tmp_path / "adapter.safetensors"), state.params)
+
+
+def test_copying_or_saving_a_large_base_warns_once(tmp_path):
+    model = Adapted()
+    with mock.patch.multiple(frozen, LARGE_BYTES=2**16, _warned=set()):
+        state = STEP.init(model, share_frozen=True)
+        sf.save(state, tmp_path / "saved", frozen=False)
+        for work, remedy in [
+            (lambda: STEP.init(model), "share_frozen=True"),
+            (lambda: sf.to_module(state), "share_frozen=True"),
+            (lambda: sf.save(state, tmp_path / "saved"), "frozen=False"),
+        ]:
+            with pytest.warns(sf.StepfnWarning, match=remedy):
+                work()
+            work()
+
+
+class OverNf4(nn.Module):
+    def __init__(self, layer):
+        from torchao.quantization import to_nf4
+
+        super().__init__()
+        self.weight = nn.Parameter(to_nf4(layer.weight), requires_grad=False)
+
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight)
+
+
+def quantized(kind, seed=0):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    torch.manual_seed(seed)
+    model = Adapted()
+    if kind == "int8":
+        quantize_(model.base, Int8WeightOnlyConfig())
+    else:
+        model.base = OverNf4(model.base)
+    return nn.Sequential(nn.Linear(256, 256), model)
+
+
+@pytest.mark.parametrize("kind", ["int8", "nf4"])
+@on("eager", "blind", "recorded")
+def test_a_quantized_base_trains_as_in_the_plain_loop_and_resumes(kind, backend, tmp_path):
+    model, data, losses = quantized(kind), batches(3), []
+    step = sf.compile(sf.make_step(mse, optim.sgd(1.0), microbatches=2), backend, donate=True)
+    state, history = run(step, step.init(model), data[:2])
+    assert state.buffers["1.base.weight"] is model[1].base.weight
+    assert state.clone().buffers["1.base.weight"] is sf.to_module(state)[1].base.weight
+    sf.save(state, tmp_path / "whole")
+    sf.save(state, tmp_path / "adapter", frozen=False)
+    with pytest.raises(sf.CheckpointError, match="differs"):
+        sf.load(tmp_path / "adapter", step.init(quantized(kind, 1)))
+    for path, seed in [("whole", 1), ("adapter", 0)]:
+        resumed = sf.load(tmp_path / path, step.init(quantized(kind, seed)))
+        history.append(step(resumed, data[2])[1])
+
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 1.0)
+    for batch in data:
+        optimizer.zero_grad()
+        losses.append(mse(model, batch))
+        losses[-1].backward()
+        optimizer.step()
+    assert_near([m["loss"] for m in history], [*losses, losses[-1]])

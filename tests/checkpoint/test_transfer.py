@@ -1,0 +1,144 @@
+"""`transfer`, against plain optimizers that get a new parameter group."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import stepfn as sf
+from stepfn import optim
+from support import assert_holds, assert_near, assert_same, mse, run
+
+
+def network(outputs=2):
+    return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, outputs))
+
+
+def batches(count):
+    return [(torch.randn(6, 3), torch.randn(6, 2)) for _ in range(count)]
+
+
+def train(model, optimizer, data):
+    for batch in data:
+        optimizer.zero_grad()
+        mse(model, batch).backward()
+        optimizer.step()
+
+
+def adamw():
+    return optim.adamw(0.05, eps=1e-3)
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        adamw,
+        lambda: optim.chain(optim.clip_by_global_norm(1e9), adamw()),
+        lambda: optim.groups({"0.*": adamw()}, default=adamw()),
+        lambda: optim.master_weights(adamw()),
+    ],
+)
+def test_unfreezing(later):
+    model, data = network(), batches(4)
+    model[0].requires_grad_(False)
+    step, plain = sf.make_step(mse, adamw()), copy.deepcopy(model)
+    old, _ = run(step, step.init(model, seed=3), data[:2])
+    step = sf.make_step(mse, later())
+    like = step.init(network())
+    untouched = like.clone()
+    state = sf.transfer(old, like=like)
+    assert_same((state.counters, state.rng, like), (old.counters, old.rng, untouched))
+    state, _ = run(sf.compile(step, "eager", donate=True), state, data[2:])
+
+    optimizer = torch.optim.AdamW(plain[1:].parameters(), 0.05, eps=1e-3)
+    train(plain, optimizer, data[:2])
+    optimizer.add_param_group({"params": plain[0].requires_grad_(True).parameters()})
+    train(plain, optimizer, data[2:])
+    assert_holds(state, plain)
+    assert old.counters.updates == 2 and old.params["3.bias"].isfinite().all()
+
+
+def test_a_layer_that_is_frozen_after_training_is_still_saved(tmp_path):
+    model, step = network(), sf.make_step(mse, adamw())
+    old, _ = run(step, step.init(model), batches(2))
+    model[0].requires_grad_(False)
+    like, before = step.init(model, share_frozen=True), model[0].weight.clone()
+    state = sf.transfer(old, like)
+    assert torch.equal(state.buffers["0.weight"], old.params["0.weight"])
+    assert torch.equal(model[0].weight, before)
+    for _ in range(2):
+        sf.save(state, tmp_path / "saved", frozen=False)
+        assert_same(loaded := sf.load(tmp_path / "saved", like), state)
+        state = loaded
+
+
+def test_a_new_head_and_lost_slots_are_named():
+    step = sf.ema(sf.make_step(mse, adamw()), 0.9)
+    guarded = sf.skip_spikes(step, sigmas=6)
+    old, _ = run(guarded, guarded.init(network()), batches(2))
+    like = step.init(network(outputs=5))
+    with pytest.warns(sf.StepfnWarning, match=r"the weights '3.weight', '3.bias'.*spike"):
+        state = sf.transfer(old.with_lr_scale(0.5), like)
+    for name, source in [("0.weight", old), ("3.weight", like)]:
+        assert_same(state.params[name], source.params[name])
+        assert_same(state.opt_state["exp_avg"][name], source.opt_state["exp_avg"][name])
+    assert_same(sf.averaged(state).params["0.weight"], sf.averaged(old).params["0.weight"])
+    assert step(state, (torch.randn(6, 3), torch.randn(6, 5)))[1]["lr"] == 0.025
+
+
+def test_another_optimizer_starts_afresh():
+    step, other = sf.make_step(mse, optim.lion()), sf.make_step(mse, adamw())
+    old, _ = run(step, step.init(network()), batches(2))
+    with pytest.warns(sf.StepfnWarning, match="the optimizer state of '0.weight'"):
+        state = sf.transfer(old, like := other.init(network()))
+    assert_same((state.params, state.opt_state), (old.params, like.opt_state))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: sf.sequence(a=sf.make_step(mse, adamw()), b=sf.make_step(mse, adamw(), wrt="3.*")),
+        lambda: sf.make_step(mse, optim.from_torch(torch.optim.NAdam)),
+        lambda: sf.make_step(mse, optim.lbfgs(max_iter=2)),
+        lambda: sf.make_step(mse, optim.adafactor(), precision="fp16"),
+        lambda: sf.accumulate_calls(sf.make_step(mse, optim.sgd(0.1, momentum=0.9)), 2),
+    ],
+)
+def test_to_the_same_step_nothing_is_lost(make):
+    old, _ = run(step := make(), step.init(network()), batches(3))
+    assert_same(sf.transfer(old, step.init(network(), seed=1)), old)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (lambda p: torch.optim.AdamW(p, 0.05, eps=1e-3), adamw),
+        (lambda p: torch.optim.SGD(p, 0.1, 0.9, 0.3), lambda: optim.sgd(0.1, 0.9, 0.3)),
+        (lambda p: torch.optim.RMSprop(p, eps=1e-3), lambda: optim.rmsprop(eps=1e-3)),
+        (lambda p: torch.optim.Adagrad(p, eps=1e-3), lambda: optim.adagrad(eps=1e-3)),
+        (
+            lambda p: torch.optim.NAdam(p, eps=1e-3),
+            lambda: optim.from_torch(torch.optim.NAdam, eps=1e-3),
+        ),
+    ],
+)
+def test_going_on_from_a_torch_optimizer(theirs, ours):
+    model, data, step = network(), batches(4), sf.make_step(mse, ours())
+    train(model, optimizer := theirs(model.parameters()), data[:2])
+    state, _ = run(step, sf.transfer(optimizer, like=step.init(model)), data[2:])
+    train(model, optimizer, data[2:])
+    assert_holds(state, model)
+    if "step" in optimizer.state[model[0].weight]:
+        assert_near(state.counters.updates, torch.tensor(4))
+
+
+def test_what_has_nothing_in_common_is_refused():
+    step = sf.make_step(mse, adamw())
+    like = step.init(network())
+    with pytest.raises(sf.ArgumentError, match="no weight in common"):
+        sf.transfer(step.init(nn.Linear(2, 2)), like)
+    with pytest.raises(sf.ArgumentError, match="the very model"):
+        sf.transfer(torch.optim.AdamW(network().parameters()), like)
+    with pytest.raises(sf.ArgumentError, match="must be a state"):
+        sf.transfer({"state": {}}, like)

@@ -1,0 +1,204 @@
+"""`trim_padding`, against the plain loop on the whole, padded batch."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import stepfn as sf
+from padded import MASKS, Model, loss_fn, pretrained_kind, tokens
+from stepfn import optim, testing
+from stepfn.padding import cuts
+from support import assert_holds, assert_near, graphs_compiled, on, plain_loop, run
+
+LENGTHS = 9, 90, 3, 80, 10, 1
+
+
+def trimming(loss, max_tokens=None, masks=MASKS):
+    return sf.optimize(sf.trim_padding(sf.grad(loss), masks, max_tokens), optim.sgd(0.1))
+
+
+def assert_plain(step, model, loss, batches):
+    state, history = run(step, step.init(model), batches)
+    expected, losses = plain_loop(model, loss, batches, lambda p: torch.optim.SGD(p, 0.1))
+    assert_holds(state, expected)
+    assert [m["loss"].item() for m in history] == pytest.approx(losses, rel=1e-5)
+
+
+def shapes_seen(batch, max_tokens=None):
+    seen = []
+
+    def noting(model, batch):
+        seen.extend([{key: tuple(x.shape) for key, x in batch.items()}] * model.training)
+        return loss_fn(model, batch)
+
+    step = trimming(noting, max_tokens)
+    step(step.init(Model()), batch)
+    return seen
+
+
+@pytest.mark.parametrize("left", [False, True])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "distilbert"])
+def test_hugging_face_models_get_the_untrimmed_gradient(name, left):
+    model, head, loss = pretrained_kind(name)
+    step = sf.make_step(loss, optim.sgd(0.1), trim=MASKS, head=head)
+    assert_plain(step, model, loss, [tokens(*LENGTHS, width=95, left=left) for _ in range(2)])
+
+
+@on("eager", "blind")
+def test_a_model_written_by_hand(backend):
+    step = sf.make_step(loss_fn, optim.sgd(0.1), trim=MASKS, microbatches=2)
+    batches = [tokens(*LENGTHS), tokens(4, 0, 2), tokens(7)]
+    assert_plain(sf.compile(step, backend, donate=True), Model(), loss_fn, batches)
+
+
+@on("aot_eager", "staged")
+def test_the_count_of_graphs_is_bounded(backend):
+    step = sf.compile(sf.make_step(loss_fn, optim.sgd(0.1), trim=MASKS, head="head"), backend)
+    batches, before = (
+        [tokens(*torch.randint(1, 120, (7,)).tolist()) for _ in range(25)],
+        graphs_compiled(),
+    )
+    assert_plain(step, Model(), loss_fn, batches)
+    assert graphs_compiled() - before <= 7 and sf.compile_report(step).fallbacks == ()
+
+
+def test_only_the_listed_tensors_lose_columns():
+    seen = shapes_seen({**tokens(*LENGTHS), "other": torch.zeros(6, 90)})
+    assert [(x["labels"], x["other"]) for x in seen] == [((2, 90), (2, 90)), ((4, 10), (4, 90))]
+
+
+def test_no_microbatch_is_over_max_tokens():
+    seen = [x["input_ids"] for x in shapes_seen(tokens(*LENGTHS, width=200), max_tokens=100)]
+    assert seen == [(1, 90), (1, 80), (4, 10)]
+
+
+@pytest.mark.parametrize("max_tokens", [None, 330])
+def test_the_cut_is_the_cheapest_of_all(max_tokens):
+    def cost(parts):
+        sizes = [len(part) * lengths[part].max() for part in parts]
+        return sum(sizes) + 64 * len(parts) if max(sizes) <= (max_tokens or 1e9) else np.inf
+
+    for _ in range(5):
+        lengths = torch.randint(1, 200, (6, 1)).numpy()
+        labelings = itertools.product(*[range(row + 1) for row in range(6)])
+        every = ([np.flatnonzero(np.array(x) == k) for k in set(x)] for x in labelings)
+        found = cuts.cheapest(lengths, max_tokens, torch.device("cpu"), sort=True)
+        assert cost(found) == min(map(cost, every))
+
+
+def test_two_masks_in_a_nested_batch_and_microbatches():
+    def both(model, batch):
+        first, second = (loss_fn(model, batch[side]) for side in ("a", "b"))
+        return sf.Loss(first.total + 2 * second.total, first.weight)
+
+    masks = {f"{x}.attention_mask": [f"{x}.input_ids", f"{x}.labels"] for x in "ab"}
+    batch, model = {"a": tokens(*LENGTHS), "b": tokens(50, 4, 2, 70, 3, 8)}, Model()
+    step = trimming(both, masks=masks)
+    assert_plain(step, model, both, [batch])
+    state, parts = step.init(model), sf.Microbatches([*sf.split(batch, 2), None])
+    assert_near(step(state, parts)[0].params, step(state, batch)[0].params)
+    assert step(state, None)[1]["weight"] == 0
+
+
+@pytest.mark.parametrize("rows", ["examples", "tokens"])
+def test_concat_metrics_keep_the_order_of_the_batch(rows):
+    def pick(batch):
+        ids = batch["input_ids"]
+        return ids if rows == "examples" else ids[batch["attention_mask"].bool()]
+
+    def loss(model, batch):
+        own = loss_fn(model, batch)
+        return sf.Loss(own.total, own.weight, {"ids": sf.Concat(pick(batch), pad=0)})
+
+    step, batch = trimming(loss), tokens(*LENGTHS)
+    assert torch.equal(step(step.init(Model()), batch)[1]["ids"], pick(batch))
+
+
+def without_mask(model, batch):
+    return loss_fn(model, {**batch, "attention_mask": torch.ones_like(batch["labels"])})
+
+
+def with_labelled_padding(model, batch):
+    return loss_fn(model, {**batch, "labels": batch["input_ids"]})
+
+
+def by_examples(model, batch):
+    loss = loss_fn(model, batch)
+    return sf.Loss.from_mean(loss.total / loss.weight, len(batch["labels"]))
+
+
+def sensitive():
+    model = Model()
+    model.head.weight.data *= 10
+    return model
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("loss", [without_mask, with_labelled_padding, by_examples])
+def test_a_split_that_changes_the_loss_does_not_pass_in_silence(loss):
+    step = trimming(loss)
+    state, _ = step(step.init(sensitive()), tokens(5, 5))  # which cannot tell
+    with pytest.raises((sf.LossError, sf.StepfnWarning), match="changes the loss from"):
+        step(state, tokens(*LENGTHS))
+
+
+def test_dropout_does_not_hide_it_and_other_noise_is_warned_of():
+    def noisy(model, batch):
+        return sf.Loss(loss_fn(model, batch).total * torch.rand(()), 1)
+
+    model = sensitive()
+    model.mix = nn.Sequential(model.mix, nn.Dropout(0.5))
+    with pytest.raises(sf.LossError, match="sees the padding"):
+        (step := trimming(with_labelled_padding))(step.init(model), tokens(*LENGTHS))
+    with pytest.warns(sf.StepfnWarning, match="random in eval mode"):
+        (step := trimming(noisy))(step.init(model), tokens(*LENGTHS))
+
+
+@pytest.mark.slow
+def test_check_step_names_a_model_that_sees_its_padding():
+    """Even in the gradient alone, which the trial at the first step does not look at."""
+
+    def leaky(model, batch):
+        loss, leak = loss_fn(model, batch), model.embed(batch["input_ids"]).sum()
+        return sf.Loss(loss.total + leak - leak.detach(), loss.weight)
+
+    batches = [tokens(9, 2, 4, 7) for _ in range(3)]
+    good = sf.make_step(loss_fn, optim.adamw(), trim=MASKS, head="head")
+    testing.check_step(good, Model(), batches, backend="eager")
+    with pytest.raises(AssertionError, match="sees its padding"):
+        testing.check_step(trimming(leaky), Model(), batches, backend="eager")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"labels": None}, "needs a tensor 'labels'"),
+        ({"attention_mask": torch.ones(2, 1, 9, 9)}, r"has shape \(2, 1, 9, 9\)"),
+        ({"labels": torch.zeros(2)}, "does not begin with that of its mask"),
+        ({"attention_mask": torch.ones(2, 9)}, "Example 0 of the batch is 9 tokens long"),
+    ],
+)
+def test_bad_batches(change, message):
+    step = trimming(loss_fn, max_tokens=8)
+    with pytest.raises(sf.BatchError, match=message):
+        step(step.init(Model()), {**tokens(4, 6, width=9), **change})
+
+
+@pytest.mark.parametrize("masks", ["mask", {}, {"mask": "ids"}, {"a": ["x"], "b": ["x"]}])
+def test_bad_masks(masks):
+    with pytest.raises(sf.ArgumentError, match="masks"):
+        trimming(loss_fn, masks=masks)
+
+
+def test_a_carry_is_refused():
+    with pytest.raises(sf.CompositionError, match="carry"):
+        trimming(loss_fn).init(Model(), carry=torch.zeros(2))
+
+
+def test_under_vmap_nothing_is_trimmed():
+    step, batch = trimming(loss_fn, 200), tokens(*LENGTHS)
+    stacked, _ = sf.vmap(step)(sf.stack([state := step.init(Model())] * 2), batch)
+    assert_near(sf.unstack(stacked)[0].params, step(state, batch)[0].params)
