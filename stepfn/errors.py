@@ -30,7 +30,7 @@ class ArgumentError(StepfnError, ValueError):
 
 
 class CompositionError(StepfnError):
-    """Combinators stand in an order that cannot compute what it says."""
+    """A combinator is at the wrong level, or in an order that would give a wrong result."""
 
 
 class ModelError(StepfnError):

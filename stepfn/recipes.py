@@ -27,17 +27,30 @@ def make_step(
     trim: Mapping[Any, Iterable[Any]] | None = None,
     head: str | None = None,
 ) -> Step:
-    """A step with precision, accumulation, all-reduce, clipping and skipping, in the right order.
+    """The usual step in one call: precision, accumulation, all-reduce, clipping and skipping.
 
-    >>> from stepfn import optim
-    >>> def loss_fn(model, batch): ...
-    >>> make_step(loss_fn, optim.adamw(3e-4), precision="bf16", microbatches=4, clip=1.0)
-    skip_nonfinite(
-        optimize(
-            all_reduce(accumulate(precision(grad(loss_fn), 'bf16'), 4)),
-            chain(clip_by_global_norm(1.0), adamw(0.0003)),
-        ),
-    )
+    It equals the usual loop of `autocast`, `backward()`, `clip_grad_norm_` and `optimizer.step()`,
+    with no update where the gradient is not finite.
+
+    Args:
+        loss_fn: `loss_fn(model, batch)`, as for `grad`.
+        optimizer: One of `stepfn.optim`, such as `optim.adamw(3e-4)`.
+        precision: `"fp32"`, or `"bf16"` or `"fp16"` for autocast.
+        microbatches: Into how many parts each batch is split.
+        clip: The largest norm of the gradient.
+        wrt: Name patterns for the parameters that are trained. By default, all that are not frozen.
+        trim: The masks for `trim_padding`, such as `{"attention_mask": ["input_ids", "labels"]}`.
+        head: The name of a linear layer for `fuse_head`, such as `"lm_head"`.
+
+    Examples:
+        >>> def loss_fn(model, batch): ...
+        >>> sf.make_step(loss_fn, optim.adamw(3e-4), precision="bf16", microbatches=4, clip=1.0)
+        skip_nonfinite(
+            optimize(
+                all_reduce(accumulate(precision(grad(loss_fn), 'bf16'), 4)),
+                chain(clip_by_global_norm(1.0), adamw(0.0003)),
+            ),
+        )
     """
     grads = with_precision(grad(loss_fn, wrt), precision)
     if head is not None:

@@ -68,6 +68,12 @@ class CudaGraphs(Inductor):
     def on_host_work(self, reason: str) -> None:
         self._refusal = self._refusal or reason
 
+    def on_changing_shapes(self, reason: str) -> None:
+        if self.strict:
+            self.on_host_work(reason)
+        elif self.replays:
+            self._stop(reason)
+
     def seed_device(
         self, device: torch.device, seed: int, stream: prng.Stream
     ) -> AbstractContextManager[None]:

@@ -18,9 +18,23 @@ _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
 
 def export_weights(state: TrainState, path: PathLike, *, frozen: bool = True) -> None:
-    """Write the model's `state_dict`: with safetensors, or for `.pt` with `torch.save`.
+    """Write the model's `state_dict`, for use without stepfn.
 
-    In a process group the first rank writes. If the state is cut, all must call this.
+    In a process group the first rank writes. If the state is sharded, all must call this.
+
+    Args:
+        state: The state.
+        path: A `.safetensors` file; or `.pt`, `.pth` or `.bin` for `torch.save`.
+        frozen: If false, frozen parameters are left out.
+
+    Raises:
+        ArgumentError: For another suffix, or a tensor that safetensors cannot hold.
+
+    Examples:
+        >>> model = nn.Linear(2, 1)
+        >>> loop.export_weights(sf.grad(lambda model, x: model(x).sum()).init(model), "model.pt")
+        >>> model.load_state_dict(torch.load("model.pt"))
+        <All keys matched successfully>
     """
     if (path := as_path("path", path)).suffix not in _SUFFIXES:
         raise ArgumentError(f"path must end in one of {', '.join(_SUFFIXES)}, not {path.name!r}.")

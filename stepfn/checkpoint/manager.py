@@ -24,13 +24,26 @@ _NAME = re.compile(r"step-(\d{8,})")
 
 
 class Checkpoints:
-    """Saves into `directory/step-<counters.steps>`, and deletes only checkpoints that it made.
+    """A directory of checkpoints that keeps the last few and the best. `fit` uses one.
 
-    With `background=True`, `save` copies the state to the host and returns. Its errors are then
-    raised by the next call, so end with `wait`, or use this as a context manager.
+    It deletes only checkpoints that it made. The directory is locked against other processes during
+    each save, and in a `with` block from the first save to the block's end.
 
-    The directory is locked against other processes during each save, and in a `with` block from the
-    first save to the block's end.
+    Args:
+        directory: Each checkpoint is `directory/step-<counters.steps>`.
+        keep: How many to keep, beside the best. `None` keeps all.
+        background: `save` copies the state to the host and returns. Its errors are raised by the
+            next call, so end with `wait`, or use a `with` block.
+        frozen: If false, frozen parameters are recorded only by their checksums.
+
+    Raises:
+        CheckpointError: If the directory is in use, or is itself a checkpoint.
+
+    Examples:
+        >>> checkpoints = loop.Checkpoints("run", keep=2)
+        >>> state = sf.make_step(torch.mul, optim.adam()).init(torch.ones(()))
+        >>> checkpoints.save(state, info="a note").name, checkpoints.resume(like=state)[1]
+        ('step-00000000', 'a note')
     """
 
     def __init__(
@@ -77,7 +90,10 @@ class Checkpoints:
             yield
 
     def save(self, state: TrainState, *, info: Any = None, best: bool = False) -> Path:
-        """With `best`, it is kept until a later one is marked so."""
+        """Save the state with plain data as `info`, and delete old checkpoints.
+
+        With `best`, this one is kept until a later one is marked so.
+        """
         check_state(state)
         self.wait()
         path = self.directory / f"step-{int(state.counters.steps.max()):08}"
@@ -93,7 +109,7 @@ class Checkpoints:
         return path
 
     def wait(self) -> None:
-        """Until the checkpoint that is being written in the background is committed."""
+        """Wait for a save in the background, and raise its error if it has failed."""
         running, self._running = self._running, None
         if running is not None:
             running.result()

@@ -15,10 +15,26 @@ from stepfn.errors import CheckpointError, check_flag
 def save(
     state: TrainState, path: PathLike, *, info: Any = None, alone: bool = False, frozen: bool = True
 ) -> None:
-    """Write a checkpoint directory. One that is there already stays whole until it is replaced.
+    """Write all of a state into a checkpoint directory, for `load`.
 
-    `info` is plain data to keep beside the state, for `read_info`. In a process group all ranks
-    call this, unless the caller says that it acts `alone`.
+    It takes the place of `torch.save` on the model, the optimizer and the scaler. A checkpoint that
+    is at the path already stays whole until the new one is complete.
+
+    Args:
+        state: The state.
+        path: A directory that is new, empty or a checkpoint.
+        info: Plain data to keep beside the state, for `loop.read_info`.
+        alone: In a process group, save as a single process would. Otherwise all ranks call this.
+        frozen: If false, frozen parameters are recorded only by their checksums.
+
+    Raises:
+        CheckpointError: If it cannot be written, or the directory has other files.
+
+    Examples:
+        >>> state = sf.make_step(torch.mul, optim.adam()).init(torch.ones(()))
+        >>> sf.save(state, "checkpoint", info={"epoch": 4})
+        >>> loop.read_info("checkpoint")
+        {'epoch': 4}
     """
     check_state(state)
     check_flag("alone", alone)
@@ -44,9 +60,25 @@ def _refuse_link_into_run(path: Path) -> None:
 
 
 def load(path: PathLike, like: TrainState, *, alone: bool = False) -> TrainState:
-    """The saved state, with the form and the device of `like`, which `step.init` can make.
+    """Read a checkpoint that `save` or `fit` has written. No code is read or run.
 
-    Each file is checked against its checksum. With `alone`, a rank reads as a single process would.
+    It equals `load_state_dict` on the model, the optimizer and the scaler. A sharded checkpoint
+    loads on any count of ranks.
+
+    Args:
+        path: The checkpoint's directory.
+        like: A state that gives the model and the device, such as `step.init(model)`. Frozen
+            parameters that were not saved are taken from it, without a copy.
+        alone: In a process group, read as a single process would.
+
+    Raises:
+        CheckpointError: If a file is missing or damaged, or the checkpoint does not fit `like`.
+
+    Examples:
+        >>> step = sf.make_step(torch.mul, optim.adam())
+        >>> sf.save(step.init(torch.ones(())), "checkpoint")
+        >>> sf.load("checkpoint", like=step.init(torch.zeros(()))).params
+        tensor(1.)
     """
     check_state(like)
     check_flag("alone", alone)
@@ -55,7 +87,19 @@ def load(path: PathLike, like: TrainState, *, alone: bool = False) -> TrainState
 
 
 def read_info(path: PathLike) -> Any:
-    """The `info` that this rank gave to `save`; the first rank's, if the ranks have changed."""
+    """The `info` that this rank gave to `save`, or the first rank's if the ranks have changed.
+
+    Args:
+        path: The checkpoint's directory.
+
+    Raises:
+        CheckpointError: If there is no checkpoint, or it is damaged.
+
+    Examples:
+        >>> sf.save(sf.grad(torch.mul).init(torch.ones(())), "checkpoint", info={"epoch": 4})
+        >>> loop.read_info("checkpoint")
+        {'epoch': 4}
+    """
     return own_info(read_manifest(as_path("path", path)), RankGroup())
 
 

@@ -36,7 +36,7 @@ class Piece(NamedTuple):
 
 
 def pieces(state: TrainState, rank: int, without: Collection[str] = ()) -> dict[str, Piece]:
-    """Views of the state's tensors, `without` some buffers. The carry's begin with `carry@<rank>`."""
+    """Views of the state's tensors, `without` some buffers. The carry is under `carry@<rank>`."""
     fields = unpack(state.trees())
     buffers = {name: x for name, x in state.buffers.items() if name not in without}
     fields["buffers"] = {name: plain_parts(x) for name, x in buffers.items()}

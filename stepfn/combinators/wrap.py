@@ -28,10 +28,22 @@ def wrap(
 
 
 def wrap(inner: GradFn | Step, fn: Callable[..., Any], init: Init | None = None) -> GradFn | Step:
-    """A combinator that runs `fn(inner, state, batch)` and returns what `inner` would.
+    """Make a combinator of a function, around a step or a gradient function.
 
-    `init(state) -> state` adds the slots that `fn` needs, with `state.with_extra`. The incoming
-    state stays valid until `fn` returns, under donation too.
+    Args:
+        inner: The step or the gradient function.
+        fn: `fn(inner, state, batch)` returns what `inner` would. The incoming state stays valid
+            until it returns, under donation too.
+        init: `init(state)` returns the first state with the slots that `fn` needs, added by
+            `state.with_extra`.
+
+    Raises:
+        CompositionError: From a call, if `fn` returns something else.
+
+    Examples:
+        >>> grads = sf.wrap(sf.grad(torch.mul), lambda inner, state, x: inner(state, 2 * x))
+        >>> grads(grads.init(torch.zeros(())), torch.tensor(3.0)).mean()
+        tensor(6.)
     """
     check_function("wrap", "fn", fn)
     if init is not None:

@@ -20,11 +20,19 @@ _serial = itertools.count()
 
 
 class Backend:
-    """Runs one step on one device. It sees stages and whole steps, never a combinator.
+    """Runs one step on one device. It sees stages and whole steps, and no single combinator.
 
-    To plug one in, override what you need of the methods without an underscore, and register the
-    class in the entry-point group `stepfn.backends`. `strict` is true when the user asked for it by
-    name.
+    To plug one in, override what you need of its methods, and register the class in the entry-point
+    group `stepfn.backends`.
+
+    Args:
+        device: The device of the state.
+        strict: Whether the user asked for this backend by name, so that it must not fall back.
+
+    Examples:
+        >>> class Traced(sf.Backend):
+        ...     def compile_stage(self, stage):
+        ...         return torch.compile(stage, backend="aot_eager", fullgraph=True)
     """
 
     def __init__(self, device: torch.device, strict: bool) -> None:

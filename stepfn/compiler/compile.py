@@ -28,17 +28,30 @@ def compile(
     *,
     options: Mapping[str, Any] | None = None,
 ) -> Step:
-    """Run a step on a backend: `"eager"`, `"inductor"`, `"cuda_graphs"`, `"xla"`, or a plug-in.
+    """Choose how a step runs. It is to the whole step what `torch.compile` is to a model.
 
-    `"auto"` takes the fastest that is right for the state's device, and warns once if it has to
-    fall back. A named backend raises instead.
+    Compiling happens in the first calls, and `compile_report` tells what came of it.
 
-    With `donate=True` the update is written over the state that is passed in. That state, and any
-    that shares its trained tensors, raises `DonatedStateError` if it is used again.
+    Args:
+        step: The finished step. Nothing may go around the result.
+        backend: `"eager"`, `"inductor"`, `"cuda_graphs"`, `"xla"` or a plug-in's name. `"auto"`
+            takes the fastest for the state's device, and warns once if it has to fall back.
+        donate: Write the update over the state that is passed in, which saves a copy. That state
+            cannot be used again.
+        options: For the backend's compiler. Inductor takes those of `torch.compile`, such as
+            `{"max_autotune": True}`, and `"activation_memory_budget"`: from 1 down to 0, the share
+            of activations that is kept for the backward pass and not computed again.
 
-    `options` are for the backend's compiler. Inductor takes those of `torch.compile`, such as
-    `{"max_autotune": True}`, and `"activation_memory_budget"`: from 1 down to 0, the share of
-    activations that is kept for the backward pass rather than computed again.
+    Raises:
+        BackendError: If a backend that is asked for by name cannot run the step.
+        DonatedStateError: From a call, if its state has been donated before.
+
+    Examples:
+        >>> step = sf.compile(sf.make_step(torch.mul, optim.sgd(1.0)), "eager", donate=True)
+        >>> old = step.init(torch.zeros(()))
+        >>> new, metrics = step(old, torch.tensor(2.0))
+        >>> old, new.params
+        (TrainState(donated), tensor(-2.))
     """
     check_flag("donate", donate)
     if options is not None and not isinstance(options, Mapping):

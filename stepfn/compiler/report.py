@@ -35,7 +35,24 @@ class CompileReport:
 
 
 def compile_report(step: Step) -> CompileReport:
-    """The backend, graphs, graph breaks, recompilations and fallbacks of the calls so far."""
+    """What a compiled step has compiled so far, and why anything runs more slowly than it could.
+
+    The result prints as a report. It has the chosen `backend`, the count of `graphs`, and the
+    causes of `graph_breaks`, `recompilations` and `fallbacks`. `staged` says why the step is not
+    one graph.
+
+    Args:
+        step: The result of `compile`.
+
+    Raises:
+        CompositionError: For any other step.
+
+    Examples:
+        >>> step = sf.compile(sf.make_step(torch.mul, optim.sgd(1.0)), "eager")
+        >>> _ = step(step.init(torch.zeros(())), torch.tensor(2.0))
+        >>> sf.compile_report(step).backend, sf.compile_report(step).fallbacks
+        ('eager', ())
+    """
     if not isinstance(step, Compiled):
         raise CompositionError(
             f"compile_report() takes a compiled step, but got {sketch(step)}.\nPass the result of "

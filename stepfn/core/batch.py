@@ -18,7 +18,17 @@ Batch: TypeAlias = Any
 
 @attrs.frozen(init=False, eq=False)
 class Microbatches:
-    """A batch that is split already. `accumulate` takes its parts as they come."""
+    """A batch that is split already. `accumulate` takes its parts as they come.
+
+    Args:
+        parts: Batches of any sizes and shapes. `None` is an empty one.
+
+    Examples:
+        >>> grads = sf.accumulate(sf.grad(lambda w, x: (w * x).mean()))
+        >>> parts = sf.Microbatches([torch.tensor([4.0]), torch.zeros(3)])
+        >>> grads(grads.init(torch.zeros(())), parts).mean()
+        tensor(1.)
+    """
 
     parts: tuple[Batch, ...]
 
@@ -42,7 +52,12 @@ torch_private.register_pytree(
 class Shared:
     """Marks a part of a batch, such as a causal mask, that every microbatch gets whole.
 
-    The loss function sees the value itself.
+    Args:
+        value: Anything. The loss function sees the value itself.
+
+    Examples:
+        >>> sf.split((torch.arange(2), sf.Shared(torch.ones(3))), 2)[0]
+        (tensor([0]), Shared(value=tensor([1., 1., 1.])))
     """
 
     value: Any

@@ -41,19 +41,18 @@ def register_batch(
         select: `select(batch, indices)` is the batch of those examples. Without it, splitting
             raises `BatchError`.
 
-    >>> import stepfn as sf
-    >>> class Bags:
-    ...     def __init__(self, bags):
-    ...         self.bags = bags
-    >>> sf.register_batch(
-    ...     Bags,
-    ...     count=lambda batch: len(batch.bags),
-    ...     map_tensors=lambda batch, fn: Bags([fn(bag) for bag in batch.bags]),
-    ...     select=lambda batch, indices: Bags([batch.bags[i] for i in indices]),
-    ... )
-    >>> grads = sf.accumulate(sf.grad(lambda w, b: w * sum(map(sum, b.bags)) / len(b.bags)), 2)
-    >>> grads(grads.init(torch.ones(())), Bags([torch.ones(n) for n in (1, 2, 6)])).mean()
-    tensor(3.)
+    Examples:
+        >>> class Bags:
+        ...     def __init__(self, bags):
+        ...         self.bags = bags
+        >>> sf.register_batch(
+        ...     Bags,
+        ...     count=lambda batch: len(batch.bags),
+        ...     map_tensors=lambda batch, fn: Bags([fn(bag) for bag in batch.bags]),
+        ...     select=lambda batch, indices: Bags([batch.bags[i] for i in indices]),
+        ... )
+        >>> [len(part.bags) for part in sf.split(Bags([torch.ones(n) for n in (1, 2, 6)]), 2)]
+        [2, 1]
     """
     if not isinstance(cls, type) or cls in (object, dict, list, tuple, Tensor):
         raise ArgumentError(f"cls must be the class of your own batches, not {cls!r}.")

@@ -11,7 +11,19 @@ from stepfn.tensors.flat import unpack
 
 
 def stack(states: Iterable[TrainState]) -> TrainState:
-    """One state for `vmap`, from several of one step and one kind of model. It copies them."""
+    """Several states as one with a leading axis, for `vmap`. It is `torch.stack` on each tensor.
+
+    Args:
+        states: States of one step and one kind of model.
+
+    Raises:
+        StateError: If they differ in their model, their shapes or their device.
+
+    Examples:
+        >>> step = sf.make_step(torch.mul, optim.sgd())
+        >>> sf.stack([step.init(torch.tensor(value)) for value in (1.0, 2.0)]).params
+        tensor([1., 2.])
+    """
     members = [] if isinstance(states, TrainState) else list(states)
     if not members:
         raise ArgumentError("stack() takes a list of at least one state.")
@@ -24,7 +36,20 @@ def stack(states: Iterable[TrainState]) -> TrainState:
 
 
 def unstack(state: TrainState) -> list[TrainState]:
-    """Copies of the members of a stack of states."""
+    """Copies of the members of a stack of states.
+
+    Args:
+        state: The result of `stack`, or of a `vmap` step.
+
+    Raises:
+        StateError: For a single state.
+
+    Examples:
+        >>> step = sf.make_step(torch.mul, optim.sgd())
+        >>> both = sf.stack([step.init(torch.tensor(value)) for value in (1.0, 2.0)])
+        >>> sf.unstack(both)[1].params
+        tensor(2.)
+    """
     count, fields = count_members(state, "unstack"), state.trees()
     return [state.evolve(**ops.map(lambda x, i=i: x[i].clone(), fields)) for i in range(count)]
 

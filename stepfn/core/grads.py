@@ -32,10 +32,22 @@ _REAL = {torch.float64: torch.float64, torch.complex128: torch.float64}
 
 @attrs.frozen(init=False, eq=False, repr=False, slots=False)
 class Grads:
-    """Summed gradients, with the total and the weight of the loss that they come from.
+    """What a gradient function returns: summed gradients, and the loss that they come from.
 
-    `buffers` and `carry` are as the forward pass left them. `extras` has the slots of the state
-    that a layer has changed.
+    `mean()` is what a plain loop has in `p.grad`.
+
+    Attributes:
+        total: The summed loss.
+        weight: What it sums over.
+        buffers: The buffers, as the forward pass left them.
+        carry: The carry, as the forward pass left it.
+        extras: The slots of the state that a layer has changed.
+
+    Examples:
+        >>> grads = sf.grad(lambda w, x: sf.Loss((w * x).sum(), weight=len(x)))
+        >>> found = grads(grads.init(torch.ones(())), torch.tensor([2.0, 4.0]))
+        >>> found.sums, found.weight, found.mean()
+        (tensor(6.), tensor(2), tensor(3.))
     """
 
     total: Tensor

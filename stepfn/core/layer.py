@@ -52,7 +52,21 @@ class Layer(Generic[Result]):
     def init(
         self, model: Any, seed: int = 0, carry: Tree = None, *, share_frozen: bool = False
     ) -> TrainState:
-        """A first state, with copies of the tensors of a module or a pytree."""
+        """The first state, with copies of the model's tensors, on their device.
+
+        Args:
+            model: An `nn.Module`, or a pytree of floating-point tensors. Training never changes it.
+            seed: For all random numbers inside steps, such as dropout's.
+            carry: The first value of what the loss hands on as `Loss.carry`.
+            share_frozen: Use the model's frozen parameters, and no copy. Do not write to them then.
+
+        Raises:
+            ModelError: For a model that cannot be trained, with the remedy.
+
+        Examples:
+            >>> sf.make_step(lambda model, x: model(x).sum(), optim.sgd()).init(nn.Linear(2, 1))
+            TrainState(Linear, params=3 in 2 tensors, steps=0, updates=0, skipped=0)
+        """
         with torch.inference_mode(False):
             return set_up(self, first_state(self, Start(model, seed, carry, share_frozen)))
 
@@ -112,7 +126,20 @@ class Layer(Generic[Result]):
 class GradFn(Layer[Grads]):
     """A pure function `(state, batch) -> Grads`. `grad` makes the first.
 
-    Subclass it to write a combinator of your own, as for `Step`.
+    A frozen attrs subclass with an `inner` field and a `__call__` is a combinator of your own. It
+    may add slots to the state in `init_slots`.
+
+    Examples:
+        >>> import attrs
+        >>> @attrs.frozen
+        ... class Ascend(sf.GradFn):
+        ...     inner: sf.GradFn
+        ...     def __call__(self, state, batch):
+        ...         grads = self.inner(state, batch)
+        ...         return grads.replace(sums=-grads.sums)
+        >>> grads = Ascend(sf.grad(torch.mul))
+        >>> grads(grads.init(torch.zeros(())), torch.tensor(3.0)).mean()
+        tensor(-3.)
     """
 
     @property
@@ -126,18 +153,18 @@ class Step(Layer[tuple[TrainState, Metrics]]):
     A frozen attrs subclass with an `inner` field and a `__call__` is a combinator of your own. It
     may add slots to the state in `init_slots`.
 
-    >>> import attrs
-    >>> import stepfn as sf
-    >>> @attrs.frozen
-    ... class Twice(sf.Step):
-    ...     inner: sf.Step
-    ...     def __call__(self, state, batch):
-    ...         return self.inner(self.inner(state, batch)[0], batch)
-    >>> step = Twice(sf.optimize(sf.grad(torch.mul), sf.optim.sgd(1.0)))
-    >>> step
-    Twice(optimize(grad(mul), sgd(1.0)))
-    >>> step(step.init(torch.zeros(())), torch.tensor(3.0))[0].params
-    tensor(-6.)
+    Examples:
+        >>> import attrs
+        >>> @attrs.frozen
+        ... class Twice(sf.Step):
+        ...     inner: sf.Step
+        ...     def __call__(self, state, batch):
+        ...         return self.inner(self.inner(state, batch)[0], batch)
+        >>> step = Twice(sf.optimize(sf.grad(torch.mul), optim.sgd(1.0)))
+        >>> step
+        Twice(optimize(grad(mul), sgd(1.0)))
+        >>> step(step.init(torch.zeros(())), torch.tensor(3.0))[0].params
+        tensor(-6.)
     """
 
     @property

@@ -16,10 +16,26 @@ from stepfn.tensors.pytree import Tree
 # Dynamo cannot trace the `__init__` that attrs writes for a frozen class, hence those by hand.
 @attrs.frozen(init=False, eq=False)
 class Loss:
-    """A summed loss, and the weight (tokens, examples, ...) that it sums over.
+    """A summed loss, and the weight that it sums over.
 
-    A step trains on the sum of all totals over the sum of all weights. A plain entry of `metrics`
-    is a mean with this weight; `Sum`, `Mean`, `Max` and `Concat` give other rules.
+    A step trains on the sum of all totals over the sum of all weights. So its gradient is that of
+    `(total / weight).backward()` on the whole batch, however the batch is split.
+
+    Args:
+        total: A scalar sum, such as `F.cross_entropy(..., reduction="sum")`.
+        weight: The count of tokens, examples or boxes in it.
+        metrics: By name. A tensor or a number is a mean with this weight. `Sum`, `Mean`, `Max` and
+            `Concat` give other rules.
+        carry: A pytree of tensors for the next microbatch, such as an RNN's state.
+
+    Examples:
+        >>> def loss_fn(model, batch):
+        ...     ids, labels = batch
+        ...     total = F.cross_entropy(model(ids), labels, reduction="sum")
+        ...     return sf.Loss(total, weight=(labels != -100).sum())
+        >>> grads, batch = sf.grad(loss_fn), (torch.tensor([0, 1]), torch.tensor([2, -100]))
+        >>> grads(grads.init(nn.Embedding(2, 3)), batch).weight
+        tensor(1)
     """
 
     total: Tensor
@@ -49,7 +65,18 @@ class Loss:
         metrics: Mapping[str, Any] | None = None,
         carry: Tree = None,
     ) -> "Loss":
-        """The loss of a model that returns a mean. With weight zero the mean may be NaN."""
+        """The loss of a model that returns a mean, as those of Hugging Face do.
+
+        Args:
+            mean: The scalar mean. With a weight of zero it may be NaN.
+            weight: What the mean has been divided by.
+            metrics: As for `Loss`.
+            carry: As for `Loss`.
+
+        Examples:
+            >>> sf.Loss.from_mean(torch.tensor(1.5), weight=4).total
+            tensor(6.)
+        """
         check_scalar("The loss", mean)
         _check_weight(weight)
         return cls(ops.widen(mean) * weight, weight, metrics, carry)
@@ -59,9 +86,16 @@ class Loss:
 class Context:
     """The optional third argument of a loss function.
 
-    `updates` is the count of applied updates, as a tensor. `carry` is what the last microbatch
-    returned as `Loss.carry`. `totals` has the counts of `with_totals`, over all microbatches and
-    ranks.
+    Args:
+        updates: The count of applied updates, as a tensor.
+        training: False under `eval_step`.
+        carry: What the last microbatch returned as `Loss.carry`.
+        totals: The counts of `with_totals`, over all microbatches and ranks.
+
+    Examples:
+        >>> grads = sf.grad(lambda w, x, context: w * x * (context.updates + 2))
+        >>> grads(grads.init(torch.zeros(())), torch.tensor(3.0)).mean()
+        tensor(6.)
     """
 
     updates: Tensor

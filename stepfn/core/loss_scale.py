@@ -10,10 +10,22 @@ from stepfn.errors import ArgumentError, StateError, check_count, check_number
 
 @attrs.frozen
 class DynamicScale:
-    """A loss scale that halves on overflow and doubles after a run of clean steps.
+    """A loss scale that shrinks on overflow, and grows after a run of clean steps.
 
-    The defaults are the rule of `torch.amp.GradScaler`, with a floor. With `hysteresis=n` the
-    first n - 1 overflows leave the scale alone; that budget refills only when the scale grows.
+    The defaults are the rule of `torch.amp.GradScaler`, with a floor.
+
+    Args:
+        init_scale: The first scale.
+        growth_interval: The clean steps in a row after which it grows.
+        hysteresis: The overflows after which it shrinks. This budget refills when it grows.
+        min_scale: The floor. By default 1, or `init_scale` if that is less.
+        growth_factor: By how much it grows.
+        backoff_factor: By how much it shrinks.
+
+    Examples:
+        >>> grads = sf.precision(sf.grad(torch.mul), "fp16", sf.DynamicScale(init_scale=128))
+        >>> grads.init(torch.zeros(())).scaler.scale.item()
+        128.0
     """
 
     init_scale: float = 2.0**16

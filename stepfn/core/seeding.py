@@ -11,11 +11,23 @@ from stepfn.tensors import prng
 
 
 def seeded(state: TrainState, tag: str | int) -> AbstractContextManager[None]:
-    """Make the random numbers in a `with` block a function of the state and the tag.
+    """Make the random numbers in a `with` block a function of the state and a tag.
 
-    The block gets the global generators of torch, `random` and NumPy, and they are put back
-    afterwards. The numbers differ by step; inside `accumulate` by microbatch too, and inside
-    `all_reduce` by rank. Outside `all_reduce` all ranks get the same, so that replicas stay equal.
+    It is like `torch.random.fork_rng` with `manual_seed`, for `random` and NumPy too. The numbers
+    differ by step, inside `accumulate` by microbatch, and inside `all_reduce` by rank. Outside
+    `all_reduce` all ranks get the same, so that replicas stay equal.
+
+    Args:
+        state: The state that your layer was given.
+        tag: Any string or int. Each gives other numbers.
+
+    Examples:
+        >>> state = sf.grad(torch.mul).init(torch.zeros(()), seed=1)
+        >>> def jitter():
+        ...     with sf.seeded(state, "jitter"):
+        ...         return torch.rand(())
+        >>> jitter() == jitter()
+        tensor(True)
     """
     check_state(state)
     prng.check_tag("seeded", tag)

@@ -60,14 +60,18 @@ def count_elements(node: Batch) -> int:
 
 
 def split(batch: Batch, parts: int) -> list[Batch]:
-    """The microbatches that `accumulate(grads, parts)` would make of a batch.
+    """The microbatches that `accumulate` would make, as `tensor_split` does for one tensor.
 
-    Their sizes differ by one at most, and there are no more of them than examples. `Microbatches`
-    are taken as they come.
+    Args:
+        batch: Any batch. `Microbatches` are taken as they come.
+        parts: How many. Their sizes differ by one at most, and none is empty unless the batch is.
 
-    >>> import torch
-    >>> split({"x": torch.arange(5)}, 2)
-    [{'x': tensor([0, 1, 2])}, {'x': tensor([3, 4])}]
+    Raises:
+        BatchError: If the batch's tensors differ in their counts of rows.
+
+    Examples:
+        >>> sf.split({"x": torch.arange(5)}, 2)
+        [{'x': tensor([0, 1, 2])}, {'x': tensor([3, 4])}]
     """
     check_count("parts", parts)
     return [part for part, _ in sized_parts(batch, int(parts))]

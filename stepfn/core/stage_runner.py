@@ -93,5 +93,8 @@ class StageRunner:
     def report(self, fallback: str) -> None:
         """Hear that a layer has taken a slower way. `compile` puts its log's method here."""
 
+    def on_changing_shapes(self, reason: str) -> None:
+        """Hear that a batch's values decide the shapes inside the step, as the user has asked."""
+
     def on_host_work(self, reason: str) -> None:
         """Hear that the step has done something which a replay of its kernels would leave out."""

@@ -38,9 +38,19 @@ class Counters(NamedTuple):
 class TrainState:
     """Everything that training changes, as an immutable pytree of tensors. `step.init` makes one.
 
-    `params` is what is trained. `buffers` holds a module's buffers and frozen parameters.
-    `counters` counts `steps` (calls), `updates` (applied) and `skipped`. `extras` has named slots
-    for combinators.
+    It holds what a plain loop keeps in the model, the optimizer, the scaler and the generator.
+
+    Attributes:
+        buffers: The module's buffers and frozen parameters, by name.
+        scaler: The loss scale, as `scaler.scale`; `None` without one.
+        rng: The seed and a count of steps, on the host.
+        carry: What the loss hands from one microbatch to the next.
+        counters: The int64 counts `steps` (calls), `updates` (applied) and `skipped`.
+
+    Examples:
+        >>> state = sf.make_step(torch.mul, optim.sgd()).init({"w": torch.zeros(())})
+        >>> state.replace(params={"w": torch.ones(())}).params, state.params
+        ({'w': tensor(1.)}, {'w': tensor(0.)})
     """
 
     flat_params: Tree = attrs.field(alias="params")  # usually a `FlatTree`
@@ -81,16 +91,19 @@ class TrainState:
 
     @property
     def opt_state(self) -> Tree:
+        """The optimizer's state, such as `opt_state["exp_avg"][name]`."""
         self.expose()
         return unpack(self.flat_opt_state)
 
     @property
     def extras(self) -> dict[str, Tree]:
+        """The named slots of combinators, such as `"ema"`."""
         extras: dict[str, Tree] = unpack(self.slots)
         return extras
 
     @property
     def device(self) -> torch.device:
+        """Where its tensors lie."""
         if self.packed is not None:
             return self.packed.device
         params = self.flat_params
@@ -340,10 +353,20 @@ def check_tensors(name: str, tree: Tree) -> None:
 
 
 def to_module(state: TrainState, *, share_frozen: bool = False) -> Any:
-    """An ordinary module with a copy of the state's values (for a pytree model, a copy of it).
+    """An ordinary module with a copy of the state's values. For a pytree model, a copy of it.
 
-    Sharded parameters are gathered, so all ranks must call this. From XLA it comes to the host,
-    since moving it there afterwards would untie its weights.
+    It equals `copy.deepcopy(model)` with the state loaded into it. Sharded parameters are gathered,
+    so all ranks must call this. From XLA it comes to the host.
+
+    Args:
+        state: The state.
+        share_frozen: Use the state's frozen parameters, and no copy. Do not write to them then, as
+            merging an adapter does.
+
+    Examples:
+        >>> state = sf.grad(lambda model, x: model(x).sum()).init(nn.Linear(2, 1))
+        >>> sf.to_module(state)
+        Linear(in_features=2, out_features=1, bias=True)
     """
     check_state(state)
     check_flag("share_frozen", share_frozen)

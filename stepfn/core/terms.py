@@ -28,7 +28,16 @@ PREFIX = "loss/"  # before a count's name, the metric for the part of the loss t
 
 @attrs.frozen(init=False, eq=False)
 class Term:
-    """A summed loss, the name of the count that divides it, and its coefficient."""
+    """One term of `Terms`, which is `coefficient * total / count`.
+
+    Args:
+        total: A scalar sum.
+        per: The name of the count that divides it, from `with_totals`.
+        coefficient: Its factor in the loss.
+
+    Examples:
+        >>> reward = sf.Term(torch.tensor(3.0), per="sentences", coefficient=0.5)
+    """
 
     total: Tensor
     per: str
@@ -48,10 +57,22 @@ class Term:
 
 @attrs.frozen(init=False, eq=False)
 class Terms:
-    """The loss `sum(term.coefficient * term.total / totals[term.per])`. It needs `with_totals`.
+    """A loss of several terms, each with its own denominator. It needs `with_totals`.
 
-    Each term is reported under its name, without its coefficient. A plain tensor in `metrics` is a
-    mean by the first term's count.
+    The loss is `sum(term.coefficient * term.total / totals[term.per])`.
+
+    Args:
+        terms: By name. Each is reported under its name, without its coefficient.
+        metrics: As for `Loss`. A plain tensor is a mean by the first term's count.
+        carry: As for `Loss`.
+
+    Examples:
+        >>> def loss_fn(w, x):
+        ...     cells, rows = sf.Term((w * x).sum(), "cells"), sf.Term((w * x[:, 0]).sum(), "rows")
+        ...     return sf.Terms({"all": cells, "first": rows})
+        >>> grads = sf.with_totals(sf.grad(loss_fn), lambda x: {"cells": x.numel(), "rows": len(x)})
+        >>> grads(grads.init(torch.ones(())), torch.tensor([[1.0, 5.0]])).mean()
+        tensor(4.)
     """
 
     terms: dict[str, Term]

@@ -35,9 +35,17 @@ def _versions(*tensors: Tensor) -> list[int]:
 
 
 def to_device(batch: Batch, device: torch.device | str) -> Batch:
-    """The batch with its tensors on the device.
+    """The batch with `.to(device)` applied to each of its tensors.
 
-    To a GPU they travel from pinned memory on a stream of their own, beside the step before.
+    To a GPU they are sent from pinned memory on a stream of their own, beside the step before.
+
+    Args:
+        batch: Any batch.
+        device: Where to.
+
+    Examples:
+        >>> loop.to_device({"x": torch.ones(2), "name": "first"}, "meta")["x"].device
+        device(type='meta')
     """
     device = torch.device(device)
     if device.type != "cuda":

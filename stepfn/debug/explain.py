@@ -45,10 +45,21 @@ class Explanation:
 
 
 def explain(step: Step, state: TrainState, batch: Batch) -> Explanation:
-    """Replay a step, uncompiled, and find where the first value that is not finite arises.
+    """Replay a step, uncompiled, and find where its first NaN or infinity arises.
 
-    `state` is the one that the step was given, and is not consumed. With several ranks all call
-    this, and each hears of its own batch.
+    It is like `torch.autograd.detect_anomaly` for one step, and covers the forward pass too. The
+    result prints as a sentence, and has the fields `cause`, `microbatch`, `module` and `part`. With
+    several ranks, all call this.
+
+    Args:
+        step: The step that was skipped.
+        state: The state that it was given, which is not consumed.
+        batch: The batch that it was given.
+
+    Examples:
+        >>> step = sf.make_step(lambda w, x: (w * x).sqrt().mean(), optim.sgd())
+        >>> sf.explain(step, step.init(torch.ones(())), torch.zeros(1)).cause
+        'backward'
     """
     if not trains_one_model(step):
         raise CompositionError(

@@ -53,7 +53,7 @@ class CrossEntropy(NamedTuple):
         if self.reduction == "none":
             loss = loss.view(self.target.shape)
         elif self.reduction == "mean":
-            count = flat._count()
+            count = self._count()
             loss = loss / torch.where(count == 0, 1, count) + torch.where(count == 0, torch.nan, 0)
         widened = torch.is_autocast_enabled(loss.device.type)
         return loss.to(ops.wide(logits.dtype) if widened else logits.dtype, copy=True)

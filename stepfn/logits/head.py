@@ -64,7 +64,7 @@ def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
 
 
 def _operands(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-    """As the layer would take them now, since autocast and the grad mode may end before the loss."""
+    """As the layer would take them now: autocast and the grad mode may end before the loss."""
     kind, operands = hidden.device.type, [hidden.clone(), weight, bias]
     if torch.is_autocast_enabled(kind) and weight.dtype != torch.float64:
         operands = [x if x is None else x.to(torch.get_autocast_dtype(kind)) for x in operands]

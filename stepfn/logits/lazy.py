@@ -17,10 +17,11 @@ from stepfn.tensors import pytree
 
 Report = Callable[[str], None]
 
-_OF_FORM = frozenset(
-    "shape size dim ndim numel __len__ dtype device layout requires_grad is_cpu is_cuda is_meta "
-    "is_nested is_sparse is_floating_point is_complex __hash__".split()
-)
+_OF_FORM = {
+    *("shape", "size", "dim", "ndim", "numel", "__len__", "__hash__", "dtype", "device", "layout"),
+    *("requires_grad", "is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse"),
+    *("is_floating_point", "is_complex"),
+}
 
 
 class LazyLogits(Tensor):

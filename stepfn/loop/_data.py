@@ -12,7 +12,16 @@ from stepfn.errors import check_count
 
 
 def windows(batches: Iterable[Batch], size: int) -> Iterator[Microbatches]:
-    """So many batches at a time, as the microbatches of one step. The last window may be short."""
+    """Several batches at a time, as the `Microbatches` of one step.
+
+    Args:
+        batches: Any iterable.
+        size: The batches in a window. The last window may be short.
+
+    Examples:
+        >>> [len(window.parts) for window in loop.windows([torch.ones(2)] * 5, 2)]
+        [2, 2, 1]
+    """
     check_count("size", size)
     remaining = iter(batches)
     return map(Microbatches, iter(lambda: list(itertools.islice(remaining, size)), []))

@@ -52,17 +52,49 @@ def fit(
     redraws: int = 0,
     save_first_skip: PathLike | None = None,
 ) -> tuple[TrainState, History]:
-    """Train until the first limit is reached. docs/loop.md describes each argument.
+    """Train until the first limit is reached, with logging, validation and checkpoints.
 
-    With `checkpoint_dir`, the same call resumes an earlier run. The caller's state is not consumed.
+    At its core is `for batch in data: state, metrics = step(state, batch)`, once for each epoch. It
+    returns the last state and a `History`.
 
-    >>> import torch, stepfn as sf
-    >>> step = sf.make_step(lambda w, x: (w * x).mean(), sf.optim.sgd(1.0))
-    >>> state, history = sf.fit(
-    ...     step, step.init(torch.zeros(())), [torch.ones(2)], max_updates=3, progress=False
-    ... )
-    >>> state.params, history.stopped
-    (tensor(-3.), 'max_updates')
+    Args:
+        step: A training step.
+        state: The first state. It is not consumed, even if the step donates.
+        data: Any iterable of batches, which are moved to the state's device.
+        max_updates: Stop when `counters.updates` reaches this.
+        max_epochs: Stop after this many passes, those before a resume included.
+        max_seconds: Stop when this call has run this long.
+        window: Give the step this many batches at a time, as `Microbatches`.
+        validation: A `loop.Validation`, or batches to evaluate after each epoch.
+        hooks: Functions `fn(state, metrics)` that run after each update, or as `loop.every` says.
+        checkpoint_dir: Save there, and resume from there if it has a checkpoint.
+        checkpoint_every: The updates between two checkpoints.
+        keep: How many checkpoints to keep, beside the best. `None` keeps all.
+        background: Write checkpoints in a thread.
+        save_frozen: If false, frozen parameters are saved only as checksums, and a resume takes
+            them from `state`.
+        log: Sinks, which are functions of a record, such as `loop.JsonLines(path)`.
+        log_every: The steps in one record.
+        progress: Print the step and an outline of the model, and then a progress bar.
+        timing: Time the parts of each step, for `history.timings`. That slows it down.
+        max_skips: Give up after this many skipped steps in a row.
+        redraws: In each step and rank, how many microbatches that `drop_nonfinite` drops are
+            replaced by the next batches.
+        save_first_skip: A directory for the state and the batch of the first step that is skipped,
+            other than for an overflow or an empty batch.
+
+    Raises:
+        SkipError: After `max_skips`, with the causes. Any exception during training has the
+            attributes `state` and `history`.
+        CheckpointError: If the directory is in use, or none of its checkpoints can be loaded.
+        RankError: If the ranks differ in their limits or settings.
+
+    Examples:
+        >>> step = sf.make_step(lambda w, x: (w * x).mean(), optim.sgd(1.0))
+        >>> state = step.init(torch.zeros(()))
+        >>> state, history = sf.fit(step, state, [torch.ones(2)], max_updates=3, progress=False)
+        >>> state.params, history.stopped
+        (tensor(-3.), 'max_updates')
     """
     _check_step(step, window, redraws)
     check_state(state)

@@ -21,10 +21,19 @@ class Every:
 
 
 def every(when: int | str, fn: Hook) -> Every:
-    """A hook for `fit` that runs after every n updates, each `"epoch"` or each `"validation"`.
+    """A hook for `fit` that does not run after each update.
 
-    `"before_validation"` runs it just before each one. `fn(state, metrics)` runs on each rank that
-    has it. If it returns `True`, all ranks stop.
+    Args:
+        when: A count of updates, `"epoch"`, `"before_validation"` or `"validation"`.
+        fn: `fn(state, metrics)`, which after a validation gets its result. It runs on each rank
+            that has it. If it returns `True`, all ranks stop.
+
+    Examples:
+        >>> step, data = sf.make_step(torch.mul, optim.sgd(1.0)), [torch.tensor(1.0)]
+        >>> hook = loop.every(2, lambda state, metrics: print(state.params))
+        >>> state = step.init(torch.zeros(()))
+        >>> _ = sf.fit(step, state, data, max_epochs=3, hooks=hook, progress=False)
+        tensor(-2.)
     """
     if not isinstance(when, str):
         check_count("when", when)

@@ -19,10 +19,18 @@ class World(NamedTuple):
 
 
 def join(device: torch.device | str | None = None, *, timeout: float = 600.0) -> World:
-    """Join the process group that torchrun's environment describes. Alone, only pick a device.
+    """Join torchrun's process group, as `init_process_group` does. Alone, only pick a device.
 
-    The device is this rank's GPU if the machine has one for each of its ranks, and otherwise the
-    CPU. A rank that waits `timeout` seconds for another raises.
+    The result has the fields `rank`, `size` and `device`.
+
+    Args:
+        device: By default this rank's GPU, if the machine has one for each of its ranks, and
+            otherwise the CPU.
+        timeout: A rank that waits this many seconds for another raises `RankError`.
+
+    Examples:
+        >>> loop.join("cpu")
+        World(rank=0, size=1, device=device(type='cpu'))
     """
     check_number("timeout", timeout, above=0)
     device = _pick(device)

@@ -1,6 +1,9 @@
 """`Progress`: a bar on a terminal, and plain lines elsewhere."""
 
+import itertools
+import statistics
 import sys
+from collections import deque
 from typing import Any
 
 from tqdm import tqdm
@@ -13,7 +16,17 @@ _PREFIX = "validation/"
 
 
 class Progress:
-    """A sink that shows the loss, the rate and the time left until `total` updates, on stderr."""
+    """A sink that shows the loss, the rate and the time left, on stderr.
+
+    It draws a tqdm bar on a terminal, and plain lines elsewhere. The rate leaves out compiling.
+
+    Args:
+        total: The count of updates at which the run ends.
+        initial: The count at which it starts.
+
+    Examples:
+        >>> log = loop.Logger(loop.Progress(total=1000), every=50)
+    """
 
     def __init__(self, total: int | None = None, *, initial: int = 0) -> None:
         if total is not None:
@@ -21,6 +34,7 @@ class Progress:
         check_count("initial", initial, least=0)
         self._total, self._initial = total, initial
         self._bar: tqdm[Any] | None = None
+        self._marks: deque[tuple[int, float]] = deque(maxlen=6)  # updates and seconds
 
     def __call__(self, record: Record) -> None:
         scores = [name for name in record if name.startswith(_PREFIX)]
@@ -42,13 +56,17 @@ class Progress:
         figures = figures.replace("tokens_per_second", "tokens/s")
         if not sys.stderr.isatty():
             done = "{n_fmt}/{total_fmt}" if self._total else "{n_fmt}"
-            times = "{elapsed}<{remaining}" if self._total else "{elapsed}"
+            self._marks.append((updates, seconds))
+            rate = self._rate()
+            times = "{elapsed}<{remaining}" if self._total and rate else "{elapsed}"
+            times += ", {rate_fmt}" if rate else ""
             line = tqdm.format_meter(
                 updates,
                 self._total or 0,
                 seconds,
                 unit="update",
-                bar_format=f"{done} [{times}, {{rate_fmt}}{{postfix}}]",
+                bar_format=f"{done} [{times}{{postfix}}]",
+                rate=rate,
                 postfix=figures,
                 initial=self._initial,
             )
@@ -59,6 +77,12 @@ class Progress:
         self._bar.set_postfix_str(figures, refresh=False)
         if not self._bar.update(updates - self._bar.n):
             self._bar.refresh()
+
+    def _rate(self) -> float | None:
+        """The median since the first record, so that neither compiling nor validating counts."""
+        pairs = itertools.pairwise(self._marks)
+        rates = [(b[0] - a[0]) / (b[1] - a[1]) for a, b in pairs if b[1] > a[1]]
+        return statistics.median_high(rates) if rates else None
 
 
 def _figures(record: Record, names: list[str]) -> str:

@@ -12,9 +12,19 @@ from stepfn.core.state import check_state
 
 
 def check_replicas(state: TrainState, metrics: object = None) -> None:
-    """Raise `RankError` unless the ranks agree, bit for bit, on all that several of them hold.
+    """Make sure that the ranks agree, bit for bit, on all that several of them hold.
 
-    All ranks call it. It copies the state to the host, and suits `every(1000, check_replicas)`.
+    All ranks call it. It copies the state to the host.
+
+    Args:
+        state: This rank's state.
+        metrics: Not used. It lets this function be a hook.
+
+    Raises:
+        RankError: With the name of a tensor that differs.
+
+    Examples:
+        >>> hook = loop.every(1000, loop.check_replicas)
     """
     check_state(state)
     group = RankGroup()

@@ -13,13 +13,25 @@ from stepfn.loop._shuffle import Order, order_of, seed_of
 
 
 class Sampler(torch.utils.data.Sampler[list[int]]):
-    """Lists of indices, for `DataLoader(dataset, batch_sampler=...)`. No example is repeated.
+    """A `batch_sampler` for a `DataLoader`, which gives each rank its share of each batch.
 
-    `batch_size` is over all ranks, which share it as evenly as they can; or give `per_device`. The
-    order depends only on `seed` and the epoch, so a run can go on with another count of ranks.
-    `rank` and `ranks` default to those of the process group.
+    It takes the place of `DistributedSampler`, but repeats no example. The order depends only on
+    `seed` and the epoch, so a run can resume on another count of ranks. A loader's workers are
+    seeded for each batch.
 
-    A loader's workers are seeded for each batch, by `seed`, the epoch and the batch's position.
+    Args:
+        dataset: The dataset, or its length.
+        batch_size: The examples over all ranks, which share them as evenly as they can.
+        per_device: In place of `batch_size`, the examples on each rank.
+        shuffle: Whether each epoch has a random order.
+        drop_last: Leave out a short last batch.
+        seed: For the order and the workers.
+        rank: This rank. By default, that in the process group.
+        ranks: The count of ranks. By default, that of the process group.
+
+    Examples:
+        >>> list(loop.Sampler(5, batch_size=2, shuffle=False))
+        [[0, 1], [2, 3], [4]]
     """
 
     def __init__(

@@ -7,10 +7,16 @@ from typing import Any
 
 
 class Interrupts:
-    """In its `with` block, SIGTERM and Ctrl-C only make this object true.
+    """Puts off SIGTERM and Ctrl-C until a `with` block ends, so that a loop can save first.
 
-    When the block ends, they raise `SystemExit(143)` and `KeyboardInterrupt`. A second Ctrl-C
-    raises at once. Outside the main thread this does nothing.
+    In the block, a signal only makes this object true. When the block ends, it raises
+    `SystemExit(143)` or `KeyboardInterrupt`. A second Ctrl-C raises at once. Outside the main
+    thread this does nothing.
+
+    Examples:
+        >>> with loop.Interrupts() as interrupted:
+        ...     bool(interrupted)
+        False
     """
 
     def __init__(self) -> None:

@@ -11,7 +11,17 @@ from stepfn.loop._logger import Record
 
 
 class JsonLines:
-    """Appends each record to a file, as one line of strict JSON. NaN and infinity become `null`."""
+    """A sink that appends each record to a file, as one line of strict JSON.
+
+    Args:
+        path: The file. NaN and infinity are written as `null`.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> loop.JsonLines("log.jsonl")({"loss": 0.5})
+        >>> Path("log.jsonl").read_text().strip()
+        '{"loss": 0.5}'
+    """
 
     def __init__(self, path: PathLike) -> None:
         self.path = as_path("path", path)
@@ -45,7 +55,16 @@ def _strict(value: Any) -> Any:
 
 
 class TensorBoard:
-    """Writes each record's numbers as scalars, at its count of `updates`."""
+    """A sink that writes each record's numbers as scalars, at its count of `updates`.
+
+    It needs the extra `tensorboard`.
+
+    Args:
+        directory: The log directory, as for `SummaryWriter`.
+
+    Examples:
+        >>> log = loop.Logger(loop.TensorBoard("runs/first"))
+    """
 
     def __init__(self, directory: PathLike) -> None:
         if importlib.util.find_spec("tensorboard") is None:

@@ -23,17 +23,39 @@ _IN_THE_GRAPH = {"forward", "backward", "reduce", "optimizer"}  # which a lazy d
 
 
 def section(name: str) -> AbstractContextManager[object]:
-    """Time a block under this name, if a `Timer` is at work. In compiled code it does nothing."""
+    """Time a `with` block, if a `Timer` is at work. In compiled code it does nothing.
+
+    Args:
+        name: Its name in the timings, and in `torch.profiler`.
+
+    Examples:
+        >>> timer = loop.Timer(warmup=0)
+        >>> with timer, loop.section("augment"):
+        ...     pass
+        >>> timer.summary()["augment"]["count"]
+        1
+    """
     if not isinstance(name, str):
         raise ArgumentError(f"A section's name must be a string, not {name!r}.")
     return timing.section(name)
 
 
 class Timer:
-    """Times the sections that run in `with timer:`, which stands around one step.
+    """Times the sections of a step that runs in `with timer:`.
 
     A step has the sections `forward`, `backward`, `reduce` and `optimizer`, and the whole block is
-    `step`. The times of one name within a block are added. The first `warmup` blocks stay apart.
+    `step`. The times of one name within a block are added.
+
+    Args:
+        device: The state's device. On a GPU, times are taken with events.
+        warmup: How many first blocks are counted apart.
+
+    Examples:
+        >>> timer, step = loop.Timer(warmup=0), sf.make_step(torch.mul, optim.sgd())
+        >>> with timer:
+        ...     _ = step(step.init(torch.ones(())), torch.tensor(2.0))
+        >>> sorted(timer.summary())
+        ['backward', 'forward', 'optimizer', 'step']
     """
 
     def __init__(self, device: torch.device | str = "cpu", warmup: int = 3) -> None:

@@ -28,14 +28,33 @@ from stepfn.tensors import prng
 
 @attrs.frozen(eq=False)
 class Validation:
-    """Validate on `data` after every n updates, or by default after each epoch.
+    """When `fit` validates, and what it does with the results.
 
-    `data` is batches, which `step` evaluates (by default `eval_step` of the training step's
-    gradient function), or a function from a state to a dict of numbers. A result is better if its
-    `monitor` is lower by more than `min_delta`, or higher with `maximize`.
+    It covers early stopping and `ReduceLROnPlateau`.
 
-    After `patience` results in a row that are no better, training stops, and `fit` returns the best
-    state. After each `lr_patience` such results, the rate is multiplied by `lr_factor`.
+    Args:
+        data: Batches, or a function from a state to a dict of numbers.
+        every: Validate after every this many updates. By default, after each epoch.
+        step: The step that evaluates the batches. By default, `eval_step(step.grads)`.
+        monitor: The number by which results are compared.
+        maximize: Whether higher is better.
+        min_delta: A result is better only by more than this.
+        patience: Stop after this many results in a row that are no better.
+        restore_best: Let `fit` return the best state and not the last. By default, with `patience`.
+        lr_patience: Lower the rate each time that this many results in a row are no better.
+        lr_factor: By how much.
+        min_lr_scale: The floor for the product of those factors.
+
+    Raises:
+        ArgumentError: If `data` is a generator, which one pass would use up.
+
+    Examples:
+        >>> step, data = sf.make_step(torch.mul, optim.sgd(1.0)), [torch.tensor(1.0)]
+        >>> validation = loop.Validation([torch.tensor(-1.0)], patience=2)
+        >>> state = step.init(torch.zeros(()))
+        >>> state, history = sf.fit(step, state, data, validation=validation, progress=False)
+        >>> state.params, history.stopped
+        (tensor(-1.), 'patience')
     """
 
     data: Any = attrs.field(repr=False)

@@ -23,7 +23,16 @@ RESERVED_METRICS = (
 
 @attrs.frozen(init=False, eq=False)
 class Sum:
-    """A metric that is added up, element by element: a count, or a confusion matrix."""
+    """A metric that is added up over microbatches, ranks and steps: a count, or a confusion matrix.
+
+    Args:
+        value: A number, or a tensor that is added element by element. Integers add up exactly.
+
+    Examples:
+        >>> step = sf.eval_step(sf.grad(lambda w, x: sf.Loss(w, 1, {"rows": sf.Sum(len(x))})))
+        >>> sf.evaluate(step, step.init(torch.ones(())), [torch.ones(1), torch.ones(2)])["rows"]
+        3
+    """
 
     value: Tensor | float
 
@@ -33,7 +42,18 @@ class Sum:
 
 @attrs.frozen(init=False, eq=False)
 class Mean:
-    """A metric with a weight of its own. It reports the sum of totals over the sum of weights."""
+    """A metric with a weight of its own. It reports the sum of totals over the sum of weights.
+
+    Args:
+        total: A sum, such as the count of right answers.
+        weight: What it is divided by, such as the count of questions.
+
+    Examples:
+        >>> grads = sf.grad(lambda w, x: sf.Loss(w, 1, {"x": sf.Mean(x.sum(), len(x))}))
+        >>> step = sf.eval_step(grads)
+        >>> sf.evaluate(step, step.init(torch.ones(())), [torch.ones(1), torch.zeros(3)])["x"]
+        0.25
+    """
 
     total: Tensor | float
     weight: Tensor | float
@@ -45,7 +65,16 @@ class Mean:
 
 @attrs.frozen(init=False, eq=False)
 class Max:
-    """A metric of which the largest value is kept, element by element."""
+    """A metric of which the largest value over microbatches, ranks and steps is kept.
+
+    Args:
+        value: A number, or a tensor that is compared element by element.
+
+    Examples:
+        >>> step = sf.eval_step(sf.grad(lambda w, x: sf.Loss(w, 1, {"rows": sf.Max(len(x))})))
+        >>> sf.evaluate(step, step.init(torch.ones(())), [torch.ones(1), torch.ones(2)])["rows"]
+        2
+    """
 
     value: Tensor | float
 
@@ -55,7 +84,17 @@ class Max:
 
 @attrs.frozen(init=False, eq=False)
 class Concat:
-    """A metric whose rows are all kept. With `pad`, shorter rows are filled up with that value."""
+    """A metric whose rows are all kept, as by `torch.cat` over microbatches, ranks and steps.
+
+    Args:
+        rows: A tensor, usually with a row for each example.
+        pad: If rows differ in length, shorter ones are filled up with this.
+
+    Examples:
+        >>> step = sf.eval_step(sf.grad(lambda w, x: sf.Loss(w, 1, {"outputs": sf.Concat(w * x)})))
+        >>> sf.evaluate(step, step.init(torch.ones(())), [torch.ones(1), torch.zeros(2)])["outputs"]
+        [1.0, 0.0, 0.0]
+    """
 
     rows: Tensor
     pad: float | None

@@ -29,7 +29,24 @@ def adafactor(
     *,
     maximize: bool = False,
 ) -> Optimizer:
-    """`torch.optim.Adafactor`. `lr` is a number or a function of the count of applied updates."""
+    """`torch.optim.Adafactor`, as a pure optimizer.
+
+    Args:
+        lr: The learning rate: a number, or a schedule of the count of applied updates.
+        beta2_decay: The newest square counts by the count of updates to this power.
+        eps: The floors for the estimate of squares, and for a parameter's scale.
+        d: An update whose root mean square is above this is clipped.
+        weight_decay: Each update shrinks the parameters by `lr` times this.
+        maximize: Climb the loss.
+
+    Raises:
+        ArgumentError: From `init`, for a complex parameter.
+
+    Examples:
+        >>> step = sf.make_step(torch.mul, optim.adafactor(0.5))
+        >>> step(step.init(torch.zeros(())), torch.tensor(3.0))[0].params
+        tensor(-0.0005)
+    """
     check_rate("lr", lr)
     if not (isinstance(beta2_decay, Real) and beta2_decay <= 0):
         raise ArgumentError(f"beta2_decay must be a number, at most 0, not {beta2_decay!r}.")

@@ -24,7 +24,21 @@ def adagrad(
     *,
     maximize: bool = False,
 ) -> Optimizer:
-    """`torch.optim.Adagrad`. `lr` is a number or a function of the count of applied updates."""
+    """`torch.optim.Adagrad`, as a pure optimizer.
+
+    Args:
+        lr: The learning rate: a number, or a schedule of the count of applied updates.
+        lr_decay: The rate is divided by one plus this times the count of updates.
+        weight_decay: This times each parameter is added to its gradient.
+        initial_accumulator_value: The first sum of squares.
+        eps: Added to the denominator.
+        maximize: Climb the loss.
+
+    Examples:
+        >>> step = sf.make_step(torch.mul, optim.adagrad(0.5))
+        >>> step(step.init(torch.zeros(())), torch.tensor(3.0))[0].params
+        tensor(-0.5000)
+    """
     check_rate("lr", lr)
     check_number("lr_decay", lr_decay)
     check_number("weight_decay", weight_decay)

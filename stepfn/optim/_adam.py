@@ -27,7 +27,22 @@ def adam(
     maximize: bool = False,
     mask: Mask | None = None,
 ) -> Optimizer:
-    """`torch.optim.Adam`, whose weight decay is added to the gradient. See `adamw` for `mask`."""
+    """`torch.optim.Adam`, as a pure optimizer.
+
+    Args:
+        lr: The learning rate: a number, or a schedule of the count of applied updates.
+        betas: The decay of the averages of the gradient and of its square.
+        eps: Added to the denominator.
+        weight_decay: This times each parameter is added to its gradient.
+        amsgrad: Divide by the largest average of squares so far.
+        maximize: Climb the loss.
+        mask: Which parameters decay: a collection of names, or a function from a name to a bool.
+
+    Examples:
+        >>> step = sf.make_step(torch.mul, optim.adam(0.5))
+        >>> step(step.init(torch.zeros(())), torch.tensor(3.0))[0].params
+        tensor(-0.5000)
+    """
     return Adam(lr, betas, eps, weight_decay, amsgrad, maximize, mask, decoupled=False)
 
 
@@ -41,9 +56,24 @@ def adamw(
     maximize: bool = False,
     mask: Mask | None = None,
 ) -> Optimizer:
-    """`torch.optim.AdamW`. `lr` is a number or a function of the count of applied updates.
+    """`torch.optim.AdamW`, as a pure optimizer.
 
-    `mask` says which parameters decay: a collection of names, or a function from a name to a bool.
+    Args:
+        lr: The learning rate: a number, or a schedule of the count of applied updates.
+        betas: The decay of the averages of the gradient and of its square.
+        eps: Added to the denominator.
+        weight_decay: Each update shrinks the parameters by `lr` times this.
+        amsgrad: Divide by the largest average of squares so far.
+        maximize: Climb the loss.
+        mask: Which parameters decay: a collection of names, or a function from a name to a bool.
+
+    Raises:
+        ArgumentError: From `init`, if `mask` has a name that the model lacks.
+
+    Examples:
+        >>> step = sf.make_step(torch.mul, optim.adamw(0.5, mask=lambda name: "bias" not in name))
+        >>> step(step.init(torch.zeros(())), torch.tensor(3.0))[0].params
+        tensor(-0.5000)
     """
     return Adam(lr, betas, eps, weight_decay, amsgrad, maximize, mask, decoupled=True)
 

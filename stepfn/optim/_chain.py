@@ -14,9 +14,15 @@ from stepfn.tensors.pytree import Tree
 def chain(*optimizers: Optimizer) -> Optimizer:
     """Feed each optimizer's updates to the next as its gradients.
 
-    >>> from stepfn import optim
-    >>> optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(3e-4, weight_decay=0.1))
-    chain(clip_by_global_norm(1.0), adamw(0.0003, weight_decay=0.1))
+    Args:
+        *optimizers: In order, such as a clip and then the optimizer that makes the step.
+
+    Raises:
+        CompositionError: If two of them make a step, since the second would climb the loss.
+
+    Examples:
+        >>> optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(3e-4, weight_decay=0.1))
+        chain(clip_by_global_norm(1.0), adamw(0.0003, weight_decay=0.1))
     """
     if not optimizers:
         raise ArgumentError("chain() needs at least one optimizer.")

@@ -12,13 +12,31 @@ from stepfn.tensors.pytree import Tree
 
 
 def clip_by_global_norm(max_norm: float) -> Optimizer:
-    """Shrink all gradients together to a norm of `max_norm`, as `clip_grad_norm_` does."""
+    """Shrink all gradients together, as `clip_grad_norm_` does. It goes first in a `chain`.
+
+    Args:
+        max_norm: The largest norm.
+
+    Examples:
+        >>> step = sf.make_step(torch.mul, optim.chain(optim.clip_by_global_norm(2), optim.sgd(1)))
+        >>> step(step.init(torch.zeros(())), torch.tensor(50.0))[0].params
+        tensor(-2.)
+    """
     check_number("max_norm", max_norm, above=0)
     return ClipByGlobalNorm(max_norm)
 
 
 def clip_by_value(limit: float) -> Optimizer:
-    """Keep each element of the gradients within `±limit`, as `clip_grad_value_` does."""
+    """Clamp each element of the gradients, as `clip_grad_value_` does. It goes first in a `chain`.
+
+    Args:
+        limit: The largest magnitude.
+
+    Examples:
+        >>> step = sf.make_step(torch.mul, optim.chain(optim.clip_by_value(2), optim.sgd(1)))
+        >>> step(step.init(torch.zeros(())), torch.tensor(50.0))[0].params
+        tensor(-2.)
+    """
     check_number("limit", limit, above=0)
     return ClipByValue(limit)
 

@@ -33,12 +33,20 @@ Named = dict[str, Tensor]
 
 
 def from_torch(cls: type[torch.optim.Optimizer], /, **kwargs: Any) -> Optimizer:
-    """`cls(params, **kwargs)` as a pure optimizer. `lr` may be a schedule.
+    """Any class of `torch.optim` as a pure optimizer. It equals `cls(params, **kwargs)`.
 
     Its update runs uncompiled, and cannot be differentiated, vmapped or captured in a CUDA graph.
 
-    >>> from_torch(torch.optim.NAdam, lr=0.01)
-    from_torch(NAdam, lr=0.01)
+    Args:
+        cls: A subclass of `torch.optim.Optimizer`.
+        **kwargs: Its arguments after `params`. `lr` may be a schedule.
+
+    Raises:
+        ArgumentError: For a class that needs a closure, uses random numbers or hides its state.
+
+    Examples:
+        >>> optim.from_torch(torch.optim.NAdam, lr=0.01)
+        from_torch(NAdam, lr=0.01)
     """
     _check_class(cls)
     lr, options = kwargs.get("lr"), dict(kwargs)

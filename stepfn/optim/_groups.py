@@ -20,14 +20,21 @@ from stepfn.tensors.pytree import Tree
 
 
 def groups(optimizers: Mapping[Any, Optimizer], default: Optimizer | None = None) -> Optimizer:
-    """Give each parameter to the optimizer of the first pattern that matches its name.
+    """An optimizer for each group of parameters, in place of torch's parameter groups.
 
-    A key is a pattern or a tuple of them, in which `*` stands for any text. `default` takes the
-    rest. Each optimizer sees only its own parameters, as a dict by name.
+    Each sees only its own parameters, as a dict by name. Its rate is the metric `lr/<key>`.
 
-    >>> from stepfn import optim
-    >>> optim.groups({("*.bias", "norm.*"): optim.adam(3e-4)}, default=optim.adamw(3e-4))
-    groups({('*.bias', 'norm.*'): adam(0.0003)}, default=adamw(0.0003))
+    Args:
+        optimizers: By a name pattern or a tuple of them, in which `*` stands for any text. A
+            parameter goes to the first that matches.
+        default: The optimizer of the rest.
+
+    Raises:
+        ArgumentError: From `init`, if a pattern gets no parameter, or a parameter no optimizer.
+
+    Examples:
+        >>> optim.groups({("*.bias", "norm.*"): optim.adam(3e-4)}, default=optim.adamw(3e-4))
+        groups({('*.bias', 'norm.*'): adam(0.0003)}, default=adamw(0.0003))
     """
     if not isinstance(optimizers, Mapping) or not optimizers:
         raise ArgumentError(

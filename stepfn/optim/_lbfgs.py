@@ -30,14 +30,24 @@ def lbfgs(
     history_size: int = 100,
     line_search_fn: str | None = None,
 ) -> Optimizer:
-    """`torch.optim.LBFGS`. One update evaluates the gradient function up to `max_eval` times.
+    """`torch.optim.LBFGS`. Give it directly to `optimize` or `make_step`, which supply the closure.
 
-    Give it directly to `optimize` or `make_step`, which supply the closure.
+    Args:
+        lr: The step size, or a schedule of it.
+        max_iter: The most iterations in one update.
+        max_eval: The most evaluations of the gradient in one update. By default, 1.25 `max_iter`.
+        tolerance_grad: An update ends once no element of the gradient is larger.
+        tolerance_change: It ends too once the loss or the parameters change by less.
+        history_size: How many past steps are kept. Each takes two copies of the parameters.
+        line_search_fn: `"strong_wolfe"`, or `None` for no line search.
 
-    >>> import stepfn as sf
-    >>> step = sf.make_step(lambda w, x: (w - x).square().mean(), lbfgs())
-    >>> step(step.init(torch.zeros(())), torch.tensor([2.0, 4.0]))[0].params
-    tensor(3.)
+    Raises:
+        CompositionError: In a `chain` or `groups`, or with `shard`, `vmap` or `accumulate_calls`.
+
+    Examples:
+        >>> step = sf.make_step(lambda w, x: (w - x).square().mean(), optim.lbfgs())
+        >>> step(step.init(torch.zeros(())), torch.tensor([2.0, 4.0]))[0].params
+        tensor(3.)
     """
     check_rate("lr", lr)
     check_count("max_iter", max_iter)

@@ -17,10 +17,22 @@ from stepfn.tensors.pytree import Tree
 def lion(
     lr: Rate = 1e-4, betas: tuple[float, float] = (0.9, 0.99), weight_decay: float = 0
 ) -> Optimizer:
-    """Lion (Chen et al., 2023), which steps by the sign of a momentum:
+    """Lion (Chen et al., 2023), which steps by the sign of a momentum.
 
-    param -= lr * (sign(beta1 * exp_avg + (1 - beta1) * grad) + weight_decay * param)
-    exp_avg = beta2 * exp_avg + (1 - beta2) * grad
+    Each update is:
+
+        param -= lr * (sign(beta1 * exp_avg + (1 - beta1) * grad) + weight_decay * param)
+        exp_avg = beta2 * exp_avg + (1 - beta2) * grad
+
+    Args:
+        lr: The learning rate: a number, or a schedule of the count of applied updates.
+        betas: `beta1` and `beta2`.
+        weight_decay: Each update shrinks the parameters by `lr` times this.
+
+    Examples:
+        >>> step = sf.make_step(torch.mul, optim.lion(0.5))
+        >>> step(step.init(torch.zeros(())), torch.tensor(3.0))[0].params
+        tensor(-0.5000)
     """
     check_rate("lr", lr)
     check_betas(betas)

@@ -33,7 +33,25 @@ def muon(
     ns_steps: int = 5,
     adjust_lr_fn: str | None = None,
 ) -> Optimizer:
-    """`torch.optim.Muon`, for matrices only: `groups` gives the rest to another optimizer."""
+    """`torch.optim.Muon`, for matrices. `groups` gives the rest to another optimizer.
+
+    Args:
+        lr: The learning rate: a number, or a schedule of the count of applied updates.
+        weight_decay: Each update shrinks the parameters by `lr` times this.
+        momentum: The decay of the velocity.
+        nesterov: Use Nesterov's momentum.
+        ns_coefficients: Those of the Newton-Schulz polynomial, which orthogonalizes the update.
+        eps: The floor for the update's norm before that.
+        ns_steps: The count of Newton-Schulz iterations.
+        adjust_lr_fn: How the rate follows a matrix's shape: `"original"` or `"match_rms_adamw"`.
+
+    Raises:
+        ArgumentError: From `init`, for a parameter that is no real matrix.
+
+    Examples:
+        >>> optim.groups({"blocks.*.weight": optim.muon(0.02)}, default=optim.adamw(3e-4))
+        groups({'blocks.*.weight': muon(0.02)}, default=adamw(0.0003))
+    """
     check_rate("lr", lr)
     check_number("weight_decay", weight_decay)
     check_number("momentum", momentum, below=1)

@@ -24,7 +24,22 @@ def rmsprop(
     *,
     maximize: bool = False,
 ) -> Optimizer:
-    """`torch.optim.RMSprop`. `lr` is a number or a function of the count of applied updates."""
+    """`torch.optim.RMSprop`, as a pure optimizer.
+
+    Args:
+        lr: The learning rate: a number, or a schedule of the count of applied updates.
+        alpha: The decay of the average of squares.
+        eps: Added to the denominator.
+        weight_decay: This times each parameter is added to its gradient.
+        momentum: The decay of the velocity.
+        centered: Divide by the gradient's standard deviation, and not by its root mean square.
+        maximize: Climb the loss.
+
+    Examples:
+        >>> step = sf.make_step(torch.mul, optim.rmsprop(0.25, alpha=0.75))
+        >>> step(step.init(torch.zeros(())), torch.tensor(3.0))[0].params
+        tensor(-0.5000)
+    """
     check_rate("lr", lr)
     check_number("alpha", alpha, below=1)
     check_number("eps", eps)

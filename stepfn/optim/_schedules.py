@@ -18,7 +18,17 @@ Rate: TypeAlias = float | Tensor | Schedule
 
 
 def linear(start: float, end: float, updates: int) -> Schedule:
-    """A straight line from `start` to `end` over so many updates, and `end` from then on."""
+    """A schedule along a straight line, as `LinearLR` gives, which then stays at `end`.
+
+    Args:
+        start: The first rate.
+        end: The last rate.
+        updates: After how many updates it reaches `end`.
+
+    Examples:
+        >>> [float(optim.linear(1.0, 0.0, updates=2)(torch.tensor(count))) for count in range(4)]
+        [1.0, 0.5, 0.0, 0.0]
+    """
     check_number("start", start)
     check_number("end", end)
     check_count("updates", updates)
@@ -26,7 +36,17 @@ def linear(start: float, end: float, updates: int) -> Schedule:
 
 
 def cosine(start: float, updates: int, end: float = 0.0) -> Schedule:
-    """Half a cosine wave from `start` to `end` over so many updates, and `end` from then on."""
+    """A schedule along half a cosine wave, as `CosineAnnealingLR` gives, which then stays at `end`.
+
+    Args:
+        start: The first rate.
+        updates: After how many updates it reaches `end`.
+        end: The last rate.
+
+    Examples:
+        >>> [float(optim.cosine(1.0, updates=2)(torch.tensor(count))) for count in range(4)]
+        [1.0, 0.5, 0.0, 0.0]
+    """
     check_number("start", start)
     check_number("end", end)
     check_count("updates", updates)
@@ -34,7 +54,17 @@ def cosine(start: float, updates: int, end: float = 0.0) -> Schedule:
 
 
 def step_decay(start: float, every: int, gamma: float = 0.1) -> Schedule:
-    """`start`, multiplied by `gamma` after every so many updates."""
+    """A schedule that falls in stairs, as `StepLR` does.
+
+    Args:
+        start: The first rate.
+        every: The updates on each stair.
+        gamma: The factor from one stair to the next.
+
+    Examples:
+        >>> [float(optim.step_decay(1.0, 2, gamma=0.5)(torch.tensor(count))) for count in range(4)]
+        [1.0, 1.0, 0.5, 0.5]
+    """
     check_number("start", start)
     check_count("every", every)
     check_number("gamma", gamma)
@@ -42,11 +72,16 @@ def step_decay(start: float, every: int, gamma: float = 0.1) -> Schedule:
 
 
 def warmup(lr: Rate, updates: int) -> Schedule:
-    """Climb in equal steps to the first value of `lr`, then follow `lr` from its beginning.
+    """A schedule that climbs in equal steps to the first value of `lr`, and then follows `lr`.
 
-    >>> schedule = warmup(linear(1.0, 0.0, updates=2), updates=4)
-    >>> [float(schedule(torch.tensor(count))) for count in range(7)]
-    [0.25, 0.5, 0.75, 1.0, 1.0, 0.5, 0.0]
+    Args:
+        lr: A number, or a schedule, which starts from its own beginning after the climb.
+        updates: The length of the climb.
+
+    Examples:
+        >>> schedule = optim.warmup(optim.linear(1.0, 0.0, updates=2), updates=4)
+        >>> [float(schedule(torch.tensor(count))) for count in range(7)]
+        [0.25, 0.5, 0.75, 1.0, 1.0, 0.5, 0.0]
     """
     check_rate("lr", lr)
     check_count("updates", updates, least=0)

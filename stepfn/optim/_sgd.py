@@ -23,7 +23,21 @@ def sgd(
     *,
     maximize: bool = False,
 ) -> Optimizer:
-    """`torch.optim.SGD`. `lr` is a number or a function of the count of applied updates."""
+    """`torch.optim.SGD`, as a pure optimizer.
+
+    Args:
+        lr: The learning rate: a number, or a schedule of the count of applied updates.
+        momentum: The decay of the velocity.
+        dampening: The share of each gradient that the velocity leaves out.
+        weight_decay: This times each parameter is added to its gradient.
+        nesterov: Use Nesterov's momentum.
+        maximize: Climb the loss.
+
+    Examples:
+        >>> step = sf.make_step(torch.mul, optim.sgd(0.5, momentum=0.9))
+        >>> step(step.init(torch.zeros(())), torch.tensor(3.0))[0].params
+        tensor(-1.5000)
+    """
     check_rate("lr", lr)
     check_number("momentum", momentum)
     check_number("dampening", dampening)

@@ -20,7 +20,18 @@ Settings = Any
 
 
 class Optimizer(Protocol):
-    """Any object with these two methods is an optimizer. Neither may write to its arguments."""
+    """Any object with these two methods is an optimizer. Neither may write to its arguments.
+
+    Examples:
+        >>> class Sign:
+        ...     def init(self, params):
+        ...         return ()
+        ...     def update(self, grads, opt_state, params, count):
+        ...         return grads.sign(), opt_state
+        >>> step = sf.make_step(torch.mul, optim.chain(Sign(), optim.sgd(0.5)))
+        >>> step(step.init(torch.zeros(())), torch.tensor(7.0))[0].params
+        tensor(-0.5000)
+    """
 
     def init(self, params: Tree, /) -> Tree:
         """The first `opt_state`: a pytree of tensors."""

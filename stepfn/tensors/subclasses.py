@@ -1,4 +1,4 @@
-"""Frozen weights of a tensor subclass, such as quantized ones. To copy one may change its values."""
+"""Frozen weights of a tensor subclass, such as quantized ones, which a copy may alter."""
 
 from collections.abc import Callable
 from typing import Any

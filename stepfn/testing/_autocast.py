@@ -22,10 +22,19 @@ def check_autocast(
     dtype: torch.dtype = torch.bfloat16,
     operators: Mapping[str, Iterable[Operator]] | None = None,
 ) -> None:
-    """Raise an `AssertionError` that lists each operator which autocast gets wrong.
+    """Check that autocast gives each operator the result of inputs that are cast by hand.
 
-    `operators` maps the policies `"lower"`, `"fp32"` and `"promote"` to names, or to pairs of a
-    function and its fp32 arguments. The default is torch's list for the CPU, or else for CUDA.
+    Args:
+        device: The device.
+        dtype: The dtype for autocast.
+        operators: For the policies `"lower"`, `"fp32"` and `"promote"`, names or pairs of a
+            function and its fp32 arguments. By default, torch's list for the CPU, or else for CUDA.
+
+    Raises:
+        AssertionError: With each operator that is wrong.
+
+    Examples:
+        >>> testing.check_autocast("cpu", operators={"lower": ["mm"]})
     """
     device = torch.device(device)
     if operators is None:

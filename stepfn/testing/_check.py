@@ -56,12 +56,27 @@ def check_step(
     ranks: int = 1,
     max_examples: int = 10,
 ) -> dict[str, str]:
-    """Try each law that applies, and raise `LawError` for the first that is broken.
+    """Try each law on your own step and model.
 
-    `batches` is a strategy, such as `batches_like(example)`, or a list of batches. `exempt` names
-    laws to leave out. The step runs on `backend`, whatever it was compiled for. With `ranks`, it
-    also runs on so many real processes. The result names the laws that did not apply, and why,
-    and a `StepfnWarning` tells of them.
+    The result names the laws that did not apply, and why. A `StepfnWarning` tells of them too.
+
+    Args:
+        step: A step or a gradient function.
+        model: What `step.init` takes. Keep it small, since each law takes many steps.
+        batches: A list of batches, or a Hypothesis strategy such as `batches_like(example)`.
+        carry: The first carry, if the loss has one.
+        exempt: The names of laws to leave out, such as `"split_invariant"`.
+        backend: The backend on which the step runs, whatever it was compiled for.
+        ranks: Also run it on this many real processes.
+        max_examples: How many batches are taken from a strategy.
+
+    Raises:
+        LawError: For the first law that is broken, with the smallest batch that breaks it.
+
+    Examples:
+        >>> step = sf.make_step(lambda w, x: (w * x).mean(), optim.adam(), microbatches=2)
+        >>> list(testing.check_step(step, torch.ones(2), [torch.randn(4, 2)]))
+        ['backends_agree']
     """
     exempt = [exempt] if isinstance(exempt, str) else exempt
     if unknown := set(exempt) - set(LAWS):
@@ -91,6 +106,25 @@ class Law(Protocol):
     ) -> dict[str, str]: ...
 
 
+_ALONE = """`check_step` for the law "{title}" alone. It returns the same dict.
+
+Args:
+    step: A step or a gradient function.
+    model: What `step.init` takes. Keep it small.
+    batches: A list of batches, or a Hypothesis strategy such as `batches_like(example)`.
+    carry: The first carry, if the loss has one.
+    backend: The backend on which the step runs.
+    max_examples: How many batches are taken from a strategy.
+
+Raises:
+    LawError: If the law is broken.
+
+Examples:
+    >>> step = sf.make_step(lambda w, x: (w * x).mean(), optim.adam())
+    >>> left_out = testing.check_{name}(step, torch.ones(2), [torch.randn(4, 2)])
+"""
+
+
 def _alone(name: str) -> Law:
     def check(
         step: Step | GradFn,
@@ -106,7 +140,7 @@ def _alone(name: str) -> Law:
         return left_out
 
     check.__name__ = check.__qualname__ = f"check_{name}"
-    check.__doc__ = f'`check_step` for the law "{LAWS[name][0]}" alone.'
+    check.__doc__ = _ALONE.format(title=LAWS[name][0], name=name)
     return check
 
 

@@ -25,7 +25,16 @@ def compilations() -> Iterator[list[str]]:
 
 @contextmanager
 def assert_no_compilation() -> Iterator[None]:
-    """Fail, with the causes, if the block compiles anything. Warm the step up before it."""
+    """Fail if a `with` block compiles anything. Warm the step up before it.
+
+    Raises:
+        AssertionError: With the cause of each compilation.
+
+    Examples:
+        >>> step = sf.compile(sf.make_step(torch.mul, optim.sgd()), "eager")
+        >>> with testing.assert_no_compilation():
+        ...     _ = step(step.init(torch.ones(())), torch.tensor(2.0))
+    """
     with compilations() as found:
         yield
     if found:

@@ -50,9 +50,17 @@ def masked_batch(device: torch.device | str) -> dict[str, Tensor]:
 
 
 def check_optimizer(optimizer: optim.Optimizer, model: nn.Module | None = None) -> None:
-    """Raise `LawError` unless the optimizer obeys the laws, alone and inside a step.
+    """Try the laws on an optimizer of your own, alone and inside a step.
 
-    Give a `model` if the optimizer needs certain names or shapes. It is never run.
+    Args:
+        optimizer: Any object with `init` and `update`.
+        model: Give one if the optimizer needs certain names or shapes. It is never run.
+
+    Raises:
+        LawError: For the first law that is broken.
+
+    Examples:
+        >>> testing.check_optimizer(optim.lion())
     """
     with prng.host_generators(0):
         model = Model() if model is None else model
@@ -95,7 +103,18 @@ def _check_alone(optimizer: Any, params: dict[str, Tensor]) -> None:
 
 
 def check_backend(name: str, device: torch.device | str = "cpu") -> None:
-    """Raise `LawError` unless steps obey the laws on the backend of that name."""
+    """Try the laws on a backend, with a model and a step that are made for that.
+
+    Args:
+        name: The backend's name.
+        device: The model's device.
+
+    Raises:
+        LawError: For the first law that is broken.
+
+    Examples:
+        >>> testing.check_backend("eager")
+    """
     check_step(*backend_trial(device), backend=name)
     check_across_breaks(name, device)
 

@@ -25,10 +25,18 @@ else:
 def batches_like(
     example: Batch, *, min_size: int = 1, max_size: int | None = None
 ) -> st.SearchStrategy[Batch]:
-    """Batches with the example's structure, of up to `max_size` examples (8, or as many as it has).
+    """A Hypothesis strategy for batches with an example's structure.
 
-    Their rows are the example's own, or have new values within the range of each tensor's. Marks,
-    such as a mask's 0 and 1 or a label of -100, stay marks. They shrink to the first rows.
+    Their rows are the example's own, or have new values within the range of each tensor's. Special
+    values, such as a mask's 0 and 1 or a label of -100, are kept. They shrink to the first rows.
+
+    Args:
+        example: One batch.
+        min_size: The fewest examples.
+        max_size: The most. By default 8, or as many as the example has.
+
+    Examples:
+        >>> batches = testing.batches_like({"x": torch.randn(3, 4), "y": torch.tensor([0, 2, 1])})
     """
     if (count := count_examples(example)) == 0:
         raise ArgumentError("batches_like() needs an example batch with at least one example.")
@@ -68,7 +76,14 @@ def _redrawn(leaf: Tensor, source: Tensor, generator: torch.Generator) -> Tensor
 
 
 def splits(batch: Batch) -> st.SearchStrategy[Microbatches]:
-    """The batch as up to five microbatches of any sizes, in order. An empty one is `None`."""
+    """A Hypothesis strategy for a batch as up to five `Microbatches` of any sizes, in order.
+
+    Args:
+        batch: Any batch that can be split. An empty part is `None`.
+
+    Examples:
+        >>> uneven = testing.splits(torch.randn(6, 3))
+    """
     size = count_examples(batch)
     return st.lists(st.integers(0, size), max_size=4).map(
         lambda cuts: split_at(batch, sorted(cuts))
@@ -81,7 +96,15 @@ def split_at(batch: Batch, cuts: Sequence[int]) -> Microbatches:
 
 
 def masks(rows: int, length: int) -> st.SearchStrategy[Tensor]:
-    """Bool masks of padding at the end of each row. A row may be all padding."""
+    """A Hypothesis strategy for bool masks with padding at the end of each row.
+
+    Args:
+        rows: The count of examples. A row may be all padding.
+        length: The count of positions.
+
+    Examples:
+        >>> padded = testing.masks(4, 9).map(lambda mask: {"x": torch.ones(4, 9), "mask": mask})
+    """
     check_count("rows", rows)
     check_count("length", length)
     lengths = st.lists(st.integers(0, length), min_size=rows, max_size=rows)
@@ -89,7 +112,14 @@ def masks(rows: int, length: int) -> st.SearchStrategy[Tensor]:
 
 
 def poisoned(batch: Batch) -> st.SearchStrategy[Batch]:
-    """The batch with one element of one floating-point tensor set to NaN or an infinity."""
+    """A Hypothesis strategy for a batch with one element set to NaN or an infinity.
+
+    Args:
+        batch: A batch with a floating-point tensor.
+
+    Examples:
+        >>> spoilt = testing.batches_like(torch.randn(4, 3)).flatmap(testing.poisoned)
+    """
     floats = [x for x in pytree.tensors(batch) if x.is_floating_point() and x.numel()]
     if not floats:
         raise ArgumentError("The batch has no floating-point tensor that could hold a NaN.")

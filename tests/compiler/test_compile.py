@@ -58,7 +58,7 @@ def test_changing_shapes_need_few_graphs(backend):
     step = sf.compile(sf.make_step(mse, optim.adamw(0.01), clip=1.0), backend, donate=True)
     assert_near(run(step, step.init(model), batches), train("eager", model, batches))
     report = sf.compile_report(step)
-    # The update, two fixed shapes and one for all others; or two whole steps, and those for the rest.
+    # The update, two fixed shapes and one for all others. Recorded, one more for the other shapes.
     assert report.graphs == (5 if report.staged else 4)
 
 

@@ -86,8 +86,8 @@ def test_fit_trims_padding_without_waiting_for_the_lengths():
     for updates in (1, 3, 12):
         before = len(LEDGER.waits)
         state, _ = sf.fit(step, first, data, max_updates=updates, max_skips=None, progress=False)
-        waits.append([wait for wait in LEDGER.waits[before:] if "to_device" not in str(wait)])
-    assert len(waits[1]) == len(waits[2]), waits[2]
+        waits.append(len(LEDGER.waits) - before - 3 * updates)  # but for sending three tensors
+    assert waits[1] == waits[2]
     assert_near(to_host(state.params), dict(expected.named_parameters()))
 
 

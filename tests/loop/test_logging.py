@@ -150,3 +150,28 @@ def test_names_and_intervals_that_could_mislead():
     first, second = logged([t(3, 3)] * 4, step, every=2)
     assert (first["loss"], first["step"]) == (3, 2)
     assert second["tokens_per_second_overall"] * second["seconds"] == pytest.approx(8)
+
+
+def test_the_rate_and_the_time_left_leave_out_compiling(capsys):
+    progress = loop.Progress(600)
+    for updates in range(20, 401, 20):  # 25 a second, after 45 seconds of compiling
+        pause = 3 if updates == 400 else 0
+        progress({"updates": updates, "seconds": 45 + updates / 25 + pause, "loss": 1.0})
+    lines = capsys.readouterr().err.splitlines()
+    assert lines[0] == "20/600 [00:45, loss 1]"
+    assert lines[-1].replace("00:07", "00:08") == "400/600 [01:04<00:08, 25.00update/s, loss 1]"
+
+
+def test_a_history_is_plotted(tmp_path):
+    step = sf.make_step(lambda w, x: (w * x).mean(), optim.sgd(optim.linear(1.0, 0.0, 4)))
+    validation = loop.Validation(lambda state: {"loss": state.params.item(), "f1": 0.5}, every=2)
+    options = {"max_updates": 4, "log_every": 1, "validation": validation, "progress": False}
+    figure = sf.fit(step, step.init(torch.zeros(())), [torch.ones(1)], **options)[1].plot()
+    lines = {x.get_label(): x.get_xydata().tolist() for axes in figure.axes for x in axes.lines}
+    assert lines == {
+        "loss": [[1, 0], [2, -1], [3, -1.75], [4, -2.25]],
+        "validation/loss": [[2, -1.75], [4, -2.5]],
+        "lr": [[1, 1], [2, 0.75], [3, 0.5], [4, 0.25]],
+        "f1": [[2, 0.5], [4, 0.5]],
+    }
+    figure.savefig(tmp_path / "run.png")

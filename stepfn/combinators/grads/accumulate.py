@@ -20,8 +20,20 @@ Parts = list[tuple[Batch, int | None]]  # each with its size, if that is known
 def accumulate(grads: GradFn, microbatches: int = 1) -> GradFn:
     """Split the batch along its first dimension, and add up the parts' gradients and weights.
 
-    The split may be uneven. A batch given as `Microbatches([a, b, ...])` is taken as it comes,
-    whatever `microbatches` says.
+    It equals calling `backward()` on each part's share of the loss. Each part counts by its weight,
+    so an uneven split gives the whole batch's gradient too.
+
+    Args:
+        grads: The gradient function for one microbatch.
+        microbatches: Into how many parts. A batch given as `Microbatches` is taken as it comes.
+
+    Raises:
+        BatchError: From a call, if the batch's tensors differ in their counts of rows.
+
+    Examples:
+        >>> grads = sf.accumulate(sf.grad(lambda w, x: (w * x).mean()), 2)
+        >>> grads(grads.init(torch.zeros(())), torch.tensor([1.0, 2.0, 6.0])).mean()
+        tensor(3.)
     """
     check_count("microbatches", microbatches)
     return Accumulate(grads, int(microbatches))

@@ -12,11 +12,20 @@ from stepfn.tensors.flat import Layout
 
 
 def add_noise(grads: GradFn, std: float) -> GradFn:
-    """Add noise of this standard deviation to the sums, once per step and alike on all ranks.
+    """Add Gaussian noise to the summed gradients, once per step and alike on all ranks.
 
-    Every parameter gets it, and counts as used. With `clip_per_example(grads, c)` inside and
-    `std = noise_multiplier * c`, this is the gradient of DP-SGD. An empty batch gets its noise and
-    its update too, as if its weight were 1.
+    It equals `p.grad += std * torch.randn_like(p)` before the division by the weight. With
+    `clip_per_example(grads, c)` inside and `std = noise_multiplier * c`, this is the gradient of
+    DP-SGD. An empty batch gets its noise and its update too, as if its weight were 1.
+
+    Args:
+        grads: The gradient function, with its `accumulate` and `all_reduce`.
+        std: The standard deviation. Every parameter gets noise, and so counts as used.
+
+    Examples:
+        >>> grads = sf.add_noise(sf.grad(lambda w, x: (w * x).mean()), std=2.0)
+        >>> round(grads(grads.init(torch.zeros(9999)), torch.zeros(1)).sums.std().item())
+        2
     """
     check_number("std", std)
     return AddNoise(grads, std)

@@ -36,9 +36,22 @@ def all_reduce(
 ) -> GradFn:
     """Sum gradients, losses and weights over the ranks of a process group, once per step.
 
-    `group` may also be a `DeviceMesh`, whose first axis is taken. `init` gives every rank the first
-    rank's values. A rank without data passes `None` as its batch. In a single process this does
-    nothing. Gradients travel in buckets of `bucket_mb`, and with `wire="bf16"` are rounded first.
+    It takes the place of `DistributedDataParallel`, and counts each rank by its data. `init` gives
+    every rank the first rank's values. A rank without data passes `None` as its batch. In a single
+    process this does nothing.
+
+    Args:
+        grads: The gradient function for one rank.
+        group: A process group, or a `DeviceMesh`, whose first axis is taken. By default, all ranks.
+        wire: With `"bf16"`, gradients are rounded to half the bytes before they are sent.
+        bucket_mb: Gradients are sent in buckets of about this many MiB, during the backward pass.
+
+    Raises:
+        RankError: From a call, if the ranks disagree or another rank fails.
+
+    Examples:
+        >>> sf.all_reduce(sf.accumulate(sf.grad(torch.mul), 4), wire="bf16")
+        all_reduce(accumulate(grad(mul), 4), wire='bf16')
     """
     check_wire(wire, bucket_mb)
     group = group.get_group(0) if hasattr(group, "get_group") else group

@@ -39,14 +39,23 @@ def cached_grad(
 ) -> GradFn:
     """A gradient function for contrastive losses, which `accumulate` would change.
 
-    `embed_fn(model, batch)` gives a pytree of tensors with a row per example. Then
-    `loss_fn(model, rows)` gets the rows of the whole step, from all ranks under `all_reduce` or
-    `shard`, and returns what any loss does. `wrt` is as for `grad`.
+    It equals `loss_fn(model, embed_fn(model, batch)).backward()`, in the memory of one microbatch
+    and for the price of a second forward pass.
 
-    >>> import stepfn as sf
-    >>> grads = sf.cached_grad(lambda w, x: w * x, lambda w, rows: rows.var(), microbatches=3)
-    >>> grads(grads.init(torch.ones(())), torch.tensor([1.0, 2.0, 3.0])).mean()
-    tensor(2.)
+    Args:
+        embed_fn: `embed_fn(model, batch)` gives a pytree of tensors with a row per example.
+        loss_fn: `loss_fn(model, rows)` gets the rows of the whole step, from all ranks under
+            `all_reduce` or `shard`, and returns what any loss does.
+        microbatches: Into how many parts the batch is split for `embed_fn`.
+        wrt: Name patterns for the parameters that are trained, as for `grad`.
+
+    Raises:
+        LossError: From a call, if the second forward pass gives other rows than the first.
+
+    Examples:
+        >>> grads = sf.cached_grad(lambda w, x: w * x, lambda w, rows: rows.var(), microbatches=3)
+        >>> grads(grads.init(torch.ones(())), torch.tensor([1.0, 2.0, 3.0])).mean()
+        tensor(2.)
     """
     check_function("cached_grad", "embed_fn", embed_fn)
     check_count("microbatches", microbatches)

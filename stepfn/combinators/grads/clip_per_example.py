@@ -21,10 +21,24 @@ from stepfn.tensors import ops, pytree
 
 
 def clip_per_example(grads: GradFn, max_norm: float, *, vectorize: bool = True) -> GradFn:
-    """Shrink the gradient of each example's `total` to a norm of `max_norm`, and add them up.
+    """Clip the gradient of each example's loss, and add them up.
 
-    The loss sees batches of one example. They run side by side under `torch.func.vmap`, or with
-    `vectorize=False` in turn, which takes any model and batch, and less memory.
+    It equals `backward()` and `clip_grad_norm_` on one example at a time, so the loss sees batches
+    of one.
+
+    Args:
+        grads: The gradient function.
+        max_norm: The largest norm of the gradient of one example's `total`.
+        vectorize: Run the examples side by side, under `torch.func.vmap`. Otherwise they run in
+            turn, which takes any model and less memory.
+
+    Raises:
+        CompositionError: If the examples are coupled, as by a carry.
+
+    Examples:
+        >>> grads = sf.clip_per_example(sf.grad(lambda w, x: (w * x).mean()), max_norm=1.0)
+        >>> grads(grads.init(torch.zeros(())), torch.tensor([0.5, 30.0])).sums
+        tensor(1.5000)
     """
     check_number("max_norm", max_norm, above=0)
     check_flag("vectorize", vectorize)

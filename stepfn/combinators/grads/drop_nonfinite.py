@@ -10,10 +10,19 @@ from stepfn.tensors import ops
 
 
 def drop_nonfinite(grads: GradFn) -> GradFn:
-    """Give a microbatch whose loss or gradient is not finite a weight of zero, and keep the rest.
+    """Leave out a microbatch whose loss or gradient is NaN or infinite, and keep the rest.
 
     The metric `dropped` counts them. Under a loss scale, `overflows` counts those whose loss was
     finite, and these still lower the scale.
+
+    Args:
+        grads: The gradient function for one microbatch. The result goes inside `accumulate`.
+
+    Examples:
+        >>> grads = sf.accumulate(sf.drop_nonfinite(sf.grad(lambda w, x: (w * x).mean())), 3)
+        >>> found = grads(grads.init(torch.zeros(())), torch.tensor([2.0, torch.nan, 4.0]))
+        >>> found.mean(), found.metrics["dropped"]
+        (tensor(3.), tensor(1))
     """
     return DropNonfinite(grads)
 

@@ -31,18 +31,26 @@ from stepfn.tensors.pytree import Tree
 
 
 def grad(loss_fn: Callable[..., Any], wrt: str | Iterable[str] | None = None) -> GradFn:
-    """Differentiate `loss_fn(model, batch)` with respect to the state's parameters.
+    """Make a gradient function from a loss function. Every step begins with one.
 
-    `model` is what `init` was given, holding the state's values. With a third parameter the
-    function also gets a `Context`. It returns a `Loss`, `Terms`, or a bare mean over the examples.
+    It equals `loss_fn(model, batch).backward()`, but returns the gradients as `Grads` and leaves
+    the model as it was.
 
-    `wrt` are name patterns, such as `"critic.*"`. This gradient function trains only the
-    parameters that match. The others are constants, and cost no gradient work.
+    Args:
+        loss_fn: `loss_fn(model, batch)`, where `model` is what `init` was given, with the state's
+            values. It returns a `Loss`, `Terms`, or a scalar that is a mean over the examples. With
+            a third parameter it also gets a `Context`.
+        wrt: Name patterns, such as `"critic.*"`. Only the parameters that match are trained. The
+            others are constants, and cost no gradient work.
 
-    >>> import stepfn as sf
-    >>> grads = sf.grad(lambda w, x: sf.Loss((w * x).sum(), weight=len(x)))
-    >>> grads(grads.init(torch.zeros(())), torch.tensor([2.0, 4.0])).mean()
-    tensor(3.)
+    Raises:
+        LossError: From a call, if the loss is no scalar, has a negative weight or reaches no
+            parameter.
+
+    Examples:
+        >>> grads = sf.grad(lambda w, x: sf.Loss((w * x).sum(), weight=len(x)))
+        >>> grads(grads.init(torch.zeros(())), torch.tensor([2.0, 4.0])).mean()
+        tensor(3.)
     """
     if isinstance(loss_fn, Layer):
         raise CompositionError(

@@ -12,10 +12,23 @@ _USUAL_SCALES = {"fp16": DynamicScale()}
 
 
 def precision(grads: GradFn, policy: str, loss_scale: DynamicScale | float | None = None) -> GradFn:
-    """Run the forward pass under autocast: `"fp32"` (none), `"bf16"` or `"fp16"`.
+    """Run the forward pass under `torch.autocast`, with a loss scale as in `GradScaler`.
 
-    The weights keep their dtype. `"fp16"` has a `DynamicScale()` unless given another, and then
-    needs `skip_nonfinite`. A number is a fixed scale.
+    The weights keep their dtype, and the gradients come out unscaled.
+
+    Args:
+        grads: The gradient function.
+        policy: `"fp32"` (no autocast), `"bf16"` or `"fp16"`.
+        loss_scale: A `DynamicScale`, or a number for a fixed scale. `"fp16"` has `DynamicScale()`
+            by default.
+
+    Raises:
+        CompositionError: From `init`, for a dynamic scale in a step without `skip_nonfinite`.
+
+    Examples:
+        >>> grads = sf.precision(sf.grad(lambda model, x: model(x).sum()), "bf16")
+        >>> grads(grads.init(nn.Linear(2, 1)), torch.ones(1, 2)).mean()["weight"]
+        tensor([[1., 1.]])
     """
     if not isinstance(policy, str) or policy not in POLICIES:
         raise ArgumentError(

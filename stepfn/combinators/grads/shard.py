@@ -37,11 +37,27 @@ def shard(
     bucket_mb: float = 25,
     initialize: Initialize | None = None,
 ) -> GradFn:
-    """`all_reduce`, with each rank keeping only its part of the `"optimizer"` state, or of that and
-    the `"params"`. These are then DTensors.
+    """Like `all_reduce`, with each rank keeping only a shard of the state, as DTensors.
 
-    `mesh` is the data axis, or data by model; by default it is all ranks. `init` also takes a
-    module on the meta device, whose submodules get `reset_parameters()` and then `initialize`.
+    It takes the place of `ZeroRedundancyOptimizer` and `fully_shard`. `init` also takes a module on
+    the meta device, and then makes its values one block at a time.
+
+    Args:
+        grads: The gradient function for one rank.
+        what: `"optimizer"` shards the optimizer's state, and `"params"` the parameters too.
+        mesh: A `DeviceMesh` of the data axis, or of data by model. By default, all ranks.
+        wire: With `"bf16"`, gradients are rounded to half the bytes before they are sent.
+        bucket_mb: Gradients are sent in buckets of about this many MiB.
+        initialize: For a module on the meta device, `initialize(submodule)` is called after each
+            submodule's `reset_parameters()`.
+
+    Raises:
+        CompositionError: From `init`, with an optimizer that may need whole parameters.
+        RankError: From a call, if the ranks disagree or another rank fails.
+
+    Examples:
+        >>> sf.optimize(sf.shard(sf.grad(torch.mul), "params"), optim.adamw(0.1))
+        optimize(shard(grad(mul), 'params'), adamw(0.1))
     """
     check_wire(wire, bucket_mb)
     if what not in ("optimizer", "params"):

@@ -17,9 +17,25 @@ from stepfn.tensors import pytree
 def split_on_oom(grads: GradFn, *, drop: bool = False) -> GradFn:
     """When memory runs out, halve the microbatch and add up the halves' gradients.
 
-    Later microbatches of that many elements or more are halved at once. An example that does not
-    fit alone raises, or with `drop=True` is left out. The metrics `oom_retries` and `oom_dropped`
-    count the faults and those examples.
+    It remembers the size that failed, and halves later microbatches of as many elements at once. So
+    it is not pure: its random numbers, BatchNorm statistics and the metric `oom_retries` depend on
+    the machine and on earlier calls.
+
+    Args:
+        grads: The gradient function for one microbatch.
+        drop: Leave out an example that does not fit alone, and count it in `oom_dropped`.
+
+    Raises:
+        torch.OutOfMemoryError: From a call without `drop`, if one example does not fit.
+
+    Examples:
+        >>> def loss_fn(w, x):
+        ...     if len(x) > 2:
+        ...         raise torch.OutOfMemoryError
+        ...     return (w * x).mean()
+        >>> grads = sf.split_on_oom(sf.grad(loss_fn))
+        >>> grads(grads.init(torch.zeros(())), torch.tensor([1.0, 2.0, 3.0, 6.0])).mean()
+        tensor(3.)
     """
     check_flag("drop", drop)
     return SplitOnOom(grads, drop=drop)

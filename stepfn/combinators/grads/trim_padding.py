@@ -74,7 +74,7 @@ class TrimPadding(Accumulate):
             parts = [part for own in padded for part in own.untrimmed(self.max_tokens)]
             return self._summed(state, parts, batch)
 
-        state.scope.runner.on_host_work("trim_padding() gives each batch shapes of its own")
+        state.scope.runner.on_changing_shapes("trim_padding() gives each batch shapes of its own")
         parts, start = [], 0
         places: list[list[int]] = []
         for own in padded:

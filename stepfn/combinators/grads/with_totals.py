@@ -20,10 +20,25 @@ from stepfn.tensors import ops, trace
 
 
 def with_totals(grads: GradFn, count_fn: CountFn) -> GradFn:
-    """Count the whole step's tokens, sentences or boxes, for `Terms` and `Context.totals`.
+    """Count the whole step's tokens, sentences or boxes first, for `Terms` and `Context.totals`.
 
-    `count_fn(batch)` returns a dict of counts for any part of a batch. They are summed over the
-    microbatches and ranks of the `accumulate` and `all_reduce` inside, and are reported.
+    It equals counting over all microbatches and ranks before the first `backward()`. The counts are
+    reported as metrics.
+
+    Args:
+        grads: The gradient function, with its `accumulate` and `all_reduce`.
+        count_fn: `count_fn(batch)` returns a dict of counts for any part of a batch.
+
+    Raises:
+        LossError: From a call, if the microbatches' counts do not add up to the batch's.
+
+    Examples:
+        >>> def loss_fn(w, x):
+        ...     return sf.Terms({"fit": sf.Term((w * x).sum(), per="nonzero")})
+        >>> grads = sf.accumulate(sf.grad(loss_fn), 2)
+        >>> grads = sf.with_totals(grads, lambda x: {"nonzero": x.count_nonzero()})
+        >>> grads(grads.init(torch.ones(())), torch.tensor([2.0, 0.0, 4.0])).mean()
+        tensor(3.)
     """
     check_function("with_totals", "count_fn", count_fn)
     return WithTotals(grads, count_fn)

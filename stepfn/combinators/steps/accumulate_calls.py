@@ -25,10 +25,24 @@ _INSTEAD = "\nUse accumulate(), and pass Microbatches([...])."
 
 
 def accumulate_calls(step: Step, calls: int) -> Step:
-    """Add up the gradients of `calls` calls, and update on the last, as `accumulate` would.
+    """Take one microbatch a call, and update on every `calls`-th, as `accumulate` would.
 
-    The calls before it are neither applied nor skipped. `loss` and `weight` are those of the
-    window so far. To close a short window, call with `None` until it is over.
+    It equals calling `optimizer.step()` after every `calls` batches. The calls in between are
+    neither applied nor skipped, and their `loss` and `weight` are those of the window so far. To
+    close a short window, call with `None` until it is over.
+
+    Args:
+        step: The step. Its skips judge the whole window.
+        calls: How many calls make one update.
+
+    Raises:
+        CompositionError: Around `with_totals` or `add_noise`, which need the whole window at once.
+
+    Examples:
+        >>> step = sf.accumulate_calls(sf.make_step(torch.mul, optim.sgd(1.0)), 2)
+        >>> state, _ = step(step.init(torch.zeros(())), torch.tensor(2.0))
+        >>> state.params, step(state, torch.tensor(4.0))[0].params
+        (tensor(0.), tensor(-3.))
     """
     check_count("calls", calls)
     window = AccumulateCalls(cast(Optimize, step), int(calls))  # which checks the order

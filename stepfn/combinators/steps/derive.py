@@ -14,10 +14,19 @@ from stepfn.tensors import pytree
 
 
 def derive(step: Step, fn: Derive) -> Step:
-    """Add the metrics `fn(metrics)`, such as a perplexity or an F1 score.
+    """Add metrics that are computed from the others, such as a perplexity or an F1 score.
 
-    Where steps are merged, as in `evaluate`, they are computed anew from the merged metrics. A
-    step without data has none of the loss's metrics, and then none of these.
+    Where steps are merged, as in `evaluate`, they are computed again from the merged metrics.
+
+    Args:
+        step: A training or evaluation step.
+        fn: `fn(metrics)` returns a dict of new metrics. It is not called for a step without data.
+
+    Examples:
+        >>> step = sf.eval_step(sf.grad(torch.mul))
+        >>> step = sf.derive(step, lambda metrics: {"square": metrics["loss"] ** 2})
+        >>> sf.evaluate(step, step.init(torch.ones(())), list(torch.tensor([1.0, 3.0])))["square"]
+        4.0
     """
     check_function("derive", "fn", fn)
     return Derived(step, fn)

@@ -20,10 +20,20 @@ from stepfn.tensors.pytree import Tree
 
 
 def ema(step: Step, decay: float | Schedule, name: str = EMA) -> Step:
-    """After each applied update, `average = decay * average + (1 - decay) * params`.
+    """Keep an exponential moving average of the parameters, as `swa_utils.AveragedModel` does.
 
-    The average starts as the first parameters, and is `state.extras[name]`, in fp32 or wider.
-    `decay` may be a function of the count of earlier updates, and may then reach 1.
+    After each applied update, `average = decay * average + (1 - decay) * params`. It starts as the
+    first parameters, and is kept in fp32 or wider. Read it with `averaged`.
+
+    Args:
+        step: The step.
+        decay: A number below 1, or a schedule of the count of earlier updates, which may reach 1.
+        name: The average is `state.extras[name]`.
+
+    Examples:
+        >>> step = sf.ema(sf.make_step(torch.mul, optim.sgd(1.0)), 0.75)
+        >>> step(step.init(torch.zeros(())), torch.tensor(4.0))[0].extras["ema"]
+        tensor(-1.)
     """
     if not callable(decay):
         check_number("decay", decay, below=1)
@@ -37,11 +47,23 @@ def ema(step: Step, decay: float | Schedule, name: str = EMA) -> Step:
 
 
 def averaged(state: TrainState, name: str = EMA) -> TrainState:
-    """The state with the average of `ema` as its parameters, for `evaluate` or `to_module`.
+    """The state with its moving average as its parameters, for `evaluate` or `to_module`.
 
-    That of a part of a `sequence` is named `"part/ema"`.
-    Without `ema`, they are the evaluation weights of a Schedule-Free optimizer. It is pruned if the
-    state is. It has no `opt_state`, so no later donation can consume it.
+    It equals `AveragedModel.module`. Without `ema`, the values are the evaluation weights of a
+    Schedule-Free optimizer. It is pruned if the state is, and has no `opt_state`.
+
+    Args:
+        state: A state from a step with `ema`.
+        name: The average's slot. That of a part of a `sequence` is `"part/ema"`.
+
+    Raises:
+        StateError: If the state has no such average.
+
+    Examples:
+        >>> step = sf.ema(sf.make_step(torch.mul, optim.sgd(1.0)), 0.75)
+        >>> state, _ = step(step.init(torch.zeros(())), torch.tensor(4.0))
+        >>> state.params, sf.averaged(state).params
+        (tensor(-4.), tensor(-1.))
     """
     check_state(state)
     params = ops.map(

@@ -25,9 +25,17 @@ from stepfn.tensors import ops, prng, pytree
 
 
 def eval_step(grads: GradFn) -> Step:
-    """A step that runs the gradient function forward only, with the model in eval mode.
+    """A step that runs only the forward pass, as under `model.eval()` and `torch.no_grad()`.
 
-    Its metrics are `loss`, `weight` and the loss's own. In the state only `carry` and `rng` move.
+    Its metrics are `loss`, `weight` and the loss's own. In the state only `carry` and `rng` change.
+
+    Args:
+        grads: A gradient function, such as a training step's `step.grads`.
+
+    Examples:
+        >>> step = sf.eval_step(sf.grad(lambda w, x: (w * x).mean()))
+        >>> step(step.init(torch.ones(())), torch.tensor([1.0, 3.0]))[1]
+        {'loss': tensor(2.), 'weight': tensor(2)}
     """
     return EvalStep(grads)
 
@@ -55,10 +63,24 @@ class EvalStep(Step):
 
 
 def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> dict[str, Any]:
-    """The metrics of a whole pass as Python numbers, merged by their rules.
+    """The metrics of a whole pass over some batches, as Python numbers.
 
-    The pass starts from the initial carry. Under `all_reduce` every rank gets the result of all,
-    and may hold any number of batches. Batches on the host are moved to the state's device.
+    Each metric is merged by its rule, so the loss is that of all the data as one batch. The pass
+    starts from the initial carry. Under `all_reduce`, every rank gets the result of all.
+
+    Args:
+        eval_step: The result of `eval_step`, which may be compiled or have `derive` around it.
+        state: The state, which is not changed.
+        batches: Any iterable. Batches on the host are moved to the state's device. Ranks may have
+            different numbers of them.
+
+    Raises:
+        BatchError: If there are no batches.
+
+    Examples:
+        >>> step = sf.eval_step(sf.grad(lambda w, x: (w * x).mean()))
+        >>> sf.evaluate(step, step.init(torch.ones(())), [torch.tensor([4.0]), torch.zeros(3)])
+        {'loss': 1.0, 'weight': 4}
     """
     if not (traits := stack_traits(eval_step)).evaluates:
         raise CompositionError(

@@ -19,10 +19,20 @@ _counts = WeakIdKeyDictionary()
 
 
 def every(step: Step, n: int) -> Step:
-    """Run the step on calls `n`, `2 * n` and so on. The others are neither applied nor skipped.
+    """Run a step on every n-th call. The other calls are neither applied nor skipped.
 
-    Under `vmap`, a CUDA graph or your own `torch.compile`, Python cannot decide. There the step is
-    computed on each call, and its result is used on each n-th.
+    It equals `if call % n == 0:` around the step. Under `vmap`, a CUDA graph or your own
+    `torch.compile`, the step is computed on each call and its result is used on every n-th.
+
+    Args:
+        step: The step, which is usually a part of a `sequence`.
+        n: It runs on calls `n`, `2 * n` and so on.
+
+    Examples:
+        >>> step = sf.every(sf.make_step(torch.mul, optim.sgd(1.0)), 2)
+        >>> state, _ = step(step.init(torch.zeros(())), torch.tensor(5.0))
+        >>> state.params, step(state, torch.tensor(3.0))[0].params
+        (tensor(0.), tensor(-3.))
     """
     check_count("n", n)
     return Every(step, int(n))

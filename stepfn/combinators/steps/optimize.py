@@ -36,15 +36,24 @@ from stepfn.tensors.flat import FlatTree, Layout
 
 
 def optimize(grads: GradFn, optimizer: Optimizer) -> Step:
-    """Divide the summed gradients by their weight and apply the optimizer.
+    """Make a step of a gradient function: divide the gradients by their weight, and update.
 
-    A total weight of zero is a skip, with loss 0. Under `add_noise` the noise is still applied.
+    It equals `optimizer.step()`. A parameter that the loss does not reach is not updated. A total
+    weight of zero is a skip, with a loss of 0.
 
-    >>> import stepfn as sf
-    >>> step = sf.optimize(sf.grad(lambda w, x: (w * x).mean()), sf.optim.sgd(0.5))
-    >>> state, metrics = step(step.init(torch.zeros(())), torch.tensor([2.0, 4.0]))
-    >>> state.params, metrics["grad_norm"]
-    (tensor(-1.5000), tensor(3.))
+    Args:
+        grads: The gradient function.
+        optimizer: One of `stepfn.optim`, or any object with `init` and `update`.
+
+    Raises:
+        CompositionError: If `grads` is no gradient function, or the optimizer only clips.
+        StateError: From a call, if the state is from a step with another optimizer.
+
+    Examples:
+        >>> step = sf.optimize(sf.grad(lambda w, x: (w * x).mean()), optim.sgd(0.5))
+        >>> state, metrics = step(step.init(torch.zeros(())), torch.tensor([2.0, 4.0]))
+        >>> state.params, metrics["grad_norm"]
+        (tensor(-1.5000), tensor(3.))
     """
     transform = as_transform(optimizer)
     if (clip := transform.bare_clip()) is not None:

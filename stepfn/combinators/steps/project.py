@@ -14,7 +14,17 @@ from stepfn.tensors.pytree import Tree
 
 
 def project(step: Step, fn: Callable[[Tree], Tree]) -> Step:
-    """After each applied update, `params = fn(params)`: to clamp weights, or normalise them."""
+    """After each applied update, `params = fn(params)`: to clamp weights, or to normalise them.
+
+    Args:
+        step: The step.
+        fn: It gets a copy of `state.params`, and returns the same names, shapes and dtypes.
+
+    Examples:
+        >>> step = sf.project(sf.make_step(torch.mul, optim.sgd(1.0)), lambda w: w.clamp(-1, 1))
+        >>> step(step.init(torch.zeros(())), torch.tensor(5.0))[0].params
+        tensor(-1.)
+    """
     check_function("project", "fn", fn)
     return Project(step, fn)
 

@@ -30,12 +30,23 @@ def prune(
     every: int = 1,
     cumulative: bool = True,
 ) -> Step:
-    """Mask the fraction `sparsity` of the weights that are smallest in magnitude.
+    """Set the weights of smallest magnitude to zero, as `prune.l1_unstructured` does.
 
-    The masks are `state.extras["masks"]`. They are chosen after update number `start` and then
-    after each `every` more, within each `"tensor"` or by one `"global"` ranking. They are applied
-    after each update. If `cumulative`, a pruned weight never returns. `params` are name patterns;
-    by default, all that the step trains and that have two or more dimensions are pruned.
+    The masks are `state.extras["masks"]`, and are applied after each update.
+
+    Args:
+        step: The step.
+        sparsity: The fraction of weights to mask, or a schedule of it.
+        params: Name patterns. By default, all trained parameters of two or more dimensions.
+        scope: Rank the weights within each `"tensor"`, or by one `"global"` ranking.
+        start: The masks are first chosen after the update of this number.
+        every: They are chosen again after every this many updates.
+        cumulative: Whether a pruned weight stays pruned for good.
+
+    Examples:
+        >>> step = sf.prune(sf.make_step(lambda w, x: (w * x).sum(), optim.sgd(0.0)), 0.5)
+        >>> step(step.init(torch.tensor([[1.0, 4.0, 2.0, 3.0]])), torch.ones(1))[0].params
+        tensor([[0., 4., 0., 3.]])
     """
     if not callable(sparsity):
         check_number("sparsity", sparsity, below=1)

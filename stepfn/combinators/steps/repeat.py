@@ -11,10 +11,19 @@ from stepfn.metrics.steps import merge_updates
 
 
 def repeat(step: Step, n: int) -> Step:
-    """Make `n` updates on each batch, each with new random numbers.
+    """Make several updates on each batch, as `for _ in range(n):` around the step would.
 
-    The metrics are merged by their rules, over the updates that were applied. `applied` says that
-    any was, and `skipped_repeats` counts those that were skipped.
+    Each has new random numbers. The metrics are merged over the updates that were applied.
+    `applied` says that any was, and `skipped_repeats` counts those that were skipped.
+
+    Args:
+        step: The step.
+        n: How many updates.
+
+    Examples:
+        >>> step = sf.repeat(sf.make_step(torch.mul, optim.sgd(1.0)), 3)
+        >>> step(step.init(torch.zeros(())), torch.tensor(2.0))[0].params
+        tensor(-6.)
     """
     check_count("n", n)
     return Repeat(step, int(n))

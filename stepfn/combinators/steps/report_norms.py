@@ -16,8 +16,16 @@ from stepfn.tensors.flat import FlatTree
 def report_norms(step: Step) -> Step:
     """Add the metrics `grad_norm/<name>`, `param_norm/<name>` and `update_norm/<name>`.
 
-    The gradient's is taken before clipping, and the parameter's after the update. Where steps are
-    merged, skipped ones are left out.
+    The gradient's is `p.grad.norm()` before clipping, and the parameter's is taken after the
+    update. Where steps are merged, skipped ones are left out.
+
+    Args:
+        step: A training step.
+
+    Examples:
+        >>> step = sf.report_norms(sf.make_step(lambda p, x: p["w"] * x, optim.sgd(0.5)))
+        >>> step(step.init({"w": torch.zeros(())}), torch.tensor(4.0))[1]["update_norm/w"]
+        tensor(2.)
     """
     return ReportNorms(step)
 

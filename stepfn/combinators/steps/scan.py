@@ -19,16 +19,23 @@ from stepfn.tensors import pytree
 
 
 def scan(step: Step) -> Step:
-    """Run the step once for each row of a batch whose tensors have a leading axis of steps.
+    """Run many steps in one call, on a batch whose tensors have a leading axis of steps.
 
-    It equals the Python loop, and its metrics are stacked. A `Shared` value has no such axis.
+    It equals the Python loop over that axis, and its metrics are stacked. A `Shared` value has no
+    such axis. The time to compile does not grow with the length.
 
-    >>> import torch
-    >>> import stepfn as sf
-    >>> step = sf.scan(sf.make_step(lambda w, x: (w * x).mean(), sf.optim.sgd(1.0)))
-    >>> state, metrics = step(step.init(torch.zeros(())), torch.tensor([[1.0, 3.0], [4.0, 4.0]]))
-    >>> state.params, metrics["grad_norm"]
-    (tensor(-6.), tensor([2., 4.]))
+    Args:
+        step: The step for one row. Only `compile` may go around the result.
+
+    Raises:
+        BatchError: From a call, if the tensors differ in the length of that axis.
+
+    Examples:
+        >>> step = sf.scan(sf.make_step(lambda w, x: (w * x).mean(), optim.sgd(1.0)))
+        >>> two_batches = torch.tensor([[1.0, 3.0], [4.0, 4.0]])
+        >>> state, metrics = step(step.init(torch.zeros(())), two_batches)
+        >>> state.params, metrics["grad_norm"]
+        (tensor(-6.), tensor([2., 4.]))
     """
     return Scan(step)
 

@@ -22,22 +22,30 @@ from stepfn.tensors.pytree import Tree
 
 
 def sequence(**steps: Step) -> Step:
-    """Run the named steps in order on each batch. Each sees the weights that the last one left.
+    """Run several steps in order on each batch, as a loop with several optimizers does.
 
-    Each part has its own optimizer state, loss scale, counters and slots, and skips alone. Its
-    metrics are `name/metric`. `counters.updates` counts the calls in which any part applied one.
+    Each part sees the weights that the last one left. It has its own optimizer state, loss scale,
+    counters and slots, and skips alone. `counters.updates` counts the calls in which any part
+    applied an update.
 
-    >>> import stepfn as sf
-    >>> def loss_fn(model, x):
-    ...     return (model["a"] * model["b"] * x).mean()
-    >>> step = sf.sequence(
-    ...     first=sf.make_step(loss_fn, sf.optim.sgd(1.0), wrt="a"),
-    ...     second=sf.make_step(loss_fn, sf.optim.sgd(1.0), wrt="b"),
-    ... )
-    >>> state = step.init({"a": torch.ones(()), "b": torch.ones(())})
-    >>> state, metrics = step(state, torch.tensor([3.0]))
-    >>> state.params, metrics["second/loss"]
-    ({'a': tensor(-2.), 'b': tensor(7.)}, tensor(-6.))
+    Args:
+        **steps: The parts by name, each usually with its own `wrt`. Their metrics are
+            `name/metric`.
+
+    Raises:
+        CompositionError: If training and evaluation steps are mixed.
+
+    Examples:
+        >>> def loss_fn(model, x):
+        ...     return (model["a"] * model["b"] * x).mean()
+        >>> step = sf.sequence(
+        ...     first=sf.make_step(loss_fn, optim.sgd(1.0), wrt="a"),
+        ...     second=sf.make_step(loss_fn, optim.sgd(1.0), wrt="b"),
+        ... )
+        >>> state = step.init({"a": torch.ones(()), "b": torch.ones(())})
+        >>> state, metrics = step(state, torch.tensor([3.0]))
+        >>> state.params, metrics["second/loss"]
+        ({'a': tensor(-2.), 'b': tensor(7.)}, tensor(-6.))
     """
     if not steps or any("/" in name or not name for name in steps):
         raise ArgumentError(

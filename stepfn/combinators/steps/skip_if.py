@@ -17,17 +17,22 @@ Predicate = Callable[[Metrics], Tensor]
 
 
 def skip_if(step: Step, predicate: Predicate) -> Step:
-    """Skip a step for which `predicate(metrics)` is true. The skip is total.
+    """Skip an update on a condition of your own, as `if not bad: optimizer.step()` would.
 
-    The predicate sees `loss`, `weight`, `grad_norm`, `finite` and the loss's own metrics, and gives
-    a bool tensor. It is compiled with the update, so it must not branch on their values.
+    A skip changes no weight, moment, buffer or schedule.
 
-    >>> import stepfn as sf
-    >>> step = sf.optimize(sf.grad(lambda w, x: (w * x).mean()), sf.optim.sgd(1.0))
-    >>> step = sf.skip_if(step, lambda metrics: metrics["grad_norm"] > 10)
-    >>> state, metrics = step(step.init(torch.zeros(())), torch.tensor([50.0]))
-    >>> state.params, metrics["skipped"]
-    (tensor(0.), tensor(True))
+    Args:
+        step: A training step.
+        predicate: `predicate(metrics)` sees `loss`, `weight`, `grad_norm`, `finite` and the loss's
+            own metrics, and gives a bool tensor. It is compiled with the update, so it must not
+            branch on their values.
+
+    Examples:
+        >>> step = sf.optimize(sf.grad(lambda w, x: (w * x).mean()), optim.sgd(1.0))
+        >>> step = sf.skip_if(step, lambda metrics: metrics["grad_norm"] > 10)
+        >>> state, metrics = step(step.init(torch.zeros(())), torch.tensor([50.0]))
+        >>> state.params, metrics["skipped"]
+        (tensor(0.), tensor(True))
     """
     check_function("skip_if", "predicate", predicate)
     return SkipIf(step, predicate)

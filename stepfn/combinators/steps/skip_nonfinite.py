@@ -10,9 +10,19 @@ from stepfn.core.layer import set_up
 
 
 def skip_nonfinite(step: Step) -> Step:
-    """Skip a step whose loss, gradient or gradient norm is NaN or infinite.
+    """Skip an update whose loss, gradient or gradient norm is NaN or infinite.
 
-    A skip moves only `scaler`, `rng`, `carry` and the `steps` and `skipped` counters.
+    It does for any precision what `GradScaler.step` does for fp16. A skip changes only `scaler`,
+    `rng`, `carry`, and the counters `steps` and `skipped`.
+
+    Args:
+        step: A training step.
+
+    Examples:
+        >>> step = sf.skip_nonfinite(sf.optimize(sf.grad(torch.mul), optim.sgd(1.0)))
+        >>> state, metrics = step(step.init(torch.ones(())), torch.tensor(torch.nan))
+        >>> state.params, metrics["skipped"]
+        (tensor(1.), tensor(True))
     """
     return SkipNonfinite(step)
 

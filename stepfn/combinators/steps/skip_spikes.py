@@ -23,10 +23,23 @@ def skip_spikes(
     sigmas: float | None = None,
     window: int = 100,
 ) -> Step:
-    """Skip a step whose `"loss"` or `"grad_norm"` is too high, and say so in the metric `spike`.
+    """Skip an update whose loss or gradient norm is too high, and set the metric `spike`.
 
-    Too high is above `limit`, or `sigmas` standard deviations above the mean of about the last
-    `window` applied updates. That test starts once there have been that many.
+    Args:
+        step: A training step.
+        metric: `"loss"` or `"grad_norm"`.
+        limit: A value above this is too high.
+        sigmas: So is one that lies this many standard deviations above the recent mean.
+        window: That mean is over about this many applied updates, and is used once there have been
+            that many.
+
+    Raises:
+        ArgumentError: If neither `limit` nor `sigmas` is given.
+
+    Examples:
+        >>> step = sf.skip_spikes(sf.make_step(torch.mul, optim.sgd(1.0)), "grad_norm", limit=10)
+        >>> step(step.init(torch.ones(())), torch.tensor(50.0))[1]["spike"]
+        tensor(True)
     """
     if metric not in ("loss", "grad_norm"):
         raise ArgumentError(f"metric must be 'loss' or 'grad_norm', not {metric!r}.")

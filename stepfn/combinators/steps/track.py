@@ -16,11 +16,28 @@ from stepfn.tensors.flat import FlatTree
 
 
 def track(step: Step, source: str, target: str, decay: float | Schedule, every: int = 1) -> Step:
-    """After each `every` applied updates, `target = decay * target + (1 - decay) * source`.
+    """Let a frozen submodule follow a trained one, as a target network or a teacher does.
 
-    Both are names of submodules, and the target is frozen. Its buffers follow too, and those of
-    integers are copied. A `decay` of 0 is a hard copy. It may be a function of the count of earlier
-    updates.
+    After an applied update, `target = decay * target + (1 - decay) * source`. Buffers follow too,
+    and those of integers are copied.
+
+    Args:
+        step: The step.
+        source: The name of the trained submodule.
+        target: The name of the frozen one, such as a `copy.deepcopy` of the source.
+        decay: From 0, which is a hard copy, to 1; or a schedule of the count of earlier updates.
+        every: The target moves after every this many updates.
+
+    Raises:
+        ArgumentError: From `init`, if the target is trained or has other shapes.
+
+    Examples:
+        >>> nets = nn.ModuleDict({"a": nn.Linear(1, 1), "b": nn.Linear(1, 1).requires_grad_(False)})
+        >>> step = sf.make_step(lambda nets, x: nets["a"](x).sum(), optim.sgd(1.0))
+        >>> step = sf.track(step, "a", "b", decay=0)
+        >>> state, _ = step(step.init(nets), torch.ones(1))
+        >>> torch.equal(state.buffers["b.bias"], state.params["a.bias"])
+        True
     """
     if not (isinstance(source, str) and isinstance(target, str) and source and target):
         raise ArgumentError(

@@ -22,9 +22,22 @@ from stepfn.tensors.pytree import Tree
 
 
 def vmap(step: Step, *, shared_batch: bool = True) -> Step:
-    """Run a step on a `stack` of states. Each member has its own dropout, skips and `lr_scale`.
+    """Train a `stack` of states at once, as `torch.func.vmap` runs an ensemble.
 
-    Metrics get a leading axis too. With `shared_batch=False`, so has each tensor of the batch.
+    Each member has its own dropout, skips and `lr_scale`. Metrics get a leading axis too.
+
+    Args:
+        step: The step for one state.
+        shared_batch: If false, each tensor of the batch has a row for each member.
+
+    Raises:
+        StateError: From a call, for a state that is no stack.
+
+    Examples:
+        >>> step = sf.make_step(torch.mul, optim.sgd(1.0))
+        >>> sweep = sf.stack([step.init(torch.zeros(()))] * 2).with_lr_scale([0.5, 2.0])
+        >>> sf.vmap(step)(sweep, torch.tensor(1.0))[0].params
+        tensor([-0.5000, -2.0000])
     """
     check_flag("shared_batch", shared_batch)
     return Vmap(step, shared_batch=shared_batch)
