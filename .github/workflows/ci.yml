@@ -16,8 +16,9 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install torch==2.13.0 -e ".[lint]"
-      - run: ruff check . && ruff format --check . && mypy
+      - run: pip install torch==2.13.0 -e ".[lint,docs]"
+      - run: ruff check . && ruff format --check . && mypy && lint-imports
+      - run: mkdocs build --strict
 
   test:
     runs-on: ubuntu-latest
@@ -25,7 +26,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        torch: ["2.9.0", "2.13.0", "2.14.1"]
+        torch: ["2.9.0", "2.11.0", "2.13.0", "2.14.1"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

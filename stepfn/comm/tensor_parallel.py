@@ -12,7 +12,7 @@ from stepfn.tensors.sharding import ShardSpec, is_dtensor
 
 
 def align(spec: ShardSpec, params: FlatTree, buffers: dict[str, Tensor], rng: Tensor) -> Tensor:
-    """Give all ranks the first one's values of what is not cut. Returns its `rng`."""
+    """Give all ranks the first one's values of what is not sharded. Returns its `rng`."""
     ranks = RankGroup(spec.groups[0])
     uncut = [leaf for leaf, share in zip(params.leaves(), spec.shares, strict=True) if share < 1]
     ranks.broadcast([*uncut, *(x for x in buffers.values() if not is_dtensor(x))])
@@ -39,8 +39,8 @@ def checked(spec: ShardSpec, total: Tensor, weight: Tensor, raw: FlatTree | None
         )
     if ops.readable(agree) and not agree[2]:
         raise RankError(
-            "A parameter that is not cut gets another gradient on each rank of the model axis, so "
-            "it is applied to an activation that is cut, as a norm for each head is. Put its "
+            "A parameter that is not sharded gets another gradient on each rank of the model axis, so "
+            "it is applied to an activation that is sharded, as a norm for each head is. Put its "
             "module into the plan, as with SequenceParallel(), which sums that gradient."
         )
     return torch.where(agree.all() & rows[:, 0].isfinite().all(), rows[0, 0], torch.nan)
@@ -51,6 +51,6 @@ def check_apart(spec: ShardSpec, ranks: RankGroup) -> None:
     mates = dist.get_process_group_ranks(spec.groups[0])
     if len(set(mates) & set(dist.get_process_group_ranks(ranks.group or dist.group.WORLD))) > 1:
         raise RankError(
-            "The model is cut over ranks that this would reduce over too. Name the data axis: "
+            "The model is sharded over ranks that this would reduce over too. Name the data axis: "
             "all_reduce(grads, mesh['data']), or shard(grads, what, mesh) with the whole mesh."
         )

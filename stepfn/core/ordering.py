@@ -45,7 +45,7 @@ def check_order(
     """`same_state` are the layers inside that share its slots: all but the parts of a sequence."""
     for inner_cls, inner in inside:
         if outer.once and inner_cls in same_state and _is_alike(cls, inner_cls):
-            how = "stands twice" if cls is inner_cls else "is around {inner}()"
+            how = "is used twice" if cls is inner_cls else "is around {inner}()"
             message = f"{{outer}}() {how}, and {outer.once}"
         elif inner.level is not None and inner.level > (outer.level or outer.holds):
             message = inner.refusal

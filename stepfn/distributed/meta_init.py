@@ -38,11 +38,13 @@ def mesh_for(state: TrainState, given: Any) -> Any:
     if (spec := state.skeleton.layout.shard_spec) is not None:
         if given is None or given.ndim != 2 or _ranks(given.get_group(1)) != _ranks(spec.groups[0]):
             raise ArgumentError(
-                "The model is cut over a model axis, so mesh must be the whole mesh: the data axis "
+                "The model is sharded over a model axis, so mesh must be the whole mesh: the data axis "
                 "first, and then that one."
             )
     elif given is not None and given.ndim == 2:
-        raise ArgumentError("mesh has a model axis, but the model is not cut. Pass the data axis.")
+        raise ArgumentError(
+            "mesh has a model axis, but the model is not sharded. Pass the data axis."
+        )
     if given is not None:
         return given
     kind, world = state.counters.steps.device.type, dist.group.WORLD
@@ -64,7 +66,9 @@ def filled(state: TrainState, mesh: Any, what: str, initialize: Initialize | Non
         params = parts.part(params)
     if hollow or any(buffer.is_meta for buffer in buffers.values()):
         if not isinstance(skeleton, ModuleSkeleton) or skeleton.layout.shard_spec is not None:
-            raise ModelError("A model that is cut over a model axis needs its values at init().")
+            raise ModelError(
+                "A model that is sharded over a model axis needs its values at init()."
+            )
         places = {name: index for index, name in enumerate(skeleton.layout.names)}
         known = {name for name, x in buffers.items() if not x.is_meta} | set(
             () if hollow else places

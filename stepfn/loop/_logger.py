@@ -47,10 +47,21 @@ def with_fields(metrics: Record, fields: Record) -> Record:
 
 
 class Logger:
-    """Hands a record of Python numbers to each sink, every n steps, on the first rank.
+    """Merges the metrics of several steps into a record of Python numbers, for each sink.
 
-    Call it with each step's state and metrics, and with the count of examples over all ranks if
-    you want their rate. The end of its `with` block logs the steps that are left.
+    Call it with each step's `state` and `metrics`, and with the count of `examples` over all ranks
+    if you want their rate. It does not wait for the device. The end of its `with` block logs the
+    steps that are left.
+
+    Args:
+        sinks: Functions of a record. They run on the first rank.
+        every: The steps in one record.
+
+    Examples:
+        >>> step = sf.make_step(torch.mul, optim.sgd(1.0))
+        >>> with loop.Logger(lambda record: print(record["loss"])) as log:
+        ...     log(*step(step.init(torch.ones(())), torch.tensor(2.0)))
+        2.0
     """
 
     def __init__(self, sinks: Sink | Iterable[Sink], every: int = 50) -> None:

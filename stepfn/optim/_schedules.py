@@ -14,6 +14,8 @@ from stepfn.printing import call_repr
 from stepfn.tensors import ops, pytree, trace
 
 Schedule: TypeAlias = Callable[[Tensor], Tensor | float]
+"""A function from the count of applied updates, which is a tensor that starts at 0, to a value."""
+
 Rate: TypeAlias = float | Tensor | Schedule
 
 

@@ -87,7 +87,7 @@ class Layout:
         return [self.part(index, found[path]) for index, path in enumerate(self.paths)]
 
     def part(self, index: int, leaf: Tensor) -> Tensor:
-        """What this rank holds of a leaf. A scalar per parameter is not cut."""
+        """What this rank holds of a leaf. A scalar per parameter is not sharded."""
         if self.shard_spec is None:
             return leaf
         return self.shard_spec.part(index, leaf) if leaf.ndim else full_tensor(leaf)

@@ -143,7 +143,7 @@ def shard_spec_in(tensors: dict[str, Any]) -> ShardSpec | None:
     for name, tensor in spec.items():
         if tensor.device_mesh != mesh or mesh.ndim != 1:
             raise ModelError(
-                f"{name} lies on {tensor.device_mesh}, but a model is cut over one axis of one "
+                f"{name} lies on {tensor.device_mesh}, but a model is sharded over one axis of one "
                 "mesh. Give parallelize_module() that axis, as in mesh['model']."
             )
     return shard_spec_of(

@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 import stepfn as sf
+from processes import ROOT
 from stepfn import loop, optim
 from stepfn.model import frozen
-from support import assert_holds, assert_near, assert_same, mse, on, plain_loop, run
+from support import assert_holds, assert_near, assert_same, mse, on, plain_loop, run, t
 
 
 class Adapted(nn.Module):
@@ -188,3 +189,14 @@ def test_a_quantized_base_trains_as_in_the_plain_loop_and_resumes(kind, backend,
         losses[-1].backward()
         optimizer.step()
     assert_near([m["loss"] for m in history], [*losses, losses[-1]])
+
+
+def test_a_checkpoint_of_version_2_opens():
+    """It is of one update on ones, over a frozen layer whose outputs were then 2 and 7."""
+    model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 1))
+    model[0].load_state_dict({"weight": t(0, 1, 2, 3).view(2, 2), "bias": t(1, 2)})
+    step = sf.make_step(lambda model, x: model(x).sum(), optim.sgd(0.5, momentum=0.5))
+    state = sf.load(ROOT / "tests/checkpoint_v2", step.init(model))
+    assert_same(state.params, {"1.weight": t(2 - 1, 3 - 3.5)[None], "1.bias": t(3 - 0.5)})
+    assert_same(state.opt_state["momentum_buffer"], {"1.weight": t(2, 7)[None], "1.bias": t(1)})
+    assert_same(state.buffers, dict(model[0].named_parameters("0")))

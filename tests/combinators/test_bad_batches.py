@@ -202,7 +202,7 @@ STEP = sf.optimize(GRADS, optim.sgd(1.0))
         (lambda: sf.skip_spikes(GRADS, limit=1), "wraps a step"),
         (lambda: sf.skip_spikes(STEP), "limit=..., sigmas"),
         (lambda: sf.skip_spikes(STEP, "lr", limit=1), "'loss' or 'grad_norm'"),
-        (lambda: sf.skip_spikes(sf.skip_spikes(STEP, limit=1), sigmas=1), "stands twice"),
+        (lambda: sf.skip_spikes(sf.skip_spikes(STEP, limit=1), sigmas=1), "is used twice"),
         (lambda: sf.skip_spikes(STEP, sigmas=1)(STEP.init(weight()), t(1)), "from another step"),
     ],
 )

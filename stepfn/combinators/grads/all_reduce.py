@@ -138,7 +138,7 @@ class AllReduce(GradFn):
     def _own(self, state: TrainState, batch: Batch, ranks: RankGroup) -> Grads:
         """This rank's gradients, in a call that is not compiled as a whole."""
         name, scope = self._rules.name, state.scope
-        scope.runner.on_host_work(f"{name}() compares notes with the other ranks")
+        scope.runner.on_host_work(f"{name}() exchanges messages with the other ranks")
         foreign = torch_private.transforming() and not scope.vmap.alone
         if foreign or scope.taped or ops.needs_grad(state.flat_params, state.carry, batch):
             raise RankError(

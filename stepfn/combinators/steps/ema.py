@@ -41,7 +41,7 @@ def ema(step: Step, decay: float | Schedule, name: str = EMA) -> Step:
         raise ArgumentError(f"name must be a string that no other slot has, not {name!r}.")
     if any(isinstance(layer, Ema) and layer.name == name for layer in chain(step)):
         raise CompositionError(
-            f"ema() stands twice for the slot {name!r}.\nKeep one, or give each its own name."
+            f"ema() is used twice for the slot {name!r}.\nKeep one, or give each its own name."
         )
     return Ema(step, decay, name=name)
 

@@ -51,7 +51,7 @@ def skip_spikes(
         check_number("sigmas", sigmas, above=0)
     check_count("window", window, least=2)
     if any(isinstance(layer, SkipSpikes) and layer.metric == metric for layer in chain(step)):
-        raise CompositionError(f"skip_spikes() stands twice for {metric!r}.\nKeep one.")
+        raise CompositionError(f"skip_spikes() is used twice for {metric!r}.\nKeep one.")
     return SkipSpikes(step, metric, limit=limit, sigmas=sigmas, window=window)
 
 

@@ -53,7 +53,7 @@ def _harmless_call(
         result = case.step(state, given)
         if changed := differ(generators(state), positions):
             raise Broken(
-                f"the step drew from {changed.leaf}",
+                f"the step drew random numbers from {changed.leaf}",
                 "A wrap or a schedule draws random numbers. Randomness is state: draw inside "
                 "`with seeded(state, tag):`.",
             )

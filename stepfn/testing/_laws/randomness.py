@@ -46,14 +46,14 @@ def randomness(case: Case, batch: Batch) -> None:
             alike = {i for i in alike if i < len(drawn) and torch.equal(drawn[i], first[i])}
         if alike:
             raise Broken(
-                f"a draw of shape {tuple(first[min(alike)].shape)} is the same for every {name}",
+                f"a random tensor of shape {tuple(first[min(alike)].shape)} is the same for every {name}",
                 _RESEEDED,
             )
     ends = [_ends(case, _OTHERS["seed"](state, n), batch) for n in (0, 1)]
     for one, other_end in zip(*ends, strict=False):
         for name in one:
             if not differ({name: one[name]}, {name: other_end[name]}):
-                raise Broken(f"{name} draws the same for every seed", _RESEEDED)
+                raise Broken(f"{name} has the same random numbers for every seed", _RESEEDED)
 
     if case.backend != "eager":
         _not_baked_in(case, batch)
@@ -70,7 +70,7 @@ def _not_baked_in(case: Case, batch: Batch) -> None:
                 for result in results
             ):
                 raise Broken(
-                    f"on {case.backend!r}, draws are the same for every {name}",
+                    f"on {case.backend!r}, the random numbers are the same for every {name}",
                     "It has baked them in.",
                 )
 
