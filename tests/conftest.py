@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -35,6 +36,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.compile)
         if not any(map(item.get_closest_marker, ("compile", "ranks", "device", "slow"))):
             item.add_marker(pytest.mark.quick)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection walks through the libraries again
 
 
 def pytest_runtest_setup(item):

@@ -23,7 +23,7 @@ def test_a_pages_examples_run(name, tmp_path, monkeypatch):
     source = "\n".join(EXAMPLES[name])
     assert "assert" in source
     (tmp_path / "example.py").write_text(source, "utf-8")
-    runpy.run_path(str(tmp_path / "example.py"), run_name="__main__")
+    runpy.run_path(str(tmp_path / "example.py"), run_name=Path(name).stem + "_page")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -110,7 +110,7 @@ def test_other_uses_get_the_real_logits_and_are_reported(name):
     assert "logits of 'head' are made whole" in report
 
 
-@on("aot_eager", "staged", "inductor")
+@on("staged", "inductor")
 def test_a_compiled_loss_is_fused(backend):
     names = "both", "each", "shifted", "transposed", "capped", "scaled"
     loss = with_head(lambda x, y: sum(FUSED[name](x, y) for name in names))

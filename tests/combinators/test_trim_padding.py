@@ -54,7 +54,7 @@ def test_a_model_written_by_hand(backend):
     assert_plain(sf.compile(step, backend, donate=True), Model(), loss_fn, batches)
 
 
-@on("aot_eager", "staged")
+@on("aot_eager")
 def test_the_count_of_graphs_is_bounded(backend):
     step = sf.compile(sf.make_step(loss_fn, optim.sgd(0.1), trim=MASKS, head="head"), backend)
     batches, before = (

@@ -51,7 +51,7 @@ def test_graphs_do_not_grow_with_microbatches_nor_the_update_with_tensors(backen
     assert compiled(depth=30, microbatches=1)[1:] == [update]
 
 
-@on("aot_eager", "inductor")
+@on("aot_eager", "recorded")
 def test_changing_shapes_need_few_graphs(backend):
     model = mlp()
     batches = [(torch.randn(n, 4), torch.randn(n, 2)) for n in (8, 3, 8, *range(2, 20), 8)]

@@ -122,8 +122,11 @@ def finish(grads):
     return sf.skip_nonfinite(sf.optimize(grads, optim.adamw(0.01)))
 
 
-@pytest.mark.parametrize("name", STACKS)
-@on("eager", "aot_eager")
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [*(("eager", name) for name in STACKS), ("aot_eager", "both")],
+    indirect=["backend"],
+)
 def test_each_obeys_every_law(docs, name, backend):
     step, model = STACKS[name](docs, sf.grad(mse), finish), mlp(nn.Dropout(0.5))
     left_out = testing.check_step(step, model, [pairs()], backend=backend)

@@ -134,11 +134,12 @@ def a_replaced_sum_is_used_on_all_ranks_if_any_part_is_not_zero(rank, size):
 
 
 @check
-def blocks_are_compiled_once_by_inductor(rank, size):
+def blocks_are_compiled_once(rank, size):
     model, batches = deep(), list(torch.randn(3, 2 * size, 4))
-    step = sf.compile(stepper(square, "params"), "inductor", donate=True)
     before = graphs_compiled()
-    state, _ = run(step, step.init(model), [batch.chunk(size)[rank] for batch in batches])
+    with running_on("aot_eager") as backend:
+        step = sf.compile(stepper(square, "params"), backend, donate=True)
+        state, _ = run(step, step.init(model), [batch.chunk(size)[rank] for batch in batches])
     assert graphs_compiled() - before == 3  # the first block, all later ones, and the update
     expected, _ = plain_loop(
         model, square, batches, lambda p: torch.optim.AdamW(p, 0.01, eps=1e-3), clip=0.5
@@ -482,7 +483,7 @@ def muon_and_adafactor_are_the_plain_loop(rank, size):
 def muon_and_adafactor_compile(rank, size):
     shapes, (_, *rest) = [(4, 7), (2, 2), (5,), (2, 4, 6)], factored_cases()[2]
     before = graphs_compiled()
-    follows_torch((shapes, *rest), "params", "inductor", rank, size)
+    follows_torch((shapes, *rest), "params", "aot_eager", rank, size)
     assert graphs_compiled() - before == 1  # the update, whole
 
 

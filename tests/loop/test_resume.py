@@ -417,9 +417,8 @@ def test_sigkill_at_50_random_moments(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.slow
-def test_memory_is_flat_over_20_000_steps(tmp_path, request):
+def test_memory_is_flat_over_20_000_steps(tmp_path):
     gc.freeze()  # or the list of what earlier tests have left would itself take megabytes
-    request.addfinalizer(gc.unfreeze)
 
     def measure(state, metrics):
         gc.collect()

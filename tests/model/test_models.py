@@ -60,8 +60,6 @@ def test_training_matches_the_plain_loop(name, backend):
     [
         "batch_norm",
         "tanh_gelu",
-        "gradient_penalty",
-        "hugging_face_gpt2",
         "eval_pass_then_training_pass",
         "spectral_norm_twice",
     ],

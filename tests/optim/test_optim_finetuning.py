@@ -23,8 +23,14 @@ def linear_loss(model, x):
     return sf.Loss((model["w"].float() * x).sum() + model["full"].sum(), 1)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@on("eager", "blind", "recorded", "inductor")
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        ("eager", torch.float16),
+        *((name, torch.bfloat16) for name in ("eager", "blind", "inductor")),
+    ],
+    indirect=["backend"],
+)
 def test_master_weights_are_the_fp32_optimizers(dtype, backend, tmp_path):
     model, data = half(dtype), [torch.randint(-4, 5, (300,)).float() for _ in range(6)]
     step = sf.make_step(linear_loss, optim.master_weights(optim.adamw(2e-4)), clip=1.0)

@@ -49,7 +49,7 @@ def torch_mixture(m):
     )
 
 
-@on("eager", "recorded", "inductor")
+@on("eager", "aot_eager")
 def test_nested_groups_are_several_torch_optimizers(backend):
     assert_follows(mixture(), torch_mixture, *problem(steps=30), backend)
 

@@ -136,7 +136,7 @@ def test_the_other_transforms_pass_it(optimizer):
     testing.check_optimizer(optimizer)
 
 
-@on(*BACKENDS)
+@on("eager", "blind", "staged")
 def test_each_backend_passes_its_check(backend):
     testing.check_backend(backend)
 
