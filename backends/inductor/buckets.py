@@ -32,5 +32,5 @@ def _detach_dead_ends(graph: fx.GraphModule) -> None:
             with graph.graph.inserting_after(node):
                 detached = graph.graph.call_method("detach", (node,))
             detached.meta.update(node.meta, example_value=value.detach())
-            node.replace_all_uses_with(detached, lambda user, own=detached: user is not own)  # type: ignore[misc]
+            node.replace_all_uses_with(detached, lambda user, own=detached: user is not own)
     graph.recompile()

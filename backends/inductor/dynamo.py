@@ -43,7 +43,7 @@ MEMORY_BUDGET = "activation_memory_budget"
 def unknown_options(options: Iterable[str]) -> list[str]:
     from torch._inductor import config
 
-    return sorted(set(options) - {MEMORY_BUDGET, *config.get_config_copy()})  # type: ignore[attr-defined]
+    return sorted(set(options) - {MEMORY_BUDGET, *config.get_config_copy()})
 
 
 def compile_graph(

@@ -41,7 +41,7 @@ def _is_fixed_code(objects: list[object]) -> bool:
     if isinstance(root, ModuleType):
         return root.__name__.startswith(("torch._dynamo", "contextlib", "collections", "typing"))
     if isinstance(root, dict):  # the globals of some functions
-        return root.get("__name__", "").startswith(("builtins", "namedtuple_", "stepfn."))
+        return str(root.get("__name__")).startswith(("builtins", "namedtuple_", "stepfn."))
     if isinstance(root, Skeleton):
         return len(objects) > 1 and objects[1] is type(root)
     return all(map(_is_ours, objects))  # Our layers and optimizers are frozen.

@@ -26,11 +26,11 @@ def functional_graph(
     from torch._functorch.aot_autograd import aot_function
     from torch._inductor.compile_fx import _recursive_joint_graph_passes
 
-    def stop(graph: fx.GraphModule, _: object) -> Any:
+    def stop(gm: fx.GraphModule, example_inputs: object) -> Any:
         if inductor:
-            with torch._inductor.virtualized.V.set_fake_mode(_fakes(graph)[0].fake_mode):
-                graph = _recursive_joint_graph_passes(graph)
-        raise _Traced(graph)
+            with torch._inductor.virtualized.V.set_fake_mode(_fakes(gm)[0].fake_mode):
+                gm = _recursive_joint_graph_passes(gm)
+        raise _Traced(gm)
 
     try:
         with dynamo.decompositions(REWRITES) as table, fx.traceback.preserve_node_meta():

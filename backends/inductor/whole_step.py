@@ -48,7 +48,8 @@ def _whole(
     conditions = own.conditions + [(x == x) | (x != x) for x in users]
     sound = torch.stack([x.all() for x in conditions]).all() if conditions else None
     values = recall(metrics, rules)
-    return new.device_trees(), own.passes, (values, new.rng.count, own.in_place, sound, own.calls)
+    rng: Any = new.rng  # In a trace it only counts.
+    return new.device_trees(), own.passes, (values, rng.count, own.in_place, sound, own.calls)
 
 
 class Pass(NamedTuple):

@@ -1,6 +1,6 @@
 """What must be equal for two batches to share a recording."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from .state_form import NoForm
 _CONSTANTS = (type(None), bool, int, float, str, torch.Size, torch.dtype)
 
 
-def describe_batch(node: Any, device: torch.device, tensors: list[Tensor]) -> Hashable:
+def describe_batch(node: Any, device: torch.device, tensors: list[Tensor]) -> tuple[object, ...]:
     """Its form. The tensors are added to the list."""
     kind = type(node)
     if kind is Tensor:

@@ -163,7 +163,7 @@ def form_of(state: TrainState) -> tuple[StateForm, list[Tensor]]:
     frozen = skeleton.frozen - skeleton.tracked
     leaves: list[tuple[Place, Tensor]] = []
 
-    def describe(node: Tree, field: str, key: object) -> Hashable:
+    def describe(node: Tree, field: str, key: object) -> object:
         if isinstance(node, FlatTree):
             if node.marked():
                 raise NoForm("a tensor of the state requires grad")

@@ -103,7 +103,7 @@ def _with_weights(old: TrainState, new: TrainState, lost: list[str]) -> TrainSta
     """A frozen parameter that gets other values than the model's is saved from then on."""
     sources = {**by_name(old.flat_params), **old.buffers}
     targets = {**by_name(new.flat_params), **new.buffers}
-    constants, replaced = new.skeleton.constants(new.buffers), {}
+    constants, replaced = new.skeleton.constants(new.buffers), dict[str, Tensor]()
     fitting = [n for n, x in sources.items() if n in targets and targets[n].shape == x.shape]
     if not fitting:
         raise ArgumentError(

@@ -74,7 +74,7 @@ def snapshot(
             for name, piece in pieces.items()
             if not any(piece.key(name) in held for held in earlier)
         ]
-        taken.append(Snapshot(entries, _encoded(info), base and left_out))
+        taken.append(Snapshot(entries, _encoded(info), None if base is None else left_out))
 
     earlier = group.each(boxes)[: group.rank]
     group.each(lambda: take(earlier))

@@ -46,8 +46,10 @@ def scatter(wire: Tensor, group: Any) -> Transfer:
     with talking():
         if not wire.is_cpu:
             total = torch.empty_like(wire[0])
-            parts = [torch.view_as_real(x) if x.is_complex() else x for x in (total, wire.view(-1))]
-            return Transfer([_REDUCE_SCATTER(*parts, group=group, async_op=True)], [total])
+            out, sent = [
+                torch.view_as_real(x) if x.is_complex() else x for x in (total, wire.view(-1))
+            ]
+            return Transfer([_REDUCE_SCATTER(out, sent, group=group, async_op=True)], [total])
         own = dist.get_rank(group)
         rows = [row if rank == own else torch.empty_like(row) for rank, row in enumerate(wire)]
         return Transfer(_swap(list(wire), rows, group), rows)

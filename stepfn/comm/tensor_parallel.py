@@ -39,8 +39,8 @@ def checked(spec: ShardSpec, total: Tensor, weight: Tensor, raw: FlatTree | None
         )
     if ops.readable(agree) and not agree[2]:
         raise RankError(
-            "A parameter that is not sharded gets another gradient on each rank of the model axis, so "
-            "it is applied to an activation that is sharded, as a norm for each head is. Put its "
+            "A parameter that is not sharded gets another gradient on each rank of the model "
+            "axis, so it is applied to a sharded activation, as a norm for each head is. Put its "
             "module into the plan, as with SequenceParallel(), which sums that gradient."
         )
     return torch.where(agree.all() & rows[:, 0].isfinite().all(), rows[0, 0], torch.nan)

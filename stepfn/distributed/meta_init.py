@@ -38,8 +38,8 @@ def mesh_for(state: TrainState, given: Any) -> Any:
     if (spec := state.skeleton.layout.shard_spec) is not None:
         if given is None or given.ndim != 2 or _ranks(given.get_group(1)) != _ranks(spec.groups[0]):
             raise ArgumentError(
-                "The model is sharded over a model axis, so mesh must be the whole mesh: the data axis "
-                "first, and then that one."
+                "The model is sharded over a model axis, so mesh must be the whole mesh: the data "
+                "axis first, and then that one."
             )
     elif given is not None and given.ndim == 2:
         raise ArgumentError(

@@ -49,7 +49,7 @@ class CrossEntropy(NamedTuple):
     def __call__(self, logits: Deferred) -> Tensor:
         rows = logits._replace(hidden=logits.hidden.flatten(0, -2), transposed=False)
         flat = self._replace(target=self.target.flatten())
-        loss: Tensor = _Fused.apply(rows, flat, *rows.operands)
+        loss: Tensor = _Fused.apply(rows, flat, *rows.operands)  # type: ignore[no-untyped-call]
         if self.reduction == "none":
             loss = loss.view(self.target.shape)
         elif self.reduction == "mean":
@@ -78,7 +78,7 @@ class CrossEntropy(NamedTuple):
 
     def in_chunks(self, logits: Deferred, upstream: Tensor | None, wanted: list[bool]) -> Any:
         is_real = type(logits.hidden) is Tensor
-        run = losses_and_gradients if is_real else torch.ops.stepfn.head_cross_entropy
+        run: Any = losses_and_gradients if is_real else torch.ops.stepfn.head_cross_entropy
         settings = self.label_smoothing, self.ignore_index, logits.scale, logits.cap
         return run(*logits.operands, self.target, self.weight, upstream, *settings, wanted)
 

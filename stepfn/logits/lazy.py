@@ -42,7 +42,7 @@ class LazyLogits(Tensor):
 
     @staticmethod
     def _new(recipe: Deferred, make: Callable[[], Tensor], family: Any, report: Report) -> Tensor:
-        lazy: Tensor = _Placeholder.apply(recipe, *recipe.operands)
+        lazy: Tensor = _Placeholder.apply(recipe, *recipe.operands)  # type: ignore[no-untyped-call]
         vars(lazy).update(_recipe=recipe, _make=make, _family=family, _report=report, _real=None)
         vars(lazy)["_taped"] = torch.is_grad_enabled()
         family.append(weakref.ref(lazy))
@@ -57,7 +57,7 @@ class LazyLogits(Tensor):
                     return func(*args, **kwargs)
             if (result := self._without_values(func, name, args[1:], kwargs)) is not None:
                 return result
-        args, kwargs = pytree.map_tensors(lambda x: cls._values(x, name), (args, kwargs))
+        args, kwargs = pytree.map_tensors(lambda x: _values(x, name), (args, kwargs))
         return func(*args, **kwargs)
 
     @classmethod
@@ -65,7 +65,7 @@ class LazyLogits(Tensor):
         """For code that goes past `__torch_function__`. Autograd has seen the placeholder."""
 
         def values(x: Tensor) -> Tensor:
-            return cls._values(x, str(func)).detach() if isinstance(x, cls) else x
+            return _values(x, str(func)).detach() if isinstance(x, cls) else x
 
         args, kwargs = pytree.map_tensors(values, (args, kwargs or {}))
         return func(*args, **kwargs)
@@ -86,21 +86,20 @@ class LazyLogits(Tensor):
             recipe, lambda: func(self._real, *args, **kwargs), self._family, self._report
         )
 
-    @staticmethod
-    def _values(tensor: Tensor, reader: str) -> Tensor:
-        if not isinstance(tensor, LazyLogits):
-            return tensor
-        if tensor._real is None:  # noqa: SLF001
-            tensor._compute(reader)  # noqa: SLF001
-        return tensor._real  # type: ignore[return-value]  # noqa: SLF001
+    def computed(self, reader: str) -> Tensor:
+        if self._real is None:
+            self._report(f"{reader} reads them{users_line()}")
+            device = self._recipe.hidden.device
+            with torch_private.with_autograd(self._taped), devices.no_autocast(device):
+                for member in self._family:
+                    if (lazy := member()) is not None:
+                        vars(lazy)["_real"] = vars(lazy)["_make"]()
+        assert self._real is not None
+        return self._real
 
-    def _compute(self, reader: str) -> None:
-        self._report(f"{reader} reads them{users_line()}")
-        device = self._recipe.hidden.device
-        with torch_private.with_autograd(self._taped), devices.no_autocast(device):
-            for member in self._family:
-                if (lazy := member()) is not None:
-                    vars(lazy)["_real"] = vars(lazy)["_make"]()
+
+def _values(tensor: Tensor, reader: str) -> Tensor:
+    return tensor.computed(reader) if isinstance(tensor, LazyLogits) else tensor
 
 
 def _name_of(func: Any) -> str:

@@ -38,7 +38,8 @@ def check_replicas(state: TrainState, metrics: object = None) -> None:
             if (other := first.setdefault(key, (rank, digest)))[1] != digest:
                 raise SharedError(
                     f"Ranks {other[0]} and {rank} have drifted apart in {key[0]!r}. Look for a "
-                    "wrap outside the reduction that reads its batch, or uses random numbers outside seeded()."
+                    "wrap outside the reduction that reads its batch, or that uses random numbers "
+                    "outside seeded()."
                 )
 
 

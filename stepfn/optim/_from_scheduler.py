@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from typing import Any
 
 import attrs
 import torch
@@ -36,7 +37,9 @@ def from_scheduler(scheduler: LRScheduler, updates: int, *, group: int | None = 
     groups = scheduler.optimizer.param_groups
     if group is not None and group not in range(len(groups)):
         raise ArgumentError(f"group must be an index below {len(groups)}, not {group!r}.")
-    settings = [{**copy.deepcopy({**own, "params": None}), "params": []} for own in groups]
+    settings: list[dict[str, Any]] = [
+        {**copy.deepcopy({**own, "params": None}), "params": []} for own in groups
+    ]
     stand_in = torch.optim.Optimizer(settings, {})
     twin, rates = copy.deepcopy(scheduler, {id(scheduler.optimizer): stand_in}), []
     momenta = _momenta(stand_in)

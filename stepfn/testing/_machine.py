@@ -33,7 +33,11 @@ def check_machine(device: str | None) -> bool:
     if device == "cuda" and not torch.cuda.is_available():
         raise sf.ArgumentError(f"torch {torch.__version__} finds no CUDA device.")
     world, failed = sf.loop.join(_parsed(device)), 0
-    tell = functools.partial(print, flush=True) if world.rank == 0 else lambda _: None
+
+    def tell(line: str) -> None:
+        if world.rank == 0:
+            print(line, flush=True)
+
     tell(f"stepfn {sf.__version__}, torch {torch.__version__}, Python {platform.python_version()}")
     tell(f"{_name(world.device)}, {world.size} rank{'s' * (world.size > 1)}")
     checks = _of_ranks(world) if world.size > 1 else iter(())

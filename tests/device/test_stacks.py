@@ -101,6 +101,7 @@ def test_it_gives_the_cpus_numbers_and_never_waits(name):
     batches = [make_batch() for _ in range(6)]
     expected, _ = run(plain, plain.init(model), batches)
     model, batches = model.to(DEVICE), to_device(batches)
+    run(plain, plain.init(model), batches)  # The layouts make their constants, and keep them.
     for compiled in [False] if name in UNCOMPILED else [False, True]:
         gc.collect()
         step, before = sf.compile(plain, donate=True) if compiled else plain, LEDGER.bytes
@@ -110,7 +111,7 @@ def test_it_gives_the_cpus_numbers_and_never_waits(name):
         assert_near(to_host(state), expected, rtol=1e-3, atol=2e-3 if name == "muon" else 1e-5)
         del state, step, _
         gc.collect()
-        assert LEDGER.bytes - before < 4096  # the layouts' few constants
+        assert LEDGER.bytes - before < 2048  # a few more, for a captured step
     assert name in UNCOMPILED or REPLAYS[0] >= 4
 
 

@@ -45,9 +45,9 @@ def randomness(case: Case, batch: Batch) -> None:
             drawn = _draws(case, other(state, n), batch)
             alike = {i for i in alike if i < len(drawn) and torch.equal(drawn[i], first[i])}
         if alike:
+            shape = tuple(first[min(alike)].shape)
             raise Broken(
-                f"a random tensor of shape {tuple(first[min(alike)].shape)} is the same for every {name}",
-                _RESEEDED,
+                f"a random tensor of shape {shape} is the same for every {name}", _RESEEDED
             )
     ends = [_ends(case, _OTHERS["seed"](state, n), batch) for n in (0, 1)]
     for one, other_end in zip(*ends, strict=False):

@@ -134,7 +134,8 @@ def _check_trimming(
             pick = padded.trimmed if trim else padded.examples
             return inner(state, Microbatches(pick([row]) for row in range(padded.size)))
 
-        return _changed_at(depth, grads, lambda inner: wrap(inner, split))(state, own(batch))
+        splitting: GradFn = _changed_at(depth, grads, lambda inner: wrap(inner, split))
+        return splitting(state, own(batch))
 
     if isinstance(batch, Microbatches) or not whole.weight:
         return
