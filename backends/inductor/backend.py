@@ -78,6 +78,8 @@ class Inductor(Backend, StageRunner):
                 f"options has {unknown[0]!r}, which is neither {dynamo.MEMORY_BUDGET!r} nor among "
                 "torch._inductor.list_options()."
             )
+        if not 0 <= (budget := options.get(dynamo.MEMORY_BUDGET, 1)) <= 1:
+            raise ArgumentError(f"{dynamo.MEMORY_BUDGET} must be from 0 to 1, not {budget!r}.")
         self._compiler = Compiler(self.compiler, options)
         # Only a backward graph of its own can compute activations again.
         self.fuses = self.fuses and dynamo.MEMORY_BUDGET not in options

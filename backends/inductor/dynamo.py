@@ -308,7 +308,7 @@ def _dynamo_settings(**settings: bool) -> Callable[[], Callable[[], None]]:
     """
     hints = [getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")]
     ignored = frozenset([*getattr(torch._dynamo.config, _IGNORED_LOGS), *filter(None, hints)])
-    return _patcher(**settings, **{_IGNORED_LOGS: ignored})
+    return _patcher(ignored, **settings)
 
 
 _IGNORED_LOGS = (
@@ -316,9 +316,21 @@ _IGNORED_LOGS = (
 )
 
 
+class _Unlisted(tuple[()]):
+    """Empty but to `in`. torch 2.11 logs that setting as JSON, and fails on functions."""
+
+    members: frozenset[object]
+
+    def __contains__(self, value: object) -> bool:
+        return value in self.members
+
+
 @functools.cache  # `config.patch` would cost a small step 4%
-def _patcher(**settings: object) -> Callable[[], Callable[[], None]]:
+def _patcher(ignored: frozenset[object], **settings: object) -> Callable[[], Callable[[], None]]:
     config: Any = torch._dynamo.config
+    unlisted = _Unlisted()
+    unlisted.members = ignored
+    settings[_IGNORED_LOGS] = unlisted if "2.11" <= torch.__version__ < "2.13" else ignored
     return config._make_closure_patcher(**settings, **_FAITHFUL)  # type: ignore[no-any-return]
 
 

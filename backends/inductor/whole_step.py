@@ -17,6 +17,8 @@ from stepfn._backend_api import (
     map_batch,
     prng,
     recall,
+    restock,
+    storage,
     top_level_state,
     torch_private,
     trace,
@@ -31,8 +33,16 @@ _MOST_PASSES, _MOST_TENSORS = 8, 128
 
 
 def _whole(
-    step: Step, skeleton: Skeleton, trees: dict[str, Tree], batch: Batch, donate: bool, passes: int
+    step: Step,
+    skeleton: Skeleton,
+    trees: dict[str, Tree],
+    batch: Batch,
+    donate: bool,
+    passes: int,
+    boxed: tuple[int, ...],
 ) -> Any:
+    if boxed:
+        trees = restock(trees, [x[0] if i in boxed else x for i, x in enumerate(storage(trees))])
     own = trace.Trace(passes)
     rules: list[MetricValue] = []
     state = top_level_state(skeleton, {**trees, "rng": prng.Advanced(0)}, donate, rules)
@@ -66,7 +76,12 @@ class WholeStep:
         if not skeleton.traceable:
             raise Unrecordable("its parameters have hooks or aliases, or are sharded")
         passes = max(1, min(_MOST_PASSES, _MOST_TENSORS // len(skeleton.layout.names)))
+        # Dynamo would take an fp64 scalar for a Python float, and guard on its value. So it gets
+        # these with the shape (1,).
+        forms = [(x.dtype, x.ndim) for x in storage(state.device_trees())]
+        self._boxed = tuple(i for i, form in enumerate(forms) if form == (torch.float64, 0))
         self._constants = {"step": step, "donate": state.scope.donate, "passes": passes}
+        self._constants["boxed"] = self._boxed
         self._hooks = torch_private.global_hook_counts()
         scope = self._scope(state, batch)
         self._capture = capture.Capture(_whole, scope, self._check)
@@ -87,7 +102,8 @@ class WholeStep:
         return {**self._constants, "skeleton": form.skeleton, "trees": form.hollow}
 
     def _scope(self, state: TrainState, batch: Batch) -> dict[str, Any]:
-        trees = state.device_trees()
+        tensors = enumerate(storage(trees := state.device_trees()))
+        trees = restock(trees, [x[None] if i in self._boxed else x for i, x in tensors])
         return {**self._constants, "skeleton": state.skeleton, "trees": trees, "batch": batch}
 
     def holds(self, scope: capture.Scope) -> bool:

@@ -17,12 +17,13 @@ from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import unpack
 from stepfn.tensors.names import by_name
 from stepfn.tensors.pytree import Tree
+from stepfn.tensors.sharding import full_tensor
 
-_STEP, _MASTER, _STARTED = "step", "master", "started"
+_STEP, _STARTED = "step", "started"
 
 
 class Entry(NamedTuple):
-    part: str  # of a sequence
+    part: str | None  # of a sequence; `None` fits any
     param: str
     tensors: dict[str, Tensor]  # such as exp_avg
 
@@ -41,9 +42,12 @@ def of_state(state: TrainState) -> list[Entry]:
 def of_torch(states: Mapping[str, Mapping[str, Any]]) -> list[Entry]:
     def tensors(own: Mapping[str, Any]) -> dict[str, Tensor]:
         values = {_STEP: 1, _STARTED: True, **own}
+        if "variance" in values:  # Adafactor's for a vector, which ours keeps as one factor
+            variance = values.pop("variance")
+            values |= {"row_var": variance, "col_var": variance.new_zeros(())}
         return {key: torch.as_tensor(x) for key, x in values.items() if x is not None}
 
-    return [Entry("", name, tensors(own)) for name, own in states.items()]
+    return [Entry(None, name, tensors(own)) for name, own in states.items()]
 
 
 def _entries(tree: Tree, names: set[str], parts: list[str], part: str) -> Iterator[Entry]:
@@ -67,11 +71,31 @@ def _by_param(tree: Tree, names: set[str]) -> dict[str, Tensor] | None:
     return leaves if leaves and leaves.keys() <= names else None
 
 
-def carry_over(entries: list[Entry], new: TrainState, weights: Mapping[str, Tensor]) -> list[str]:
-    """Write those that fit into `new`. Returns the parameters with an entry that does not.
+def copies_of_params(state: TrainState) -> list[dict[str, Tensor]]:
+    """The slots and optimizer state that equal the parameters, as a new average or master does."""
+    params = by_name(state.flat_params)
 
-    A new master copy is made from `weights`.
-    """
+    def is_copy(leaves: dict[str, Tensor]) -> bool:
+        if any(leaf.shape != params[name].shape for name, leaf in leaves.items()):
+            return False
+        pairs = ((full_tensor(x), full_tensor(params[name])) for name, x in leaves.items())
+        verdicts = [
+            (torch.equal(x, p.to(x.dtype)), x.any()) for x, p in pairs if x.dtype != torch.bool
+        ]
+        return all(equal for equal, _ in verdicts) and any(nonzero for _, nonzero in verdicts)
+
+    def search(tree: Tree) -> Iterator[dict[str, Tensor]]:
+        for _, child in pytree.children(tree) or ():
+            if (leaves := _by_param(child, set(params))) is None:
+                yield from search(child)
+            elif is_copy(leaves):
+                yield leaves
+
+    return [*search(unpack(state.slots)), *search(unpack(state.flat_opt_state))]
+
+
+def carry_over(entries: list[Entry], new: TrainState) -> list[str]:
+    """Write those that fit into `new`. Returns the parameters with an entry that does not."""
     left: dict[str, list[Entry]] = {}
     for entry in entries:
         left.setdefault(entry.param, []).append(entry)
@@ -82,8 +106,6 @@ def carry_over(entries: list[Entry], new: TrainState, weights: Mapping[str, Tens
             source = sources.pop(index)
             for key in target.tensors.keys() & source.tensors.keys():
                 state_dict.put(target.tensors[key], source.tensors[key])
-        elif target.kind == {_MASTER} and target.param in weights:
-            state_dict.put(target.tensors[_MASTER], weights[target.param])
     return [name for name, sources in left.items() if sources]
 
 
@@ -99,7 +121,7 @@ def carry_over_the_rest(old: TrainState, new: TrainState) -> list[str]:
 
 
 def _fits(source: Entry, target: Entry) -> bool:
-    same_kind = source.part == target.part and source.kind == target.kind
+    same_kind = source.part in (None, target.part) and source.kind == target.kind
     return same_kind and all(
         source.tensors[k].shape == target.tensors[k].shape for k in target.kind
     )

@@ -9,13 +9,14 @@ from torch import Tensor
 from stepfn.checkpoint import opt_entries, state_dict
 from stepfn.core import TrainState
 from stepfn.core.loss_scale import is_fixed
-from stepfn.core.slots import INITIAL_CARRY, LR_SCALE
+from stepfn.core.slots import COUNTERS, INITIAL_CARRY, LR_SCALE
 from stepfn.core.state import check_state
 from stepfn.errors import ArgumentError, StateError, warn
 from stepfn.model import frozen
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import unpack
 from stepfn.tensors.names import by_name
+from stepfn.tensors.sharding import full_tensor
 from stepfn.tensors.subclasses import is_subclass
 
 _MOST_NAMED = 4
@@ -25,9 +26,11 @@ def transfer(old: TrainState | torch.optim.Optimizer, like: TrainState) -> Train
     """The state `like`, with everything from `old` that fits by name and shape.
 
     That is the weights, whether trained or frozen; the optimizer state of the parameters that both
-    train; and the counters, random numbers, loss scale and slots. The rest stays as in `like`. Use
-    it to unfreeze layers, or to go on with a new head or another optimizer. One warning lists what
-    `old` has and the result lacks. If a state is sharded, all ranks must call this.
+    train; and the counters, random numbers, loss scale and slots. The rest stays as in `like`, but
+    a new average starts from the old weights.
+
+    Use it to unfreeze layers, or to go on with a new head or another optimizer. One warning lists
+    what `old` has and the result lacks. If a state is sharded, all ranks must call this.
 
     Args:
         old: A state. Or a `torch.optim` optimizer over the model that `like` was made from, which
@@ -81,10 +84,13 @@ def _copy_of(like: TrainState) -> TrainState:
 
 
 def _from_state(old: TrainState, new: TrainState, lost: list[str]) -> TrainState:
+    copies = opt_entries.copies_of_params(new)
     new = _with_weights(old, new, lost)
+    weights = by_name(new.flat_params)
+    for name, leaf in [item for leaves in copies for item in leaves.items()]:
+        state_dict.put(leaf, weights[name])
     trained = by_name(old.flat_params).keys() & by_name(new.flat_params).keys()
-    weights = {**by_name(old.flat_params), **old.buffers}
-    left = opt_entries.carry_over(opt_entries.of_state(old), new, weights)
+    left = opt_entries.carry_over(opt_entries.of_state(old), new)
     _note(lost, "the optimizer state of", [name for name in left if name in trained])
     _note(lost, "the optimizer's", opt_entries.carry_over_the_rest(old, new))
 
@@ -139,12 +145,21 @@ def _from_optimizer(optimizer: torch.optim.Optimizer, new: TrainState, lost: lis
             "The optimizer has none of the parameters that `like` trains. Make that state with "
             "step.init(model), from the very model that the optimizer updates."
         )
+    weights = by_name(new.flat_params)
+    for name, param in [(names[id(param)], param) for param in params if id(param) in names]:
+        if not torch.equal(own := full_tensor(weights[name]), full_tensor(param).to(own)):
+            raise ArgumentError(
+                f"The optimizer's parameter {name!r} has changed since `like` was made. Make that "
+                "state now, with step.init(model)."
+            )
     states = {names[id(p)]: own for p, own in optimizer.state.items() if id(p) in names and own}
-    left = opt_entries.carry_over(opt_entries.of_torch(states), new, {})
+    left = opt_entries.carry_over(opt_entries.of_torch(states), new)
     _note(lost, "the optimizer state of", left)
     updates = max((int(own.get("step", 0)) for own in states.values()), default=0)
-    new.counters.steps.fill_(updates)
-    new.counters.updates.fill_(updates)
+    parts = {entry.part for entry in opt_entries.of_state(new) if entry.param in states}
+    for counters in [new.counters, *[new.slots[f"{part}{COUNTERS}"] for part in parts if part]]:
+        counters.steps.fill_(updates)
+        counters.updates.fill_(updates)
 
 
 def _leaves(state: TrainState, fields: list[str]) -> Iterator[tuple[tuple[Any, ...], Tensor]]:

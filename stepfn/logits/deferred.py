@@ -108,6 +108,8 @@ def _sizes(args: Sequence[Any]) -> Sequence[Any]:
 
 
 def _swaps_last_two(name: str, args: Sequence[Any]) -> bool:
+    if name == "mT" or (name == "getattr" and args[0] == "mT"):
+        return True
     if name == "transpose":
         return sorted(dim % 3 for dim in args) == [1, 2]
     return name == "permute" and [dim % 3 for dim in _sizes(args)] == [0, 2, 1]

@@ -19,7 +19,7 @@ def from_scheduler(scheduler: LRScheduler, updates: int, *, group: int | None = 
     """The rates that a torch or transformers scheduler gives if it steps after each update.
 
     Args:
-        scheduler: One that has not stepped yet, on any optimizer. Neither is changed.
+        scheduler: A new one, on a new optimizer with the first rate. Neither is changed.
         updates: For how many updates its rates are taken. After those, the last one holds.
         group: The index of a parameter group, if the optimizer's groups differ in their rates.
 
@@ -72,8 +72,8 @@ def _check(scheduler: object) -> None:
         raise ArgumentError(f"scheduler must be a torch LRScheduler, not {scheduler!r}.")
     if getattr(scheduler, "last_epoch", 0) > 0:
         raise ArgumentError(
-            "The scheduler has stepped already. Pass a new one: a schedule starts at update 0, and "
-            "a state that goes on from an earlier run has the count of its updates."
+            "The scheduler has stepped already. Make a new one on a new optimizer, since the old "
+            "one's rate has changed. A schedule starts at update 0; transfer() carries the count."
         )
 
 

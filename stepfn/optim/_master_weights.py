@@ -87,7 +87,9 @@ class MasterWeights(Composite):
 
 
 def _in_line_with(master: Tensor, param: Tensor) -> Tensor:
-    """The master, where the parameter is still its rounding. A compiler would skip a cast."""
-    wide, info = param.to(master.dtype), torch.finfo(param.dtype)
-    rounding = wide.abs().clamp(min=info.tiny) * (info.eps * 0.501)
-    return torch.where((master - wide).abs() <= rounding, master, wide)
+    """The master. If the parameter has been changed, that with what rounding had left over."""
+    rounded = master.detach().to(param.dtype)
+    if torch.compiler.is_compiling() and param.element_size() == 2:
+        rounded = rounded.view(torch.int16).view(param.dtype)  # or the cast would be left out
+    wide, rounded = param.to(master.dtype), rounded.to(master.dtype)
+    return torch.where(wide == rounded, master, wide + (master - rounded).nan_to_num(0, 0, 0))

@@ -1,10 +1,11 @@
 """A batch with masks: how long its examples are, and its parts without their padding."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -42,6 +43,7 @@ class PaddedBatch:
         leaves = dict(_keyed(batch))
         for mask, others in masks.items():
             _check(leaves, mask, others, self.size)
+        self._leaves = leaves
         self._masks = [leaves[mask] for mask in masks]
         self._columns = {key: i for i, mask in enumerate(masks) for key in (mask, *masks[mask])}
         self.width = sum(mask.shape[1] for mask in self._masks)
@@ -51,7 +53,12 @@ class PaddedBatch:
         """Up to each example's last token. What is padded on the left thus keeps its positions."""
         columns = []
         for mask in self._masks:
-            kept = on_host(mask).ne(0).numpy()
+            if (values := on_host(mask)).dtype.is_signed and values.lt(0).any():
+                raise BatchError(
+                    "A mask for trim_padding() has negative values, as labels or an additive mask "
+                    "do. Give one with ones for tokens and zeros for padding."
+                )
+            kept = values.ne(0).numpy()
             ends = (kept * np.arange(1, kept.shape[1] + 1)).max(1, initial=0)
             columns.append(np.maximum(ends, min(_LEAST_WIDTH, kept.shape[1])))
         return np.stack(columns, 1)
@@ -63,6 +70,24 @@ class PaddedBatch:
                 f"Example {tokens.argmax()} of the batch is {tokens.max()} tokens long, up to its "
                 f"last one, but max_tokens is {max_tokens}. Raise that, or truncate the examples."
             )
+
+    def paddings(self) -> Iterator[tuple[str, int, int]]:
+        """Of each matrix of integers, the least and the largest value that may be dropped.
+
+        Each comes with the matrix's key, and a row that has it.
+        """
+        for key, column in self._columns.items():
+            if (leaf := self._leaves[key]).ndim == 2 and leaf.dtype in (torch.int32, torch.int64):
+                rows, places = np.nonzero(np.arange(leaf.shape[1]) >= self.lengths[:, [column]])
+                values = on_host(leaf).numpy()[rows, places]
+                for index in (values.argmin(), values.argmax()) if len(values) else ():
+                    yield key, int(values[index]), int(rows[index])
+
+    def unlisted(self) -> list[str]:
+        """The keys of tensors that are shaped like a mask, but keep their columns."""
+        shapes = [mask.shape for mask in self._masks]
+        alike = [k for k, x in self._leaves.items() if torch.is_tensor(x) and x.shape[:2] in shapes]
+        return [key for key in alike if key not in self._columns]
 
     def examples(self, rows: list[int]) -> Batch:
         return self.batch if rows == list(range(self.size)) else take(self.batch, rows)

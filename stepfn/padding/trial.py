@@ -1,6 +1,7 @@
 """The trial, once for each model and loss, that trimming and splitting leave the loss as it is."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from stepfn.compat import torch_private
 from stepfn.core import GradFn, Grads, TrainState
 from stepfn.core.layer import stack_traits
 from stepfn.core.stage_runner import StageRunner
-from stepfn.errors import LossError, warn
+from stepfn.errors import BatchError, LossError, warn
 from stepfn.padding.masks import PaddedBatch
 from stepfn.tensors import pytree
 
@@ -26,6 +27,11 @@ _CAUSES = (
 )
 
 
+class _Padding(NamedTuple):
+    key: str
+    value: int
+
+
 class Result(NamedTuple):
     loss: float
     weight: float
@@ -34,35 +40,54 @@ class Result(NamedTuple):
 def allows_sorting(
     owner: object, grads: GradFn, state: TrainState, batch: PaddedBatch, max_tokens: int | None
 ) -> bool:
-    """Raise if the trial fails. It is made on the first batch that can tell."""
+    """Raise if the trial fails.
+
+    It is made on the first batch that can tell, and again if the padding then holds a new value,
+    which may be a real label. A tensor that has passed with several values is not watched further.
+    """
     known = state.skeleton.audited.setdefault(owner, set())
-    if _TRIED not in known and batch.lengths.sum(1).min() < batch.width:
-        _try(grads, state, batch, _sample(batch, max_tokens), known)
+    counts = Counter(seen.key for seen in known if isinstance(seen, _Padding))
+    found = {_Padding(key, value): row for key, value, row in batch.paddings() if counts[key] < 2}
+    new = [row for padding, row in found.items() if padding not in known]
+    if new or (_TRIED not in known and batch.lengths.sum(1).min() < batch.width):
+        rows = _sample(batch, max_tokens, new if _TRIED in known else [])
+        if _try(grads, state, batch, rows, known):
+            known.update([_TRIED, *found])
     return _UNSORTED not in known
 
 
-def _sample(batch: PaddedBatch, max_tokens: int | None) -> list[int]:
-    """From the shortest example to the longest, as many as fit."""
+def _sample(batch: PaddedBatch, max_tokens: int | None, first: list[int]) -> list[int]:
+    """After the `first`, from the shortest example to the longest, as many as fit."""
     fitting = _MOST_EXAMPLES if max_tokens is None else max(max_tokens // batch.width, 1)
     count, order = min(_MOST_EXAMPLES, fitting, batch.size), batch.lengths.sum(1).argsort().tolist()
-    return sorted(order[index * (batch.size - 1) // max(count - 1, 1)] for index in range(count))
+    spread = [order[index * (batch.size - 1) // max(count - 1, 1)] for index in range(count)]
+    return sorted(list(dict.fromkeys(first + spread))[:count])
 
 
 def _try(
     grads: GradFn, state: TrainState, batch: PaddedBatch, rows: list[int], known: set[Hashable]
-) -> None:
+) -> bool:
+    """Whether these rows could tell."""
     given = state.within(training=False, runner=StageRunner()).at(examples=None, last=False)
     with torch.no_grad():
         whole = grads(given, batch.examples(rows))
         again = grads(given.fold_in("again"), batch.examples(rows))
-        parts = [grads(given, batch.trimmed([row])) for row in rows]
+        try:
+            parts = [grads(given, batch.trimmed([row])) for row in rows]
+        except (RuntimeError, ValueError, IndexError) as error:
+            if not (unlisted := batch.unlisted()):
+                raise
+            raise BatchError(
+                f"The loss fails on trimmed examples ({error}). {unlisted} are shaped like a mask "
+                "but are not trimmed with it. List them for trim_padding() too."
+            ) from error
     for part, size in [(whole, len(rows)), *[(part, 1) for part in parts]]:
         counts = [len(x.value) for x in part.metric_values.values() if x.rule == "Concat"]
         if part.weight != 0 and any(count != size for count in counts):
             known.add(_UNSORTED)
     before, after = _result([whole]), _result(parts)
     if not (math.isfinite(before.loss) and (before.weight or after.weight)):
-        return
+        return False
     rounding = _HALF if _has_half_precision(grads, state) else _FULL
     change = (
         f"On {len(rows)} examples, trim_padding() changes the loss from {before.loss:.6g} to "
@@ -82,7 +107,7 @@ def _try(
             "The model normalises by statistics of the batch, and trim_padding() changes them. "
             "Put those layers in eval mode, or use accumulate()."
         )
-    known.add(_TRIED)
+    return True
 
 
 def _result(parts: list[Grads]) -> Result:

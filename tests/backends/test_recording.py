@@ -267,3 +267,12 @@ def test_options_that_no_compiler_takes_are_refused():
         sf.compile(PLAIN, "inductor", options={"max_autotun": True}).init(weight())
     with pytest.raises(sf.ArgumentError, match="eager backend takes no options"):
         sf.compile(PLAIN, "eager", options={"max_autotune": True}).init(weight())
+
+
+@on("recorded")
+def test_fp64_scalars_in_the_state_compile_nothing_more(backend):
+    step = sf.compile(sf.accumulate_calls(sf.make_step(dot, optim.sgd(1.0)), 2), backend, True)
+    state = step.init(weight())
+    for scale in (0.5, 0.25):
+        state, _ = run(step, state.with_lr_scale(scale), [t(2), t(6)])
+    assert state.params["w"] == -4 * (0.5 + 0.25) and sf.compile_report(step).graphs == 1

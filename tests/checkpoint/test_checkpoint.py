@@ -105,8 +105,8 @@ def test_any_changed_byte_is_noticed_or_harmless(tmp_path):
     text = json.dumps(manifest, indent=4, sort_keys=True).replace("\n", "\r\n")
     (tmp_path / "manifest.json").write_text(text, "utf-8-sig")
     assert_same(sf.load(tmp_path, state), state)
-    (tmp_path / "manifest.json").write_text(json.dumps({**manifest, "version": 2}))
-    with pytest.raises(sf.CheckpointError, match=r"version 2.*upgrade"):
+    (tmp_path / "manifest.json").write_text(json.dumps({**manifest, "version": 3}))
+    with pytest.raises(sf.CheckpointError, match=r"version 3.*upgrade"):
         sf.load(tmp_path, state)
 
 

@@ -1,6 +1,7 @@
 """`transfer`, against plain optimizers that get a new parameter group."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -116,6 +117,10 @@ def test_to_the_same_step_nothing_is_lost(make):
         (lambda p: torch.optim.AdamW(p, 0.05, eps=1e-3), adamw),
         (lambda p: torch.optim.SGD(p, 0.1, 0.9, 0.3), lambda: optim.sgd(0.1, 0.9, 0.3)),
         (lambda p: torch.optim.RMSprop(p, eps=1e-3), lambda: optim.rmsprop(eps=1e-3)),
+        (
+            lambda p: torch.optim.Adafactor(p, eps=(1e-3, 1e-3)),
+            lambda: optim.adafactor(eps=(1e-3, 1e-3)),
+        ),
         (lambda p: torch.optim.Adagrad(p, eps=1e-3), lambda: optim.adagrad(eps=1e-3)),
         (
             lambda p: torch.optim.NAdam(p, eps=1e-3),
@@ -142,3 +147,29 @@ def test_what_has_nothing_in_common_is_refused():
         sf.transfer(torch.optim.AdamW(network().parameters()), like)
     with pytest.raises(sf.ArgumentError, match="must be a state"):
         sf.transfer({"state": {}}, like)
+
+
+def test_a_new_average_starts_from_the_trained_weights():
+    old, _ = run(step := sf.make_step(mse, adamw()), step.init(network()), batches(2))
+    state = sf.transfer(old, sf.ema(step, 0.999).init(network()))
+    assert_same(sf.averaged(state).params, old.params)
+
+
+def test_two_torch_optimizers_go_into_the_parts_of_a_sequence():
+    model, data = network(), batches(4)
+    parts = {name: sf.make_step(mse, adamw(), wrt=f"{name}.*") for name in "03"}
+    step, stale = sf.sequence(**parts), sf.sequence(**parts).init(model)
+    optimizers = [torch.optim.AdamW(model[int(n)].parameters(), 0.05, eps=1e-3) for n in parts]
+
+    def play(batches):
+        for batch, optimizer in itertools.product(batches, optimizers):
+            train(model, optimizer, [batch])
+
+    play(data[:2])
+    with pytest.raises(sf.ArgumentError, match="has changed since"):
+        sf.transfer(optimizers[0], stale)
+    state = sf.transfer(optimizers[1], sf.transfer(optimizers[0], step.init(model)))
+    state, _ = run(step, state, data[2:])
+    play(data[2:])
+    assert_holds(state, model)
+    assert state.extras["3/counters"].updates == 4

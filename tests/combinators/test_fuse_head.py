@@ -56,6 +56,7 @@ FUSED = {
     "shifted": lambda x, y: flat(x[..., :-1, :].contiguous().float(), y[:, 1:]),
     "last": lambda x, y: F.cross_entropy(x[:, -1], y[:, -1]),
     "transposed": lambda x, y: F.cross_entropy(x.transpose(1, 2), y, reduction="none")[0].sum(),
+    "mT": lambda x, y: F.cross_entropy(x[:, :-1].mT, y[:, 1:]),
     "capped": lambda x, y: flat(torch.tanh(x / 0.3) * 0.3, y),
     "scaled": lambda x, y: nn.CrossEntropyLoss()((2 * x).view(-1, x.size(-1)), y.view(-1)),
     "twice": lambda x, y: flat(x[:2], y[:2]) - flat(x[2:], y[2:]).square(),
@@ -112,7 +113,7 @@ def test_other_uses_get_the_real_logits_and_are_reported(name):
 
 @on("staged", "inductor")
 def test_a_compiled_loss_is_fused(backend):
-    names = "both", "each", "shifted", "transposed", "capped", "scaled"
+    names = "both", "each", "shifted", "transposed", "mT", "capped", "scaled"
     loss = with_head(lambda x, y: sum(FUSED[name](x, y) for name in names))
     with mock.patch.object(chunked, "_rows_loss", wraps=chunked._rows_loss) as chunks:
         assert train(Model(), loss, backend) == ()

@@ -145,6 +145,20 @@ def test_a_split_that_changes_the_loss_does_not_pass_in_silence(loss):
         step(state, tokens(*LENGTHS))
 
 
+def test_labels_that_turn_up_in_the_padding_of_a_later_batch_are_noticed():
+    step, later = trimming(loss_fn), tokens(*LENGTHS)
+    state, _ = step(step.init(Model()), tokens(*LENGTHS))
+    later["labels"][4, 10:20] = 7
+    with pytest.raises(sf.LossError, match="its weight from"):
+        step(state, later)
+
+
+def test_a_tensor_that_is_not_listed_is_named():
+    step = trimming(loss_fn, masks={"attention_mask": ["input_ids"]})
+    with pytest.raises(sf.BatchError, match=r"\['labels'\] are shaped like a mask"):
+        step(step.init(Model()), tokens(*LENGTHS))
+
+
 def test_dropout_does_not_hide_it_and_other_noise_is_warned_of():
     def noisy(model, batch):
         return sf.Loss(loss_fn(model, batch).total * torch.rand(()), 1)
@@ -177,6 +191,7 @@ def test_check_step_names_a_model_that_sees_its_padding():
     [
         ({"labels": None}, "needs a tensor 'labels'"),
         ({"attention_mask": torch.ones(2, 1, 9, 9)}, r"has shape \(2, 1, 9, 9\)"),
+        ({"attention_mask": -torch.ones(2, 9)}, "has negative values"),
         ({"labels": torch.zeros(2)}, "does not begin with that of its mask"),
         ({"attention_mask": torch.ones(2, 9)}, "Example 0 of the batch is 9 tokens long"),
     ],

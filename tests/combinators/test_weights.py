@@ -101,6 +101,7 @@ def test_a_projections_draws_are_the_states():
     assert_same(step(step.init(weight()), t(1))[0], first)
 
 
+@pytest.mark.filterwarnings("ignore:Some trained parameters are")
 def test_the_average_of_half_precision_weights_is_wide():
     step = sf.ema(STEP, 0.999)
     state, _ = step(step.init({"w": torch.ones((), dtype=torch.bfloat16)}), t(-1))

@@ -44,6 +44,8 @@ def check_against_plain_loop(name, backend):
 @pytest.mark.parametrize("name", ZOO)
 @on("eager", "aot_eager", "staged")
 def test_training_matches_the_plain_loop(name, backend):
+    if name == "buffer_written_in_backward" and backend != "eager" and torch.__version__ < "2.13":
+        pytest.skip("this torch may fail to compile it, which is a BackendError")
     state, expected, loss_fn, batch = check_against_plain_loop(name, backend)
 
     def score(module):
@@ -102,6 +104,7 @@ def test_a_sum_too_large_for_fp16_still_trains():
     assert grads(grads.init(model), torch.ones(4096, 1)).sums["weight"] == 4096
 
 
+@pytest.mark.filterwarnings("ignore:Some trained parameters are")
 def test_weights_keep_their_dtypes_and_sums_are_wide():
     def run_net(self, x):
         return self.b(self.a(x.bfloat16()).double()).float()

@@ -84,6 +84,7 @@ def test_an_optimizer_works_alone_on_plain_trees(ours, options, dtype):
 
 
 @each_optimizer
+@pytest.mark.filterwarnings("ignore:Some trained parameters are")
 def test_half_precision_weights_keep_their_dtype_and_get_a_wide_state(ours):
     model, batches = problem(torch.bfloat16, steps=3, bias=False)
     step = sf.make_step(loss_fn, ours(optim.warmup(0.1, 2)))

@@ -117,3 +117,12 @@ def test_the_rate_of_each_group_is_logged(backend):
     data, state = [(torch.ones(1, 2), torch.ones(1, 1))], step.init(nn.Linear(2, 1))
     _, history = sf.fit(step, state, data, max_updates=4, log_every=2, progress=False)
     assert [(x["lr/bias"], x["lr/default"]) for x in history] == [(0.75, 0.125), (0.25, 0.125)]
+
+
+def test_two_parts_that_share_a_weight_lose_no_update():
+    parts = {
+        str(lr): sf.make_step(torch.mul, optim.master_weights(optim.sgd(lr))) for lr in (1e-3, 3e-4)
+    }
+    step = sf.sequence(**parts)
+    state, _ = run(step, step.init(torch.ones((), dtype=torch.bfloat16)), [torch.ones(())] * 200)
+    assert state.params.item() == pytest.approx(1 - 200 * 1.3e-3, abs=2**-8)

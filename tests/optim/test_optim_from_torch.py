@@ -84,6 +84,7 @@ def test_inside_a_group(backend):
 
 @pytest.mark.parametrize("cls", [NADAM, Counting])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.filterwarnings("ignore:Some trained parameters are")
 def test_it_is_pure_and_stable(cls, dtype):
     def form(state):
         return {path: (x.shape, x.dtype) for path, x in values(state).items()}

@@ -224,6 +224,7 @@ def test_it_keeps_the_laws(backend):
 
 
 @pytest.mark.compile
+@pytest.mark.new_dynamo
 def test_inside_your_own_compile():
     model, batches = mlp(), [pairs(8)] * 2
     step = sf.make_step(mse, optim.lbfgs(**SHORT))

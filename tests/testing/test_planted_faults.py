@@ -541,7 +541,7 @@ def test_a_faulty_backend():
         _installed=lambda: {"stale", "eager"},
         _load=lambda n: Stale if n == "stale" else real(n),
     )
-    with plugged, pytest.raises(testing.LawError, match="draws are the same for every seed"):
+    with plugged, pytest.raises(testing.LawError, match="numbers are the same for every seed"):
         testing.check_backend("stale")
 
 

@@ -237,7 +237,12 @@ def _require_guard(state: TrainState) -> None:
 
 def _warn_of_half_weights(optimizer: Transform, layout: Layout) -> None:
     half = [dtype for dtype in layout.dtypes if dtype in (torch.bfloat16, torch.float16)]
-    if half and optimizer.descends() and not optimizer.has_master_weights():
+    if (
+        half
+        and not isinstance(optimizer, Lbfgs)
+        and optimizer.descends()
+        and not optimizer.has_master_weights()
+    ):
         warn(
             f"Some trained parameters are {half[0]}, which rounds small updates away, so most of "
             "them may never move. Use optim.master_weights(optimizer), or keep them in fp32."
