@@ -427,8 +427,11 @@ def is_module_parameter(placeholder: torch.fx.Node) -> bool:
 
 
 def traced_is_written(node: torch.fx.Node) -> bool:
-    value = traced_value(node)
-    return isinstance(value, Tensor) and value._version > 0
+    if not isinstance(value := traced_value(node), Tensor):
+        return False
+    # The stand-in for an input that starts inside its storage is made by a write, with `set_`.
+    root = value if value._base is None else value._base
+    return value._version > bool(node.op == "placeholder" and root.storage_offset() != 0)
 
 
 def inputs_written_through_data(graph: torch.fx.GraphModule) -> set[torch.fx.Node]:

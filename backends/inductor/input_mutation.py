@@ -85,4 +85,4 @@ def _is_written(node: fx.Node, through_data: set[fx.Node]) -> bool:
     norms = [getattr(user.target, "__name__", "") for user in node.users]
     if {"batch_norm", "instance_norm"} & set(norms):
         return len(norms) > 1
-    return torch_private.version(value) > 0 and (value.is_floating_point() or len(norms) > 1)
+    return dynamo.traced_is_written(node) and (value.is_floating_point() or len(norms) > 1)

@@ -347,3 +347,18 @@ def test_dynamos_settings_are_put_back(backend):
     assert torch._dynamo.config.skip_nnmodule_hook_guards
     assert not torch._dynamo.config.use_numpy_random_stream
     torch.compile(lambda x: x * random.randint(1, 2), backend="eager", fullgraph=True)(t(1))
+
+
+@pytest.mark.compile
+def test_a_write_to_a_tensor_that_starts_inside_its_storage_is_seen():
+    def written(tensor, write):
+        def note(graph, inputs):
+            found.extend(map(dynamo.traced_is_written, graph.graph.find_nodes(op="placeholder")))
+            return graph.forward
+
+        found = []
+        torch.compile(lambda x: x.add_(1) if write else x + 1, backend=note)(tensor)
+        return found
+
+    for tensor in (torch.ones(9)[4:].detach(), torch.ones(9)[4:], torch.ones(5)):
+        assert (written(tensor, False), written(tensor, True)) == ([False], [True])

@@ -55,7 +55,7 @@ def test_the_others_cost_no_gradient():
     assert found.buffers == {} and list(grads(grads.init(model), None).sums) == list(found.sums)
 
 
-@pytest.mark.filterwarnings("ignore:Some trained parameters are")
+@on("eager", "aot_eager", "staged")
 def test_a_pytree_of_several_dtypes(backend):
     model = {"a": [t(1), t(2).double()], "b": t(3), "c": t(4).double()}
 
