@@ -5,6 +5,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -49,7 +50,11 @@ class Runner:
             return torch.cuda.memory_reserved()  # which counts a CUDA graph's pool
         tensors = [x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter)]
         storages = [x.untyped_storage() for x in tensors if x.is_cpu and x.layout == torch.strided]
-        return sum({memory.data_ptr(): memory.nbytes() for memory in storages}.values())
+        sizes = {}
+        for memory in storages:
+            with suppress(RuntimeError):  # A stand-in that a trace has left holds no memory.
+                sizes[memory.data_ptr()] = memory.nbytes()
+        return sum(sizes.values())
 
     def peak_memory(self) -> int:
         """The most that it holds during a step."""

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepfn.compat import devices
+from stepfn.compat import devices, torch_private
 from stepfn.tensors import ops
 
 _CHUNK_ELEMENTS, _LEAST_ROWS, _MOST_ROWS = 2**25, 64, 1024
@@ -21,7 +21,7 @@ def losses_and_gradients(
     bias: Tensor | None,
     labels: Tensor,
     class_weights: Tensor | None,
-    upstream: Tensor | None,
+    upstream: Tensor,
     smoothing: float,
     ignored: int,
     scale: float,
@@ -33,14 +33,14 @@ def losses_and_gradients(
     The logits are `scale * linear(hidden)`, or with a `cap`, `cap * tanh` of that. A gradient that
     is not `wanted` is empty.
     """
-    results = [x.zero_() for x in _new_results(hidden, weight, wanted)]
-    losses, d_hidden, d_weight, d_bias = results
+    losses, d_hidden, d_weight, d_bias = results = _new_results(hidden, weight, wanted)
+    torch_private.zero_all([losses, d_hidden, d_bias])
     counted = labels != ignored
     # Elsewhere, to find the labelled rows would mean waiting for the device.
     rows = counted.nonzero()[:, 0] if ops.readable(counted) else _all_rows(counted)
     size = min(max(_CHUNK_ELEMENTS // len(weight), _LEAST_ROWS), _MOST_ROWS)
     with devices.no_autocast(hidden.device):
-        for chunk in rows.tensor_split(max(-(-len(rows) // size), 1)):
+        for index, chunk in enumerate(rows.tensor_split(max(-(-len(rows) // size), 1))):
             inputs, kept = hidden[chunk], counted[chunk, None]
             scores = ops.widen(F.linear(inputs, weight, bias))
             scores = scores if scale == 1 else scores.mul_(scale)
@@ -51,11 +51,7 @@ def losses_and_gradients(
             losses[chunk] = torch.where(kept, own, 0)[:, 0]
             if slope is None:
                 continue
-            factor = kept * (scale if cap is None else scale * cap)
-            if upstream is not None:
-                factor = factor * upstream[chunk, None]
-            if not (ops.readable(factor) and factor.eq(1).all()):
-                slope.mul_(factor)
+            slope.mul_(kept * upstream[chunk, None] * (scale if cap is None else scale * cap))
             if bent is not None:
                 slope.mul_(bent.square_().neg_().add_(1))
             if wanted[2]:
@@ -64,9 +60,9 @@ def losses_and_gradients(
             if wanted[0]:
                 d_hidden[chunk] = slope @ weight
             if wanted[1] and d_weight.dtype == weight.dtype:
-                d_weight.addmm_(slope.T, inputs)
+                d_weight.addmm_(slope.T, inputs, beta=min(index, 1))
             elif wanted[1]:
-                d_weight += slope.T @ inputs
+                (d_weight.add_ if index else d_weight.copy_)(slope.T @ inputs)
             del scores, slope, bent  # before the next chunk's are made
     return results
 
@@ -120,7 +116,7 @@ _NAME = "stepfn::head_cross_entropy"
 torch.library.define(
     _NAME,
     "(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor? class_weights, "
-    "Tensor? upstream, float smoothing, int ignored, float scale, float? cap, bool[] wanted) "
+    "Tensor upstream, float smoothing, int ignored, float scale, float? cap, bool[] wanted) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
 )
 torch.library.impl(_NAME, "default", lambda *args: tuple(losses_and_gradients(*args)))

@@ -49,12 +49,13 @@ class CrossEntropy(NamedTuple):
     def __call__(self, logits: Deferred) -> Tensor:
         rows = logits._replace(hidden=logits.hidden.flatten(0, -2), transposed=False)
         flat = self._replace(target=self.target.flatten())
-        loss: Tensor = _Fused.apply(rows, flat, *rows.operands)  # type: ignore[no-untyped-call]
+        count = self._count() if self.reduction == "mean" else flat.target.new_ones(())
+        share = 1 / torch.where(count == 0, 1, count).to(ops.wide(logits.weight.dtype))
+        loss: Tensor = _Fused.apply(rows, flat, share, *rows.operands)  # type: ignore[no-untyped-call]
         if self.reduction == "none":
             loss = loss.view(self.target.shape)
         elif self.reduction == "mean":
-            count = self._count()
-            loss = loss / torch.where(count == 0, 1, count) + torch.where(count == 0, torch.nan, 0)
+            loss = loss + torch.where(count == 0, torch.nan, 0)
         widened = torch.is_autocast_enabled(loss.device.type)
         return loss.to(ops.wide(logits.dtype) if widened else logits.dtype, copy=True)
 
@@ -65,7 +66,7 @@ class CrossEntropy(NamedTuple):
         return (ops.widen(self.weight)[self.target * counted] * counted).sum()
 
     def plainly(self, logits: Tensor) -> Tensor:
-        """What `_Fused` gives."""
+        """What `_Fused` gives for a share of one."""
         logits = ops.widen(logits)
         return F.cross_entropy(
             logits,
@@ -76,7 +77,7 @@ class CrossEntropy(NamedTuple):
             label_smoothing=self.label_smoothing,
         )
 
-    def in_chunks(self, logits: Deferred, upstream: Tensor | None, wanted: list[bool]) -> Any:
+    def in_chunks(self, logits: Deferred, upstream: Tensor, wanted: list[bool]) -> Any:
         is_real = type(logits.hidden) is Tensor
         run: Any = losses_and_gradients if is_real else torch.ops.stepfn.head_cross_entropy
         settings = self.label_smoothing, self.ignore_index, logits.scale, logits.cap
@@ -84,7 +85,7 @@ class CrossEntropy(NamedTuple):
 
 
 class _Fused(torch.autograd.Function):
-    """The rows' losses, or their sum.
+    """The rows' losses, or their sum times `share`.
 
     A sum's gradients are made along with it, which saves computing the logits again. In fp16 they
     have to wait for the loss scale.
@@ -93,25 +94,29 @@ class _Fused(torch.autograd.Function):
     calls_backward = False
 
     @staticmethod
-    def forward(ctx: Any, logits: Deferred, loss: CrossEntropy, *operands: Tensor) -> Tensor:
-        wanted = list(ctx.needs_input_grad[2:])
+    def forward(
+        ctx: Any, logits: Deferred, loss: CrossEntropy, share: Tensor, *operands: Tensor
+    ) -> Tensor:
+        wanted, shares = list(ctx.needs_input_grad[3:]), share.expand(loss.target.shape)
         ahead = loss.reduction != "none" and logits.weight.dtype != torch.float16
-        losses, *gradients = loss.in_chunks(logits, None, wanted if ahead else [False] * 3)
-        ctx.save_for_backward(*operands, loss.target, loss.weight)
+        losses, *gradients = loss.in_chunks(logits, shares, wanted if ahead else [False] * 3)
+        ctx.save_for_backward(*operands, loss.target, loss.weight, share)
         ctx.forms, ctx.gradients = (logits[3:], loss[2:]), gradients if ahead else None
-        return losses if loss.reduction == "none" else losses.sum()  # type: ignore[no-any-return]
+        return losses if loss.reduction == "none" else losses.sum() * share  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[2:])
+        (*saved, share), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[3:])
         logits = Deferred._make([*saved[:3], *ctx.forms[0]])
         loss = CrossEntropy._make([*saved[3:], *ctx.forms[1]])
         if torch.is_grad_enabled():  # for a second derivative
-            return None, None, *logits.gradients(loss.plainly, upstream)
+            return None, None, None, *logits.gradients(loss.plainly, upstream * share)
         gradients, ctx.gradients = ctx.gradients, None
         if gradients is None:
-            _, *gradients = loss.in_chunks(logits, upstream.expand(loss.target.shape), wanted)
-        else:
+            _, *gradients = loss.in_chunks(
+                logits, (upstream * share).expand(loss.target.shape), wanted
+            )
+        elif not (type(upstream) is Tensor and ops.readable(upstream) and upstream == 1):
             gradients = [gradient.mul_(upstream) for gradient in gradients]
         found = zip(gradients, wanted, strict=True)
-        return None, None, *[x.to(logits.weight.dtype) if want else None for x, want in found]
+        return None, None, None, *[x.to(logits.weight.dtype) if want else None for x, want in found]
