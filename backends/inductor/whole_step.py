@@ -123,6 +123,7 @@ class WholeStep:
 
     def forget_trace(self) -> None:
         """Let go of the tensors that it was traced with."""
+        vars(self._capture).clear()  # Dynamo's finalizers would keep it alive, through the guards.
         del self._capture, self.graph
 
     @staticmethod

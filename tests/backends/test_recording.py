@@ -1,9 +1,11 @@
 """A whole step as one graph on the CPU: when it is one, and that no law bends for it."""
 
 import copy
+import gc
 import pickle
 import random
 import re
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -276,3 +278,13 @@ def test_fp64_scalars_in_the_state_compile_nothing_more(backend):
     for scale in (0.5, 0.25):
         state, _ = run(step, state.with_lr_scale(scale), [t(2), t(6)])
     assert state.params["w"] == -4 * (0.5 + 0.25) and sf.compile_report(step).graphs == 1
+
+
+@on("recorded")
+def test_the_state_that_was_traced_is_not_kept_alive(backend):
+    step = sf.compile(sf.make_step(dot, optim.adam()), backend)
+    state = step.init(weight())
+    first = weakref.ref(state.params["w"].untyped_storage())
+    state, _ = run(step, state, [t(1)] * 2)
+    gc.collect()
+    assert first() is None and sf.compile_report(step).staged == ()
