@@ -33,6 +33,8 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install --no-cache-dir "torch==${{ matrix.torch }}" -e ".[test]"
+      - if: matrix.torch == '2.9.0'
+        run: pip uninstall -y torchao
       - run: pytest
 
   xla:

@@ -155,12 +155,11 @@ class OverNf4(nn.Module):
 
 
 def quantized(kind, seed=0):
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
-
+    ao = pytest.importorskip("torchao.quantization")
     torch.manual_seed(seed)
     model = Adapted()
     if kind == "int8":
-        quantize_(model.base, Int8WeightOnlyConfig())
+        ao.quantize_(model.base, ao.Int8WeightOnlyConfig())
     else:
         model.base = OverNf4(model.base)
     return nn.Sequential(nn.Linear(256, 256), model)
