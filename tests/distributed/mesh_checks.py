@@ -126,7 +126,7 @@ def the_wrong_axis_or_batch_is_refused(rank, size):
         sf.shard(sf.grad(mse), "params", mesh()["data"]).init(cut(plain()))
     step, model = stepper("all_reduce"), plain()
     model[2] = nn.PReLU()
-    with pytest.raises(sf.RankError, match="an activation that is sharded"):
+    with pytest.raises(sf.RankError, match="a sharded activation"):
         step(step.init(cut(model)), pairs())
     with pytest.raises(sf.RankError, match="need the same batch"):
         step(step.init(cut(plain())), (torch.ones(2, 4), torch.full((2, 2), float(rank))))
