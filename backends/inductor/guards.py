@@ -21,6 +21,10 @@ _PLAIN = type(None), bool, int, float, str, tuple, dict, frozenset, CodeType
 def needs_guard(access: Access) -> bool:
     if any(map(_is_stepfn_module, access.objects)):
         return False
+    if access.argument is None and len(access.objects) == 1:
+        (value,) = access.objects
+        if isinstance(value, FunctionType) and str(value.__module__).startswith("stepfn."):
+            return False  # Nobody rebinds our own functions.
     return not any(isinstance(x, _FIXED_BY_KEY) for x in _given_to_stage(access))
 
 
