@@ -90,6 +90,8 @@ def _in_line_with(master: Tensor, param: Tensor) -> Tensor:
     """The master. If the parameter has been changed, that with what rounding had left over."""
     rounded = master.detach().to(param.dtype)
     if torch.compiler.is_compiling() and param.element_size() == 2:
-        rounded = rounded.view(torch.int16).view(param.dtype)  # or the cast would be left out
+        # A compiler leaves out a cast down and up again, unless the bits are put to use between.
+        bits, now = rounded.view(torch.int16), param.detach().view(torch.int16)
+        rounded = torch.where(bits == now, now, bits).view(param.dtype)
     wide, rounded = param.to(master.dtype), rounded.to(master.dtype)
     return torch.where(wide == rounded, master, wide + (master - rounded).nan_to_num(0, 0, 0))
