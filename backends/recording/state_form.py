@@ -160,35 +160,41 @@ _forms: WeakValueDictionary[Hashable, StateForm] = WeakValueDictionary()
 def form_of(state: TrainState) -> tuple[StateForm, list[Tensor]]:
     """With the state's tensors, as `storage` lists them."""
     trees, skeleton, device = state.device_trees(), state.skeleton, state.device
-    frozen = skeleton.frozen - skeleton.tracked
-    leaves: list[tuple[Place, Tensor]] = []
+    survey = _Survey(device, skeleton.frozen - skeleton.tracked, [])
+    key = skeleton, device, *[survey.describe(tree, field, None) for field, tree in trees.items()]
+    own = id(skeleton), key  # An equal model may hold other Python values.
+    form = _forms.get(own) or _forms.setdefault(own, StateForm(state, key, survey.leaves))
+    return form, [tensor for _, tensor in survey.leaves]
 
-    def describe(node: Tree, field: str, key: object) -> object:
+
+class _Survey(NamedTuple):
+    """Not a recursive closure, which would hold the leaves until the garbage collector runs."""
+
+    device: torch.device
+    frozen: frozenset[str]
+    leaves: list[tuple[Place, Tensor]]
+
+    def describe(self, node: Tree, field: str, key: object) -> object:
         if isinstance(node, FlatTree):
             if node.marked():
                 raise NoForm("a tensor of the state requires grad")
             place = Place.TRAINED if field in ("params", "opt_state") else Place.LOOSE
-            return node.layout, *[take(buffer, place) for buffer in node.buffers]
+            return node.layout, *[self._take(buffer, place) for buffer in node.buffers]
         if isinstance(node, Tensor):
-            if field == "buffers" and key in frozen:
-                return take(node, Place.FROZEN)
+            if field == "buffers" and key in self.frozen:
+                return self._take(node, Place.FROZEN)
             small = field == "counters" or (node.numel() <= _SMALL and node.is_contiguous())
-            return take(node, Place.PACKET if small else Place.LOOSE)
-        items = [(key, describe(child, field, key)) for key, child in pytree.children(node) or ()]
+            return self._take(node, Place.PACKET if small else Place.LOOSE)
+        items = [(key, self.describe(x, field, key)) for key, x in pytree.children(node) or ()]
         return type(node), node.rule if isinstance(node, Scaler) else None, *items
 
-    def take(tensor: Tensor, place: Place) -> Hashable:
+    def _take(self, tensor: Tensor, place: Place) -> Hashable:
         if tensor.requires_grad:
             raise NoForm("a tensor of the state requires grad")
-        if not is_plain(tensor) or tensor.device != device:
-            raise NoForm(f"a tensor of the state is not a plain one on {device}")
-        leaves.append((place, tensor))
+        if not is_plain(tensor) or tensor.device != self.device:
+            raise NoForm(f"a tensor of the state is not a plain one on {self.device}")
+        self.leaves.append((place, tensor))
         return tensor.shape, tensor.dtype, place is Place.PACKET or tensor.stride()
-
-    key = skeleton, device, *[describe(tree, field, None) for field, tree in trees.items()]
-    own = id(skeleton), key  # An equal model may hold other Python values.
-    form = _forms.get(own) or _forms.setdefault(own, StateForm(state, key, leaves))
-    return form, [tensor for _, tensor in leaves]
 
 
 def pack(state: TrainState) -> PackedState:

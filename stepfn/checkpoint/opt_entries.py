@@ -84,14 +84,14 @@ def copies_of_params(state: TrainState) -> list[dict[str, Tensor]]:
         ]
         return all(equal for equal, _ in verdicts) and any(nonzero for _, nonzero in verdicts)
 
-    def search(tree: Tree) -> Iterator[dict[str, Tensor]]:
-        for _, child in pytree.children(tree) or ():
-            if (leaves := _by_param(child, set(params))) is None:
-                yield from search(child)
-            elif is_copy(leaves):
-                yield leaves
+    trees = [unpack(state.slots), unpack(state.flat_opt_state)]
+    return [x for tree in trees for x in _trees_by_param(tree, set(params)) if is_copy(x)]
 
-    return [*search(unpack(state.slots)), *search(unpack(state.flat_opt_state))]
+
+def _trees_by_param(tree: Tree, names: set[str]) -> Iterator[dict[str, Tensor]]:
+    for _, child in pytree.children(tree) or ():
+        leaves = _by_param(child, names)
+        yield from _trees_by_param(child, names) if leaves is None else [leaves]
 
 
 def carry_over(entries: list[Entry], new: TrainState) -> list[str]:

@@ -23,23 +23,22 @@ _known: WeakValueDictionary[Hashable, Fingerprint] = WeakValueDictionary()
 
 def fingerprint(model: nn.Module) -> Fingerprint:
     """Classes, attributes and callables all count: a ReLU model must not equal a tanh one."""
-    seen: dict[int, tuple[int, object]] = {}
+    return _known.setdefault(_visit(model, {}), Fingerprint())
 
-    def visit(value: Any) -> Hashable:
-        if value is None or isinstance(value, bool | int | float | complex | str | bytes):
-            return repr(value)
-        if isinstance(value, type):  # by name, as parametrizations make a class per module
-            return value.__module__, value.__qualname__
-        if isinstance(value, types.ModuleType | types.CodeType | logging.Logger):
-            return value
-        if isinstance(value, tuple):
-            return tuple(map(visit, value))
-        if id(value) in seen:
-            return "again", seen[id(value)][0]
-        seen[id(value)] = len(seen), value
-        return visit(type(value)), visit(_parts(value))
 
-    return _known.setdefault(visit(model), Fingerprint())
+def _visit(value: Any, seen: dict[int, tuple[int, object]]) -> Hashable:
+    if value is None or isinstance(value, bool | int | float | complex | str | bytes):
+        return repr(value)
+    if isinstance(value, type):  # by name, as parametrizations make a class per module
+        return value.__module__, value.__qualname__
+    if isinstance(value, types.ModuleType | types.CodeType | logging.Logger):
+        return value
+    if isinstance(value, tuple):
+        return tuple(_visit(item, seen) for item in value)
+    if id(value) in seen:
+        return "again", seen[id(value)][0]
+    seen[id(value)] = len(seen), value
+    return _visit(type(value), seen), _visit(_parts(value), seen)
 
 
 def _parts(value: Any) -> Any:
