@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import Counter, defaultdict
 
 import pytest
 import torch
@@ -17,6 +18,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-pairing", action="store_true", help="ignore the marker in_turn")
+
+
 def pytest_configure(config):
     """Tests that start processes find their helpers there too."""
     paths = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH")]
@@ -28,8 +33,23 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers fill the cores already.
     torch.set_num_threads(1)
 
 
-@pytest.hookimpl(tryfirst=True)  # before -m chooses
-def pytest_collection_modifyitems(items):
+def taking_turns(items):
+    """Under `in_turn(n)` each compiling backend keeps every nth case, and starts at another."""
+    cases = defaultdict(Counter)  # by test, and then by backend
+    for item in items:
+        marker = item.get_closest_marker("in_turn")
+        if marker and (backend := item.callspec.params["backend"]) in COMPILING_BACKENDS:
+            seen = cases[item.function]
+            seen[backend] += 1
+            if (seen[backend] - 1) % marker.args[0] != list(seen).index(backend):
+                continue
+        yield item
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m and -k choose
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("every_pairing"):
+        items[:] = taking_turns(items)
     for item in items:
         parameters = getattr(item, "callspec", None) and item.callspec.params.values()
         if any(isinstance(x, str) and x in COMPILING_BACKENDS for x in parameters or ()):

@@ -1,7 +1,7 @@
 """Generated models, batches, splits and stacks.
 
 A new combinator or optimizer joins the law tests through `GRAD_LAYERS`, `STEP_LAYERS` or
-`OPTIMIZERS`, and a new backend through `BACKENDS`.
+`OPTIMIZERS`.
 """
 
 from itertools import pairwise
@@ -20,8 +20,6 @@ from optim_support import (
     torch_muon_and_sgd,
 )
 from stepfn import optim
-
-BACKENDS = ["eager", "blind", "aot_eager", "staged", "inductor", "recorded"]
 
 OPTIMIZERS = {
     "sgd": (optim.sgd, torch.optim.SGD, {"lr": 0.1}),

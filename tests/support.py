@@ -1,7 +1,6 @@
 """References in plain PyTorch, and comparisons."""
 
 import copy
-import gc
 import sys
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -14,8 +13,6 @@ import stepfn as sf
 from stepfn.tensors import ops
 from stepfn_backends.inductor import dynamo
 from stepfn_backends.inductor.backend import Inductor
-
-gc.set_threshold(100_000, 50, 100)  # Dynamo makes so many objects that this saves it a fifth.
 
 # "blind" is eager with no value readable on the host, which takes the code paths of a GPU.
 # "recorded" is the inductor backend, tracing and all, short of generating kernels.

@@ -15,6 +15,7 @@ from zoo import Net, mlp, pairs, recomputed, reentrant
 @pytest.mark.parametrize("again", [recomputed, reentrant])
 @pytest.mark.parametrize("where", ["after a layer", "first", "also outside", "nested"])
 @on("eager", "staged")
+@pytest.mark.in_turn(3)
 def test_a_backward_pass_inside_another_trains_its_layers(again, where, backend):
     def run_net(self, x):
         x = x.requires_grad_() if where == "first" else self.first(x)

@@ -108,6 +108,7 @@ def clipped_by_hand(model, batch, limit):
 
 @on("eager", "blind", "aot_eager", "recorded")
 @pytest.mark.parametrize("vectorize", [True, False])
+@pytest.mark.in_turn(2)
 def test_each_example_is_clipped_alone(backend, vectorize):
     model, batch = mlp(nn.Tanh()), pairs()
     grads = sf.precision(sf.grad(mse), "fp32", loss_scale=64)

@@ -291,6 +291,7 @@ def test_a_numpy_array_is_compiled_and_followed(backend):
 
 @on("aot_eager", "staged", "recorded")
 @pytest.mark.parametrize("kind", ["forward", "pre", "global"])
+@pytest.mark.in_turn(3)
 def test_a_hook_that_is_added_or_removed_later(backend, kind):
     teacher = nn.Sequential(nn.ReLU())
     step = compiled(lambda m, x: (m["w"] * teacher(x)).mean(), backend)

@@ -15,6 +15,7 @@ from torch import nn
 
 import players
 import stepfn as sf
+import test_arithmetic
 from stepfn import optim
 from stepfn_backends.inductor import Inductor, recorded_steps
 from support import assert_holds, assert_near, assert_same, dot, mse, on, plain_loop, run, t, weight
@@ -47,6 +48,18 @@ def test_kernels_give_the_plain_loops_numbers_through_a_skip(backend):
     assert [m["loss"].item() for m in history if m["applied"]] == pytest.approx(losses)
     assert [int(n) for n in state.counters] == [6, 5, 1] and state.rng.tolist() == [0, 6]
     assert_one_graph(step)
+
+
+@pytest.mark.parametrize(
+    "known_answer",
+    [
+        test_arithmetic.test_bf16_gradients_are_summed_in_fp32,
+        test_arithmetic.test_clipping_sees_unscaled_gradients,
+    ],
+)
+@on("inductor")
+def test_kernels_keep_half_precision_right(known_answer, backend):
+    known_answer(backend)
 
 
 @on("inductor")

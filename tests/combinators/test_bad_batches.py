@@ -68,6 +68,7 @@ def test_an_overflow_lowers_the_scale_and_a_bad_loss_does_not(backend):
 
 @EVERYWHERE
 @pytest.mark.parametrize("metric", ["loss", "grad_norm"])
+@pytest.mark.in_turn(2)
 def test_a_spike_above_a_limit_is_skipped(backend, metric):
     step = sf.skip_spikes(sf.make_step(dot, optim.sgd(0.5), clip=1), metric, limit=50)
     step = sf.compile(step, backend, donate=True)

@@ -21,6 +21,7 @@ def game(critic_steps=2, generator_every=2):
 
 @pytest.mark.parametrize("donate", [False, True])
 @on("eager", "blind", "aot_eager", "recorded")
+@pytest.mark.in_turn(2)
 def test_a_game_is_the_plain_loops(donate, backend):
     model, batches = players(), [samples() for _ in range(6)]
     batches[3] = without_real(batches[3])

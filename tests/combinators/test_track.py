@@ -42,6 +42,7 @@ def by_hand(model, batches, decay, every):
 
 @pytest.mark.parametrize(("decay", "every"), [(0.9, 1), (0, 2), (lambda n: n / 4, 1)])
 @on("eager", "blind", "aot_eager", "recorded")
+@pytest.mark.in_turn(2)
 def test_the_loss_sees_a_target_that_follows(decay, every, backend):
     model, batches = student_and_teacher(), [pairs() for _ in range(5)]
     step = sf.track(sf.make_step(loss_fn, SGD), "online", "target", decay, every)

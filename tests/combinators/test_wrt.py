@@ -22,6 +22,7 @@ def frozen_but(model, *prefixes):
 @pytest.mark.parametrize("wrt", [("0.",), ("0.weight", "1.bias", "3.")])
 @pytest.mark.parametrize("donate", [False, True])
 @on("eager", "blind", "aot_eager", "recorded")
+@pytest.mark.in_turn(3)
 def test_only_these_are_trained_and_clipped(wrt, donate, backend):
     model, batches = mlp(nn.BatchNorm1d(5)), [pairs() for _ in range(5)]
     step = sf.make_step(mse, optim.adamw(0.01, eps=1e-3), clip=0.1, wrt=[f"{x}*" for x in wrt])

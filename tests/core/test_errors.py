@@ -100,6 +100,7 @@ BAD_LOSSES = {
 
 @pytest.mark.parametrize("message", BAD_LOSSES)
 @on("eager", "aot_eager")
+@pytest.mark.in_turn(3)
 def test_a_bad_loss_leaves_a_donated_state_usable(message, backend):
     def loss_fn(model, batch):
         loss = (model["w"] * batch["x"]).mean()

@@ -85,7 +85,7 @@ CASES = {
     "marked_unused": marked_unused,
 }
 # One of each kind of update is compiled. The arithmetic of the others is the same uncompiled.
-UNCOMPILED = {"sgd", "nesterov", "adam", "adagrad", "rmsprop", "lion", "marked_unused"}
+UNCOMPILED = {*OPTIMIZERS, "marked_unused"} - {"adamw", "muon"}
 
 
 def test_no_layer_is_left_out():

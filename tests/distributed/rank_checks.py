@@ -129,7 +129,7 @@ def buffers_come_from_the_ranks_with_data(rank, size):
         model.register_buffer("constant", t(0.1, -torch.inf))
         step = sf.make_step(lambda m, x: m(x[:, None]).mean(), optim.sgd(0.1))
         twice = sf.Microbatches([t(9, 9), t(0, 2)])
-        batch = [twice, t(3, 7)][rank] if size == 2 else [None, twice, t(3, 7)][rank]
+        batch = [None, twice, t(3, 7)][rank]
         with running_on(name):
             state, _ = step(step.init(model), batch)
         expected = {"running_mean": t(3), "running_var": t(5), "constant": model.constant}
@@ -569,11 +569,9 @@ def a_compiled_reduction_overlaps_with_the_backward_pass(rank, size):
         out = model["body"](batch[0])
         return sf.Loss((out - batch[1]).square().sum(), len(out), {"aside": (aside + out).mean()})
 
-    if size > 2:
-        return
     body = nn.Sequential(nn.Linear(4, 400), nn.Linear(400, 400), nn.Linear(400, 400))
     model = nn.ModuleDict({"aside": nn.Linear(4, 2), "body": body.append(nn.Linear(400, 2))})
-    batch, order = (torch.randn(4, 4), torch.randn(4, 2)), []
+    batch, order = (torch.randn(2 * size, 4), torch.randn(2 * size, 2)), []
     grads, node = sf.all_reduce(sf.grad(loss_fn), bucket_mb=0.5), BackwardCFunction
     entry = "apply_boxed" if hasattr(node, "apply_boxed") else "apply"
 
@@ -586,7 +584,7 @@ def a_compiled_reduction_overlaps_with_the_backward_pass(rank, size):
         mock.patch.object(node, entry, noting(getattr(node, entry), "backward")),
     ):
         step = sf.compile(sf.optimize(grads, optim.sgd(0.1, weight_decay=0.5)), backend)
-        state, _ = step(step.init(model), [x.chunk(2)[rank] for x in batch])
+        state, _ = step(step.init(model), [x.chunk(size)[rank] for x in batch])
     expected, _ = plain_loop(
         model, loss_fn, [batch], lambda p: torch.optim.SGD(p, 0.1, weight_decay=0.5)
     )

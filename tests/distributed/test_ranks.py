@@ -10,13 +10,7 @@ from ranks import CHECKS, launch
 
 pytestmark = pytest.mark.ranks
 
-WORLDS = [
-    (rank_checks, 2),
-    (rank_checks, 3),
-    (shard_checks, 3),
-    (compose_checks, 3),
-    (mesh_checks, 4),
-]
+WORLDS = [(rank_checks, 3), (shard_checks, 3), (compose_checks, 3), (mesh_checks, 4)]
 CASES = [
     pytest.param(
         module,

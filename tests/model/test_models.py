@@ -43,6 +43,7 @@ def check_against_plain_loop(name, backend):
 
 @pytest.mark.parametrize("name", ZOO)
 @on("eager", "aot_eager", "staged")
+@pytest.mark.in_turn(2)
 def test_training_matches_the_plain_loop(name, backend):
     if name == "buffer_written_in_backward" and backend != "eager" and torch.__version__ < "2.13":
         pytest.skip("this torch may fail to compile it, which is a BackendError")
@@ -82,6 +83,7 @@ def test_real_batches_can_be_split(name):
 
 @pytest.mark.parametrize(("policy", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 @on("eager", "aot_eager", "staged")
+@pytest.mark.in_turn(2)
 def test_autocast_matches_the_plain_loop(policy, dtype, backend):
     def run_net(self, x):
         hidden = self.body(x)

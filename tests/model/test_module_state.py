@@ -28,6 +28,7 @@ CHANGES = {
 
 @pytest.mark.parametrize(("first", "change"), CHANGES.values(), ids=CHANGES)
 @on("eager", "aot_eager")
+@pytest.mark.in_turn(3)
 def test_a_change_in_a_later_pass_is_told_and_reaches_no_state(first, change, backend):
     def run_net(self, x):
         if len(x) < 6:

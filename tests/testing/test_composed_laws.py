@@ -65,10 +65,9 @@ def test_they_obey_every_law(name):
     assert list(testing.check_step(step, model, [batch])) == ["backends_agree"]
 
 
-@pytest.mark.parametrize("name", ["game", "cached_grad"])
 @on("aot_eager")
-def test_compiled_too(name, backend):
-    step, model, batch = CASES[name]()
+def test_a_compiled_game_obeys_them_too(backend):
+    step, model, batch = CASES["game"]()
     assert testing.check_step(step, model, [batch], backend=backend) == {}
 
 

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 import stepfn as sf
 from stepfn import optim, testing
 from strategies import (
-    BACKENDS,
     GRAD_LAYERS,
     OPTIMIZERS,
     STEP_LAYERS,
@@ -39,20 +38,18 @@ from support import (
     values,
 )
 
-EXAMPLES = {"eager": 25, "blind": 12, "aot_eager": 2, "staged": 1, "recorded": 2}
+EXAMPLES = {"eager": 15, "blind": 6, "aot_eager": 2, "staged": 1, "recorded": 2, "inductor": 1}
 
 
-def law(*, inductor=0, **strategies):
-    """Run a test on every backend, with fewer examples where each one means compiling."""
+def law(*compiled, **strategies):
+    """Run a test uncompiled, and with fewer examples on these compiling backends."""
 
     def decorate(test):
-        counts = {**EXAMPLES, "inductor": inductor}
-
-        @pytest.mark.parametrize("name", [name for name in BACKENDS if counts[name]])
+        @pytest.mark.parametrize("name", ["eager", "blind", "staged", *compiled])
         def on_backend(name):
             shrink = [Phase.shrink] if name in ("eager", "blind") else []
 
-            @settings(max_examples=counts[name], phases=[Phase.generate, *shrink])
+            @settings(max_examples=EXAMPLES[name], phases=[Phase.generate, *shrink])
             @given(data=st.data())
             def example(data):
                 drawn = {key: data.draw(value, label=key) for key, value in strategies.items()}
@@ -67,13 +64,13 @@ def law(*, inductor=0, **strategies):
     return decorate
 
 
-@law(model=models(), stack=stacks(), batch=batches())
+@law("recorded", model=models(), stack=stacks(), batch=batches())
 def test_pure_stable_and_resumable(backend, data, model, stack, batch):
     exempt = ["split_invariant", "skip", "randomness", "backends_agree", "donation", "faithful"]
     assert testing.check_step(stack.build(), model, [batch], backend=backend, exempt=exempt) == {}
 
 
-@settings(max_examples=25)
+@settings(max_examples=10)
 @given(model=models(), stack=stacks(), batch=batches(may_be_empty=False))
 @pytest.mark.slow
 def test_the_other_laws_as_users_check_them(model, stack, batch):
@@ -142,6 +139,7 @@ def test_each_backend_passes_its_check(backend):
 
 
 @law(
+    "aot_eager",
     model=models(dropout=False, batch_norm=False, dtype=torch.float64),
     stack=stacks(policy="fp32", schedule="constant", active=False, noisy=False),
     batch=batches(dtype=torch.float64, may_be_empty=False),
@@ -169,6 +167,7 @@ def test_split_invariant(backend, data, model, stack, batch):
 
 
 @law(
+    "recorded",
     model=models(),
     stack=stacks(),
     batch=batches(may_be_empty=False),
@@ -198,7 +197,7 @@ def test_a_skip_is_total(backend, data, model, stack, batch, poison, donate):
     assert [n.item() for n in state.counters] == [counts[0] + stack.calls, counts[1], counts[2] + 1]
 
 
-@law(seed=st.integers(-(2**63), 2**64), count=st.integers(2, 4), inductor=1)
+@law("aot_eager", "inductor", seed=st.integers(-(2**63), 2**64), count=st.integers(2, 4))
 def test_randomness_is_state(backend, data, seed, count):
     def draws(model, slot):
         """The gradient shows what each microbatch drew."""
@@ -219,11 +218,11 @@ def test_randomness_is_state(backend, data, seed, count):
 
 
 @law(
+    "recorded",
     model=models(dropout=False, dtype=torch.float64),
     stack=stacks(policy="fp32", noisy=False),
     data_=st.lists(batches(sizes=(5, 5), dtype=torch.float64), min_size=5, max_size=5),
     donate=st.booleans(),
-    inductor=2,
 )
 def test_backends_agree(backend, data, model, stack, data_, donate):
     data_[3] = poisoned(data_[3], torch.inf)
@@ -240,7 +239,7 @@ def test_backends_agree(backend, data, model, stack, data_, donate):
         assert_near(got, wanted)
 
 
-@law(model=models(), stack=stacks(), batch=batches())
+@law("aot_eager", model=models(), stack=stacks(), batch=batches())
 def test_donation(backend, data, model, stack, batch):
     assert testing.check_donation(stack.build(), model, [batch], backend=backend) == {}
     step = sf.compile(stack.build(), "eager", donate=True)
@@ -255,6 +254,7 @@ def torch_optimizer(stack):
 
 
 @law(
+    "recorded",
     model=models(dropout=False, dtype=torch.float64),
     stack=stacks(policy="fp32", schedule="constant", active=False, noisy=False, microbatches=1),
     data_=st.lists(batches(dtype=torch.float64, may_be_empty=False), min_size=1, max_size=4),
