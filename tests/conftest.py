@@ -6,7 +6,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from support import COMPILING_BACKENDS, CPU_BACKENDS, running_on
+from support import COMPILING_BACKENDS, CPU_BACKENDS, EXHAUSTIVE, running_on
+
+collect_ignore = ["sitecustomize.py"]
 
 settings.register_profile(
     "seeded",
@@ -16,10 +18,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-
-def pytest_addoption(parser):
-    parser.addoption("--every-pairing", action="store_true", help="ignore the marker in_turn")
 
 
 def pytest_configure(config):
@@ -47,8 +45,8 @@ def taking_turns(items):
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m and -k choose
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("every_pairing"):
+def pytest_collection_modifyitems(items):
+    if not EXHAUSTIVE:
         items[:] = taking_turns(items)
     for item in items:
         parameters = getattr(item, "callspec", None) and item.callspec.params.values()

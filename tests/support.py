@@ -1,6 +1,7 @@
 """References in plain PyTorch, and comparisons."""
 
 import copy
+import os
 import sys
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -23,8 +24,17 @@ COMPILING_BACKENDS = ["aot_eager", "staged", "recorded", "inductor"]
 _REAL_NAMES = {"blind": "eager", **dict.fromkeys(COMPILING_BACKENDS, "inductor")}
 
 
-def on(*backends):
-    return pytest.mark.parametrize("backend", backends, indirect=True)
+EXHAUSTIVE = bool(os.environ.get("STEPFN_EXHAUSTIVE"))
+exhaustive = pytest.mark.skipif(not EXHAUSTIVE, reason="runs with STEPFN_EXHAUSTIVE=1")
+
+
+def if_exhaustive(*cases):
+    """Costly cases whose paths other tests take too."""
+    return cases if EXHAUSTIVE else ()
+
+
+def on(*backends, seldom=()):
+    return pytest.mark.parametrize("backend", backends + if_exhaustive(*seldom), indirect=True)
 
 
 @contextmanager

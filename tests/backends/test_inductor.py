@@ -14,7 +14,18 @@ from torch._dynamo import graph_break
 import stepfn as sf
 from stepfn import optim
 from stepfn_backends.inductor import dynamo
-from support import assert_holds, assert_near, assert_same, mse, on, plain_loop, run, t, weight
+from support import (
+    assert_holds,
+    assert_near,
+    assert_same,
+    if_exhaustive,
+    mse,
+    on,
+    plain_loop,
+    run,
+    t,
+    weight,
+)
 from zoo import Net, mlp, pairs
 
 pytestmark = pytest.mark.compile
@@ -59,6 +70,7 @@ DRAWS = {
     [("inductor", "uniform"), *(("aot_eager", name) for name in DRAWS)],
     indirect=["backend"],
 )
+@pytest.mark.in_turn(2)
 def test_random_numbers_from_python_and_numpy(backend, name):
     torch.compiler.reset()  # or on torch 2.9 the cases would share one limit on recompilations
     draw = DRAWS[name]
@@ -133,7 +145,11 @@ UNUSED = [
 
 @pytest.mark.parametrize(
     ("backend", "forward"),
-    [("inductor", stores), ("inductor", ignores_beside_views), *(("aot_eager", f) for f in UNUSED)],
+    [
+        ("inductor", ignores_beside_views),
+        *if_exhaustive(("inductor", stores)),
+        *(("aot_eager", f) for f in UNUSED),
+    ],
     indirect=["backend"],
 )
 def test_an_unused_value_gets_no_gradient(backend, forward):
@@ -182,7 +198,8 @@ def assigns_to_data(self, x):
 
 @on("inductor")
 @pytest.mark.parametrize(
-    "forward", [moco, centres_then_writes_uncompiled, writes_through_data, assigns_to_data]
+    "forward",
+    [moco, writes_through_data, *if_exhaustive(centres_then_writes_uncompiled, assigns_to_data)],
 )
 def test_a_buffer_that_is_written_after_it_is_read(backend, forward):
     model = Net(forward, encoder=nn.Linear(4, 2))

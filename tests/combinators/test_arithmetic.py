@@ -9,7 +9,7 @@ import stepfn as sf
 from stepfn import optim
 from support import assert_same, dot, graphs_compiled, on, run, t, values, weight
 
-pytestmark = on("eager", "blind", "recorded")
+pytestmark = on("eager", "blind", "recorded", seldom=["inductor"])
 
 INF, NAN = float("inf"), float("nan")
 

@@ -21,6 +21,7 @@ def used(grads):
 
 @pytest.mark.parametrize("microbatches", [1, 3, 9])
 @on("eager", "blind", "aot_eager")
+@pytest.mark.in_turn(3)
 def test_training_is_the_plain_loops(microbatches, backend):
     model, batches = towers(), [couples(6) for _ in range(3)]
     grads = sf.all_reduce(sf.cached_grad(embed, contrast, microbatches))
@@ -34,7 +35,7 @@ def test_training_is_the_plain_loops(microbatches, backend):
     assert history[0]["id"].tolist() == batches[0]["id"].tolist() and history[0]["weight"] == 6
 
 
-@on("eager", "aot_eager", "inductor")
+@on("eager", "aot_eager", seldom=["inductor"])
 def test_both_passes_have_the_same_dropout(backend):
     """The gradient of w is the sum of the rows, over w, only if the masks agree."""
 

@@ -19,7 +19,7 @@ def stacked(batches):
     return tuple(map(torch.stack, zip(*batches, strict=True)))
 
 
-@on("eager", "blind", "aot_eager", "recorded")
+@on("eager", "blind", "recorded", seldom=["aot_eager"])
 def test_it_is_the_python_loop_and_compiles_once(backend):
     model, batches = mlp(nn.BatchNorm1d(5), nn.Dropout(0.5)), [pairs() for _ in range(11)]
     batches[2] = batches[2][0] * torch.nan, batches[2][1]

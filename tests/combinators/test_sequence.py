@@ -6,7 +6,18 @@ import torch
 import stepfn as sf
 from players import critic_loss, generator_loss, parts, plain_game, players, samples, without_real
 from stepfn import optim
-from support import assert_holds, assert_near, assert_same, dot, on, run, t, values, weight
+from support import (
+    assert_holds,
+    assert_near,
+    assert_same,
+    dot,
+    exhaustive,
+    on,
+    run,
+    t,
+    values,
+    weight,
+)
 
 SGD = optim.sgd(1.0)
 STEP = sf.make_step(dot, SGD)
@@ -163,7 +174,7 @@ def test_a_state_that_every_left_alone_is_not_consumed_with_the_next():
     assert_same(values(first), before)
 
 
-@on("eager", "aot_eager")
+@on("eager", seldom=["aot_eager"])
 def test_each_member_of_a_stack_plays_its_own_game(backend):
     step, batches = game(), [samples(), samples()]
     states = [step.init(players()), step(step.init(players()), samples())[0]]
@@ -178,6 +189,7 @@ def test_each_member_of_a_stack_plays_its_own_game(backend):
 
 @pytest.mark.new_dynamo
 @pytest.mark.compile
+@exhaustive
 def test_in_the_users_own_compiled_loop():
     step, model, batch = game(generator_every=1), players(), samples()
     compiled = torch.compile(lambda s, b: step(s, b), fullgraph=True, backend="eager")

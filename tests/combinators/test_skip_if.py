@@ -19,7 +19,7 @@ def with_peak(model, x):
 PEAKS = sf.optimize(sf.accumulate(sf.grad(with_peak), 2), optim.sgd(1.0))
 
 
-@on("eager", "blind", "aot_eager", "recorded")
+@on("eager", "blind", "aot_eager", "recorded", seldom=["inductor"])
 def test_it_is_a_plain_loop_without_those_batches(backend):
     def loss_fn(model, batch):
         return sf.Loss.from_mean(mse(model, batch), 1, {"target": batch[1].abs().max()})

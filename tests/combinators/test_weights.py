@@ -64,7 +64,7 @@ def test_a_projection_follows_each_applied_update(backend):
     assert seen == [9, 3, 1, -3, -2]
 
 
-@on("eager", "blind", "aot_eager", "recorded")
+@on("eager", "blind", "aot_eager", "recorded", seldom=["inductor"])
 def test_the_average_matches_torch_and_is_evaluated_and_exported(backend):
     model, batches = mlp(nn.Tanh()), [pairs() for _ in range(5)]
     plain = sf.ema(sf.make_step(mse, optim.sgd(0.1)), 0.8)

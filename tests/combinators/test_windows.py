@@ -14,7 +14,7 @@ def trained(state):
     return state.params, state.opt_state, state.buffers, state.scaler, state.extras["ema"]
 
 
-@on("eager", "blind", "aot_eager", "recorded")
+@on("eager", "blind", "aot_eager", seldom=["recorded"])
 def test_accumulating_over_calls_equals_accumulate(backend):
     optimizer = optim.adamw(optim.linear(0.1, 0, 5), eps=1e-3)
     grads = sf.accumulate(sf.precision(sf.grad(mse), "fp32", sf.DynamicScale(8, 2)))

@@ -12,7 +12,18 @@ from torch.utils import _pytree as pytree
 import stepfn as sf
 from stepfn import optim
 from stepfn_backends.inductor import dynamo, program
-from support import assert_near, dot, graphs_compiled, mse, on, run, t, weight
+from support import (
+    assert_near,
+    dot,
+    exhaustive,
+    graphs_compiled,
+    if_exhaustive,
+    mse,
+    on,
+    run,
+    t,
+    weight,
+)
 from zoo import ZOO, mlp, pairs
 
 pytestmark = pytest.mark.compile
@@ -214,7 +225,7 @@ def test_cuda_graphs_need_cuda():
     ("name", "compiler", "options"),
     [
         ("frozen_and_unused", "inductor", {"clip": 1.0}),
-        ("batch_norm", "aot_eager", {"microbatches": 2}),
+        *if_exhaustive(("batch_norm", "aot_eager", {"microbatches": 2})),
         ("tied", "aot_eager", {"precision": "fp16"}),
     ],
 )
@@ -251,6 +262,7 @@ def test_the_users_own_compiled_loop_with_wraps_and_evaluation():
 
 
 @pytest.mark.new_dynamo
+@exhaustive
 def test_the_users_own_compile_with_a_graph_break():
     model, loss_fn, make_batch = ZOO["graph_break"]()
     step, batches = sf.make_step(loss_fn, optim.adamw(0.1, eps=1e-3)), [make_batch()] * 2

@@ -91,6 +91,7 @@ def test_it_is_moved(kind):
 
 @pytest.mark.parametrize("kind", ["registered", "graphs", "tensordict", "jagged"])
 @on("aot_eager")
+@pytest.mark.in_turn(2)
 def test_it_trains_compiled(kind, backend):
     make, read = KINDS[kind]
     step = sf.make_step(lambda w, b: (w * read(b)).mean(), optim.sgd(1.0), microbatches=2)

@@ -114,8 +114,19 @@ backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
 DEVICE = torch.device(NAME, 0)
 
 
-def tensors_in(tree):
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+def _mapped(function, value):
+    """For an operator's arguments and results, on which pytree is several times slower."""
+    if isinstance(value, dict):
+        return {key: _mapped(function, x) for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [_mapped(function, x) for x in value]
+    return function(value)
+
+
+def tensors_in(value):
+    leaves = []
+    _mapped(leaves.append, value)
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
 def to_device(tree):
@@ -190,7 +201,7 @@ def _kernel(operator, *args, **kwargs):
             return torch.device("cpu")
         return views[id(value)][1] if isinstance(value, torch.Tensor) else value
 
-    launch = Launch(operator, *pytree.tree_map(on_host, (args, kwargs)))
+    launch = Launch(operator, *_mapped(on_host, (args, kwargs)))
     kept = [(on_host(x), on_host(x).clone()) for x in written if LEDGER.capture is not None]
     result = launch.run()
     for tensor in written:

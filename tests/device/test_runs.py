@@ -14,7 +14,7 @@ from simulated import DEVICE, LEDGER, to_device, to_host
 from simulated_graphs import REPLAYS
 from stepfn import loop, optim
 from stepfn.demo.cli import main
-from support import assert_near, assert_same, mse, plain_loop, run
+from support import assert_near, assert_same, if_exhaustive, mse, plain_loop, run
 from zoo import mlp, pairs
 
 SIZES = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -107,6 +107,8 @@ def test_timing_and_explain():
 
 
 def test_the_check_passes_with_capture(capsys, monkeypatch):
-    monkeypatch.setattr("stepfn.testing._machine._BACKENDS", ["eager", "cuda_graphs"])
+    monkeypatch.setattr(
+        "stepfn.testing._machine._BACKENDS", [*if_exhaustive("eager", "inductor"), "cuda_graphs"]
+    )
     assert main(["check", "--device", "sim"]) == 0, capsys.readouterr().out
     assert "ok      cuda_graphs: Donation is loud" in capsys.readouterr().out and REPLAYS

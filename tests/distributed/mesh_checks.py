@@ -16,7 +16,7 @@ from optim_support import Several
 from ranks import assert_agree, check, main, shared_folder
 from shard_checks import gathered
 from stepfn import loop, optim
-from support import assert_near, assert_same, mse, plain_loop, run, running_on
+from support import assert_near, assert_same, if_exhaustive, mse, plain_loop, run, running_on
 from zoo import pairs
 
 MODES = ["all_reduce", "optimizer", "params"]
@@ -57,7 +57,10 @@ def own(batch):
 
 @check
 def each_mode_is_the_plain_loop(rank, size):
-    for mode, name in [*((mode, "eager") for mode in MODES), ("all_reduce", "aot_eager")]:
+    for mode, name in [
+        *((mode, "eager") for mode in MODES),
+        *if_exhaustive(("all_reduce", "aot_eager")),
+    ]:
         model, batches = plain(), [pairs() for _ in range(3)]
         with running_on(name) as backend:
             step = sf.compile(stepper(mode), backend, donate=True)

@@ -129,7 +129,7 @@ def buffers_come_from_the_ranks_with_data(rank, size):
         model.register_buffer("constant", t(0.1, -torch.inf))
         step = sf.make_step(lambda m, x: m(x[:, None]).mean(), optim.sgd(0.1))
         twice = sf.Microbatches([t(9, 9), t(0, 2)])
-        batch = [None, twice, t(3, 7)][rank]
+        batch = [None, twice, t(3, 7)][-size:][rank]
         with running_on(name):
             state, _ = step(step.init(model), batch)
         expected = {"running_mean": t(3), "running_var": t(5), "constant": model.constant}

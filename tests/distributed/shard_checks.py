@@ -25,6 +25,7 @@ from support import (
     assert_same,
     dot,
     graphs_compiled,
+    if_exhaustive,
     mse,
     plain_loop,
     run,
@@ -153,7 +154,9 @@ def models_as_people_write_them(rank, size):
         model, loss_fn, make_batch = build()
         batches, alone = [make_batch() for _ in range(2)], stepper(loss_fn, "alone")
         expected, _ = run(alone, alone.init(model), batches)
-        compiled = name in ("checkpointed", "ignored_head_across_a_break")
+        compiled = name in if_exhaustive(
+            "checkpointed", "gradient_penalty", "ignored_head_across_a_break"
+        )
         for mode, backend in [(mode, "eager") for mode in MODES] + [
             ("params", "aot_eager")
         ] * compiled:

@@ -7,10 +7,17 @@ import mesh_checks
 import rank_checks
 import shard_checks
 from ranks import CHECKS, launch
+from support import if_exhaustive
 
 pytestmark = pytest.mark.ranks
 
-WORLDS = [(rank_checks, 3), (shard_checks, 3), (compose_checks, 3), (mesh_checks, 4)]
+WORLDS = [
+    *if_exhaustive((rank_checks, 2)),
+    (rank_checks, 3),
+    (shard_checks, 3),
+    (compose_checks, 3),
+    (mesh_checks, 4),
+]
 CASES = [
     pytest.param(
         module,

@@ -33,7 +33,7 @@ def numbers(metrics, names):
     return {name: metrics[name].tolist() for name in names}
 
 
-@on("eager", "blind", "aot_eager", "staged", "recorded")
+@on("eager", "blind", "staged", "recorded", seldom=["aot_eager"])
 def test_each_rule_over_microbatches_and_over_a_pass(backend):
     step = sf.make_step(loss_fn, optim.sgd(0.1))
     state = step.init(weight())

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import stepfn as sf
 from stepfn import optim
 from strategies import splits
-from support import assert_near, dot, on, run, t, weight
+from support import assert_near, dot, exhaustive, on, run, t, weight
 
 MODEL = {"a": torch.tensor(0.5, dtype=torch.float64), "b": torch.tensor(-1.0, dtype=torch.float64)}
 
@@ -83,6 +83,7 @@ def test_every_backend(backend):
 
 
 @pytest.mark.compile
+@exhaustive
 def test_under_a_users_own_compile():
     step = build(microbatches=2)
     compiled = torch.compile(lambda s, b: step(s, b), fullgraph=True, backend="aot_eager")

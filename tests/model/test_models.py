@@ -14,7 +14,17 @@ from torch.utils.checkpoint import checkpoint
 import stepfn as sf
 from stepfn import optim
 from stepfn_backends.inductor import dynamo
-from support import assert_holds, assert_near, assert_same, mse, on, plain_loop, run, values
+from support import (
+    assert_holds,
+    assert_near,
+    assert_same,
+    if_exhaustive,
+    mse,
+    on,
+    plain_loop,
+    run,
+    values,
+)
 from zoo import ZOO, Net, mlp, pairs
 
 SETTINGS = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
@@ -43,7 +53,7 @@ def check_against_plain_loop(name, backend):
 
 @pytest.mark.parametrize("name", ZOO)
 @on("eager", "aot_eager", "staged")
-@pytest.mark.in_turn(2)
+@pytest.mark.in_turn(3)
 def test_training_matches_the_plain_loop(name, backend):
     if name == "buffer_written_in_backward" and backend != "eager" and torch.__version__ < "2.13":
         pytest.skip("this torch may fail to compile it, which is a BackendError")
@@ -61,10 +71,9 @@ def test_training_matches_the_plain_loop(name, backend):
 @pytest.mark.parametrize(
     "name",
     [
-        "batch_norm",
         "tanh_gelu",
-        "eval_pass_then_training_pass",
         "spectral_norm_twice",
+        *if_exhaustive("batch_norm", "eval_pass_then_training_pass"),
     ],
 )
 def test_training_on_inductor(name):

@@ -114,6 +114,7 @@ def test_a_large_buffer_that_is_only_read_is_not_copied(backend):
     ],
 )
 @on("eager", "aot_eager")
+@pytest.mark.in_turn(3)
 def test_a_large_buffer_may_be_written_in_a_later_pass(write, backend):
     def run_net(self, x):
         if len(x) < 6:

@@ -64,7 +64,7 @@ def test_100_steps_match_torch(ours, theirs, options, backend):
     assert_holds(state, expected, rtol=1e-10, atol=1e-12)
 
 
-@on("eager", "inductor")
+@on("eager", seldom=["inductor"])
 def test_100_steps_match_torch_in_fp32(backend):
     model, loss_fn, batches = problem(torch.float32)
     step = sf.compile(sf.make_step(loss_fn, optim.adamw(0.01), clip=1.0), backend, donate=True)
@@ -162,6 +162,7 @@ class Trace:
 
 
 @pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.in_turn(2)
 def test_a_users_own_transform(backend, donate):
     model, loss_fn, batches = problem(steps=12)
     stateless = SimpleNamespace(init=lambda params: None, update=lambda g, s, p, n: (g, None))

@@ -217,7 +217,7 @@ def test_a_loss_that_differentiates_by_its_input():
     assert_holds(state, lbfgs_loop(model, loss_fn, batches, **SHORT)[0], **EXACT)
 
 
-@on("eager", "aot_eager")
+@on("eager", seldom=["aot_eager"])
 def test_it_keeps_the_laws(backend):
     step = sf.make_step(mse, optim.lbfgs(**SHORT), microbatches=2)
     testing.check_step(step, mlp(nn.Dropout(0.2)).double(), [doubles(5)], backend=backend)

@@ -9,7 +9,7 @@ from torch import nn
 import stepfn as sf
 from players import critic_loss, generator_loss, parts, players, samples
 from stepfn import optim, testing
-from support import mse, on
+from support import exhaustive, mse, on
 from towers import contrast, couples, embed, towers
 from zoo import mlp, pairs
 
@@ -65,9 +65,11 @@ def test_they_obey_every_law(name):
     assert list(testing.check_step(step, model, [batch])) == ["backends_agree"]
 
 
+@pytest.mark.parametrize("name", ["game", "cached_grad"])
 @on("aot_eager")
-def test_a_compiled_game_obeys_them_too(backend):
-    step, model, batch = CASES["game"]()
+@exhaustive
+def test_compiled_too(name, backend):
+    step, model, batch = CASES[name]()
     assert testing.check_step(step, model, [batch], backend=backend) == {}
 
 

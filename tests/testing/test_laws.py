@@ -27,10 +27,12 @@ from strategies import (
     stacks,
 )
 from support import (
+    EXHAUSTIVE,
     assert_holds,
     assert_near,
     assert_same,
     graphs_compiled,
+    if_exhaustive,
     on,
     plain_loop,
     run,
@@ -38,14 +40,17 @@ from support import (
     values,
 )
 
-EXAMPLES = {"eager": 15, "blind": 6, "aot_eager": 2, "staged": 1, "recorded": 2, "inductor": 1}
+EXAMPLES = {"eager": 12, "blind": 6, "aot_eager": 2, "staged": 1, "recorded": 2, "inductor": 1}
+if EXHAUSTIVE:
+    EXAMPLES.update(eager=25, blind=12, inductor=2)
 
 
 def law(*compiled, **strategies):
-    """Run a test uncompiled, and with fewer examples on these compiling backends."""
+    """Run a test uncompiled, and with fewer examples in stages and on these compiling backends."""
+    names = dict.fromkeys(["eager", "blind", "staged", *compiled, *if_exhaustive(*EXAMPLES)])
 
     def decorate(test):
-        @pytest.mark.parametrize("name", ["eager", "blind", "staged", *compiled])
+        @pytest.mark.parametrize("name", names)
         def on_backend(name):
             shrink = [Phase.shrink] if name in ("eager", "blind") else []
 
@@ -64,13 +69,13 @@ def law(*compiled, **strategies):
     return decorate
 
 
-@law("recorded", model=models(), stack=stacks(), batch=batches())
+@law(model=models(), stack=stacks(), batch=batches())
 def test_pure_stable_and_resumable(backend, data, model, stack, batch):
     exempt = ["split_invariant", "skip", "randomness", "backends_agree", "donation", "faithful"]
     assert testing.check_step(stack.build(), model, [batch], backend=backend, exempt=exempt) == {}
 
 
-@settings(max_examples=10)
+@settings(max_examples=EXAMPLES["eager"])
 @given(model=models(), stack=stacks(), batch=batches(may_be_empty=False))
 @pytest.mark.slow
 def test_the_other_laws_as_users_check_them(model, stack, batch):
@@ -79,7 +84,7 @@ def test_the_other_laws_as_users_check_them(model, stack, batch):
     assert testing.check_step(stack.build(), model, [batch], exempt=exempt) == {}
 
 
-@on("aot_eager", "inductor")
+@on("inductor", seldom=["aot_eager"])
 def test_all_layers_at_once_obey_every_law(backend):
     """Generated stacks are few where each must be compiled, so this one has them all."""
     grad_layers = [name for name in GRAD_LAYERS if name not in ("add_noise", "clip_per_example")]
@@ -197,7 +202,7 @@ def test_a_skip_is_total(backend, data, model, stack, batch, poison, donate):
     assert [n.item() for n in state.counters] == [counts[0] + stack.calls, counts[1], counts[2] + 1]
 
 
-@law("aot_eager", "inductor", seed=st.integers(-(2**63), 2**64), count=st.integers(2, 4))
+@law("aot_eager", seed=st.integers(-(2**63), 2**64), count=st.integers(2, 4))
 def test_randomness_is_state(backend, data, seed, count):
     def draws(model, slot):
         """The gradient shows what each microbatch drew."""
@@ -218,7 +223,6 @@ def test_randomness_is_state(backend, data, seed, count):
 
 
 @law(
-    "recorded",
     model=models(dropout=False, dtype=torch.float64),
     stack=stacks(policy="fp32", noisy=False),
     data_=st.lists(batches(sizes=(5, 5), dtype=torch.float64), min_size=5, max_size=5),
@@ -239,7 +243,7 @@ def test_backends_agree(backend, data, model, stack, data_, donate):
         assert_near(got, wanted)
 
 
-@law("aot_eager", model=models(), stack=stacks(), batch=batches())
+@law(model=models(), stack=stacks(), batch=batches())
 def test_donation(backend, data, model, stack, batch):
     assert testing.check_donation(stack.build(), model, [batch], backend=backend) == {}
     step = sf.compile(stack.build(), "eager", donate=True)
@@ -254,7 +258,6 @@ def torch_optimizer(stack):
 
 
 @law(
-    "recorded",
     model=models(dropout=False, dtype=torch.float64),
     stack=stacks(policy="fp32", schedule="constant", active=False, noisy=False, microbatches=1),
     data_=st.lists(batches(dtype=torch.float64, may_be_empty=False), min_size=1, max_size=4),
