@@ -7,7 +7,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from stepfn.errors import ArgumentError, CompositionError, check_count, check_number
+from stepfn.errors import ArgumentError, CompositionError, check_count, check_flag, check_number
 from stepfn.optim import _lbfgs_state
 from stepfn.optim._descent import Descent
 from stepfn.optim._schedules import Rate, check_rate
@@ -29,6 +29,7 @@ def lbfgs(
     tolerance_change: float = 1e-9,
     history_size: int = 100,
     line_search_fn: str | None = None,
+    maximize: bool = False,
 ) -> Optimizer:
     """`torch.optim.LBFGS`. Give it directly to `optimize` or `make_step`, which supply the closure.
 
@@ -40,6 +41,7 @@ def lbfgs(
         tolerance_change: It ends too once the loss or the parameters change by less.
         history_size: How many past steps are kept. Each takes two copies of the parameters.
         line_search_fn: `"strong_wolfe"`, or `None` for no line search.
+        maximize: Climb the loss.
 
     Raises:
         CompositionError: In a `chain` or `groups`, or with `shard`, `vmap` or `accumulate_calls`.
@@ -60,9 +62,9 @@ def lbfgs(
         raise ArgumentError(
             f"line_search_fn must be one of {_LINE_SEARCHES}, not {line_search_fn!r}."
         )
-    return Lbfgs(
-        lr, max_iter, max_eval, tolerance_grad, tolerance_change, history_size, line_search_fn
-    )
+    check_flag("maximize", maximize)
+    tolerances = tolerance_grad, tolerance_change
+    return Lbfgs(lr, max_iter, max_eval, *tolerances, history_size, line_search_fn, maximize)
 
 
 class Evaluation(NamedTuple):
@@ -100,6 +102,7 @@ class Lbfgs(Descent):
     tolerance_change: float
     history_size: int
     line_search_fn: str | None
+    maximize: bool
 
     def __repr__(self) -> str:
         return call_repr(lbfgs, self)
@@ -132,8 +135,9 @@ class Lbfgs(Descent):
         self, evaluate: Evaluate, first: Evaluation, params: FlatTree, opt_state: Tree, lr: float
     ) -> Outcome:
         """One `step` of torch's optimizer. `first` is the evaluation at `params`."""
-        closure = _Closure(evaluate, first, params)
         options = {**attrs.asdict(self, recurse=False), "lr": lr}
+        # Before 2.14 torch's has no `maximize`.
+        closure = _Closure(evaluate, first, params, options.pop("maximize"))
         optimizer = torch.optim.LBFGS(closure.live, **options)
         state = optimizer.state[closure.live[0]]
         state.update(_lbfgs_state.to_torch(opt_state, params))
@@ -177,16 +181,16 @@ class _Diverged(Exception):
 class _Closure:
     """What torch's optimizer calls. It moves `live`, which are the parameters in fp32 or wider."""
 
-    def __init__(self, evaluate: Evaluate, first: Evaluation, start: FlatTree) -> None:
-        self._evaluate, self._known, self._start = evaluate, [first], start
+    def __init__(self, evaluate: Evaluate, first: Evaluation, start: FlatTree, climb: bool) -> None:
+        self._evaluate, self._known, self._start, self._climb = evaluate, [first], start, climb
         self.live = [_dense_copy(leaf) for leaf in start.leaves()]
         self.all_finite = True
 
     def __call__(self) -> Any:
         evaluation = self._known.pop() if self._known else self._trial()
         for param, gradient in zip(self.live, evaluation.gradient.leaves(), strict=True):
-            param.grad = gradient.to(param.dtype).contiguous()
-        return evaluation.loss
+            param.grad = (-gradient if self._climb else gradient).to(param.dtype).contiguous()
+        return -evaluation.loss if self._climb else evaluation.loss
 
     def params(self) -> FlatTree:
         pairs = zip(self.live, self._start.leaves(), strict=True)

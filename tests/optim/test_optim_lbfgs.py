@@ -30,7 +30,17 @@ def test_the_signature_is_torchs():
     def arguments(function):
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
 
-    assert arguments(optim.lbfgs) == arguments(torch.optim.LBFGS)[1:]
+    newer = [("maximize", False)] if torch.__version__ < "2.14" else []
+    assert arguments(optim.lbfgs) == arguments(torch.optim.LBFGS)[1:] + newer
+
+
+@pytest.mark.parametrize("search", [None, "strong_wolfe"])
+def test_maximize_climbs_to_the_top(search):
+    step = sf.make_step(
+        lambda w, x: -(w - x).square().mean(), optim.lbfgs(line_search_fn=search, maximize=True)
+    )
+    state, metrics = step(step.init(torch.zeros(())), torch.tensor([2.0, 4.0]))
+    assert state.params.item() == pytest.approx(3) and metrics["loss"] == -10
 
 
 def test_it_prints_as_it_was_built():
