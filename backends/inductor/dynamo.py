@@ -364,13 +364,14 @@ def tracing_faithfully() -> Iterator[None]:
 @functools.cache
 def _random_patches() -> list[tuple[Any, str, Any, Any]]:
     from torch._dynamo.variables import user_defined
-    from torch._dynamo.variables.misc import RandomVariable
+    from torch._dynamo.variables.misc import RandomClassVariable, RandomVariable
 
     def break_graph(*_: object) -> None:
         raise torch._dynamo.exc.Unsupported("a number from Python's random module")
 
     replacements: list[tuple[Any, str, Any]] = [
         (user_defined, "call_random_fn", break_graph),
+        (RandomClassVariable, "call_function", break_graph),
         (RandomVariable, "is_supported_random_obj", staticmethod(lambda _: False)),
         (RandomVariable, "_supported_fn_names", set()),
     ]

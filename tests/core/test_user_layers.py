@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import re
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import attrs
@@ -77,13 +78,15 @@ def test_ema_is_torchs(docs, backend):
 
 
 @on("eager", "blind", "aot_eager", "recorded")
-def test_the_spike_filter_is_a_plain_loop_that_continues(docs, backend):
+def test_the_spike_filter_is_a_plain_loop_that_continues(docs, backend, request):
     model, batches = mlp(), [pairs() for _ in range(7)]
     for index in (1, 5):
         batches[index] = batches[index][0], batches[index][1] * 30
     step = docs.SkipJumps(sf.optimize(sf.grad(mse), optim.adam(0.01)), 20.0)
     step = sf.compile(step, backend, donate=True)
-    state, first = run(step, step.init(model), batches[:1])
+    falls_back = torch.__version__ >= "2.14" and request.node.callspec.id == "recorded"
+    with pytest.warns(sf.StepfnWarning, match="runs in stages") if falls_back else nullcontext():
+        state, first = run(step, step.init(model), batches[:1])
     state, second = run(step, state, batches[1:3])
     with testing.assert_no_compilation():
         state, rest = run(step, state, batches[3:])
