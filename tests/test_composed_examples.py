@@ -34,6 +34,7 @@ def descend(optimizer, loss):
     optimizer.step()
 
 
+@pytest.mark.slow
 def test_wgan_learns():
     result = wgan.main(updates=150)
     assert result["mean"] == pytest.approx([2, -1], abs=0.2)

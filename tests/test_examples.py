@@ -20,11 +20,13 @@ def test_multitask():
     assert result["pruned"] == pytest.approx(0.8, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_seq2seq():
     result = seq2seq.main(updates=80)
     assert result["perplexity"] < 2 and result["reward"] > 0.7  # By chance: 7, and 1/7.
 
 
+@pytest.mark.slow
 def test_set_prediction():
     assert max(set_prediction.main(updates=120).values()) < 0.5
 

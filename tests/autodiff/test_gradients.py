@@ -43,6 +43,7 @@ def meta_inputs():
     [lambda lr: optim.sgd(lr, 0.9), lambda lr: optim.adamw(lr, eps=1e-4), optim.rmsprop],
     ids=["sgd", "adamw", "rmsprop"],
 )
+@pytest.mark.slow
 def test_gradcheck_through_steps(make_optimizer, clip):
     assert torch.autograd.gradcheck(meta_loss(make_optimizer, clip), meta_inputs())
 

@@ -112,6 +112,7 @@ def test_donation_writes_in_place(backend):
     assert view.item() == pytest.approx(-1)
 
 
+@pytest.mark.compile
 def test_a_compiled_donated_step_allocates_at_most_the_gradient():
     step, size = donating("inductor"), 2**18
     state, x = step.init({"w": torch.zeros(size)}), torch.ones(1, size)

@@ -130,6 +130,7 @@ def finish(grads):
     [*(("eager", name) for name in STACKS), ("aot_eager", "both")],
     indirect=["backend"],
 )
+@pytest.mark.slow
 def test_each_obeys_every_law(docs, name, backend):
     step, model = STACKS[name](docs, sf.grad(mse), finish), mlp(nn.Dropout(0.5))
     left_out = testing.check_step(step, model, [pairs()], backend=backend)

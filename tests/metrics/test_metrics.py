@@ -44,6 +44,7 @@ def test_each_rule_over_microbatches_and_over_a_pass(backend):
     assert result == {**MERGED, "sum": 16, "signs": [8, 8], "weight": 16, "loss": 0}
 
 
+@pytest.mark.slow
 def test_each_rule_under_torch_func():
     step = sf.make_step(loss_fn, optim.sgd(0.1))
     compiled = torch.compile(lambda s, b: step(s, b), fullgraph=True, backend="aot_eager")

@@ -76,6 +76,7 @@ def test_training_matches_the_plain_loop(name, backend):
         *if_exhaustive("batch_norm", "eval_pass_then_training_pass"),
     ],
 )
+@pytest.mark.compile
 def test_training_on_inductor(name):
     check_against_plain_loop(name, "inductor")
 

@@ -56,6 +56,7 @@ def problem(dtype=torch.float64, steps=100):
 
 @each_optimizer
 @pytest.mark.in_turn(2)
+@pytest.mark.slow
 def test_100_steps_match_torch(ours, theirs, options, backend):
     model, loss_fn, batches = problem()
     step = sf.compile(sf.make_step(loss_fn, ours(**options), clip=1.0), backend, donate=True)

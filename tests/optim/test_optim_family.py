@@ -46,6 +46,7 @@ def test_the_signature_is_torchs(ours):
 
 @each_variant
 @on("blind")
+@pytest.mark.slow
 def test_100_steps_match_torch(ours, options, backend):
     model, batches = problem(bias=ours is not optim.muon)
     state = assert_follows(

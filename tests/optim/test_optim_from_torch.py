@@ -47,6 +47,7 @@ class Counting(torch.optim.Optimizer):
 
 
 @pytest.mark.parametrize("cls", [*CLASSES, Lion, Counting])
+@pytest.mark.slow
 def test_100_steps_match_torch(cls):
     options = OPTIONS.get(cls, {})
     model, batches = problem(bias=cls is not torch.optim.Muon)

@@ -62,6 +62,7 @@ def test_it_prints_as_it_was_built():
     ],
 )
 @on("eager", "blind")
+@pytest.mark.slow
 def test_the_weights_are_torchs_bit_for_bit(options, dtype, backend):
     """One layer is unused in most steps, and a skip and an empty batch come between."""
     model, batches = problem(dtype, steps=6)

@@ -60,6 +60,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_they_obey_every_law(name):
     step, model, batch = CASES[name]()
     assert list(testing.check_step(step, model, [batch])) == ["backends_agree"]

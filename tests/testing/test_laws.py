@@ -70,6 +70,7 @@ def law(*compiled, **strategies):
 
 
 @law(model=models(), stack=stacks(), batch=batches())
+@pytest.mark.slow
 def test_pure_stable_and_resumable(backend, data, model, stack, batch):
     exempt = ["split_invariant", "skip", "randomness", "backends_agree", "donation", "faithful"]
     assert testing.check_step(stack.build(), model, [batch], backend=backend, exempt=exempt) == {}

@@ -61,6 +61,7 @@ PER_EXAMPLE = {
 
 
 @pytest.mark.parametrize("name", PER_EXAMPLE)
+@pytest.mark.slow
 def test_the_right_weight_passes_and_the_wrong_one_is_caught(name):
     model, batches = nn.Linear(2, 2), [padded()]
     assert testing.check_step(step_for(PER_EXAMPLE[name]), model, batches) == TRIED
@@ -73,6 +74,7 @@ def test_diffusion_on_generated_batches():
     assert testing.check_split_invariant(step_for(diffuse), model, batches) == {}
 
 
+@pytest.mark.slow
 def test_noise_for_the_whole_batch_and_in_other_layers():
     def augment(inner, state, batch):
         with sf.seeded(state, "augment"):
@@ -121,6 +123,7 @@ NOT_PER_EXAMPLE = {
 
 
 @pytest.mark.parametrize("name", NOT_PER_EXAMPLE)
+@pytest.mark.slow
 def test_what_cannot_be_fixed_is_left_out_of_the_split_but_is_faithful(name):
     step, model = step_for(NOT_PER_EXAMPLE[name]), nn.Linear(2, 2)
     with pytest.warns(sf.StepfnWarning, match="split_invariant: .*random numbers"):

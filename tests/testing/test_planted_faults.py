@@ -222,6 +222,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.slow
 def test_a_planted_fault_is_caught(name):
     law, message, build = FAULTS[name]
     batches = testing.batches_like(tokens(), min_size=2) if "mean over" in name else [tokens()]
@@ -286,6 +287,7 @@ RARE_FAULTS = {
 
 @pytest.mark.parametrize("clock", ["before", "after", "Python"])
 @pytest.mark.parametrize("name", RARE_FAULTS)
+@pytest.mark.slow
 def test_a_fault_on_every_fifth_update_is_caught(name, clock):
     law, message, build = RARE_FAULTS[name]
     model, batch = nn.Linear(2, 3), tokens()
