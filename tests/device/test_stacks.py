@@ -15,7 +15,7 @@ from simulated import DEVICE, LEDGER, to_device, to_host
 from simulated_graphs import REPLAYS
 from stepfn import optim
 from strategies import GRAD_LAYERS, OPTIMIZERS, STEP_LAYERS, Stack
-from support import assert_near, assert_same, mse, plain_loop, run
+from support import assert_near, assert_same, if_exhaustive, mse, plain_loop, run
 from towers import contrast, couples, embed, towers
 from zoo import mlp, pairs
 
@@ -85,7 +85,11 @@ CASES = {
     "marked_unused": marked_unused,
 }
 # One of each kind of update is compiled. The arithmetic of the others is the same uncompiled.
-UNCOMPILED = {*OPTIMIZERS, "marked_unused"} - {"adamw", "muon"}
+UNCOMPILED = {*OPTIMIZERS, "marked_unused"} - {
+    "adamw",
+    "muon",
+    *if_exhaustive("adafactor", "groups"),
+}
 
 
 def test_no_layer_is_left_out():

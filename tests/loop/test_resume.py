@@ -26,7 +26,7 @@ from stepfn import loop, optim
 from stepfn.checkpoint import reader
 from stepfn.loop import _shuffle
 from stepfn.loop._data_position import ResumableIterator
-from support import EXHAUSTIVE, assert_near, assert_same, dot, mse, running_on, t, weight
+from support import assert_near, assert_same, dot, mse, running_on, t, weight
 from zoo import mlp, pairs
 
 
@@ -417,7 +417,7 @@ def test_sigkill_at_50_random_moments(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.slow
-def test_memory_is_flat_over_a_long_run(tmp_path):
+def test_memory_is_flat_over_20_000_steps(tmp_path):
     gc.freeze()  # or the list of what earlier tests have left would itself take megabytes
 
     def measure(state, metrics):
@@ -426,15 +426,10 @@ def test_memory_is_flat_over_a_long_run(tmp_path):
         sizes.append((pages * os.sysconf("SC_PAGE_SIZE"), len(gc.get_objects())))
 
     sizes, step = [], sf.optimize(sf.grad(dot), optim.sgd(1.0))
-    updates = 20_000 if EXHAUSTIVE else 6000
-    options = {
-        "checkpoint_dir": tmp_path,
-        "hooks": loop.every(updates // 4, measure),
-        "log_every": 500,
-    }
+    options = {"checkpoint_dir": tmp_path, "hooks": loop.every(5000, measure), "log_every": 500}
     step = sf.compile(step, "eager", donate=True)
-    state, _ = sf.fit(step, step.init(weight()), [t(1)] * 99, max_updates=updates, **options)
-    assert state.params["w"] == -updates
+    state, _ = sf.fit(step, step.init(weight()), [t(1)] * 99, max_updates=20_000, **options)
+    assert state.params["w"] == -20_000
     assert sizes[-1][0] - sizes[0][0] < 2**21 and sizes[-1][1] - sizes[0][1] < 500
 
 

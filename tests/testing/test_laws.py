@@ -40,9 +40,9 @@ from support import (
     values,
 )
 
-EXAMPLES = {"eager": 12, "blind": 6, "aot_eager": 2, "staged": 1, "recorded": 2, "inductor": 1}
+EXAMPLES = {"eager": 12, "blind": 6, "aot_eager": 2, "staged": 1, "recorded": 2, "inductor": 2}
 if EXHAUSTIVE:
-    EXAMPLES.update(eager=25, blind=12, inductor=2)
+    EXAMPLES.update(eager=25, blind=12)
 
 
 def law(*compiled, **strategies):
@@ -69,8 +69,8 @@ def law(*compiled, **strategies):
     return decorate
 
 
-@law(model=models(), stack=stacks(), batch=batches())
 @pytest.mark.slow
+@law(model=models(), stack=stacks(), batch=batches())
 def test_pure_stable_and_resumable(backend, data, model, stack, batch):
     exempt = ["split_invariant", "skip", "randomness", "backends_agree", "donation", "faithful"]
     assert testing.check_step(stack.build(), model, [batch], backend=backend, exempt=exempt) == {}

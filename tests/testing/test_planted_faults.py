@@ -20,7 +20,7 @@ import test_terms
 from stepfn import optim, testing
 from stepfn.compiler import compile as compiling
 from stepfn.testing import _autocast_ops
-from support import mse, on, t
+from support import EXHAUSTIVE, mse, on, t
 from zoo import ZOO, mlp, pairs
 
 
@@ -381,6 +381,8 @@ def test_replicas_that_drift_on_real_ranks():
     grads = sf.shard(sf.grad(lambda model, x: model(x).square().mean()), "params")
     step = sf.optimize(grads, optim.groups({"bias": optim.sgd(0.1)}, optim.adam(lambda n: 0.1)))
     testing.check_step(sf.skip_nonfinite(step), nn.Linear(2, 3), [torch.randn(4, 2)], ranks=2)
+    if EXHAUSTIVE:
+        testing.check_step(sound(), nn.Linear(2, 3), [tokens()], ranks=2)
     with pytest.raises(testing.LawError, match="do not decide alike"):
         testing.check_step(sf.wrap(sound(), by_own_batch), nn.Linear(2, 3), [tokens()], ranks=2)
 
