@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 4 * * 1"
 
 permissions:
   contents: read
@@ -26,7 +28,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        torch: ["2.9.0", "2.11.0", "2.13.0", "2.14.1"]
+        torch: ["2.9.0", "2.11.0", "2.13.0", "2.16.0"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -36,6 +38,18 @@ jobs:
       - if: matrix.torch == '2.9.0'
         run: pip uninstall -y torchao
       - run: pytest
+
+  newest:
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install --no-cache-dir --upgrade torch -e ".[test]"
+      - run: python -m stepfn check && python -m stepfn demo && pytest
 
   xla:
     runs-on: ubuntu-latest

@@ -146,6 +146,14 @@ def is_compiler_error(error: BaseException) -> bool:
     )
 
 
+def is_crash(error: BaseException) -> bool:
+    """Whether Dynamo or inductor has failed in its own code, where it might have refused ours."""
+    from torch._dynamo.exc import InternalTorchDynamoError
+    from torch._inductor.exc import InductorError
+
+    return isinstance(error, InternalTorchDynamoError | InductorError)
+
+
 def is_backend_failure(error: BaseException) -> bool:
     """Whether a traced graph failed to compile. Errors in tracing are often the user's own."""
     from torch._dynamo.exc import BackendCompilerFailed
@@ -289,7 +297,7 @@ def _is_put_back(effects: Any, variable: Any) -> bool:
     stores, value = effects.store_attr_mutations.get(variable), getattr(variable, "value", None)
     plain = isinstance(variable, UserDefinedObjectVariable) and not isinstance(value, Collection)
     return bool(stores and (plain or isinstance(value, torch.nn.Module))) and all(
-        type(new) is ConstantVariable and new.value is getattr(value, name, variable)
+        isinstance(new, ConstantVariable) and new.value is getattr(value, name, variable)
         for name, new in stores.items()
     )
 

@@ -1,17 +1,20 @@
 """Which calls on the CPU run as one graph, and why the others run in stages."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+import torch
 from torch.autograd.graph import increment_version
 
-from stepfn import Step, TrainState
+from stepfn import Step, TrainState, make_step
 from stepfn._backend_api import (
     Batch,
     CompileLog,
     Metrics,
     Unrecordable,
     is_top_level,
+    sgd,
     stack_traits,
     why_in_stages,
 )
@@ -22,6 +25,7 @@ from .capture import Scope
 from .lowering import Compiler
 from .recorded_loop import each_row, run_rows
 from .recording import Recording
+from .whole_step import WholeStep
 
 Result = tuple[TrainState, Metrics]
 
@@ -145,10 +149,10 @@ class RecordedSteps:
         try:
             recording = Recording(compiler, step, state, packed, batch)
         except Exception as error:
-            if isinstance(error, AttributeError | ImportError | TypeError):
+            if (fault := _fault_of_torch(error)) is not None:
                 self._log.warn_once(
-                    f"This torch's private parts are not as stepfn expects ({error}), so the step "
-                    "runs in stages."
+                    f"torch {torch.__version__} is not as stepfn expects ({fault}), so the step "
+                    "runs in stages, which makes a small one several times slower."
                 )
             raise Unrecordable(dynamo.why_not_traced(error)) from error
         if self._recordings:
@@ -160,6 +164,27 @@ class RecordedSteps:
         self._shapes.add(shapes)
         self._recordings.append(((packed.form.key, state.scope.donate), recording))
         return recording
+
+
+def _fault_of_torch(error: Exception) -> str | None:
+    """Most steps that cannot be one graph have a reason of their own, and get no warning."""
+    if isinstance(error, AttributeError | ImportError | TypeError) or dynamo.is_crash(error):
+        return dynamo.first_line_and_place(error)
+    # Under a mode, such as a default device, no step is traced.
+    return None if torch.overrides.has_torch_function((torch.empty(0),)) else _why_none_is_traced()
+
+
+@functools.cache
+def _why_none_is_traced() -> str | None:
+    """Trace a step in which there is nothing to refuse."""
+    step = make_step(lambda model, x: model(x).mean(), sgd())
+    with torch.random.fork_rng(devices=[]):
+        state, batch = step.init(torch.nn.Linear(1, 1, bias=False)), torch.ones(1, 1)
+    try:
+        WholeStep(step, state.within(donate=True), batch)
+    except Exception as error:
+        return dynamo.why_not_traced(error)
+    return None
 
 
 def _run(bound: Bound, state: TrainState, packed: PackedState, scope: Scope) -> Result | None:
