@@ -4,6 +4,7 @@ It is private, since a public name is kept for ever. Plug-ins have the methods o
 """
 
 from stepfn.autodiff.backward import graph_nodes
+from stepfn.autodiff.read_only import is_weight
 from stepfn.compat import devices, torch_private
 from stepfn.compat.devices import DeviceOps, register_device_ops
 from stepfn.compiler.backend import StageCache, log_of, twin_of
@@ -22,6 +23,7 @@ from stepfn.metrics.aggregate import publish, recall
 from stepfn.metrics.rules import RESERVED_METRICS, MetricValue
 from stepfn.model.module import ModuleSkeleton, Site
 from stepfn.model.skeleton import Skeleton
+from stepfn.optim import sgd
 from stepfn.tensors import ops, prng, pytree, trace
 from stepfn.tensors.flat import FlatTree, Layout, restock, storage
 from stepfn.tensors.pytree import Tree
@@ -54,6 +56,7 @@ __all__ = [
     "fuse_heads",
     "graph_nodes",
     "is_top_level",
+    "is_weight",
     "kind_of",
     "layers",
     "log_of",
@@ -66,6 +69,7 @@ __all__ = [
     "recall",
     "register_device_ops",
     "restock",
+    "sgd",
     "stack_traits",
     "storage",
     "top_level_state",

@@ -26,6 +26,7 @@ def make_step(
     wrt: str | Iterable[str] | None = None,
     trim: Mapping[Any, Iterable[Any]] | None = None,
     head: str | None = None,
+    master_weights: bool = True,
 ) -> Step:
     """The usual step in one call: precision, accumulation, all-reduce, clipping and skipping.
 
@@ -41,6 +42,7 @@ def make_step(
         wrt: Name patterns for the parameters that are trained. By default, all that are not frozen.
         trim: The masks for `trim_padding`, such as `{"attention_mask": ["input_ids", "labels"]}`.
         head: The name of a linear layer for `fuse_head`, such as `"lm_head"`.
+        master_weights: Keep an fp32 copy of parameters in bf16 or fp16, as for `optimize`.
 
     Examples:
         >>> def loss_fn(model, batch): ...
@@ -62,4 +64,4 @@ def make_step(
     if clip is not None:
         check_number("clip", clip, above=0)
         optimizer = chain(clip_by_global_norm(clip), optimizer)
-    return skip_nonfinite(optimize(all_reduce(grads), optimizer))
+    return skip_nonfinite(optimize(all_reduce(grads), optimizer, master_weights=master_weights))

@@ -1,6 +1,7 @@
 """References in plain PyTorch, and comparisons."""
 
 import copy
+import importlib
 import os
 import sys
 from contextlib import ExitStack, contextmanager
@@ -31,6 +32,16 @@ exhaustive = pytest.mark.skipif(not EXHAUSTIVE, reason="runs with STEPFN_EXHAUST
 def if_exhaustive(*cases):
     """Costly cases whose paths other tests take too."""
     return cases if EXHAUSTIVE else ()
+
+
+def library(name):
+    """Another project's module. If it does not import with this torch, the test is skipped."""
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        if torch.__version__.startswith("2.13"):  # with which all of them do
+            raise
+        pytest.skip(f"{name} cannot be imported: {error}")
 
 
 def on(*backends, seldom=()):

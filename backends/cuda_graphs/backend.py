@@ -5,8 +5,8 @@ real steps: one compiles and audits, and one is a rehearsal that is watched for 
 kernels. Only a step that passes is captured.
 """
 
-from collections.abc import Hashable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -124,7 +124,8 @@ class CudaGraphs(Inductor):
         form = packed.form, describe_batch(batch, self.device, tensors), donate
         key = form, addresses(packed, donate)
         if (captured := self._graphs.get(key)) is None:
-            if not self._graphs.has_met(form):
+            lost, training = state.skeleton.lost, not stack_traits(step).evaluates
+            if not self._graphs.has_met(form) or (lost and lost.is_untried(training)):
                 return self._in_stages(step, _own(step, state), batch, watch=True)
             if form not in self._graphs.rehearsed:
                 return self._rehearse(form, step, _own(step, state), batch)
@@ -166,7 +167,7 @@ class CudaGraphs(Inductor):
         guards, on_host = PythonGuards(step, state), prng.host_positions()
         on_device = Draws(self.device, [], self.on_host_work, False).position
         before = on_device()
-        with recorder.rehearsal() as waits:
+        with recorder.rehearsal() as waits, self._recording():
             result = self._in_stages(step, state, batch, watch=True)
         if waits:
             self.on_host_work(f"it reads a tensor's value on the host{waits[0]}")
@@ -179,6 +180,14 @@ class CudaGraphs(Inductor):
         self._graphs.rehearsed[form] = self._draws.stream if self._draws.drew else None
         return result
 
+    @contextmanager
+    def _recording(self) -> Iterator[None]:
+        self.records_kernels = True
+        try:
+            yield
+        finally:
+            self.records_kernels = False
+
     def _capture(
         self, step: Step, state: TrainState, packed: PackedState, batch: tuple[Batch, list[Tensor]]
     ) -> Graph:
@@ -188,7 +197,7 @@ class CudaGraphs(Inductor):
         given, donate = state.within(donate=not stack_traits(step).evaluates), state.scope.donate
         self._capturing = True
         try:  # No kernel runs, so after an error the state is as it was.
-            with prng.LOCK, dynamo.forbidding_compilation():
+            with prng.LOCK, dynamo.forbidding_compilation(), self._recording():
                 graph = Graph(self._recorder, step, given, packed, batch, donate, inboxes)
         except torch.OutOfMemoryError:
             graph = None

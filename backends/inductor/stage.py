@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from stepfn._backend_api import Stage, StageKind, fuse_heads, kind_of, note_graph
+from stepfn._backend_api import Stage, StageKind, fuse_heads, is_weight, kind_of, note_graph
 
 from . import dynamo
 from .buckets import compile_in_buckets
@@ -59,6 +59,8 @@ class CompiledStage:
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if dynamo.traced_python_random():
             raise Unfit("it takes a number from Python's random module")
+        if _writes_to_weight(graph, inputs):
+            raise Unfit("it writes to a parameter")  # which the uncompiled pass then refuses
         self.graphs += 1
         self._report.compiled(graph)
         fuse_heads(graph)
@@ -125,6 +127,14 @@ def _detach_outputs(graph: fx.GraphModule, nodes: list[fx.Node]) -> None:
         for node in nodes:
             output.replace_input_with(node, graph.graph.call_method("detach", (node,)))
     graph.recompile()
+
+
+def _writes_to_weight(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    through_data = dynamo.inputs_written_through_data(graph)
+    return any(
+        (node in through_data or dynamo.traced_is_written(node)) and is_weight(x)
+        for node, x in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True)
+    )
 
 
 def _writes_to_activation(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:

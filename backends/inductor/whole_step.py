@@ -73,8 +73,10 @@ class WholeStep:
     def __init__(self, step: Step, state: TrainState, batch: Batch) -> None:
         """No two of the state's tensors may be the same object."""
         skeleton = state.skeleton
-        if not skeleton.traceable:
-            raise Unrecordable("its parameters have hooks or aliases, or are sharded")
+        if not skeleton.is_traceable():
+            raise Unrecordable(
+                "its model changes attributes, or has hooked, aliased or sharded weights"
+            )
         passes = max(1, min(_MOST_PASSES, _MOST_TENSORS // len(skeleton.layout.names)))
         # Dynamo would take an fp64 scalar for a Python float, and guard on its value. So it gets
         # these with the shape (1,).

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from stepfn.autodiff.backward import differentiate, has_custom_functions
+from stepfn.autodiff.backward import differentiate, may_reenter
 from stepfn.autodiff.checks import PassChecks, reaches_nothing
 from stepfn.autodiff.forward import LossInputs, LossOutputs, forward
 from stepfn.autodiff.functional import forward_only, with_gradients
@@ -19,6 +19,7 @@ from stepfn.autodiff.passes import (
     Model,
     PassResult,
     backward_pass,
+    check_lost_state,
     moved_buffers,
     pass_autocast,
     scratch_buffers,
@@ -29,6 +30,7 @@ from stepfn.core import TrainState, timing
 from stepfn.core.batch import batch_shapes
 from stepfn.core.seeding import borrow_generators
 from stepfn.core.stage_runner import Stage, StageKind
+from stepfn.errors import LossError
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import ops, trace
 from stepfn.tensors.flat import FlatTree
@@ -81,16 +83,24 @@ def run(
     if trace.current() is not None:
         return _in_one_graph(inputs, model, state)
     if torch_private.tracing():
+        traced = with_gradients if state.training else forward_only
         with borrow_generators(state):
-            return (with_gradients if state.training else forward_only)(inputs, model)
+            result = traced(inputs, model)
+            check_lost_state(owner, state, model, result, functools.partial(traced, inputs))
+        return result
+
+    def one_pass(model: Model, stage: Stage = forward, send: Send | None = None) -> PassResult:
+        checks = PassChecks(owner, state)
+        if state.training:
+            return _with_autograd(stage, inputs, model, checks, send, partial)
+        run_pass = functools.partial(_evaluate, stage, inputs, model, checks)
+        return taped_if_need_be(checks, inputs, run_pass)
 
     def work(stage: Stage) -> PassResult:
         with borrow_generators(state):
-            if state.training:
-                return _with_autograd(stage, inputs, model, PassChecks(owner, state), send, partial)
-            checks = PassChecks(owner, state)
-            run_pass = functools.partial(_evaluate, stage, inputs, model, checks)
-            return taped_if_need_be(checks, inputs, run_pass)
+            result = one_pass(model, stage, send)
+            check_lost_state(owner, state, model, result, one_pass)
+        return result
 
     if state.scope.taped or ops.needs_grad(model.params, model.buffers, inputs.batch, state.carry):
         inputs = inputs._replace(attached=True)
@@ -104,7 +114,7 @@ def run(
     shapes = batch_shapes(inputs.batch)
     if send is not None:
         return runner.run_in_buckets(forward, key, work, shapes, bucket_bytes)
-    if state.training and skeleton.traceable and not (partial or timing.timed()):
+    if state.training and skeleton.is_traceable() and not (partial or timing.timed()):
         return runner.fuse(
             forward_and_backward,
             key,
@@ -153,7 +163,7 @@ def _with_autograd(
                 outputs._replace(objective=outputs.total),  # which lets go of the tape
                 {**model.buffers, **moved_buffers(model, buffers, outputs, attached)},
             )
-        reentrant = has_custom_functions(outputs.objective)
+        reentrant = may_reenter(outputs.objective, leaves)
         # Packing at the end holds the gradient twice, which is the peak if activations are few.
         is_small = held and (_held_bytes(params) or 0) - held < skeleton.layout.bytes
         if is_small and not (send or attached or reentrant or stage is not forward):
@@ -167,6 +177,8 @@ def _with_autograd(
         except RuntimeError:
             checks.check_graph(outputs.objective, None)
             raise
+    if not attached:
+        gradients = _with_nested(gradients, leaves, were_sent=send is not None and not reentrant)
     if send is not None and reentrant:  # where only the end shows a gradient to be whole
         for index, gradient in enumerate(gradients):
             if gradient is not None:
@@ -176,6 +188,21 @@ def _with_autograd(
     if send is None:
         raw = skeleton.layout.pack(gradients, params.device)
     return _result(model, outputs, moved, raw, used, may_miss=partial is not None)
+
+
+def _with_nested(
+    gradients: list[Tensor | None], leaves: list[Tensor], were_sent: bool
+) -> list[Tensor | None]:
+    """With what a `backward()` in a hook on an activation has added. No graph shows such a hook."""
+    nested = [leaf.grad if leaf.is_leaf else None for leaf in leaves]
+    if were_sent and any(x is not None for x in nested):
+        raise LossError(
+            "A hook calls backward() during the backward pass, when this step has passed some "
+            "gradients on already. For a loss in two passes use cached_grad(), or make that call "
+            "in the backward() of a torch.autograd.Function."
+        )
+    pairs = zip(gradients, nested, strict=True)
+    return [a if b is None else b.to_dense() if a is None else a + b for a, b in pairs]
 
 
 def _held_bytes(params: FlatTree) -> int | None:

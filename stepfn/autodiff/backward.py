@@ -1,7 +1,8 @@
 """The backward pass, for models that run backward passes of their own inside it too.
 
-Reversible layers and reentrant checkpoints call `backward()` in a custom `autograd.Function`. Their
-gradients arrive in `.grad`, and `torch.autograd.grad` may not visit them at all.
+Reversible layers and reentrant checkpoints call `backward()` in a custom `autograd.Function`, and
+cached losses in a hook. Their gradients arrive in `.grad`, and `torch.autograd.grad` may not visit
+them at all.
 """
 
 from collections.abc import Iterator, Sequence
@@ -45,8 +46,12 @@ def graph_nodes(*outputs: Tensor) -> list[Any]:
     return nodes
 
 
-def has_custom_functions(objective: Tensor) -> bool:
-    return any(map(torch_private.is_custom_function, graph_nodes(objective)))
+def may_reenter(objective: Tensor, leaves: list[Tensor]) -> bool:
+    """Whether the graph has a custom function, or a hook that `autograd.grad` would pass over."""
+    nodes, own = graph_nodes(objective), set(map(id, leaves))
+    others = [x.variable for x in nodes if hasattr(x, "variable") and id(x.variable) not in own]
+    hooked = any(map(torch_private.gradient_hooks, others))
+    return hooked or any(map(torch_private.is_custom_function, nodes))
 
 
 def _by_grad(objective: Tensor, leaves: list[Tensor], attached: bool) -> Sequence[Tensor | None]:

@@ -4,17 +4,18 @@ Those that cost time run once per loss function and model.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import repeat
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stepfn.autodiff.backward import graph_nodes
+from stepfn.autodiff.read_only import read_only, written
 from stepfn.compat import devices, torch_private
 from stepfn.core import TrainState
-from stepfn.errors import LossError, ModelError
+from stepfn.errors import LossError
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree
@@ -55,7 +56,7 @@ class PassChecks:
         marks = thorough_marks if first else quick_marks
         before = marks(weights)
         names = [*skeleton.layout.names, *skeleton.frozen]
-        with _data_guarded(names, weights) if first and not compiled else nullcontext():
+        with read_only(names, weights, compiled):
             yield
         if (after := marks(weights)) != before:
             changed = zip(names, before, after, strict=True)
@@ -89,38 +90,6 @@ class PassChecks:
                 )
         if used is not None and not from_originals and len(self._passed) < 256:
             self._passed.add(used)
-
-
-@contextmanager
-def _data_guarded(names: list[str], aliases: list[Tensor]) -> Iterator[None]:
-    """Make `.data` hand out copies, to see a write to it even if that changes no value yet."""
-    lent: list[tuple[Tensor, Tensor]] = []
-
-    def lend(alias: Tensor) -> Tensor:
-        lent.append((alias, alias.detach().clone()))
-        return lent[-1][1]
-
-    def assign(alias: Tensor, value: Tensor) -> None:
-        """`Module.to` assigns even if it changes nothing."""
-        if value is not alias and not any(x is alias and copy is value for x, copy in lent):
-            refuse(alias)
-
-    def refuse(alias: Tensor) -> None:
-        raise written([name for name, x in zip(names, aliases, strict=True) if x is alias])
-
-    guarded = type("Parameter", (nn.Parameter,), {"data": property(lend, assign)})
-    classes = [(x, type(x)) for x in aliases if type(x) in (Tensor, nn.Parameter) and x.is_leaf]
-    for alias, _ in classes:
-        alias.__class__ = guarded
-    try:
-        yield
-    finally:
-        for alias, cls in classes:
-            alias.__class__ = cls
-        written_to = [alias for alias, copy in lent if torch_private.version(copy)]
-        del guarded.data  # type: ignore[attr-defined]  # A class is a cycle, which would hold them.
-    for alias in written_to:
-        refuse(alias)
 
 
 def reaches_nothing() -> LossError:
@@ -157,11 +126,3 @@ def thorough_marks(tensors: list[Tensor]) -> list[Any]:
 def _address(tensor: Tensor) -> int:
     """Which an assignment to `.data` changes."""
     return tensor.data_ptr() if tensor.layout == torch.strided else 0
-
-
-def written(names: list[str]) -> ModelError:
-    which = f"the parameter {names[0]!r}" if names else "a parameter"
-    return ModelError(
-        f"The forward pass wrote to {which}. What a forward pass changes must be a buffer "
-        "(register_buffer); to constrain a parameter, change it after the update, with project()."
-    )

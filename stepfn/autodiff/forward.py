@@ -12,7 +12,7 @@ from stepfn.core.loss import Context, as_loss, as_weight
 from stepfn.core.stage_runner import StageKind
 from stepfn.core.terms import Terms, terms_as_loss
 from stepfn.errors import LossError
-from stepfn.metrics.rules import MetricValue, MetricValues, as_metric_values, metrics_if
+from stepfn.metrics.rules import MetricValue, MetricValues, part_metrics
 from stepfn.metrics.term_metrics import Counts
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.pytree import Tree
@@ -47,7 +47,7 @@ class LossInputs(NamedTuple):
 
 
 class LossOutputs(NamedTuple):
-    """A microbatch's loss, tidied. With weight zero the total and the metrics are zero."""
+    """A microbatch's loss, tidied. With weight zero the total is zero."""
 
     objective: Tensor  # what is differentiated
     factor: Tensor  # what turns its gradient into that of the total
@@ -87,11 +87,10 @@ def forward(model: Any, inputs: LossInputs) -> LossOutputs:
     empty = weight == 0
     # A negative weight on a device cannot raise without a synchronisation, so it spoils the loss.
     total = torch.where(weight < 0, torch.nan, torch.where(empty, 0, keep(total)))
-    metrics = as_metric_values(loss.metrics, weight)
+    metrics = part_metrics(loss.metrics, weight)
     for name, count in counts.items():
         if name in metrics:
             raise LossError(f"{name!r} names both a count and a metric or term. Rename one.")
-        metrics[name] = MetricValue("Sum", count, weight)
-    metrics = metrics_if(~empty, metrics) if metrics else {}
+        metrics[name] = MetricValue("Sum", torch.where(empty, 0, count), weight)
     carry = pytree.map_tensors(keep, loss.carry)
     return LossOutputs(objective, factor, total, weight, metrics, carry, isinstance(result, Tensor))

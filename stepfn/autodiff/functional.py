@@ -58,8 +58,11 @@ def with_gradients(inputs: LossInputs, model: Model) -> PassResult:
         signs = ("torch.func", "functorch", "does not have vmap support")
         if any(sign in str(error) for sign in signs) and not str(error).startswith("vmap:"):
             raise ModelError(
-                f"This model cannot run under a torch.func transform or your own torch.compile: "
-                f"{error}\nCall the step directly, or through stepfn.compile()."
+                "This loss cannot run under torch.func, which vmap(), clip_per_example() and your "
+                f"own torch.compile use: {error}\nTake a gradient inside the loss with "
+                "torch.func.grad. Or do without the transform: loop over the states in place of "
+                "vmap(), pass vectorize=False to clip_per_example(), or use stepfn.compile() in "
+                "place of torch.compile."
             ) from error
         raise
     outputs, moved = restock(results[0], aux)

@@ -10,7 +10,9 @@ from torch import Tensor
 from stepfn.autodiff.checks import PassChecks
 from stepfn.autodiff.forward import LossInputs, LossOutputs
 from stepfn.compat import devices, torch_private
-from stepfn.core import timing
+from stepfn.core import TrainState, timing
+from stepfn.core.seeding import borrow_generators
+from stepfn.core.stage_runner import StageRunner
 from stepfn.model.skeleton import Buffers, Skeleton
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree
@@ -60,6 +62,29 @@ def taped_if_need_be(
             raise
     checks.differentiates_in_eval = True
     return run_pass(True)
+
+
+def check_lost_state(
+    owner: object,
+    state: TrainState,
+    model: Model,
+    result: PassResult,
+    again: Callable[[Model], PassResult],
+) -> None:
+    """After a pass, raise if a later one would miss what it has done to the module's attributes."""
+    lost = model.skeleton.lost
+    if torch.compiler.is_compiling() or lost is None or state.scope.runner.records_kernels:
+        return
+
+    def run(after: bool) -> object:
+        given = model._replace(buffers=result.buffers) if after else model
+        with borrow_generators(state.within(runner=StageRunner())):
+            outputs, buffers, gradients, _ = again(given)
+        moved = [x for name, x in buffers.items() if name not in model.skeleton.frozen]
+        norms = gradients and [torch.linalg.vector_norm(ops.widen(x)) for x in gradients.buffers]
+        return outputs.total, outputs.metrics, outputs.carry, moved, norms
+
+    lost.check(owner, state.training, run)
 
 
 def scratch_buffers(model: Model, fused: bool = False) -> Buffers:

@@ -5,7 +5,7 @@ That shifts the positions in leaf names: with a clip in front, `opt_state/exp_av
 and nesting. All other keys must be equal.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -23,9 +23,14 @@ class _Differ(Exception):
     pass
 
 
-def saved_names(opt_state: Tree, saved: Iterable[str]) -> dict[str, str]:
-    """The saved name for each leaf of `opt_state`; empty unless all of both can be paired."""
-    wanted = _trie(_paths(unpack(opt_state), [], "opt_state"))
+def saved_names(
+    opt_state: Tree, saved: Iterable[str], unwrapped: Collection[str] = ()
+) -> dict[str, str]:
+    """The saved name for each leaf of `opt_state`; empty unless all of both can be paired.
+
+    `unwrapped` names the `master_weights` of which only the optimizer inside was saved.
+    """
+    wanted = _trie(_paths(unpack(opt_state), [], "opt_state", unwrapped))
     found = _trie((n.split("/")[1:], n) for n in saved if n.split("/")[0] == "opt_state")
     try:
         return dict(_pairs(wanted, found))
@@ -33,13 +38,17 @@ def saved_names(opt_state: Tree, saved: Iterable[str]) -> dict[str, str]:
         return {}
 
 
-def _paths(tree: Tree, keys: list[Any], name: str) -> Iterator[tuple[list[Any], str]]:
+def _paths(
+    tree: Tree, keys: list[Any], name: str, unwrapped: Collection[str]
+) -> Iterator[tuple[list[Any], str]]:
+    if name in unwrapped:
+        tree, name = tree["inner"], f"{name}/inner"
     if isinstance(tree, Tensor):
         yield keys, name
     is_chain = type(tree) is tuple and all(link is not None for link in tree)
     for key, child in pytree.children(tree) or ():
         own = [key] if is_chain else str(key).split("/")
-        yield from _paths(child, keys + own, f"{name}/{key!s}")
+        yield from _paths(child, keys + own, f"{name}/{key!s}", unwrapped)
 
 
 def _trie(paths: Iterable[tuple[list[Any], str]]) -> Trie:

@@ -10,9 +10,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from stepfn.checkpoint import base_model, state_dict
-from stepfn.checkpoint.chains import saved_names
 from stepfn.checkpoint.files import explained, sha256
 from stepfn.checkpoint.manifest import TENSOR_FILE, Manifest
+from stepfn.checkpoint.migration import Migration
 from stepfn.checkpoint.state_dict import Piece
 from stepfn.comm.group import RankGroup
 from stepfn.compat import devices
@@ -35,10 +35,11 @@ def read(path: Path, manifest: Manifest, like: TrainState, group: RankGroup) -> 
         base_model.check(path, left_out := manifest.get("frozen", {}), like)
         state = state_dict.blank(like, keep=left_out)
         wanted = state_dict.pieces(state, group.rank if same_ranks else 0, without=left_out)
-        moved = saved_names(like.flat_opt_state, leaves)
-        wanted = {moved.get(name, name): piece for name, piece in wanted.items()}
+        migration = Migration(state, leaves)
+        wanted = migration.as_saved(wanted)
         _check_forms(path, leaves, wanted, f"carry@{group.rank if same_ranks else 0}")
         _fill(path, manifest, wanted)
+        migration.fill()
         state = state_dict.finished(state, like)
     if (
         "frozen" in manifest

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -29,6 +29,11 @@ def outside_any_trace() -> Any:
     return torch.utils._python_dispatch._disable_current_modes()
 
 
+def outside_transforms() -> Any:
+    """A context in which no `torch.func` transform is at work. torch has no public one."""
+    return nullcontext() if torch.compiler.is_compiling() else torch._C._DisableFuncTorch()
+
+
 def graph_break() -> None:
     if torch.compiler.is_compiling():
         torch._dynamo.graph_break()
@@ -42,6 +47,14 @@ def is_batched(tensor: Tensor) -> bool:
             return True
         tensor = functorch.get_unwrapped(tensor)
     return False
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The values behind a tensor of a `torch.func` transform, with those of all mapped members."""
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    return tensor
 
 
 # Tensors and autograd
@@ -182,6 +195,7 @@ def register_device_module(kind: str, module: Any) -> None:
 
 
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 def module_hooks(module: nn.Module) -> list[Any]:

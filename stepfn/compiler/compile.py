@@ -11,10 +11,13 @@ from stepfn.compat import devices, torch_private
 from stepfn.compat.allocator import keep_freed_memory
 from stepfn.compiler.backend import Backend, check_result, log_of, runner_of
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
+from stepfn.core.batch import batch_tensors
 from stepfn.core.donation import Claim
 from stepfn.core.layer import TRAITS_INSIDE, stack_traits
 from stepfn.core.stage_runner import StageRunner
-from stepfn.errors import ArgumentError, BackendError, check_flag
+from stepfn.errors import ArgumentError, BackendError, StateError, check_flag
+from stepfn.metrics.aggregate import keep_rules
+from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import storage
 from stepfn.tensors.pytree import Tree
 
@@ -37,7 +40,7 @@ def compile(
         backend: `"eager"`, `"inductor"`, `"cuda_graphs"`, `"xla"` or a plug-in's name. `"auto"`
             takes the fastest for the state's device, and warns once if it has to fall back.
         donate: Write the update over the state that is passed in, which saves a copy. That state
-            cannot be used again.
+            cannot be used again, and no gradient flows back through the call.
         options: For the backend's compiler. Inductor takes those of `torch.compile`, such as
             `{"max_autotune": True}`, and `"activation_memory_budget"`: from 1 down to 0, the share
             of activations that is kept for the backward pass and not computed again.
@@ -116,6 +119,8 @@ class Compiled(Step):
             if _versions(trained) != versions:  # interrupted after the update was written
                 state.claim.spend(trained)
             raise
+        if new.packed is None and ops.needs_grad(new.trees()):
+            new, metrics = _detached(new, metrics, state, batch)
         state.claim.spend(trained)
         # A user's layer may hand the same tensors back.
         return new.evolve(claim=Claim()) if new.claim.spent else new, metrics
@@ -128,7 +133,7 @@ class Compiled(Step):
         return check_result(backend, "call()", backend.call(self.inner, state, batch), tuple)
 
     def init(
-        self, model: Any, seed: int = 0, carry: Tree = None, *, share_frozen: bool = False
+        self, model: Any, seed: int | None = None, carry: Tree = None, *, share_frozen: bool = False
     ) -> TrainState:
         sharing = {"share_frozen": share_frozen} if share_frozen else {}  # A user's may lack it.
         return self.placed(self.inner.init(model, seed, carry, **sharing))
@@ -148,6 +153,26 @@ class Compiled(Step):
             backend = _choose(self.backend, device, self.options)
             chosen = self.chosen[device] = Chosen(backend, runner_of(backend))
         return chosen
+
+
+def _detached(
+    new: TrainState, metrics: Metrics, old: TrainState, batch: Batch
+) -> tuple[TrainState, Metrics]:
+    """A donated state is one of a long run, in which an autograd graph would grow for ever.
+
+    A batch with a `grad_fn`, or a module's own parameters, are harmless in a plain loop, and so
+    they are here. Anything else that requires grad asks for a gradient through the step.
+    """
+    attached = [x for x in storage(old.trees()) if x.requires_grad]
+    if not all(isinstance(x, torch.nn.Parameter) for x in attached) or not (
+        attached or ops.needs_grad(batch_tensors(batch))
+    ):
+        raise StateError(
+            "A rate or a tensor of the state requires grad, but no gradient flows through a step "
+            "with donate=True. Detach it, or to differentiate the step, leave donate out."
+        )
+    cut = keep_rules(pytree.map_tensors(torch.Tensor.detach, metrics), metrics)
+    return new.evolve(**ops.map(torch.Tensor.detach, new.trees())), cut
 
 
 def _versions(trained: Tree) -> list[int]:

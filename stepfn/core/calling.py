@@ -8,6 +8,7 @@ import torch
 from stepfn.compat import devices
 from stepfn.core.batch import Batch
 from stepfn.core.focus import Focus
+from stepfn.core.scope import Call
 from stepfn.core.state import TrainState, check_state
 
 Body = Callable[[Any, TrainState, Batch], Any]
@@ -27,16 +28,24 @@ def call_layer(
             return focus.whole_state(result[0]), result[1]
         return focus.whole_grads(result)
     scope = state.scope
-    if scope.from_user or scope.position.next_tags:
+    if scope.from_user is not None or scope.position.next_tags:
         given = _as_the_user_means(state)
         with devices.no_autocast(state.device):
             result = body(layer, given, batch)
+        if scope.from_user is not None:
+            metrics = dict(result[1]) if isinstance(result, tuple) else {}
+            scope.from_user.append(Call(layer, batch, metrics))
         scope = state.at(next_tags=()).scope
     else:
         result = body(layer, state, batch)
-    if isinstance(result, tuple) and (compiling or result[0].scope is not scope):
-        return result[0].evolve(scope=scope), result[1]
-    return result
+    if not isinstance(result, tuple):
+        return result
+    new, metrics = result
+    if compiling or new.scope is not scope:
+        new = new.evolve(scope=scope)
+    if not compiling:
+        object.__setattr__(new, "reported", dict(metrics))
+    return new, metrics
 
 
 def _as_the_user_means(state: TrainState) -> TrainState:
@@ -45,10 +54,10 @@ def _as_the_user_means(state: TrainState) -> TrainState:
     That autocast is for the loss alone, and must not reach the optimizer.
     """
     scope, kind = state.scope, state.device.type
-    entered = scope.from_user and torch.is_autocast_enabled(kind)
+    entered = scope.from_user is not None and torch.is_autocast_enabled(kind)
     position = scope.position
     return state.within(
-        from_user=False,
+        from_user=None,
         autocast=torch.get_autocast_dtype(kind) if entered else scope.autocast,
         position=position._replace(tags=position.tags + position.next_tags, next_tags=()),
     )

@@ -16,8 +16,9 @@ from stepfn.metrics.merge import merge_metrics
 from stepfn.metrics.rules import (
     RESERVED_METRICS,
     MetricValues,
-    as_metric_values,
+    Ratio,
     metrics_if,
+    part_metrics,
     without_void_rows,
 )
 from stepfn.metrics.term_metrics import apart_from_loss
@@ -229,14 +230,15 @@ class Grads:
         return self.evolve(guess=None)
 
     def reweighed(self, weight: Tensor) -> "Grads":
-        """With another weight, by which the metrics count too."""
-        ratio = ops.divide(weight.to(self.total.dtype), self.weight)
+        """With another weight, by which the metrics count too, unless they have their own."""
+        was_zero = self.weight == 0  # Then nothing is left out that had counted.
+        ratio = torch.where(was_zero, 1, ops.divide(weight.to(self.total.dtype), self.weight))
         parts = {
-            name: part._replace(share=part.share * ratio)
+            name: part if part.detail == Ratio() else part._replace(share=part.share * ratio)
             for name, part in self.metric_values.items()
         }
         grads = self.evolve(weight=weight, metrics={**parts, **self._counts()}, guess=None)
-        return grads.only_if(weight != 0)
+        return grads.only_if((weight != 0) | was_zero)
 
     def only_if(self, kept: Tensor) -> "Grads":
         """These gradients, or nothing, even if they are NaN."""
@@ -262,13 +264,13 @@ class Grads:
     def _parts_for(self, metrics: dict[str, Any]) -> MetricValues:
         same = {name for name, value in self.metrics.items() if metrics.get(name) is value}
         given = {name: value for name, value in metrics.items() if name not in same}
-        parts = as_metric_values(given, self.weight)
+        parts = part_metrics(given, self.weight)
         for name, value in given.items():
             if name in self.metric_values and isinstance(value, Tensor):
                 own = self.metric_values[name]
                 value = parts[name].value if own.rule == "Mean" else value.detach().clone()
-                parts[name] = own._replace(value=value)
-        parts = without_void_rows(metrics_if(self.weight != 0, parts))
+                ruled = {name: own._replace(value=value)}
+                parts.update(without_void_rows(metrics_if(own.share != 0, ruled)))
         parts = {name: parts.get(name) or self.metric_values[name] for name in metrics}
         return {**parts, **self._counts()}
 

@@ -13,7 +13,9 @@ from stepfn.core.batch import Batch
 from stepfn.core.calling import Body, call_layer
 from stepfn.core.focus import Focus
 from stepfn.core.grads import Grads
-from stepfn.core.ordering import Rules, Traits, check_order, fold
+from stepfn.core.ordering import Level, Rules, Traits, check_order, fold
+from stepfn.core.scope import Call
+from stepfn.core.split import count_all_examples
 from stepfn.core.state import Start, TrainState, new_state
 from stepfn.errors import CompositionError
 from stepfn.metrics.rules import Metrics
@@ -50,13 +52,14 @@ class Layer(Generic[Result]):
         check_layer(self)
 
     def init(
-        self, model: Any, seed: int = 0, carry: Tree = None, *, share_frozen: bool = False
+        self, model: Any, seed: int | None = None, carry: Tree = None, *, share_frozen: bool = False
     ) -> TrainState:
         """The first state, with copies of the model's tensors, on their device.
 
         Args:
             model: An `nn.Module`, or a pytree of floating-point tensors. Training never changes it.
-            seed: For all random numbers inside steps, such as dropout's.
+            seed: For all random numbers inside steps, such as dropout's. By default one is drawn
+                from torch's global generator, so that `torch.manual_seed` decides.
             carry: The first value of what the loss hands on as `Loss.carry`.
             share_frozen: Use the model's frozen parameters, and no copy. Do not write to them then.
 
@@ -204,9 +207,13 @@ def _add_users_slots(layer: Layer[Any], state: TrainState) -> TrainState:
 
 def _entry_point(body: Body, by_user: bool) -> Any:
     def checked(layer: Layer[Any], state: TrainState, batch: Batch) -> Any:
-        result = user_layer.run_user_code(body, layer, state, batch, layer.init_slots)
-        accept = user_layer.accept_step if isinstance(layer, Step) else user_layer.accept_grads
-        return accept(result, state, layer._author("__call__"))
+        result, calls = user_layer.run_user_code(body, layer, state, batch, layer.init_slots)
+        who = layer._author("__call__")
+        if isinstance(layer, Step):
+            return user_layer.accept_step(result, state, calls, who)
+        if len(calls) > 1:
+            _check_accumulation(calls, batch, who)
+        return user_layer.accept_grads(result, who)
 
     run = checked if by_user else body
 
@@ -319,6 +326,23 @@ def check_layer(layer: Layer[Any]) -> None:
             _require_step(child, rules.name)
         inside = [(type(x), rules_of(x)) for x in layers(child)]
         check_order(type(layer), rules, inside, [type(x) for x in chain(child)])
+
+
+def _check_accumulation(calls: list[Call], batch: Batch, who: str) -> None:
+    """A user's layer has no level. One that is seen to split its batch is held to the same order.
+
+    Around a reduction it is only slower than inside, so that is allowed.
+    """
+    inside = [rules_of(x) for call in calls for x in layers(call.layer)]
+    whole = [rules.name for rules in inside if rules.level in (Level.COUPLED, Level.TOTALS)]
+    if not whole:
+        return
+    parts = [count_all_examples(call.batch) for call in calls]
+    if max(parts) < sum(parts) == count_all_examples(batch):
+        raise CompositionError(
+            f"{who} runs {whole[0]}() on each part of the batch, but that must see all of it at "
+            f"once.\nSplit the batch inside {whole[0]}()."
+        )
 
 
 def _require_grad_fn(inner: object, rules: Rules) -> None:

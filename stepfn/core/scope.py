@@ -13,7 +13,7 @@ from stepfn.comm.group import RankGroup
 from stepfn.core.guard import Guard
 from stepfn.core.stage_runner import StageRunner
 from stepfn.core.terms import Totals
-from stepfn.metrics.rules import MetricValue
+from stepfn.metrics.rules import Metrics, MetricValue
 
 
 class Position(NamedTuple):
@@ -45,6 +45,14 @@ class VmapFrame(NamedTuple):
     metrics: list[MetricValue] | None = None  # where traced code files the rules of metrics
 
 
+class Call(NamedTuple):
+    """One that a user's layer has made of a layer inside it."""
+
+    layer: Any
+    batch: Any
+    metrics: Metrics  # if that is a step
+
+
 class Scope(NamedTuple):
     runner: StageRunner = StageRunner()
     donate: bool = False  # the update may be written over the incoming state
@@ -57,5 +65,6 @@ class Scope(NamedTuple):
     vmap: VmapFrame = VmapFrame()
     guards: tuple[Guard, ...] = ()
     in_part: bool = False  # of a `sequence`, as `init` sets it up
-    from_user: bool = False  # the call comes straight from a user's layer
+    # If the call comes straight from a user's layer, the list of that layer's calls.
+    from_user: list[Call] | None = None
     call_backend: Callable[..., Any] | None = None  # for a loop, which calls it for each step

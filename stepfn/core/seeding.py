@@ -9,6 +9,8 @@ from stepfn.compat import torch_private
 from stepfn.core.state import TrainState, check_state
 from stepfn.tensors import prng
 
+_EVALUATION = ("evaluation",)
+
 
 def seeded(state: TrainState, tag: str | int) -> AbstractContextManager[None]:
     """Make the random numbers in a `with` block a function of the state and a tag.
@@ -45,7 +47,15 @@ def borrow_generators(state: TrainState, tag: prng.Tag = None) -> AbstractContex
 
 def stream_of(state: TrainState, tag: prng.Tag = None) -> prng.Stream:
     position = state.scope.position
-    return prng.Stream(position.rank, position.microbatch, tag, position.tags + position.next_tags)
+    tags = position.tags + position.next_tags
+    # Evaluation must not replay the numbers of the training steps that follow it.
+    return prng.Stream(
+        position.rank, position.microbatch, tag, tags if state.training else (*tags, _EVALUATION)
+    )
+
+
+def seed_of(state: TrainState, tag: prng.Tag) -> int:
+    return prng.derive(state.rng.tolist(), stream_of(state, tag))
 
 
 @contextmanager

@@ -6,6 +6,7 @@ EMA = "ema"  # the averaged parameters
 MASKS = "masks"  # false where a weight is pruned
 PENDING = "pending"  # the gradients of earlier calls, which wait for their update
 SPIKES = "spikes/"  # before a metric's name, its running statistics
+MASTER = "master/"  # before the name of a target of `track`, its half-precision tensors in fp32
 CALLS = "every/calls"  # how often `every` has been called
 # After the name of a part of a `sequence`:
 COUNTERS = "counters"

@@ -29,6 +29,7 @@ class Size(NamedTuple):
     examples: int
     path: Path
     ambiguous: bool = False
+    listed: bool = False  # whether the batch has no stacked tensor, but lists of single examples
 
 
 def count_examples(batch: Batch) -> int:
@@ -43,6 +44,11 @@ def count_examples(batch: Batch) -> int:
     rows = _rows(batch)
     fallback = 0 if rows else 1 if size is None else size.examples
     return next((count for count in rows if count > 0), fallback)
+
+
+def count_all_examples(batch: Batch) -> int:
+    parts = batch.parts if isinstance(batch, Microbatches) else (batch,)
+    return sum(map(count_examples, parts))
 
 
 def count_elements(node: Batch) -> int:
@@ -196,7 +202,8 @@ def _size(batch: Batch) -> Size | None:
             return Size(len(node), path)
     for path, node in lists:
         inner = {size for _, other in lists for size in _inner_sizes(other)}
-        return Size(len(node), path, ambiguous=len(inner) == 1 and len(node) > 1)
+        sure = len(inner) != 1 or len(node) <= 1 or any(_holds_images(x) for _, x in lists)
+        return Size(len(node), path, ambiguous=not sure, listed=sure)
     return None
 
 
@@ -213,7 +220,7 @@ def _cut(node: Any, path: Path, rows: Rows, size: Size) -> Any:
             )
         return _pick(node, rows)
     if _may_list_examples(node, path) and len(node) == size.examples:
-        if size.examples == 1 or _inner_sizes(node) != {size.examples}:
+        if size.examples == 1 or _inner_sizes(node) != {size.examples} or _is_listed(node, size):
             return _pick(node, rows)
         if not _is_pair_of_tensors(node):
             raise _ambiguous(len(node), path)
@@ -227,6 +234,24 @@ def _cut(node: Any, path: Path, rows: Rows, size: Size) -> Any:
     if getattr(node, "_encodings", None) is not None:  # a BatchEncoding keeps one per example
         part._encodings = _pick(node._encodings, rows)  # noqa: SLF001
     return part
+
+
+def _is_listed(node: Any, size: Size) -> bool:
+    """Whether it has an entry per example, though each entry has as many rows as there are."""
+    if size.listed or _holds_images(node):
+        return True
+    alike = all(isinstance(x, Mapping) and x.keys() == node[0].keys() for x in node)
+    # Dicts of nothing but stacked token ids or stacked images may be views of all the examples.
+    return alike and not all(
+        x.ndim > 3 or (x.ndim == 2 and not x.is_floating_point()) for x in pytree.tensors(node)
+    )
+
+
+def _holds_images(node: Any) -> bool:
+    """Whether each entry is one grey or RGB image, or a dict with one."""
+    return all(
+        any(x.ndim == 3 and x.shape[0] in (1, 3) for x in pytree.tensors(entry)) for entry in node
+    )
 
 
 def _is_pair_of_tensors(node: Any) -> bool:

@@ -37,6 +37,7 @@ class StageRunner:
     """Runs stages as they are written. A backend's runner puts compiled ones in their place."""
 
     compiles = False  # whether `run` may use a stage that is one node to autograd
+    records_kernels = False  # whether this call is captured or a rehearsal, and must read no value
 
     @property
     def replays(self) -> bool:

@@ -65,6 +65,7 @@ class TrainState:
     scope: Scope
     claim: Claim
     packed: ClassVar[Packed | None] = None  # A state that has its own lacks the fields until read.
+    reported: ClassVar[Metrics] = {}  # the metrics that the last step returned with it
 
     def __init__(
         self, *, skeleton: Skeleton, scope: Scope, claim: Claim | None = None, **fields: Tree
@@ -296,7 +297,7 @@ class Start(NamedTuple):
     """The arguments of `init`."""
 
     model: Any
-    seed: int
+    seed: int | None
     carry: Tree
     share_frozen: bool
 
@@ -305,10 +306,11 @@ def new_state(start: Start, device: torch.device | None = None) -> TrainState:
     """`device` is given for a model on the meta device, whose values come later."""
     model, seed, carry, share_frozen = start
     check_flag("share_frozen", share_frozen)
-    check_count("seed", seed, least=-(2**63))
+    if seed is not None:
+        check_count("seed", seed, least=-(2**63))
     check_tensors("carry", carry)
     skeleton, params, buffers = take_apart(model, device is not None, share_frozen)
-    device, rng = device or params.device, prng.initial(int(seed))
+    device, rng = device or params.device, prng.initial(None if seed is None else int(seed))
     if skeleton.layout.shard_spec is not None and not params.buffers[0].is_meta:
         rng = tensor_parallel.align(skeleton.layout.shard_spec, params, buffers, rng)
     carry = ops.map(lambda leaf: leaf.detach().to(device, copy=True), carry)

@@ -8,9 +8,11 @@ import torch
 from stepfn.compat import devices
 from stepfn.core.batch import Batch
 from stepfn.core.grads import Grads
+from stepfn.core.scope import Call
 from stepfn.core.seeding import borrow_generators
 from stepfn.core.state import TrainState, missing_slot
 from stepfn.errors import CompositionError
+from stepfn.metrics.aggregate import keep_rules
 from stepfn.metrics.rules import Concat, Max, Mean, Metrics, Sum, as_metric_values
 from stepfn.tensors import pytree
 from stepfn.tensors.flat import storage
@@ -21,13 +23,14 @@ InitSlots = Callable[[TrainState], TrainState]
 
 def run_user_code(
     body: Callable[..., Any], layer: Any, state: TrainState, batch: Batch, init_slots: InitSlots
-) -> Any:
+) -> tuple[Any, list[Call]]:
     """The state stays valid, and since the batch may change, its size is counted again."""
     position = state.scope.position._replace(examples=None)
-    given = state.within(donate=False, from_user=True, position=position)
+    calls: list[Call] = []
+    given = state.within(donate=False, from_user=calls, position=position)
     try:
         with devices.no_autocast(state.device):  # so that one found inside is this layer's own
-            return body(layer, given, batch)
+            return body(layer, given, batch), calls
     except KeyError as error:
         slot = error.args[0] if error.args else None
         if slot not in state.slots and slot in add_slots(init_slots, state, "").slots:
@@ -52,14 +55,16 @@ def check_slots_are_new(new: TrainState, old: TrainState, who: str) -> None:
             )
 
 
-def accept_grads(result: object, state: TrainState, who: str) -> Grads:
+def accept_grads(result: object, who: str) -> Grads:
     if not isinstance(result, Grads):
         raise _misreturned(who, result, "Grads, as the gradient function inside does")
     result.check_unedited(who)
     return result.evolve(lent=[], owned=False)  # The user may have kept them.
 
 
-def accept_step(result: object, state: TrainState, who: str) -> tuple[TrainState, Metrics]:
+def accept_step(
+    result: object, state: TrainState, calls: list[Call], who: str
+) -> tuple[TrainState, Metrics]:
     if not (
         isinstance(result, tuple)
         and len(result) == 2
@@ -74,6 +79,8 @@ def accept_step(result: object, state: TrainState, who: str) -> tuple[TrainState
     if ruled:
         values = as_metric_values(ruled, torch.ones_like(state.counters.steps))
         metrics = {**metrics, **state.publish(values)}
+    for call in calls[::-1]:
+        metrics = keep_rules(metrics, call.metrics, state.scope.vmap.metrics)
     return new, metrics
 
 

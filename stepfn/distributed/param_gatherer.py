@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import saved_tensors_hooks
 
-from stepfn.autodiff.checks import quick_marks, thorough_marks, written
+from stepfn.autodiff.checks import quick_marks, thorough_marks
+from stepfn.autodiff.read_only import written
 from stepfn.comm.group import RankGroup
 from stepfn.compat import torch_private
 from stepfn.distributed.buckets import Bucket

@@ -18,6 +18,8 @@ from stepfn.autodiff.passes import (
     Model,
     PassResult,
     backward_pass,
+    check_lost_state,
+    moved_buffers,
     pass_autocast,
     scratch_buffers,
     taped_if_need_be,
@@ -66,6 +68,14 @@ def _run(
             evaluate = functools.partial(_evaluate, gatherer, inputs, model, forwards)
             result = taped_if_need_be(checks, inputs, evaluate)
     checks.came_through()
+
+    def again(model: Model) -> PassResult:
+        buffers, taped = scratch_buffers(model), state.training or checks.differentiates_in_eval
+        with _bound(gatherer, model, buffers, state.training, taped, {}) as bound:
+            outputs = _forward(bound, inputs, model)
+            return PassResult(outputs, moved_buffers(model, buffers, outputs, False))
+
+    check_lost_state(owner, state, model, result, again)
     return result
 
 
@@ -139,10 +149,8 @@ def _bound(
     with (
         torch.set_grad_enabled(taped),
         gatherer.one_pass(taped),
-        model.skeleton.lent(fetch, buffers, training) as bound,
+        model.skeleton.lent(fetch, buffers, training, forwards) as bound,
     ):
-        for name, function in forwards.items():  # The skeleton undoes this too.
-            vars(bound.get_submodule(name))["forward"] = function
         yield bound
 
 

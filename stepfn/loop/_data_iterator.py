@@ -1,16 +1,14 @@
 """One rank's data, epoch after epoch."""
 
 import itertools
-import threading
-import time
 from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from stepfn.core import Batch
-from stepfn.errors import BatchError, warn
+from stepfn.errors import BatchError
 from stepfn.loop._data import parts_of
 from stepfn.loop._data_rng import DataRng
 from stepfn.loop._sampler import Sampler
@@ -33,7 +31,6 @@ class DataIterator:
         self._draws = DataRng([g for g in generators if isinstance(g, torch.Generator)], steps)
         self._batches: Iterator[Batch] | None = None
         self._torn = False  # whether an error has left the loader at an unknown place
-        self._thread_checks = 2 if _may_use_threads(data) else 0
         self._begin(0)
 
     def _begin(self, epoch: int) -> None:
@@ -59,12 +56,10 @@ class DataIterator:
         """The next batches of this epoch: fewer, or none, at its end."""
         taken: list[Batch] = []
         if not self.dry:
-            self._torn, start = True, time.perf_counter()
+            self._torn = True
             with self._draws.lent(needed=type(self._data) not in (list, tuple)):
                 taken += itertools.islice(self._open(), count)
             self._torn, self.dry, self._last = False, len(taken) < count, taken[-1:] or self._last
-            if self._thread_checks:
-                self._check_threads(time.perf_counter() - start)
         self.asked += count
         return taken
 
@@ -94,18 +89,6 @@ class DataIterator:
             "its dataset may be smaller than one batch."
         )
 
-    def _check_threads(self, load_seconds: float) -> None:
-        """A thread that prefetches has room for another batch now, so watch it make one."""
-        self._thread_checks -= 1
-        wait = min(max(load_seconds, 0.05), 1.0)
-        if threading.active_count() > 1 and self._draws.are_used_by_a_thread(wait):
-            self._thread_checks = 0
-            warn(
-                "Another thread uses the global random generators, which each step reseeds. It "
-                "will get the same numbers again, and the run cannot be reproduced. "
-                "Give the thread a torch.Generator of its own, or use a DataLoader's workers."
-            )
-
     def _open(self) -> Iterator[Batch]:
         if self._batches is None:
             self._set_epoch()
@@ -134,9 +117,3 @@ class DataIterator:
 
 def _is_plain_loader(data: Any) -> bool:
     return isinstance(data, DataLoader) and type(data).__iter__.__module__.startswith("torch")
-
-
-def _may_use_threads(data: Any) -> bool:
-    if _is_plain_loader(data):
-        return not data.num_workers and isinstance(data.dataset, IterableDataset)
-    return type(data) not in (list, tuple)

@@ -6,7 +6,6 @@ whatever hooks and validation draw in between, and its position can be saved.
 
 import copy
 import random
-import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -26,11 +25,9 @@ class DataRng:
         self._generators = shared._replace(of_numpy=copy.deepcopy(shared.of_numpy))
         if steps:
             with self.lent():
-                torch.default_generator.manual_seed(
-                    int(torch.randint(2**62, (), device="cpu")) + steps
-                )
-                random.seed(random.getrandbits(62) + steps)
-                np.random.seed((np.random.randint(2**31), steps))
+                _branch_off(steps)
+        # A thread that prefetches draws from the copies and from the originals, in turn.
+        _branch_off(steps + 1)
 
     def lent(self, needed: bool = True) -> AbstractContextManager[None]:
         return self._lent() if needed else nullcontext()
@@ -46,13 +43,6 @@ class DataRng:
             with prng.LOCK:
                 self._generators = HostGenerators.current()
                 theirs.install()
-
-    def are_used_by_a_thread(self, seconds: float) -> bool:
-        """Whether the generators move while this thread sleeps."""
-        with self.lent():
-            before = prng.host_positions()
-            time.sleep(seconds)
-            return prng.host_positions() != before
 
     def saved(self) -> dict[str, Any]:
         of_torch, (version, words, spare), of_numpy = self._generators
@@ -71,3 +61,10 @@ class DataRng:
         self._generators = HostGenerators(saved["torch"], of_python, of_numpy)
         for generator, position in zip(self._own if own else (), saved["own"], strict=False):
             generator.set_state(position)
+
+
+def _branch_off(branch: int) -> None:
+    """Seed each global generator from its own next number."""
+    torch.default_generator.manual_seed(int(torch.randint(2**62, (), device="cpu")) + branch)
+    random.seed(random.getrandbits(62) + branch)
+    np.random.seed((np.random.randint(2**31), branch))

@@ -14,7 +14,13 @@ from stepfn.core import Metrics, TrainState
 from stepfn.errors import ArgumentError, check_count
 from stepfn.loop import _memory
 from stepfn.loop._update_counter import column, fetched, part_steps, skips_by_cause
-from stepfn.metrics.aggregate import MetricAggregator, recall, stacked_if_plain, with_rules
+from stepfn.metrics.aggregate import (
+    MetricAggregator,
+    keep_rules,
+    recall,
+    stacked_if_plain,
+    with_rules,
+)
 from stepfn.metrics.merge import spread
 from stepfn.metrics.rules import MetricValue, MetricValues
 from stepfn.metrics.steps import innermost, is_setting, of_part, owner, prefixes
@@ -88,7 +94,7 @@ class Logger:
                 getattr(sink, "close", lambda: None)()
 
     def __call__(self, state: TrainState, metrics: Metrics, examples: int | None = None) -> None:
-        self._steps.append(metrics)
+        self._steps.append(keep_rules(metrics, state.reported))
         self._state = state.without_trained()
         if examples is not None:
             self._examples = (self._examples or 0) + examples

@@ -1,12 +1,13 @@
 """Merging the metrics of many steps.
 
 A step returns a flat dict of plain tensors, and their rules are filed beside them, by identity. So
-a rule follows its tensor through any `wrap`, and a tensor computed from it is a plain mean.
+a rule follows its tensor to a new name, and `keep_rules` hands it to a new tensor of the same name.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -48,6 +49,30 @@ def recall(
         return value if filed is None else MetricValue(filed[0], value, *filed[1:])
 
     return {name: part(value) for name, value in metrics.items()}
+
+
+def keep_rules(
+    metrics: Mapping[str, Any],
+    originals: Mapping[str, Tensor],
+    filed: list[MetricValue] | None = None,
+) -> dict[str, Any]:
+    """The metrics after a user has detached, moved or otherwise replaced some of the originals."""
+    replaced = {name: x for name, x in metrics.items() if originals.get(name, x) is not x}
+    if not replaced:
+        return dict(metrics)
+    rules, kept = recall({name: originals[name] for name in replaced}, filed), {}
+    for name, new in recall(replaced, filed).items():
+        if isinstance(old := rules[name], MetricValue) and not isinstance(new, MetricValue):
+            if not isinstance(new, Tensor):
+                if not isinstance(new, (int, float, list, np.ndarray)) or old[::3] == (
+                    "Mean",
+                    None,
+                ):
+                    continue  # A number is such a mean anyway.
+                new = torch.as_tensor(new, dtype=old.value.dtype)
+            if new.ndim == old.value.ndim:  # and not, say, the mean of a Concat's rows
+                kept[name] = old._replace(value=new, share=old.share.to(new.device))
+    return {**metrics, **publish(kept, filed)}
 
 
 def fetch_metrics(metrics: dict[str, Tensor]) -> dict[str, Tensor]:

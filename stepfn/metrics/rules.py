@@ -139,6 +139,22 @@ def as_metric_values(metrics: Mapping[str, Any], weight: Tensor) -> MetricValues
     return {name: _as_part(name, metric, weight) for name, metric in metrics.items()}
 
 
+def part_metrics(metrics: Mapping[str, Any], weight: Tensor) -> MetricValues:
+    """The metrics of a part of a batch, whose loss has this weight.
+
+    One with a rule of its own counts at a weight of zero too, as it would in the whole batch: an
+    image without boxes has predictions. Only a NaN is then taken for the 0 / 0 of padding.
+    """
+    parts = as_metric_values(metrics, weight)
+    for name, part in parts.items():
+        if part.rule != "Concat":
+            counts = weight != 0
+            if isinstance(metrics[name], (Sum, Max, Mean)):
+                counts = counts | ~part.value.isnan().any()
+            parts[name] = metrics_if(counts, {name: part})[name]
+    return parts
+
+
 def check_metric_name(name: object) -> None:
     if not isinstance(name, str) or name in RESERVED_METRICS:
         raise LossError(
@@ -160,14 +176,14 @@ def _as_part(name: str, metric: Any, weight: Tensor) -> MetricValue:
         return MetricValue("Mean", mean, share, Ratio())
     if isinstance(metric, (Sum, Max)):
         rule = "Sum" if isinstance(metric, Sum) else "Max"
-        return MetricValue(rule, metric_tensor(name, metric.value, device), weight)
+        return MetricValue(rule, metric_tensor(name, metric.value, device), torch.ones_like(weight))
     if isinstance(metric, Concat):
         if not isinstance(metric.rows, Tensor):
             raise LossError(
                 f"Concat takes a tensor, but {name!r} is {pytree.summary(metric.rows)}."
             )
         rows = torch.atleast_1d(metric.rows.detach().to(device, copy=True))
-        return MetricValue("Concat", rows, weight, metric.pad)
+        return MetricValue("Concat", rows, torch.ones_like(weight), metric.pad)
     return MetricValue("Mean", ops.widen(metric_tensor(name, metric, device)), weight)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,36 +17,47 @@ from stepfn.compat import torch_private
 
 _OPAQUE = (type, types.FunctionType, types.ModuleType, logging.Logger, enum.Enum, nn.Module)
 _CONTAINERS = (dict, list, set, deque)
-_SMALL = 4096  # elements; up to this size a write through `.data` is found by comparing
 
 ABSENT: Any = object()
+CONTENTS: Any = object()  # in place of a key: all that a list, a tensor or an array holds
 
 
 class Change(NamedTuple):
     name: str
+    holder: Any  # a dict, such as a module's attributes, or what was changed in place
+    key: Any
     old: Any  # or `ABSENT`
     new: Any
 
+    def make(self) -> None:
+        if self.key is CONTENTS:
+            _refill(self.holder, self.new)
+        elif self.new is ABSENT:
+            self.holder.pop(self.key, None)
+        else:
+            self.holder[self.key] = self.new
+
 
 class Tables:
-    """Attributes, hooks, and the containers, plain objects and tensors that attributes hold."""
+    """Attributes, hooks, and the containers, objects, tensors and arrays that attributes hold."""
 
     def __init__(self, root: nn.Module) -> None:
         self._named: list[tuple[str, Any]] = []
-        self._tensors: list[_PlainTensor] = []
+        self._empty: list[tuple[str, Any]] = []  # most of torch's registries are, and stay so
+        self._arrays: list[_PlainTensor | _Array] = []
         self._seen: set[int] = set()
-        registries = []
+        self._hooks: set[int] = set()  # tables whose keys are serial numbers, and name nothing
         for name, module in root.named_modules():
             self._named.append((name, vars(module)))
             for key, value in vars(module).items():
                 if key not in torch_private.MODULE_ATTRIBUTES:
                     self._collect(f"{name}.{key}", value)
                 elif isinstance(value, dict | set):
-                    registries.append(value)
-            if any(buffer is None for buffer in torch_private.own_buffers(module).values()):
-                self._named.append((name, torch_private.own_buffers(module)))
-        self._full = [table for table in registries if table]
-        self._empty = [table for table in registries if not table]  # most are, and stay so
+                    label = name if key in torch_private.MEMBER_TABLES else f"{name}.{key}"
+                    if key not in torch_private.MEMBER_TABLES:
+                        self._hooks.add(id(value))
+                    (self._named if value else self._empty).append((label, value))
+        self._empty_tables = [table for _, table in self._empty]
 
     def _collect(self, name: str, value: Any) -> None:
         if id(value) in self._seen or isinstance(value, _OPAQUE):
@@ -53,7 +65,11 @@ class Tables:
         self._seen.add(id(value))
         if isinstance(value, Tensor):
             if type(value) is Tensor and value.layout == torch.strided and not value.is_meta:
-                self._tensors.append(_PlainTensor(name.lstrip("."), value))
+                self._arrays.append(_PlainTensor(name.lstrip("."), value))
+            return
+        if isinstance(value, np.ndarray):
+            if value.flags.writeable and not value.dtype.hasobject:
+                self._arrays.append(_Array(name.lstrip("."), value))
             return
         if type(value).__module__.startswith("torch."):  # such as a compiled submodule's caches
             return
@@ -66,22 +82,34 @@ class Tables:
     @contextmanager
     def restored(self) -> Iterator[list[Change]]:
         """After the block, the list holds what had to be undone."""
-        # A registry that began empty holds something now only inside another such block.
-        registries = [(table, table.copy()) for table in (*self._full, *filter(None, self._empty))]
-        before = [table.copy() for _, table in self._named]
+        before = [(name, table, table.copy()) for name, table in (*self._named, *self._filled())]
         changes: list[Change] = []
         try:
             yield changes
         finally:
-            for (name, table), saved in zip(self._named, before, strict=True):
+            if filled := self._filled():
+                known = {id(table) for _, table, _ in before}
+                before += [(n, x, type(x)()) for n, x in filled if id(x) not in known]
+            for name, table, saved in before:
                 if not _is_same(table, saved):
-                    changes += _changes(name, saved, table)
+                    changes += _changes(name, saved, table, whole=id(table) in self._hooks)
                     _refill(table, saved)
-            changes += [Change(x.name, x.value, x.live) for x in self._tensors if x.restore()]
-            for table in filter(None, self._empty):
-                table.clear()
-            for table, saved in registries:
-                _refill(table, saved)
+            changes += filter(None, [array.restore() for array in self._arrays])
+
+    def _filled(self) -> list[tuple[str, Any]]:
+        return [item for item in self._empty if item[1]] if any(self._empty_tables) else []
+
+    def replacing(self, change: Change, value: object) -> list[Change]:
+        """What puts another object wherever the changed one can be reached."""
+        if change.key is not CONTENTS:
+            return [change._replace(new=value)]
+        return [
+            change._replace(holder=table, key=key, new=value)
+            for _, table in self._named
+            if isinstance(table, dict | list)
+            for key, item in _entries(table).items()
+            if item is change.holder and id(item) not in self._hooks
+        ]
 
 
 class _PlainTensor:
@@ -93,16 +121,29 @@ class _PlainTensor:
             torch_private.copy_on_write(live.detach()) if live.is_cpu else live.detach().cpu()
         )
 
-    def restore(self) -> bool:
-        """Whether it had been written to."""
+    def restore(self) -> Change | None:
         live = self.live
+        # A write through `.data` raises no version, but ends the sharing of memory.
         if torch_private.version(live) == self._version and (
-            not live.is_cpu or live.numel() > _SMALL or _is_equal(live, self.value)
+            not live.is_cpu or torch_private.is_unwritten(live) or _is_equal(live, self.value)
         ):
-            return False
-        live.detach_().detach().copy_(self.value) if live.grad_fn else live.data.copy_(self.value)
+            return None
+        written = live.detach().clone()
+        _refill(live.detach_() if live.grad_fn else live, self.value)
         self._version = torch_private.version(live)
-        return True
+        return Change(self.name, live, CONTENTS, self.value, written)
+
+
+class _Array:
+    def __init__(self, name: str, live: np.ndarray[Any, Any]) -> None:
+        self.name, self.live, self.value = name, live, live.copy()
+
+    def restore(self) -> Change | None:
+        if np.array_equal(self.live, self.value) or self.live.tobytes() == self.value.tobytes():
+            return None  # The second is for NaN.
+        written = self.live.copy()
+        _refill(self.live, self.value)
+        return Change(self.name, self.live, CONTENTS, self.value, written)
 
 
 def _is_equal(a: Tensor, b: Tensor) -> bool:
@@ -117,19 +158,25 @@ def _is_same(table: Any, saved: Any) -> bool:
     return all(map(operator.is_, table, saved))
 
 
-def _changes(name: str, saved: Any, table: Any) -> list[Change]:
-    if not isinstance(table, dict):
-        return [Change(name.lstrip("."), saved, table.copy())]
+def _changes(name: str, saved: Any, table: Any, whole: bool) -> list[Change]:
+    if whole or not isinstance(table, dict):
+        return [Change(name.lstrip("."), table, CONTENTS, saved, table.copy())]
+    pairs = {key: (saved.get(key, ABSENT), table.get(key, ABSENT)) for key in (*saved, *table)}
     return [
-        Change(f"{name}.{key}".lstrip("."), saved.get(key, ABSENT), value)
-        for key, value in table.items()
-        if value is not saved.get(key, ABSENT) and key not in torch_private.MODULE_ATTRIBUTES
+        Change(f"{name}.{key}".lstrip("."), table, key, old, new)
+        for key, (old, new) in pairs.items()
+        if old is not new
     ]
 
 
-def _refill(table: Any, saved: Any) -> None:
-    table.clear()
-    table.update(saved) if isinstance(table, dict | set) else table.extend(saved)
+def _refill(holder: Any, contents: Any) -> None:
+    if isinstance(holder, Tensor):
+        holder.detach().copy_(contents)
+    elif isinstance(holder, np.ndarray):
+        holder[...] = contents
+    else:
+        holder.clear()
+        holder.update(contents) if isinstance(holder, dict | set) else holder.extend(contents)
 
 
 def _entries(table: Any) -> dict[Any, Any]:

@@ -1,57 +1,219 @@
-"""Which of the changes that a step undoes in a module's attributes the user has to hear of."""
+"""Whether it matters that a step undoes what a pass does to a module's attributes.
 
+It does not for a cache, or for what is kept for logging. To tell those from a counter or a memory,
+the pass is run again with the changes in place, as a plain loop would have them. If the result is
+another, they matter. A value that changes with every pass may matter only later, as a warm-up's
+count does, so the pass is also run with an `_Unread` in its place.
+"""
+
+import copy
 import enum
-from collections.abc import Mapping
+import functools
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from stepfn.compat import torch_private
-from stepfn.errors import ModelError, warn
-from stepfn.model.attributes import ABSENT, Change
+from stepfn.errors import ModelError
+from stepfn.model.attributes import ABSENT, Change, Tables
+from stepfn.tensors import pytree
+from stepfn.tensors.sharding import local_tensor
+
+Changes = dict[str, Change]
+Pass = Callable[[], Any]  # runs one, and gives a pytree of what it has computed
 
 _SETTINGS = (str, enum.Enum, torch.dtype, torch.device)
+_PLAIN = (int, float, complex, bytes, set, np.generic, type(None), *_SETTINGS)
+_TRIED_PASSES = frozenset([1, 2, *(4**n for n in range(1, 20))])
+_MOST_RESTARTS = 8  # A cache by length has a new key in most passes.
 
 
 class LostState:
-    """Warns once for each attribute. `own` names those that stepfn itself sets for a pass."""
+    """The states of one model share it."""
 
-    def __init__(self, modules: Mapping[str, nn.Module], own: set[str]) -> None:
-        self._modules, self._told = modules, set(own)
+    def __init__(self, modules: Mapping[str, nn.Module], tables: Tables) -> None:
+        self._modules, self._tables = modules, tables
+        self.on_trial: list[Change] = []  # what the next pass starts with
+        self.kept: Changes = {}  # as the first training pass that changed each has left it
+        self._latest: Changes = {}
+        self._seen: set[str] = set()
+        self._restarts = 0
+        self._passes: WeakKeyDictionary[object, Counter[bool]] = WeakKeyDictionary()
 
-    def report(self, changes: list[Change]) -> None:
-        lost = [c.name for c in changes if c.name not in self._told and self._is_state(c)]
-        if not lost:
+    def note(self, changes: Iterable[Change]) -> None:
+        """Hear what has been undone after a pass."""
+        self._latest = {change.name: change for change in changes if self._may_matter(change)}
+        if self._latest:
+            self._leave_out_metrics()
+
+    def is_untried(self, training: bool) -> bool:
+        """Whether the early trials are still to come, which a recorded step would leave out."""
+        return bool(self.kept) and all(n[training] < 2 for n in self._passes.values())
+
+    def check(self, owner: object, training: bool, run: Callable[[bool], Any]) -> None:
+        """After a pass of `owner`'s loss, which `run` repeats with the same random numbers.
+
+        Its argument says whether to start from the buffers that the pass has left. Those go with
+        the changes that it has made, and the ones that it found go with earlier changes.
+        """
+        latest, self._latest = self._latest, {}
+        if not (latest or self.kept):
             return
-        self._refuse_lost_counts({change.name for change in changes})
-        self._told.update(lost)
-        warn(
-            f"The forward pass changes the attribute {', '.join(map(repr, lost[:5]))}. A step "
-            "undoes that, while changes to buffers last, so the next pass sees the old value. "
-            "Unless it is only a cache, make it a buffer, or pass it on as Loss.carry."
-        )
+        if self._restarts < _MOST_RESTARTS and not self._seen.issuperset(latest):
+            self._seen.update(latest)
+            self._restarts += 1
+            self._passes.clear()
+        passes = self._passes.setdefault(owner, Counter())
+        if passes[training] + 1 in _TRIED_PASSES:
+            lost = {**_copied(latest), **self.kept}
+            self._try(lost, functools.partial(run, len(lost) > len(self.kept)))
+            # What evaluation caches may come from the weights, and `train()` would clear it.
+            if training and not torch_private.transforming():
+                self.kept = lost
+        passes[training] += 1
 
-    def _is_state(self, change: Change) -> bool:
-        name, old, new = change
-        prefix, _, key = name.rpartition(".")
-        if prefix in self._modules and torch_private.is_derived(self._modules[prefix], key):
+    def _try(self, lost: Changes, run: Pass) -> None:
+        expected = self._run(run, [])[0]
+
+        def matters(changes: Iterable[Change]) -> Changes | None:
+            """`None` if they do, and else what the pass has left."""
+            try:
+                result, left = self._run(run, changes)
+            except Exception as error:
+                if isinstance(error, torch.OutOfMemoryError | MemoryError):
+                    raise
+                return None
+            # A loss with a generator or an iterator of its own differs from run to run.
+            is_other = not _alike(result, expected) and _alike(self._run(run, [])[0], expected)
+            return None if is_other else left
+
+        if (second := matters(lost.values())) is None:
+            raise _would_be_read([x for x in lost if matters([lost[x]]) is None] or list(lost))
+        if not _differing(lost, second):
+            return
+        if (third := matters(second.values())) is None:
+            raise _would_be_read(_differing(lost, second))
+        moving = _differing(second, third)
+        unread = [x for name in moving for x in self._tables.replacing(third[name], _Unread())]
+        if moving and matters([*third.values(), *unread]) is None:
+            raise _would_be_read(moving)
+
+    def _run(self, run: Pass, changes: Iterable[Change]) -> tuple[Any, Changes]:
+        self.on_trial = given = [change._replace(new=_copy(change.new)) for change in changes]
+        try:
+            return run(), _copied({**{change.name: change for change in given}, **self._latest})
+        finally:
+            self.on_trial, self._latest = [], {}
+
+    def _may_matter(self, change: Change) -> bool:
+        name, _, key, old, new = change
+        module = self._modules.get(name.rpartition(".")[0])
+        if module is not None and isinstance(key, str) and torch_private.is_derived(module, key):
             return False
-        if old is ABSENT:  # an output that is kept for logging, unless it counts something
-            return type(new) in (int, float)
-        if old is None:  # A setting that is filled in on first use is filled in again.
+        if old is None or old is ABSENT:  # A setting that is filled in on first use is so again.
             return not isinstance(new, _SETTINGS)
-        if isinstance(old, (int, float, *_SETTINGS)) and isinstance(new, (int, float, *_SETTINGS)):
-            return old != new
+        if isinstance(old, _PLAIN) and type(old) is type(new):
+            return bool(old != new)
         return not (isinstance(old, Tensor) and old.is_meta)  # from parameters, on every pass
 
-    def _refuse_lost_counts(self, changed: set[str]) -> None:
+    def _leave_out_metrics(self) -> None:
         """A torchmetrics metric that is called gives the batch's value. `update` only counts."""
         for name, module in self._modules.items():
-            counted = hasattr(module, "metric_state") and f"{name}._update_count" in changed
-            if counted and f"{name}._forward_cache" not in changed:
+            if f"{name}._update_count" not in self._latest or not hasattr(module, "metric_state"):
+                continue
+            if f"{name}._forward_cache" not in self._latest:
                 raise ModelError(
                     f"The submodule {name!r} is a torchmetrics metric, which counts in attributes "
                     "that a step does not keep. Return the counts as Loss(..., metrics={'correct': "
                     "Sum(n)}), or the predictions as Concat(rows), and update the metric outside "
                     "the step."
                 )
+            self._latest = {n: x for n, x in self._latest.items() if x.holder is not vars(module)}
+
+
+def _would_be_read(names: list[str]) -> ModelError:
+    return ModelError(
+        f"The forward pass changes the attribute {', '.join(map(repr, names[:5]))}, and a later "
+        "pass would read it. A step keeps only what happens to buffers, so that pass would get the "
+        "old value. Make it a buffer in __init__, with register_buffer(name, tensor) in its final "
+        "shape, or pass it on as Loss.carry. The count of updates is context.updates."
+    )
+
+
+def _copied(changes: Changes) -> Changes:
+    return {name: change._replace(new=_copy(change.new)) for name, change in changes.items()}
+
+
+def _copy(value: Any) -> Any:
+    """One that no pass can change, and that keeps no autograd graph alive."""
+
+    def leaf(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return x.detach().clone()
+        return copy.copy(x) if isinstance(x, np.ndarray | set | deque) else x
+
+    return pytree.map_leaves(leaf, value)
+
+
+def _differing(before: Changes, after: Changes) -> list[str]:
+    return [name for name in before if not _alike(before[name].new, after[name].new)]
+
+
+def _alike(one: Any, other: Any) -> bool:
+    """To rounding. Objects that cannot be compared are alike."""
+    if isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
+        return one.shape == other.shape and one.tobytes() == other.tobytes()
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        with torch_private.outside_transforms():
+            a, b = (local_tensor(torch_private.unwrapped(x)).detach() for x in (one, other))
+            if (a.shape, a.dtype) != (b.shape, b.dtype):
+                return False
+            rounding = 1e-5 if a.is_floating_point() or a.is_complex() else 0
+            return torch.allclose(a.to_dense(), b.to_dense(), rounding, 0, equal_nan=True)
+    if isinstance(one, _PLAIN) or type(one) is not type(other):
+        return type(one) is type(other) and bool(one == other or one != one)
+    ours, theirs = (pytree.children(list(x) if isinstance(x, deque) else x) for x in (one, other))
+    if ours is None or theirs is None:
+        return True
+    return len(ours) == len(theirs) and all(
+        _alike(a, b) for (_, a), (_, b) in zip(ours, theirs, strict=True)
+    )
+
+
+class _Unread:
+    """Stands for a value that is only added to. Whatever is computed from it is such a value too,
+    so a pass fails if its loss, or a branch, depends on it.
+    """
+
+    __array_ufunc__ = None  # so that an array's operators leave the work to this one's
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _WRITES or (name.endswith("_") and not name.endswith("__")):
+            raise TypeError("It would be written into a tensor.")
+        return cls()
+
+    def _absorb(self, *_: object, **__: object) -> "_Unread":
+        return self
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError("Its value is needed.")
+
+    __call__ = __getitem__ = __setitem__ = _absorb
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _absorb
+    __truediv__ = __rtruediv__ = __or__ = _absorb
+    __bool__ = __iter__ = __contains__ = __eq__ = __ne__ = _refuse
+
+
+_WRITES = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__set__")

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from stepfn.compat import torch_private
 from stepfn.errors import ArgumentError, ModelError
 from stepfn.model import frozen
-from stepfn.model.attributes import OnDemand, Tables
+from stepfn.model.attributes import Change, OnDemand, Tables
 from stepfn.model.deepcopy import copy_module, placeholder
+from stepfn.model.eval_mode import try_eval
 from stepfn.model.fingerprint import fingerprint
 from stepfn.model.lost_state import LostState
-from stepfn.model.skeleton import Buffers, Fetch, Skeleton, digest
+from stepfn.model.skeleton import Buffers, Fetch, Forwards, Skeleton, digest
 from stepfn.model.validate import check_module, check_pytree
 from stepfn.tensors import pytree
 from stepfn.tensors.flat import FlatTree, layout_of
@@ -51,6 +52,7 @@ class ModuleSkeleton(Skeleton):
         self.buffers_like = {name: self._holes[name] for name in buffers}
         self.large_buffers = frozenset(n for n, x in self.buffers_like.items() if _is_large(n, x))
         self.root = copy_module(model, [(tensors[n], hole) for n, hole in self._holes.items()])
+        self.ties = tuple((x, y) for x, y in self.trained_names().items() if y and y != x)
         self.structure = fingerprint(self.root)
         self.digest = digest((self.layout.like, self.buffers_like))
 
@@ -65,7 +67,15 @@ class ModuleSkeleton(Skeleton):
             for key, value in _own_attributes(module)
             if any(id(leaf) in self._names for leaf in pytree.leaves(value))
         ]
-        self._lost_state = LostState(self._modules, own=self._set_for_a_pass())
+        self._buffer_keys = {(id(site.table), site.key) for site in self._buffer_sites}
+        sites = self._param_sites + self._buffer_sites
+        self._tensor_tables = list({id(site.table): site.table for site in sites}.values())
+        self._moving_keys = [
+            tuple(key for key in table if (id(table), key) in self._buffer_keys)
+            for table in self._tensor_tables
+        ]
+        self._evaluation = try_eval(self.root, self._tables)
+        self.lost = LostState(self._modules, self._tables)
         self.traceable = not (self._marked or self._holders or self.layout.shard_spec)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -96,16 +106,6 @@ class ModuleSkeleton(Skeleton):
         ]
         return {key: (self._names[id(hole)], hole) for key, hole in holes}
 
-    def _set_for_a_pass(self) -> set[str]:
-        prefixes = {id(vars(module)): prefix for prefix, module in self._modules.items()}
-        return {f"{prefixes[id(table)]}.{key}".lstrip(".") for table, key, _ in self._holders}
-
-    @contextmanager
-    def _restored(self) -> Iterator[None]:
-        with self._tables.restored() as changes:
-            yield
-        self._lost_state.report(changes)
-
     def _sites(self, table_of: Callable[[nn.Module], dict[str, Any]]) -> list[Site]:
         return [
             Site(table, key, self._names[id(hole)])
@@ -125,6 +125,11 @@ class ModuleSkeleton(Skeleton):
             # So cuDNN copies the weights for each call, and would say so each time.
             warnings.filterwarnings("ignore", "RNN module weights are not part of single")
             yield name, "flatten_parameters", None
+
+    def replace_forward(self, name: str, forward: Callable[..., Any]) -> None:
+        """For all later passes, but not in the modules that `rebuild` makes."""
+        vars(self._modules[name])["forward"] = forward
+        self._patches.append((name, "forward", None))
 
     def trainable(self, leaves: Sequence[Tensor]) -> list[Tensor]:
         return self.hooked([x.view_as(x) if x.requires_grad else nn.Parameter(x) for x in leaves])
@@ -148,58 +153,108 @@ class ModuleSkeleton(Skeleton):
             **dict(zip(self.layout.names, self.layout.dressed(params), strict=True)),
             **buffers,
         }
-        if torch.compiler.is_compiling():
-            with self._bound_while_compiling(tensors, training):
-                yield self.root
-            return
-        with self._restored():
-            for table, key, name in self._param_sites + self._buffer_sites:
-                table[key] = tensors[name]
-            self._enter(tensors.__getitem__, training)
+        if not training and self._evaluation.touches_tensors:
+            tensors = {name: x if is_subclass(x) else x.clone() for name, x in tensors.items()}
+        undone = self._undone_in_a_trace if torch.compiler.is_compiling() else self._undone
+        sites = self._param_sites + self._buffer_sites
+        with self._holding(sites, lambda name: tensors[name]), undone(training):
             yield self.root
 
     @contextmanager
-    def lent(self, fetch: Fetch, buffers: Buffers, training: bool) -> Iterator[Any]:
+    def lent(
+        self, fetch: Fetch, buffers: Buffers, training: bool, forwards: Forwards
+    ) -> Iterator[Any]:
         places = {name: index for index, name in enumerate(self.layout.names)}
+        if not training and self._evaluation.touches_tensors:
+            raise ModelError(
+                "The model's train() or eval() computes with its tensors, which shard(grads, "
+                "'params') only lends to it. Use shard(grads, 'optimizer')."
+            )
 
         def tensor(name: str) -> Tensor:
             return fetch(places[name]) if name in places else buffers[name]
 
-        with self._restored():
-            for table, key, name in self._buffer_sites:
-                table[key] = buffers[name]
-            for module in self._modules.values():
+        with self._tables.restored(), self._holding(self._buffer_sites, tensor):
+            tables = {}
+            for prefix, module in self._modules.items():
                 if holes := torch_private.own_parameters(module):
-                    torch_private.set_own_parameters(module, OnDemand(holes, self._swap(tensor)))
-            self._enter(tensor, training)
-            yield self.root
+                    tables[prefix] = OnDemand(holes, self._swap(tensor))
+                    torch_private.set_own_parameters(module, tables[prefix])
+            for name, function in forwards.items():
+                vars(self._modules[name])["forward"] = function
+            with self._undone(training):
+                yield self.root
+            for prefix, table in tables.items():
+                for key, value in dict.items(table):
+                    if isinstance(value, nn.Parameter) and id(value) not in self._names:
+                        raise _new_parameter(f"{prefix}.{key}".lstrip("."))
 
     def _swap(self, tensor: Callable[[str], Tensor]) -> Callable[[Any], Any]:
         return lambda x: tensor(self._names[id(x)]) if id(x) in self._names else x
 
-    def _enter(self, tensor: Callable[[str], Tensor], training: bool) -> None:
-        for table, key, holder in self._holders:
-            table[key] = pytree.map_leaves(self._swap(tensor), holder)
-        if not training:
-            for module in self._modules.values():
-                vars(module)["training"] = False
-
     @contextmanager
-    def _bound_while_compiling(self, tensors: Buffers, training: bool) -> Iterator[None]:
-        sites = self._param_sites + self._buffer_sites
+    def _holding(self, sites: list[Site], tensor: Callable[[str], Tensor]) -> Iterator[None]:
         before = [site.table[site.key] for site in sites]
-        switched = [] if training else [m for m in self._modules.values() if m.training]
+        holders = [] if torch.compiler.is_compiling() else self._holders
         try:
             for table, key, name in sites:
-                table[key] = tensors[name]
-            for module in switched:
-                module.training = False
+                table[key] = tensor(name)
+            for table, key, holder in holders:
+                table[key] = pytree.map_leaves(self._swap(tensor), holder)
             yield
         finally:
             for site, saved in zip(sites, before, strict=True):
                 site.table[site.key] = saved
-            for module in switched:
-                module.training = True
+            for table, key, holder in holders:
+                table[key] = holder
+
+    @contextmanager
+    def _undone(self, training: bool) -> Iterator[None]:
+        """Around a pass. All that it does to the module's Python state ends with it."""
+        assert self.lost is not None
+        with self._tables.restored() if self.lost.on_trial or not training else nullcontext():
+            for change in self.lost.on_trial:
+                change.make()
+            if not training:
+                self.root.eval()
+            with self._tables.restored() as changes:
+                yield
+        if changes:
+            changes = [x for x in changes if (id(x.holder), x.key) not in self._buffer_keys]
+            self._refuse_new_parameters(changes)
+        self.lost.note(changes)
+
+    def _refuse_new_parameters(self, changes: list[Change]) -> None:
+        """Those of a layer that is built on first use too. To tie two anew makes none."""
+        for change in changes:
+            if isinstance(change.new, nn.Module):
+                made = list(change.new.parameters())
+            elif isinstance(change.new, nn.Parameter):
+                made = [change.new]
+            else:
+                continue
+            held = [site.table[site.key] for site in self._param_sites]
+            if any(id(x) not in self._names and all(x is not y for y in held) for x in made):
+                raise _new_parameter(change.name)
+
+    @contextmanager
+    def _undone_in_a_trace(self, training: bool) -> Iterator[None]:
+        """A backend refuses to trace a change to anything but the tables of tensors."""
+        if not training and self._evaluation.switches is None:
+            torch_private.graph_break()
+        switches = [] if training else self._evaluation.switches or []
+        tables = [(table, dict(table)) for table in self._tensor_tables]
+        try:
+            for module, key, _, value in switches:
+                setattr(module, key, value)
+            yield
+            for (table, before), moving in zip(tables, self._moving_keys, strict=True):
+                kept = [x is table.get(key) for key, x in before.items() if key not in moving]
+                if len(table) != len(before) or not all(kept):
+                    torch_private.graph_break()  # so that `_undone` sees it
+        finally:
+            for module, key, value, _ in switches:
+                setattr(module, key, value)
 
     def buffers_after(self, buffers: Buffers) -> Buffers:
         moved = dict(buffers)
@@ -238,6 +293,13 @@ class ModuleSkeleton(Skeleton):
             else:
                 table[key] = value
         return model
+
+
+def _new_parameter(name: str) -> ModelError:
+    return ModelError(
+        f"The forward pass puts a new parameter at {name!r}, which a step would lose. Make all "
+        "parameters before step.init(). One that the forward pass updates must be a buffer."
+    )
 
 
 def _is_large(name: str, buffer: Tensor) -> bool:

@@ -9,11 +9,13 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from torch import Tensor
 
 from stepfn.errors import StateError
+from stepfn.model.lost_state import LostState
 from stepfn.tensors import pytree
 from stepfn.tensors.flat import FlatTree, Layout
 
 Buffers = dict[str, Tensor]
 Fetch = Callable[[int], Tensor]
+Forwards = dict[str, Callable[..., Any]]  # by the name of a submodule, what replaces its own
 
 
 class Unsharded:
@@ -50,8 +52,10 @@ class Skeleton:
         self.buffers_like: Buffers = {}
         self.frozen: frozenset[str] = frozenset()
         self.large_buffers: frozenset[str] = frozenset()  # those too dear to copy for each pass
+        self.ties: tuple[tuple[str, str], ...] = ()  # a parameter's later names, with its first
         self.structure: object = None
         self.traceable = True  # whether `bound` does all its work under a compiler too
+        self.lost: LostState | None = None  # A pytree has no attributes.
         self.digest = digest(layout.like)
         # The parameters of the user's own model, which no loss may train by mistake.
         self.originals: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
@@ -111,6 +115,10 @@ class Skeleton:
         vars(twin).update({**vars(self), "focuses": {}, **changes})
         return twin
 
+    def is_traceable(self) -> bool:
+        """Whether a graph of a whole pass would miss nothing, such as a look at lost attributes."""
+        return self.traceable and not (self.lost and self.lost.kept)
+
     @property
     def is_distributed(self) -> bool:
         """Whether each rank has only a part of the state."""
@@ -155,7 +163,9 @@ class Skeleton:
             leaves = [tensors[name] for name in self._whole.names]
         yield self._whole.unflatten(leaves)
 
-    def lent(self, fetch: Fetch, buffers: Buffers, training: bool) -> AbstractContextManager[Any]:
+    def lent(
+        self, fetch: Fetch, buffers: Buffers, training: bool, forwards: Forwards
+    ) -> AbstractContextManager[Any]:
         """Like `bound`, with each parameter fetched by its index, as late as can be."""
         return self.bound([fetch(i) for i in range(len(self.layout.names))], buffers, training)
 

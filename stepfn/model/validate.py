@@ -1,5 +1,6 @@
 """Models that `init` refuses or warns of, each with its remedy."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -99,13 +100,20 @@ def _check_trained(tensors: dict[str, Any], meta: bool) -> None:
             )
 
 
+def _in_eval_mode(part: nn.Module, name: str) -> Iterator[str]:
+    """The dropouts and trained layers that are, but for those in a frozen part, like a teacher."""
+    trained = [param.requires_grad for param in part.parameters()]
+    if not part.training and trained and not any(trained):
+        return
+    own = any(param.requires_grad for param in part.parameters(recurse=False))
+    if not part.training and (own or torch_private.is_dropout(part)):
+        yield name or type(part).__name__
+    for key, child in part.named_children():
+        yield from _in_eval_mode(child, f"{name}.{key}".lstrip("."))
+
+
 def _warn_of_eval_mode(model: nn.Module) -> None:
-    names = [
-        name or type(model).__name__
-        for name, part in model.named_modules()
-        if not part.training
-        and (torch_private.is_dropout(part) or any(p.requires_grad for p in part.parameters(False)))
-    ]
+    names = list(_in_eval_mode(model, ""))
     if names:
         more = f" and {len(names) - 8} more" if len(names) > 8 else ""
         warn(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from stepfn.errors import check_flag, check_number
 from stepfn.optim._arithmetic import average, average_square, by_parts, sqrt
-from stepfn.optim._decay_mask import Mask, ModelNames, as_mask, check_mask
+from stepfn.optim._decay_mask import Mask, ModelNames, Ties, as_mask, check_mask, decaying
 from stepfn.optim._descent import Elementwise, check_betas
 from stepfn.optim._schedules import Rate, check_rate, rate_at
 from stepfn.optim._transform import Optimizer, Settings
@@ -107,12 +107,8 @@ class Adam(Elementwise):
         moments = MOMENTS if self.amsgrad else MOMENTS[:2]
         return {"step": ops.counts(params), **{name: ops.zeros(params) for name in moments}}
 
-    def settings(self, params: Tree, count: Tensor) -> Settings:
-        mask, names = self.mask, ops.names(params)
-        if mask is None:
-            decays = (True,) * len(names)
-        else:
-            decays = tuple(bool(mask(name)) if callable(mask) else name in mask for name in names)
+    def settings(self, params: Tree, count: Tensor, ties: Ties = ()) -> Settings:
+        decays = decaying(self.mask, ops.names(params), ties)
         return {"lr": rate_at(self.lr, count)[None], "decays": ops.flags(params, decays)}
 
     def compute(

@@ -6,6 +6,7 @@ import attrs
 from torch import Tensor
 
 from stepfn.errors import ArgumentError, CompositionError
+from stepfn.optim._decay_mask import Ties
 from stepfn.optim._transform import Composite, Optimizer, Settings, Transform, as_transform
 from stepfn.optim._update_mask import UpdateMask
 from stepfn.tensors.pytree import Tree
@@ -50,8 +51,8 @@ class Chain(Composite):
     def init_state(self, params: Tree) -> Tree:
         return tuple(link.init_state(params) for link in self.links)
 
-    def settings(self, params: Tree, count: Tensor) -> Settings:
-        return {"inner": [link.settings(params, count) for link in self.links]}
+    def settings(self, params: Tree, count: Tensor, ties: Ties = ()) -> Settings:
+        return {"inner": [link.settings(params, count, ties) for link in self.links]}
 
     def apply(
         self,

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeAlias
 
-from stepfn.errors import ArgumentError, warn
+from stepfn.errors import ArgumentError
 
 Mask: TypeAlias = Callable[[str], bool] | Collection[str]
 
 # Every name of a model's parameters, with the name under which it is trained, or `None` if frozen.
 ModelNames: TypeAlias = Mapping[str, str | None]
+
+# Each later name of a tied parameter, with its first.
+Ties: TypeAlias = tuple[tuple[str, str], ...]
 
 
 def as_mask(mask: Mask | None) -> Mask | None:
@@ -24,9 +27,13 @@ def as_mask(mask: Mask | None) -> Mask | None:
 def check_mask(mask: frozenset[str], model: ModelNames) -> None:
     if unknown := mask - model.keys():
         raise ArgumentError(f"mask names {min(unknown)!r}, which is no parameter of the model.")
-    for name in sorted(mask):
-        if (first := model[name]) is not None and first not in mask:
-            warn(
-                f"mask names {name!r} but not {first!r}, to which it is tied. A tied parameter "
-                f"goes by its first name, so it will not decay. Add {first!r}, or drop {name!r}."
-            )
+
+
+def decaying(mask: Mask | None, names: list[str], ties: Ties) -> tuple[bool, ...]:
+    """A function is asked about first names, as a loop over `named_parameters()` would ask."""
+    if mask is None:
+        return (True,) * len(names)
+    if callable(mask):
+        return tuple(bool(mask(name)) for name in names)
+    tied = [first for later, first in ties if later in mask]
+    return tuple(name in mask or name in tied for name in names)

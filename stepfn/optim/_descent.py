@@ -4,6 +4,7 @@ import attrs
 from torch import Tensor
 
 from stepfn.errors import ArgumentError, check_number
+from stepfn.optim._decay_mask import Ties
 from stepfn.optim._schedules import Rate, rate_at
 from stepfn.optim._transform import Settings, Transform
 from stepfn.tensors.names import by_name
@@ -22,7 +23,7 @@ class Descent(Transform):
     def is_shardable(self) -> bool:
         return True
 
-    def settings(self, params: Tree, count: Tensor) -> Settings:
+    def settings(self, params: Tree, count: Tensor, ties: Ties = ()) -> Settings:
         return {"lr": rate_at(self.lr, count)[None]}
 
 

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from stepfn.compat import devices, torch_private
 from stepfn.errors import ArgumentError, check_count
 from stepfn.optim._schedules import Schedule
-from stepfn.tensors import ops
+from stepfn.tensors import ops, pytree
 
 
 def from_scheduler(scheduler: LRScheduler, updates: int, *, group: int | None = None) -> Schedule:
@@ -70,11 +70,17 @@ def _check(scheduler: object) -> None:
         )
     if not isinstance(scheduler, LRScheduler):
         raise ArgumentError(f"scheduler must be a torch LRScheduler, not {scheduler!r}.")
-    if getattr(scheduler, "last_epoch", 0) > 0:
+    if _has_stepped(scheduler):
         raise ArgumentError(
             "The scheduler has stepped already. Make a new one on a new optimizer, since the old "
             "one's rate has changed. A schedule starts at update 0; transfer() carries the count."
         )
+
+
+def _has_stepped(scheduler: LRScheduler) -> bool:
+    """One that is made of others may keep no count of its own."""
+    parts = [x for x in pytree.leaves(vars(scheduler)) if isinstance(x, LRScheduler)]
+    return getattr(scheduler, "last_epoch", 0) > 0 or any(map(_has_stepped, parts))
 
 
 def _momenta(optimizer: torch.optim.Optimizer) -> list[object]:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from stepfn.compat import torch_private
 from stepfn.errors import ArgumentError, CompositionError
+from stepfn.optim._decay_mask import Ties
 from stepfn.optim._schedules import Rate, check_rate, rate_at
 from stepfn.optim._torch_state import Form, TorchState, Unfit, Value, changed, has_modes
 from stepfn.optim._transform import Optimizer, Settings, Transform
@@ -129,7 +130,7 @@ class FromTorch(Transform):
                 opt_state[_EVAL_PARAMS] = {n: ops.widen(p).clone() for n, p in named.items()}
             return opt_state
 
-    def settings(self, params: Tree, count: Tensor) -> Settings:
+    def settings(self, params: Tree, count: Tensor, ties: Ties = ()) -> Settings:
         return {} if self.lr is None else {"lr": rate_at(self.lr, count)[None]}
 
     def apply(
@@ -173,7 +174,11 @@ class FromTorch(Transform):
         if started:
             live.share(forms.shared.restore(opt_state["shared"]))
         if lr is not None:
-            live.share({f"group{i}.lr": lr for i in range(len(live.optimizer.param_groups))})
+            # As a scheduler does, scale the rate that the constructor has made of the given one.
+            given = self.options.get("lr", self.lr)
+            for group in live.optimizer.param_groups:
+                own = group.get("lr", given)
+                group["lr"] = lr if own == given else own * lr / given
 
         before = live.shared()
         live.step(grads)

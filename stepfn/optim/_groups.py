@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stepfn.compat import torch_private
 from stepfn.errors import ArgumentError
+from stepfn.optim._decay_mask import Ties
 from stepfn.optim._transform import Composite, Optimizer, Settings, Transform, as_transform
 from stepfn.optim._update_mask import UpdateMask
 from stepfn.tensors import ops
@@ -84,10 +85,13 @@ class Groups(Composite):
         parts = zip(self.groups, self._partition(params).split(params), strict=False)
         return {group.key: group.optimizer.init_state(part) for group, part in parts}
 
-    def settings(self, params: Tree, count: Tensor) -> Settings:
+    def settings(self, params: Tree, count: Tensor, ties: Ties = ()) -> Settings:
         partition = self._partition(params)
         parts = zip(self.children(), partition.outlines(params), strict=False)
-        return {"partition": partition, "inner": [t.settings(part, count) for t, part in parts]}
+        return {
+            "partition": partition,
+            "inner": [t.settings(part, count, ties) for t, part in parts],
+        }
 
     def apply(
         self,

@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 
 import attrs
-import torch
 from torch import Tensor
 
 from stepfn.errors import CompositionError
+from stepfn.optim._chain import Chain
+from stepfn.optim._decay_mask import Ties
+from stepfn.optim._groups import Group, Groups
+from stepfn.optim._lbfgs import Lbfgs
 from stepfn.optim._transform import Composite, Optimizer, Settings, Transform, as_transform
 from stepfn.optim._update_mask import UpdateMask, choose
 from stepfn.tensors import ops
@@ -19,6 +22,9 @@ def master_weights(optimizer: Optimizer) -> Optimizer:
     It equals running `optimizer` on `[p.float() for p in params]`, and rounding those into the
     model after each update. The copy is `opt_state["master"]`. Where something else changes a
     weight, as `project` does, the copy follows it.
+
+    A step does this by itself. Use it to call an optimizer's `update` yourself, or to keep a copy
+    for only some groups, with `make_step(..., master_weights=False)`.
 
     Args:
         optimizer: The optimizer that sees the copy. A clip may go before this, or inside it.
@@ -63,8 +69,8 @@ class MasterWeights(Composite):
         master = ops.map(lambda p: p.to(ops.wide(p.dtype), copy=True), params)
         return {"master": master, "inner": self.inner.init_state(master)}
 
-    def settings(self, params: Tree, count: Tensor) -> Settings:
-        return {"inner": [self.inner.settings(params, count)]}
+    def settings(self, params: Tree, count: Tensor, ties: Ties = ()) -> Settings:
+        return {"inner": [self.inner.settings(params, count, ties)]}
 
     def apply(
         self,
@@ -75,7 +81,7 @@ class MasterWeights(Composite):
         settings: Settings,
         moves: UpdateMask | None,
     ) -> tuple[Tree, Tree]:
-        old = ops.map(_in_line_with, opt_state["master"], params)
+        old = ops.map(ops.master_of, opt_state["master"], params)
         updates, inner = self.inner.apply(
             ops.map(ops.widen, grads), opt_state["inner"], old, count, settings["inner"][0], moves
         )
@@ -86,12 +92,14 @@ class MasterWeights(Composite):
         return updates, {"master": master, "inner": inner}
 
 
-def _in_line_with(master: Tensor, param: Tensor) -> Tensor:
-    """The master. If the parameter has been changed, that with what rounding had left over."""
-    rounded = master.detach().to(param.dtype)
-    if torch.compiler.is_compiling() and param.element_size() == 2:
-        # A compiler leaves out a cast down and up again, unless the bits are put to use between.
-        bits, now = rounded.view(torch.int16), param.detach().view(torch.int16)
-        rounded = torch.where(bits == now, now, bits).view(param.dtype)
-    wide, rounded = param.to(master.dtype), rounded.to(master.dtype)
-    return torch.where(wide == rounded, master, wide + (master - rounded).nan_to_num(0, 0, 0))
+def with_masters(optimizer: Transform) -> Transform:
+    """The optimizer for parameters in half precision. Clips stay in front, where they are fast."""
+    if isinstance(optimizer, Groups):
+        return Groups(tuple(Group(key, with_masters(own)) for key, own in optimizer.groups))
+    if isinstance(optimizer, Chain):
+        *clips, last = optimizer.links
+        if all(clip.only_clips() for clip in clips):
+            return Chain((*clips, with_masters(last)))
+    if optimizer.has_master_weights() or optimizer.only_clips() or isinstance(optimizer, Lbfgs):
+        return optimizer
+    return MasterWeights(optimizer)

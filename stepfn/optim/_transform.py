@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stepfn.core.state import check_tensors
 from stepfn.errors import ArgumentError
-from stepfn.optim._decay_mask import ModelNames
+from stepfn.optim._decay_mask import ModelNames, Ties
 from stepfn.optim._update_mask import UpdateMask, choose
 from stepfn.printing import name_of
 from stepfn.tensors import ops, pytree
@@ -69,7 +69,7 @@ class Transform:
     def init_state(self, params: Tree) -> Tree:
         return ()
 
-    def settings(self, params: Tree, count: Tensor) -> Settings:
+    def settings(self, params: Tree, count: Tensor, ties: Ties = ()) -> Settings:
         return {}
 
     def compute(

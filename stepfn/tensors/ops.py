@@ -89,6 +89,34 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor if dtype == tensor.dtype else tensor.to(dtype)
 
 
+def is_half(dtype: torch.dtype) -> bool:
+    return dtype in (torch.bfloat16, torch.float16)
+
+
+def master_of(master: Tensor, weight: Tensor) -> Tensor:
+    """The weight as it is now, in the master's dtype, with what rounding has left over of that.
+
+    A weight that was only nudged, as by a second optimizer, keeps this remainder. One that was set
+    to another value does not: the remainder of 100 would be a large part of 0.
+    """
+    rounded = master.detach().to(weight.dtype)
+    if torch.compiler.is_compiling() and weight.element_size() == 2:
+        # A compiler leaves out a cast down and up again, unless the bits are put to use between.
+        bits, now = rounded.view(torch.int16), weight.detach().view(torch.int16)
+        rounded = torch.where(bits == now, now, bits).view(weight.dtype)
+    wide, rounded = weight.to(master.dtype), rounded.to(master.dtype)
+    near = (wide - rounded).abs() <= 4 * torch.finfo(weight.dtype).eps * rounded.abs()
+    return wide + torch.where(near, master.detach() - rounded, 0).nan_to_num(0, 0, 0)
+
+
+def lerp(old: Tensor, new: Tensor, rate: Tensor) -> Tensor:
+    """`(1 - rate) * old + rate * new` in the dtype of `old`, for infinite values too."""
+    new, rate = new.to(old.dtype), rate.to(old.dtype)
+    kept, taken = torch.where(rate == 1, 0, old), torch.where(rate == 0, 0, new)
+    unbounded = (1 - rate) * kept + rate * taken
+    return torch.where((new - old).isfinite(), torch.lerp(old, new, rate), unbounded)
+
+
 def precise(device: torch.device) -> torch.dtype:
     """The dtype for scalars whose rounding would show, such as rates and bias corrections."""
     return torch.float32 if device.type == "mps" else torch.float64

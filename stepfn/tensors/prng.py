@@ -1,9 +1,11 @@
 """Deriving seeds from `state.rng`, and lending the global generators to a block."""
 
 import hashlib
+import os
 import pickle
 import random
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -13,11 +15,36 @@ import torch
 from numpy.random import mtrand
 from torch import Tensor
 
+from stepfn.compat import torch_private
 from stepfn.compat.devices import device_ops
 from stepfn.errors import ArgumentError
 
 # Held while a block owns the generators. It also keeps two threads from binding one skeleton.
 LOCK = threading.RLock()
+_held_for_fork = threading.local()
+
+
+def _before_fork() -> None:
+    """Let another thread end its pass, so that the child finds nothing lent or bound."""
+    _held_for_fork.value = LOCK.acquire(timeout=10)  # The pass may be waiting for this fork.
+
+
+def _after_fork_in_parent() -> None:
+    if _held_for_fork.value:
+        LOCK.release()
+
+
+def _after_fork_in_child() -> None:
+    global LOCK
+    LOCK = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=_after_fork_in_parent,
+        after_in_child=_after_fork_in_child,
+    )
 
 Tag = str | int | tuple[str] | None  # A tuple is one of stepfn's own, which no user's can equal.
 
@@ -30,11 +57,14 @@ class Stream(NamedTuple):
     rank: int
     microbatch: tuple[int, ...]
     tag: Tag
-    folded: tuple[str | int, ...] = ()  # the tags of `fold_in`
+    folded: tuple[Tag, ...] = ()  # the tags of `fold_in`
 
 
-def initial(seed: int) -> Tensor:
+def initial(seed: int | None) -> Tensor:
     """A new `state.rng`: the seed, and the count of steps that have drawn from it."""
+    if seed is None:
+        with torch_private.outside_transforms():  # `vmap` refuses random operators.
+            return torch.randint(2**63 - 1, (2,), device="cpu") * (1 - _NEXT)
     return torch.tensor([(seed + 2**63) % 2**64 - 2**63, 0], device="cpu")
 
 
@@ -67,9 +97,6 @@ def check_tag(caller: str, tag: object) -> None:
         raise ArgumentError(f"{caller}() takes a string or an int as its tag, not {tag!r}.")
 
 
-_spare_numpy: list[np.random.BitGenerator] = []
-
-
 class HostGenerators(NamedTuple):
     """Where torch's and Python's global generators stand, and NumPy's itself.
 
@@ -92,25 +119,89 @@ class HostGenerators(NamedTuple):
         mtrand.set_bit_generator(self.of_numpy)
 
 
+class _Replays:
+    """Keeps a seed that is used again from giving other threads their numbers again.
+
+    All threads share the global generators, and nothing tells whose draw has moved one. So when a
+    seed comes back under which one moved, this thread sleeps, to see whether they go on moving.
+    """
+
+    _MOST_SEEDS = 2**14
+    _WATCH_MILLISECONDS, _TRUST_SECONDS = 30, 3.0
+
+    def __init__(self) -> None:
+        self._seeds: dict[int, None] = {}
+        self._quiet: list[threading.Thread] = []
+        self._quiet_until = 0.0
+
+    def note_moved(self, seed: int) -> None:
+        self._seeds[seed] = None
+        if len(self._seeds) > self._MOST_SEEDS:
+            self._seeds.pop(next(iter(self._seeds)), None)
+
+    def would_repeat(self, seed: int) -> bool:
+        if seed not in self._seeds:
+            return False
+        threads = threading.enumerate()
+        if threads == self._quiet and time.monotonic() < self._quiet_until:
+            return False
+        with LOCK:
+            before = host_positions()
+            for _ in range(self._WATCH_MILLISECONDS):
+                time.sleep(0.001)
+                if host_positions() != before:
+                    return True
+        self._quiet, self._quiet_until = threads, time.monotonic() + self._TRUST_SECONDS
+        return False
+
+
+_replays = _Replays()
+_spare_numpy: list[tuple[np.random.MT19937, np.random.RandomState]] = []
+
+
 @contextmanager
 def host_generators(seed: int) -> Iterator[None]:
-    lent = _spare_numpy.pop() if _spare_numpy else np.random.MT19937()
-    before = HostGenerators.current()
+    """Seed the global generators for a block, and put them back afterwards."""
+    in_company = threading.active_count() > 1
+    if in_company and _replays.would_repeat(seed):
+        yield  # With that thread's draws among its own, the block could not be repeated anyway.
+        return
+    if not _spare_numpy:
+        _spare_numpy.append((bits := np.random.MT19937(), np.random.RandomState(bits)))
+    bits, legacy = _spare_numpy.pop()
+    legacy.seed(seed >> 31)  # other bits than torch's, which runs the same algorithm
+    # Each is seeded as soon as it is saved: another thread's draw in between would come again.
+    of_torch, _ = torch.default_generator.get_state(), torch.default_generator.manual_seed(seed)
+    of_python, _ = random.getstate(), random.seed(seed)
+    before = HostGenerators(of_torch, of_python, mtrand.get_bit_generator())
+    mtrand.set_bit_generator(bits)
     try:
-        mtrand.set_bit_generator(lent)
-        np.random.seed(seed >> 31)  # other bits than torch's, which runs the same algorithm
-        random.seed(seed)
-        torch.default_generator.manual_seed(seed)
         yield
     finally:
+        after = HostGenerators.current() if in_company else None
         before.install()
-        _spare_numpy.append(lent)
+        if after is not None and _has_moved(after, legacy, seed):
+            _replays.note_moved(seed)
+        _spare_numpy.append((bits, legacy))
+
+
+def _has_moved(after: HostGenerators, legacy: np.random.RandomState, seed: int) -> bool:
+    following = legacy.random()
+    legacy.seed(seed >> 31)
+    with torch_private.outside_transforms():
+        unmoved = torch.equal(after.of_torch, torch.Generator().manual_seed(seed).get_state())
+    return not (
+        unmoved
+        and following == legacy.random()
+        and after.of_python == random.Random(seed).getstate()
+    )
 
 
 def host_positions() -> object:
     """A value that changes when a generator on the host is used."""
     of_torch, of_python, of_numpy = HostGenerators.current()
-    return of_torch.numpy().tobytes(), of_python, pickle.dumps(of_numpy.state)
+    with torch_private.outside_transforms():
+        return of_torch.numpy().tobytes(), of_python, pickle.dumps(of_numpy.state)
 
 
 def device_generator(device: torch.device, seed: int) -> AbstractContextManager[None]:

@@ -154,10 +154,10 @@ def _check_refused_or_right(name: str, loss_fn: Any, device: torch.device | str)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", StepfnWarning)
         try:
-            state, _ = step(step.init(model), x)
+            state, _ = step(step.init(model, 0), x)
         except Exception:  # A backend may refuse it, in any way.
             return
-    expected, _ = plain(plain.init(model), x)
+    expected, _ = plain(plain.init(model, 0), x)
     if changed := differ(leaves("state", state), leaves("state", expected), 1e-4):
         cause = "Compile a stage as one graph (fullgraph=True), or run it as it is."
         raise failure("backends_agree", Broken(f"across a graph break, {changed}", cause), None)

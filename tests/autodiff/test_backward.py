@@ -47,8 +47,8 @@ def test_reentrant_checkpointing_keeps_dropout_and_moves_buffers_once():
     body, batch = mlp(nn.BatchNorm1d(5), nn.Dropout(0.5)), pairs()
     step = sf.make_step(mse, optim.sgd(0.1))
     inside = Net(lambda s, x: checkpoint(s.body, x.requires_grad_(), use_reentrant=True), body=body)
-    state, _ = step(step.init(inside), batch)
-    plain, _ = step(step.init(Net(lambda s, x: s.body(x), body=body)), batch)
+    state, _ = step(step.init(inside, seed=0), batch)
+    plain, _ = step(step.init(Net(lambda s, x: s.body(x), body=body), seed=0), batch)
     assert_near((state.params, state.buffers), (plain.params, plain.buffers))
 
 
@@ -104,3 +104,46 @@ def test_a_parameter_marked_unused_is_not_in_the_norm_or_the_clip(slope, backend
     state, metrics = step(step.init(zeros("a", "b")), torch.ones(1))
     assert metrics["grad_norm"] == 3
     assert_near(state.params, {"a": torch.tensor(-1.0), "b": torch.tensor(0.0)})
+
+
+def cached_term(model, x):
+    """As the cached losses of sentence-transformers are built."""
+    with torch.no_grad():
+        rows = model(x)
+    value = rows.requires_grad_().var()
+    (slopes,) = torch.autograd.grad(value, rows)
+
+    @torch.enable_grad()
+    def second_pass(gradient):
+        ((model(x) * slopes).sum() * gradient).backward()
+
+    return value.detach().requires_grad_(), second_pass
+
+
+def hook_on_a_leaf(model, batch):
+    term, second_pass = cached_term(model, batch[0])
+    term.register_hook(second_pass)
+    return term + mse(model, batch)
+
+
+def hook_on_an_activation(model, batch):
+    loss, (_, second_pass) = mse(model, batch), cached_term(model, batch[0])
+    loss.register_hook(second_pass)
+    return loss
+
+
+@pytest.mark.filterwarnings("ignore:.*(runs uncompiled|in stages)")
+@pytest.mark.parametrize("loss_fn", [hook_on_a_leaf, hook_on_an_activation])
+@on("eager", "recorded")
+def test_a_backward_in_a_hook_counts(loss_fn, backend):
+    model, batches = mlp(), [pairs(), pairs()]
+    step = sf.compile(sf.make_step(loss_fn, optim.sgd(0.1)), backend)
+    expected, _ = plain_loop(model, loss_fn, batches, lambda p: torch.optim.SGD(p, 0.1))
+    assert_holds(run(step, step.init(model), batches)[0], expected)
+
+
+def test_it_is_refused_where_gradients_leave_as_they_are_made():
+    model = nn.Sequential(nn.Linear(4, 2**16), nn.Linear(2**16, 2))
+    grads = sf.accumulate(sf.grad(hook_on_an_activation), 2)
+    with pytest.raises(sf.LossError, match="cached_grad"):
+        grads(grads.init(model), pairs())

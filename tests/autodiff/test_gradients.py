@@ -3,10 +3,11 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import stepfn as sf
 from stepfn import optim
-from support import assert_near, assert_same, dot, mse, on, run, t, weight
+from support import assert_holds, assert_near, assert_same, dot, mse, on, plain_loop, run, t, weight
 from zoo import mlp, pairs
 
 F64 = torch.float64
@@ -20,7 +21,7 @@ def fit_line(model, batch):
 def meta_loss(make_optimizer, clip):
     def after_three_steps(w, rate, scale, batch):
         step = sf.make_step(fit_line, make_optimizer(rate), microbatches=2, clip=clip)
-        step = sf.compile(sf.ema(step, 0.5), "eager", donate=True)
+        step = sf.compile(sf.ema(step, 0.5), "eager")
         start = {"w": w, "dead": w * 0, "unused": w * 1}
         state = step.init({name: x.detach() for name, x in start.items()})
         state, history = run(step, state.replace(params=start).with_lr_scale(scale), [batch] * 3)
@@ -135,7 +136,7 @@ def test_padding_bad_examples_and_metrics(vectorize):
     grads = sf.clip_per_example(sf.drop_nonfinite(sf.grad(loss_fn)), 2, vectorize=vectorize)
     result = grads(grads.init(weight(1.0)), batch)
     assert (result.sums["w"], result.weight, result.metrics["dropped"]) == (2.5, 2, 1)
-    assert (result.metrics["x"].tolist(), result.metrics["mean"]) == ([0.5, 30], 15.25)
+    assert_same((result.metrics["x"], result.metrics["mean"]), (t(0.5, torch.nan, 30), t(15.25)[0]))
     kept = sf.clip_per_example(sf.grad(loss_fn), 2, vectorize=vectorize)
     assert not kept(kept.init(weight(1.0)), batch).sums["w"].isfinite()
 
@@ -182,3 +183,26 @@ CLIPPED = sf.clip_per_example(sf.grad(lambda m, b: dot(m, b["x"])), 1.0)
 def test_refusals(build, message):
     with pytest.raises(sf.StepfnError, match=message):
         build()
+
+
+@pytest.mark.parametrize("source", ["batch", "named_parameters"])
+def test_a_donated_state_does_not_stay_attached(source):
+    model, x = torch.nn.Linear(2, 2), torch.randn(3, 2)
+    loss_fn = lambda m, x: sf.Loss(m(x).square().sum(), 3, {"rows": sf.Sum(3)})  # noqa: E731
+    step = sf.compile(sf.make_step(loss_fn, optim.adam(0.1)), "eager", donate=True)
+    state = step.init(model)
+    batch = sf.to_module(state)(x) if source == "batch" else x
+    if source == "named_parameters":
+        state = state.replace(params=dict(model.named_parameters()))
+    expected, _ = plain_loop(model, loss_fn, [batch.detach()], lambda p: torch.optim.Adam(p, 0.1))
+    state, metrics = step(state, batch)
+    assert_holds(state, expected)
+    assert not any(leaf.requires_grad for leaf in tree_leaves((state, metrics)))
+
+
+def test_a_meta_gradient_is_refused_under_donation():
+    step = sf.compile(sf.make_step(dot, optim.sgd(1.0)), "eager", donate=True)
+    state = step.init(weight()).with_lr_scale(torch.tensor(0.5, requires_grad=True))
+    with pytest.raises(sf.StateError, match="leave donate out"):
+        step(state, t(2))
+    assert step(state.with_lr_scale(0.5), t(2))[0].params["w"] == -1

@@ -17,7 +17,7 @@ import players
 import stepfn as sf
 import test_arithmetic
 from stepfn import optim
-from stepfn_backends.inductor import Inductor, recorded_steps
+from stepfn_backends.inductor import Inductor, dynamo, recorded_steps
 from support import assert_holds, assert_near, assert_same, dot, mse, on, plain_loop, run, t, weight
 from zoo import mlp, pairs
 
@@ -250,6 +250,16 @@ def test_what_is_more_than_tensor_work_runs_in_stages(backend, plain, cause):
     (why,) = sf.compile_report(step).staged
     assert re.search(cause, why), why
     assert len(LOG) == (3 if "LOG" in cause else 0)
+
+
+@recorded
+def test_a_torch_that_refuses_every_step_is_told_of(backend, monkeypatch, request):
+    monkeypatch.setattr(dynamo, "_is_put_back", lambda *_: False)
+    recorded_steps._why_none_is_traced.cache_clear()
+    request.addfinalizer(recorded_steps._why_none_is_traced.cache_clear)
+    step = compiled()
+    with pytest.warns(sf.StepfnWarning, match="not as stepfn expects.*in stages"):
+        assert run(step, step.init(weight()), [t(1)] * 2)[0].params["w"] == -2
 
 
 @recorded

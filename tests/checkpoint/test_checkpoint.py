@@ -254,7 +254,7 @@ FAST, SLOW, chain, groups = Trace(0.1), Trace(0.9), optim.chain, optim.groups
 
 def trained(optimizer):
     step = sf.make_step(lambda m, x: (m["0"] * x + m["a/1"]).square().mean(), optimizer)
-    like = step.init({"0": t(1), "a/1": t(2)})
+    like = step.init({"0": t(1), "a/1": t(2)}, seed=0)
     return step, like, run(step, like, [t(1), t(3)])[0]
 
 

@@ -14,7 +14,7 @@ import stepfn as sf
 from processes import ROOT
 from stepfn import loop, optim
 from stepfn.model import frozen
-from support import assert_holds, assert_near, assert_same, mse, on, plain_loop, run, t
+from support import assert_holds, assert_near, assert_same, library, mse, on, plain_loop, run, t
 
 
 class Adapted(nn.Module):
@@ -145,8 +145,7 @@ def test_copying_or_saving_a_large_base_warns_once(tmp_path):
 
 class OverNf4(nn.Module):
     def __init__(self, layer):
-        from torchao.quantization import to_nf4
-
+        to_nf4 = library("torchao.quantization").to_nf4
         super().__init__()
         self.weight = nn.Parameter(to_nf4(layer.weight), requires_grad=False)
 
@@ -155,7 +154,7 @@ class OverNf4(nn.Module):
 
 
 def quantized(kind, seed=0):
-    ao = pytest.importorskip("torchao.quantization")
+    ao = library("torchao.quantization")
     torch.manual_seed(seed)
     model = Adapted()
     if kind == "int8":

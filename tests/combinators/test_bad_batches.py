@@ -1,5 +1,6 @@
 """Bad microbatches, spikes, and running out of memory."""
 
+import math
 import statistics
 import weakref
 
@@ -210,3 +211,26 @@ STEP = sf.optimize(GRADS, optim.sgd(1.0))
 def test_refusals(build, message):
     with pytest.raises(sf.StepfnError, match=message):
         build()
+
+
+@on("eager", "blind")
+def test_training_goes_on_after_a_rise_that_lasts(backend):
+    step = sf.skip_spikes(sf.make_step(dot, optim.sgd(0.0)), sigmas=6, window=4, patience=3)
+    levels = [1.0] * 4 + [9.0] * 2 + [1.0] + [2.0] * 6 + [9.0]
+    _, history = run(sf.compile(step, backend), step.init(weight(1.0)), map(t, levels))
+    assert [int(m["spike"]) for m in history] == [0] * 4 + [1, 1, 0] + [1, 1, 1, 0, 0, 0] + [1]
+
+
+def test_evaluation_drops_no_example():
+    def loss_fn(model, x):
+        if x.max() > 5:
+            raise torch.OutOfMemoryError
+        return dot(model, x)
+
+    grads = sf.accumulate(sf.split_on_oom(sf.drop_nonfinite(sf.grad(loss_fn)), drop=True), 2)
+    step, state = sf.eval_step(grads), grads.init(weight(1.0))
+    assert grads(state, t(1, 9)).weight == grads(state, t(1, torch.nan)).weight == 1
+    with pytest.raises(torch.OutOfMemoryError):
+        sf.evaluate(step, state, [t(1, 9)])
+    result = sf.evaluate(step, state, [t(1, torch.nan)])
+    assert result["weight"] == 2 and math.isnan(result["loss"])

@@ -25,8 +25,8 @@ def test_it_is_the_python_loop_and_compiles_once(backend):
     batches[2] = batches[2][0] * torch.nan, batches[2][1]
     plain = sf.ema(sf.make_step(mse, optim.adam(optim.cosine(0.1, 9))), 0.9)
     step, scan = sf.compile(plain, backend), sf.compile(sf.scan(plain), backend, donate=True)
-    expected, history = run(step, step.init(model), batches)
-    state, first = scan(scan.init(model), stacked(batches[:4]))
+    expected, history = run(step, step.init(model, seed=0), batches)
+    state, first = scan(scan.init(model, seed=0), stacked(batches[:4]))
     with testing.assert_no_compilation():
         state, rest = scan(state, stacked(batches[4:]))
     assert_same(state, expected)
@@ -44,9 +44,9 @@ def test_shared_values_and_rows():
     batch = {"x": torch.tensor([[1.0, 3], [0, 0], [2, 2]]), "scale": sf.Shared(t(2)), "name": "a"}
     state, metrics = step(step.init(weight()), batch)
     assert state.params["w"] == -8 and metrics["skipped"].tolist() == [False, True, False]
-    assert metrics["x"].tolist() == [2, 6, 4, 4] and metrics["top"].tolist() == [6, 0, 4]
+    assert metrics["x"].tolist() == [2, 6, 0, 0, 4, 4] and metrics["top"].tolist() == [6, 0, 4]
     scores = sf.evaluate(sf.scan(sf.eval_step(step.grads)), state, [batch] * 2)
-    assert (scores["loss"], scores["top"], scores["x"]) == (-32, 6, [2, 6, 4, 4] * 2)
+    assert (scores["loss"], scores["top"], scores["x"]) == (-32, 6, [2, 6, 0, 0, 4, 4] * 2)
 
 
 def test_a_game_and_a_stack_of_games():

@@ -95,3 +95,39 @@ def test_a_wrong_target_is_refused(change, target, message):
 def test_a_decay_above_one_is_refused():
     with pytest.raises(sf.ArgumentError, match="at most 1"):
         sf.track(sf.make_step(loss_fn, SGD), "online", "target", 1.5)
+
+
+def two_and_one(dtype=torch.float32):
+    nets = nn.ModuleDict({name: nn.Linear(1, 1, bias=False) for name in ("online", "target")})
+    nn.init.constant_(nets["online"].weight, 2)
+    nn.init.ones_(nets["target"].requires_grad_(False).weight)
+    return nets.to(dtype), sf.make_step(lambda m, x: m["online"](x).mean(), optim.sgd(0.0))
+
+
+@on("eager", "blind", "recorded")
+def test_a_half_target_adds_up_small_moves(backend):
+    (nets, step), batch = two_and_one(torch.bfloat16), torch.ones(1, 1).bfloat16()
+    tracked = sf.compile(sf.track(step, "online", "target", 0.999), backend, donate=True)
+    state, _ = run(tracked, tracked.init(nets), [batch] * 100)
+    assert state.buffers["target.weight"] == torch.tensor(2 - 0.999**100).bfloat16()
+    state, _ = tracked(state.replace(buffers={"target.weight": 0 * batch}), batch)
+    assert state.buffers["target.weight"] == torch.tensor(0.002).bfloat16()
+
+
+def test_a_checkpoint_without_the_targets_master_opens(tmp_path):
+    (nets, step), batch = two_and_one(torch.bfloat16), torch.ones(1, 1).bfloat16()
+    old = sf.track(step, "online", "target", 0.5, master_weights=False)
+    sf.save(old(old.init(nets), batch)[0], tmp_path)
+    state = sf.load(tmp_path, sf.track(step, "online", "target", 0.5).init(nets))
+    assert state.extras["master/target"]["target.weight"] == state.buffers["target.weight"] == 1.5
+
+
+@pytest.mark.parametrize("decay", [0.0, 0.75, 1.0])
+def test_infinite_buffers_are_followed(decay):
+    (nets, step), low = two_and_one(), torch.finfo().min
+    nets["online"].register_buffer("mask", torch.tensor([-torch.inf, 4, -torch.inf, -low]))
+    nets["target"].register_buffer("mask", torch.tensor([-torch.inf, torch.inf, 4, low]))
+    step = sf.track(step, "online", "target", decay)
+    mixed = torch.tensor([-torch.inf, torch.inf, -torch.inf, low / 2])
+    expected = {0: nets["online"].mask, 0.75: mixed, 1: nets["target"].mask}[decay]
+    assert_near(step(step.init(nets), torch.ones(1, 1))[0].buffers["target.mask"], expected)

@@ -152,3 +152,19 @@ def test_fit_resumes_a_stack_to_the_same_bits(tmp_path):
         options = {"max_updates": updates, "progress": False}
         state, _ = sf.fit(sf.vmap(step), stacked, data, checkpoint_dir=tmp_path, **options)
     assert_same(state, sf.fit(sf.vmap(step), stacked, data, **options)[0])
+
+
+def test_the_remedy_for_a_gradient_inside_the_loss_works():
+    def by_autograd(model, x):
+        slope = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)[0]
+        return slope.square().mean()
+
+    def by_func(model, x):
+        return torch.func.grad(lambda x: model(x).sum())(x).square().mean()
+
+    refused, step = (sf.make_step(f, optim.sgd(0.1)) for f in (by_autograd, by_func))
+    states, x = [step.init(mlp()) for _ in range(2)], pairs()[0]
+    with pytest.raises(sf.ModelError, match=r"(?s)vmap\(\).*torch\.func\.grad"):
+        sf.vmap(refused)(sf.stack(states), x)
+    members = sf.unstack(sf.vmap(step)(sf.stack(states), x)[0])
+    assert_near([m.params for m in members], [refused(state, x)[0].params for state in states])

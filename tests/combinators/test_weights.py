@@ -96,9 +96,9 @@ def test_an_averaged_state_is_pruned_and_outlives_a_donation():
 
 def test_a_projections_draws_are_the_states():
     step = sf.project(STEP, lambda params: {"w": torch.rand(())})
-    first = step(step.init(weight()), t(1))[0]
+    first = step(step.init(weight(), seed=0), t(1))[0]
     torch.rand(1)
-    assert_same(step(step.init(weight()), t(1))[0], first)
+    assert_same(step(step.init(weight(), seed=0), t(1))[0], first)
 
 
 @pytest.mark.filterwarnings("ignore:Some trained parameters are")

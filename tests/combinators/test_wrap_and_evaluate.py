@@ -112,9 +112,9 @@ def test_threads_can_share_a_state():
 def test_the_callers_modes_change_nothing(mode):
     step, batch, model = sf.make_step(mse, optim.adam(0.1)), pairs(), mlp(nn.BatchNorm1d(5))
     with mode():
-        inside, _ = step(step.init(model), (batch[0].clone(), batch[1]))
+        inside, _ = step(step.init(model, seed=0), (batch[0].clone(), batch[1]))
         inside = inside.clone()
-    assert_same(step(inside, batch)[0], run(step, step.init(model), [batch] * 2)[0])
+    assert_same(step(inside, batch)[0], run(step, step.init(model, seed=0), [batch] * 2)[0])
 
 
 def test_a_metric_is_a_mean_over_the_parts_that_report_it(backend):

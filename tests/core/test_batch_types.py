@@ -2,17 +2,16 @@
 
 import collections
 import dataclasses
+import functools
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from tensordict import TensorDict, tensorclass
-from torch_geometric.data import Batch, Data, HeteroData
 
 import stepfn as sf
 from stepfn import loop, optim
-from support import on, t
+from support import library, on, t
 
 VALUES = [4.0, 0.0, 2.0, 1.0, 3.0]  # whose mean is 2
 
@@ -34,17 +33,31 @@ sf.register_batch(
 )
 
 
-@tensorclass
-class Fields:
-    x: torch.Tensor
+@functools.cache
+def fields():
+    @library("tensordict").tensorclass
+    class Fields:
+        x: torch.Tensor
+
+    return Fields
+
+
+def tensordict(*args, **kwargs):
+    return library("tensordict").TensorDict(*args, **kwargs)
+
+
+def geometric():
+    return library("torch_geometric.data")
 
 
 def graphs(values):
-    return Batch.from_data_list([Data(x=t(value)) for value in values])
+    return geometric().Batch.from_data_list([geometric().Data(x=t(value)) for value in values])
 
 
 def hetero_graphs(values):
-    return Batch.from_data_list([HeteroData(paper={"x": t(value)}) for value in values])
+    return geometric().Batch.from_data_list(
+        [geometric().HeteroData(paper={"x": t(value)}) for value in values]
+    )
 
 
 KINDS = {
@@ -52,9 +65,9 @@ KINDS = {
     "inside a dict": (lambda v: {"rows": Rows(t(*v)), "y": t(*v)}, lambda b: b["rows"].x),
     "graphs": (graphs, lambda b: b.x),
     "hetero graphs": (hetero_graphs, lambda b: b["paper"].x),
-    "tensordict": (lambda v: TensorDict({"in": {"x": t(*v)}}, [len(v)]), lambda b: b["in", "x"]),
-    "tensordict without a size": (lambda v: TensorDict(x=t(*v)), lambda b: b["x"]),
-    "tensorclass": (lambda v: Fields(x=t(*v), batch_size=[len(v)]), lambda b: b.x),
+    "tensordict": (lambda v: tensordict({"in": {"x": t(*v)}}, [len(v)]), lambda b: b["in", "x"]),
+    "tensordict without a size": (lambda v: tensordict(x=t(*v)), lambda b: b["x"]),
+    "tensorclass": (lambda v: fields()(x=t(*v), batch_size=[len(v)]), lambda b: b.x),
     "jagged": (
         lambda v: torch.nested.nested_tensor([t(x) for x in v], layout=torch.jagged),
         lambda b: b.values(),
@@ -100,7 +113,7 @@ def test_it_trains_compiled(kind, backend):
 
 def test_a_list_of_graphs_is_a_batch_of_them():
     grads = sf.accumulate(sf.grad(lambda w, b: w * torch.cat([g.x for g in b]).mean()), 2)
-    result = grads(grads.init(torch.ones(())), [Data(x=t(value)) for value in VALUES])
+    result = grads(grads.init(torch.ones(())), [geometric().Data(x=t(value)) for value in VALUES])
     assert (result.weight, result.mean()) == (5, 2)
 
 
@@ -153,7 +166,9 @@ DOUBTFUL = {
     "ragged": (lambda w, b: (w * b.x).mean(), [SimpleNamespace(x=t(*[1] * n)) for n in (1, 2)]),
     "are ragged": (
         lambda w, b: w.sum() * b.x.mean(),
-        [Batch.from_data_list([Data(x=torch.ones(n, 1))]) for n in (1, 2)],
+        lambda: [
+            geometric().Batch.from_data_list([geometric().Data(x=torch.ones(n, 1))]) for n in (1, 2)
+        ],
     ),
     "more than": (lambda w, b: w.sum() * b[1].mean(), [(t(0, 0), t(1)), (t(0, 0), t(1, 2, 3))]),
 }
@@ -178,7 +193,7 @@ def by_evaluate(grads, parts, backend):
 @pytest.mark.parametrize("merge", [by_accumulate, by_calls, by_evaluate])
 def test_a_doubtful_guess_is_told_once(reason, merge):
     loss_fn, parts = DOUBTFUL[reason]
-    run = merge(sf.grad(loss_fn), parts, "eager")
+    run = merge(sf.grad(loss_fn), parts() if callable(parts) else parts, "eager")
     with pytest.warns(sf.StepfnWarning, match=rf"{reason}.*Loss\(total, weight\)") as caught:
         run()
         run()

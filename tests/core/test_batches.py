@@ -68,6 +68,27 @@ def test_a_list_of_examples_is_split_with_the_tensors(kind):
     assert_same([first["targets"], second["targets"]], [boxes(3, 1), boxes(3, 1, 0)[2:]])
 
 
+@pytest.mark.parametrize("counts", [(2, 2), (3, 3, 3), (1, 2, 4), (4, 4, 4, 4)])
+@pytest.mark.parametrize("form", ["stacked", "listed", "zipped", "plain boxes", "uncollated"])
+def test_detection_batches_are_split_by_image_whatever_their_sizes(counts, form):
+    images = [torch.full((3, 8 + i * (form != "stacked"), 8), i) for i in range(len(counts))]
+    targets = [{**x, "labels": torch.ones(len(x["boxes"])).long()} for x in boxes(*counts)]
+
+    def batch(start, stop):
+        x, y = images[start:stop], targets[start:stop]
+        if form == "stacked":
+            return {"images": torch.stack(x), "targets": y}
+        return {
+            "listed": {"images": x, "targets": y},
+            "zipped": (tuple(x), tuple(y)),
+            "plain boxes": {"images": x, "boxes": [target["boxes"] for target in y]},
+            "uncollated": [{"image": a, **b} for a, b in zip(x, y, strict=True)],
+        }[form]
+
+    middle = (len(counts) + 1) // 2
+    assert_same(parts_of(batch(0, None), 2), [batch(0, middle), batch(middle, None)])
+
+
 def test_a_batch_of_lists_alone():
     images = [torch.zeros(3, n, n) for n in (2, 4)]
     parts = parts_of((images, boxes(1, 2)), 3)
@@ -106,12 +127,12 @@ def test_a_pair_of_tensors_is_a_record_even_in_a_batch_of_two():
     [
         ({"x": X, "y": X[:3]}, r"batch\['y'\] has 3 rows, but batch\['x'\] has 5.*Shared"),
         ({"x": X[:0], "y": X}, r"batch\['y'\] has 5 rows"),
-        ({"x": X[:2], "targets": boxes(2, 2)}, r"batch\['targets'\] could be 2 examples"),
+        ({"x": X[:2], "views": [{"ids": torch.ones(2, 3).long()}] * 2}, r"\['views'\] could be 2"),
         ({"x": X, "graph": SimpleNamespace(edges=X)}, r"batch\['graph'\].*cannot be split"),
         ({"x": X.to("meta")}, r"batch\['x'\] is on meta.*cpu"),
         ({"x": X[:2], "choices": [("a", "b"), ("c", "d")]}, r"batch\['choices'\] could be"),
         ({"pair": [tuple("abcd"), tuple("efgh")]}, r"batch\['pair'\] could be 2 examples"),
-        (((torch.zeros(3, 2, 2),) * 3, (0, 1, 2)), r"batch\[0\] could be 3 examples"),
+        (((torch.zeros(3, 2),) * 3, (0, 1, 2)), r"batch\[0\] could be 3 examples"),
         (3.0, "no tensor or list"),
     ],
 )

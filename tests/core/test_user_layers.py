@@ -46,7 +46,7 @@ def test_accumulate_is_the_built_in_one(docs, parts, backend):
         sf.compile(sf.optimize(layer(sf.grad(counted), parts), optim.adam(0.1)), backend, True)
         for layer in (docs.Accumulate, sf.accumulate)
     ]
-    assert_near(*(run(step, step.init(model), batches) for step in steps))
+    assert_near(*(run(step, step.init(model, seed=0), batches) for step in steps))
 
 
 def test_accumulate_hands_on_buffers_and_the_carry(docs):
@@ -84,7 +84,7 @@ def test_the_spike_filter_is_a_plain_loop_that_continues(docs, backend, request)
         batches[index] = batches[index][0], batches[index][1] * 30
     step = docs.SkipJumps(sf.optimize(sf.grad(mse), optim.adam(0.01)), 20.0)
     step = sf.compile(step, backend, donate=True)
-    falls_back = torch.__version__ >= "2.14" and request.node.callspec.id == "recorded"
+    falls_back = "2.14" <= torch.__version__ < "2.16" and request.node.callspec.id == "recorded"
     with pytest.warns(sf.StepfnWarning, match="runs in stages") if falls_back else nullcontext():
         state, first = run(step, step.init(model), batches[:1])
     state, second = run(step, state, batches[1:3])
@@ -331,5 +331,31 @@ def test_an_autocast_around_the_whole_step_is_kept_out():
     model, batch = mlp(), pairs()
     step = sf.wrap(sf.make_step(mse, SGD), lambda inner, state, batch: inner(state, batch))
     with torch.autocast("cpu", torch.bfloat16):
-        found = step(step.init(model), batch)
-    assert_same(found, step(step.init(copy.deepcopy(model)), batch))
+        found = step(step.init(model, seed=0), batch)
+    assert_same(found, step(step.init(copy.deepcopy(model), seed=0), batch))
+
+
+def by_hand(inner, state, batch):
+    first, second = (inner(state, part) for part in sf.split(batch, 2))
+    return first.replace(sums={"w": first.sums["w"] + second.sums["w"]})
+
+
+def twice(inner, state, batch):
+    return inner(state.fold_in(0), batch).merge(inner(state.fold_in(1), batch))
+
+
+WHOLE_BATCH = {
+    "with_totals": lambda: sf.with_totals(sf.grad(dot), lambda x: {"rows": len(x)}),
+    "add_noise": lambda: sf.add_noise(sf.grad(dot), 0.0),
+    "cached_grad": lambda: sf.cached_grad(lambda m, x: m["w"] * x, lambda m, rows: rows.mean()),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE_BATCH)
+def test_a_users_accumulation_is_held_to_the_order_of_ours(docs, name):
+    inner = WHOLE_BATCH[name]()
+    state, batch = inner.init(weight()), t(1, 2, 6)
+    for grads in (docs.Accumulate(inner, 2), sf.wrap(sf.precision(inner, "fp32"), by_hand)):
+        with pytest.raises(sf.CompositionError, match=rf"Split the batch inside {name}"):
+            grads(state, batch)
+    assert sf.wrap(inner, twice)(state, batch).mean()["w"] == 3

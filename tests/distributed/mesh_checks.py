@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -17,7 +18,7 @@ from ranks import assert_agree, check, main, shared_folder
 from shard_checks import gathered
 from stepfn import loop, optim
 from support import assert_near, assert_same, if_exhaustive, mse, plain_loop, run, running_on
-from zoo import pairs
+from zoo import Net, pairs
 
 MODES = ["all_reduce", "optimizer", "params"]
 
@@ -152,6 +153,26 @@ def fit_resumes_on_the_mesh_and_its_checkpoint_opens_in_one_process(rank, size):
     assert history[0]["examples_per_second_overall"] * history[0]["seconds"] == pytest.approx(10)
     alone = sf.load(shared_folder("run") / "step-00000005", stepper("alone").init(model))
     assert_same(alone, gathered(state))
+
+
+@check
+def each_part_of_a_sharded_activation_has_its_own_dropout(rank, size):
+    def dropping(middle, **output):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Dropout(0.1), nn.Linear(32, 128), middle, nn.Linear(128, 1))
+        plan = {"1": ColwiseParallel(**output), "3": RowwiseParallel()}
+        return parallelize_module(model, mesh()["model"], plan)
+
+    for output in ({}, {"use_local_output": False}):
+        grads = sf.all_reduce(sf.grad(lambda m, x: m(x).mean()), mesh()["data"])
+        state = grads.init(dropping(nn.Dropout(0.5), **output))
+        batch = torch.ones(1, 32) if mesh().get_local_rank("data") == 0 else None
+        dropped = grads(state, batch).mean()["3.weight"].full_tensor()[0] == 0
+        assert 16 <= (dropped[:64] == dropped[64:]).sum() <= 48 and 40 <= dropped.sum() <= 88
+        assert "forward" not in vars(sf.to_module(state)[2])
+    grads = sf.grad(lambda m, x: m(x).mean())
+    with pytest.raises(sf.ModelError, match=r"mesh_checks.py:\d+ for a sharded activation"):
+        grads(grads.init(dropping(Net(lambda _, x: F.dropout(x)))), torch.ones(1, 32))
 
 
 if __name__ == "__main__":

@@ -3,9 +3,7 @@
 import itertools
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -178,12 +176,12 @@ def test_set_epoch_reaches_the_sampler():
     assert seen[1] == list(sampler) != seen[0]
 
 
-def test_a_later_call_shuffles_anew_and_the_global_generator_stays():
+def test_a_later_call_shuffles_anew():
     seen, before = [], torch.get_rng_state()
     data = DataLoader(range(9), 9, True, collate_fn=lambda x: seen.append(x) or t(1))
-    state, _ = fit(STEP, STEP.init(weight()), data, max_epochs=2)
+    state, _ = fit(STEP, STEP.init(weight(), seed=0), data, max_epochs=2)
     fit(STEP, state, data, max_epochs=1)
-    assert torch.equal(torch.get_rng_state(), before)
+    torch.set_rng_state(before)
     list(data), list(data)
     assert seen[:2] == seen[3:] and len(set(map(tuple, seen))) == 3
 
@@ -291,23 +289,21 @@ def test_no_metric_is_lost_by_its_name():
     assert (history.best["epoch"], history.best["metrics/epoch"]) == (1, 72)
 
 
-@pytest.mark.parametrize("own_generator", [False, True])
-def test_a_thread_that_uses_the_global_generators_is_noticed(own_generator):
-    generator = torch.Generator() if own_generator else None
+def test_a_thread_that_prefetches_gets_no_number_twice():
+    drawn = []
 
     def load():
-        time.sleep(0.01)
-        return torch.rand(1, generator=generator)
+        drawn.append(torch.rand((), dtype=torch.float64).item())
+        return t(1)
 
     def prefetched():
-        with ThreadPoolExecutor(1) as pool:
-            ahead = pool.submit(load)
-            for _ in range(4):
-                batch, ahead = ahead.result(), pool.submit(load)
-                yield batch
+        """It draws while fit waits for a batch, and in the hook while fit does not."""
+        for _ in range(4):
+            yield pool.submit(load).result()
 
-    with nullcontext() if own_generator else pytest.warns(sf.StepfnWarning, match="thread"):
-        train(prefetched(), max_epochs=1)
+    with ThreadPoolExecutor(1) as pool:
+        train(prefetched(), max_epochs=1, hooks=lambda *_: pool.submit(load).result() is None)
+    assert len(set(drawn)) == len(drawn) == 8
 
 
 def test_the_core_does_not_import_the_loop():

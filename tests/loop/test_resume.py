@@ -326,7 +326,7 @@ def test_an_error_saves_and_the_run_goes_on_as_if_unbroken(place, tmp_path):
             lambda s: at("validation", {"loss": 1}, s.counters.updates == 4), 2, lr_patience=1
         )
         options.update(max_epochs=1, validation=scores, progress=False)
-        return sf.fit(step, step.init(weight()), data, **options)[0]
+        return sf.fit(step, step.init(weight(), seed=0), data, **options)[0]
 
     with pytest.raises(SystemExit if " " in place else ZeroDivisionError):
         attempt(place, checkpoint_dir=tmp_path)

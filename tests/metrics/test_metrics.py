@@ -53,7 +53,7 @@ def test_each_rule_under_torch_func():
 
 def test_a_max_below_zero_and_a_nan():
     grads = sf.accumulate(sf.grad(lambda m, x: sf.Loss(m["w"] * 1, x[0], {"max": sf.Max(x[1])})))
-    state, parts = grads.init(weight()), [t(0, 9), t(1, -3), t(1, -2)]
+    state, parts = grads.init(weight()), [t(0, torch.nan), t(1, -3), t(0, -2)]
     assert grads(state, sf.Microbatches(parts)).metrics["max"] == -2
     assert grads(state, sf.Microbatches([*parts, t(1, torch.nan)])).metrics["max"].isnan()
 
@@ -77,7 +77,10 @@ def keeping(pad):
 def test_concat_keeps_rows_of_uneven_length_in_order(backend):
     parts = [torch.tensor(rows) for rows in ([[1, 2]], [[0, 0, 0]], [[3, 4, 5], [6, 7, 8]], [[9]])]
     step = sf.compile(sf.eval_step(keeping(-1)), backend)
-    state, expected = step.init(weight()), [[1, 2, -1], [3, 4, 5], [6, 7, 8], [9, -1, -1]]
+    state, expected = (
+        step.init(weight()),
+        [[1, 2, -1], [0, 0, 0], [3, 4, 5], [6, 7, 8], [9, -1, -1]],
+    )
     assert step(state, sf.Microbatches(parts))[1]["ids"].tolist() == expected
     assert sf.evaluate(step, state, parts)["ids"] == expected
     with pytest.raises(sf.LossError, match=r"Concat\(rows, pad=...\)"):
@@ -119,7 +122,7 @@ def test_rules_survive_wraps_at_both_levels():
     result = sf.evaluate(step, step.init(weight()), [sf.Microbatches(PARTS[:3]), t(1)])
     assert [result[key] for key in ("sum", "calls", "top", "signs", "steps")] == [
         10,
-        3,
+        4,
         7,
         [2, 3],
         2,
@@ -185,3 +188,61 @@ def test_a_mean_keeps_a_total_that_has_no_weight_beside_it(microbatches):
 
     grads = sf.accumulate(sf.grad(loss_fn), microbatches)
     assert grads(grads.init(weight()), t(-2, 4)).metrics["mean"] == 2
+
+
+def detection(model, batch):
+    """An image without boxes has no weight, but it has predictions."""
+    boxes, ids = batch
+    metrics = {"ids": sf.Concat(ids), "images": sf.Sum(len(ids)), "last": sf.Max(ids.max())}
+    metrics["id"] = sf.Mean(ids.sum(), len(ids))
+    return sf.Loss(dot(model, boxes).total, boxes.sum(), metrics)
+
+
+def doubled_weight(inner, state, batch):
+    grads = inner(state, batch)
+    return grads.replace(weight=2 * grads.weight)
+
+
+@pytest.mark.parametrize(("batches", "microbatches"), [(1, 1), (2, 1), (1, 2), (4, 1)])
+@pytest.mark.parametrize("around", [lambda grads: grads, lambda g: sf.wrap(g, doubled_weight)])
+@on("eager", "blind")
+def test_a_part_of_weight_zero_keeps_its_predictions(batches, microbatches, around, backend):
+    step = sf.eval_step(sf.accumulate(around(sf.grad(detection)), microbatches))
+    data = sf.split((torch.tensor([1, 5, 0, 0]), torch.arange(4)), batches)
+    result = sf.evaluate(sf.compile(step, backend), step.init(weight()), data)
+    assert [result[name] for name in ("ids", "images", "last", "id")] == [[0, 1, 2, 3], 4, 3, 1.5]
+
+
+COPIES = {
+    "detach": torch.Tensor.detach,
+    "to": lambda x: x.to("cpu", copy=True),
+    "tolist": torch.Tensor.tolist,
+}
+UNEVEN = [(torch.tensor([1]), torch.tensor([9])), (torch.tensor([5, 7, 2]), torch.arange(3))]
+
+
+@pytest.mark.parametrize(
+    ("copy", "backend"),
+    [*((name, "eager") for name in COPIES), ("detach", "recorded")],
+    indirect=["backend"],
+)
+def test_a_metric_that_a_wrap_copies_keeps_its_rule(copy, backend):
+    def copied(inner, state, batch):
+        state, metrics = inner(state, batch)
+        own = {name: COPIES[copy](x) for name, x in metrics.items() if name != "weight"}
+        return state, {**metrics, **own}
+
+    step = sf.derive(sf.eval_step(sf.grad(detection)), lambda m: {"square": m["id"] ** 2})
+    result = sf.evaluate(sf.compile(sf.wrap(step, copied), backend), step.init(weight()), UNEVEN)
+    found = [result[name] for name in ("ids", "images", "last", "id", "square")]
+    assert found == [[9, 0, 1, 2], 4, 9, 3, 9]
+
+
+def test_a_metric_that_is_copied_for_a_logger_keeps_its_rule():
+    step, records = sf.make_step(detection, optim.sgd(0.0)), []
+    state = step.init(weight())
+    with sf.loop.Logger(records.append) as log:
+        for batch in UNEVEN:
+            state, metrics = step(state, batch)
+            log(state, {name: value.clone() for name, value in metrics.items()})
+    assert [records[0][name] for name in ("images", "last", "id")] == [4, 9, 3]

@@ -134,9 +134,9 @@ def test_a_recomputed_block_moves_buffers_once_and_keeps_its_dropout(backend):
     body, batch = mlp(nn.BatchNorm1d(5), nn.Dropout(0.5)), pairs()
     step = sf.compile(sf.make_step(mse, optim.sgd(0.1)), backend)
     recomputed = Net(lambda s, x: checkpoint(s.body, x, use_reentrant=False), body=body)
-    state, _ = step(step.init(recomputed), batch)
+    state, _ = step(step.init(recomputed, seed=0), batch)
     assert state.buffers["body.1.num_batches_tracked"] == 1
-    plain, _ = step(step.init(Net(lambda s, x: s.body(x), body=body)), batch)
+    plain, _ = step(step.init(Net(lambda s, x: s.body(x), body=body), seed=0), batch)
     assert_near((state.params, state.buffers), (plain.params, plain.buffers))
 
 
@@ -201,16 +201,16 @@ def test_hugging_face_hidden_states_do_not_pile_up():
 
 
 @pytest.mark.parametrize("count", [lambda m: m.stats, lambda m: vars(m.meter), vars])
-def test_a_count_in_any_container_is_reported_and_does_not_last(count):
+def test_a_count_in_any_container_is_refused(count):
     def run_net(self, x):
         count(self)["n"] = count(self).get("n", 0) + 1
         return self.body(x) * count(self)["n"]
 
     grads, batch = sf.grad(mse), pairs()
     state = grads.init(Net(run_net, body=mlp(), stats={"n": 0}, meter=Tap()))
-    with pytest.warns(sf.StepfnWarning, match="n'.*buffer"):
-        first = grads(state, batch)
-    assert grads(state, batch).total == first.total
+    for _ in range(2):
+        with pytest.raises(sf.ModelError, match=r"n'.*buffer"):
+            grads(state, batch)
 
 
 @pytest.mark.parametrize(
@@ -282,16 +282,10 @@ def test_modes_are_kept_with_one_warning():
     assert_holds(run(step, state, batches)[0], expected)
 
 
-def test_a_changing_attribute_is_reported_and_does_not_last(backend):
-    def run_net(self, x):
-        self.calls += 1
-        return self.body(x) * self.calls
-
-    step, batch = sf.compile(sf.make_step(mse, optim.sgd(0.1)), backend), pairs()
-    state = step.init(Net(run_net, body=mlp(), calls=0))
-    with pytest.warns(sf.StepfnWarning, match="'calls'.*buffer"):
-        first = step(state, batch)
-    assert_same(step(state, batch), first)
+def test_a_frozen_teacher_in_eval_mode_gets_no_warning(recwarn):
+    teacher = mlp(nn.Dropout(0.5), nn.BatchNorm1d(5)).eval().requires_grad_(False)
+    sf.grad(mse).init(nn.ModuleDict({"student": mlp(nn.Dropout(0.5)), "teacher": teacher}))
+    assert not recwarn
 
 
 def with_lock():

@@ -243,8 +243,8 @@ def test_a_mask_may_name_any_parameter_of_the_model(around):
         build("2.wieght").init(model)
     with pytest.raises(sf.ArgumentError, match=r"'2\.wieght'"):
         build("2.wieght")(state, batch)
-    with pytest.warns(sf.StepfnWarning, match=r"'3\.weight' but not '1\.weight'"):
-        build("3.weight").init(model)
+    by_second_name = build("0.weight", "2.weight", "3.weight")
+    assert_same(by_second_name(by_second_name.init(model), batch)[0].params, state.params)
 
     weights, biases = ([p for p in model.parameters() if p.ndim == n] for n in (2, 1))
     groups = [{"params": weights, "weight_decay": 1}, {"params": biases, "weight_decay": 0}]

@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.utils._pytree import tree_leaves
 
 import stepfn as sf
 from stepfn import optim
-from support import assert_near, assert_same, mse, on, run, t
+from support import assert_holds, assert_near, assert_same, mse, on, plain_loop, run, t
 
 
 def half(dtype=torch.bfloat16):
@@ -33,7 +34,7 @@ def linear_loss(model, x):
 )
 def test_master_weights_are_the_fp32_optimizers(dtype, backend, tmp_path):
     model, data = half(dtype), [torch.randint(-4, 5, (300,)).float() for _ in range(6)]
-    step = sf.make_step(linear_loss, optim.master_weights(optim.adamw(2e-4)), clip=1.0)
+    step = sf.make_step(linear_loss, optim.adamw(2e-4), clip=1.0)
     step = sf.compile(step, backend, donate=True)
     state, _ = run(step, step.init(model), [*data[:3], data[0] * torch.nan])
     sf.save(state, tmp_path / "saved")
@@ -58,10 +59,82 @@ def test_the_master_follows_a_weight_that_is_changed():
     assert state.params == state.opt_state["master"] == 3.75
 
 
-def test_half_weights_without_it_warn():
-    with pytest.warns(sf.StepfnWarning, match="master_weights") as warnings:
-        sf.make_step(linear_loss, optim.adamw(), clip=1.0).init(half())
-    assert len(warnings) == 1
+def set_to_zero(state):
+    return state.replace(params=torch.zeros_like(state.params))
+
+
+@pytest.mark.parametrize("how", ["replace", "project", "transfer", "load"])
+def test_a_weight_that_is_set_stays_what_it_was_set_to(how, tmp_path):
+    step = sf.make_step(lambda w, x: (w * x).sum(), optim.sgd(1e-3))
+    state, _ = run(step, step.init(torch.full((2,), 100.0).bfloat16()), [torch.ones(2)] * 100)
+    assert (state.params == 100).all() and (state.opt_state["master"] < 99.95).all()
+    if how == "project":
+        state, _ = sf.project(step, torch.zeros_like)(state, torch.zeros(2))
+    elif how == "load":
+        sf.save(set_to_zero(state), tmp_path)
+        state = sf.load(tmp_path, state)
+    else:
+        state = sf.transfer(set_to_zero(state), state) if how == "transfer" else set_to_zero(state)
+    state, _ = step(state, torch.zeros(2))
+    assert not state.params.any() and not state.opt_state["master"].any()
+
+
+def test_small_updates_of_two_optimizers_add_up():
+    part = sf.make_step(torch.mul, optim.sgd(2**-10))
+    step = sf.sequence(first=part, second=sf.make_step(torch.mul, optim.sgd(2**-12)))
+    state, _ = run(step, step.init(torch.ones(()).bfloat16()), [torch.tensor(1.0)] * 128)
+    assert state.params == 1 - 128 * (2**-10 + 2**-12)
+
+
+class Momentum:
+    """Its state has the dtype of the weights."""
+
+    def init(self, params):
+        return {name: torch.zeros_like(param) for name, param in params.items()}
+
+    def update(self, grads, opt_state, params, count):
+        velocity = {name: 0.5 * opt_state[name] + grad for name, grad in grads.items()}
+        return {name: -(2**-12) * x for name, x in velocity.items()}, velocity
+
+
+FOR_HALVES = {
+    "adamw": lambda: optim.adamw(2e-4),
+    "groups": lambda: optim.groups({"w": optim.adam(2e-4)}, default=optim.sgd(2e-4, 0.9)),
+    "no state": lambda: optim.sgd(2e-4),
+    "from_torch": lambda: optim.from_torch(torch.optim.NAdam, lr=2e-4),
+    "a user's": Momentum,
+}
+
+
+@pytest.mark.parametrize("name", FOR_HALVES)
+def test_half_weights_move_as_far_as_full_ones_by_default(name):
+    model, data = half(), [torch.ones(300)] * 40
+    step = sf.make_step(linear_loss, FOR_HALVES[name](), clip=100.0)
+    full, _ = run(step, step.init(copy.deepcopy(model).float()), data)
+    state, _ = run(step, step.init(model), data)
+    assert_same(state.params["w"], full.params["w"].bfloat16())
+
+
+def test_without_masters_the_numbers_are_torchs():
+    model, data = half(), [torch.ones(300)] * 40
+    step = sf.make_step(linear_loss, optim.sgd(2**-12), master_weights=False)
+    expected, _ = plain_loop(model, linear_loss, data, lambda p: torch.optim.SGD(p, 2**-12))
+    assert_holds(run(step, step.init(model), data)[0], expected)
+
+
+@pytest.mark.parametrize("name", FOR_HALVES)
+def test_a_checkpoint_without_masters_opens_whole(name, tmp_path):
+    model = half()
+    old = sf.make_step(linear_loss, FOR_HALVES[name](), master_weights=False)
+    saved, _ = run(old, old.init(model), [torch.ones(300)] * 2)
+    sf.save(saved, tmp_path)
+    like = sf.make_step(linear_loss, FOR_HALVES[name](), clip=1.0).init(model)
+    state = sf.load(tmp_path, like)
+    kept = list(state.opt_state[1].values()) if name == "groups" else [state.opt_state[1]]
+    masters = {name: x for own in kept for name, x in own["master"].items()}
+    assert_same(masters, {name: param.float() for name, param in saved.params.items()})
+    found, wanted = tree_leaves([own["inner"] for own in kept]), tree_leaves(saved.opt_state)
+    assert_same([x.double() for x in found], [x.double() for x in wanted])
 
 
 def transformers_cosine(optimizer):
@@ -126,3 +199,12 @@ def test_two_parts_that_share_a_weight_lose_no_update():
     step = sf.sequence(**parts)
     state, _ = run(step, step.init(torch.ones((), dtype=torch.bfloat16)), [torch.ones(())] * 200)
     assert state.params.item() == pytest.approx(1 - 200 * 1.3e-3, abs=2**-8)
+
+
+def test_a_chained_scheduler_that_has_stepped_is_refused():
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
+    scheduler = lr_scheduler.ChainedScheduler([lr_scheduler.ExponentialLR(optimizer, 0.5)])
+    assert optim.from_scheduler(scheduler, 3)(torch.tensor(2)) == 0.25
+    optimizer.step(), scheduler.step()
+    with pytest.raises(sf.ArgumentError, match="stepped already"):
+        optim.from_scheduler(scheduler, 3)

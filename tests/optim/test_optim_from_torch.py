@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map
 import stepfn as sf
 from optim_support import TIGHT, Lion, Several, assert_follows, loss_fn, problem
 from stepfn import optim
-from support import assert_near, assert_same, graphs_compiled, on, run, values
+from support import assert_near, assert_same, graphs_compiled, library, on, run, values
 
 NADAM = torch.optim.NAdam
 REFUSED = {"Optimizer", "LBFGS", "SparseAdam"}
@@ -205,7 +205,7 @@ def test_state_that_would_be_lost_is_an_error(rule, message):
 @pytest.mark.parametrize("name", ["AdamW", "SGD", "RAdam"])
 @pytest.mark.parametrize("grouped", [False, True])
 def test_schedule_free_gives_the_training_and_the_evaluation_weights(name, grouped, tmp_path):
-    cls = getattr(pytest.importorskip("schedulefree"), f"{name}ScheduleFree")
+    cls = getattr(library("schedulefree"), f"{name}ScheduleFree")
     model, batches = problem(steps=12)
     optimizer = optim.from_torch(cls, lr=0.05, weight_decay=0.1)
     if grouped:
@@ -228,3 +228,18 @@ def test_schedule_free_gives_the_training_and_the_evaluation_weights(name, group
     torch.testing.assert_close(state.params, dict(model.named_parameters()), **TIGHT)
     free.eval()
     torch.testing.assert_close(sf.averaged(state).params, dict(model.named_parameters()), **TIGHT)
+
+
+class Normalized(torch.optim.SGD):
+    def __init__(self, params, lr=0.3, gain=2.0):
+        super().__init__(params, lr=lr / (1 + gain))
+
+
+@pytest.mark.parametrize(
+    ("options", "moved"),
+    [({}, 0.2), ({"lr": 0.6}, 0.4), ({"lr": optim.linear(0, 0.9, 1)}, 0.3)],
+)
+def test_a_rate_that_the_constructor_derives_is_kept(options, moved):
+    step = sf.make_step(torch.mul, optim.from_torch(Normalized, **options))
+    state, _ = run(step, step.init(torch.zeros(())), [torch.tensor(1.0)] * 2)
+    assert state.params.item() == pytest.approx(-moved)

@@ -232,11 +232,11 @@ def test_randomness_is_state(backend, data, seed, count):
 def test_backends_agree(backend, data, model, stack, data_, donate):
     data_[3] = poisoned(data_[3], torch.inf)
     plain, step = stack.build(), sf.compile(stack.build(), backend, donate=donate)
-    state, history = run(step, step.init(model), data_[:1])
+    state, history = run(step, step.init(model, seed=0), data_[:1])
     graphs = graphs_compiled()
     state, more = run(step, state, data_[1:])
     assert graphs_compiled() == graphs
-    expected_state, expected = run(plain, plain.init(model), data_)
+    expected_state, expected = run(plain, plain.init(model, seed=0), data_)
     assert_near(state, expected_state)
     for got, wanted in zip(history + more, expected, strict=True):
         if not wanted["finite"]:  # where NaN and infinity are one

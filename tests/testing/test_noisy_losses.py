@@ -133,15 +133,13 @@ def test_what_cannot_be_fixed_is_left_out_of_the_split_but_is_faithful(name):
 
 
 def test_an_unfaithful_model_is_caught_under_noise():
-    class Counting(nn.Linear):
-        calls = 0
-
+    class Peeking(nn.Linear):
         def forward(self, x):
-            self.calls += 1
-            return super().forward(x) * self.calls
+            """In a state, the bias lies behind the weight."""
+            return super().forward(x) * (2 if self.bias.storage_offset() else 1)
 
-    with pytest.warns(sf.StepfnWarning), pytest.raises(testing.LawError, match="plain PyTorch"):
-        testing.check_faithful(step_for(diffuse), Counting(2, 2), [padded()])
+    with pytest.raises(testing.LawError, match="plain PyTorch"):
+        testing.check_faithful(step_for(diffuse), Peeking(2, 2), [padded()])
 
 
 def test_a_generator_outside_the_state_is_not_taken_for_unfaithfulness():

@@ -342,10 +342,7 @@ def test_hidden_state_breaks_the_other_laws_too():
     for check in (testing.check_resumable, testing.check_randomness):
         with pytest.raises(testing.LawError, match="differs by"):
             check(step, nn.Linear(2, 3), [tokens()])
-    with (
-        pytest.warns(sf.StepfnWarning),
-        pytest.raises(testing.LawError, match=r"faithful.*\n.*buffer"),
-    ):
+    with pytest.raises(sf.ModelError, match=r"'calls'.*buffer"):
         testing.check_step(sound(), Counting(2, 3), [tokens()])
 
 

@@ -1,14 +1,20 @@
 """`add_noise`: Gaussian noise on the summed gradients."""
 
+from contextlib import nullcontext
+from typing import Any
+
 import attrs
 import torch
 from torch import Tensor
 
+from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
-from stepfn.core.seeding import borrow_generators
+from stepfn.core.seeding import borrow_generators, seed_of
 from stepfn.errors import check_number
 from stepfn.tensors import ops
 from stepfn.tensors.flat import Layout
+
+_TAG = ("noise",)
 
 
 def add_noise(grads: GradFn, std: float) -> GradFn:
@@ -17,6 +23,8 @@ def add_noise(grads: GradFn, std: float) -> GradFn:
     It equals `p.grad += std * torch.randn_like(p)` before the division by the weight. With
     `clip_per_example(grads, c)` inside and `std = noise_multiplier * c`, this is the gradient of
     DP-SGD. An empty batch gets its noise and its update too, as if its weight were 1.
+
+    Whoever knows the state's seed can subtract the noise. Keep it and the checkpoints secret.
 
     Args:
         grads: The gradient function, with its `accumulate` and `all_reduce`.
@@ -44,8 +52,12 @@ class AddNoise(GradFn):
         if grads.raw is None:
             return grads
         sums = grads.times(grads.factor)
-        with borrow_generators(state, ("noise",)):
-            noise = sums.refill([_draw(sums.layout, *pair) for pair in enumerate(sums.leaves())])
+        own = None
+        if state.device.type == "cpu" and not torch_private.tracing():
+            # Another thread's draw from the global one would give this rank other noise.
+            own = torch.Generator().manual_seed(seed_of(state, _TAG))
+        with borrow_generators(state, _TAG) if own is None else nullcontext():
+            noise = sums.refill([_draw(sums.layout, *x, own) for x in enumerate(sums.leaves())])
         return grads.evolve(
             raw=ops.map(lambda total, draw: total.add(draw, alpha=self.std), sums, noise),
             factor=torch.ones_like(grads.factor),
@@ -63,7 +75,8 @@ def _nothing_was_dropped(grads: Grads) -> Tensor:
     return kept
 
 
-def _draw(layout: Layout, index: int, part: Tensor) -> Tensor:
+def _draw(layout: Layout, index: int, part: Tensor, generator: torch.Generator | None) -> Tensor:
     """Each rank makes the whole parameter's noise, so that sharding does not change it."""
-    draws = torch.randn(layout.shapes[index], dtype=part.dtype, device=part.device)
+    given: dict[str, Any] = {} if generator is None else {"generator": generator}
+    draws = torch.randn(layout.shapes[index], dtype=part.dtype, device=part.device, **given)
     return draws if layout.shard_spec is None else layout.part(index, draws).clone()

@@ -1,6 +1,7 @@
 """`drop_nonfinite`: leave out a microbatch that is not finite."""
 
 import attrs
+import torch
 from torch import Tensor
 
 from stepfn.compat import torch_private
@@ -13,7 +14,8 @@ def drop_nonfinite(grads: GradFn) -> GradFn:
     """Leave out a microbatch whose loss or gradient is NaN or infinite, and keep the rest.
 
     The metric `dropped` counts them. Under a loss scale, `overflows` counts those whose loss was
-    finite, and these still lower the scale.
+    finite, and these still lower the scale. Evaluation drops nothing, so that its scores are
+    those of all the data.
 
     Args:
         grads: The gradient function for one microbatch. The result goes inside `accumulate`.
@@ -42,13 +44,16 @@ class DropNonfinite(GradFn):
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
         grads = self.inner(state, batch)
+        if not state.training:
+            none = count_metric(torch.zeros_like(state.counters.steps))
+            return grads.evolve(metrics={**grads.metric_values, "dropped": none})
         kept, overflow = _verdict(grads)
         if (totals := state.scope.totals) is not None and not torch_private.tracing():
             place = state.scope.position.microbatch, state.scope.position.tags
             was_kept, was_overflow = totals.verdicts.get(place, (kept, overflow))
             kept, overflow = totals.verdicts[place] = kept & was_kept, overflow | was_overflow
         counts = {"dropped": count_metric(~kept)}
-        if state.scaler is not None and state.training:
+        if state.scaler is not None:
             counts["overflows"] = count_metric(overflow)
         grads = grads.only_if(kept)
         slots = grads.changed_slots(state)

@@ -21,10 +21,12 @@ from stepfn.core.loss import Context, negative_weight
 from stepfn.core.seeding import stream_of
 from stepfn.core.slots import INITIAL_CARRY
 from stepfn.core.split import count_examples
+from stepfn.core.stage_runner import StageRunner
 from stepfn.core.terms import count_batch, uncounted
 from stepfn.core.weight_guess import Guess, MeanAudit
+from stepfn.distributed.sharded_dropout import give_own_masks
 from stepfn.errors import ArgumentError, BatchError, CompositionError, LossError, StateError
-from stepfn.metrics.rules import without_void_rows
+from stepfn.model.module import ModuleSkeleton
 from stepfn.tensors import ops, pytree, trace
 from stepfn.tensors.names import as_patterns, show_patterns
 from stepfn.tensors.pytree import Tree
@@ -91,6 +93,8 @@ class Grad(GradFn):
         scale = state.scaler.scale if state.scaler is not None and state.training else None
         inputs = LossInputs(self.loss_fn, batch, context, examples, scale, counts, totals)
         try:
+            if state.skeleton.layout.shard_spec is not None and state.training:
+                self._prepare_dropout(inputs, state)
             with self._watching(state, count):
                 result = (state.scope.backprop or autograd).run(self, inputs, state)
         except RuntimeError as error:
@@ -104,6 +108,22 @@ class Grad(GradFn):
             raise
         guess = Guess(self._means, marked, count) if result.outputs.guessed else None
         return _as_grads(state, result, guess)
+
+    def _prepare_dropout(self, inputs: LossInputs, state: TrainState) -> None:
+        """Before the first pass through a tensor-parallel model."""
+        skeleton, done = state.skeleton, state.skeleton.audited.setdefault(self, set())
+        if "dropout" in done or torch_private.tracing():
+            return
+        spec = skeleton.layout.shard_spec
+        assert isinstance(skeleton, ModuleSkeleton) and spec is not None
+
+        def forward_pass() -> None:
+            given = state.within(runner=StageRunner())
+            outputs = autograd.Partial(backward=False).run(self, inputs, given).outputs
+            tensor_parallel.checked(spec, outputs.total, outputs.weight, None)  # the same batch?
+
+        give_own_masks(skeleton, spec.groups[0], forward_pass)
+        done.add("dropout")
 
     def _watching(self, state: TrainState, examples: int) -> AbstractContextManager[None]:
         if (whole := trace.current()) is not None:
@@ -136,7 +156,7 @@ def _as_grads(state: TrainState, result: PassResult, guess: Guess | None) -> Gra
         used=used,
         total=outputs.total,
         weight=weight,
-        metrics=without_void_rows(outputs.metrics),
+        metrics=outputs.metrics,
         buffers=result.buffers,
         carry=_next_carry(state, outputs),
         guess=guess,

@@ -24,9 +24,10 @@ def split_on_oom(grads: GradFn, *, drop: bool = False) -> GradFn:
     Args:
         grads: The gradient function for one microbatch.
         drop: Leave out an example that does not fit alone, and count it in `oom_dropped`.
+            Evaluation never does, so that its scores are those of all the data.
 
     Raises:
-        torch.OutOfMemoryError: From a call without `drop`, if one example does not fit.
+        torch.OutOfMemoryError: From a call, if one example does not fit and cannot be dropped.
 
     Examples:
         >>> def loss_fn(w, x):
@@ -93,7 +94,7 @@ class SplitOnOom(GradFn):
         try:
             return self.inner(state, batch)
         except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error) or (size <= 1 and not self.drop):
+            if not _is_out_of_memory(error) or (size <= 1 and not (self.drop and state.training)):
                 raise
             return None
 

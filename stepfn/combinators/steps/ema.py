@@ -1,7 +1,6 @@
 """`ema`: a moving average of the parameters."""
 
 import attrs
-import torch
 from torch import Tensor
 
 from stepfn.compat import torch_private
@@ -112,6 +111,6 @@ class Ema(Step):
 
 @StageKind.UPDATE
 def _move(average: FlatTree, params: FlatTree, rate: Tensor, applied: Tensor) -> FlatTree:
-    moved = ops.map(lambda x, p: torch.lerp(x, p.to(x.dtype), rate.to(x.dtype)), average, params)
+    moved = ops.map(lambda x, p: ops.lerp(x, p, rate), average, params)
     result: FlatTree = ops.select(applied, moved, average)
     return result

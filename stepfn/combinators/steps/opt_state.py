@@ -15,14 +15,14 @@ from stepfn.tensors.pytree import Tree
 
 class OptStates:
     def __init__(self, optimizer: Transform) -> None:
-        self._optimizer = optimizer
+        self.optimizer = optimizer
         self._forms: dict[Layout, Tree] = {}  # on the meta device
 
     def first(self, skeleton: Skeleton, params: FlatTree) -> Tree:
         """`params` are those that this rank updates."""
         if not torch.compiler.is_compiling():
-            self._optimizer.check_names(skeleton.trained_names())
-        opt_state = self._optimizer.init_state(params)
+            self.optimizer.check_names(skeleton.trained_names())
+        opt_state = self.optimizer.init_state(params)
         if not torch_private.tracing():
             self._forms[params.layout] = ops.map(
                 lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), opt_state
@@ -39,7 +39,7 @@ class OptStates:
             fault = pytree.mismatch("state.opt_state", unpack(state.flat_opt_state), unpack(form))
             raise StateError(
                 f"{fault or 'state.opt_state has another form'}: the state is not from a step with "
-                f"{self._optimizer}. Make one with this step's init(); to keep the weights, "
+                f"{self.optimizer}. Make one with this step's init(); to keep the weights, "
                 "step.init(to_module(state))."
             )
         return flat

@@ -27,15 +27,16 @@ from stepfn.core.layer import TRAITS_INSIDE, wrt_of
 from stepfn.core.loss_scale import check_scaler, is_fixed
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.stage_runner import Stage, StageRunner
-from stepfn.errors import CompositionError, StateError, warn
+from stepfn.errors import CompositionError, StateError, check_flag
 from stepfn.metrics.aggregate import loss_metrics
 from stepfn.optim._lbfgs import Lbfgs
+from stepfn.optim._master_weights import with_masters
 from stepfn.optim._transform import Optimizer, Settings, Transform, as_transform
 from stepfn.tensors import ops, prng, trace
 from stepfn.tensors.flat import FlatTree, Layout
 
 
-def optimize(grads: GradFn, optimizer: Optimizer) -> Step:
+def optimize(grads: GradFn, optimizer: Optimizer, *, master_weights: bool = True) -> Step:
     """Make a step of a gradient function: divide the gradients by their weight, and update.
 
     It equals `optimizer.step()`. A parameter that the loss does not reach is not updated. A total
@@ -44,6 +45,8 @@ def optimize(grads: GradFn, optimizer: Optimizer) -> Step:
     Args:
         grads: The gradient function.
         optimizer: One of `stepfn.optim`, or any object with `init` and `update`.
+        master_weights: If some parameters are bf16 or fp16, update an fp32 copy and round that into
+            them, as `optim.master_weights` does. Without one, small updates are rounded away.
 
     Raises:
         CompositionError: If `grads` is no gradient function, or the optimizer only clips.
@@ -55,6 +58,7 @@ def optimize(grads: GradFn, optimizer: Optimizer) -> Step:
         >>> state.params, metrics["grad_norm"]
         (tensor(-1.5000), tensor(3.))
     """
+    check_flag("master_weights", master_weights)
     transform = as_transform(optimizer)
     if (clip := transform.bare_clip()) is not None:
         raise CompositionError(
@@ -63,7 +67,7 @@ def optimize(grads: GradFn, optimizer: Optimizer) -> Step:
         )
     if isinstance(transform, Lbfgs):
         return LineSearch(grads, transform)
-    return Optimize(grads, transform)
+    return Optimize(grads, transform, master_weights=master_weights)
 
 
 class Prepared(NamedTuple):
@@ -78,9 +82,10 @@ class Prepared(NamedTuple):
 class Optimize(Step):
     inner: GradFn
     optimizer: Transform
+    master_weights: bool = attrs.field(default=True, kw_only=True)
     inside: Traits = attrs.field(init=False, default=TRAITS_INSIDE)
     _grads: GradFn = attrs.field(init=False)
-    _opt_states: OptStates = attrs.field(init=False)
+    _opt_states: tuple[OptStates, OptStates] = attrs.field(init=False)  # for full and half weights
 
     _rules = Rules(
         "optimize", Level.UPDATE, instead="For several optimizers: optimize(grads, chain(a, b))."
@@ -91,8 +96,12 @@ class Optimize(Step):
         return for_update(self.inner) if isinstance(self.inner, GradFn) else self.inner
 
     @_opt_states.default
-    def _new_opt_states(self) -> OptStates:
-        return OptStates(self.optimizer)
+    def _new_opt_states(self) -> tuple[OptStates, OptStates]:
+        plain = OptStates(self.optimizer)
+        return plain, OptStates(with_masters(self.optimizer)) if self.master_weights else plain
+
+    def _for(self, params: FlatTree) -> OptStates:
+        return self._opt_states[True in [ops.is_half(dtype) for dtype in params.layout.dtypes]]
 
     @property
     def _traits(self) -> Traits:
@@ -116,8 +125,7 @@ class Optimize(Step):
                 "all_reduce() on a model that is not sharded, or an optimizer that can be "
                 "sharded, such as adamw() or muon()."
             )
-        _warn_of_half_weights(self.optimizer, own.layout)
-        return state.evolve(params=params, opt_state=self._opt_states.first(state.skeleton, own))
+        return state.evolve(params=params, opt_state=self._for(own).first(state.skeleton, own))
 
     def prepare(self, state: TrainState) -> Prepared:
         check_scaler(state.scaler, self.inside.loss_scale)
@@ -132,7 +140,7 @@ class Optimize(Step):
         else:
             params = skeleton.layout.params(state.flat_params)
             own = skeleton.shards.own(params)
-            opt_state = self._opt_states.flattened(state, own)
+            opt_state = self._for(own).flattened(state, own)
             # The claim stays: what is flat already is still shared with the caller's state.
             state = state.evolve(params=params, opt_state=opt_state, claim=state.claim)
             taped = ops.needs_grad(params, opt_state)
@@ -143,6 +151,7 @@ class Optimize(Step):
 
     def apply(self, ready: Prepared, grads: Grads) -> tuple[TrainState, Metrics]:
         (state, own, settings), scope = ready, ready.state.scope
+        optimizer = self._for(own).optimizer
         # All that can fail comes before the update, which may write over the state and the sums.
         summed = Summed.of(grads, state)
         extras = grads.changed_slots(state)
@@ -154,7 +163,7 @@ class Optimize(Step):
         old = Trained(own, state.flat_opt_state, state.counters, state.scaler)
 
         def work(stage: Stage) -> Any:
-            return stage(self.optimizer, settings, scope.guards, summed, old, in_place)
+            return stage(optimizer, settings, scope.guards, summed, old, in_place)
 
         with timing.section("optimizer"):
             new, metrics = work(update) if taped else self._run(work, scope.runner, own.layout)
@@ -178,9 +187,9 @@ class Optimize(Step):
         if not taped:
             state.claim.made = self, params, opt_state
         metrics = {name: x for part in (metrics, *reports) for name, x in part.items()}
-        if (lr := self.optimizer.reported_lr(settings)) is not None:
+        if (lr := optimizer.reported_lr(settings)) is not None:
             metrics["lr"] = lr
-            metrics.update({f"lr/{k}": x for k, x in self.optimizer.group_rates(settings).items()})
+            metrics.update({f"lr/{k}": x for k, x in optimizer.group_rates(settings).items()})
         return state, {
             **metrics,
             **state.publish(loss_metrics(metrics["loss"], grads.metric_values)),
@@ -194,18 +203,19 @@ class Optimize(Step):
             return work(update)
 
     def _settings(self, state: TrainState, params: FlatTree) -> Settings:
-        settings = self.optimizer.settings(params, state.counters.updates)
+        optimizer = self._for(params).optimizer
+        settings = optimizer.settings(params, state.counters.updates, state.skeleton.ties)
         if LR_SCALE not in state.slots:
             if devices.is_lazy(params.device):  # so that a first scale gives the same graph
                 one = ops.number(1, torch.float64, params.device)
-                return self.optimizer.rescale_lr(settings, one)
+                return optimizer.rescale_lr(settings, one)
             return settings
-        if not self.optimizer.has_lr(settings):
+        if not optimizer.has_lr(settings):
             raise StateError(
                 f"The state has an lr_scale, but {self.optimizer} lacks a learning rate to scale. "
                 "Let each of your own optimizers end in one that has: chain(..., sgd(lr))."
             )
-        return self.optimizer.rescale_lr(settings, state.slots[LR_SCALE])
+        return optimizer.rescale_lr(settings, state.slots[LR_SCALE])
 
 
 @attrs.frozen
@@ -232,18 +242,4 @@ def _require_guard(state: TrainState) -> None:
         raise CompositionError(
             "A dynamic loss scale overflows on purpose, and this step would apply those gradients."
             "\nSkip them: skip_nonfinite(optimize(grads, optimizer))."
-        )
-
-
-def _warn_of_half_weights(optimizer: Transform, layout: Layout) -> None:
-    half = [dtype for dtype in layout.dtypes if dtype in (torch.bfloat16, torch.float16)]
-    if (
-        half
-        and not isinstance(optimizer, Lbfgs)
-        and optimizer.descends()
-        and not optimizer.has_master_weights()
-    ):
-        warn(
-            f"Some trained parameters are {half[0]}, which rounds small updates away, so most of "
-            "them may never move. Use optim.master_weights(optimizer), or keep them in fp32."
         )

@@ -22,6 +22,7 @@ def skip_spikes(
     limit: float | None = None,
     sigmas: float | None = None,
     window: int = 100,
+    patience: int = 25,
 ) -> Step:
     """Skip an update whose loss or gradient norm is too high, and set the metric `spike`.
 
@@ -32,6 +33,8 @@ def skip_spikes(
         sigmas: So is one that lies this many standard deviations above the recent mean.
         window: That mean is over about this many applied updates, and is used once there have been
             that many.
+        patience: After this many skips in a row the rise has lasted. The next step is not judged
+            by `sigmas`, and its value becomes the mean.
 
     Raises:
         ArgumentError: If neither `limit` nor `sigmas` is given.
@@ -50,9 +53,10 @@ def skip_spikes(
     if sigmas is not None:
         check_number("sigmas", sigmas, above=0)
     check_count("window", window, least=2)
+    check_count("patience", patience)
     if any(isinstance(layer, SkipSpikes) and layer.metric == metric for layer in chain(step)):
         raise CompositionError(f"skip_spikes() is used twice for {metric!r}.\nKeep one.")
-    return SkipSpikes(step, metric, limit=limit, sigmas=sigmas, window=window)
+    return SkipSpikes(step, metric, limit=limit, sigmas=sigmas, window=window, patience=patience)
 
 
 class AtMost(Guard):
@@ -71,6 +75,7 @@ class SkipSpikes(Guarded):
     limit: float | None = attrs.field(default=None, kw_only=True)
     sigmas: float | None = attrs.field(default=None, kw_only=True)
     window: int = attrs.field(default=100, kw_only=True)
+    patience: int = attrs.field(default=25, kw_only=True)
 
     _rules = Rules("skip_spikes", Level.UPDATE, conflicts={Sequence: IN_EACH_PART})
 
@@ -79,7 +84,9 @@ class SkipSpikes(Guarded):
         if self.sigmas is None:
             return new, metrics
         seen, value = state.slot(SPIKES + self.metric), metrics[self.metric].detach()
-        seen = ops.select(metrics["applied"] & value.isfinite(), self._observe(seen, value), seen)
+        now = {**self._observe(seen, value), "skipped": new.counters.skipped.clone()}
+        now["mean"] = torch.where(self._has_lasted(state), value, now["mean"])
+        seen = ops.select(metrics["applied"] & value.isfinite(), now, seen)
         return new.with_slot(SPIKES + self.metric, seen), metrics
 
     def _limit(self, state: TrainState) -> Tensor:
@@ -89,7 +96,13 @@ class SkipSpikes(Guarded):
             return limit
         seen = state.slot(SPIKES + self.metric)
         usual = seen["mean"] + self.sigmas * seen["variance"].sqrt()
-        return torch.where(seen["count"] < self.window, limit, limit.minimum(usual))
+        unknown = (seen["count"] < self.window) | self._has_lasted(state)
+        return torch.where(unknown, limit, limit.minimum(usual))
+
+    def _has_lasted(self, state: TrainState) -> Tensor:
+        """A skip moves no slot, so the slot has the count of skips at the last applied update."""
+        skips: Tensor = state.counters.skipped - state.slot(SPIKES + self.metric)["skipped"]
+        return skips >= self.patience
 
     def _observe(self, seen: dict[str, Tensor], value: Tensor) -> dict[str, Tensor]:
         """Plain averages until the window is full, and exponential ones from then on."""
@@ -103,4 +116,5 @@ class SkipSpikes(Guarded):
             return state
         zero = torch.zeros((), dtype=ops.precise(state.device), device=state.device)
         seen = {"count": zero.long(), "mean": zero, "variance": zero.clone()}
+        seen["skipped"] = state.counters.skipped.clone()
         return state.with_slot(SPIKES + self.metric, seen)

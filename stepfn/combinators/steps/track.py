@@ -6,8 +6,9 @@ from torch import Tensor
 
 from stepfn.compat import torch_private
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
+from stepfn.core.slots import MASTER
 from stepfn.core.stage_runner import StageKind
-from stepfn.errors import ArgumentError, check_count, check_number
+from stepfn.errors import ArgumentError, check_count, check_flag, check_number
 from stepfn.model.module import ModuleSkeleton
 from stepfn.model.skeleton import Buffers, Skeleton
 from stepfn.optim._schedules import Schedule, rate_at
@@ -15,7 +16,15 @@ from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree
 
 
-def track(step: Step, source: str, target: str, decay: float | Schedule, every: int = 1) -> Step:
+def track(
+    step: Step,
+    source: str,
+    target: str,
+    decay: float | Schedule,
+    every: int = 1,
+    *,
+    master_weights: bool = True,
+) -> Step:
     """Let a frozen submodule follow a trained one, as a target network or a teacher does.
 
     After an applied update, `target = decay * target + (1 - decay) * source`. Buffers follow too,
@@ -27,6 +36,7 @@ def track(step: Step, source: str, target: str, decay: float | Schedule, every: 
         target: The name of the frozen one, such as a `copy.deepcopy` of the source.
         decay: From 0, which is a hard copy, to 1; or a schedule of the count of earlier updates.
         every: The target moves after every this many updates.
+        master_weights: Average a bf16 or fp16 target in an fp32 copy, so that small moves add up.
 
     Raises:
         ArgumentError: From `init`, if the target is trained or has other shapes.
@@ -48,7 +58,8 @@ def track(step: Step, source: str, target: str, decay: float | Schedule, every: 
         if decay > 1:
             raise ArgumentError(f"decay must be at most 1, not {decay!r}.")
     check_count("every", every)
-    return Track(step, source, target, decay, int(every))
+    check_flag("master_weights", master_weights)
+    return Track(step, source, target, decay, int(every), master_weights=master_weights)
 
 
 @attrs.frozen
@@ -58,6 +69,7 @@ class Track(Step):
     target: str
     decay: float | Schedule
     every: int = 1
+    master_weights: bool = attrs.field(default=True, kw_only=True)
     _pairs: dict[int, dict[str, str]] = attrs.field(init=False, factory=dict)
 
     _rules = Rules("track", Level.UPDATE)
@@ -65,24 +77,36 @@ class Track(Step):
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         pairs, skeleton = self._pairs_in(state.skeleton), state.skeleton
         rate = 1 - rate_at(self.decay, state.counters.updates, "decay", at_most=1)[None]
+        masters = state.slot(MASTER + self.target) if self._halves(state) else {}
         before = state.counters.updates // self.every
         state, metrics = self.inner(state, batch)
         due = state.counters.updates // self.every > before
         if ops.readable(due) and not due:
             return state, metrics
         params = skeleton.shards.gathered(skeleton.layout.params(state.flat_params))
-        inputs = pairs, params, state.buffers, rate, due
+        inputs = pairs, params, state.buffers, masters, rate, due
         if torch_private.tracing() or ops.needs_grad(inputs):
-            moved = _follow(*inputs)
+            moved, masters = _follow(*inputs)
         else:
-            moved = state.scope.runner.run(_follow, (self, params.layout), lambda f: f(*inputs))
+            moved, masters = state.scope.runner.run(
+                _follow, (self, params.layout), lambda f: f(*inputs)
+            )
+        if masters:
+            state = state.with_slot(MASTER + self.target, masters)
         return state.evolve(buffers={**state.buffers, **moved}), metrics
 
     def init_slots(self, state: TrainState) -> TrainState:
         names = self._pairs_in(state.skeleton)
         copies = {name: state.buffers[name].clone() for name in names}  # even under share_frozen
         skeleton = state.skeleton.tracking(names)
+        if masters := {name: copies[name].float() for name in self._halves(state)}:
+            state = state.with_slot(MASTER + self.target, masters)
         return state.evolve(skeleton=skeleton, buffers={**state.buffers, **copies})
+
+    def _halves(self, state: TrainState) -> list[str]:
+        """The target's tensors that need a master."""
+        names = self._pairs_in(state.skeleton) if self.master_weights else {}
+        return [name for name in names if ops.is_half(state.buffers[name].dtype)]
 
     def _pairs_in(self, skeleton: Skeleton) -> dict[str, str]:
         """For each tensor of the target, the name of the one that it follows."""
@@ -113,17 +137,24 @@ def _pair(skeleton: Skeleton, source: str, target: str) -> dict[str, str]:
 
 @StageKind.UPDATE
 def _follow(
-    pairs: dict[str, str], params: FlatTree, buffers: Buffers, rate: Tensor, due: Tensor
-) -> Buffers:
+    pairs: dict[str, str],
+    params: FlatTree,
+    buffers: Buffers,
+    masters: Buffers,
+    rate: Tensor,
+    due: Tensor,
+) -> tuple[Buffers, Buffers]:
     layout = params.layout
     tensors = {**dict(zip(layout.names, layout.dressed(params.leaves()), strict=True)), **buffers}
 
-    def moved(old: Tensor, source: Tensor) -> Tensor:
+    def moved(name: str, source: Tensor) -> Tensor:
+        old = ops.master_of(masters[name], buffers[name]) if name in masters else buffers[name]
         if old.is_floating_point() or old.is_complex():
-            wide = ops.widen(old)
-            source = torch.lerp(wide, source.to(wide.dtype), rate[0].to(wide.dtype))
+            source = ops.lerp(ops.widen(old), source, rate[0])
         else:
             source = torch.where(rate[0] > 0, source, old)
         return torch.where(due, source.to(old.dtype), old)
 
-    return {name: moved(buffers[name], tensors[source]) for name, source in pairs.items()}
+    new = {name: moved(name, tensors[source]) for name, source in pairs.items()}
+    rounded = {name: tensor.to(buffers[name].dtype) for name, tensor in new.items()}
+    return rounded, {name: torch.where(due, new[name], old) for name, old in masters.items()}

@@ -13,7 +13,7 @@ from stepfn.tensors import ops, pytree
 from stepfn.testing._case import LOSSES, Case, attempt, for_each_part
 from stepfn.testing._compare import Broken, Leaves, differ, leaves, outcome
 
-_BUILT_IN = (slots.EMA, slots.MASKS, slots.LR_SCALE, slots.PENDING, slots.SPIKES)
+_BUILT_IN = (slots.EMA, slots.MASKS, slots.LR_SCALE, slots.PENDING, slots.SPIKES, slots.MASTER)
 _SELECT = (
     "A wrap outside skip_nonfinite() acts on every step. Select with "
     "torch.where(metrics['applied'], new, old), since 0 * NaN is NaN; or move it inside."

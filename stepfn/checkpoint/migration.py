@@ -1,0 +1,85 @@
+"""Leaves that a state has and an older checkpoint lacks. Each starts as a copy of another leaf."""
+
+import torch
+from torch import Tensor
+
+from stepfn.checkpoint import state_dict
+from stepfn.checkpoint.chains import saved_names
+from stepfn.checkpoint.manifest import Manifest
+from stepfn.checkpoint.state_dict import Piece
+from stepfn.core import TrainState
+from stepfn.core.slots import COUNTERS, MASTER, SPIKES
+from stepfn.tensors import pytree
+from stepfn.tensors.flat import unpack
+from stepfn.tensors.names import by_name
+from stepfn.tensors.pytree import Tree
+
+_HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class Migration:
+    """For a `blank` state, and the `leaves` of a manifest."""
+
+    def __init__(self, state: TrainState, saved: Manifest) -> None:
+        self._copies: dict[str, tuple[Tensor, Tensor]] = {}  # the leaf to fill, and its source
+        self._params, self._saved = by_name(state.flat_params), saved
+        self._new_masters: list[str] = []
+        opt_state = unpack(state.flat_opt_state)
+        self._renamed = saved_names(opt_state, saved) or self._without_masters(opt_state)
+        for slot, tree in state.slots.items():
+            for name, pair in _slot_sources(state, slot, tree).items():
+                if f"extras/{slot}/{name}" not in saved:
+                    self._copies[f"extras/{slot}/{name}"] = pair
+
+    def _without_masters(self, opt_state: Tree) -> dict[str, str]:
+        """The saved names, if the optimizer's state fits but for masters that were not saved."""
+        nodes = dict(_with_masters(opt_state, "opt_state"))
+        lacking = [name for name, node in nodes.items() if not self._was_saved(node["master"])]
+        renamed = saved_names(opt_state, self._saved, unwrapped=lacking)
+        for prefix in lacking:
+            for path, master in pytree.walk(nodes[prefix]["master"]):
+                source = self._params[".".join(map(str, path))]
+                self._copies["/".join(map(str, (prefix, "master", *path)))] = master, source
+        self._new_masters = lacking
+        return renamed
+
+    def _was_saved(self, master: Tree) -> bool:
+        end = "/".join(map(str, ("", "master", *next(pytree.walk(master))[0])))
+        return any(name.startswith("opt_state/") and name.endswith(end) for name in self._saved)
+
+    def as_saved(self, wanted: dict[str, Piece]) -> dict[str, Piece]:
+        """The pieces to read, by the names and in the dtypes that they were saved with."""
+        found, inside = {}, tuple(f"{prefix}/inner/" for prefix in self._new_masters)
+        for name, piece in wanted.items():
+            if name in self._copies:
+                continue
+            saved = self._renamed.get(name, name)
+            # A user's optimizer may have kept its state in the dtype of the weights.
+            half = _HALVES.get(self._saved.get(saved, {}).get("dtype"))
+            if half and name.startswith(inside) and piece.tensor.dtype == torch.float32:
+                self._copies[name] = piece.tensor, piece.tensor.to(half)
+                piece = piece._replace(tensor=self._copies[name][1])
+            found[saved] = piece
+        return found
+
+    def fill(self) -> None:
+        """Once the saved leaves have been read."""
+        for target, source in self._copies.values():
+            state_dict.put(target, source)
+
+
+def _with_masters(tree: Tree, name: str) -> list[tuple[str, Tree]]:
+    if isinstance(tree, dict) and tree.keys() == {"master", "inner"}:
+        return [(name, tree)]
+    children = pytree.children(tree) or ()
+    return [x for key, child in children for x in _with_masters(child, f"{name}/{key}")]
+
+
+def _slot_sources(state: TrainState, slot: str, tree: Tree) -> dict[str, tuple[Tensor, Tensor]]:
+    kind = slot.rpartition("/")[0] + "/"  # after the names of the parts that it is in
+    if f"/{kind}".endswith(f"/{MASTER}") and isinstance(tree, dict):
+        return {name: (x, state.buffers[name]) for name, x in tree.items() if name in state.buffers}
+    if f"/{kind}".endswith(f"/{SPIKES}") and isinstance(tree, dict) and "skipped" in tree:
+        counters = state.slots.get(kind.removesuffix(SPIKES) + COUNTERS, state.counters)
+        return {"skipped": (tree["skipped"], counters.skipped)}
+    return {}
