@@ -446,7 +446,27 @@ def traced_is_written(node: torch.fx.Node) -> bool:
 def inputs_written_through_data(graph: torch.fx.GraphModule) -> set[torch.fx.Node]:
     """Of a Dynamo graph. A tensor's `.data` shares its memory, but counts its own writes."""
     aliases = graph.graph.find_nodes(op="call_function", target=torch._C._autograd._get_data_attr)  # type: ignore[attr-defined]
-    written = [traced_value(node) for node in aliases if traced_is_written(node)]
+    return _inputs_behind(graph, [traced_value(x) for x in aliases if traced_is_written(x)])
+
+
+_IN_PLACE = re.compile(
+    r"(?!requires_grad_|detach_|set_|and_|or_|not_|is_)[a-z]\w*_|setitem|i(add|sub|mul|truediv)"
+)
+
+
+def inputs_changed_in_place(graph: torch.fx.GraphModule) -> set[torch.fx.Node]:
+    """By the operators' names. Versions cannot tell for inputs that are views of one buffer."""
+    targets = [
+        traced_value(node.args[0])
+        for node in graph.graph.nodes
+        if node.args
+        and isinstance(node.args[0], torch.fx.Node)
+        and _IN_PLACE.fullmatch(getattr(node.target, "__name__", str(node.target)))
+    ]
+    return _inputs_behind(graph, [x for x in targets if isinstance(x, Tensor)])
+
+
+def _inputs_behind(graph: torch.fx.GraphModule, written: list[Tensor]) -> set[torch.fx.Node]:
     return {
         node
         for node in graph.graph.find_nodes(op="placeholder")

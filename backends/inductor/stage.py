@@ -130,11 +130,9 @@ def _detach_outputs(graph: fx.GraphModule, nodes: list[fx.Node]) -> None:
 
 
 def _writes_to_weight(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:
-    through_data = dynamo.inputs_written_through_data(graph)
-    return any(
-        (node in through_data or dynamo.traced_is_written(node)) and is_weight(x)
-        for node, x in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True)
-    )
+    nodes = zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True)
+    written = dynamo.inputs_changed_in_place(graph)
+    return any(node in written and is_weight(x) for node, x in nodes)
 
 
 def _writes_to_activation(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:

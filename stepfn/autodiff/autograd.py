@@ -32,7 +32,7 @@ from stepfn.core.seeding import borrow_generators
 from stepfn.core.stage_runner import Stage, StageKind
 from stepfn.errors import LossError
 from stepfn.model.skeleton import Buffers
-from stepfn.tensors import ops, trace
+from stepfn.tensors import ops, prng, trace
 from stepfn.tensors.flat import FlatTree
 
 _LARGE_BYTES = 2**26
@@ -97,9 +97,10 @@ def run(
         return taped_if_need_be(checks, inputs, run_pass)
 
     def work(stage: Stage) -> PassResult:
-        with borrow_generators(state):
-            result = one_pass(model, stage, send)
-            check_lost_state(owner, state, model, result, one_pass)
+        with prng.LOCK:
+            with borrow_generators(state):
+                result = one_pass(model, stage, send)
+            check_lost_state(owner, state, model, result, one_pass, watched=stage is forward)
         return result
 
     if state.scope.taped or ops.needs_grad(model.params, model.buffers, inputs.batch, state.carry):

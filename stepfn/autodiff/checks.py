@@ -4,7 +4,7 @@ Those that cost time run once per loss function and model.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import repeat
 from typing import Any
 
@@ -56,7 +56,8 @@ class PassChecks:
         marks = thorough_marks if first else quick_marks
         before = marks(weights)
         names = [*skeleton.layout.names, *skeleton.frozen]
-        with read_only(names, weights, compiled):
+        reads = nullcontext() if compiled or skeleton.lost is None else skeleton.lost.watching()
+        with read_only(names, weights, compiled), reads:
             yield
         if (after := marks(weights)) != before:
             changed = zip(names, before, after, strict=True)

@@ -70,8 +70,12 @@ def check_lost_state(
     model: Model,
     result: PassResult,
     again: Callable[[Model], PassResult],
+    watched: bool = False,
 ) -> None:
-    """After a pass, raise if a later one would miss what it has done to the module's attributes."""
+    """After a pass, raise if a later one would miss what it has done to the module's attributes.
+
+    `watched` says that the pass ran uncompiled, under `PassChecks.watch`.
+    """
     lost = model.skeleton.lost
     if torch.compiler.is_compiling() or lost is None or state.scope.runner.records_kernels:
         return
@@ -84,7 +88,7 @@ def check_lost_state(
         norms = gradients and [torch.linalg.vector_norm(ops.widen(x)) for x in gradients.buffers]
         return outputs.total, outputs.metrics, outputs.carry, moved, norms
 
-    lost.check(owner, state.training, run)
+    lost.check(owner, state.training, watched, run)
 
 
 def scratch_buffers(model: Model, fused: bool = False) -> Buffers:

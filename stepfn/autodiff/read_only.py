@@ -40,7 +40,9 @@ def read_only(names: list[str], weights: list[Tensor], compiled: bool) -> Iterat
             weight.__class__ = cls
         _passes.pop()
     for weight, copy in own.lent:
-        if torch_private.version(copy):
+        # A write through NumPy raises no version.
+        differs = copy.is_cpu and not (torch.equal(copy, weight) or copy.isnan().any())
+        if torch_private.version(copy) or differs:
             raise own.refusal(weight)
 
 

@@ -34,7 +34,10 @@ class Migration:
     def _without_masters(self, opt_state: Tree) -> dict[str, str]:
         """The saved names, if the optimizer's state fits but for masters that were not saved."""
         nodes = dict(_with_masters(opt_state, "opt_state"))
-        lacking = [name for name, node in nodes.items() if not self._was_saved(node["master"])]
+        saved, lacking = set(map(_unnumbered, self._saved)), []
+        for prefix, node in nodes.items():
+            first = "/".join(map(str, (prefix, "master", *next(pytree.walk(node["master"]))[0])))
+            lacking += [] if _unnumbered(first) in saved else [prefix]
         renamed = saved_names(opt_state, self._saved, unwrapped=lacking)
         for prefix in lacking:
             for path, master in pytree.walk(nodes[prefix]["master"]):
@@ -42,10 +45,6 @@ class Migration:
                 self._copies["/".join(map(str, (prefix, "master", *path)))] = master, source
         self._new_masters = lacking
         return renamed
-
-    def _was_saved(self, master: Tree) -> bool:
-        end = "/".join(map(str, ("", "master", *next(pytree.walk(master))[0])))
-        return any(name.startswith("opt_state/") and name.endswith(end) for name in self._saved)
 
     def as_saved(self, wanted: dict[str, Piece]) -> dict[str, Piece]:
         """The pieces to read, by the names and in the dtypes that they were saved with."""
@@ -66,6 +65,11 @@ class Migration:
         """Once the saved leaves have been read."""
         for target, source in self._copies.values():
             state_dict.put(target, source)
+
+
+def _unnumbered(name: str) -> tuple[str, ...]:
+    """Without the positions in chains, which shift when a clip comes or goes."""
+    return tuple(key for key in name.split("/") if not key.isdecimal())
 
 
 def _with_masters(tree: Tree, name: str) -> list[tuple[str, Tree]]:

@@ -106,7 +106,8 @@ def carry_over(entries: list[Entry], new: TrainState) -> list[str]:
             source = sources.pop(index)
             for key in target.tensors.keys() & source.tensors.keys():
                 state_dict.put(target.tensors[key], source.tensors[key])
-    return [name for name, sources in left.items() if sources]
+    # A master is no state of an optimizer's: its weight has been carried over.
+    return [name for name, rest in left.items() if any(x.kind != {"master"} for x in rest)]
 
 
 def carry_over_the_rest(old: TrainState, new: TrainState) -> list[str]:

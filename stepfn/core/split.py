@@ -5,6 +5,7 @@ sequence with an entry per example (texts, detection targets). Where its length 
 not tell which, the batch is refused: a wrong guess would train on the wrong targets in silence.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ class Size(NamedTuple):
     examples: int
     path: Path
     ambiguous: bool = False
-    listed: bool = False  # whether the batch has no stacked tensor, but lists of single examples
+    listed: bool = False  # whether a list of this length is known to have an entry per example
 
 
 def count_examples(batch: Batch) -> int:
@@ -117,7 +118,9 @@ def _sure_size(batch: Batch) -> Size:
         )
     if size.ambiguous:
         raise _ambiguous(size.examples, size.path)
-    return size
+    lists = [(path, x) for path, x in _outline(batch, ()) if _is_list(x)]
+    named = [_names_examples(path, x) for path, x in lists if len(x) == size.examples]
+    return size._replace(listed=size.listed or True in named)
 
 
 def _pick(node: Any, rows: Rows) -> Any:
@@ -199,11 +202,11 @@ def _size(batch: Batch) -> Size | None:
         lists.append((path, node))
     for path, node in lists:
         if _is_flat(node) or all(map(_is_one_example, node)):
-            return Size(len(node), path)
+            return Size(len(node), path, listed=any(_holds_images(x) for _, x in lists))
     for path, node in lists:
         inner = {size for _, other in lists for size in _inner_sizes(other)}
-        sure = len(inner) != 1 or len(node) <= 1 or any(_holds_images(x) for _, x in lists)
-        return Size(len(node), path, ambiguous=not sure, listed=sure)
+        listed = any(_holds_images(x) or _names_examples(at, x) for at, x in lists)
+        return Size(len(node), path, len(inner) == 1 and len(node) > 1 and not listed, listed)
     return None
 
 
@@ -220,7 +223,7 @@ def _cut(node: Any, path: Path, rows: Rows, size: Size) -> Any:
             )
         return _pick(node, rows)
     if _may_list_examples(node, path) and len(node) == size.examples:
-        if size.examples == 1 or _inner_sizes(node) != {size.examples} or _is_listed(node, size):
+        if size.examples == 1 or _inner_sizes(node) != {size.examples} or size.listed:
             return _pick(node, rows)
         if not _is_pair_of_tensors(node):
             raise _ambiguous(len(node), path)
@@ -236,22 +239,26 @@ def _cut(node: Any, path: Path, rows: Rows, size: Size) -> Any:
     return part
 
 
-def _is_listed(node: Any, size: Size) -> bool:
-    """Whether it has an entry per example, though each entry has as many rows as there are."""
-    if size.listed or _holds_images(node):
-        return True
-    alike = all(isinstance(x, Mapping) and x.keys() == node[0].keys() for x in node)
-    # Dicts of nothing but stacked token ids or stacked images may be views of all the examples.
-    return alike and not all(
-        x.ndim > 3 or (x.ndim == 2 and not x.is_floating_point()) for x in pytree.tensors(node)
-    )
+def _names_examples(path: Path, node: Any) -> bool:
+    """Whether the list is one of images or of their annotations, whatever its sizes.
+
+    Views or tasks of a collated batch have the same shapes at times, so names must tell.
+    """
+    name, tensors = str(path[-1]).lower() if path else "", pytree.tensors(node)
+    if not node or not tensors:
+        return False
+    if all(isinstance(entry, Mapping) for entry in node):
+        keys = " ".join(map(str, node[0])).lower()
+        return bool(re.search("box|masks|keypoints", keys) or re.search("target|label|annot", name))
+    if all(x.ndim == 3 for x in tensors):
+        uneven = _holds_images(node) and len({x.shape for x in tensors}) > 1
+        return uneven or bool(re.search("image|img|pixel|mask_label|masks", name))
+    return "box" in name and all(x.ndim == 2 for x in tensors)
 
 
 def _holds_images(node: Any) -> bool:
-    """Whether each entry is one grey or RGB image, or a dict with one."""
-    return all(
-        any(x.ndim == 3 and x.shape[0] in (1, 3) for x in pytree.tensors(entry)) for entry in node
-    )
+    """Whether each entry is one grey or RGB image."""
+    return all(isinstance(x, Tensor) and x.ndim == 3 and x.shape[0] in (1, 3) for x in node)
 
 
 def _is_pair_of_tensors(node: Any) -> bool:

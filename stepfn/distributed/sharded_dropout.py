@@ -87,7 +87,7 @@ class _Watch(TorchFunctionMode):
     def _differs(self, tensor: Any) -> bool:
         if is_dtensor(tensor):
             return any(placement.is_shard() for placement in tensor.placements)
-        values = tensor.detach().flatten()
+        values = tensor.detach().clone().flatten()  # A view would not wait for its all-reduce.
         sample = values[:: max(1, len(values) // _SAMPLE) | 1].float().cpu()
         first, *others = self._ranks.gather(sample)
         return not all(

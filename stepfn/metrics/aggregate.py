@@ -69,7 +69,7 @@ def keep_rules(
                     None,
                 ):
                     continue  # A number is such a mean anyway.
-                new = torch.as_tensor(new, dtype=old.value.dtype)
+                new = torch.as_tensor(np.array(new))
             if new.ndim == old.value.ndim:  # and not, say, the mean of a Concat's rows
                 kept[name] = old._replace(value=new, share=old.share.to(new.device))
     return {**metrics, **publish(kept, filed)}

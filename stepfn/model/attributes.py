@@ -1,11 +1,12 @@
 """The Python state inside a module: undoing what a pass does to it, and telling what that was."""
 
 import enum
+import inspect
 import logging
 import operator
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from stepfn.compat import torch_private
 
-_OPAQUE = (type, types.FunctionType, types.ModuleType, logging.Logger, enum.Enum, nn.Module)
+OPAQUE = (type, types.FunctionType, types.ModuleType, logging.Logger, enum.Enum, nn.Module)
 _CONTAINERS = (dict, list, set, deque)
 
 ABSENT: Any = object()
@@ -46,9 +47,11 @@ class Tables:
         self._empty: list[tuple[str, Any]] = []  # most of torch's registries are, and stay so
         self._arrays: list[_PlainTensor | _Array] = []
         self._seen: set[int] = set()
+        self.owners: dict[int, object] = {}  # by the id of their table of attributes
         self._hooks: set[int] = set()  # tables whose keys are serial numbers, and name nothing
         for name, module in root.named_modules():
             self._named.append((name, vars(module)))
+            self.owners[id(vars(module))] = module
             for key, value in vars(module).items():
                 if key not in torch_private.MODULE_ATTRIBUTES:
                     self._collect(f"{name}.{key}", value)
@@ -60,7 +63,7 @@ class Tables:
         self._empty_tables = [table for _, table in self._empty]
 
     def _collect(self, name: str, value: Any) -> None:
-        if id(value) in self._seen or isinstance(value, _OPAQUE):
+        if id(value) in self._seen or isinstance(value, OPAQUE):
             return
         self._seen.add(id(value))
         if isinstance(value, Tensor):
@@ -76,6 +79,8 @@ class Tables:
         table = value if isinstance(value, _CONTAINERS) else getattr(value, "__dict__", None)
         if isinstance(table, _CONTAINERS):
             self._named.append((name, table))
+            if table is not value:
+                self.owners[id(table)] = value
         for key, item in _entries(value if isinstance(value, tuple) else table).items():
             self._collect(f"{name}.{key}", item)
 
@@ -147,7 +152,7 @@ class _Array:
 
 
 def _is_equal(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(a, b) or torch.allclose(a, b, 0, 0, equal_nan=True)
+    return torch.equal(a, b) or (a.shape == b.shape and torch.allclose(a, b, 0, 0, equal_nan=True))
 
 
 def _is_same(table: Any, saved: Any) -> bool:
@@ -171,6 +176,8 @@ def _changes(name: str, saved: Any, table: Any, whole: bool) -> list[Change]:
 
 def _refill(holder: Any, contents: Any) -> None:
     if isinstance(holder, Tensor):
+        if holder.shape != contents.shape:  # after an assignment to `.data`
+            holder.data = torch.empty_like(contents, device=holder.device)
         holder.detach().copy_(contents)
     elif isinstance(holder, np.ndarray):
         holder[...] = contents
@@ -183,6 +190,58 @@ def _entries(table: Any) -> dict[Any, Any]:
     if isinstance(table, dict):
         return table
     return dict(enumerate(table)) if isinstance(table, list | tuple | deque) else {}
+
+
+class _Tripwire:
+    """On a class, it notes whether an attribute of some instances is first read or first set."""
+
+    def __init__(self, cls: type, key: str, read_first: dict[str, bool]) -> None:
+        self._key, self._default, self._read_first = key, getattr(cls, key, ABSENT), read_first
+        self.names: dict[int, str] = {}  # by the id of the instance
+
+    def _note(self, instance: object, is_read: bool) -> None:
+        if id(instance) in self.names:
+            self._read_first.setdefault(self.names[id(instance)], is_read)
+
+    def __get__(self, instance: object, cls: type | None = None) -> Any:
+        self._note(instance, True)
+        value = self._default if instance is None else vars(instance).get(self._key, self._default)
+        if value is ABSENT:
+            raise AttributeError(self._key)
+        return value
+
+    def __set__(self, instance: object, value: object) -> None:
+        self._note(instance, False)
+        vars(instance)[self._key] = value
+
+    def __delete__(self, instance: object) -> None:
+        self._note(instance, False)
+        del vars(instance)[self._key]
+
+
+def can_watch(owner: object, key: object) -> bool:
+    if not isinstance(key, str) or type(owner).__module__ in ("builtins", "types"):
+        return False
+    return not hasattr(inspect.getattr_static(type(owner), key, None), "__get__")
+
+
+@contextmanager
+def watching_uses(
+    attributes: Mapping[str, tuple[object, str]], read_first: dict[str, bool]
+) -> Iterator[None]:
+    """Fill `read_first` for those that the block uses. Each is given by its owner and key."""
+    wires: dict[tuple[type, str], _Tripwire] = {}
+    for name, (owner, key) in attributes.items():
+        wire = wires.setdefault((type(owner), key), _Tripwire(type(owner), key, read_first))
+        wire.names[id(owner)] = name
+    before = {(cls, key): vars(cls).get(key, ABSENT) for cls, key in wires}
+    for (cls, key), wire in wires.items():
+        setattr(cls, key, wire)
+    try:
+        yield
+    finally:
+        for (cls, key), value in before.items():
+            delattr(cls, key) if value is ABSENT else setattr(cls, key, value)
 
 
 class OnDemand(dict[str, Any]):

@@ -68,12 +68,6 @@ class ModuleSkeleton(Skeleton):
             if any(id(leaf) in self._names for leaf in pytree.leaves(value))
         ]
         self._buffer_keys = {(id(site.table), site.key) for site in self._buffer_sites}
-        sites = self._param_sites + self._buffer_sites
-        self._tensor_tables = list({id(site.table): site.table for site in sites}.values())
-        self._moving_keys = [
-            tuple(key for key in table if (id(table), key) in self._buffer_keys)
-            for table in self._tensor_tables
-        ]
         self._evaluation = try_eval(self.root, self._tables)
         self.lost = LostState(self._modules, self._tables)
         self.traceable = not (self._marked or self._holders or self.layout.shard_spec)
@@ -243,14 +237,16 @@ class ModuleSkeleton(Skeleton):
         if not training and self._evaluation.switches is None:
             torch_private.graph_break()
         switches = [] if training else self._evaluation.switches or []
-        tables = [(table, dict(table)) for table in self._tensor_tables]
+        before = [dict(site.table) for site in self._param_sites + self._buffer_sites]
         try:
             for module, key, _, value in switches:
                 setattr(module, key, value)
             yield
-            for (table, before), moving in zip(tables, self._moving_keys, strict=True):
-                kept = [x is table.get(key) for key, x in before.items() if key not in moving]
-                if len(table) != len(before) or not all(kept):
+            for index, site in enumerate(self._param_sites + self._buffer_sites):
+                is_param, saved = index < len(self._param_sites), before[index]
+                fixed = [key for key, x in saved.items() if is_param or x is None]
+                kept = [site.table.get(key) is saved[key] for key in fixed]
+                if len(site.table) != len(saved) or False in kept:
                     torch_private.graph_break()  # so that `_undone` sees it
         finally:
             for module, key, value, _ in switches:

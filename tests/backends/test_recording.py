@@ -40,7 +40,7 @@ def test_kernels_give_the_plain_loops_numbers_through_a_skip(backend):
     model, batches = mlp(nn.BatchNorm1d(5)), [pairs() for _ in range(5)]
     spoilt = (batches[0][0] * torch.nan, batches[0][1])
     step = compiled(mse, optim.adamw(0.01, eps=1e-3), clip=0.5)
-    state, history = run(step, step.init(model), [*batches[:2], spoilt, *batches[2:]])
+    state, history = run(step, step.init(model, seed=0), [*batches[:2], spoilt, *batches[2:]])
     expected, losses = plain_loop(
         model, mse, batches, lambda p: torch.optim.AdamW(p, 0.01, eps=1e-3), clip=0.5
     )

@@ -45,7 +45,7 @@ def graphs(monkeypatch):
 def train(backend, model, batches, **options):
     step = sf.make_step(mse, optim.adamw(0.01), clip=1.0, **options)
     step = sf.compile(step, backend, donate=True)
-    return run(step, step.init(model), batches)
+    return run(step, step.init(model, seed=0), batches)
 
 
 @on("aot_eager")
@@ -67,7 +67,7 @@ def test_changing_shapes_need_few_graphs(backend):
     model = mlp()
     batches = [(torch.randn(n, 4), torch.randn(n, 2)) for n in (8, 3, 8, *range(2, 20), 8)]
     step = sf.compile(sf.make_step(mse, optim.adamw(0.01), clip=1.0), backend, donate=True)
-    assert_near(run(step, step.init(model), batches), train("eager", model, batches))
+    assert_near(run(step, step.init(model, seed=0), batches), train("eager", model, batches))
     report = sf.compile_report(step)
     # The update, two fixed shapes and one for all others. Recorded, one more for the other shapes.
     assert report.graphs == (5 if report.staged else 4)
@@ -236,12 +236,14 @@ def test_the_users_own_compiled_loop(name, compiler, options):
     plain, batches = sf.make_step(loss_fn, optimizer, **options), [make_batch(), make_batch()]
     step = sf.compile(plain, donate=True)
     loop = torch.compile(lambda s, b: run(step, s, b), fullgraph=True, backend=compiler)
-    state, history = loop(step.init(model), batches)
+    state, history = loop(step.init(model, seed=0), batches)
     graphs = graphs_compiled()
     state, more = loop(state, batches)
     assert graphs_compiled() == graphs
     tolerances = {"rtol": 1e-3, "atol": 1e-4, "equal_nan": True}
-    assert_near((state, history + more), run(plain, plain.init(model), batches * 2), **tolerances)
+    assert_near(
+        (state, history + more), run(plain, plain.init(model, seed=0), batches * 2), **tolerances
+    )
 
 
 def test_the_users_own_compiled_loop_with_wraps_and_evaluation():
@@ -289,7 +291,7 @@ def square(model, x):
 
 def two_steps(w, x, lr, backend):
     """w * (1 - 2 lr x^2)^2."""
-    step = sf.compile(sf.make_step(square, optim.sgd(lr), microbatches=2), backend, donate=True)
+    step = sf.compile(sf.make_step(square, optim.sgd(lr), microbatches=2), backend)
     state = step.init(weight()).replace(params={"w": w})
     return run(step, state, [x.expand(2)] * 2)[0].params["w"]
 
@@ -326,5 +328,5 @@ def test_a_model_that_torch_func_cannot_run_is_refused(name):
     model, loss_fn, make_batch = ZOO[name]()
     step = sf.make_step(loss_fn, optim.sgd(0.1))
     state, (x, y) = step.init(model), make_batch()
-    with pytest.raises(sf.ModelError, match="Call the step directly"):
+    with pytest.raises(sf.ModelError, match="do without the transform"):
         torch.func.vmap(lambda x: step(state, (x, y))[1]["loss"])(x[None])

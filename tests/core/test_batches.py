@@ -69,7 +69,9 @@ def test_a_list_of_examples_is_split_with_the_tensors(kind):
 
 
 @pytest.mark.parametrize("counts", [(2, 2), (3, 3, 3), (1, 2, 4), (4, 4, 4, 4)])
-@pytest.mark.parametrize("form", ["stacked", "listed", "zipped", "plain boxes", "uncollated"])
+@pytest.mark.parametrize(
+    "form", ["stacked", "listed", "zipped", "plain boxes", "uncollated", "masks"]
+)
 def test_detection_batches_are_split_by_image_whatever_their_sizes(counts, form):
     images = [torch.full((3, 8 + i * (form != "stacked"), 8), i) for i in range(len(counts))]
     targets = [{**x, "labels": torch.ones(len(x["boxes"])).long()} for x in boxes(*counts)]
@@ -78,6 +80,10 @@ def test_detection_batches_are_split_by_image_whatever_their_sizes(counts, form)
         x, y = images[start:stop], targets[start:stop]
         if form == "stacked":
             return {"images": torch.stack(x), "targets": y}
+        if form == "masks":
+            masks = [torch.ones(len(target["boxes"]), 8, 8) for target in y]
+            classes = [target["labels"] for target in y]
+            return {"x": X[: len(counts)][start:stop], "mask_labels": masks, "classes": classes}
         return {
             "listed": {"images": x, "targets": y},
             "zipped": (tuple(x), tuple(y)),
@@ -133,6 +139,9 @@ def test_a_pair_of_tensors_is_a_record_even_in_a_batch_of_two():
         ({"x": X[:2], "choices": [("a", "b"), ("c", "d")]}, r"batch\['choices'\] could be"),
         ({"pair": [tuple("abcd"), tuple("efgh")]}, r"batch\['pair'\] could be 2 examples"),
         (((torch.zeros(3, 2),) * 3, (0, 1, 2)), r"batch\[0\] could be 3 examples"),
+        ({"y": X[:4], "views": [{"x": torch.ones(4, 5)}] * 4}, r"\['views'\] could be 4"),
+        ({"y": X[:3], "teacher": [torch.ones(3, 5, 8)] * 3}, r"\['teacher'\] could be 3"),
+        ({"x": X[:2], "labels": [X[:2], X[:2]]}, r"\['labels'\] could be 2"),
         (3.0, "no tensor or list"),
     ],
 )

@@ -42,8 +42,8 @@ def test_replays_give_the_eager_numbers(donate):
     model[0].requires_grad_(False)
     plain = sf.make_step(mse, optim.sgd(optim.cosine(0.1, 9), 0.9), microbatches=2, clip=1.0)
     step, batches = captured(plain, donate), [pairs() for _ in range(7)]
-    expected = run(plain, plain.init(model), batches)
-    result = run(step, step.init(model.to(DEVICE)), to_device(batches))
+    expected = run(plain, plain.init(model, seed=0), batches)
+    result = run(step, step.init(model.to(DEVICE), seed=0), to_device(batches))
     assert REPLAYS == [5]
     assert_near(to_host(result), expected)
 
@@ -289,7 +289,7 @@ def test_dropout_is_the_same_captured_or_refused():
     model, batch = mlp(nn.Dropout(0.5)).to(DEVICE), to_device(pairs())
     losses = []
     for step in (captured(noisy(0.1), False), lenient(noisy(lambda n: 0.1 if n < 9 else 0), False)):
-        state = step.init(model)
+        state = step.init(model, seed=0)
         losses += [step(state, batch)[1]["loss"].item() for _ in range(4)]
     assert REPLAYS == [2] and len(set(losses)) == 1
 

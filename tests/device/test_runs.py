@@ -55,7 +55,12 @@ def test_fit_resumes_to_the_same_bits_whether_or_not_it_is_captured(lr, tmp_path
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The step cannot be captured")
             return sf.fit(
-                step, step.init(model), data, max_updates=updates, validation=validation, **options
+                step,
+                step.init(model, seed=0),
+                data,
+                max_updates=updates,
+                validation=validation,
+                **options,
             )
 
     unbroken, history = fitted(9, log_every=3)

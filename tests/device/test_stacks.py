@@ -103,13 +103,15 @@ def test_no_layer_is_left_out():
 def test_it_gives_the_cpus_numbers_and_never_waits(name):
     plain, model, make_batch = CASES[name]()
     batches = [make_batch() for _ in range(6)]
-    expected, _ = run(plain, plain.init(model), batches)
+    expected, _ = run(plain, plain.init(model, seed=0), batches)
     model, batches = model.to(DEVICE), to_device(batches)
-    run(plain, plain.init(model), batches)  # The layouts make their constants, and keep them.
+    run(
+        plain, plain.init(model, seed=0), batches
+    )  # The layouts make their constants, and keep them.
     for compiled in [False] if name in UNCOMPILED else [False, True]:
         gc.collect()
         step, before = sf.compile(plain, donate=True) if compiled else plain, LEDGER.bytes
-        state, _ = run(step, step.init(model), batches[:3])
+        state, _ = run(step, step.init(model, seed=0), batches[:3])
         with LEDGER.no_waits():
             state, _ = run(step, state, batches[3:])
         assert_near(to_host(state), expected, rtol=1e-3, atol=2e-3 if name == "muon" else 1e-5)
@@ -127,9 +129,9 @@ def test_random_numbers_and_a_skip_are_the_same_with_and_without_capture(policy,
     batches = [masked() for _ in range(6)]
     batches[4] = strategies.poisoned(batches[4], torch.nan)
     step = sf.compile(plain, donate=True)
-    captured = to_host(run(step, step.init(model), to_device(batches)))
+    captured = to_host(run(step, step.init(model, seed=0), to_device(batches)))
     step.chosen[DEVICE].backend._stop("this test compares the two")
-    assert_same(to_host(run(step, step.init(model), to_device(batches))), captured)
+    assert_same(to_host(run(step, step.init(model, seed=0), to_device(batches))), captured)
     assert REPLAYS == [4] and captured[1][4]["skipped"]
 
 

@@ -144,14 +144,19 @@ def fit_resumes_on_the_mesh_and_its_checkpoint_opens_in_one_process(rank, size):
         sampler = loop.Sampler(dataset, 4, rank=mesh().get_local_rank("data"), ranks=2)
         data = DataLoader(dataset, batch_sampler=sampler)
         return sf.fit(
-            step, step.init(cut(model)), data, max_updates=updates, progress=False, **options
+            step,
+            step.init(cut(model), seed=0),
+            data,
+            max_updates=updates,
+            progress=False,
+            **options,
         )
 
     train(2, checkpoint_dir=shared_folder("run"))
     state, history = train(5, checkpoint_dir=shared_folder("run"))
     assert_same(gathered(state), gathered(train(5)[0]))
     assert history[0]["examples_per_second_overall"] * history[0]["seconds"] == pytest.approx(10)
-    alone = sf.load(shared_folder("run") / "step-00000005", stepper("alone").init(model))
+    alone = sf.load(shared_folder("run") / "step-00000005", stepper("alone").init(model, seed=0))
     assert_same(alone, gathered(state))
 
 

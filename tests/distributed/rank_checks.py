@@ -183,7 +183,7 @@ def dropout_differs_by_rank_step_and_microbatch_and_repeats(rank, size):
             return dot(model, x)
 
         step = sf.make_step(loss_fn, optim.sgd(1.0), microbatches=2)
-        state, _ = run(step, step.init(weight()), [t(1, 1)] * 2)
+        state, _ = run(step, step.init(weight(), seed=0), [t(1, 1)] * 2)
         with sf.seeded(state, "noise"):
             assert_agree(torch.rand(3))
         return seen

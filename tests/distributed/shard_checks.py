@@ -208,10 +208,10 @@ def every_combinator_gives_the_single_process_result(rank, size):
             [masked(6) for _ in range(6)],
         )
         batches[2] = poisoned(batches[2], torch.nan)
-        expected, wanted = run(build("alone"), build("alone").init(model), batches)
+        expected, wanted = run(build("alone"), build("alone").init(model, seed=0), batches)
         for mode in ("optimizer", "params"):
             step = build(mode)
-            state, history = run(step, step.init(model), dealt(batches, rank, size))
+            state, history = run(step, step.init(model, seed=0), dealt(batches, rank, size))
             assert_near(gathered(state), expected)
             assert_near(history[1], wanted[1], check_dtype=False)
             test = sf.eval_step(step.grads), sf.averaged(state), batches[:2] if rank else []
@@ -277,10 +277,10 @@ def ranks_may_take_different_branches(rank, size):
 
     model, parts = deep(), [torch.full((2, 4), float(index)) for index in (3, 0, 1)]
     alone = stepper(loss_fn, "alone")
-    expected, _ = alone(alone.init(model), sf.Microbatches(parts))
+    expected, _ = alone(alone.init(model, seed=0), sf.Microbatches(parts))
     for mode in MODES:
         step = stepper(loss_fn, mode)
-        state, _ = step(step.init(model), mine(rank, sf.Microbatches(parts[:2]), parts[2]))
+        state, _ = step(step.init(model, seed=0), mine(rank, sf.Microbatches(parts[:2]), parts[2]))
         assert_near(gathered(state), expected)
 
 
@@ -464,7 +464,7 @@ def follows_torch(case, mode, name, rank, size):
     own = [(x[rank::size], with_first) for x, with_first in batches]
     with running_on(name) as backend:
         step = sf.compile(stepper(waves, mode, ours), backend, donate=True)
-        state, _ = run(step, step.init(model), own[:2])
+        state, _ = run(step, step.init(model, seed=0), own[:2])
         before = gathered((state.clone().params, state.clone().opt_state))
         state, metrics = step(state, (own[0][0] * (torch.nan if rank == 1 else 1), True))
         assert metrics["skipped"]

@@ -246,3 +246,12 @@ def test_a_metric_that_is_copied_for_a_logger_keeps_its_rule():
             state, metrics = step(state, batch)
             log(state, {name: value.clone() for name, value in metrics.items()})
     assert [records[0][name] for name in ("images", "last", "id")] == [4, 9, 3]
+
+
+def test_a_count_that_a_wrap_turns_into_a_fraction_is_not_rounded():
+    def share(inner, state, batch):
+        state, metrics = inner(state, batch)
+        return state, {**metrics, "images": metrics["images"].item() / 16}
+
+    step = sf.wrap(sf.eval_step(sf.grad(detection)), share)
+    assert sf.evaluate(step, step.init(weight()), UNEVEN)["images"] == 0.25

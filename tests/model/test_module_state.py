@@ -3,6 +3,7 @@
 import copy
 import time
 from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -61,7 +62,7 @@ def test_a_change_that_a_later_pass_would_read_is_refused(name, backend):
     state, _ = step(step.init(changing(name, is_read=True)), (x, y))
     for _ in range(2):
         with pytest.raises(sf.ModelError, match=r"'kept.*register_buffer"):
-            step(state, (x[:3], y[:3]))
+            run(step, state, [(x[:3], y[:3])] * 2)
     assert repr(sf.to_module(state).kept) == repr(CHANGES[name][0])
 
 
@@ -105,6 +106,17 @@ def queue_made_on_first_use(self, x):
     return self.body(x - (torch.cat(self.queue).mean(0) if len(self.queue) > 50 else 0))
 
 
+def meter_made_on_first_use(self, x):
+    if not hasattr(self, "meter"):
+        self.meter = SimpleNamespace(count=0)
+    self.meter.count += 1
+    return self.body(x) * (2 if self.meter.count > 1000 else 1)
+
+
+def memory_in_the_dict(self, x):
+    return self.body(x - vars(self).setdefault("first", x.mean(0)))
+
+
 def initialised_by_data(self, x):
     if not self.calls:
         self.shift.copy_(x.mean(0))
@@ -124,7 +136,7 @@ def layer_built_on_first_use(self, x):
 
 
 def with_state(run_net):
-    model = Net(run_net, body=mlp(), calls=0)
+    model = Net(run_net, body=mlp(), calls=0, history=[])
     model.register_buffer("shift", torch.zeros(4))
     return model
 
@@ -137,6 +149,8 @@ def with_state(run_net):
         first_batch,
         first_batch_as_a_buffer,
         queue_made_on_first_use,
+        meter_made_on_first_use,
+        memory_in_the_dict,
         initialised_by_data,
         codebook_by_assignment,
         layer_built_on_first_use,
@@ -149,6 +163,30 @@ def test_state_outside_buffers_is_refused_before_it_changes_a_result(run_net, ba
     step = sf.compile(sf.make_step(mse, optim.sgd(0.1)), backend)
     with pytest.raises(sf.ModelError, match="buffer"):
         run(step, step.init(with_state(run_net)), [pairs(), pairs()])
+
+
+def test_a_memory_that_is_seldom_read_is_refused_when_it_is():
+    def run_net(self, x):
+        shift = self.calls if self.shift.add_(1)[0] == 7 else 0
+        self.calls = x.mean()
+        return self.body(x - shift)
+
+    step = sf.make_step(mse, optim.sgd(0.1))
+    state, _ = run(step, step.init(with_state(run_net)), [pairs() for _ in range(6)])
+    with pytest.raises(sf.ModelError, match="'calls'"):
+        step(state, pairs())
+
+
+def test_a_pass_that_only_sets_an_attribute_runs_once():
+    def run_net(self, x):
+        self.last = self.body(x)
+        return self.last
+
+    seen = []
+    step = sf.make_step(lambda m, b: seen.append(1) or mse(m, b), optim.sgd(0.1))
+    state, _ = run(step, step.init(with_state(run_net)), [pairs()] * 5)
+    sf.evaluate(sf.eval_step(step.grads), state, [pairs()] * 3)
+    assert len(seen) == 8 and not hasattr(Net, "last")
 
 
 def test_it_is_refused_under_vmap_too():
@@ -177,6 +215,22 @@ def growing_cache(self, x):
     return self.body(x + self.table[: len(x)])
 
 
+def cache_in_a_buffer(self, x):
+    """As rotary embeddings keep one."""
+    if len(x) > self.calls:
+        self.table[: len(x)] = torch.arange(len(x)).sin()[:, None]
+        self.calls = len(x)
+    return self.body(x + self.table[: len(x)])
+
+
+def logged_at_times(self, x):
+    self.calls += 1
+    self.history.append(len(x) / max(self.calls, 1))
+    if self.calls % 100 == 0 and len(self.history) > 10:
+        self.text = f"{self.calls:d}: {self.history.pop(0)}"
+    return self.body(x)
+
+
 def cache_by_length(self, x):
     tables = vars(self).setdefault("tables", {})
     if len(x) not in tables:
@@ -191,9 +245,13 @@ def logged_outputs(self, x):
     return self.last
 
 
-@pytest.mark.parametrize("run_net", [growing_cache, cache_by_length, logged_outputs])
+@pytest.mark.parametrize(
+    "run_net", [growing_cache, cache_in_a_buffer, cache_by_length, logged_outputs, logged_at_times]
+)
 def test_caches_and_logs_are_quiet(run_net):
     model, (x, y) = with_state(run_net), pairs()
+    if run_net is cache_in_a_buffer:
+        model.register_buffer("table", torch.zeros(6, 1))
     batches = [(x[:n], y[:n]) for n in (2, 3, 1, 6, 4)]
     step = sf.make_step(mse, optim.sgd(0.1))
     state, _ = run(step, step.init(model), batches)
@@ -205,8 +263,8 @@ def test_caches_and_logs_are_quiet(run_net):
 
 def test_looking_into_a_change_moves_no_random_number():
     def logging(self, x):
-        self.last = self.body(x)
-        return self.last
+        self.calls = getattr(self, "calls", 0) + 1
+        return self.body(x)
 
     body, batches = mlp(nn.Dropout(0.5)), [pairs()] * 4
     step = sf.make_step(mse, optim.sgd(0.1), microbatches=2)

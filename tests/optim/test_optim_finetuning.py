@@ -208,3 +208,20 @@ def test_a_chained_scheduler_that_has_stepped_is_refused():
     optimizer.step(), scheduler.step()
     with pytest.raises(sf.ArgumentError, match="stepped already"):
         optim.from_scheduler(scheduler, 3)
+
+
+def test_a_checkpoint_in_which_only_one_part_has_masters_opens(tmp_path):
+    def game(default):
+        optimizers = {
+            "first": optim.master_weights(optim.sgd(0.25)),
+            "second": optim.sgd(0.25, 0.5),
+        }
+        parts = {
+            n: sf.make_step(torch.mul, x, master_weights=default) for n, x in optimizers.items()
+        }
+        return sf.sequence(**parts)
+
+    first = torch.ones(()).bfloat16()
+    sf.save(game(False)(game(False).init(first), torch.tensor(1.0))[0], tmp_path)
+    opt_state = sf.load(tmp_path, game(True).init(first)).opt_state
+    assert (opt_state["first"]["master"], opt_state["second"]["master"]) == (0.75, 0.5)

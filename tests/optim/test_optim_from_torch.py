@@ -107,13 +107,13 @@ def test_compiled_it_neither_recompiles_nor_warns(backend):
     model, batches = problem(steps=6)
     plain = sf.make_step(loss_fn, optim.from_torch(NADAM, lr=optim.warmup(0.1, 9)), clip=1.0)
     step, batches = sf.compile(plain, backend, donate=True), [batches[0]] * 5
-    state, _ = step(step.init(model), batches[0])
+    state, _ = step(step.init(model, seed=0), batches[0])
     graphs = graphs_compiled()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         state, _ = run(step, state, batches[1:])
     assert graphs_compiled() == graphs
-    assert_near(state, run(plain, plain.init(model), batches)[0])
+    assert_near(state, run(plain, plain.init(model, seed=0), batches)[0])
 
 
 def test_vmap_and_differentiation_are_refused():

@@ -154,11 +154,11 @@ def test_the_users_own_compiled_loop():
     model, batches = problem(steps=3)
     step = sf.make_step(loss_fn, mixture(optim.warmup(0.01, 3)))
     compiled = torch.compile(lambda s, b: step(s, b), fullgraph=True, backend="eager")
-    state, _ = compiled(step.init(model), batches[2])
+    state, _ = compiled(step.init(model, seed=0), batches[2])
     graphs = graphs_compiled()
     state, _ = compiled(state, batches[2])
     assert graphs_compiled() == graphs
-    assert_near(state, run(step, step.init(model), batches[2:] * 2)[0])
+    assert_near(state, run(step, step.init(model, seed=0), batches[2:] * 2)[0])
 
 
 @pytest.mark.parametrize(
