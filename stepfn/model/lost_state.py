@@ -10,9 +10,9 @@ import copy
 import enum
 import functools
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NoReturn
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -141,11 +141,11 @@ class LostState:
             raise _would_be_read(_differing(lost, second))
         moving = _differing(second, third)
         for answer in (False, True) if moving else ():
-            stand_in = _Unread(answer)
-            unread = [x for name in moving for x in self._tables.replacing(third[name], stand_in)]
+            stand_ins = {name: _Unread(answer) for name in moving}
+            unread = [x for n in moving for x in self._tables.replacing(third[n], stand_ins[n])]
             if left_by(later, [*third.values(), *unread]) is None:
                 raise _would_be_read(moving)
-            if not stand_in.asked:
+            if not any(x.asked for x in stand_ins.values()):
                 return
 
     def _run(self, run: Pass, changes: Iterable[Change]) -> tuple[Any, Changes]:
@@ -249,24 +249,30 @@ class _Unread:
     """Stands for a value that may be only for logging.
 
     Whatever is computed from it is such a value too, so a pass fails if its loss is. Every branch
-    on it goes the way that `answer` says, which shows whether the loss depends on one.
+    on it goes the way that `answer` says, which shows whether the loss depends on one. After many
+    branches the answer turns, or a `while` loop on the value would never end.
     """
 
     def __init__(self, answer: bool) -> None:
-        self._answer, self.asked = answer, False
+        self._answer, self.asked = answer, 0
 
     def __bool__(self) -> bool:
-        self.asked = True
-        return self._answer
+        self.asked += 1
+        return self._answer != bool(self.asked // 64 % 2)
 
     def __len__(self) -> int:
         return 2**17 * bool(self)
+
+    def __iter__(self) -> Iterator["_Unread"]:
+        yield self
 
     def __format__(self, _: str) -> str:
         return "?"
 
     def __array_ufunc__(self, *_: object, out: tuple[object, ...] = (), **__: object) -> "_Unread":
-        return self._refuse() if any(x is not self for x in out) else self
+        if not all(isinstance(x, _Unread) for x in out):
+            raise TypeError("It would be written into an array.")
+        return self
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -283,14 +289,11 @@ class _Unread:
     def _absorb(self, *_: object, **__: object) -> "_Unread":
         return self
 
-    def _refuse(self, *_: object) -> NoReturn:
-        raise TypeError("Its value is needed.")
-
     __call__ = __getitem__ = __setitem__ = _absorb
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _absorb
     __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = __or__ = _absorb
+    __pow__ = __rpow__ = __neg__ = __abs__ = __round__ = _absorb
     __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __contains__ = _absorb  # type: ignore[assignment]
-    __iter__ = _refuse
 
 
 _WRITES = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__set__")

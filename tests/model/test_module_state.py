@@ -106,6 +106,11 @@ def queue_made_on_first_use(self, x):
     return self.body(x - (torch.cat(self.queue).mean(0) if len(self.queue) > 50 else 0))
 
 
+def late_sum_of_a_queue(self, x):
+    self.history.append(x.mean())
+    return self.body(x - (sum(self.history) if len(self.history) > 50 else 0))
+
+
 def meter_made_on_first_use(self, x):
     if not hasattr(self, "meter"):
         self.meter = SimpleNamespace(count=0)
@@ -149,6 +154,7 @@ def with_state(run_net):
         first_batch,
         first_batch_as_a_buffer,
         queue_made_on_first_use,
+        late_sum_of_a_queue,
         meter_made_on_first_use,
         memory_in_the_dict,
         initialised_by_data,
@@ -245,8 +251,26 @@ def logged_outputs(self, x):
     return self.last
 
 
+def logged_in_a_window(self, x):
+    self.history.append(len(x))
+    while len(self.history) > 5:
+        self.history.pop(0)
+    while len(self.history) < 1:
+        self.history.append(0)
+    self.average = round(sum(self.history) / len(self.history), 2), max(self.history)
+    return self.body(x)
+
+
 @pytest.mark.parametrize(
-    "run_net", [growing_cache, cache_in_a_buffer, cache_by_length, logged_outputs, logged_at_times]
+    "run_net",
+    [
+        growing_cache,
+        cache_in_a_buffer,
+        cache_by_length,
+        logged_outputs,
+        logged_at_times,
+        logged_in_a_window,
+    ],
 )
 def test_caches_and_logs_are_quiet(run_net):
     model, (x, y) = with_state(run_net), pairs()
