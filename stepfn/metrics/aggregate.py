@@ -64,10 +64,8 @@ def keep_rules(
     for name, new in recall(replaced, filed).items():
         if isinstance(old := rules[name], MetricValue) and not isinstance(new, MetricValue):
             if not isinstance(new, Tensor):
-                if not isinstance(new, (int, float, list, np.ndarray)) or old[::3] == (
-                    "Mean",
-                    None,
-                ):
+                is_plain_mean = old.rule == "Mean" and old.detail is None
+                if is_plain_mean or not isinstance(new, (int, float, list, np.ndarray)):
                     continue  # A number is such a mean anyway.
                 new = torch.as_tensor(np.array(new))
             if new.ndim == old.value.ndim:  # and not, say, the mean of a Concat's rows

@@ -160,10 +160,10 @@ def test_a_read_on_the_host_warns_once_and_is_right():
 
 def test_a_model_on_the_device_and_auto():
     model, batch, plain = mlp(), pairs(), sf.make_step(mse, optim.sgd(0.1))
-    expected, _ = plain(plain.init(model), batch)
+    expected, _ = plain(plain.init(model, seed=0), batch)
     device = build().init(model).params["0.weight"].device
     step = sf.compile(plain)
-    state, _ = step(step.init(model.to(device)), batch)
+    state, _ = step(step.init(model.to(device), seed=0), batch)
     assert sf.compile_report(step).backend == "xla"
     assert_near(state.on_host(), expected)
 
@@ -209,14 +209,14 @@ def test_a_state_that_a_wrap_hands_back_is_not_given_up(copy):
 def test_a_checkpoint_moves_between_xla_and_native_torch(tmp_path):
     model, batches = mlp(nn.BatchNorm1d(5)), [pairs() for _ in range(6)]
     xla, native = build(), build(backend="eager")
-    state, _ = run(native, native.init(model), batches[:2])
+    state, _ = run(native, native.init(model, seed=0), batches[:2])
     sf.save(state, tmp_path / "native")
     state, _ = run(xla, sf.load(tmp_path / "native", xla.init(model)), batches[2:4])
     _, counts = counted(lambda: sf.save(state, tmp_path / "xla"))
     back = sf.load(tmp_path / "xla", native.init(model))
     assert_same(back, state.on_host())
     assert counts["compiled"] == 0
-    expected, _ = run(native, native.init(model), batches)
+    expected, _ = run(native, native.init(model, seed=0), batches)
     assert_near(run(native, back, batches[4:])[0], expected, rtol=1e-3, atol=1e-5)
 
 
@@ -233,7 +233,7 @@ def test_fit_logs_validates_and_resumes_to_the_same_bits(tmp_path):
     def train(updates, name):
         return sf.fit(
             step,
-            step.init(model),
+            step.init(model, seed=0),
             data,
             max_updates=updates,
             validation=loop.Validation(data[:2], every=3),

@@ -68,8 +68,8 @@ def test_running_statistics_are_torchs(momentum):
     )
     step, x = sf.make_step(lambda m, x: m(x).sin().mean(), optim.sgd()), torch.randn(4, 3, 2)
     compiled = sf.compile(step, "xla")
-    state, _ = run(compiled, compiled.init(model), [x, 2 * x])
-    assert_near(state.on_host(), run(step, step.init(model), [x, 2 * x])[0], **CLOSE)
+    state, _ = run(compiled, compiled.init(model, 0), [x, 2 * x])
+    assert_near(state.on_host(), run(step, step.init(model, 0), [x, 2 * x])[0], **CLOSE)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -162,8 +162,8 @@ def test_each_combinator_is_one_graph_with_eagers_numbers(name):
     step, model, batches = STACKS[name](), mlp(), [pairs() for _ in range(5)]
     batches[2][0][0, 0] = torch.nan
     compiled = sf.compile(step, "xla", donate=True)
-    state, history = run(compiled, compiled.init(model), batches)
-    expected, wanted = run(step, step.init(model), batches)
+    state, history = run(compiled, compiled.init(model, seed=0), batches)
+    expected, wanted = run(step, step.init(model, seed=0), batches)
     assert_near(state.on_host(), expected, equal_nan=True, **CLOSE)
     assert_near(on_host(history), wanted, equal_nan=True, **CLOSE)
 
@@ -180,8 +180,8 @@ def test_from_torch_is_right_and_says_that_it_reads_on_the_host():
 def test_terms_are_counted_over_the_whole_batch():
     step, batch = test_terms.build(microbatches=2), test_terms.sentences()
     compiled = sf.compile(step, "xla")
-    state, metrics = compiled(compiled.init(test_terms.MODEL), batch)
-    assert_near((state.on_host(), on_host(metrics)), step(step.init(test_terms.MODEL), batch))
+    state, metrics = compiled(compiled.init(test_terms.MODEL, 0), batch)
+    assert_near((state.on_host(), on_host(metrics)), step(step.init(test_terms.MODEL, 0), batch))
 
 
 def test_a_stack_of_models():
