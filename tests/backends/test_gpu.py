@@ -97,7 +97,7 @@ def test_changing_shapes():
     batches = [cuda((torch.randn(n, 4), torch.randn(n, 2))) for n in range(2, 14)] * 4
     plain = sf.make_step(mse, optim.sgd(0.01))
     step = sf.compile(plain, "cuda_graphs", donate=True)
-    assert_near(run(step, step.init(model), batches), run(plain, plain.init(model), batches))
+    assert_near(*[run(each, each.init(model, seed=0), batches) for each in (step, plain)])
     assert graphs_of(step) == 8
 
 
