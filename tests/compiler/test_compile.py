@@ -268,8 +268,8 @@ def test_the_users_own_compiled_loop_with_wraps_and_evaluation():
 def test_the_users_own_compile_with_a_graph_break():
     model, loss_fn, make_batch = ZOO["graph_break"]()
     step, batches = sf.make_step(loss_fn, optim.adamw(0.1, eps=1e-3)), [make_batch()] * 2
-    expected = run(step, step.init(model), batches)
-    assert_near(torch.compile(run, backend="aot_eager")(step, step.init(model), batches), expected)
+    expected, state = run(step, step.init(model, seed=0), batches), step.init(model, seed=0)
+    assert_near(torch.compile(run, backend="aot_eager")(step, state, batches), expected)
 
 
 @pytest.mark.new_dynamo
