@@ -5,18 +5,27 @@ It is private, since a public name is kept for ever. Plug-ins have the methods o
 
 from stepfn.autodiff.backward import graph_nodes
 from stepfn.autodiff.read_only import is_weight
+from stepfn.autodiff.rehearsal import Rehearsal, rehearsal_for
 from stepfn.compat import devices, torch_private
 from stepfn.compat.devices import DeviceOps, register_device_ops
 from stepfn.compiler.backend import StageCache, log_of, twin_of
 from stepfn.compiler.log import CompileLog
 from stepfn.core import Batch, Metrics, Step, TrainState, timing
 from stepfn.core.batch import check_devices, map_batch
+from stepfn.core.handover import hold_interrupts
 from stepfn.core.layer import children, layers, rules_of, stack_traits, traits_of, user_code
 from stepfn.core.loss_scale import Scaler
 from stepfn.core.scope import Scope, VmapFrame
 from stepfn.core.stage_runner import Key, Stage, StageKind, StageRunner, kind_of
 from stepfn.core.state import Counters
-from stepfn.core.weight_guess import note_graph
+from stepfn.core.verified import (
+    LARGE_BYTES,
+    LATER,
+    against_uncompiled,
+    mismatch,
+    tried_first,
+    varied,
+)
 from stepfn.errors import users_line, warn
 from stepfn.logits.graph import fuse_heads
 from stepfn.metrics.aggregate import publish, recall
@@ -28,10 +37,18 @@ from stepfn.tensors import ops, prng, pytree, trace
 from stepfn.tensors.flat import FlatTree, Layout, restock, storage
 from stepfn.tensors.pytree import Tree
 from stepfn.tensors.trace import Unrecordable
+from stepfn.trial.compare import Attempt, Verdict
+from stepfn.trial.sandbox import CannotCompare
+from stepfn.trial.shortcut import Schedule
+from stepfn.trial.summary import Summary
 
 __all__ = [
+    "LARGE_BYTES",
+    "LATER",
     "RESERVED_METRICS",
+    "Attempt",
     "Batch",
+    "CannotCompare",
     "CompileLog",
     "Counters",
     "DeviceOps",
@@ -41,33 +58,40 @@ __all__ = [
     "MetricValue",
     "Metrics",
     "ModuleSkeleton",
+    "Rehearsal",
     "Scaler",
+    "Schedule",
     "Site",
     "Skeleton",
     "Stage",
     "StageCache",
     "StageKind",
     "StageRunner",
+    "Summary",
     "Tree",
     "Unrecordable",
+    "Verdict",
+    "against_uncompiled",
     "check_devices",
     "children",
     "devices",
     "fuse_heads",
     "graph_nodes",
+    "hold_interrupts",
     "is_top_level",
     "is_weight",
     "kind_of",
     "layers",
     "log_of",
     "map_batch",
-    "note_graph",
+    "mismatch",
     "ops",
     "prng",
     "publish",
     "pytree",
     "recall",
     "register_device_ops",
+    "rehearsal_for",
     "restock",
     "sgd",
     "stack_traits",
@@ -75,9 +99,11 @@ __all__ = [
     "top_level_state",
     "torch_private",
     "trace",
+    "tried_first",
     "twin_of",
     "user_code",
     "users_line",
+    "varied",
     "warn",
     "why_in_stages",
 ]  # fmt: skip

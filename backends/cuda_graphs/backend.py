@@ -5,6 +5,7 @@ real steps: one compiles and audits, and one is a rehearsal that is watched for 
 kernels. Only a step that passes is captured.
 """
 
+import functools
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
@@ -14,18 +15,28 @@ from torch import Tensor
 
 from stepfn import Step, TrainState
 from stepfn._backend_api import (
+    LARGE_BYTES,
+    LATER,
     Batch,
     Metrics,
+    Rehearsal,
+    Schedule,
+    StageRunner,
     Unrecordable,
+    Verdict,
+    hold_interrupts,
     is_top_level,
     log_of,
+    mismatch,
     ops,
     prng,
+    rehearsal_for,
     stack_traits,
+    torch_private,
 )
 
 from ..inductor import Inductor, dynamo
-from ..recording import NoForm, PackedState, describe_batch, pack
+from ..recording import NoForm, PackedState, describe_batch, pack, try_recording
 from .cache import GraphCache
 from .draws import Draws
 from .graph import Graph, Inbox, addresses
@@ -41,6 +52,8 @@ class Captured(NamedTuple):
     graph: Graph
     stream: prng.Stream | None  # that seeds it, if it draws random numbers
     model: Hashable  # which is equal for the graphs that can share inboxes
+    schedule: Schedule  # of its trials
+    rehearsal: Rehearsal
 
 
 class CudaGraphs(Inductor):
@@ -94,6 +107,9 @@ class CudaGraphs(Inductor):
         captured = self._graphs.get((form, addresses(packed, donate)))
         if captured is None or self._refusal or self._guards is None or self._guards.change():
             return None
+        if self._is_due(captured, state) or captured.rehearsal.is_due(state, batch):
+            return None
+        hold_interrupts()
         return self._launch(captured, state, packed, tensors)
 
     def call(self, step: Step, state: TrainState, batch: Batch) -> Result:
@@ -131,10 +147,51 @@ class CudaGraphs(Inductor):
                 return self._rehearse(form, step, _own(step, state), batch)
             self._graphs.make_room(lambda captured: captured.graph.is_usable())
             graph = self._capture(step, state, packed, (batch, tensors))
-            captured = self._graphs.add(
-                key, Captured(graph, self._graphs.rehearsed[form], packed.form.key)
-            )
+            trials = Schedule([LATER]), rehearsal_for(step, state)
+            captured = Captured(graph, self._graphs.rehearsed[form], packed.form.key, *trials)
+            self._graphs.add(key, captured)
+        is_large, schedule = state.skeleton.layout.bytes > LARGE_BYTES, captured.schedule
+        if is_large and (self._is_due(captured, state) or captured.rehearsal.is_due(state, batch)):
+            # No second state fits. The stages have the same kernels, and make their own trials.
+            schedule.note(state.draws(), Verdict())
+            captured.rehearsal.note(state)
+            return self._in_stages(step, state, batch)
+        captured.rehearsal.run_if_due(step, state, batch)
+        if self._is_due(captured, state):
+            replay = functools.partial(self._launch_apart, captured, packed, tensors, donate)
+            if (verdict := try_recording(step, state, batch, replay)).differing:
+                self.on_mismatch(problem := mismatch("The step's CUDA graph", verdict))
+                self._stop(problem)
+                return step(state.within(runner=StageRunner()), batch)
+            schedule.note(state.draws(), verdict)
+        hold_interrupts()
         return self._launch(captured, state, packed, tensors)
+
+    def _is_due(self, captured: Captured, state: TrainState) -> bool:
+        return self.shortcuts is not None and captured.schedule.is_due(state.draws())
+
+    def _launch_apart(
+        self,
+        captured: Captured,
+        real: PackedState,
+        batch: list[Tensor],
+        donate: bool,
+        state: TrainState,
+        packed: PackedState,
+    ) -> Result:
+        """For a trial. A donating graph knows only the real buffers, which are lent to it."""
+        if not donate:
+            return self._launch(captured, state, packed, batch)
+        homes = [x.data for x in real.trained()]  # with versions of their own
+        saved = [x.clone() for x in homes]
+        hold_interrupts()
+        try:
+            torch_private.copy_all(homes, [*packed.trained()])
+            lent = packed._replace(tensors=[*homes, *packed.tensors[len(homes) :]])
+            new, metrics = self._launch(captured, state, lent, batch)
+            return new.clone(), metrics
+        finally:
+            torch_private.copy_all(homes, saved)
 
     def _launch(
         self, captured: Captured, state: TrainState, packed: PackedState, batch: list[Tensor]

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from stepfn._backend_api import Stage, fuse_heads
+from stepfn._backend_api import Stage, fuse_heads, tried_first
 
 from . import dynamo
 from .dynamo import Unfit
@@ -34,7 +34,7 @@ class FusedStage:
         self.graphs += 1
         self._report.compiled(graph)
         fuse_heads(graph)
-        return self._compiler.lower(graph, inputs)
+        return tried_first(self._compiler.lower(graph, inputs))
 
 
 def check_plain(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from stepfn._backend_api import Stage, note_graph, twin_of
+from stepfn._backend_api import Stage, twin_of
 
 from . import dynamo
 from .guards import is_private_module, needs_guard
@@ -39,7 +39,6 @@ class Compiler(NamedTuple):
         self, graph: fx.GraphModule, inputs: Sequence[Any], repeatable: bool = False
     ) -> Callable[..., Any]:
         """If `repeatable`, it has the plain graph's random numbers, and allows `retain_graph`."""
-        note_graph(graph)
         options = {**OPTIONS, **self.options}
         if repeatable:  # On a GPU, dropout's mask depends on the memory format too.
             options["fallback_random"] = True

@@ -9,7 +9,7 @@ from torch import Tensor
 from stepfn import TrainState
 from stepfn._backend_api import Batch, Metrics, pytree
 
-from ..recording import NoForm, PackedState, Plan, make_calls, metrics_of, next_packed
+from ..recording import NoForm, PackedState, Plan, metrics_of, next_packed
 from .recording import Recording
 
 
@@ -46,7 +46,5 @@ def run_rows(
         packed = next_packed(plan, packed, found)
         for index, column in columns.items():
             column.append(found[index])
-        if plan.calls:
-            make_calls(plan, found)
     stacked = {index: torch.stack(column) for index, column in columns.items()}
     return state.repacked(packed, plan.keeps_trained), metrics_of(plan, stacked)

@@ -1,6 +1,7 @@
 """Which calls on the CPU run as one graph, and why the others run in stages."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -12,14 +13,28 @@ from stepfn._backend_api import (
     Batch,
     CompileLog,
     Metrics,
+    Rehearsal,
+    StageRunner,
     Unrecordable,
+    hold_interrupts,
     is_top_level,
+    mismatch,
+    rehearsal_for,
     sgd,
     stack_traits,
     why_in_stages,
 )
 
-from ..recording import NoForm, PackedState, Plan, StateForm, describe_batch, pack, result_of
+from ..recording import (
+    NoForm,
+    PackedState,
+    Plan,
+    StateForm,
+    describe_batch,
+    pack,
+    result_of,
+    try_recording,
+)
 from . import dynamo
 from .capture import Scope
 from .lowering import Compiler
@@ -40,6 +55,11 @@ class Bound(NamedTuple):
     recording: Recording
     plan: Plan
     scope: Scope
+    rehearsal: Rehearsal
+
+
+class _Mismatch(Unrecordable):
+    """A recording has failed its trial."""
 
 
 class RecordedSteps:
@@ -58,16 +78,24 @@ class RecordedSteps:
         if type(packed) is PackedState and is_top_level(state):
             for bound in self._bound.get((packed.form, donate), ()):
                 if bound.recording.whole.holds(scope := {**bound.scope, "batch": batch}):
+                    is_due = bound.recording.schedule.is_due(state.draws())
+                    if is_due or bound.rehearsal.is_due(state, batch):
+                        return None
+                    hold_interrupts()
                     return _run(bound, state, packed, scope)
         return None
 
     def call(self, compiler: Compiler, step: Step, state: TrainState, batch: Batch) -> Result:
         def recorded() -> Result | None:
             packed = pack(state)
-            bound = self._find(compiler, step, state, packed, batch)
+            bound = self._tried(compiler, step, state, packed, batch)
+            hold_interrupts()
             return _run(bound, state, packed, {**bound.scope, "batch": batch})
 
-        return self._either(recorded, lambda: step(state, batch))
+        def uncompiled() -> Result:
+            return step(state.within(runner=StageRunner()), batch)
+
+        return self._either(recorded, lambda: step(state, batch), uncompiled)
 
     def loop(
         self,
@@ -81,14 +109,17 @@ class RecordedSteps:
         def recorded() -> Result | None:
             given = state.within(donate=not stack_traits(step).evaluates)  # on a copy of its own
             packed = pack(given)
-            recording, plan, scope = self._find(compiler, step, given, packed, first)
+            recording, plan, scope, _ = self._tried(compiler, step, given, packed, first)
             outside = recording.whole.outside({**scope, "batch": first})
             return run_rows(recording, plan, state, packed, each_row(outside, first, batches))
 
-        return self._either(recorded, otherwise)
+        return self._either(recorded, otherwise, otherwise)
 
     def _either(
-        self, recorded: Callable[[], Result | None], staged: Callable[[], Result]
+        self,
+        recorded: Callable[[], Result | None],
+        staged: Callable[[], Result],
+        after_mismatch: Callable[[], Result],
     ) -> Result:
         if self._refused:
             return staged()
@@ -96,6 +127,10 @@ class RecordedSteps:
         try:
             if (result := recorded()) is not None:
                 return result
+        except _Mismatch as error:
+            self._log.mismatch(str(error))  # which raises for a named backend, in every call
+            self._refused, self._recordings, self._bound = True, [], {}
+            return after_mismatch()
         except (NoForm, Unrecordable) as error:
             reason, for_good = str(error), isinstance(error, Unrecordable)
         self._refused = True
@@ -108,6 +143,22 @@ class RecordedSteps:
             calls = "The step runs" if for_good else "Some calls run"
             self._log.note("staged", f"{calls} in stages, as {reason}")
         return result
+
+    def _tried(
+        self, compiler: Compiler, step: Step, state: TrainState, packed: PackedState, batch: Batch
+    ) -> Bound:
+        """`_find`, and the trials that are due."""
+        bound = self._find(compiler, step, state, packed, batch)
+        bound.rehearsal.run_if_due(step, state, batch)
+        schedule, scope = bound.recording.schedule, {**bound.scope, "batch": batch}
+        if state.scope.runner.shortcuts is None:
+            schedule.wait = math.inf
+        elif schedule.is_due(state.draws()):
+            verdict = try_recording(step, state, batch, lambda *own: _run(bound, *own, scope))
+            if verdict.differing:
+                raise _Mismatch(mismatch("The step", verdict))
+            schedule.note(state.draws(), verdict)
+        return bound
 
     def _find(
         self, compiler: Compiler, step: Step, state: TrainState, packed: PackedState, batch: Batch
@@ -124,7 +175,7 @@ class RecordedSteps:
         else:
             recording = self._record(compiler, step, state, packed, batch, change)
         plan = recording.plan._replace(form=recording.plan.form.for_model(form.skeleton))
-        bound = Bound(recording, plan, recording.whole.scope(form))
+        bound = Bound(recording, plan, recording.whole.scope(form), rehearsal_for(step, state))
         self._bound.setdefault((form, donate), []).append(bound)
         if len(self._bound) > _MOST_MODELS:
             del self._bound[next(iter(self._bound))]
@@ -188,7 +239,7 @@ def _why_none_is_traced() -> str | None:
 
 
 def _run(bound: Bound, state: TrainState, packed: PackedState, scope: Scope) -> Result | None:
-    recording, plan, _ = bound
+    recording, plan, *_ = bound
     try:
         found = recording.run(packed, recording.whole.outside(scope))
         return None if found is None else result_of(plan, state, packed, found)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from stepfn import Step, TrainState
-from stepfn._backend_api import Batch, Unrecordable, prng
+from stepfn._backend_api import LATER, Batch, Schedule, Unrecordable, prng
 
 from ..recording import FlatStep, PackedState, Plan, Result
 from . import program
@@ -51,6 +51,7 @@ class Recording:
     def __init__(
         self, compiler: Compiler, step: Step, state: TrainState, packed: PackedState, batch: Batch
     ) -> None:
+        self.schedule = Schedule([LATER])  # of its trials
         # Each its own object, or the graph would serve only states whose tensors are the same too.
         inputs = [tensor.detach() for tensor in packed.inputs()]
         flat = FlatStep(state, packed, apart=Tensor.clone)

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from stepfn._backend_api import Stage, StageKind, fuse_heads, is_weight, kind_of, note_graph
+from stepfn._backend_api import Stage, StageKind, fuse_heads, is_weight, kind_of, tried_first
 
 from . import dynamo
 from .buckets import compile_in_buckets
@@ -77,7 +77,7 @@ class CompiledStage:
             self.left_over = left_over
             return outputs
 
-        return run
+        return tried_first(run)
 
     def _compile_whole(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if len(outputs := _differentiable_outputs(graph)) > 1:
@@ -87,7 +87,6 @@ class CompiledStage:
             _detach_outputs(graph, outputs[:-1])
         lower: Compile = self._compiler.lower
         if self._bucket_bytes and outputs:
-            note_graph(graph)
             lower = partial(compile_in_buckets, lower, self._bucket_bytes)
         return compile_without_writes(lower, graph, inputs)
 
@@ -112,7 +111,6 @@ class CompiledStage:
 
     def _uncompiled(self, graph: fx.GraphModule, reason: str) -> Callable[..., Any]:
         self._report.slower(f"has a graph that runs uncompiled, as {reason}", warn=False)
-        note_graph(graph)
         return graph.forward
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from stepfn import Step, TrainState
 from stepfn._backend_api import (
+    LARGE_BYTES,
     RESERVED_METRICS,
     Batch,
     MetricValue,
@@ -59,7 +60,7 @@ def _whole(
     sound = torch.stack([x.all() for x in conditions]).all() if conditions else None
     values = recall(metrics, rules)
     rng: Any = new.rng  # In a trace it only counts.
-    return new.device_trees(), own.passes, (values, rng.count, own.in_place, sound, own.calls)
+    return new.device_trees(), own.passes, (values, rng.count, own.in_place, sound)
 
 
 class Pass(NamedTuple):
@@ -77,6 +78,8 @@ class WholeStep:
             raise Unrecordable(
                 "its model changes attributes, or has hooked, aliased or sharded weights"
             )
+        if skeleton.layout.bytes > LARGE_BYTES:  # and its trial would need a second state
+            raise Unrecordable("its model is so large that one graph would gain little")
         passes = max(1, min(_MOST_PASSES, _MOST_TENSORS // len(skeleton.layout.names)))
         # Dynamo would take an fp64 scalar for a Python float, and guard on its value. So it gets
         # these with the shape (1,).
@@ -90,10 +93,7 @@ class WholeStep:
         self.graph: fx.GraphModule = self._capture.graph
         if isinstance(result := self._capture.dry_run(scope), str):
             raise Unrecordable(result)
-        self.passes = [Pass(rng.count, stream) for rng, stream, _ in result[1]]
-        for number, (*_, audit) in enumerate(result[1]):
-            nodes = self.graph.graph.nodes
-            audit.note_nodes([node for node in nodes if pass_of(node) == number])
+        self.passes = [Pass(rng.count, stream) for rng, stream in result[1]]
         # What the graph reads beside the state: the batch, and such as a teacher's weights.
         self.outside = self._capture.outside("trees")
         self._all_guards = self._capture.guards(guards.may_differ_by_model)

@@ -6,8 +6,9 @@ A state becomes a short list of tensors (`state_form`), and the step a function 
 
 from .batch_form import describe_batch, fill_batch
 from .flat_step import FlatStep, Plan, Result
-from .replay import make_calls, metrics_of, next_packed, result_of
+from .replay import metrics_of, next_packed, result_of
 from .state_form import NoForm, PackedState, StateForm, pack
+from .trial import try_recording
 
 __all__ = [
     "FlatStep",
@@ -18,9 +19,9 @@ __all__ = [
     "StateForm",
     "describe_batch",
     "fill_batch",
-    "make_calls",
     "metrics_of",
     "next_packed",
     "pack",
     "result_of",
+    "try_recording",
 ]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stepfn import TrainState
-from stepfn._backend_api import MetricValue, Unrecordable, pytree
+from stepfn._backend_api import MetricValue, Unrecordable
 
 from .state_form import NoForm, PackedState, StateForm, form_of
 
@@ -20,13 +20,6 @@ class Result(NamedTuple):
     draws: int  # by how much `rng` has advanced
     in_place: bool  # whether the trained buffers may be written over
     sound: Tensor | None = None  # if it is false, nothing is written and the result is void
-    calls: Sequence[tuple[Any, ...]] = ()  # functions to call on the host, with their arguments
-
-
-class At(NamedTuple):
-    """Stands for the tensor at this index of the inputs followed by the outputs."""
-
-    index_: int
 
 
 class Plan(NamedTuple):
@@ -37,7 +30,6 @@ class Plan(NamedTuple):
     frozen: list[int] | None  # `None` if they are the same as before
     metrics: dict[str, int]
     rules: list[tuple[str, int, int, Any]]  # the fields of each `MetricValue`
-    calls: list[tuple[Any, ...]]
     sound: int | None
     draws: int
     written: int  # how many of the first inputs are written over
@@ -102,7 +94,6 @@ class FlatStep:
                 for _, x in values
                 if isinstance(x, MetricValue)
             ],
-            pytree.map_tensors(lambda x: At(outputs.add(x)), list(result.calls)),
             None if result.sound is None else outputs.add(result.sound),
             result.draws,
             len(written),

@@ -1,15 +1,14 @@
 """The host's work around one run of a recorded step, which does not grow with the model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from stepfn import TrainState
-from stepfn._backend_api import Metrics, MetricValue, publish, pytree
+from stepfn._backend_api import Metrics, MetricValue, publish
 
-from .flat_step import At, Plan
+from .flat_step import Plan
 from .state_form import Frozen, PackedState
 
 
@@ -25,8 +24,6 @@ def result_of(
 ) -> tuple[TrainState, Metrics]:
     if plan.written:
         increment_version(found[: plan.written])
-    if plan.calls:
-        make_calls(plan, found)
     new = state.repacked(next_packed(plan, old, found), plan.keeps_trained)
     return new, metrics_of(plan, found)
 
@@ -35,16 +32,3 @@ def metrics_of(plan: Plan, found: Sequence[Tensor] | Mapping[int, Tensor]) -> Me
     for rule, value, share, detail in plan.rules:
         publish({"": MetricValue(rule, found[value], found[share], detail)})
     return {name: found[index] for name, index in plan.metrics.items()}
-
-
-def make_calls(plan: Plan, found: Sequence[Tensor]) -> None:
-    for function, *arguments in plan.calls:
-        function(*_filled(found, arguments))
-
-
-def _filled(found: Sequence[Tensor], node: Any) -> Any:
-    if isinstance(node, At):
-        return found[node.index_]
-    if (items := pytree.children(node)) is None:
-        return node
-    return pytree.rebuild(node, [_filled(found, child) for _, child in items])

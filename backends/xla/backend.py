@@ -4,7 +4,17 @@ import torch
 import torch.distributed as dist
 
 from stepfn import Backend, Step, TrainState
-from stepfn._backend_api import Batch, FlatTree, Metrics, log_of, pytree, storage, warn
+from stepfn._backend_api import (
+    Batch,
+    FlatTree,
+    Metrics,
+    hold_interrupts,
+    log_of,
+    pytree,
+    rehearsal_for,
+    storage,
+    warn,
+)
 
 from . import runtime as xla
 from .op_overrides import mended
@@ -38,6 +48,7 @@ class Xla(Backend):
             self._mesh = Mesh(self.home())
             if xla.runtime.global_runtime_device_count() > 1 and not xla.runtime.is_spmd():
                 warn(_ONE_DEVICE)
+        rehearsal_for(step, state).run_if_due(step, state, batch)
         state = state.to_device(self.home())
         with xla.undisturbed():
             xla.run_pending_work()  # which would change the step's graph
@@ -45,6 +56,7 @@ class Xla(Backend):
             with mended():
                 result = step(state.within(donate=False), self._mesh.place(batch))
             traced = xla.counts()
+            hold_interrupts()
             xla.barrier(_donated(state), kept=storage((result[0].trees(), result[1])))
         self._report(before, traced, xla.counts())
         return result

@@ -23,6 +23,7 @@ from stepfn.autodiff.passes import (
     moved_buffers,
     pass_autocast,
     scratch_buffers,
+    summarised,
     taped_if_need_be,
 )
 from stepfn.compat import devices, torch_private
@@ -30,12 +31,16 @@ from stepfn.core import TrainState, timing
 from stepfn.core.batch import batch_shapes
 from stepfn.core.seeding import borrow_generators
 from stepfn.core.stage_runner import Stage, StageKind
+from stepfn.core.verified import varied, verified
 from stepfn.errors import LossError
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import ops, prng, trace
 from stepfn.tensors.flat import FlatTree
+from stepfn.trial.compare import Attempt
+from stepfn.trial.summary import Summary
 
 _LARGE_BYTES = 2**26
+STREAMED_BYTES = 2**20  # From this size, a gradient is worth passing on as it is made.
 
 Send = Callable[[int, Tensor, Tensor], None]
 
@@ -56,6 +61,9 @@ class Overlapped(NamedTuple):
         send = functools.partial(self.sink.take, last=state.scope.position.last)
         return run(owner, inputs, state, send, bucket_bytes=self.bucket_bytes)
 
+    def into(self, sink: Sink) -> "Overlapped":
+        return self._replace(sink=sink)
+
 
 class Partial(NamedTuple):
     """The `Backprop` for one of the passes that make one gradient. It may reach no parameter."""
@@ -65,6 +73,9 @@ class Partial(NamedTuple):
 
     def run(self, owner: object, inputs: LossInputs, state: TrainState) -> PassResult:
         return run(owner, inputs, state, partial=self)
+
+    def into(self, sink: Sink) -> "Partial":
+        return self
 
 
 def run(
@@ -76,6 +87,31 @@ def run(
     bucket_bytes: int = 0,
 ) -> PassResult:
     """Evaluate the loss and, in training, its gradient. `owner` keys what is cached."""
+    if torch_private.tracing() or state.scope.runner.shortcuts is None:
+        return _run(owner, inputs, state, send, partial, bucket_bytes)
+
+    def work(given: TrainState) -> PassResult:
+        return _run(owner, inputs, given, send, partial, bucket_bytes)
+
+    def probe(given: TrainState, attempt: Attempt) -> Summary:
+        summary = Summary(layout := given.skeleton.layout)
+        is_large = layout.bytes >= STREAMED_BYTES and not layout.shard_spec
+        streams = send is not None or (is_large and not given.scope.runner.compiles)
+        own = summary.take if streams else None
+        result = _run(owner, inputs, varied(given, attempt), own, partial, bucket_bytes)
+        return summarised(summary, result, given)
+
+    return verified(StageKind.LOSS, (owner, state.training), state, work, probe)
+
+
+def _run(
+    owner: object,
+    inputs: LossInputs,
+    state: TrainState,
+    send: Send | None,
+    partial: Partial | None,
+    bucket_bytes: int,
+) -> PassResult:
     skeleton, runner = state.skeleton, state.scope.runner
     model = Model(
         skeleton, skeleton.layout.params(state.flat_params), state.buffers, state.scope.autocast

@@ -1,14 +1,15 @@
 """The stage that a backend compiles for each microbatch: the loss, and its bookkeeping."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from stepfn.autodiff.denominator import Denominators, WatchAgain, bare_weight
 from stepfn.core import Batch
 from stepfn.core.batch import map_batch
-from stepfn.core.loss import Context, as_loss, as_weight
+from stepfn.core.loss import Context, Loss, as_loss, as_weight, check_scalar
 from stepfn.core.stage_runner import StageKind
 from stepfn.core.terms import Terms, terms_as_loss
 from stepfn.errors import LossError
@@ -25,11 +26,14 @@ class LossInputs(NamedTuple):
     loss_fn: Callable[..., Any]
     batch: Batch
     context: Context | None
-    examples: Tensor  # the weight of a bare mean
+    examples: Tensor  # the weight of a bare loss that has no other
     scale: Tensor | None
     counts: Counts  # of this microbatch, under `with_totals`
     totals: Counts  # and of the whole step
     attached: bool = False  # whether the caller may differentiate the results
+    # Whether to watch for cross-entropies. The last two say what the loss is expected to be.
+    watch: Literal["always", "never", "bare", "explicit"] = "never"
+    alone: bool = False  # whether it is one example, which counts as one whatever its labels
 
     def private_copy(self) -> "LossInputs":
         """One whose tensors the loss function may write to, or mark as requiring grad."""
@@ -55,16 +59,30 @@ class LossOutputs(NamedTuple):
     weight: Tensor
     metrics: MetricValues
     carry: Tree
-    guessed: bool  # whether the loss was a bare mean
+    counted_by: Literal["labels", "examples"] | None  # if the loss was bare
 
 
 @StageKind.LOSS
 def forward(model: Any, inputs: LossInputs) -> LossOutputs:
-    loss_fn, batch, context, examples, scale, counts, totals, attached = inputs
-    result = loss_fn(model, batch) if context is None else loss_fn(model, batch, context)
+    loss_fn, batch, context, examples, scale, counts, totals, attached, watch, alone = inputs
+    arguments = (model, batch) if context is None else (model, batch, context)
+    found: list[Tensor] = []
+    attentions: list[bool] = []
+    if watch in ("always", "bare"):
+        with Denominators(found, attentions):
+            result = loss_fn(*arguments)
+    else:
+        result = loss_fn(*arguments)
+    is_bare = isinstance(result, Tensor)
+    if (watch == "explicit" and is_bare) or (watch == "bare" and attentions and not is_bare):
+        raise WatchAgain
     if isinstance(result, Terms):
         result = terms_as_loss(result, counts, totals)
-    loss = as_loss(result, examples)
+    elif is_bare:
+        check_scalar("The loss", result)
+        count = bare_weight(result, found, examples)
+        result = Loss.from_mean(result, (count != 0).long() if alone else count)
+    loss = as_loss(result)
     if loss.total.is_meta:
         raise LossError(
             "The loss was computed from a tensor that the model derived from its parameters "
@@ -93,4 +111,5 @@ def forward(model: Any, inputs: LossInputs) -> LossOutputs:
             raise LossError(f"{name!r} names both a count and a metric or term. Rename one.")
         metrics[name] = MetricValue("Sum", torch.where(empty, 0, count), weight)
     carry = pytree.map_tensors(keep, loss.carry)
-    return LossOutputs(objective, factor, total, weight, metrics, carry, isinstance(result, Tensor))
+    counted_by: Any = ("labels" if len(found) == 1 else "examples") if is_bare else None
+    return LossOutputs(objective, factor, total, weight, metrics, carry, counted_by)

@@ -17,6 +17,8 @@ from stepfn.model.skeleton import Buffers, Skeleton
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.subclasses import is_subclass
+from stepfn.trial.compare import is_running
+from stepfn.trial.summary import GRADIENT, Summary
 
 
 class Model(NamedTuple):
@@ -33,6 +35,20 @@ class PassResult(NamedTuple):
     buffers: Buffers
     gradients: FlatTree | None = None
     used: FlatTree | None = None
+
+
+def summarised(summary: Summary, result: PassResult, state: TrainState) -> Summary:
+    """For a trial. Gradients that went to the summary as they were made are in it already."""
+    outputs, weight = result.outputs, result.outputs.weight.item()
+    summary.add_gradient(result.gradients, result.used, outputs.factor)
+    summary.add_number("the loss", outputs.total.item() / (weight or 1), rounding=1)
+    summary.add_number("the weight", weight)
+    summary.add_tree("metrics", {name: x.value for name, x in outputs.metrics.items()})
+    summary.add_tree("state.buffers", result.buffers, state.buffers)
+    summary.add_tree("state.carry", outputs.carry)
+    summary.void = not weight
+    summary.of_all_ranks(state.skeleton.layout, state.device)
+    return summary.judge(GRADIENT).judge("the loss", any_zero=False)
 
 
 @contextmanager
@@ -78,6 +94,8 @@ def check_lost_state(
     """
     lost = model.skeleton.lost
     if torch.compiler.is_compiling() or lost is None or state.scope.runner.records_kernels:
+        return
+    if is_running():  # The real pass is checked.
         return
 
     def run(after: bool) -> object:

@@ -12,10 +12,13 @@ from stepfn.core.batch import batch_shapes
 from stepfn.core.layer import Layer, rules_of
 from stepfn.core.seeding import borrow_generators
 from stepfn.core.stage_runner import StageKind
+from stepfn.core.verified import varied, verified
 from stepfn.errors import ModelError
 from stepfn.tensors import ops
 from stepfn.tensors.flat import restock, storage
 from stepfn.tensors.pytree import Tree
+from stepfn.trial.compare import Attempt
+from stepfn.trial.summary import Summary
 
 Mapped = Callable[[TrainState, Batch], Tree]
 
@@ -48,19 +51,28 @@ def run_mapped(
         return function(state, batch)
     state = state.within(vmap=state.scope.vmap._replace(alone=True))
 
-    def work(stage: Callable[..., Tree]) -> Tree:
-        with borrow_generators(state):
-            return stage(function, state, batch)
+    def work(given: TrainState) -> Tree:
+        def run(stage: Callable[..., Tree]) -> Tree:
+            with borrow_generators(given):
+                return stage(function, given, batch)
+
+        key = owner, given.skeleton, given.training
+        return given.scope.runner.run(mapped, key, run, batch_shapes(batch))
+
+    def probe(given: TrainState, attempt: Attempt) -> Summary:
+        given = varied(given, attempt)
+        summary, result = Summary(), work(given)
+        # The fields of a new state are judged by their changes.
+        summary.add_tree(f"{rules_of(owner).name}()", result, (given.device_trees(),))
+        return summary
 
     attached = ops.needs_grad(state.trees(), batch)
     try:
         with torch.set_grad_enabled(attached):
             if attached or not compiled:
-                return work(mapped)
-            shapes = batch_shapes(batch)
-            return state.scope.runner.run(
-                mapped, (owner, state.skeleton, state.training), work, shapes
-            )
+                with borrow_generators(state):
+                    return mapped(function, state, batch)
+            return verified(StageKind.MAPPED, owner, state, work, probe)
     except RuntimeError as error:
         if not any(sign in str(error) for sign in ("vmap", "Batching rule", "broadcast shape")):
             raise

@@ -62,6 +62,7 @@ class RankGroup:
         self._alone = alone or not started or (group is None and dist.get_world_size() == 1)
         self.rank: int = 0 if self._alone else dist.get_rank(group)
         self.size: int = 1 if self._alone else dist.get_world_size(group)
+        self.shortcuts: list[Any] = []  # of one call, whose trials the other ranks may hear of
 
     # On the host. Collectives add whatever they are given, so the ranks first agree on what it is.
 

@@ -150,37 +150,63 @@ def is_unwritten(clone: Tensor) -> bool:
     return type(clone) is Tensor and not clone.is_sparse and torch._C._is_cow_tensor(clone)  # type: ignore[attr-defined]
 
 
-def watching_operators(note: Callable[[Any, Any, Any], None]) -> Any:
-    """A context that calls `note(operator, arguments, result)` after each kernel."""
+def intercepting_operators(run: Callable[[Any, Any, dict[str, Any]], Any]) -> Any:
+    """A context that calls `run(operator, args, kwargs)` in place of each kernel.
+
+    No public mode sees a backward pass, or the random numbers inside a layer.
+    """
+    return _interceptor("torch._dynamo" in sys.modules)(run)
+
+
+@functools.cache
+def _interceptor(has_dynamo: bool) -> Any:
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    class Watch(TorchDispatchMode):
+    class Interceptor(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __init__(self, run: Callable[..., Any]) -> None:
+            super().__init__()
+            self._run = run
+
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:  # which would import it, in two seconds
+            return has_dynamo
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:  # or a compiled function would stay uncompiled
+            return True
+
         def __torch_dispatch__(
             self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            note(operator, (args, kwargs), result := operator(*args, **(kwargs or {})))
-            return result
+            return self._run(operator, args, kwargs or {})
 
-    watch: Callable[[], Any] = Watch
-    return watch()
+    return Interceptor
 
 
-@contextmanager
-def watching_cross_entropies(note: Callable[[Tensor, Tensor | None, int], None]) -> Iterator[None]:
-    """Call `note(labels, class_weights, ignore_index)` for each one that takes a mean.
+def watching_operators(note: Callable[[Any, Any, Any], None]) -> Any:
+    """A context that calls `note(operator, arguments, result)` after each kernel."""
 
-    A `TorchFunctionMode` would switch off the fast path of attention, and so change results.
-    """
+    def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        note(operator, (args, kwargs), result := operator(*args, **kwargs))
+        return result
 
-    def watched(kernel: Any, scores: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if len(args) > 3 and args[2] == nn._reduction.get_enum("mean"):
-            note(args[0], args[1], args[3])
-        return kernel(scores, *args, **kwargs)
+    return intercepting_operators(run)
 
-    names = "cross_entropy_loss", "nll_loss_nd"
-    patches: Any = {n: functools.partial(watched, getattr(torch._C._nn, n)) for n in names}
-    with mock.patch.multiple(torch._C._nn, **patches):
-        yield
+
+def signature_of(operator: Any) -> tuple[list[str], list[str], bool]:
+    """Its arguments, those that it writes to, and whether it returns a view of one."""
+    if isinstance(operator, torch._ops.HigherOrderOperator):
+        return [], [], False
+    arguments, results = operator._schema.arguments, operator._schema.returns
+    written = [x.name for x in arguments if x.alias_info and x.alias_info.is_write]
+    return [x.name for x in arguments], written, any(x.alias_info for x in results)
+
+
+def address_of(generator: torch.Generator) -> int:
+    """Each operator is given another Python object for the same one."""
+    return int(generator._cdata)
 
 
 def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:

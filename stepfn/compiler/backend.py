@@ -11,6 +11,7 @@ import torch
 from stepfn.compiler.log import CompileLog
 from stepfn.core import Batch, Metrics, Step, TrainState
 from stepfn.core.stage_runner import Key, Stage, StageRunner
+from stepfn.core.verified import tried_first
 from stepfn.errors import ArgumentError, BackendError
 
 T = TypeVar("T")
@@ -71,12 +72,14 @@ def log_of(backend: Backend) -> CompileLog:
     return backend._compile_log  # noqa: SLF001  # A plug-in may use any other name.
 
 
-def runner_of(backend: Backend) -> StageRunner:
+def runner_of(backend: Backend, verify: bool) -> StageRunner:
     """Our own compilers are runners themselves. A plug-in has only `compile_stage`."""
     compiles = type(backend).compile_stage is not Backend.compile_stage
     plain = _PluginRunner(backend) if compiles else StageRunner()
     runner = backend if isinstance(backend, StageRunner) else plain
     vars(runner)["report"] = functools.partial(log_of(backend).note, "fallback")
+    vars(runner)["on_mismatch"] = log_of(backend).mismatch
+    runner.shortcuts = {} if verify and runner.compiles else None
     return runner
 
 
@@ -114,7 +117,7 @@ class _PluginRunner(StageRunner):
     def _compile(self, stage: Stage) -> Stage:
         compiled = self._backend.compile_stage(twin_of(stage))
         log_of(self._backend).note("graph", f"The stage {stage.__name__!r} was compiled")
-        return check_result(self._backend, "compile_stage()", compiled, Callable)
+        return tried_first(check_result(self._backend, "compile_stage()", compiled, Callable))
 
 
 def twin_of(stage: Stage) -> Stage:

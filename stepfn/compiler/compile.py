@@ -1,5 +1,6 @@
 """`compile`: choosing how a step runs."""
 
+import sys
 from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any, NamedTuple
@@ -12,8 +13,10 @@ from stepfn.compat.allocator import keep_freed_memory
 from stepfn.compiler.backend import Backend, check_result, log_of, runner_of
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.batch import batch_tensors
+from stepfn.core.calling import call_layer
 from stepfn.core.donation import Claim
-from stepfn.core.layer import TRAITS_INSIDE, stack_traits
+from stepfn.core.handover import Handover
+from stepfn.core.layer import TRAITS_INSIDE, entry_point, stack_traits
 from stepfn.core.stage_runner import StageRunner
 from stepfn.errors import ArgumentError, BackendError, StateError, check_flag
 from stepfn.metrics.aggregate import keep_rules
@@ -30,6 +33,7 @@ def compile(
     donate: bool = False,
     *,
     options: Mapping[str, Any] | None = None,
+    verify: bool = True,
 ) -> Step:
     """Choose how a step runs. It is to the whole step what `torch.compile` is to a model.
 
@@ -44,9 +48,12 @@ def compile(
         options: For the backend's compiler. Inductor takes those of `torch.compile`, such as
             `{"max_autotune": True}`, and `"activation_memory_budget"`: from 1 down to 0, the share
             of activations that is kept for the backward pass and not computed again.
+        verify: Compare each new graph with the uncompiled step, in its first call and once more
+            later, and leave it out if they differ. In those calls the loss runs a few extra times.
 
     Raises:
-        BackendError: If a backend that is asked for by name cannot run the step.
+        BackendError: If a backend that is asked for by name cannot run the step, or gets
+            another result than the uncompiled step.
         DonatedStateError: From a call, if its state has been donated before.
 
     Examples:
@@ -57,6 +64,7 @@ def compile(
         (TrainState(donated), tensor(-2.))
     """
     check_flag("donate", donate)
+    check_flag("verify", verify)
     if options is not None and not isinstance(options, Mapping):
         raise ArgumentError(f"options must be a dict, not {options!r}.")
     if not isinstance(backend, str) or (backend != "auto" and backend not in _installed()):
@@ -65,9 +73,8 @@ def compile(
     if backend != "auto":
         _load(backend)  # which raises if it lacks a package
     donate = donate and not stack_traits(step).evaluates
-    return Compiled(
-        step, backend=backend, donate=donate, options=dict(options) if options else None
-    )
+    options = dict(options) if options else None
+    return Compiled(step, backend=backend, donate=donate, options=options, verify=verify)
 
 
 def with_barrier(step: Step, state: TrainState) -> Step:
@@ -87,6 +94,7 @@ class Compiled(Step):
     backend: str = attrs.field(default="auto", kw_only=True)
     donate: bool = attrs.field(default=False, kw_only=True)
     options: dict[str, Any] | None = attrs.field(default=None, kw_only=True)
+    verify: bool = attrs.field(default=True, kw_only=True)
     inside: Traits = attrs.field(init=False, default=TRAITS_INSIDE)
     chosen: dict[torch.device, Chosen] = attrs.field(init=False, factory=dict)
 
@@ -98,7 +106,23 @@ class Compiled(Step):
         once="a step has one backend.\nCompile last, and once: compile(step).",
     )
 
+    @entry_point
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        result: tuple[TrainState, Metrics]
+        if not self.donate or torch_private.tracing():
+            result = call_layer(Compiled._run, self, None, state, batch)
+            return result
+        handover = Handover(state)
+        try:  # No frame of ours is around this one, in which an interrupt could strand the result.
+            handover.begin()
+            result = call_layer(Compiled._run, self, None, state, batch)
+            handover.finish(result[0], sys._getframe().f_back)  # noqa: SLF001
+        except BaseException:
+            handover.abandon()
+            raise
+        return result
+
+    def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         if torch_private.tracing():  # the caller's compiler or transform is in charge
             return self.inner(state, batch)
         backend, runner = self._for(state.device)
@@ -151,7 +175,7 @@ class Compiled(Step):
     def _for(self, device: torch.device) -> Chosen:
         if (chosen := self.chosen.get(device)) is None:
             backend = _choose(self.backend, device, self.options)
-            chosen = self.chosen[device] = Chosen(backend, runner_of(backend))
+            chosen = self.chosen[device] = Chosen(backend, runner_of(backend, self.verify))
         return chosen
 
 

@@ -21,7 +21,7 @@ class CompileLog:
         self.name = "eager"  # the one that the backend is registered under
         self.strict = strict
         self.events: list[Event] = []
-        self.has_warned = False
+        self.has_warned = self._has_mismatched = False
 
     def note(self, kind: Kind, what: str) -> None:
         """Keep something for `compile_report`."""
@@ -36,6 +36,13 @@ class CompileLog:
         if not self.has_warned:
             self.has_warned = True
             warn(message)
+
+    def mismatch(self, problem: str) -> None:
+        """A graph has failed its trial. That is told even after another warning."""
+        if self.strict:
+            raise BackendError(f"{problem}. With backend='auto' it runs without that graph.")
+        self.has_warned, self._has_mismatched = self._has_mismatched, True
+        self.warn_once(f"{problem}. It runs without that graph, which costs speed.")
 
     def fall_back(self, problem: str, instead: str) -> None:
         """Raise if the backend was asked for by name, and otherwise warn, once."""

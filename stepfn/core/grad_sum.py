@@ -1,5 +1,7 @@
 """Adding up the gradients of microbatches: `Grads.merge`, in one set of buffers."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -7,10 +9,13 @@ from stepfn.compat import torch_private
 from stepfn.core.grads import Grads
 from stepfn.core.stage_runner import StageKind
 from stepfn.core.state import TrainState
+from stepfn.core.verified import verified
 from stepfn.metrics.merge import merge_metrics
 from stepfn.metrics.rules import MetricValues
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, Layout
+from stepfn.trial.compare import Attempt
+from stepfn.trial.summary import Summary
 
 
 class RunningSum:
@@ -60,9 +65,21 @@ class GradSum:
         if ops.readable(grads.factor):
             _add_all(sums, grads.raw, grads.factor)
         else:  # a select for each element, which is worth compiling
-            part = grads.raw, grads.factor.view(1)  # See `Summed` for the shape.
-            self.state.scope.runner.run(_add_all, (sums.layout,), lambda add: add(sums, *part))
+            _add_in_a_stage(self.state, sums, grads.raw, grads.factor.view(1))  # as in `Summed`
         return sums
+
+
+def _add_in_a_stage(state: TrainState, sums: FlatTree, raw: FlatTree, factor: Tensor) -> None:
+    def add(target: FlatTree, given: TrainState) -> None:
+        given.scope.runner.run(_add_all, (sums.layout,), lambda stage: stage(target, raw, factor))
+
+    def probe(given: TrainState, attempt: Attempt) -> Summary:
+        summary = Summary()
+        add(target := ops.clone(sums), given)
+        summary.add_tree("the sum of gradients", target)
+        return summary.of_all_ranks(sums.layout, sums.device)
+
+    verified(StageKind.UPDATE, _add_all, state, functools.partial(add, sums), probe)
 
 
 @StageKind.UPDATE

@@ -1,6 +1,6 @@
 """What a gradient function returns."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 import torch
@@ -10,7 +10,6 @@ from stepfn.compat import torch_private
 from stepfn.core.donation import unshare
 from stepfn.core.loss import as_dict, as_weight
 from stepfn.core.state import TrainState, check_tensors
-from stepfn.core.weight_guess import Guess
 from stepfn.errors import ArgumentError, CompositionError, StateError
 from stepfn.metrics.merge import merge_metrics
 from stepfn.metrics.rules import (
@@ -29,6 +28,11 @@ from stepfn.tensors.pytree import Tree
 _FIELDS = ("sums", "used", "total", "weight", "metrics", "buffers", "carry", "extras")
 _DEFAULTS = {"owned": True, "has_run": True, "forced": None, "guess": None}
 _REAL = {torch.float64: torch.float64, torch.complex128: torch.float64}
+
+
+class Guess(Protocol):
+    def check(self) -> None:
+        """Before a bare loss is merged with another, raise if parts do not give the whole."""
 
 
 @attrs.frozen(init=False, eq=False, repr=False, slots=False)
@@ -66,7 +70,7 @@ class Grads:
     owned: bool  # nobody else holds `raw`, so that it may be written over
     has_run: bool  # the loss has, on some part of the batch
     forced: Tensor | None  # whether the sums are to be applied even at a weight of zero
-    guess: Guess | None  # if the weight is only the count of examples
+    guess: Guess | None  # if the loss has given no weight
     _lent: list[tuple[Tree, object]]  # the sums, once asked for, and marks that show an edit
 
     def __init__(self, **fields: Any) -> None:

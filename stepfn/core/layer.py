@@ -92,7 +92,10 @@ class Layer(Generic[Result]):
     def _traits(self) -> Traits:
         if not is_users(self):
             return Traits()
-        return Traits(reads_grads=True, reads_params=True, runs_user_step=isinstance(self, Step))
+        is_step = isinstance(self, Step)
+        return Traits(
+            reads_grads=True, reads_params=True, merges=not is_step, runs_user_step=is_step
+        )
 
     @property
     def _wrt(self) -> tuple[str, ...] | None:
@@ -221,8 +224,13 @@ def _entry_point(body: Body, by_user: bool) -> Any:
     def __call__(self: Layer[Any], state: TrainState, batch: Batch) -> Any:
         return call_layer(run, self, self._wrt, state, batch)
 
-    vars(__call__)["is_entry_point"] = True
-    return __call__
+    return entry_point(__call__)
+
+
+def entry_point(method: L) -> L:
+    """Mark a `__call__` that goes through `call_layer` itself."""
+    vars(method)["is_entry_point"] = True
+    return method
 
 
 # Looking into a stack

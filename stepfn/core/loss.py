@@ -116,11 +116,9 @@ class Context:
         object.__setattr__(self, "carry", carry)
 
 
-def as_loss(result: object, examples: Tensor) -> Loss:
+def as_loss(result: object) -> Loss:
     if isinstance(result, Loss):
         return result
-    if isinstance(result, Tensor):
-        return Loss.from_mean(result, examples)
     raise LossError(
         f"The loss function returned {pytree.summary(result)}. Return a scalar tensor, or "
         "Loss(total, weight, metrics={...})."

@@ -66,6 +66,7 @@ class Traits(NamedTuple):
     reads_grads: bool = False  # it needs the gradient of what is inside it, whole and in hand
     reads_params: bool = False  # it needs all parameters whole at once
     reads_totals: bool = False
+    merges: bool = False  # it may add up the gradients of parts of the data
     may_drop: bool = False  # some of the data
     runs_user_step: bool = False
     evaluates: bool = False

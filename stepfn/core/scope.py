@@ -26,6 +26,8 @@ class Position(NamedTuple):
     next_tags: tuple[str | int, ...] = ()  # and for the next layer that is called
     last: bool = True  # whether it is the step's last microbatch
     examples: int | None = None  # its size, where a split has counted it
+    alone: bool = False  # whether it is one example, which counts as one whatever its labels
+    merged: bool = False  # whether the caller is going to merge the results of several calls
     redraw: Callable[[], list[Any]] | None = None  # gives a batch in place of a dropped one
 
 
@@ -38,6 +40,9 @@ class Backprop(Protocol):
 
     def run(self, owner: object, inputs: Any, state: Any) -> Any:
         """As `autodiff.autograd.run`."""
+
+    def into(self, sink: Any) -> "Backprop":
+        """For a trial: the same, but that a gradient which would leave goes to this sink."""
 
 
 class VmapFrame(NamedTuple):

@@ -6,8 +6,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 
 from stepfn.compat import torch_private
+from stepfn.core.stage_runner import StageRunner
 from stepfn.core.state import TrainState, check_state
 from stepfn.tensors import prng
+from stepfn.trial.compare import is_running
 
 _EVALUATION = ("evaluation",)
 
@@ -62,9 +64,11 @@ def seed_of(state: TrainState, tag: prng.Tag) -> int:
 def _borrow(state: TrainState, tag: prng.Tag) -> Iterator[None]:
     stream = stream_of(state, tag)
     seed = prng.derive(state.rng.tolist(), stream)
+    # A backend that counts the draws of a call must not hear of a trial's.
+    runner = StageRunner() if is_running() else state.scope.runner
     with (
         prng.LOCK,
         prng.host_generators(seed),
-        state.scope.runner.seed_device(state.device, seed, stream),
+        runner.seed_device(state.device, seed, stream),
     ):
         yield

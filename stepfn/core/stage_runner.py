@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from stepfn.tensors import prng
+from stepfn.trial.shortcut import Shortcut
 
 T = TypeVar("T")
 Stage = Callable[..., Any]
@@ -38,6 +39,8 @@ class StageRunner:
 
     compiles = False  # whether `run` may use a stage that is one node to autograd
     records_kernels = False  # whether this call is captured or a rehearsal, and must read no value
+    # What has been found of its graphs, unless they are not to be tried.
+    shortcuts: dict[Hashable, Shortcut] | None = None
 
     @property
     def replays(self) -> bool:
@@ -93,6 +96,9 @@ class StageRunner:
 
     def report(self, fallback: str) -> None:
         """Hear that a layer has taken a slower way. `compile` puts its log's method here."""
+
+    def on_mismatch(self, problem: str) -> None:
+        """Hear that a graph is left out as wrong. `compile` puts its log's method here."""
 
     def on_changing_shapes(self, reason: str) -> None:
         """Hear that a batch's values decide the shapes inside the step, as the user has asked."""

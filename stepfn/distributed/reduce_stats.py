@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from stepfn.comm.group import RankGroup
+from stepfn.comm.protocol import Purpose
 from stepfn.core import Grads, TrainState
 from stepfn.distributed.metric_exchange import MetricExchange, MetricForm, forms_of, promoted
+from stepfn.errors import LossError
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree
@@ -20,10 +22,13 @@ class Form(NamedTuple):
     weight: torch.dtype
     metrics: dict[str, MetricForm]
     has_run: bool
+    news: dict[str, Any]  # from its trials, by the name of the shortcut
 
 
-def form_of(grads: Grads) -> Form:
-    return Form(grads.total.dtype, grads.weight.dtype, forms_of(grads.metric_values), grads.has_run)
+def form_of(grads: Grads, ranks: RankGroup) -> Form:
+    news = {x.name: offer for x in ranks.shortcuts if (offer := x.offer()) is not None}
+    metrics = forms_of(grads.metric_values)
+    return Form(grads.total.dtype, grads.weight.dtype, metrics, grads.has_run, news)
 
 
 def moment(state: TrainState) -> tuple[int, int]:
@@ -34,13 +39,15 @@ def moment(state: TrainState) -> tuple[int, int]:
 
 def finish(grads: Grads, raw: FlatTree | None, state: TrainState, ranks: RankGroup) -> Grads:
     """Meet the other ranks, and `reduce`."""
-    return reduce(grads, raw, ranks.meet(moment(state), form_of(grads)), state, ranks)
+    return reduce(grads, raw, ranks.meet(moment(state), form_of(grads, ranks)), state, ranks)
 
 
 def reduce(
     grads: Grads, raw: FlatTree | None, forms: list[Form], state: TrainState, ranks: RankGroup
 ) -> Grads:
     """`raw` is the gradient, summed already."""
+    if True in [bool(form.news) for form in forms]:
+        ranks.each(lambda: _hear(forms, ranks), elsewhere=LossError, purpose=Purpose.STEP)
     device, weight = state.device, grads.weight
     names = [name for name in state.buffers if name not in state.skeleton.frozen]
     moved = [_differ(grads.buffers[name], state.buffers[name]) for name in names if state.training]
@@ -70,6 +77,14 @@ def reduce(
         metrics=exchange.merged(small["metrics"]),
         buffers=_reduce_buffers(grads.buffers, state, changed, small["had_data"], ranks),
     )
+
+
+def _hear(forms: list[Form], ranks: RankGroup) -> None:
+    """Each shortcut gets the news of the next rank that has any, so that all decide alike."""
+    others = [*range(ranks.rank + 1, ranks.size), *range(ranks.rank)]
+    for shortcut in ranks.shortcuts:
+        for rank in [x for x in others if shortcut.name in forms[x].news][:1]:
+            shortcut.hear(rank, forms[rank].news[shortcut.name])
 
 
 def _differ(new: Tensor, old: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from stepfn.autodiff.autograd import Sink
 from stepfn.autodiff.backward import differentiate
 from stepfn.autodiff.checks import PassChecks, reaches_nothing
 from stepfn.autodiff.forward import LossInputs, LossOutputs, forward
@@ -22,35 +23,50 @@ from stepfn.autodiff.passes import (
     moved_buffers,
     pass_autocast,
     scratch_buffers,
+    summarised,
     taped_if_need_be,
 )
 from stepfn.compat import torch_private
 from stepfn.core import TrainState, timing
 from stepfn.core.seeding import borrow_generators
 from stepfn.core.stage_runner import StageKind
+from stepfn.core.verified import varied, verified
 from stepfn.distributed.blocks import blocks_of
 from stepfn.distributed.param_gatherer import ParamGatherer
 from stepfn.errors import ModelError
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import pytree
+from stepfn.trial.compare import Attempt
+from stepfn.trial.summary import Summary
 
 Run = Callable[..., Any]
 
 
 class ShardedBackprop(NamedTuple):
     gatherer: ParamGatherer
+    sink: Sink | None = None  # which takes the gradients in place of the other ranks
 
     @property
     def sends_gradients(self) -> bool:
         return self.gatherer.scatter is not None
 
     def run(self, owner: object, inputs: LossInputs, state: TrainState) -> PassResult:
-        return _run(self.gatherer, owner, inputs, state)
+        def probe(given: TrainState, attempt: Attempt) -> Summary:
+            summary = Summary(given.skeleton.layout)
+            result = _run(self.into(summary), owner, inputs, varied(given, attempt))
+            return summarised(summary, result, given)
+
+        work = functools.partial(_run, self, owner, inputs)
+        return verified(StageKind.BLOCK, (owner, state.training), state, work, probe)
+
+    def into(self, sink: Sink) -> "ShardedBackprop":
+        return self._replace(sink=sink)
 
 
 def _run(
-    gatherer: ParamGatherer, owner: object, inputs: LossInputs, state: TrainState
+    backprop: ShardedBackprop, owner: object, inputs: LossInputs, state: TrainState
 ) -> PassResult:
+    gatherer = backprop.gatherer
     model = Model(state.skeleton, state.flat_params, state.buffers, state.scope.autocast)
     checks = PassChecks(owner, state)
     forwards: dict[str, Run] = {}
@@ -63,7 +79,7 @@ def _run(
     gatherer.careful = checks.is_first
     with borrow_generators(state):
         if state.training:
-            result = _train(gatherer, inputs, model, checks, forwards)
+            result = _train(backprop, inputs, model, checks, forwards)
         else:
             evaluate = functools.partial(_evaluate, gatherer, inputs, model, forwards)
             result = taped_if_need_be(checks, inputs, evaluate)
@@ -80,19 +96,21 @@ def _run(
 
 
 def _train(
-    gatherer: ParamGatherer,
+    backprop: ShardedBackprop,
     inputs: LossInputs,
     model: Model,
     checks: PassChecks,
     forwards: dict[str, Run],
 ) -> PassResult:
-    layout, buffers = model.skeleton.layout, scratch_buffers(model)
+    (gatherer, sink), layout, buffers = backprop, model.skeleton.layout, scratch_buffers(model)
     gradients: list[Tensor | None] = [None] * len(layout.names)
     used = [False] * len(layout.names)
 
     def receive(index: int, gradient: Tensor) -> None:
         used[index] = True
-        if gatherer.scatter is not None:
+        if gatherer.scatter is not None and sink is not None:
+            sink.take(index, gradient, outputs.factor, False)
+        elif gatherer.scatter is not None:
             gatherer.scatter.add(index, gradient, outputs.factor)
         else:
             earlier = gradients[index]

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from stepfn.compat import torch_private
-from stepfn.core.weight_guess import note_graph
 from stepfn.logits.cross_entropy import CrossEntropy
 from stepfn.logits.deferred import Deferred
 from stepfn.logits.head import report_whole
@@ -29,7 +28,6 @@ def fuse_heads(graph: fx.GraphModule) -> None:
         except _NeedsValues as reason:
             report_whole(str(reason))
             continue
-        note_graph(graph)  # while its cross-entropies are still there
         for node, calls in losses:
             node.target, node.args, node.kwargs = _fused, (head.args, calls), {}
         _prune(head)

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stepfn.compat import devices, torch_private
-from stepfn.core.weight_guess import note_cross_entropy
 from stepfn.errors import users_line
 from stepfn.logits.cross_entropy import CrossEntropy
 from stepfn.logits.deferred import Deferred
@@ -77,8 +76,6 @@ class LazyLogits(Tensor):
         if func is F.cross_entropy:
             if (loss := CrossEntropy.of(self._recipe, args, kwargs)) is None:
                 return None
-            if loss.reduction == "mean":
-                note_cross_entropy(loss.weight, loss.ignore_index)
             return loss(self._recipe)
         if (recipe := self._recipe.after(name, args, kwargs)) is None:
             return None

@@ -22,7 +22,6 @@ Derive = Callable[[dict[str, Tensor]], Mapping[str, Any]]
 
 _MOST_WAITING = 256
 _rules = WeakIdKeyDictionary()
-_checks = WeakIdKeyDictionary()
 
 
 def publish(
@@ -98,29 +97,17 @@ def loss_metrics(loss: Tensor, values: MetricValues) -> MetricValues:
     return values
 
 
-def check_if_merged(weight: Tensor, check: Callable[[], None]) -> None:
-    """Have a `MetricAggregator` call `check` if it merges this step's weight with another."""
-    _checks[weight] = check
-
-
 class MetricAggregator:
     """The metrics of steps, merged on their device in double precision."""
 
     def __init__(self) -> None:
         self._waiting: list[MetricValues] = []
-        self._unchecked: list[Callable[[], None] | None] = []
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
 
     def add(self, metrics: Mapping[str, Tensor]) -> None:
-        parts = with_rules(metrics)
-        weights = [x for name, x in metrics.items() if name.split("/")[-1] == "weight"]
-        self._unchecked += [_checks.pop(x, None) for x in weights if isinstance(x, Tensor)]
-        while self._waiting and self._unchecked:
-            if (check := self._unchecked.pop(0)) is not None:
-                check()
-        self.add_parts(parts)
+        self.add_parts(with_rules(metrics))
 
     def add_parts(self, parts: MetricValues) -> None:
         self._waiting.append(parts)

@@ -67,6 +67,7 @@ class Skeleton:
         self._whole = layout  # that of all the model's trained parameters
         # What has been checked already for each gradient function.
         self.audited: WeakKeyDictionary[object, set[Hashable]] = WeakKeyDictionary()
+        self.trials: WeakKeyDictionary[object, dict[Any, Any]] = WeakKeyDictionary()
         self.fit_blocks: WeakKeyDictionary[object, dict[bool, Any]] = WeakKeyDictionary()
 
     def __eq__(self, other: object) -> bool:

@@ -1,8 +1,9 @@
 """A batch with masks: how long its examples are, and its parts without their padding."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stepfn.core import Batch
-from stepfn.core.split import count_examples, split_evenly, take
+from stepfn.core.split import count_examples, take
 from stepfn.core.to_device import on_host
 from stepfn.errors import ArgumentError, BatchError
 from stepfn.tensors import pytree
@@ -46,7 +47,8 @@ class PaddedBatch:
         self._leaves = leaves
         self._masks = [leaves[mask] for mask in masks]
         self._columns = {key: i for i, mask in enumerate(masks) for key in (mask, *masks[mask])}
-        self.width = sum(mask.shape[1] for mask in self._masks)
+        self.widths = tuple(mask.shape[1] for mask in self._masks)
+        self.width = sum(self.widths)
 
     @functools.cached_property
     def lengths(self) -> Lengths:
@@ -92,18 +94,43 @@ class PaddedBatch:
     def examples(self, rows: list[int]) -> Batch:
         return self.batch if rows == list(range(self.size)) else take(self.batch, rows)
 
-    def trimmed(self, rows: list[int]) -> Batch:
-        part, widths = self.examples(rows), self.lengths[rows].max(0).tolist()
+    def trimmed(self, rows: list[int]) -> "Trimmed":
+        return Trimmed(self, rows, tuple(self.lengths[rows].max(0).tolist()))
+
+    def cut(self, rows: list[int], widths: tuple[int, ...]) -> Batch:
+        part = self.examples(rows)
+        if widths == self.widths:
+            return part
         leaves = iter(
             leaf[:, : widths[self._columns[key]]].contiguous() if key in self._columns else leaf
             for key, leaf in _keyed(part)
         )
         return pytree.map_leaves(lambda _: next(leaves), part)
 
-    def untrimmed(self, max_tokens: int | None) -> list[tuple[Batch, int | None]]:
-        """In even microbatches, with their sizes."""
-        rows = self.size if max_tokens is None else max(max_tokens // self.width, 1)
-        return list(split_evenly(self.batch, -(-self.size // rows)))
+    def untrimmed(self, max_tokens: int | None) -> list["Trimmed"]:
+        """In as few even microbatches as can be."""
+        most = self.size if max_tokens is None else max(max_tokens // self.width, 1)
+        count = -(-self.size // most)
+        starts = [-(-self.size * index // count) for index in range(count + 1)]
+        return [Trimmed(self, [*range(*ends)], self.widths) for ends in itertools.pairwise(starts)]
+
+
+class Trimmed(NamedTuple):
+    """Some examples of a batch, with so many columns for each mask."""
+
+    padded: PaddedBatch
+    rows: list[int]
+    widths: tuple[int, ...]
+
+    def batch(self) -> Batch:
+        return self.padded.cut(self.rows, self.widths)
+
+    def is_whole(self) -> bool:
+        return self.widths == self.padded.widths
+
+    def wider(self) -> "Trimmed":
+        pairs = zip(self.widths, self.padded.widths, strict=True)
+        return self._replace(widths=tuple(min(2 * own, most) for own, most in pairs))
 
 
 def _keyed(batch: Batch) -> list[tuple[str, Any]]:

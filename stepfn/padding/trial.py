@@ -1,137 +1,113 @@
-"""The trial, once for each model and loss, that trimming and splitting leave the loss as it is."""
+"""The trial that a few examples give the same gradient trimmed and apart as padded and together."""
 
-import math
 from collections import Counter
 from collections.abc import Hashable
-from typing import NamedTuple
 
-import torch
-
-from stepfn.compat import torch_private
+from stepfn.autodiff.parts import compare_splits
 from stepfn.core import GradFn, Grads, TrainState
 from stepfn.core.layer import stack_traits
-from stepfn.core.stage_runner import StageRunner
-from stepfn.errors import BatchError, LossError, warn
-from stepfn.padding.masks import PaddedBatch
-from stepfn.tensors import pytree
+from stepfn.errors import warn
+from stepfn.padding.masks import PaddedBatch, Trimmed
+from stepfn.padding.widening import Widening
+from stepfn.trial.compare import Verdict
+from stepfn.trial.shortcut import Schedule, Shortcut
 
 _MOST_EXAMPLES = 4
-# Of the loss: what rounding explains in fp32, in half precision, and in none.
-_FULL, _HALF, _NEVER = 1e-4, 1e-2, 5e-2
-_TRIED, _UNSORTED = "trimming was tried", "examples must keep their order"
+_WIDER = 1.25  # than any batch that was tried. Some models change their ways above a length.
 
 _CAUSES = (
     "Either the model or the loss sees the padding (pass the mask to the model, and give padding "
-    "the label -100), or the examples affect each other, or the loss's weight is not what it "
-    "divides by (return Loss.from_mean(mean, count of labels))."
+    "the label -100), or the examples affect each other (as in BatchNorm or a router's loss), or "
+    "the loss's weight is not what it divides by."
 )
 
 
-class _Padding(NamedTuple):
-    key: str
-    value: int
+class Trimming(Shortcut):
+    """What is known of trimming for one loss and one model, in training or in evaluation."""
+
+    def __init__(self) -> None:
+        super().__init__("trim_padding()", _tell)
+        self.sorts = True  # unless a metric has other rows than one for each example
+        self.widening = Widening()
+        self._schedule = Schedule()
+        self._widest = 0
+        self._paddings: set[tuple[str, int]] = set()
+
+    def allows(
+        self, grads: GradFn, state: TrainState, batch: PaddedBatch, most_tokens: int
+    ) -> bool:
+        """Whether to trim this batch. The trial holds no more tokens than the step does.
+
+        A new value in the padding may be a real label, and brings a trial on. A tensor that has
+        passed with several values is not watched further.
+        """
+        if self.refusal is not None:
+            return False
+        counts = Counter(key for key, _ in self._paddings)
+        found = {(key, value): row for key, value, row in batch.paddings() if counts[key] < 2}
+        new = [row for padding, row in found.items() if padding not in self._paddings]
+        step, is_wider = state.draws(), batch.width > _WIDER * self._widest
+        has_padding = batch.lengths.sum(1).min() < batch.width
+        if not has_padding or not (new or is_wider or self._schedule.is_due(step)):
+            return True
+        count = min(max(most_tokens // batch.width, 2), _MOST_EXAMPLES)
+        shortest_first = batch.lengths.sum(1).argsort(kind="stable").tolist()
+        # The shortest examples may have no label, and so show nothing.
+        for order in (shortest_first, shortest_first[batch.size // 2 :]):
+            rows = _sample(order, count, new if self._widest else [])
+            verdict = self._try(grads, state, batch, rows, most_tokens)
+            if not (verdict.obstacle and verdict.degenerate):
+                break
+        else:
+            return False  # This batch cannot tell.
+        if verdict.differing:
+            self.refuse(f"trimming changes {verdict}. {_CAUSES}")
+        elif verdict.obstacle:
+            self.refuse(f"it cannot be compared with the padded batch: {verdict.obstacle}.")
+        self._schedule.note(step, verdict)
+        self._widest = max(self._widest, batch.width)
+        self._paddings.update(found)
+        return self.refusal is None
+
+    def _try(
+        self,
+        grads: GradFn,
+        state: TrainState,
+        batch: PaddedBatch,
+        rows: list[int],
+        most_tokens: int,
+    ) -> Verdict:
+        def run(given: TrainState, part: Trimmed) -> Grads:
+            result = self.widening.run(grads, given, part)
+            counts = [len(x.value) for x in result.metric_values.values() if x.rule == "Concat"]
+            if result.weight != 0 and any(count != len(part.rows) for count in counts):
+                self.sorts = False
+            return result
+
+        whole = [Trimmed(batch, rows, batch.widths)]
+        if len(rows) * batch.width > most_tokens:
+            # Then one example shows the padding, and two short ones the split.
+            pair = batch.trimmed(sorted(batch.lengths.sum(1).argsort()[:2].tolist()))
+            whole = [Trimmed(batch, rows[:1], batch.widths)]
+            whole += [pair] * (2 * sum(pair.widths) <= most_tokens)
+        parts = [batch.trimmed([row]) for group in whole for row in group.rows]
+        reads_grads = stack_traits(grads).reads_grads
+        return compare_splits(run, state, whole, parts, reads_grads=reads_grads, strict=True)[0]
 
 
-class Result(NamedTuple):
-    loss: float
-    weight: float
+def trimming_for(owner: object, state: TrainState) -> Trimming:
+    known: dict[Hashable, Trimming] = state.skeleton.trials.setdefault(owner, {})
+    trimming = known.get(state.training) or known.setdefault(state.training, Trimming())
+    if (ranks := state.scope.position.ranks) is not None and trimming not in ranks.shortcuts:
+        ranks.shortcuts.append(trimming)
+    return trimming
 
 
-def allows_sorting(
-    owner: object, grads: GradFn, state: TrainState, batch: PaddedBatch, max_tokens: int | None
-) -> bool:
-    """Raise if the trial fails.
-
-    It is made on the first batch that can tell, and again if the padding then holds a new value,
-    which may be a real label. A tensor that has passed with several values is not watched further.
-    """
-    known = state.skeleton.audited.setdefault(owner, set())
-    counts = Counter(seen.key for seen in known if isinstance(seen, _Padding))
-    found = {_Padding(key, value): row for key, value, row in batch.paddings() if counts[key] < 2}
-    new = [row for padding, row in found.items() if padding not in known]
-    if new or (_TRIED not in known and batch.lengths.sum(1).min() < batch.width):
-        rows = _sample(batch, max_tokens, new if _TRIED in known else [])
-        if _try(grads, state, batch, rows, known):
-            known.update([_TRIED, *found])
-    return _UNSORTED not in known
+def _sample(order: list[int], count: int, first: list[int]) -> list[int]:
+    """After the `first`, from the shortest example to the longest."""
+    spread = [order[index * (len(order) - 1) // (count - 1)] for index in range(count)]
+    return list(dict.fromkeys(first + spread))[:count]
 
 
-def _sample(batch: PaddedBatch, max_tokens: int | None, first: list[int]) -> list[int]:
-    """After the `first`, from the shortest example to the longest, as many as fit."""
-    fitting = _MOST_EXAMPLES if max_tokens is None else max(max_tokens // batch.width, 1)
-    count, order = min(_MOST_EXAMPLES, fitting, batch.size), batch.lengths.sum(1).argsort().tolist()
-    spread = [order[index * (batch.size - 1) // max(count - 1, 1)] for index in range(count)]
-    return sorted(list(dict.fromkeys(first + spread))[:count])
-
-
-def _try(
-    grads: GradFn, state: TrainState, batch: PaddedBatch, rows: list[int], known: set[Hashable]
-) -> bool:
-    """Whether these rows could tell."""
-    given = state.within(training=False, runner=StageRunner()).at(examples=None, last=False)
-    with torch.no_grad():
-        whole = grads(given, batch.examples(rows))
-        again = grads(given.fold_in("again"), batch.examples(rows))
-        try:
-            parts = [grads(given, batch.trimmed([row])) for row in rows]
-        except (RuntimeError, ValueError, IndexError) as error:
-            if not (unlisted := batch.unlisted()):
-                raise
-            raise BatchError(
-                f"The loss fails on trimmed examples ({error}). {unlisted} are shaped like a mask "
-                "but are not trimmed with it. List them for trim_padding() too."
-            ) from error
-    for part, size in [(whole, len(rows)), *[(part, 1) for part in parts]]:
-        counts = [len(x.value) for x in part.metric_values.values() if x.rule == "Concat"]
-        if part.weight != 0 and any(count != size for count in counts):
-            known.add(_UNSORTED)
-    before, after = _result([whole]), _result(parts)
-    if not (math.isfinite(before.loss) and (before.weight or after.weight)):
-        return False
-    rounding = _HALF if _has_half_precision(grads, state) else _FULL
-    change = (
-        f"On {len(rows)} examples, trim_padding() changes the loss from {before.loss:.6g} to "
-        f"{after.loss:.6g}, and its weight from {before.weight:g} to {after.weight:g}."
-    )
-    if not _agree(before, _result([again]), rounding):
-        warn(
-            "The loss is random in eval mode too, so trim_padding() cannot make sure that it is "
-            "the same without padding. Check that the model and the loss use the mask."
-        )
-    elif not _agree(before, after, _NEVER):
-        raise LossError(f"{change} {_CAUSES}")
-    elif not _agree(before, after, rounding):
-        warn(f"{change} That may be more than rounding. {_CAUSES}")
-    elif _normalises_by_batch(state):
-        warn(
-            "The model normalises by statistics of the batch, and trim_padding() changes them. "
-            "Put those layers in eval mode, or use accumulate()."
-        )
-    return True
-
-
-def _result(parts: list[Grads]) -> Result:
-    weight = sum(part.weight.item() for part in parts)
-    return Result(sum(part.total.item() for part in parts) / (weight or 1), weight)
-
-
-def _agree(one: Result, other: Result, tolerance: float) -> bool:
-    same_weight = math.isclose(one.weight, other.weight, rel_tol=_FULL)
-    return same_weight and math.isclose(
-        one.loss, other.loss, rel_tol=tolerance, abs_tol=tolerance / 10
-    )
-
-
-def _has_half_precision(grads: GradFn, state: TrainState) -> bool:
-    like = pytree.tensors((state.skeleton.layout.like, state.skeleton.buffers_like))
-    return (
-        state.scope.autocast is not None
-        or stack_traits(grads).autocasts
-        or (state.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32")
-        or any(x.dtype in (torch.bfloat16, torch.float16) for x in like)
-    )
-
-
-def _normalises_by_batch(state: TrainState) -> bool:
-    root = getattr(state.skeleton, "root", None)
-    return root is not None and any(map(torch_private.mixes_examples, root.modules()))
+def _tell(reason: str) -> None:
+    warn(f"trim_padding() leaves the padding in, which costs speed, as {reason}")

@@ -1,7 +1,7 @@
 """What a step leaves to the host while a backend traces all of it into one graph.
 
 Such a step's Python runs once, on tensors without values. So a check of a value becomes a condition
-that the graph computes, and Python that needs a value becomes a call after each run of the graph.
+that the graph computes.
 """
 
 from collections.abc import Callable
@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import traceback
-
-from stepfn.compat import torch_private
 
 PASS = "stepfn_pass"  # the key under which a node's metadata says which pass it belongs to
 
@@ -24,7 +22,6 @@ class Unrecordable(Exception):
 class Trace:
     def __init__(self, most_passes: int) -> None:
         self.conditions: list[Tensor] = []  # if one is false, the step must run as it is written
-        self.calls: list[tuple[Any, ...]] = []  # each a function and its arguments
         self.passes: list[Any] = []  # through the model, each with what the host must know of it
         self.in_place = False  # whether the update may be written over the state
         self._most_passes = most_passes
@@ -54,11 +51,3 @@ def require(condition: Callable[[], Tensor]) -> None:
     """For what the step checks wherever it can read the value."""
     if (trace := current()) is not None:
         trace.conditions.append(condition())
-
-
-def call_on_host(function: Callable[..., object], *args: object) -> None:
-    """Now, or in a trace after each run of the graph. Under a user's transform, never."""
-    if (trace := current()) is not None:
-        trace.calls.append((function, *args))
-    elif not torch_private.tracing():
-        function(*args)

@@ -1,7 +1,5 @@
 """Giving each example the same random numbers in another pass, such as one over its microbatch."""
 
-import functools
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -11,12 +9,7 @@ from torch import Tensor
 
 from stepfn.compat import torch_private
 from stepfn.testing._compare import Inconclusive
-
-# Operators whose result is a sample and nothing else, so that another can be written over it.
-_SAMPLER = re.compile(
-    r"aten\.(rand|randn|randint|randperm|random|normal|log_normal|uniform|exponential|cauchy"
-    r"|geometric|bernoulli|binomial|multinomial|poisson|_standard_gamma|_sample_dirichlet)(_like)?_?\."
-)
+from stepfn.trial.sandbox import sampler_name
 
 
 class _Draw(NamedTuple):
@@ -89,16 +82,10 @@ class Noise:
 
 
 def _as_draw(operator: Any, arguments: Any, result: Any) -> _Draw | None:
-    if (name := _sampler_name(operator)) is None:
+    if (name := sampler_name(operator)) is None:
         return None
     args, kwargs = arguments
     numbers = [x for x in (*args, *(kwargs or {}).values()) if isinstance(x, int | float)]
     if name == "multinomial":  # which may choose among the examples
         numbers.append(args[0].shape[-1])
     return _Draw(f"{name}()", [result.dtype, *numbers], result)
-
-
-@functools.cache
-def _sampler_name(operator: Any) -> str | None:
-    match = _SAMPLER.match(str(operator))
-    return match[1].lstrip("_") if match else None

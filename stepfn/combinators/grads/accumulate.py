@@ -2,7 +2,7 @@
 
 import attrs
 
-from stepfn.autodiff.autograd import Overlapped
+from stepfn.autodiff.autograd import STREAMED_BYTES, Overlapped
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
 from stepfn.core.batch import Microbatches
 from stepfn.core.grad_sum import GradSum, RunningSum
@@ -11,8 +11,6 @@ from stepfn.core.split import sized_parts
 from stepfn.errors import check_count
 from stepfn.metrics.rules import MetricValues
 from stepfn.tensors import ops, trace
-
-_LARGE_BYTES = 2**20
 
 Parts = list[tuple[Batch, int | None]]  # each with its size, if that is known
 
@@ -47,6 +45,10 @@ class Accumulate(GradFn):
 
     _rules = Rules("accumulate", Level.RANK, harm="run it once per microbatch")
 
+    @property
+    def _traits(self) -> Traits:
+        return Traits(merges=self.microbatches > 1)
+
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
         if (whole := trace.current()) is not None:
             whole.expect_passes(
@@ -74,7 +76,7 @@ class Accumulate(GradFn):
     def _adds_as_it_goes(self, state: TrainState, batch: Batch) -> bool:
         """Then no microbatch's gradient is ever held whole, beside the sum."""
         scope, layout = state.scope, state.skeleton.layout
-        if layout.bytes < _LARGE_BYTES or not ops.is_concrete(state.counters.steps):
+        if layout.bytes < STREAMED_BYTES or not ops.is_concrete(state.counters.steps):
             return False
         taped = scope.taped or ops.needs_grad(state.flat_params, state.buffers, state.carry, batch)
         busy = scope.backprop or scope.runner.compiles or layout.shard_spec
@@ -85,7 +87,7 @@ class Accumulate(GradFn):
         for index, (part, size) in enumerate(parts):
             last = outer.last and index == len(parts) - 1
             given = total.state.at(microbatch=(*outer.microbatch, index), examples=size, last=last)
-            grads = self.inner(given, part)
+            grads = self._one(given, part)
             if reports is not None:
                 reports.append(grads.metric_values)
             if outer.redraw and _was_dropped(grads):
@@ -95,6 +97,9 @@ class Accumulate(GradFn):
             total.add(grads)
             del grads  # or its memory would be held through the next forward pass
         return total.result()
+
+    def _one(self, state: TrainState, part: Batch) -> Grads:
+        return self.inner(state, part)
 
 
 def _was_dropped(grads: Grads) -> bool:

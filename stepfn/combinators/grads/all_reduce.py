@@ -96,13 +96,14 @@ class AllReduce(GradFn):
 
         if torch.compiler.is_compiling():  # where Python cannot talk to the other ranks
             grads = self._on_this_rank(state, batch, ranks)
-            forms = [reduce_stats.form_of(grads)] * ranks.size
+            forms = [reduce_stats.form_of(grads, ranks)] * ranks.size
         else:
             with ranks.reporting_failure():
                 grads = self._own(state, batch, ranks)
         with timing.section("reduce"):
             if not torch.compiler.is_compiling():
-                forms = ranks.meet(reduce_stats.moment(state), reduce_stats.form_of(grads))
+                form = reduce_stats.form_of(grads, ranks)
+                forms = ranks.meet(reduce_stats.moment(state), form)
 
             def summed(buffer: torch.Tensor) -> torch.Tensor:
                 own = ops.weigh(buffer, grads.factor)

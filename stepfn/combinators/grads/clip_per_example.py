@@ -89,7 +89,7 @@ class ClipPerExample(GradFn):
         return running.result()
 
     def _clipped(self, state: TrainState, example: Batch) -> Grads:
-        grads = self.inner(state.at(examples=1), example)
+        grads = self.inner(state.at(examples=1, alone=True), example)
         grads.refuse_extras("clip_per_example", "which would couple the examples")
         if terms_in(grads.metric_values):
             raise CompositionError(

@@ -2,15 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import attrs
 import torch
 
 from stepfn.autodiff import autograd
+from stepfn.autodiff.bare_loss import Guess
+from stepfn.autodiff.denominator import WatchAgain
 from stepfn.autodiff.forward import LossInputs, LossOutputs
 from stepfn.autodiff.passes import PassResult
+from stepfn.autodiff.rehearsal import EXPLICIT
 from stepfn.comm import tensor_parallel
 from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, Rules, TrainState, Traits
@@ -23,7 +25,6 @@ from stepfn.core.slots import INITIAL_CARRY
 from stepfn.core.split import count_examples
 from stepfn.core.stage_runner import StageRunner
 from stepfn.core.terms import count_batch, uncounted
-from stepfn.core.weight_guess import Guess, MeanAudit
 from stepfn.distributed.sharded_dropout import give_own_masks
 from stepfn.errors import ArgumentError, BatchError, CompositionError, LossError, StateError
 from stepfn.model.module import ModuleSkeleton
@@ -40,14 +41,15 @@ def grad(loss_fn: Callable[..., Any], wrt: str | Iterable[str] | None = None) ->
 
     Args:
         loss_fn: `loss_fn(model, batch)`, where `model` is what `init` was given, with the state's
-            values. It returns a `Loss`, `Terms`, or a scalar that is a mean over the examples. With
-            a third parameter it also gets a `Context`.
+            values. It returns a `Loss`, `Terms`, or a scalar mean: over the labels of its one
+            cross-entropy, or else over the examples. With a third parameter it also gets a
+            `Context`.
         wrt: Name patterns, such as `"critic.*"`. Only the parameters that match are trained. The
             others are constants, and cost no gradient work.
 
     Raises:
         LossError: From a call, if the loss is no scalar, has a negative weight or reaches no
-            parameter.
+            parameter. Also if a bare scalar is merged with others, and parts do not give the whole.
 
     Examples:
         >>> grads = sf.grad(lambda w, x: sf.Loss((w * x).sum(), weight=len(x)))
@@ -68,7 +70,6 @@ class Grad(GradFn):
     loss_fn: Callable[..., Any]
     wants_context: bool = attrs.field(repr=False)
     _wrt: tuple[str, ...] | None = attrs.field(default=None, kw_only=True, repr=show_patterns)
-    _means: MeanAudit = attrs.field(init=False, factory=MeanAudit)
 
     _rules = Rules("grad")
 
@@ -92,11 +93,12 @@ class Grad(GradFn):
         examples = torch.full((), count, dtype=torch.int64, device=device)
         scale = state.scaler.scale if state.scaler is not None and state.training else None
         inputs = LossInputs(self.loss_fn, batch, context, examples, scale, counts, totals)
+        position = state.scope.position
+        inputs = inputs._replace(watch="always", alone=position.alone)
         try:
             if state.skeleton.layout.shard_spec is not None and state.training:
                 self._prepare_dropout(inputs, state)
-            with self._watching(state, count):
-                result = (state.scope.backprop or autograd).run(self, inputs, state)
+            result = self._pass(inputs, state)
         except RuntimeError as error:
             if "device" in str(error):
                 check_devices(batch, device, host_allowed=False)
@@ -106,7 +108,11 @@ class Grad(GradFn):
                     "made: all parameters outside wrt are. Call .requires_grad_() on it first."
                 ) from error
             raise
-        guess = Guess(self._means, marked, count) if result.outputs.guessed else None
+        guess, counted_by = None, result.outputs.counted_by
+        if counted_by is not None and not position.alone and not torch_private.tracing():
+            guess = Guess(self, state, marked, count, counted_by == "labels", result.buffers)
+            if position.merged:
+                guess.check()
         return _as_grads(state, result, guess)
 
     def _prepare_dropout(self, inputs: LossInputs, state: TrainState) -> None:
@@ -125,12 +131,24 @@ class Grad(GradFn):
         give_own_masks(skeleton, spec.groups[0], forward_pass)
         done.add("dropout")
 
-    def _watching(self, state: TrainState, examples: int) -> AbstractContextManager[None]:
+    def _pass(self, inputs: LossInputs, state: TrainState) -> PassResult:
+        """Watching costs time unless it is compiled away, and only a bare loss needs it."""
+        run: Callable[..., PassResult] = (state.scope.backprop or autograd).run
         if (whole := trace.current()) is not None:
-            return whole.new_pass((state.rng, stream_of(state), self._means))
-        if torch_private.tracing():
-            return nullcontext()
-        return self._means.watching(state.scope.runner.compiles, examples)
+            with whole.new_pass((state.rng, stream_of(state))):
+                return run(self, inputs, state)
+        if torch.compiler.is_compiling():
+            return run(self, inputs, state)
+        known, explicit = state.skeleton.audited.setdefault(self, set()), (EXPLICIT, state.training)
+        try:
+            watch: Any = "explicit" if explicit in known else "bare"
+            own = inputs if state.scope.runner.compiles else inputs._replace(watch=watch)
+            result = run(self, own, state)
+        except WatchAgain:
+            watch = "always" if explicit in known else "never"
+            result = run(self, inputs._replace(watch=watch), state)
+        (known.discard if result.outputs.counted_by else known.add)(explicit)
+        return result
 
 
 def _as_grads(state: TrainState, result: PassResult, guess: Guess | None) -> Grads:
@@ -140,7 +158,7 @@ def _as_grads(state: TrainState, result: PassResult, guess: Guess | None) -> Gra
         outputs = outputs._replace(
             total=tensor_parallel.checked(spec, outputs.total, weight, result.gradients)
         )
-    if not outputs.guessed:
+    if outputs.counted_by is None:
         trace.require(lambda: ~(weight < 0))
     if ops.readable(weight):
         if (value := weight.item()) < 0:

@@ -5,15 +5,16 @@ from typing import Any
 
 import attrs
 
-from stepfn.combinators.grads.accumulate import Accumulate
+from stepfn.combinators.grads.accumulate import Accumulate, Parts
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
 from stepfn.core.batch import Microbatches
 from stepfn.core.split import count_examples
 from stepfn.errors import CompositionError, check_count
 from stepfn.metrics.rules import MetricValues
-from stepfn.padding import cuts, trial
-from stepfn.padding.masks import Masks, PaddedBatch, as_masks
+from stepfn.padding import cuts
+from stepfn.padding.masks import Masks, PaddedBatch, Trimmed, as_masks
 from stepfn.padding.order import in_batch_order
+from stepfn.padding.trial import Trimming, trimming_for
 from stepfn.tensors import ops
 
 
@@ -23,11 +24,11 @@ def trim_padding(
     """Like `accumulate`, with the split that leaves the least work on padding.
 
     The examples are sorted by length and cut into microbatches, and each loses the last columns
-    in which it has only padding. The gradient is that of the whole batch. Once, at the start, a few
-    examples are evaluated both ways to make sure of that.
+    in which it has only padding. The gradient is that of the whole batch. At the start, and now
+    and then, a few examples are run both ways. If they differ, the padding stays, with a warning.
 
     Args:
-        grads: The gradient function. Its loss must be a `Loss` whose weight is what it divides by.
+        grads: The gradient function for one microbatch.
         masks: For the key of each mask in the batch, the keys of the tensors that are trimmed with
             it. A mask has the shape (examples, positions), and zeros for padding. A nested key is
             written `"chosen.input_ids"`.
@@ -36,7 +37,6 @@ def trim_padding(
     Raises:
         BatchError: If a key is missing, a shape does not fit its mask, or an example is longer
             than `max_tokens`.
-        LossError: If trimming changes the loss.
 
     Examples:
         >>> def loss_fn(w, batch):
@@ -63,7 +63,10 @@ class TrimPadding(Accumulate):
         harm="run it once per microbatch",
         once="each would sort the examples its own way.\nName all masks in one.",
     )
-    _traits = Traits(decides=True)
+
+    @property
+    def _traits(self) -> Traits:
+        return Traits(decides=True, merges=True)
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
         given = batch.parts if isinstance(batch, Microbatches) else [batch]
@@ -71,22 +74,38 @@ class TrimPadding(Accumulate):
         if not padded:
             return self.inner(state, None)
         if not ops.is_concrete(state.counters.steps):  # where shapes cannot follow values
-            parts = [part for own in padded for part in own.untrimmed(self.max_tokens)]
-            return self._summed(state, parts, batch)
+            even = [part for own in padded for part in own.untrimmed(self.max_tokens)]
+            return self._summed(state, [(part, len(part.rows)) for part in even], batch)
 
         state.scope.runner.on_changing_shapes("trim_padding() gives each batch shapes of its own")
-        parts, start = [], 0
+        parts: Parts = []
+        start, trimming = 0, trimming_for(self, state)
         places: list[list[int]] = []
         for own in padded:
-            own.check_lengths(self.max_tokens)
-            sorts = trial.allows_sorting(self, self.inner, state, own, self.max_tokens)
-            plan = cuts.cheapest(own.lengths, self.max_tokens, state.device, sorts)
-            parts += [(own.trimmed(rows), len(rows)) for rows in plan]
-            places += [[start + row for row in rows] for rows in plan]
-            start += len(own.lengths)
+            for part in self._plan(trimming, state, own):
+                parts.append((part, len(part.rows)))
+                places.append([start + row for row in part.rows])
+            start += own.size
         reports: list[MetricValues] = []
         grads = self._summed(state, parts, batch, reports)
         return grads.evolve(metrics=in_batch_order(grads.metric_values, reports, places))
+
+    def _plan(self, trimming: Trimming, state: TrainState, batch: PaddedBatch) -> list[Trimmed]:
+        def cheapest(sort: bool) -> list[Trimmed]:
+            plan = cuts.cheapest(batch.lengths, self.max_tokens, state.device, sort)
+            return [batch.trimmed(rows) for rows in plan]
+
+        batch.check_lengths(self.max_tokens)
+        plan = cheapest(sorts := trimming.sorts)
+        most = max(len(part.rows) * sum(part.widths) for part in plan)
+        if not trimming.allows(self.inner, state, batch, most):
+            return batch.untrimmed(self.max_tokens)
+        return plan if sorts == trimming.sorts else cheapest(trimming.sorts)
+
+    def _one(self, state: TrainState, part: Any) -> Grads:
+        if part.is_whole():
+            return self.inner(state, part.batch())
+        return trimming_for(self, state).widening.run(self.inner, state, part)
 
     def init_slots(self, state: TrainState) -> TrainState:
         if state.carry is not None:

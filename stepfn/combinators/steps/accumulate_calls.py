@@ -75,7 +75,7 @@ class AccumulateCalls(Step):
 
     @property
     def _traits(self) -> Traits:
-        return Traits(calls_per_update=self.calls)
+        return Traits(calls_per_update=self.calls, merges=self.calls > 1)
 
     @property
     def _wrt(self) -> tuple[str, ...] | None:

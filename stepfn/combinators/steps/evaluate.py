@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 
+from stepfn.autodiff.rehearsal import rehearsal_for
 from stepfn.combinators.steps.scan import each_step
 from stepfn.combinators.steps.sequence import Sequence, sequence
 from stepfn.combinators.steps.vmap import Vmap, vmap
@@ -57,8 +58,6 @@ class EvalStep(Step):
         loss = ops.divide(grads.total, grads.weight)
         own = state.publish(loss_metrics(loss, grads.metric_values))
         metrics = {"loss": loss, "weight": grads.weight, **own}
-        if grads.guess is not None:
-            grads.guess.check_if_merged(grads.weight)
         return state.evolve(carry=grads.carry, rng=prng.advance(state.rng)), metrics
 
 
@@ -76,6 +75,7 @@ def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> di
 
     Raises:
         BatchError: If there are no batches.
+        LossError: If the loss is a bare scalar whose parts do not give the whole.
 
     Examples:
         >>> step = sf.eval_step(sf.grad(lambda w, x: (w * x).mean()))
@@ -92,10 +92,15 @@ def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> di
     state = with_initial_carry(state)
     state = state.evolve(opt_state=None, claim=state.claim)  # or a CUDA graph would copy it
     eval_step, aggregator = with_barrier(eval_step, state), MetricAggregator()
+    rehearsal, first = rehearsal_for(eval_step, state, merged=True), []
     for batch in _in_step(iter(batches), traits.ranks()):
         # In a batch that the caller has moved, what is still on the host is meant to be.
         is_moved = any(tensor.device == state.device for tensor in batch_tensors(batch))
-        state, metrics = eval_step(state, batch if is_moved else for_step(batch, state.device))
+        batch = batch if is_moved else for_step(batch, state.device)
+        first.append((state, batch))
+        while aggregator and first:  # One batch alone is not merged.
+            rehearsal.run_if_due(eval_step, *first.pop(0))
+        state, metrics = eval_step(state, batch)
         for own in each_step(eval_step, metrics):
             aggregator.add(own)
     if not aggregator:

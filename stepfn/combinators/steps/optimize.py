@@ -1,6 +1,7 @@
 """`optimize`: from a gradient function to a step."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import attrs
@@ -10,6 +11,7 @@ from stepfn.combinators.grads.shard import for_update
 from stepfn.combinators.steps import line_search
 from stepfn.combinators.steps.opt_state import OptStates
 from stepfn.combinators.steps.update import Summed, Trained, update
+from stepfn.combinators.steps.update_trial import tried_update
 from stepfn.compat import devices, torch_private
 from stepfn.core import (
     Batch,
@@ -23,17 +25,21 @@ from stepfn.core import (
     Traits,
     timing,
 )
+from stepfn.core.handover import hold_interrupts
 from stepfn.core.layer import TRAITS_INSIDE, wrt_of
 from stepfn.core.loss_scale import check_scaler, is_fixed
 from stepfn.core.slots import LR_SCALE
-from stepfn.core.stage_runner import Stage, StageRunner
+from stepfn.core.stage_runner import Stage, StageKind
+from stepfn.core.verified import verified
 from stepfn.errors import CompositionError, StateError, check_flag
 from stepfn.metrics.aggregate import loss_metrics
 from stepfn.optim._lbfgs import Lbfgs
 from stepfn.optim._master_weights import with_masters
 from stepfn.optim._transform import Optimizer, Settings, Transform, as_transform
 from stepfn.tensors import ops, prng, trace
-from stepfn.tensors.flat import FlatTree, Layout
+from stepfn.tensors.flat import FlatTree
+from stepfn.trial.compare import Attempt
+from stepfn.trial.summary import Summary
 
 
 def optimize(grads: GradFn, optimizer: Optimizer, *, master_weights: bool = True) -> Step:
@@ -162,11 +168,14 @@ class Optimize(Step):
             whole.in_place = True
         old = Trained(own, state.flat_opt_state, state.counters, state.scaler)
 
-        def work(stage: Stage) -> Any:
+        def work(summed: Summed, old: Trained, stage: Stage) -> Any:
             return stage(optimizer, settings, scope.guards, summed, old, in_place)
 
         with timing.section("optimizer"):
-            new, metrics = work(update) if taped else self._run(work, scope.runner, own.layout)
+            if taped:
+                new, metrics = work(summed, old, update)
+            else:
+                new, metrics = self._run(work, summed, old, state)
             params = state.skeleton.shards.rejoined(new.params, state.flat_params, in_place)
         opt_state, applied = new.opt_state, metrics["applied"]
         if taped and ops.peek(applied) is False:  # or 0 * NaN would come back
@@ -195,12 +204,24 @@ class Optimize(Step):
             **state.publish(loss_metrics(metrics["loss"], grads.metric_values)),
         }
 
-    def _run(self, work: Callable[[Stage], Any], runner: StageRunner, layout: Layout) -> Any:
+    def _run(
+        self, work: Callable[..., Any], summed: Summed, old: Trained, state: TrainState
+    ) -> Any:
+        layout = old.params.layout
+
+        def run(given: TrainState, summed: Summed = summed, old: Trained = old) -> Any:
+            return given.scope.runner.run(update, (self, layout), partial(work, summed, old))
+
+        def probe(given: TrainState, attempt: Attempt) -> Summary:
+            is_ours = not self.optimizer.user_code()
+            return tried_update(partial(run, given), summed, old, attempt, samples=is_ours)
+
+        hold_interrupts()
         with torch.no_grad():
             if (reason := self.optimizer.host_work()) is None:
-                return runner.run(update, (self, layout), work)
-            runner.on_host_work(reason)
-            return work(update)
+                return verified(StageKind.UPDATE, self, state, run, probe, bool(layout.shard_spec))
+            state.scope.runner.on_host_work(reason)
+            return work(summed, old, update)
 
     def _settings(self, state: TrainState, params: FlatTree) -> Settings:
         optimizer = self._for(params).optimizer

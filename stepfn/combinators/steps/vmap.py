@@ -5,6 +5,7 @@ from typing import Any
 import attrs
 import torch
 
+from stepfn.autodiff.rehearsal import rehearsal_for
 from stepfn.autodiff.vmap import run_mapped, vmap_tree
 from stepfn.combinators.grads.shard import Shard
 from stepfn.combinators.steps.optimize import LineSearch
@@ -16,7 +17,7 @@ from stepfn.core.state import Start
 from stepfn.errors import BatchError, CompositionError, check_flag
 from stepfn.metrics.aggregate import Derive, recall
 from stepfn.metrics.rules import MetricValue
-from stepfn.tensors import prng, pytree
+from stepfn.tensors import ops, prng, pytree
 from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.pytree import Tree
 
@@ -69,12 +70,22 @@ class Vmap(Step):
         rng = state.rng[0] if torch_private.tracing() else prng.joined(state.rng)
         fields = pytree.map_leaves(_as_marked, {**state.trees(), "rng": rng})
         given = state.evolve(**fields, claim=state.claim).within(donate=False)
+        if not torch_private.tracing():
+            self._rehearse(state, batch)
         alone = self.inside.ranks() is None  # Ranks compare notes in Python.
         fields, advance, metrics = run_mapped(
             self, self._each, given, batch, compiled=alone, instead="loop over the states"
         )
         new = state.evolve(**fields, rng=state.rng + advance)
         return new, state.publish({name: _for_all(value) for name, value in metrics.items()})
+
+    def _rehearse(self, state: TrainState, batch: Batch) -> None:
+        """With the first member."""
+        rehearsal = rehearsal_for(self, state, state.scope.position.merged)
+        if rehearsal.is_due(state, batch):
+            first = state.evolve(**ops.map(lambda x: x[0].detach(), state.trees()))
+            own = batch if self.shared_batch else pytree.map_tensors(lambda x: x[0], batch)
+            rehearsal.run(self.inner, first, own)
 
     def _each(self, state: TrainState, batch: Batch) -> Tree:
         def one(inputs: Tree) -> Tree:

@@ -131,8 +131,9 @@ def _check_trimming(
     def one_by_one(trim: bool) -> Grads:
         def split(inner: GradFn, state: TrainState, batch: Batch) -> Grads:
             padded = PaddedBatch(batch, layer.masks)
-            pick = padded.trimmed if trim else padded.examples
-            return inner(state, Microbatches(pick([row]) for row in range(padded.size)))
+            rows = [[row] for row in range(padded.size)]
+            parts = [padded.trimmed(x).batch() if trim else padded.examples(x) for x in rows]
+            return inner(state, Microbatches(parts))
 
         splitting: GradFn = _changed_at(depth, grads, lambda inner: wrap(inner, split))
         return splitting(state, own(batch))

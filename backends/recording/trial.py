@@ -1,0 +1,55 @@
+"""The trial of a recorded step against the step as it is written."""
+
+from collections.abc import Callable
+
+from stepfn import Step, TrainState
+from stepfn._backend_api import (
+    Attempt,
+    Batch,
+    CannotCompare,
+    Metrics,
+    Summary,
+    Verdict,
+    against_uncompiled,
+    ops,
+    varied,
+)
+
+from .state_form import PackedState, pack
+
+Result = tuple[TrainState, Metrics]
+
+
+def try_recording(
+    step: Step,
+    state: TrainState,
+    batch: Batch,
+    replay: Callable[[TrainState, PackedState], Result | None],
+) -> Verdict:
+    """`replay` gets a copy of the state, which it may write over."""
+    state = state.within(donate=False)  # a twin, so that the caller's stays packed
+    form = pack(state).form
+
+    def plain(given: TrainState, attempt: Attempt) -> Summary:
+        old = varied(given, attempt)
+        return _summary(old, *step(old, batch))
+
+    def recorded(given: TrainState, attempt: Attempt) -> Summary:
+        old = varied(given, attempt)
+        params, opt_state = ops.clone((old.flat_params, old.flat_opt_state))
+        packed = pack(own := old.evolve(params=params, opt_state=opt_state))
+        if packed.form.key != form.key or (result := replay(own, packed)) is None:
+            raise CannotCompare("the recording does not serve this call")
+        return _summary(old, *result)
+
+    return against_uncompiled(state, plain, recorded)
+
+
+def _summary(old: TrainState, new: TrainState, metrics: Metrics) -> Summary:
+    summary = Summary()
+    for field, tree in new.device_trees().items():
+        summary.add_tree(f"state.{field}", tree, old.device_trees()[field])
+    summary.add_tree("metrics", metrics)
+    flags = [x for name, x in metrics.items() if name.rpartition("/")[2] == "finite"]
+    summary.void = not all(flag.all() for flag in flags)
+    return summary.judge("state.params")

@@ -1,0 +1,256 @@
+"""The trial that parts of a batch give the whole, before those of a bare loss are merged.
+
+A few examples are run together and in two halves. They are those that differ most in their padding,
+and one of them may be from an earlier part, or from another rank.
+"""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepfn.autodiff.parts import compare_splits
+from stepfn.compat import torch_private
+from stepfn.core import Batch, GradFn, Grads, TrainState
+from stepfn.core.split import count_elements, count_examples, take
+from stepfn.core.verified import LARGE_BYTES
+from stepfn.errors import BatchError, LossError
+from stepfn.model.skeleton import Buffers
+from stepfn.tensors import ops, pytree
+from stepfn.trial.compare import Verdict, is_suspended
+from stepfn.trial.shortcut import Schedule
+
+_MOST_EXAMPLES = 8
+_MOST_LOOKS = 64  # at batches between trials, for padding that none has had so far
+_MOST_SENT_BYTES = 2**20
+
+_REMEDY = (
+    "Say what the loss divides by, such as mask.sum() or the count of labels, by ending it with\n"
+    "    return sf.Loss.from_mean(loss, weight=count)\n"
+    "For a sum, write sf.Loss(loss, weight=count). If time is the batch's first dimension, make it "
+    "the second. If the examples are meant to affect each other, as in a contrastive loss, use "
+    "cached_grad(); or accept a loss for each part, with the line above, which is never tried."
+)
+
+
+class Padding:
+    """Watches batches for the first whose examples differ in how full a tensor is."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self._first: dict[int, float] = {}
+        self._looks = 0
+
+    def news(self, step: int, batch: Batch, may_wait: bool = False) -> list[Hashable] | None:
+        """The signs for a trial that is due, and `None` if none is."""
+        if not self.schedule.is_due(step):
+            self._looks += 1
+            is_free = may_wait or all(map(ops.readable, pytree.tensors(batch)))
+            if self._looks > _MOST_LOOKS or not is_free:
+                return None
+        uneven: list[Hashable] = [
+            index
+            for index, gaps in _gaps(batch).items()
+            if set(gaps) != {self._first.setdefault(index, gaps[0])}
+        ]
+        return uneven if self.schedule.is_due(step, uneven) else None
+
+
+class Record:
+    """What is known of one bare loss with one model, in training or in evaluation."""
+
+    def __init__(self) -> None:
+        self.padding = Padding(Schedule())
+        self.example: Example | None = None  # from the first part
+        self.tried_at: int | None = None
+        self.density: float | None = None  # elements per example, of a batch that cannot be split
+
+
+class Example(NamedTuple):
+    form: str  # all of the batch but its rows
+    rows: list[Tensor]
+
+
+class Guess(NamedTuple):
+    """A part whose weight was not given. Whoever merges it with another calls `check`."""
+
+    grads: GradFn
+    state: TrainState
+    batch: Batch
+    examples: int
+    by_labels: bool
+    moved: Buffers  # as the pass has left them
+
+    def check(self) -> None:
+        state = self.state
+        # With a carry, each part is meant to depend on the one before.
+        if not ops.is_concrete(state.counters.steps) or state.carry is not None:
+            return
+        if is_suspended() or state.scope.runner.records_kernels or state.claim.spent:
+            return
+        record, step = self._record(), state.draws()
+        news = record.padding.news(step, self.batch, may_wait=step == record.tried_at)
+        if record.density is not None:
+            self._check_density(record)
+        if news is None:
+            return
+        earlier, own = record.example, self._example()
+        if earlier is None or own is None or earlier.form != own.form:
+            record.example = own
+        if own is not None and (ranks := state.scope.position.ranks) is not None:
+            ranks.shortcuts.append(self)
+        if self.examples > 1 or earlier is not None:  # One example alone waits for a second.
+            verdict = self._try(self._with(earlier, own), record)
+            record.padding.schedule.note(step, verdict, news)
+            record.tried_at = step
+
+    # Between ranks, as for a `Shortcut`. Each may have examples that are all equally full.
+
+    name = "a bare loss"  # type: ignore[misc]
+
+    def offer(self) -> Example | None:
+        own = self._example()
+        if own is None or sum(x.nbytes for x in own.rows) > _MOST_SENT_BYTES:
+            return None
+        return own._replace(rows=[x.cpu() for x in own.rows])
+
+    def hear(self, rank: int, offer: Any) -> None:
+        own = self._example()
+        if own is None or self.state.skeleton.shards.what == "params":  # which are lent no more
+            return
+        theirs = offer._replace(rows=[x.to(self.state.device) for x in offer.rows])
+        if self.examples == 1 or _gaps(theirs.rows) != _gaps(own.rows):
+            self._try(self._with(theirs, own), self._record())
+
+    def _record(self) -> Record:
+        records: dict[Any, Record] = self.state.skeleton.trials.setdefault(self.grads, {})
+        key = self.state.training, self.by_labels
+        return records.get(key) or records.setdefault(key, Record())
+
+    def _example(self) -> Example | None:
+        """A copy of the first, if the batch is plain enough to be joined with another's."""
+        rows = [x for x in pytree.leaves(self.batch) if _has_rows(x)]
+        if not rows or any(len(x) != self.examples for x in rows):
+            return None
+        form = [(x.shape[1:], x.dtype) if _has_rows(x) else x for x in pytree.leaves(self.batch)]
+        return Example(repr(form), [x[:1].detach().clone() for x in rows])
+
+    def _with(self, other: Example | None, own: Example | None) -> Batch:
+        """The batch with one more example. If that does not fit, a single one is taken twice."""
+        if other is None or own is None or other.form != own.form:
+            other = own if self.examples == 1 else None
+        if other is None:
+            return self.batch
+        rows = iter(other.rows)
+        return pytree.map_leaves(
+            lambda x: torch.cat([x, next(rows).to(x.device)]) if _has_rows(x) else x, self.batch
+        )
+
+    def _try(self, pool: Batch, record: Record) -> Verdict:
+        try:
+            verdict = self._halved(pool, lambda batch: batch)
+        except BatchError as error:
+            if self.examples > 1 and not self.by_labels and record.density is None:
+                record.density = count_elements(self.batch) / self.examples
+            return Verdict(obstacle=str(error))
+        if verdict.differing and not self._is_time_first():
+            by = "its cross-entropy's labels" if self.by_labels else "its examples"
+            raise LossError(
+                f"The loss is a bare scalar, so each part of the data counts by {by}. But two "
+                f"parts then give another result than the whole, in {verdict}. {_REMEDY}"
+            )
+        return verdict
+
+    def _halved(self, pool: Batch, prepare: Any) -> Verdict:
+        rows = _telling_rows(pool, min(max(self.examples, 2), _MOST_EXAMPLES))
+        if len(rows) < 2:
+            raise BatchError("It has one example.")
+        half = len(rows) // 2
+        whole, *parts = [prepare(take(pool, own)) for own in (rows, rows[:half], rows[half:])]
+        state, tensors = self.state, pytree.tensors(self.state.buffers)
+        size = state.skeleton.layout.bytes + sum(x.nbytes for x in tensors)
+        if self.examples == 1 and size > LARGE_BYTES:  # Two examples may not fit with a tape.
+            state = state.within(training=False)
+        verdict, sandbox = compare_splits(self._run, state, [whole], parts)
+        return Verdict() if sandbox.normalises_by_batch else verdict
+
+    def _is_time_first(self) -> bool:
+        """Labels count rightly in such a batch too, so long as nothing cuts it."""
+
+        def swapped(batch: Batch) -> Batch:
+            return pytree.map_tensors(
+                lambda x: x.transpose(0, 1).contiguous() if x.ndim > 1 else x, batch
+            )
+
+        if not self.by_labels or self.state.scope.position.examples is not None:
+            return False
+        try:
+            verdict = self._halved(swapped(self.batch), swapped)
+        except BatchError:
+            return False
+        return not (verdict.differing or verdict.obstacle)
+
+    def _check_density(self, record: Record) -> None:
+        if count_elements(self.batch) / self.examples != record.density:
+            raise LossError(
+                "The loss is a bare scalar, so each part of the data counts by the rows of its "
+                "first tensor. But the batches are ragged, and cannot be split to try that. "
+                + _REMEDY
+            )
+
+    def _run(self, state: TrainState, batch: Batch) -> Grads:
+        with _fixed_statistics(self.state, self.moved):
+            return self.grads(state, batch)
+
+
+@contextmanager
+def _fixed_statistics(state: TrainState, moved: Buffers) -> Iterator[None]:
+    """Statistics of the batch are each part's own, as in a plain loop, and no fault of the loss."""
+    root = getattr(state.skeleton, "root", torch.nn.Module())
+    changed = [n for n, x in moved.items() if x is not state.buffers[n]]
+    owners = {n.rpartition(".")[0] for n in changed if not torch.equal(moved[n], state.buffers[n])}
+    fixed = [
+        (module, dict(vars(module)))
+        for name, module in root.named_modules()
+        if name in owners or torch_private.mixes_examples(module)
+    ]
+    try:
+        for module, _ in fixed:
+            module.training = False
+            if torch_private.mixes_examples(module):  # It keeps no statistics.
+                dtype = state.skeleton.layout.dtypes[0]
+                ones = torch.ones(module.num_features, dtype=dtype, device=state.device)
+                vars(module).update(running_mean=ones * 0, running_var=ones)
+        yield
+    finally:
+        for module, before in fixed:
+            vars(module).clear()
+            vars(module).update(before)
+
+
+def _has_rows(leaf: object) -> bool:
+    is_dense = type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested
+    return is_dense and isinstance(leaf, Tensor) and leaf.ndim > 0 and len(leaf) > 0
+
+
+def _gaps(batch: Batch) -> dict[int, list[float]]:
+    """For each tensor, how much of each row looks like padding. A vector may hold lengths."""
+    found = {}
+    for index, x in enumerate(filter(_has_rows, pytree.leaves(batch))):
+        if x.is_floating_point() or x.is_complex():
+            found[index] = ((x == 0) | (x != x)).reshape(len(x), -1).sum(1).tolist()
+        else:
+            gaps = -x.long() if x.ndim == 1 else (x.long() <= 0).flatten(1).sum(1)
+            found[index] = gaps.tolist()
+    return found
+
+
+def _telling_rows(batch: Batch, count: int) -> list[int]:
+    """From the fullest example to the emptiest, by the tensor in which they differ most."""
+    size = count_examples(batch)
+    columns = [gaps for gaps in _gaps(batch).values() if len(gaps) == size]
+    columns.sort(key=lambda gaps: (min(gaps) < 0, min(gaps) - max(gaps)))  # masks before vectors
+    order = sorted(range(size), key=lambda row: [gaps[row] for gaps in columns])
+    return order if size <= count else order[: count // 2] + order[size - (count + 1) // 2 :]

@@ -1,0 +1,71 @@
+"""Calling a step as it is written, for the trial of a bare loss where the real call can make none.
+
+That is so in one graph, under `vmap` and on a lazy device. And only `evaluate` knows whether the
+results of an evaluation step are merged.
+"""
+
+from collections.abc import Hashable
+
+from stepfn.autodiff.bare_loss import Padding
+from stepfn.compat import devices, torch_private
+from stepfn.core import Batch, Step, TrainState
+from stepfn.core.batch import Microbatches, map_batch
+from stepfn.core.layer import layers, stack_traits
+from stepfn.core.stage_runner import StageRunner
+from stepfn.core.verified import LARGE_BYTES
+from stepfn.errors import LossError
+from stepfn.tensors import prng
+from stepfn.trial.compare import Verdict, is_suspended
+from stepfn.trial.shortcut import Schedule
+
+EXPLICIT = "its loss gives a weight"  # among what is known of a gradient function
+
+
+class Rehearsal:
+    """For one step and one model. With `merged`, the results of its calls are."""
+
+    def __init__(self, step: Step, merged: bool) -> None:
+        traits = stack_traits(step)
+        self._merged, self._training = merged, not traits.evaluates
+        self._merges, self._is_alone = merged or traits.merges, traits.ranks() is None
+        self._padding = Padding(Schedule([1, 16, 256, 4096, 65536]))
+        self._news: list[Hashable] | None = None
+
+    def is_due(self, state: TrainState, batch: Batch) -> bool:
+        if not (self._merges or isinstance(batch, Microbatches)) or not self._is_alone:
+            return False  # Ranks do not run as one graph, and make their own trials.
+        if torch_private.tracing() or is_suspended():
+            return False
+        if self._news is None:
+            self._news = self._padding.news(state.draws(), batch)
+        return self._news is not None
+
+    def run(self, step: Step, state: TrainState, batch: Batch) -> None:
+        """Any error but the trial's is for the real call to raise, if it has that error too."""
+        known, is_lazy = state.skeleton.audited, devices.is_lazy(state.device)
+        losses = [known.get(x, ()) for x in layers(step) if hasattr(x, "wants_context")]
+        is_bare = not all((EXPLICIT, self._training) in x for x in losses)
+        if is_bare and not (is_lazy and state.skeleton.layout.bytes > LARGE_BYTES):
+            given = state.on_host().within(runner=StageRunner(), donate=False)
+            batch = map_batch(batch, lambda x: x.cpu()) if is_lazy else batch
+            try:
+                with prng.LOCK, prng.host_generators(0), prng.device_generator(given.device, 0):
+                    step(given.at(merged=self._merged), batch)
+            except Exception as error:
+                if isinstance(error, LossError):
+                    raise
+        self.note(state)
+
+    def note(self, state: TrainState) -> None:
+        """Hear that this call runs the step's Python."""
+        self._padding.schedule.note(state.draws(), Verdict(), self._news or ())
+        self._news = None
+
+    def run_if_due(self, step: Step, state: TrainState, batch: Batch) -> None:
+        if self.is_due(state, batch):
+            self.run(step, state, batch)
+
+
+def rehearsal_for(step: Step, state: TrainState, merged: bool = False) -> Rehearsal:
+    known: dict[bool, Rehearsal] = state.skeleton.trials.setdefault(step, {})
+    return known.get(merged) or known.setdefault(merged, Rehearsal(step, merged))

@@ -1,0 +1,93 @@
+"""Keeping Ctrl-C from losing a donated state.
+
+From the first write to the end of the call, the interrupt is put off. When it is raised, the caller
+gets no result, so the state that was passed in takes the result's place.
+"""
+
+import _signal  # type: ignore[import-not-found]  # The wrappers in `signal` would cost 20 us a step.
+import inspect
+import threading
+import weakref
+from types import FrameType
+from typing import Any
+
+_SIGNALS = sorted(_signal.valid_signals())[:31]
+_CTRL_C, _INTERRUPT = _signal.SIGINT, _signal.default_int_handler
+
+
+class Handover:
+    """One donated call. Only the main thread is ever interrupted."""
+
+    current: "Handover | None" = None
+
+    def __init__(self, state: object) -> None:
+        self._state = state
+        self._result: dict[str, Any] | None = None
+        self._handlers: dict[int, Any] = {}
+        self._received: int | None = None
+        self._outer = Handover.current
+
+    def begin(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            Handover.current = self
+
+    def finish(self, new: object, caller: FrameType | None) -> None:
+        self._result = result = vars(new)
+        old, place = weakref.ref(self._state), _place(caller)
+
+        # Python may raise the interrupt after the return, and before the result is assigned. The
+        # result then dies while the caller is still at the call.
+        def lost(_: object) -> None:
+            frame = inspect.currentframe()
+            if (state := old()) is not None:
+                vars(state).pop("result", None)
+                if frame and _place(frame.f_back) == place and not result["claim"].spent:
+                    _become(state, result)
+
+        vars(self._state)["result"] = weakref.ref(new, lost)
+        self._release()
+
+    def abandon(self) -> None:
+        if self._result is not None:
+            _become(self._state, self._result)
+        self._release()
+
+    def hold(self) -> None:
+        if self._handlers or threading.current_thread() is not threading.main_thread():
+            return
+        handlers = [*map(_signal.getsignal, _SIGNALS)]
+        for number, handler in zip(_SIGNALS, handlers, strict=True):
+            # Another signal, such as a timer's, may have been made to act as Ctrl-C.
+            if handler is _INTERRUPT or (number == _CTRL_C and callable(handler)):
+                self._handlers[number] = handler
+                _signal.signal(number, self._receive)
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        if self._received is not None:  # A second one does not wait.
+            self._received = None
+            self._handlers[number](number, frame)
+        else:
+            self._received = number
+
+    def _release(self) -> None:
+        if Handover.current is self:
+            Handover.current = self._outer
+        for number, handler in self._handlers.items():
+            _signal.signal(number, handler)
+        number, self._received = self._received or 0, None
+        if number:
+            self._handlers[number](number, None)
+
+
+def hold_interrupts() -> None:
+    """Before a donated state is written over."""
+    if Handover.current is not None:
+        Handover.current.hold()
+
+
+def _place(frame: FrameType | None) -> object:
+    return frame and (id(frame), frame.f_code, frame.f_lasti)
+
+
+def _become(state: object, result: dict[str, Any]) -> None:
+    object.__setattr__(state, "__dict__", dict(result))

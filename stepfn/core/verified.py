@@ -1,0 +1,134 @@
+"""The trial of compiled graphs against the same work uncompiled.
+
+Only a graph itself knows that it is new. So one that is due for a trial raises before it computes
+anything, and whoever has asked for the work makes the trial, and then asks again.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from stepfn.compat import torch_private
+from stepfn.core.stage_runner import StageKind, StageRunner
+from stepfn.core.state import TrainState
+from stepfn.tensors import ops
+from stepfn.trial.compare import Attempt, Verdict, compare, is_suspended
+from stepfn.trial.sandbox import Sandbox
+from stepfn.trial.shortcut import Schedule, Shortcut
+from stepfn.trial.summary import Summary
+
+T = TypeVar("T")
+Probe = Callable[[TrainState, Attempt], Summary]
+
+LATER = 16  # steps after a graph's first trial, when a warm-up or LoRA has left its start
+LARGE_BYTES = 2**25  # of parameters, above which a trial makes no copy of a state
+
+
+class _Untried(BaseException):
+    """Not an `Exception`, which the loss might catch."""
+
+
+class _Work(NamedTuple):
+    step: int | None  # `None` during a trial
+    graphs: set[Schedule]
+
+
+_work: ContextVar[_Work | None] = ContextVar("work", default=None)
+
+
+def tried_first(graph: Callable[..., T]) -> Callable[..., T]:
+    """For a backend, around each graph that it has compiled."""
+    schedule = Schedule([LATER])
+
+    def run(*args: Any, **kwargs: Any) -> T:
+        if (work := _work.get()) is not None:
+            if work.step is None:
+                work.graphs.add(schedule)
+            # In a backward pass, gradients may have left already.
+            elif schedule.is_due(work.step) and torch_private.backward_pass_id() == -1:
+                work.graphs.add(schedule)
+                raise _Untried
+        return graph(*args, **kwargs)
+
+    return run
+
+
+def verified(
+    kind: StageKind,
+    key: Hashable,
+    state: TrainState,
+    work: Callable[[TrainState], T],
+    probe: Probe,
+    sharded: bool = False,
+) -> T:
+    """`work(state)`, with the state's runner only if its graphs are right.
+
+    `probe` does the same work, but changes nothing. `key` tells apart the work of one kind.
+    """
+    runner = state.scope.runner
+    if runner.shortcuts is None or not ops.is_concrete(state.counters.steps):
+        return work(state)
+    if (shortcut := runner.shortcuts.get((kind, key))) is None:
+        shortcut = runner.shortcuts[kind, key] = Shortcut(kind.value, runner.on_mismatch)
+    if (ranks := state.scope.position.ranks) is not None and shortcut not in ranks.shortcuts:
+        ranks.shortcuts.append(shortcut)
+    if shortcut.refusal is None:
+        if runner.records_kernels or is_suspended():
+            return work(state)
+        graphs, step = set[Schedule](), state.draws()
+        try:
+            with _working(_Work(step, graphs)):
+                return work(state)
+        except _Untried:
+            pass
+        with _working(_Work(None, graphs)):
+            verdict = against_uncompiled(state, probe, probe, sharded)
+        for schedule in graphs:
+            schedule.note(step, verdict)
+        if not verdict.differing:
+            return work(state)
+        shortcut.refuse(mismatch(kind.value, verdict))
+    runner.on_mismatch(shortcut.refusal or "")
+    runner.on_host_work(f"{kind.value.lower()} runs uncompiled")
+    return work(state.within(runner=StageRunner()))
+
+
+def against_uncompiled(
+    state: TrainState, plain: Probe, compiled: Probe, sharded: bool = False
+) -> Verdict:
+    sandbox = Sandbox(sharded=True) if sharded else sandbox_for(state)
+
+    def uncompiled(attempt: Attempt) -> Summary:
+        with sandbox.watching():
+            return plain(state.within(runner=StageRunner()), attempt)
+
+    return compare(uncompiled, lambda attempt: compiled(state, attempt), sandbox, state.device)
+
+
+def sandbox_for(state: TrainState, quantile: float | None = None) -> Sandbox:
+    backprop = state.scope.backprop
+    return Sandbox(
+        quantile, bool(state.skeleton.layout.shard_spec or hasattr(backprop, "gatherer"))
+    )
+
+
+def mismatch(what: str, verdict: Verdict) -> str:
+    return f"{what} gives another result compiled than uncompiled, in {verdict}"
+
+
+def varied(state: TrainState, attempt: Attempt) -> TrainState:
+    """The state for one run of a trial."""
+    rng = state.rng + torch.tensor([attempt.seed, 0], device="cpu")
+    return state.evolve(params=attempt.nudged(state.flat_params), rng=rng)
+
+
+@contextmanager
+def _working(work: _Work) -> Iterator[None]:
+    token = _work.set(work)
+    try:
+        yield
+    finally:
+        _work.reset(token)

@@ -1,0 +1,183 @@
+"""Whether two ways to compute something differ by more than rounding and chance.
+
+Most agree at once. Where a tensor does not, both ways run again with another seed, and with inputs
+that are moved by a rounding error. Whatever that changes is noise, as Adam's update of a bias
+before a BatchNorm is. A difference counts only if it stands out from the noise every time.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from stepfn.compat import devices
+from stepfn.errors import RankError
+from stepfn.tensors import ops, prng, pytree
+from stepfn.tensors.flat import FlatTree, storage
+from stepfn.tensors.pytree import Tree
+from stepfn.trial.sandbox import CannotCompare, Sandbox
+from stepfn.trial.summary import Name, Sketch, Summary, norm
+
+_ATTEMPTS = 8
+# By the narrowest dtype: the share of a tensor's norm that passes at once, and that of a nudge.
+_FULL, _HALF, _BFLOAT = (1e-4, 1e-5), (5e-3, 2**-10), (3e-2, 2**-8)
+
+_suspended = ContextVar("suspended", default=False)
+_running = ContextVar("running", default=False)
+
+
+class Attempt(NamedTuple):
+    """How one run of each way differs from the call that is on trial."""
+
+    seed: int  # which is added to the state's
+    nudge: float
+    number: int
+
+    def nudged(self, tree: Tree) -> Tree:
+        """Zeros move too: at LoRA's start no other parameter would change a rounding."""
+        if not self.nudge:
+            return tree
+        moved = ops.map(lambda x: x.detach().clone(), tree)
+        generator = torch.Generator().manual_seed(self.number)
+        size = sum(x.abs().mean().item() for x in storage(moved)) or 1.0
+        for leaf in [x for own in pytree.leaves(moved) for x in _leaves(own)]:
+            signs = torch.randn(leaf.shape[-1:], generator=generator, device="cpu")
+            leaf.addcmul_(leaf.abs().add_(size), signs.to(leaf), value=self.nudge)
+        return moved
+
+
+def _leaves(node: Tree) -> list[torch.Tensor]:
+    return node.leaves() if isinstance(node, FlatTree) else [node]
+
+
+Way = Callable[[Attempt], Summary]
+
+
+class Verdict(NamedTuple):
+    differing: tuple[str, ...] = ()  # a phrase for each tensor, the worst first
+    obstacle: str | None = None  # why the two could not be compared
+    degenerate: bool = False  # whether a later trial may show more
+
+    def __str__(self) -> str:
+        more = len(self.differing) - 3
+        return ", ".join(self.differing[:3]) + (f" and {more} more" if more > 0 else "")
+
+
+def compare(
+    plain: Way, shortcut: Way, sandbox: Sandbox, device: torch.device, reseed: bool = True
+) -> Verdict:
+    """`plain` must run in the sandbox. Without `reseed`, what differs by chance differs too."""
+    wanted: list[Summary] = []
+    found: list[Summary] = []
+    suspects: Iterable[Name] = ()
+    for number in range(_ATTEMPTS):
+        # A nudge copies the parameters, which dropout alone gives no cause for.
+        nudge = _precision(sandbox, device)[1] if number > reseed else 0.0
+        attempt = Attempt(1 + number * reseed, nudge, number)
+        for way, runs in (plain, wanted), (shortcut, found):
+            try:
+                runs.append(_run(way, attempt, sandbox, device))
+            except CannotCompare as error:
+                return Verdict(obstacle=str(error))
+            # Whether fp16 overflows is a matter of rounding.
+            if runs[-1].void and (way is plain or torch.float16 in sandbox.dtypes):
+                return Verdict(obstacle="the result is empty or not finite", degenerate=True)
+        if not number:
+            suspects = {**wanted[0].sketches, **found[0].sketches}
+            room = _room(wanted[0], _precision(sandbox, device)[0])
+        suspects = [x for x in suspects if _is_apart(_of(found, x), _of(wanted, x), room(x))]
+        if not suspects:
+            break
+    gaps = {x: _gap(*_of([found[0], wanted[0]], x)) for x in suspects}
+    phrases = [f"{''.join(x)} ({_how(gaps[x])})" for x in sorted(gaps, key=lambda x: -gaps[x])]
+    return Verdict(tuple(phrases), degenerate=wanted[0].degenerate or found[0].degenerate)
+
+
+def _run(way: Way, attempt: Attempt, sandbox: Sandbox, device: torch.device) -> Summary:
+    """An error of the loss's own is for the real call to raise, if it has that error too."""
+    with prng.LOCK, _setting(_running), devices.no_autocast(device):
+        try:
+            with prng.host_generators(attempt.seed), prng.device_generator(device, attempt.seed):
+                return way(attempt)
+        except (CannotCompare, RankError, Warning):
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        finally:
+            sandbox.restore()
+    raise CannotCompare(f"the trial fails with {cause}")
+
+
+def suspended() -> AbstractContextManager[None]:
+    """No trial of a bare loss or of a graph starts in this block."""
+    return _setting(_suspended)
+
+
+def is_running() -> bool:
+    return _running.get()
+
+
+def is_suspended() -> bool:
+    return _suspended.get() or _running.get()
+
+
+@contextmanager
+def _setting(flag: ContextVar[bool]) -> Iterator[None]:
+    token = flag.set(True)
+    try:
+        yield
+    finally:
+        flag.reset(token)
+
+
+def _precision(sandbox: Sandbox, device: torch.device) -> tuple[float, float]:
+    is_half = torch.float16 in sandbox.dtypes or (device.type != "cpu" and sandbox.may_use_tf32)
+    tolerance, nudge = _BFLOAT if torch.bfloat16 in sandbox.dtypes else _HALF if is_half else _FULL
+    # Parameters that lie on other ranks cannot be nudged, so their noise stays unknown.
+    return (10 * tolerance, 0.0) if sandbox.sharded else (tolerance, nudge)
+
+
+def _room(wanted: Summary, tolerance: float) -> Callable[[Name], float]:
+    """A tensor that is tiny beside the others of its group is mostly their rounding."""
+    sizes = {name: np.nan_to_num(norm(x), posinf=0) for name, x in wanted.sketches.items()}
+    floors = {"metrics": 100.0}  # whose units are unknown
+    for (group, _), size in sizes.items():
+        floors[group] = max(floors.get(group, 0), size)
+
+    def room(name: Name) -> float:
+        size = sizes.get(name, 0) + floors.get(name[0], 0) / 100
+        return float(tolerance * size + np.nan_to_num(wanted.rounding.get(name, 0)))
+
+    return room
+
+
+def _of(runs: list[Summary], name: Name) -> list[Sketch]:
+    """A gradient that a run lacks is zero."""
+    return [run.sketches.get(name, np.zeros(1)) for run in runs]
+
+
+def _is_apart(found: list[Sketch], wanted: list[Sketch], room: float) -> bool:
+    found_sizes, wanted_sizes = ([norm(x) for x in runs] for runs in (found, wanted))
+    if not np.isfinite(wanted_sizes).all():
+        return False
+    if not np.isfinite(found_sizes).all():
+        return not np.isfinite(found_sizes).any()
+    gap = min(norm(a - b) for a in found for b in wanted)
+    pairs = [*itertools.combinations(found, 2), *itertools.combinations(wanted, 2)]
+    noise = max((norm(a - b) for a, b in pairs), default=0.0)
+    # Under dropout the noise is as large as the gradient, but leaves its norm about the same.
+    low, high = sorted([found_sizes, wanted_sizes], key=max)
+    return gap > 3 * noise + room or min(high) > 1.5 * max(low) + room
+
+
+def _gap(found: Sketch, wanted: Sketch) -> float:
+    gap = norm(found - wanted) / (norm(wanted) or np.nan)
+    return float(np.nan_to_num(gap, nan=np.inf, posinf=np.inf))
+
+
+def _how(gap: float) -> str:
+    return f"by {100 * gap:.3g}%" if gap < 10 else "wholly"
