@@ -23,6 +23,7 @@ from stepfn.core.verified import (
     LATER,
     against_uncompiled,
     mismatch,
+    step_summary,
     tried_first,
     varied,
 )
@@ -95,6 +96,7 @@ __all__ = [
     "restock",
     "sgd",
     "stack_traits",
+    "step_summary",
     "storage",
     "top_level_state",
     "torch_private",

@@ -109,7 +109,6 @@ class CudaGraphs(Inductor):
             return None
         if self._is_due(captured, state) or captured.rehearsal.is_due(state, batch):
             return None
-        hold_interrupts()
         return self._launch(captured, state, packed, tensors)
 
     def call(self, step: Step, state: TrainState, batch: Batch) -> Result:

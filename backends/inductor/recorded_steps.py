@@ -81,7 +81,6 @@ class RecordedSteps:
                     is_due = bound.recording.schedule.is_due(state.draws())
                     if is_due or bound.rehearsal.is_due(state, batch):
                         return None
-                    hold_interrupts()
                     return _run(bound, state, packed, scope)
         return None
 

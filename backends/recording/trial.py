@@ -12,6 +12,7 @@ from stepfn._backend_api import (
     Verdict,
     against_uncompiled,
     ops,
+    step_summary,
     varied,
 )
 
@@ -32,7 +33,7 @@ def try_recording(
 
     def plain(given: TrainState, attempt: Attempt) -> Summary:
         old = varied(given, attempt)
-        return _summary(old, *step(old, batch))
+        return step_summary(old, *step(old, batch))
 
     def recorded(given: TrainState, attempt: Attempt) -> Summary:
         old = varied(given, attempt)
@@ -40,16 +41,6 @@ def try_recording(
         packed = pack(own := old.evolve(params=params, opt_state=opt_state))
         if packed.form.key != form.key or (result := replay(own, packed)) is None:
             raise CannotCompare("the recording does not serve this call")
-        return _summary(old, *result)
+        return step_summary(old, *result)
 
     return against_uncompiled(state, plain, recorded)
-
-
-def _summary(old: TrainState, new: TrainState, metrics: Metrics) -> Summary:
-    summary = Summary()
-    for field, tree in new.device_trees().items():
-        summary.add_tree(f"state.{field}", tree, old.device_trees()[field])
-    summary.add_tree("metrics", metrics)
-    flags = [x for name, x in metrics.items() if name.rpartition("/")[2] == "finite"]
-    summary.void = not all(flag.all() for flag in flags)
-    return summary.judge("state.params")

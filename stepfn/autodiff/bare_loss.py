@@ -159,7 +159,7 @@ class Guess(NamedTuple):
             by = "its cross-entropy's labels" if self.by_labels else "its examples"
             raise LossError(
                 f"The loss is a bare scalar, so each part of the data counts by {by}. But two "
-                f"parts then give another result than the whole, in {verdict}. {_REMEDY}"
+                f"parts then give another result than the whole: {verdict}.\n{_REMEDY}"
             )
         return verdict
 

@@ -15,7 +15,7 @@ from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.batch import batch_tensors
 from stepfn.core.calling import call_layer
 from stepfn.core.donation import Claim
-from stepfn.core.handover import Handover
+from stepfn.core.handover import Handover, hold_interrupts
 from stepfn.core.layer import TRAITS_INSIDE, entry_point, stack_traits
 from stepfn.core.stage_runner import StageRunner
 from stepfn.errors import ArgumentError, BackendError, StateError, check_flag
@@ -127,6 +127,8 @@ class Compiled(Step):
             return self.inner(state, batch)
         backend, runner = self._for(state.device)
         ready = state.packed is not None and not self.inside.loops
+        if self.donate:
+            hold_interrupts()
         if ready and (result := runner.replay(state, batch, self.donate)):
             if self.donate:
                 state.claim.spend(state.trained())
@@ -135,6 +137,7 @@ class Compiled(Step):
         if not self.donate:
             return self._call(backend, given, batch)
 
+        hold_interrupts(False)  # Compiling may take minutes, and a pass writes nothing.
         trained = state.trained()
         versions = _versions(trained)
         try:

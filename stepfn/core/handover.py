@@ -21,15 +21,21 @@ class Handover:
     current: "Handover | None" = None
 
     def __init__(self, state: object) -> None:
+        self.holds = False
         self._state = state
         self._result: dict[str, Any] | None = None
         self._handlers: dict[int, Any] = {}
-        self._received: int | None = None
+        self._pending: int | None = None
         self._outer = Handover.current
 
     def begin(self) -> None:
         if threading.current_thread() is threading.main_thread():
             Handover.current = self
+            for number, handler in zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True):
+                # Another signal, such as a timer's, may have been made to act as Ctrl-C.
+                if handler is _INTERRUPT or (number == _CTRL_C and callable(handler)):
+                    self._handlers[number] = handler
+                    _signal.signal(number, self._receive)
 
     def finish(self, new: object, caller: FrameType | None) -> None:
         self._result = result = vars(new)
@@ -45,44 +51,33 @@ class Handover:
                     _become(state, result)
 
         vars(self._state)["result"] = weakref.ref(new, lost)
-        self._release()
+        self._end()
+        if self._pending is not None:
+            self._handlers[self._pending](self._pending, None)
 
     def abandon(self) -> None:
         if self._result is not None:
             _become(self._state, self._result)
-        self._release()
-
-    def hold(self) -> None:
-        if self._handlers or threading.current_thread() is not threading.main_thread():
-            return
-        handlers = [*map(_signal.getsignal, _SIGNALS)]
-        for number, handler in zip(_SIGNALS, handlers, strict=True):
-            # Another signal, such as a timer's, may have been made to act as Ctrl-C.
-            if handler is _INTERRUPT or (number == _CTRL_C and callable(handler)):
-                self._handlers[number] = handler
-                _signal.signal(number, self._receive)
+        self._end()
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        if self._received is not None:  # A second one does not wait.
-            self._received = None
+        """One that is raised stays pending too, since Dynamo's guards swallow any exception."""
+        is_second, self._pending = self._pending is not None, number
+        if is_second or not self.holds:
             self._handlers[number](number, frame)
-        else:
-            self._received = number
+            self._pending = None
 
-    def _release(self) -> None:
+    def _end(self) -> None:
         if Handover.current is self:
             Handover.current = self._outer
         for number, handler in self._handlers.items():
             _signal.signal(number, handler)
-        number, self._received = self._received or 0, None
-        if number:
-            self._handlers[number](number, None)
 
 
-def hold_interrupts() -> None:
+def hold_interrupts(holds: bool = True) -> None:
     """Before a donated state is written over."""
     if Handover.current is not None:
-        Handover.current.hold()
+        Handover.current.holds = holds
 
 
 def _place(frame: FrameType | None) -> object:

@@ -14,6 +14,7 @@ import torch
 from stepfn.compat import torch_private
 from stepfn.core.stage_runner import StageKind, StageRunner
 from stepfn.core.state import TrainState
+from stepfn.metrics.rules import Metrics
 from stepfn.tensors import ops
 from stepfn.trial.compare import Attempt, Verdict, compare, is_suspended
 from stepfn.trial.sandbox import Sandbox
@@ -116,7 +117,17 @@ def sandbox_for(state: TrainState, quantile: float | None = None) -> Sandbox:
 
 
 def mismatch(what: str, verdict: Verdict) -> str:
-    return f"{what} gives another result compiled than uncompiled, in {verdict}"
+    return f"{what} gives another result compiled than uncompiled: {verdict}"
+
+
+def step_summary(old: TrainState, new: TrainState, metrics: Metrics) -> Summary:
+    summary, before = Summary(), old.device_trees()
+    for field, tree in new.device_trees().items():
+        summary.add_tree(f"state.{field}", tree, before[field])
+    summary.add_tree("metrics", metrics)
+    flags = [x for name, x in metrics.items() if name.rpartition("/")[2] == "finite"]
+    summary.void = not all(flag.all() for flag in flags)
+    return summary.judge("state.params")
 
 
 def varied(state: TrainState, attempt: Attempt) -> TrainState:

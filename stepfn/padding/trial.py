@@ -13,7 +13,9 @@ from stepfn.trial.compare import Verdict
 from stepfn.trial.shortcut import Schedule, Shortcut
 
 _MOST_EXAMPLES = 4
-_WIDER = 1.25  # than any batch that was tried. Some models change their ways above a length.
+# Some models change their ways above a length, which is mostly a power of two. So a batch is tried
+# if it is past another such power, or this much wider than any so far.
+_WIDER = 1.25
 
 _CAUSES = (
     "Either the model or the loss sees the padding (pass the mask to the model, and give padding "
@@ -46,7 +48,8 @@ class Trimming(Shortcut):
         counts = Counter(key for key, _ in self._paddings)
         found = {(key, value): row for key, value, row in batch.paddings() if counts[key] < 2}
         new = [row for padding, row in found.items() if padding not in self._paddings]
-        step, is_wider = state.draws(), batch.width > _WIDER * self._widest
+        step, next_power = state.draws(), 1 << max(self._widest - 1, 0).bit_length()
+        is_wider = batch.width > min(_WIDER * self._widest, next_power)
         has_padding = batch.lengths.sum(1).min() < batch.width
         if not has_padding or not (new or is_wider or self._schedule.is_due(step)):
             return True
@@ -61,7 +64,7 @@ class Trimming(Shortcut):
         else:
             return False  # This batch cannot tell.
         if verdict.differing:
-            self.refuse(f"trimming changes {verdict}. {_CAUSES}")
+            self.refuse(f"without it {verdict}. {_CAUSES}")
         elif verdict.obstacle:
             self.refuse(f"it cannot be compared with the padded batch: {verdict.obstacle}.")
         self._schedule.note(step, verdict)

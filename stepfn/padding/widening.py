@@ -5,6 +5,7 @@ import torch
 from stepfn.core import GradFn, Grads, TrainState
 from stepfn.errors import BatchError, StepfnError
 from stepfn.padding.masks import Trimmed
+from stepfn.trial.compare import is_running
 
 
 class Widening:
@@ -29,7 +30,7 @@ class Widening:
             part = part.wider()
         else:
             result = grads(state, part.batch())  # If this fails too, the width was not at fault.
-            if len(failed) > 1 and (unlisted := part.padded.unlisted()):
+            if failed and is_running() and (unlisted := part.padded.unlisted()):
                 raise BatchError(
                     f"The loss fails on trimmed examples ({cause}). {unlisted} are shaped like a "
                     "mask but are not trimmed with it. List them for trim_padding() too."

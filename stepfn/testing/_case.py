@@ -3,9 +3,11 @@
 import copy
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import attrs
+import torch
 from torch import nn
 
 from stepfn.combinators.grads.accumulate import Accumulate
@@ -31,6 +33,7 @@ from stepfn.core.layer import (
     stack_traits,
     wrt_of,
 )
+from stepfn.core.verified import varied
 from stepfn.debug.explain import trains_one_model
 from stepfn.errors import CompositionError, StateError, StepfnWarning
 from stepfn.model.deepcopy import copy_module
@@ -41,6 +44,9 @@ from stepfn.tensors.pytree import Tree
 from stepfn.testing._compare import Broken, Exempt, differ, leaves, rounding
 from stepfn.testing._noise import Noise
 from stepfn.testing._parts import batches_of_parts, calls_for_all, isolated
+from stepfn.trial.compare import Attempt, Verdict, compare
+from stepfn.trial.sandbox import Sandbox
+from stepfn.trial.summary import Summary
 
 T = TypeVar("T")
 
@@ -73,7 +79,7 @@ class Case:
         self._made: dict[str, Any] = {}
 
     def compiled(self, step: Step, donate: bool = False) -> Compiled:
-        return cast(Compiled, compile(step, self.backend, donate))
+        return cast(Compiled, compile(step, self.backend, donate, verify=False))
 
     def placed(self, state: TrainState) -> TrainState:
         """Where the backend wants it. References run on the model's own device."""
@@ -154,8 +160,34 @@ class Case:
             attempt(lambda: grads(self.first.clone(), given))
 
     def tolerance(self, autocast: bool = True) -> float:
+        return rounding(*self._dtypes(autocast))
+
+    def _dtypes(self, autocast: bool) -> set[torch.dtype]:
         low = [POLICIES[x.policy] for x in layers(self.plain) if isinstance(x, Precision)]
-        return rounding(*self.dtypes, *(low if autocast else ()))
+        return {*self.dtypes, *[x for x in low if x is not None and autocast]}
+
+    def trial(
+        self,
+        state: TrainState,
+        results: tuple[T, T],
+        ways: tuple[Callable[[TrainState], T], Callable[[TrainState], T]],
+        summarise: Callable[[TrainState, T], Summary],
+        autocast: bool = True,
+    ) -> Verdict:
+        """The comparison that a step makes of its own shortcuts. The plain way comes first.
+
+        `results` are what the two have given from this state.
+        """
+        sandbox = Sandbox()
+        sandbox.dtypes, sandbox.may_use_tf32 = self._dtypes(autocast), True
+
+        def run(index: int, attempt: Attempt) -> Summary:
+            if not attempt.number:
+                return summarise(state, results[index])
+            given = varied(state, attempt._replace(seed=0))
+            return summarise(given, ways[index](given))
+
+        return compare(partial(run, 0), partial(run, 1), sandbox, state.device, reseed=False)
 
     @property
     def exactness(self) -> float:

@@ -24,6 +24,7 @@ from stepfn.testing._laws.randomness import randomness
 from stepfn.testing._laws.skip import skip
 from stepfn.testing._laws.split_invariance import split_invariant
 from stepfn.testing._multiprocess import on_ranks
+from stepfn.trial.compare import suspended
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -165,7 +166,7 @@ def _check(
         )
     check_count("max_examples", examples)
     left_out = {}
-    with prng.host_generators(0), _each_warning_once(), settings_kept():
+    with prng.host_generators(0), _each_warning_once(), settings_kept(), suspended():
         gate = _Gate(case := Case(step, model, carry, backend))
         for name in names:
             if reason := _try(name, case, batches, gate, examples):
@@ -183,7 +184,7 @@ def check_laws(step: Step, model: Any, batches: list[Batch], backend: str) -> Ca
     make_case = functools.cache(lambda: Case(step, model, None, backend))
 
     def check(name: str) -> None:
-        with prng.host_generators(0), settings_kept():
+        with prng.host_generators(0), settings_kept(), suspended():
             gate = _Gate(make_case())
             _try(name, make_case(), batches, gate, 1)
             gate.require_some()

@@ -6,7 +6,7 @@ before a BatchNorm is. A difference counts only if it stands out from the noise 
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -24,7 +24,12 @@ from stepfn.trial.summary import Name, Sketch, Summary, norm
 
 _ATTEMPTS = 8
 # By the narrowest dtype: the share of a tensor's norm that passes at once, and that of a nudge.
-_FULL, _HALF, _BFLOAT = (1e-4, 1e-5), (5e-3, 2**-10), (3e-2, 2**-8)
+_PRECISIONS = {
+    torch.bfloat16: (3e-2, 2**-8),
+    torch.float16: (5e-3, 2**-10),
+    torch.float32: (1e-4, 1e-5),
+    torch.float64: (1e-8, 1e-9),
+}
 
 _suspended = ContextVar("suspended", default=False)
 _running = ContextVar("running", default=False)
@@ -58,13 +63,16 @@ Way = Callable[[Attempt], Summary]
 
 
 class Verdict(NamedTuple):
-    differing: tuple[str, ...] = ()  # a phrase for each tensor, the worst first
+    differing: Mapping[str, str] = {}  # by each tensor's name, how much; the worst first
     obstacle: str | None = None  # why the two could not be compared
     degenerate: bool = False  # whether a later trial may show more
 
     def __str__(self) -> str:
-        more = len(self.differing) - 3
-        return ", ".join(self.differing[:3]) + (f" and {more} more" if more > 0 else "")
+        if not self.differing:
+            return self.obstacle or "nothing differs"
+        (first, how), *others = self.differing.items()
+        names = [name for name, _ in others[:2]] + [f"{len(others) - 2} more"] * (len(others) > 2)
+        return f"{first} differs by {how}" + (f", as do {', '.join(names)}" if others else "")
 
 
 def compare(
@@ -92,9 +100,11 @@ def compare(
         suspects = [x for x in suspects if _is_apart(_of(found, x), _of(wanted, x), room(x))]
         if not suspects:
             break
-    gaps = {x: _gap(*_of([found[0], wanted[0]], x)) for x in suspects}
-    phrases = [f"{''.join(x)} ({_how(gaps[x])})" for x in sorted(gaps, key=lambda x: -gaps[x])]
-    return Verdict(tuple(phrases), degenerate=wanted[0].degenerate or found[0].degenerate)
+    pairs = {"".join(x): _of([found[0], wanted[0]], x) for x in suspects}
+    gaps = {name: (norm(a - b), norm(b)) for name, (a, b) in pairs.items()}
+    worst = sorted(gaps, key=lambda name: -np.nan_to_num(gaps[name][0], nan=np.inf))
+    differing = {x: "{:.3g} (its norm is {:.3g})".format(*gaps[x]) for x in worst}
+    return Verdict(differing, degenerate=wanted[0].degenerate or found[0].degenerate)
 
 
 def _run(way: Way, attempt: Attempt, sandbox: Sandbox, device: torch.device) -> Summary:
@@ -135,8 +145,10 @@ def _setting(flag: ContextVar[bool]) -> Iterator[None]:
 
 
 def _precision(sandbox: Sandbox, device: torch.device) -> tuple[float, float]:
-    is_half = torch.float16 in sandbox.dtypes or (device.type != "cpu" and sandbox.may_use_tf32)
-    tolerance, nudge = _BFLOAT if torch.bfloat16 in sandbox.dtypes else _HALF if is_half else _FULL
+    dtypes = {dtype.to_real() for dtype in sandbox.dtypes}
+    if device.type != "cpu" and sandbox.may_use_tf32:  # which has the digits of fp16
+        dtypes.add(torch.float16)
+    tolerance, nudge = _PRECISIONS[next((x for x in _PRECISIONS if x in dtypes), torch.float32)]
     # Parameters that lie on other ranks cannot be nudged, so their noise stays unknown.
     return (10 * tolerance, 0.0) if sandbox.sharded else (tolerance, nudge)
 
@@ -172,12 +184,3 @@ def _is_apart(found: list[Sketch], wanted: list[Sketch], room: float) -> bool:
     # Under dropout the noise is as large as the gradient, but leaves its norm about the same.
     low, high = sorted([found_sizes, wanted_sizes], key=max)
     return gap > 3 * noise + room or min(high) > 1.5 * max(low) + room
-
-
-def _gap(found: Sketch, wanted: Sketch) -> float:
-    gap = norm(found - wanted) / (norm(wanted) or np.nan)
-    return float(np.nan_to_num(gap, nan=np.inf, posinf=np.inf))
-
-
-def _how(gap: float) -> str:
-    return f"by {100 * gap:.3g}%" if gap < 10 else "wholly"

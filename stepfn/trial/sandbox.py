@@ -126,7 +126,7 @@ def _fixed(sampler: str, given: dict[str, Any], drawn: Tensor, quantile: float) 
     """A value that the sampler could give, and that depends on no shape. Dropout keeps all."""
     first = given.get("self")
     if sampler == "bernoulli":
-        return given.get("p", first) > 0
+        return given.get("p", 0.5 if drawn is first else first) > 0
     if sampler in ("rand", "uniform", "randint", "random"):
         low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to")) or 1
         return low + quantile * (high - low)

@@ -197,12 +197,14 @@ def test_a_failed_check_raises_its_own_error_and_consumes_nothing(backend):
 
 
 @recorded
-def test_a_bare_mean_over_ignored_labels_still_warns(backend):
+def test_a_bare_mean_counts_by_its_labels(backend):
     step = compiled(lambda m, b: F.cross_entropy(m(b[0]), b[1]), microbatches=2)
     x, labels = torch.randn(4, 4), torch.tensor([0, 1, 1, 0])
     state, _ = step(step.init(mlp()), (x, labels))
-    with pytest.warns(sf.StepfnWarning, match="ignores some labels"):
-        step(state, (x, torch.tensor([0, -100, 1, 0])))
+    labels[1] = -100
+    metrics = step(state, (x, labels))[1]
+    assert metrics["weight"] == 3
+    torch.testing.assert_close(metrics["loss"], F.cross_entropy(sf.to_module(state)(x), labels))
     assert_one_graph(step)
 
 

@@ -107,7 +107,7 @@ def capped(most, sizes, fail=torch.OutOfMemoryError):
         loss = mse(model, batch)
         if len(batch[0]) > most or batch[0].max() > 50:
             raise fail()
-        return loss
+        return sf.Loss.from_mean(loss, len(batch[0]))  # A bare one would be tried too.
 
     return loss_fn
 

@@ -236,13 +236,14 @@ def test_evaluation_and_transforms():
     assert "forward" not in vars(sf.to_module(state).head)
 
 
-def test_a_bare_mean_with_ignored_labels_still_warns_when_it_is_merged():
+def test_a_bare_mean_counts_by_its_labels():
     def bare(model, batch):
         return flat(model(batch["input_ids"], batch["attention_mask"]), batch["labels"])
 
     step = sf.make_step(bare, optim.sgd(0.1), head="head", microbatches=2)
-    with pytest.warns(sf.StepfnWarning, match="ignores some labels"):
-        step(step.init(Model()), tokens(6, 2))
+    model, batch = Model(), tokens(6, 2)
+    expected, _ = plain_loop(model, bare, [batch], lambda p: torch.optim.SGD(p, 0.1))
+    assert_holds(step(step.init(model), batch)[0], expected)
 
 
 @pytest.mark.parametrize("name", ["lm_head", "embed"])

@@ -1,17 +1,20 @@
 """`trim_padding`, against the plain loop on the whole, padded batch."""
 
+import copy
 import itertools
+import math
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import stepfn as sf
 from padded import MASKS, Model, loss_fn, pretrained_kind, tokens
 from stepfn import optim, testing
 from stepfn.padding import cuts
-from support import assert_holds, assert_near, graphs_compiled, on, plain_loop, run
+from support import assert_holds, assert_near, assert_same, graphs_compiled, on, plain_loop, run
 
 LENGTHS = 9, 90, 3, 80, 10, 1
 
@@ -31,11 +34,16 @@ def shapes_seen(batch, max_tokens=None):
     seen = []
 
     def noting(model, batch):
-        seen.extend([{key: tuple(x.shape) for key, x in batch.items()}] * model.training)
+        seen.append({key: tuple(x.shape) for key, x in batch.items()})
         return loss_fn(model, batch)
 
     step = trimming(noting, max_tokens)
-    step(step.init(Model()), batch)
+    state, _ = step(step.init(Model()), batch)  # with its trial
+    assert max(math.prod(x["labels"]) for x in seen) <= max(
+        max_tokens or 180, batch["labels"].shape[1]
+    )
+    seen.clear()
+    step(state, batch)
     return seen
 
 
@@ -136,54 +144,133 @@ def sensitive():
     return model
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("loss", [without_mask, with_labelled_padding, by_examples])
-def test_a_split_that_changes_the_loss_does_not_pass_in_silence(loss):
-    step = trimming(loss)
-    state, _ = step(step.init(sensitive()), tokens(5, 5))  # which cannot tell
-    with pytest.raises((sf.LossError, sf.StepfnWarning), match="changes the loss from"):
-        step(state, tokens(*LENGTHS))
+def in_the_gradient_alone(model, batch):
+    loss, leak = loss_fn(model, batch), model.embed(batch["input_ids"]).sum()
+    return sf.Loss(loss.total + leak - leak.detach(), loss.weight)
+
+
+def with_a_router(model, batch):
+    """A small term over the tokens of all examples, which only one layer feels."""
+    loss, kept = loss_fn(model, batch), batch["attention_mask"].bool()
+    load = model.mix(model.embed(batch["input_ids"]).detach()[kept]).softmax(1).mean(0)
+    return sf.Loss(loss.total + 0.5 * loss.weight * load.square().sum(), loss.weight)
+
+
+def with_batch_norm(model, batch):
+    logits = model(batch["input_ids"], batch["attention_mask"]).mT
+    logits = F.batch_norm(logits, None, None, training=True) if model.training else logits
+    return F.cross_entropy(logits, batch["labels"])
+
+
+def untrimmed(cause=""):
+    return pytest.warns(sf.StepfnWarning, match=f"leaves the padding in.*{cause}")
+
+
+@pytest.mark.parametrize("max_tokens", [None, 100])
+@pytest.mark.parametrize("loss", [without_mask, with_labelled_padding, in_the_gradient_alone])
+def test_a_loss_that_sees_its_padding_keeps_it(loss, max_tokens):
+    batches = [tokens(5, 5), tokens(*LENGTHS), tokens(*LENGTHS)]  # The first cannot tell.
+    with untrimmed("differs by") as caught:
+        assert_plain(trimming(loss, max_tokens), sensitive(), loss, batches)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("loss", [by_examples, with_a_router, with_batch_norm])
+def test_a_loss_that_a_split_changes_keeps_its_batch_whole(loss):
+    with untrimmed("differs by"):
+        assert_plain(trimming(loss), Model(), loss, [tokens(90, 3, 9, 12, 5)])
 
 
 def test_labels_that_turn_up_in_the_padding_of_a_later_batch_are_noticed():
-    step, later = trimming(loss_fn), tokens(*LENGTHS)
-    state, _ = step(step.init(Model()), tokens(*LENGTHS))
+    later = tokens(*LENGTHS)
     later["labels"][4, 10:20] = 7
-    with pytest.raises(sf.LossError, match="its weight from"):
-        step(state, later)
+    with untrimmed():
+        assert_plain(trimming(loss_fn), Model(), loss_fn, [tokens(*LENGTHS), later])
+
+
+def test_a_batch_that_is_much_wider_is_tried_again():
+    def longrope(model, batch):
+        loss = loss_fn(model, batch)
+        return sf.Loss(loss.total * (2 if batch["labels"].shape[1] > 64 else 1), loss.weight)
+
+    with untrimmed():
+        assert_plain(trimming(longrope), Model(), longrope, [tokens(9, 60), tokens(9, 70, 8)])
+
+
+def test_a_first_trial_that_shows_nothing_is_repeated():
+    def preference(model, batch):
+        """As in DPO. The fault is in a term that is zero, and flat, until the model has moved."""
+        ids, mask = batch["input_ids"], batch["attention_mask"]
+        gain = (model(ids, mask) - reference(ids, mask))[..., 0]
+        total = ((gain * mask).sum(1) - 1).square().sum() + gain.square().sum()
+        return sf.Loss(total / 100, len(ids))
+
+    model = Model()
+    reference = copy.deepcopy(model).requires_grad_(False)
+    with untrimmed():
+        assert_plain(trimming(preference), model, preference, [tokens(9, 2, 3)] * 3)
 
 
 def test_a_tensor_that_is_not_listed_is_named():
     step = trimming(loss_fn, masks={"attention_mask": ["input_ids"]})
-    with pytest.raises(sf.BatchError, match=r"\['labels'\] are shaped like a mask"):
-        step(step.init(Model()), tokens(*LENGTHS))
+    with untrimmed(r"\['labels'\] are shaped like a mask"):
+        assert_plain(step, Model(), loss_fn, [tokens(*LENGTHS)])
 
 
-def test_dropout_does_not_hide_it_and_other_noise_is_warned_of():
-    def noisy(model, batch):
-        return sf.Loss(loss_fn(model, batch).total * torch.rand(()), 1)
+def test_a_microbatch_that_is_too_short_for_the_model_is_widened():
+    def needs_twelve(model, batch):
+        F.avg_pool1d(batch["attention_mask"].float(), 12)
+        widths.append(batch["labels"].shape[1])
+        return loss_fn(model, batch)
 
+    widths = []
+    assert_plain(trimming(needs_twelve), Model(), needs_twelve, [tokens(90, 5, 4)] * 2)
+    assert widths[-4:-2] == [90, 20]  # The last two are the plain loop's.
+
+
+def with_dropout():
     model = sensitive()
     model.mix = nn.Sequential(model.mix, nn.Dropout(0.5))
-    with pytest.raises(sf.LossError, match="sees the padding"):
-        (step := trimming(with_labelled_padding))(step.init(model), tokens(*LENGTHS))
-    with pytest.warns(sf.StepfnWarning, match="random in eval mode"):
-        (step := trimming(noisy))(step.init(model), tokens(*LENGTHS))
+    return model
+
+
+def test_dropout_does_not_hide_a_fault():
+    with untrimmed("sees the padding"):
+        (step := trimming(with_labelled_padding))(step.init(with_dropout()), tokens(*LENGTHS))
+
+
+def test_noise_that_cannot_be_fixed_keeps_the_padding():
+    def noisy(model, batch):
+        loss = loss_fn(model, batch)
+        return sf.Loss(loss.total * np.random.rand(batch["labels"].numel()).mean(), loss.weight)
+
+    with untrimmed():
+        (step := trimming(noisy))(step.init(Model()), tokens(*LENGTHS))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_dropout_and_noise_pass_and_a_resumed_run_is_the_same(precision):
+    def noisy(model, batch):
+        assert model.training
+        logits = model(batch["input_ids"], batch["attention_mask"])
+        loss = F.cross_entropy((logits + torch.randn_like(logits)).mT, batch["labels"])
+        return loss + model.head.weight.square().mean()
+
+    def make():
+        return sf.make_step(noisy, optim.adamw(), trim=MASKS, precision=precision)
+
+    step, batches = make(), [tokens(*LENGTHS) for _ in range(5)]
+    half, _ = run(step, step.init(with_dropout()), batches[:3])
+    assert_same(run(make(), half, batches[3:]), run(step, half, batches[3:]))
 
 
 @pytest.mark.slow
 def test_check_step_names_a_model_that_sees_its_padding():
-    """Even in the gradient alone, which the trial at the first step does not look at."""
-
-    def leaky(model, batch):
-        loss, leak = loss_fn(model, batch), model.embed(batch["input_ids"]).sum()
-        return sf.Loss(loss.total + leak - leak.detach(), loss.weight)
-
     batches = [tokens(9, 2, 4, 7) for _ in range(3)]
     good = sf.make_step(loss_fn, optim.adamw(), trim=MASKS, head="head")
     testing.check_step(good, Model(), batches, backend="eager")
-    with pytest.raises(AssertionError, match="sees its padding"):
-        testing.check_step(trimming(leaky), Model(), batches, backend="eager")
+    with untrimmed(), pytest.raises(AssertionError, match="sees its padding"):
+        testing.check_step(trimming(in_the_gradient_alone), Model(), batches, backend="eager")
 
 
 @pytest.mark.parametrize(

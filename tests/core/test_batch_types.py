@@ -1,4 +1,4 @@
-"""Batches that are no plain containers, and the weight that is guessed for a bare mean."""
+"""Batches that are no plain containers."""
 
 import collections
 import dataclasses
@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import stepfn as sf
 from stepfn import loop, optim
@@ -147,71 +146,6 @@ def test_a_wrap_that_drops_rows_is_counted_anew(microbatches):
     assert grads(grads.init(torch.zeros(())), t(4, -1, 1, 1)).mean() == 2
 
 
-def entropy(**options):
-    return lambda w, y: F.cross_entropy(w.expand(len(y), 2), y, **options)
-
-
-def labels(*values):
-    return torch.tensor(values)
-
-
-def masked(w, y):
-    return F.nll_loss(w.expand(len(y), 2), y.masked_fill(y == 1, -100))
-
-
-DOUBTFUL = {
-    "class weights": (entropy(weight=t(1, 9)), [labels(0), labels(1)]),
-    "ignores": (entropy(), [labels(0, 1), labels(1, -100)]),
-    "ignores some": (entropy(ignore_index=0), [labels(0, 1), labels(1, 1)]),
-    "ragged": (lambda w, b: (w * b.x).mean(), [SimpleNamespace(x=t(*[1] * n)) for n in (1, 2)]),
-    "are ragged": (
-        lambda w, b: w.sum() * b.x.mean(),
-        lambda: [
-            geometric().Batch.from_data_list([geometric().Data(x=torch.ones(n, 1))]) for n in (1, 2)
-        ],
-    ),
-    "more than": (lambda w, b: w.sum() * b[1].mean(), [(t(0, 0), t(1)), (t(0, 0), t(1, 2, 3))]),
-}
-
-
-def by_accumulate(grads, parts, backend):
-    step = sf.compile(sf.optimize(sf.accumulate(grads), optim.sgd(0.1)), backend)
-    return lambda: step(step.init(torch.zeros(2)), sf.Microbatches(parts))
-
-
-def by_calls(grads, parts, backend):
-    step = sf.compile(sf.accumulate_calls(sf.optimize(grads, optim.sgd(0.1)), 2), backend)
-    return lambda: [step(step.init(torch.zeros(2)), part) for part in parts]
-
-
-def by_evaluate(grads, parts, backend):
-    step = sf.compile(sf.eval_step(grads), backend)
-    return lambda: sf.evaluate(step, grads.init(torch.zeros(2)), parts)
-
-
-@pytest.mark.parametrize("reason", DOUBTFUL)
-@pytest.mark.parametrize("merge", [by_accumulate, by_calls, by_evaluate])
-def test_a_doubtful_guess_is_told_once(reason, merge):
-    loss_fn, parts = DOUBTFUL[reason]
-    run = merge(sf.grad(loss_fn), parts() if callable(parts) else parts, "eager")
-    with pytest.warns(sf.StepfnWarning, match=rf"{reason}.*Loss\(total, weight\)") as caught:
-        run()
-        run()
-    assert len(caught) == 1
-
-
-@pytest.mark.parametrize("reason", ["class weights", "ignores"])
-@on("aot_eager")
-def test_a_compiled_loss_is_told_too(reason, backend):
-    with pytest.warns(sf.StepfnWarning, match=reason):
-        by_accumulate(sf.grad(DOUBTFUL[reason][0]), DOUBTFUL[reason][1], backend)()
-
-
-def test_labels_that_the_loss_masks_itself_are_seen():
-    with pytest.warns(sf.StepfnWarning, match="ignores"):
-        by_accumulate(sf.grad(masked), [labels(0, 1), labels(0, 0)], "eager")()
-
-
 @dataclasses.dataclass
 class Record:
     x: torch.Tensor
@@ -235,24 +169,3 @@ def test_plain_containers_compile_whole(pack, backend):
     assert step(step.init(torch.zeros(())), pack(t(*VALUES)))[0].params == -2
     report = sf.compile_report(step)
     assert not (report.graph_breaks or report.fallbacks)
-
-
-def test_shifted_labels_are_quiet_until_they_are_padded():
-    def shifted(w, y):
-        y = F.pad(y, (0, 1), value=-100)[:, 1:]
-        return F.cross_entropy(w.expand(y.numel(), 2), y.flatten())
-
-    grads, whole = sf.accumulate(sf.grad(shifted), 2), torch.tensor([[0, 1, 1], [1, 0, 1]] * 2)
-    state = grads.init(torch.zeros(2))
-    assert grads(state, whole).mean().tolist() == [0.25, -0.25]
-    with pytest.warns(sf.StepfnWarning, match="ignores some labels"):
-        grads(state, whole.index_put((torch.tensor(0), torch.tensor(2)), torch.tensor(-100)))
-
-
-@pytest.mark.parametrize("merge", [by_accumulate, by_evaluate])
-def test_a_sound_guess_and_a_single_part_are_quiet(merge, recwarn):
-    weighted = entropy(weight=t(1, 9))
-    merge(sf.grad(entropy()), [labels(0), labels(1, 1)], "eager")()
-    merge(sf.grad(weighted), [labels(0, 1)], "eager")()
-    merge(sf.grad(lambda w, y: sf.Loss.from_mean(weighted(w, y), 1)), [labels(0)] * 2, "eager")()
-    assert not recwarn

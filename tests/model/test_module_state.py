@@ -189,7 +189,7 @@ def test_a_pass_that_only_sets_an_attribute_runs_once():
         return self.last
 
     seen = []
-    step = sf.make_step(lambda m, b: seen.append(1) or mse(m, b), optim.sgd(0.1))
+    step = sf.make_step(lambda m, b: seen.append(1) or sf.Loss(mse(m, b), 1), optim.sgd(0.1))
     state, _ = run(step, step.init(with_state(run_net)), [pairs()] * 5)
     sf.evaluate(sf.eval_step(step.grads), state, [pairs()] * 3)
     assert len(seen) == 8 and not hasattr(Net, "last")

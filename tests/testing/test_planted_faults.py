@@ -132,7 +132,7 @@ FAULTS = {
     "a mean over tokens": (
         "split_invariant",
         "return Loss",
-        lambda: sound(lambda m, b: F.cross_entropy(m(b["x"]).mT, b["y"])),
+        lambda: sound(lambda m, b: (loss := summed(m, b)).total / loss.weight),
     ),
     "a mean as the total": (
         "split_invariant",
@@ -226,10 +226,7 @@ FAULTS = {
 def test_a_planted_fault_is_caught(name):
     law, message, build = FAULTS[name]
     batches = testing.batches_like(tokens(), min_size=2) if "mean over" in name else [tokens()]
-    warns = (
-        pytest.warns(sf.StepfnWarning, match="bare mean") if "mean over" in name else nullcontext()
-    )
-    with warns, pytest.raises(AssertionError, match=message) as caught:
+    with pytest.raises(AssertionError, match=message) as caught:
         testing.check_step(build(), nn.Linear(2, 3), batches)
     assert caught.value.law == law and f"({law})" in str(caught.value)
     assert not torch.is_anomaly_enabled()
@@ -329,10 +326,7 @@ def test_a_sound_wrap_on_every_fifth_update_passes():
 
 def test_a_failure_shrinks_and_names_the_leaf_and_the_size():
     step = FAULTS["a mean over tokens"][2]()
-    with (
-        pytest.warns(sf.StepfnWarning, match="bare mean"),
-        pytest.raises(testing.LawError, match=r"params\['weight'\] differs by 0\.\d+") as caught,
-    ):
+    with pytest.raises(testing.LawError, match=r"params\['weight'\] differs by 0\.\d+") as caught:
         testing.check_split_invariant(step, nn.Linear(2, 3), testing.batches_like(tokens()))
     assert len(caught.value.batch["x"]) == 2
 

@@ -10,12 +10,14 @@ from stepfn.combinators.grads.grad import Grad
 from stepfn.combinators.grads.precision import Precision
 from stepfn.combinators.grads.with_totals import WithTotals
 from stepfn.combinators.steps.optimize import Optimize
-from stepfn.core import Batch, GradFn, TrainState
+from stepfn.compat import devices
+from stepfn.core import Batch, GradFn, Metrics, TrainState
 from stepfn.core.batch import Microbatches, unmark
 from stepfn.core.layer import find, layers, rebuilt
 from stepfn.core.loss import Context, Loss
 from stepfn.core.seeding import borrow_generators
 from stepfn.core.terms import Terms, count_batch
+from stepfn.core.verified import step_summary
 from stepfn.tensors import pytree
 from stepfn.tensors.pytree import Tree
 from stepfn.testing._case import (
@@ -29,7 +31,7 @@ from stepfn.testing._case import (
     unsplit,
     without,
 )
-from stepfn.testing._compare import Broken, Exempt, Leaves, differ, largest, leaves
+from stepfn.testing._compare import Broken, Exempt, differ, largest, leaves
 from stepfn.testing._compilation import compilations
 from stepfn.testing._noise import Noise
 
@@ -59,56 +61,26 @@ def _same_numbers(case: Case, batch: Batch) -> None:
     state, inner = case.calm_state(batch_norm=True), case.seen_by(Optimize, batch)
     if is_random(case.plain.grads, state, inner):
         raise Exempt(DRAWS)
+
+    def plain(given: TrainState) -> tuple[TrainState, Metrics]:
+        return case.plain(given, own(batch))
+
+    def compiled(given: TrainState) -> tuple[TrainState, Metrics]:
+        new, metrics = case.step(case.placed(given), own(batch))
+        return new.to_device(given.device), pytree.map_tensors(devices.fetch, metrics)
+
     for _ in range(_WARM_UP + 2):
-        new, metrics = case.step(case.placed(state), own(batch))
-        new = new.to_device(state.device)
-        expected, wanted = case.plain(state, own(batch))
-        if not (wanted["finite"] and metrics["finite"]) and state.scaler is not None:
-            return  # Rounding decides what overflows.
-        sure = _significant(case, state, inner)
-        changed = differ(
-            _moves(case, state, new, sure),
-            _moves(case, state, expected, sure),
-            10 * case.tolerance(),
-            largest(leaves("", state.params)) * 1e-3,
+        found, wanted = compiled(state), plain(state)
+        verdict = case.trial(
+            state, (wanted, found), (plain, compiled), lambda old, new: step_summary(old, *new)
         )
-        found, reference = (_reported(*pair) for pair in ((new, metrics), (expected, wanted)))
-        if changed := differ(found, reference, case.tolerance(), 1e-2) or changed:
+        if verdict.differing:
             raise Broken(
-                f"on {case.backend!r} against 'eager', {changed}",
+                f"on {case.backend!r} against 'eager', {verdict}",
                 "The loss asks whether it is compiled, or keeps a value in Python that the "
                 "compiler takes for a constant. If not, the fault is the backend's.",
             )
-        state = expected
-
-
-def _significant(case: Case, state: TrainState, batch: Batch) -> Leaves:
-    """Where the gradient is more than rounding noise, which Adam would scale up to a full step."""
-    gradients = leaves("the change of state.params", case.plain.grads(state, own(batch)).mean())
-    floor = 3 * case.tolerance() * largest(gradients)
-    return {name: (x.abs() > floor) | (x == 0) for name, x in gradients.items()}
-
-
-def _moves(case: Case, old: TrainState, new: TrainState, sure: Leaves) -> Leaves:
-    before, after = (
-        leaves("the change of state.params", case.trained(x.params)) for x in (old, new)
-    )
-    return {name: torch.where(sure[name], after[name] - x, 0) for name, x in before.items()}
-
-
-def _reported(state: TrainState, metrics: Any) -> Leaves:
-    own = {
-        name: metrics[name]
-        for name in ("loss", "weight", "grad_norm", "applied", "lr")
-        if name in metrics
-    }
-    parts = {
-        "metrics": own,
-        "state.buffers": state.buffers,
-        "state.carry": state.carry,
-        "state.counters": state.counters,
-    }
-    return {key: x for name, part in parts.items() for key, x in leaves(name, part).items()}
+        state = wanted[0]
 
 
 @for_each_part

@@ -1,7 +1,10 @@
 """The law that a split changes nothing."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+import torch
 
 from stepfn.combinators.grads.add_noise import AddNoise
 from stepfn.combinators.grads.clip_per_example import ClipPerExample
@@ -31,6 +34,8 @@ from stepfn.testing._compare import Broken, Exempt, Inconclusive, Leaves, differ
 from stepfn.testing._noise import Noise
 from stepfn.testing._splitter import Splitter
 from stepfn.testing._strategies import split_at
+from stepfn.trial.compare import Verdict
+from stepfn.trial.summary import Summary
 
 _OR_EXEMPT = " If examples are meant to affect each other, pass exempt=['split_invariant']."
 
@@ -72,7 +77,12 @@ def split_invariant(case: Case, batch: Batch) -> None:
             warn(f"The step takes a whole batch, but raises on a part of it ({cause}).{_OR_EXEMPT}")
             continue
         try:
-            _compare(case, split, whole, splitter.parts, f"in microbatches of {sizes}", size)
+            how, again = f"in microbatches of {sizes}", Splitter(cuts, noisy, tolerance)
+            ways = partial(_run, grads, batch), partial(again, grads, batch=batch)
+            verdict = case.trial(state, (whole, split), ways, _summary, autocast=False)
+            if verdict.differing:
+                raise Broken(f"{how}, {verdict}", _cause(case, state, verdict, whole, size))
+            _compare_metrics(split, whole, splitter.parts, how, tolerance)
         except Broken:
             if splitter.shares_noise:  # It may be what mixes the examples, as in mixup.
                 raise Inconclusive(
@@ -175,37 +185,46 @@ def _changed_at(depth: int, grads: Any, change: Callable[[Any], Any]) -> Any:
     return with_children(grads, {"inner": _changed_at(depth - 1, inner_of(grads), change)})
 
 
-def _compare(
-    case: Case, found: Grads, whole: Grads, parts: list[Grads], how: str, size: int
-) -> None:
-    tolerance = case.tolerance(autocast=False)
-    scale = max(map(_scale, [whole, *parts]))
-    gradients = [leaves("the gradient of params", result.mean()) for result in (found, whole)]
-    totals = [
-        {"the weight": x.weight, "the loss": x.total / x.weight.clamp(min=1e-30)}
-        for x in (found, whole)
-    ]
-    loss_scale = max(abs(x.total.item()) / (x.weight.item() or 1) for x in (whole, *parts))
-    in_gradient = differ(gradients[0], gradients[1], tolerance, scale)
-    in_loss = differ(totals[0], totals[1], tolerance, max(loss_scale, 1e-3))
-    if in_loss and in_loss.leaf == "the weight":
+def _run(grads: GradFn, batch: Batch, state: TrainState) -> Grads:
+    return grads(state, own(batch))
+
+
+def _summary(state: TrainState, grads: Grads) -> Summary:
+    summary, weight = Summary(grads.raw and grads.raw.layout), grads.weight.item()
+    summary.add_gradient(grads.raw, grads.flat_used, grads.factor)
+    summary.divide(weight)
+    summary.add_number("the loss", grads.total.item() / (weight or 1), rounding=1)
+    summary.add_number("the weight", weight)
+    return summary
+
+
+def _cause(case: Case, state: TrainState, verdict: Verdict, whole: Grads, size: int) -> str:
+    root = getattr(state.skeleton, "root", torch.nn.Module())
+    has_hooks = any(map(torch_private.module_hooks, root.modules())) or not state.skeleton.traceable
+    penalty = " A penalty on the parameters is added times the weight."
+    if "the weight" in verdict.differing:
         cause = "The weight is no sum over the examples. Return Loss(total, weight) with a count."
-    elif in_loss and whole.weight == size:
+    elif "the loss" not in verdict.differing and (
+        has_hooks or any(map(is_users, layers(case.plain.grads)))
+    ):
+        cause = "A wrap or a hook clips or scales each microbatch. Move it outside accumulate()."
+    elif whole.weight == size:
         cause = (
             "The loss is a mean over tokens, or a sum, but is weighted by examples: return "
-            "Loss(total, weight)."
-        )
-    elif in_loss:
-        cause = (
-            "Loss.total must be a sum over what the weight counts. For a mean, use "
-            "Loss.from_mean(mean, weight) with the count that it divides by."
+            f"Loss(total, weight).{penalty}"
         )
     else:
-        cause = "A wrap or a hook clips or scales each microbatch. Move it outside accumulate()."
-    if in_loss and in_loss.leaf != "the weight":
-        cause += " A penalty on the parameters is added times the weight."
-    if in_gradient or in_loss:
-        raise Broken(f"{how}, {in_gradient or in_loss}", cause + _OR_EXEMPT)
+        cause = (
+            "Loss.total must be a sum over what the weight counts. For a mean, use "
+            "Loss.from_mean(mean, weight) with the count that it divides by. For terms with "
+            f"different counts, use Terms and with_totals().{penalty}"
+        )
+    return cause + _OR_EXEMPT
+
+
+def _compare_metrics(
+    found: Grads, whole: Grads, parts: list[Grads], how: str, tolerance: float
+) -> None:
     if not all(part.weight for part in parts):
         return  # A part of weight zero adds nothing, not even to a count of its rows.
     sizes = max(largest(_metrics(result)) for result in (whole, *parts))
