@@ -153,7 +153,8 @@ class RecordedSteps:
         if state.scope.runner.shortcuts is None:
             schedule.wait = math.inf
         elif schedule.is_due(state.draws()):
-            verdict = try_recording(step, state, batch, lambda *own: _run(bound, *own, scope))
+            replay = functools.partial(_run, bound, scope=scope)
+            verdict = try_recording(step, state, batch, replay)
             if verdict.differing:
                 raise _Mismatch(mismatch("The step", verdict))
             schedule.note(state.draws(), verdict)

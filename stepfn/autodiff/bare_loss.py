@@ -108,7 +108,9 @@ class Guess(NamedTuple):
 
     # Between ranks, as for a `Shortcut`. Each may have examples that are all equally full.
 
-    name = "a bare loss"  # type: ignore[misc]
+    @property
+    def name(self) -> str:
+        return "a bare loss"
 
     def offer(self) -> Example | None:
         own = self._example()

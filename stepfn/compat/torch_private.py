@@ -166,7 +166,7 @@ def _interceptor(has_dynamo: bool) -> Any:
         supports_higher_order_operators = True
 
         def __init__(self, run: Callable[..., Any]) -> None:
-            super().__init__()
+            super().__init__()  # type: ignore[no-untyped-call]
             self._run = run
 
         @classmethod
@@ -206,7 +206,7 @@ def signature_of(operator: Any) -> tuple[list[str], list[str], bool]:
 
 def address_of(generator: torch.Generator) -> int:
     """Each operator is given another Python object for the same one."""
-    return int(generator._cdata)
+    return int(generator._cdata)  # type: ignore[attr-defined]
 
 
 def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:

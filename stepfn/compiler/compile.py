@@ -1,7 +1,7 @@
 """`compile`: choosing how a step runs."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from typing import Any, NamedTuple
 
@@ -108,14 +108,13 @@ class Compiled(Step):
 
     @entry_point
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        result: tuple[TrainState, Metrics]
+        call: Callable[..., tuple[TrainState, Metrics]] = call_layer
         if not self.donate or torch_private.tracing():
-            result = call_layer(Compiled._run, self, None, state, batch)
-            return result
+            return call(Compiled._run, self, None, state, batch)
         handover = Handover(state)
         try:  # No frame of ours is around this one, in which an interrupt could strand the result.
             handover.begin()
-            result = call_layer(Compiled._run, self, None, state, batch)
+            result = call(Compiled._run, self, None, state, batch)
             handover.finish(result[0], sys._getframe().f_back)  # noqa: SLF001
         except BaseException:
             handover.abandon()

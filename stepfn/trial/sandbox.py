@@ -124,7 +124,7 @@ def sampler_name(operator: Any) -> str | None:
 
 def _fixed(sampler: str, given: dict[str, Any], drawn: Tensor, quantile: float) -> Any:
     """A value that the sampler could give, and that depends on no shape. Dropout keeps all."""
-    first = given.get("self")
+    first: Any = given.get("self")
     if sampler == "bernoulli":
         return given.get("p", 0.5 if drawn is first else first) > 0
     if sampler in ("rand", "uniform", "randint", "random"):
@@ -134,9 +134,9 @@ def _fixed(sampler: str, given: dict[str, Any], drawn: Tensor, quantile: float) 
         return given.get("mean", 0) + given.get("std", 1) * (quantile - 0.5) * 5
     if sampler == "randperm":
         return torch.arange(len(drawn), device=drawn.device)
-    if first is not None and sampler == "multinomial":
+    if sampler == "multinomial":
         return first.topk(1 if given.get("replacement") else drawn.shape[-1]).indices
-    if first is not None and sampler in ("poisson", "standard_gamma", "sample_dirichlet"):
+    if sampler in ("poisson", "standard_gamma", "sample_dirichlet"):
         return first.round() if sampler == "poisson" else first / first.sum(-1, keepdim=True)
     return 1
 

@@ -134,4 +134,4 @@ def _on_host(tensor: Tensor) -> Any:
 @functools.cache
 def _signs() -> NDArray[np.float32]:
     bits = np.random.default_rng(0).integers(2, size=(_PROJECTIONS, _CHUNK // _COLUMNS))
-    return ((2 * bits - 1) / _PROJECTIONS**0.5).astype(np.float32)
+    return np.asarray((2 * bits - 1) / _PROJECTIONS**0.5, np.float32)

@@ -78,8 +78,8 @@ def split_invariant(case: Case, batch: Batch) -> None:
             continue
         try:
             how, again = f"in microbatches of {sizes}", Splitter(cuts, noisy, tolerance)
-            ways = partial(_run, grads, batch), partial(again, grads, batch=batch)
-            verdict = case.trial(state, (whole, split), ways, _summary, autocast=False)
+            runs = partial(_run, grads, batch), partial(again, grads, batch=batch)
+            verdict = case.trial(state, (whole, split), runs, _summary, autocast=False)
             if verdict.differing:
                 raise Broken(f"{how}, {verdict}", _cause(case, state, verdict, whole, size))
             _compare_metrics(split, whole, splitter.parts, how, tolerance)
@@ -190,7 +190,7 @@ def _run(grads: GradFn, batch: Batch, state: TrainState) -> Grads:
 
 
 def _summary(state: TrainState, grads: Grads) -> Summary:
-    summary, weight = Summary(grads.raw and grads.raw.layout), grads.weight.item()
+    summary, weight = Summary(None if grads.raw is None else grads.raw.layout), grads.weight.item()
     summary.add_gradient(grads.raw, grads.flat_used, grads.factor)
     summary.divide(weight)
     summary.add_number("the loss", grads.total.item() / (weight or 1), rounding=1)
