@@ -194,7 +194,8 @@ class _Survey(NamedTuple):
         if not is_plain(tensor) or tensor.device != self.device:
             raise NoForm(f"a tensor of the state is not a plain one on {self.device}")
         self.leaves.append((place, tensor))
-        return tensor.shape, tensor.dtype, place is Place.PACKET or tensor.stride()
+        # The order of a graph's inputs goes by their places.
+        return place, tensor.shape, tensor.dtype, place is Place.PACKET or tensor.stride()
 
 
 def pack(state: TrainState) -> PackedState:
