@@ -64,6 +64,10 @@ def compile_graph(
     }
     if MEMORY_BUDGET in options:
         settings[MEMORY_BUDGET] = (options := dict(options)).pop(MEMORY_BUDGET)
+    if any(map(_may_be_float, inputs)):
+        # An operator that needs a number, as `huber_loss` does, has the float's value compiled in.
+        # This cache would hand out that code for any value, and without its guard.
+        settings |= {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
     compiled: Any
     with decompositions(rewrites), config.patch(settings):
         if compiler == "inductor":
@@ -71,6 +75,13 @@ def compile_graph(
         else:
             compiled = torch._dynamo.lookup_backend(compiler)(graph, list(inputs))
     return compiled  # type: ignore[no-any-return]
+
+
+def _may_be_float(value: object) -> bool:
+    """Dynamo passes a Python float that has changed as an fp64 scalar."""
+    if isinstance(value, Tensor):
+        return value.dtype == torch.float64 and value.ndim == 0
+    return isinstance(value, float | torch.SymFloat)
 
 
 @contextmanager
