@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+import itertools
 import logging
 import re
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -229,7 +231,7 @@ def recompilation_cause() -> str | None:
 class Access(NamedTuple):
     """How traced code has reached a value: for `a.b[0]`, the objects `a`, `a.b` and `a.b[0]`."""
 
-    objects: list[object]  # those that are known
+    objects: list[object]  # those that are known, and a stand-in for the first if it is not
     argument: str | None  # from which it starts, unless it starts from a global
 
 
@@ -241,12 +243,25 @@ def _source_name(source: Any) -> str:
 def _access(source: Any, value_of: Callable[[str], object], arguments: Sequence[str]) -> Access:
     objects: list[object] = []
     while True:
-        with suppress(Exception):
+        is_root = getattr(source, "base", None) is None
+        try:
             objects.insert(0, value_of(_source_name(source)))
-        if getattr(source, "base", None) is None:
+        except Exception:
+            objects[:0] = [object()] * is_root
+        if is_root:
             name = getattr(source, "local_name", None)
             return Access(objects, name if name in arguments else None)
         source = source.base
+
+
+def _keyword(guard: Any, name: str) -> Any:
+    return getattr(guard.create_fn, "keywords", {}).get(name)
+
+
+def _sources(guard: Any) -> list[Any]:
+    """Two, if it says that they lead to the same object."""
+    other = _keyword(guard, "source_b")
+    return [guard.originating_source, *([] if other is None else [other])]
 
 
 GuardFilter = Callable[[Access, str], bool]  # from what a guard looks at, and its kind
@@ -254,20 +269,73 @@ GuardFilter = Callable[[Access, str], bool]  # from what a guard looks at, and i
 
 def guard_filter(arguments: Sequence[str], keep: GuardFilter) -> Callable[..., list[bool]]:
     def wanted(entries: Sequence[Any]) -> list[bool]:
-        values = {entry.orig_guard.name: entry.value for entry in entries if entry.has_value}
+        values = {
+            _source_name(source): x.value
+            for x in entries
+            if x.has_value
+            for source in _sources(x.orig_guard)
+        }
+        values |= {f"type({name})": type(value) for name, value in values.items()}
         for entry in entries:
             # Guards are built again after a filter, and this is compared by `==` with the new one.
             # For a NumPy array those are two tensors.
             entry.orig_guard.obj_weakref = None
-        return [
-            keep(
-                _access(x.orig_guard.originating_source, values.__getitem__, arguments),
-                x.guard_type,
+        kept = [
+            any(
+                keep(_access(source, values.__getitem__, arguments), x.guard_type)
+                for source in _sources(x.orig_guard)
             )
             for x in entries
         ]
+        _guard_classes(list(itertools.compress(entries, kept)))
+        return kept
 
     return wanted
+
+
+def _guard_classes(entries: Sequence[Any]) -> None:
+    """Dynamo checks which class an object has, but not all that it has found in that class."""
+    classes = {x.value if issubclass(type(x.value), type) else type(x.value) for x in entries}
+    read = {(type(x.value), _keyword(x.orig_guard, "attr")) for x in entries}
+
+    def build(builder: Any, _: object) -> None:
+        traced = set(builder.check_fn_manager.output_graph.tracing_context.traced_code)
+        places = list(_unguarded_places(classes, traced, read))
+        scope: dict[str, Any] = {f"table{i}": vars(owner) for i, (owner, _) in enumerate(places)}
+        scope |= {f"old{i}": vars(owner).get(name) for i, (owner, name) in enumerate(places)}
+        checks = [f"table{i}.get({name!r}) is old{i}" for i, (_, name) in enumerate(places)]
+        cause = "a method or an attribute of a class was replaced"
+        builder.add_python_lambda_leaf_guard_to_root(checks, [cause], scope)
+
+    # A filter cannot add a guard. This one is always there, and checks nothing by itself.
+    guard = next(x.orig_guard for x in entries if x.guard_type == "GRAD_MODE")
+    guard.create_fn = functools.wraps(inspect.unwrap(guard.create_fn))(build)
+
+
+def _unguarded_places(
+    classes: Iterable[type], traced: set[CodeType], read: set[tuple[type, str]]
+) -> set[tuple[type, str]]:
+    """Where the traced methods are, and where a subclass would override what was read."""
+    places: set[tuple[type, str]] = set()
+    owners: dict[tuple[int, str], type] = {}
+    for own in classes:
+        for depth, owner in enumerate(own.__mro__):
+            for name, member in vars(owner).items():
+                code = _code_of(member)  # Dynamo skips a module's `__call__`.
+                if code and (code in traced or name == "__call__"):
+                    places.update((x, name) for x in own.__mro__[: depth + 1])
+                elif (own, name) in read:
+                    places.update((x, name) for x in own.__mro__[:depth])
+                    # torch 2.13 has one guard for two classes' attributes of one name and value.
+                    if (first := owners.setdefault((id(member), name), owner)) is not owner:
+                        places.update([(first, name), (owner, name)])
+    return places
+
+
+def _code_of(member: Any) -> CodeType | None:
+    if type(member) in (classmethod, staticmethod, property):
+        member = member.fget if type(member) is property else member.__func__
+    return member.__code__ if type(member) is FunctionType else None
 
 
 def compile_with_guards(

@@ -1,13 +1,15 @@
-"""Dropping Dynamo's guards on what cannot change. They would be a tenth of a small step.
+"""Dropping Dynamo's guards on what cannot change. They would be much of a small step.
 
-A guard is judged by the objects through which its value is reached, and never by their names.
+A guard goes only if all that it looks into is stepfn's own. One object of anybody else's on the way
+keeps it: torch's too, and a state's copy of the model, which shares its classes and may share more.
 """
 
 from collections.abc import Iterable
 from itertools import takewhile
 from types import CodeType, FunctionType, MethodType, ModuleType
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from stepfn._backend_api import Layout, Site, Skeleton
 
@@ -15,63 +17,64 @@ from .dynamo import Access
 
 # These never change once they are built, and a stage's key says which ones it is given.
 _FIXED_BY_KEY = Layout, Site
-_PLAIN = type(None), bool, int, float, str, tuple, dict, frozenset, CodeType
+_IMMUTABLE = type(None), bool, int, float, str, tuple, frozenset, CodeType, torch.dtype, torch.Size
+# These ask which object it is, and not what is in it.
+_BY_IDENTITY = "DUPLICATE_INPUT", "ID_MATCH", "MODULE_MATCH", "CLASS_MATCH", "BUILTIN_MATCH"
 
 
-def needs_guard(access: Access) -> bool:
-    if any(map(_is_stepfn_module, access.objects)):
-        return False
-    if access.argument is None and len(access.objects) == 1:
-        (value,) = access.objects
-        if isinstance(value, FunctionType) and str(value.__module__).startswith("stepfn."):
-            return False  # Nobody rebinds our own functions.
-    return not any(isinstance(x, _FIXED_BY_KEY) for x in _given_to_stage(access))
+def needs_guard(access: Access, kind: str) -> bool:
+    """For a stage. After a graph break its globals and locals may be the user's."""
+    root = access.objects[0]
+    in_key = any(isinstance(x, _FIXED_BY_KEY) for x in _given_to_stage(access))
+    is_known = in_key or (isinstance(root, ModuleType) and _is_ours(root))
+    return not (is_known and _reads_only_ours(access, kind))
 
 
 def may_differ_by_model(access: Access, kind: str) -> bool:
-    """For a whole step. A state's form says all about its tensors, and our own code is fixed."""
-    objects = access.objects
-    if access.argument == "trees" or (
-        objects and kind == "DUPLICATE_INPUT" and _is_ours(objects[-1])
-    ):
-        return False
-    if objects and access.argument in (None, "step", "skeleton") and _is_fixed_code(objects):
-        return False
-    return needs_guard(access)
-
-
-def _is_fixed_code(objects: list[object]) -> bool:
-    root = objects[0]
-    if isinstance(root, ModuleType):
-        return root.__name__.startswith(("torch._dynamo", "contextlib", "collections", "typing"))
-    if isinstance(root, dict):  # the globals of some functions
-        return str(root.get("__name__")).startswith(("builtins", "namedtuple_", "stepfn."))
-    if isinstance(root, Skeleton):
-        return len(objects) > 1 and objects[1] is type(root)
-    return all(map(_is_ours, objects))  # Our layers and optimizers are frozen.
+    """For a whole step."""
+    if access.argument == "skeleton":
+        return needs_guard(access, kind)
+    return may_differ_by_call(access, kind)
 
 
 def may_differ_by_call(access: Access, kind: str) -> bool:
     """For a whole step, on a model that has passed `may_differ_by_model` once."""
-    if access.argument == "skeleton" and is_private_module(access):
-        return False
-    return may_differ_by_model(access, kind)
+    if access.argument == "trees" and any(isinstance(x, Tensor) for x in access.objects):
+        return False  # A state's form says all about its tensors.
+    is_known = access.argument in (None, "step", "skeleton", "trees")
+    return not (is_known and _reads_only_ours(access, kind))
+
+
+def _reads_only_ours(access: Access, kind: str) -> bool:
+    root, argument = access.objects[0], access.argument
+    if type(root) is dict and root.get("_tuple_new") is tuple.__new__:
+        return True  # the globals that `namedtuple` makes for one `__new__`
+    # Our layers and optimizers are frozen, but one may hold the very list that it was given.
+    owns = argument == "trees" or (argument != "step" and _is_ours(root))
+    plain = _IMMUTABLE + ((list, dict, Tensor, nn.Parameter) if owns else ())
+    for value in access.objects[:-1] if kind in _BY_IDENTITY else access.objects:
+        if not (_is_ours(value) or type(value) in plain):
+            return False
+        if isinstance(value, type):
+            break  # All in a class of ours is ours, such as the methods that `NamedTuple` makes.
+    return True
 
 
 def _is_ours(value: object) -> bool:
-    """One of stepfn's own objects, classes or functions, or a plain part of one."""
+    """One of stepfn's modules, classes, functions or objects, but no part of a model."""
     if isinstance(value, MethodType):
-        value = value.__func__
-    owner = value if isinstance(value, type | FunctionType) else type(value)
-    return str(owner.__module__).partition(".")[0] == "stepfn" or type(value) in _PLAIN
+        return _is_ours(value.__func__) and _is_ours(value.__self__)
+    if isinstance(value, FunctionType):
+        home = value.__globals__.get("__name__")  # `functools.wraps` copies `__module__`.
+    elif isinstance(value, ModuleType):
+        home = value.__name__
+    else:
+        home = (value if isinstance(value, type) else type(value)).__module__
+    return str(home).partition(".")[0] == "stepfn" and not isinstance(value, nn.Module)
 
 
-def _is_stepfn_module(value: object) -> bool:
-    return isinstance(value, ModuleType) and value.__name__.partition(".")[0] == "stepfn"
-
-
-def is_private_module(access: Access) -> bool:
-    """Whether it is part of a state's own copy of the model, which no user can reach."""
+def _is_private_module(access: Access) -> bool:
+    """Whether it is part of a state's own copy of the model."""
     in_skeleton = any(isinstance(x, Skeleton) for x in _given_to_stage(access))
     return in_skeleton and all(isinstance(x, nn.Module) for x in access.objects if callable(x))
 
@@ -85,7 +88,7 @@ def ends_with_call(access: Access) -> bool:
     """Whether a change to it is undone, or thrown away, when the stage returns."""
     if not (access.argument and access.objects):
         return False
-    in_model = isinstance(access.objects[0], nn.Module) or is_private_module(access)
+    in_model = isinstance(access.objects[0], nn.Module) or _is_private_module(access)
     return in_model or not any(map(callable, access.objects))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from stepfn._backend_api import Stage, twin_of
 
 from . import dynamo
-from .guards import is_private_module, needs_guard
+from .guards import needs_guard
 
 OPTIONS = {
     # Dynamo's guards have checked the inputs already; these would check every buffer on every call.
@@ -23,12 +23,7 @@ OPTIONS = {
 
 
 def compile_anew(stage: Stage, backend: Callable[..., Any], fullgraph: bool = False) -> Any:
-    def keep(access: dynamo.Access, kind: str) -> bool:
-        on_hooks = kind == "EMPTY_NN_MODULE_HOOKS_DICT"
-        # Only the loss could add a hook to the state's model, and one graph has traced all of it.
-        return needs_guard(access) and not (on_hooks and fullgraph and is_private_module(access))
-
-    return dynamo.compile_with_guards(twin_of(stage), backend, fullgraph, keep)
+    return dynamo.compile_with_guards(twin_of(stage), backend, fullgraph, needs_guard)
 
 
 class Compiler(NamedTuple):
