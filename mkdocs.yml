@@ -22,6 +22,7 @@ nav:
       - loop.md
       - checkpoints.md
       - ranks.md
+      - trials.md
       - testing.md
       - backends.md
       - xla.md

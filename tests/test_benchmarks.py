@@ -42,6 +42,14 @@ def test_the_small_race_runs():
     assert output.splitlines()[-1].startswith("| uncompiled |")
 
 
+def test_the_cost_of_trials_is_measured(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import trials
+
+    tried, plain = (trials.timed("uncompiled", x, steps=2) for x in (True, False))
+    assert tried.in_trials > 0 == plain.in_trials
+
+
 def test_a_fused_head_takes_a_fraction_of_the_memory(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     from benchmarks import finetune

@@ -15,7 +15,7 @@ from stepfn.autodiff.parts import compare_splits
 from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, TrainState
 from stepfn.core.split import count_elements, count_examples, take
-from stepfn.core.verified import LARGE_BYTES
+from stepfn.core.verified import LARGE_BYTES, gathers
 from stepfn.errors import BatchError, LossError
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import ops, pytree
@@ -99,7 +99,7 @@ class Guess(NamedTuple):
         earlier, own = record.example, self._example()
         if earlier is None or own is None or earlier.form != own.form:
             record.example = own
-        if own is not None and (ranks := state.scope.position.ranks) is not None:
+        if own is not None and (ranks := state.scope.position.ranks) and not gathers(state):
             ranks.shortcuts.append(self)
         if self.examples > 1 or earlier is not None:  # One example alone waits for a second.
             verdict = self._try(self._with(earlier, own), record)
@@ -120,8 +120,7 @@ class Guess(NamedTuple):
 
     def hear(self, rank: int, offer: Any) -> None:
         own = self._example()
-        if own is None or self.state.skeleton.shards.what == "params":  # which are lent no more
-            return
+        assert own is not None
         theirs = offer._replace(rows=[x.to(self.state.device) for x in offer.rows])
         if self.examples == 1 or _gaps(theirs.rows) != _gaps(own.rows):
             self._try(self._with(theirs, own), self._record())

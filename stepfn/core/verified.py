@@ -110,10 +110,12 @@ def against_uncompiled(
 
 
 def sandbox_for(state: TrainState, quantile: float | None = None) -> Sandbox:
-    backprop = state.scope.backprop
-    return Sandbox(
-        quantile, bool(state.skeleton.layout.shard_spec or hasattr(backprop, "gatherer"))
-    )
+    return Sandbox(quantile, state.skeleton.layout.shard_spec is not None or gathers(state))
+
+
+def gathers(state: TrainState) -> bool:
+    """Whether a pass gets its parameters from other ranks, which serve only during the call."""
+    return hasattr(state.scope.backprop, "gatherer")
 
 
 def mismatch(what: str, verdict: Verdict) -> str:

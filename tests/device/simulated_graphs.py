@@ -8,10 +8,11 @@ import torch
 from simulated import GENERATOR, LEDGER, NAME, tensors_in
 from stepfn.compat.devices import DeviceOps, register_device_ops
 from stepfn.compiler import compile as compiler
+from stepfn.trial.compare import is_running
 from stepfn_backends.cuda_graphs import CudaGraphs
 from stepfn_backends.inductor import Inductor, dynamo
 
-REPLAYS = []  # how often each graph has been replayed, in the order of their capture
+REPLAYS = []  # how often each graph has been replayed outside trials, in the order of their capture
 
 
 class Recorder:
@@ -43,7 +44,7 @@ class Recorder:
         REPLAYS.append(0)
 
         def replay():
-            REPLAYS[number] += 1
+            REPLAYS[number] += not is_running()
             LEDGER.launches += 1
             for launch in launches:
                 pairs = zip(tensors_in(launch.result), tensors_in(launch.run()), strict=True)

@@ -32,8 +32,8 @@ def captured(step, donate=True):
     return sf.compile(step, "cuda_graphs", donate=donate)
 
 
-def lenient(step, donate=True):
-    return sf.compile(step, donate=donate)
+def lenient(step, donate=True, **options):
+    return sf.compile(step, donate=donate, **options)
 
 
 @pytest.mark.parametrize("donate", [False, True])
@@ -46,6 +46,18 @@ def test_replays_give_the_eager_numbers(donate):
     result = run(step, step.init(model.to(DEVICE), seed=0), to_device(batches))
     assert REPLAYS == [5]
     assert_near(to_host(result), expected)
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_graph_that_replays_wrongly_is_left_out(donate, monkeypatch):
+    def record(self, work, usual=Recorder.record):
+        return lambda: None, usual(self, work)[1]
+
+    monkeypatch.setattr(Recorder, "record", record)
+    step = lenient(sf.make_step(dot, optim.sgd(1.0)), donate)
+    with pytest.warns(sf.StepfnWarning, match="CUDA graph gives another result"):
+        state, _ = run(step, step.init(weight()), [t(1)] * 6)
+    assert state.params["w"] == -6
 
 
 def test_a_wrapped_step_is_written_back_to_the_donated_state():
@@ -178,7 +190,7 @@ REFUSED = [
 @pytest.mark.parametrize(("plain", "cause"), REFUSED)
 def test_auto_does_not_capture_what_is_more_than_kernels(plain, cause):
     LOG.clear()
-    step = lenient(plain)
+    step = lenient(plain, verify="LOG" not in cause)  # A trial would write to the log too.
     with pytest.warns(sf.StepfnWarning, match=cause) as caught:
         state, _ = run(step, step.init(weight()), [t(1)] * 6)
     assert sum(w.category is sf.StepfnWarning for w in caught) == 1

@@ -6,6 +6,7 @@ import compose_checks
 import mesh_checks
 import rank_checks
 import shard_checks
+import trial_checks
 from ranks import CHECKS, launch
 from support import if_exhaustive
 
@@ -16,6 +17,7 @@ WORLDS = [
     (rank_checks, 3),
     (shard_checks, 3),
     (compose_checks, 3),
+    (trial_checks, 3),
     (mesh_checks, 4),
 ]
 CASES = [

@@ -170,7 +170,11 @@ def other_rounding(model, batch):
 
 SOUND = {
     "noise": (mlp, other_draws, {}),
-    "a bias before a norm": (lambda: mlp(nn.Linear(5, 5), nn.BatchNorm1d(5)), other_rounding, {"microbatches": 2}),
+    "a bias before a norm": (
+        lambda: mlp(nn.Linear(5, 5), nn.BatchNorm1d(5)),
+        other_rounding,
+        {"microbatches": 2},
+    ),
     "lora in bf16": (Lora, other_rounding, {"precision": "bf16"}),
     "fp16": (lambda: mlp(nn.Dropout()), mse, {"precision": "fp16"}),
 }
