@@ -23,6 +23,7 @@ from stepfn.core.verified import (
     LATER,
     against_uncompiled,
     mismatch,
+    passes_trial,
     step_summary,
     tried_first,
     varied,
@@ -38,8 +39,8 @@ from stepfn.tensors import ops, prng, pytree, trace
 from stepfn.tensors.flat import FlatTree, Layout, restock, storage
 from stepfn.tensors.pytree import Tree
 from stepfn.tensors.trace import Unrecordable
-from stepfn.trial.compare import Attempt, Verdict
-from stepfn.trial.sandbox import CannotCompare
+from stepfn.trial.compare import Attempt, Verdict, compare
+from stepfn.trial.sandbox import CannotCompare, Sandbox
 from stepfn.trial.shortcut import Schedule
 from stepfn.trial.summary import Summary
 
@@ -60,6 +61,7 @@ __all__ = [
     "Metrics",
     "ModuleSkeleton",
     "Rehearsal",
+    "Sandbox",
     "Scaler",
     "Schedule",
     "Site",
@@ -75,6 +77,7 @@ __all__ = [
     "against_uncompiled",
     "check_devices",
     "children",
+    "compare",
     "devices",
     "fuse_heads",
     "graph_nodes",
@@ -87,6 +90,7 @@ __all__ = [
     "map_batch",
     "mismatch",
     "ops",
+    "passes_trial",
     "prng",
     "publish",
     "pytree",

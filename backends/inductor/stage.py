@@ -17,6 +17,7 @@ from stepfn._backend_api import Stage, StageKind, fuse_heads, is_weight, kind_of
 from . import dynamo
 from .buckets import compile_in_buckets
 from .dynamo import Unfit
+from .graph_trial import tried_alone
 from .guards import ends_with_call
 from .input_mutation import Compile, compile_without_writes
 from .lowering import Compiler, compile_anew
@@ -35,6 +36,7 @@ class CompiledStage:
         self._compiler, self._report = compiler, report
         self._first_break: str | None = None
         self._is_loss = kind_of(stage) is StageKind.LOSS
+        self._is_block = kind_of(stage) is StageKind.BLOCK
         self._compiled = compile_anew(stage, self._compile)
         self._name = self._compiled.__name__
 
@@ -66,8 +68,11 @@ class CompiledStage:
         fuse_heads(graph)
         if dynamo.is_whole(graph, self._name):
             left_over = dynamo.side_effect(but=ends_with_call)
-            compiled = self._compile_whole(graph, inputs)
+            # Around a block, the loss runs as it is written.
+            is_pure = not (left_over or self._is_block)
+            compiled = self._compile_whole(graph, inputs, is_pure)
         else:
+            is_pure = False
             self._first_break = self._first_break or dynamo.last_graph_break()
             left_over = f"it has a graph break at {self._first_break}"
             compiled = self._compile_piece(graph, inputs)
@@ -77,15 +82,17 @@ class CompiledStage:
             self.left_over = left_over
             return outputs
 
-        return tried_first(run)
+        return tried_first(run) if is_pure else run
 
-    def _compile_whole(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def _compile_whole(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], is_pure: bool
+    ) -> Callable[..., Any]:
         if len(outputs := _differentiable_outputs(graph)) > 1:
             if not self._is_loss:
                 return self._uncompiled(graph, "it has several outputs, which may go unused")
             # The objective is computed last. The others are stored, and must get no gradient.
             _detach_outputs(graph, outputs[:-1])
-        lower: Compile = self._compiler.lower
+        lower: Compile = self._compiler.lower if is_pure else self._lower_tried
         if self._bucket_bytes and outputs:
             lower = partial(compile_in_buckets, lower, self._bucket_bytes)
         return compile_without_writes(lower, graph, inputs)
@@ -101,13 +108,18 @@ class CompiledStage:
     def _lower_piece(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         differentiable = bool(_differentiable_outputs(graph))
         try:
-            compiled = self._compiler.lower(graph, inputs, repeatable=differentiable)
+            compiled = self._lower_tried(graph, inputs, repeatable=differentiable)
         except Exception as error:
             if self._report.strict or dynamo.is_request_to_retrace(error):
                 raise
             self._report.slower(f"has a part that runs uncompiled ({first_line(error)})")
             return graph.forward
         return Piece(graph, compiled, self._report) if differentiable else compiled
+
+    def _lower_tried(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], repeatable: bool = False
+    ) -> Callable[..., Any]:
+        return tried_alone(graph, self._compiler.lower(graph, inputs, repeatable))
 
     def _uncompiled(self, graph: fx.GraphModule, reason: str) -> Callable[..., Any]:
         self._report.slower(f"has a graph that runs uncompiled, as {reason}", warn=False)

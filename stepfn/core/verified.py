@@ -4,8 +4,8 @@ Only a graph itself knows that it is new. So one that is due for a trial raises 
 anything, and whoever has asked for the work makes the trial, and then asks again.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +16,7 @@ from stepfn.core.stage_runner import StageKind, StageRunner
 from stepfn.core.state import TrainState
 from stepfn.metrics.rules import Metrics
 from stepfn.tensors import ops
-from stepfn.trial.compare import Attempt, Verdict, compare, is_suspended
+from stepfn.trial.compare import Attempt, Verdict, compare, is_running, is_suspended
 from stepfn.trial.sandbox import Sandbox
 from stepfn.trial.shortcut import Schedule, Shortcut
 from stepfn.trial.summary import Summary
@@ -33,28 +33,41 @@ class _Untried(BaseException):
 
 
 class _Work(NamedTuple):
-    step: int | None  # `None` during a trial
-    graphs: set[Schedule]
+    shortcut: Shortcut
+    step: int
+    graphs: set[Schedule] | None  # that have asked for a trial, unless the work cannot be repeated
+
+    def is_due(self, schedule: Schedule) -> bool:
+        """Not in a backward pass, when gradients may have left already."""
+        return schedule.is_due(self.step) and torch_private.backward_pass_id() == -1
 
 
 _work: ContextVar[_Work | None] = ContextVar("work", default=None)
 
 
 def tried_first(graph: Callable[..., T]) -> Callable[..., T]:
-    """For a backend, around each graph that it has compiled."""
+    """For a backend, around a graph that is all of a stage."""
     schedule = Schedule([LATER])
 
     def run(*args: Any, **kwargs: Any) -> T:
-        if (work := _work.get()) is not None:
-            if work.step is None:
-                work.graphs.add(schedule)
-            # In a backward pass, gradients may have left already.
-            elif schedule.is_due(work.step) and torch_private.backward_pass_id() == -1:
-                work.graphs.add(schedule)
+        if (work := _work.get()) and work.graphs is not None and work.is_due(schedule):
+            work.graphs.add(schedule)
+            if not is_running():
                 raise _Untried
         return graph(*args, **kwargs)
 
     return run
+
+
+def passes_trial(schedule: Schedule, trial: Callable[[], Verdict]) -> bool:
+    """For a backend, whether to use a graph that it tries by itself."""
+    if (work := _work.get()) is None or is_running():
+        return True
+    if work.shortcut.refusal is None and work.is_due(schedule):
+        schedule.note(work.step, verdict := trial())
+        if verdict.differing:
+            work.shortcut.refuse(mismatch(work.shortcut.name, verdict))
+    return work.shortcut.refusal is None
 
 
 def verified(
@@ -62,7 +75,7 @@ def verified(
     key: Hashable,
     state: TrainState,
     work: Callable[[TrainState], T],
-    probe: Probe,
+    probe: Probe | None,
     sharded: bool = False,
 ) -> T:
     """`work(state)`, with the state's runner only if its graphs are right.
@@ -80,13 +93,14 @@ def verified(
         if runner.records_kernels or is_suspended():
             return work(state)
         graphs, step = set[Schedule](), state.draws()
+        token = _work.set(_Work(shortcut, step, graphs if probe else None))
         try:
-            with _working(_Work(step, graphs)):
+            with suppress(_Untried):
                 return work(state)
-        except _Untried:
-            pass
-        with _working(_Work(None, graphs)):
+            assert probe is not None
             verdict = against_uncompiled(state, probe, probe, sharded)
+        finally:
+            _work.reset(token)
         for schedule in graphs:
             schedule.note(step, verdict)
         if not verdict.differing:
@@ -136,12 +150,3 @@ def varied(state: TrainState, attempt: Attempt) -> TrainState:
     """The state for one run of a trial."""
     rng = state.rng + torch.tensor([attempt.seed, 0], device="cpu")
     return state.evolve(params=attempt.nudged(state.flat_params), rng=rng)
-
-
-@contextmanager
-def _working(work: _Work) -> Iterator[None]:
-    token = _work.set(work)
-    try:
-        yield
-    finally:
-        _work.reset(token)

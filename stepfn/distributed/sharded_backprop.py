@@ -23,21 +23,18 @@ from stepfn.autodiff.passes import (
     moved_buffers,
     pass_autocast,
     scratch_buffers,
-    summarised,
     taped_if_need_be,
 )
 from stepfn.compat import torch_private
 from stepfn.core import TrainState, timing
 from stepfn.core.seeding import borrow_generators
 from stepfn.core.stage_runner import StageKind
-from stepfn.core.verified import varied, verified
+from stepfn.core.verified import verified
 from stepfn.distributed.blocks import blocks_of
 from stepfn.distributed.param_gatherer import ParamGatherer
 from stepfn.errors import ModelError
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import pytree
-from stepfn.trial.compare import Attempt
-from stepfn.trial.summary import Summary
 
 Run = Callable[..., Any]
 
@@ -51,13 +48,8 @@ class ShardedBackprop(NamedTuple):
         return self.gatherer.scatter is not None
 
     def run(self, owner: object, inputs: LossInputs, state: TrainState) -> PassResult:
-        def probe(given: TrainState, attempt: Attempt) -> Summary:
-            summary = Summary(given.skeleton.layout)
-            result = _run(self.into(summary), owner, inputs, varied(given, attempt))
-            return summarised(summary, result, given)
-
         work = functools.partial(_run, self, owner, inputs)
-        return verified(StageKind.BLOCK, (owner, state.training), state, work, probe)
+        return verified(StageKind.BLOCK, (owner, state.training), state, work, None)
 
     def into(self, sink: Sink) -> "ShardedBackprop":
         return self._replace(sink=sink)

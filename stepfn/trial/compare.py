@@ -63,7 +63,7 @@ Way = Callable[[Attempt], Summary]
 
 
 class Verdict(NamedTuple):
-    differing: Mapping[str, str] = {}  # by each tensor's name, how much; the worst first
+    differing: Mapping[str, str] = {}  # by each tensor's name, how much
     obstacle: str | None = None  # why the two could not be compared
     degenerate: bool = False  # whether a later trial may show more
 
@@ -101,9 +101,7 @@ def compare(
         if not suspects:
             break
     pairs = {"".join(x): _of([found[0], wanted[0]], x) for x in suspects}
-    gaps = {name: (norm(a - b), norm(b)) for name, (a, b) in pairs.items()}
-    worst = sorted(gaps, key=lambda name: -np.nan_to_num(gaps[name][0], nan=np.inf))
-    differing = {x: "{:.3g} (its norm is {:.3g})".format(*gaps[x]) for x in worst}
+    differing = {x: f"{norm(a - b):.3g} (its norm is {norm(b):.3g})" for x, (a, b) in pairs.items()}
     return Verdict(differing, degenerate=wanted[0].degenerate or found[0].degenerate)
 
 

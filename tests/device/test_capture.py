@@ -32,8 +32,8 @@ def captured(step, donate=True):
     return sf.compile(step, "cuda_graphs", donate=donate)
 
 
-def lenient(step, donate=True, **options):
-    return sf.compile(step, donate=donate, **options)
+def lenient(step, donate=True):
+    return sf.compile(step, donate=donate)
 
 
 @pytest.mark.parametrize("donate", [False, True])
@@ -190,7 +190,7 @@ REFUSED = [
 @pytest.mark.parametrize(("plain", "cause"), REFUSED)
 def test_auto_does_not_capture_what_is_more_than_kernels(plain, cause):
     LOG.clear()
-    step = lenient(plain, verify="LOG" not in cause)  # A trial would write to the log too.
+    step = lenient(plain)
     with pytest.warns(sf.StepfnWarning, match=cause) as caught:
         state, _ = run(step, step.init(weight()), [t(1)] * 6)
     assert sum(w.category is sf.StepfnWarning for w in caught) == 1
