@@ -4,6 +4,7 @@ It is private, since a public name is kept for ever. Plug-ins have the methods o
 """
 
 from stepfn.autodiff.backward import graph_nodes
+from stepfn.autodiff.denominator import handing_on_denominators
 from stepfn.autodiff.read_only import is_weight
 from stepfn.autodiff.rehearsal import Rehearsal, rehearsal_for
 from stepfn.compat import devices, torch_private
@@ -81,6 +82,7 @@ __all__ = [
     "devices",
     "fuse_heads",
     "graph_nodes",
+    "handing_on_denominators",
     "hold_interrupts",
     "is_top_level",
     "is_weight",

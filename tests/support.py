@@ -62,6 +62,25 @@ def running_on(name):
         yield _REAL_NAMES.get(name, name)
 
 
+def miscompiling():
+    """A compiler in whose kernels a tanh has no gradient."""
+    compile_graph = dynamo.compile_graph
+
+    def wrong(compiler, graph, *rest):
+        twin = copy.deepcopy(graph)
+        for node in twin.graph.nodes:
+            if "tanh" in str(node.target):
+                node.op, node.target = "call_function", flat_tanh
+        twin.recompile()
+        return compile_graph(compiler, twin, *rest)
+
+    return mock.patch.object(dynamo, "compile_graph", wrong)
+
+
+def flat_tanh(x):
+    return x.detach().tanh() + 0 * x
+
+
 def t(*values):
     return torch.tensor(values, dtype=torch.float32)
 

@@ -6,6 +6,7 @@ The kernels are compared with the graph that they were made from, on copies of i
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor, fx
 from torch.autograd.graph import saved_tensors_hooks
@@ -26,13 +27,14 @@ from . import dynamo
 Run = Callable[..., Any]
 
 
-def tried_alone(graph: fx.GraphModule, compiled: Run) -> Run:
+def tried_alone(graph: fx.GraphModule, compiled: Run, repeatable: bool) -> Run:
+    """The backward pass of a `repeatable` graph must be one from its first run on."""
     schedule, nodes = Schedule([LATER]), graph.graph.find_nodes(op="placeholder")
     names, shared = [x.name for x in nodes], [dynamo.is_module_parameter(x) for x in nodes]
 
     def run(*args: Any) -> Any:
         is_real = all(type(x) in (Tensor, torch.nn.Parameter) for x in args if torch.is_tensor(x))
-        trial = _Trial(names, shared, args)
+        trial = _Trial(names, shared, args, repeatable)
         if is_real and not passes_trial(schedule, lambda: trial(graph.forward, compiled)):
             return graph.forward(*args)
         return compiled(*args)
@@ -40,9 +42,12 @@ def tried_alone(graph: fx.GraphModule, compiled: Run) -> Run:
     return run
 
 
+@attrs.frozen
 class _Trial:
-    def __init__(self, names: list[str], shared: list[bool], args: Sequence[Any]) -> None:
-        self._names, self._shared, self._args = names, shared, args
+    _names: list[str]
+    _shared: list[bool]  # whether an input is a weight
+    _args: Sequence[Any]
+    _repeatable: bool
 
     def __call__(self, plain: Run, compiled: Run) -> Verdict:
         found = [x.device for x in self._args if isinstance(x, Tensor) and not x.is_cpu]
@@ -88,6 +93,8 @@ class _Trial:
         if roots and leaves:
             # Not ones, under which the gradient of a softmax or a norm would vanish.
             slopes = [torch.arange(x.numel()).cos().view(x.shape).to(x) for x in roots]
-            found = torch.autograd.grad(roots, [*leaves.values()], slopes, allow_unused=True)
+            found = torch.autograd.grad(
+                roots, [*leaves.values()], slopes, self._repeatable, allow_unused=True
+            )
             summary.add_tree("the gradient of inputs", dict(zip(leaves, found, strict=True)))
         return summary.judge("the gradient of inputs")

@@ -12,7 +12,15 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from stepfn._backend_api import Stage, StageKind, fuse_heads, is_weight, kind_of, tried_first
+from stepfn._backend_api import (
+    Stage,
+    StageKind,
+    fuse_heads,
+    handing_on_denominators,
+    is_weight,
+    kind_of,
+    tried_first,
+)
 
 from . import dynamo
 from .buckets import compile_in_buckets
@@ -65,8 +73,8 @@ class CompiledStage:
             raise Unfit("it writes to a parameter")  # which the uncompiled pass then refuses
         self.graphs += 1
         self._report.compiled(graph)
-        fuse_heads(graph)
         if dynamo.is_whole(graph, self._name):
+            fuse_heads(graph)
             left_over = dynamo.side_effect(but=ends_with_call)
             # Around a block, the loss runs as it is written.
             is_pure = not (left_over or self._is_block)
@@ -75,7 +83,8 @@ class CompiledStage:
             is_pure = False
             self._first_break = self._first_break or dynamo.last_graph_break()
             left_over = f"it has a graph break at {self._first_break}"
-            compiled = self._compile_piece(graph, inputs)
+            piece = partial(self._compile_piece, graph, inputs)
+            compiled = handing_on_denominators(graph, piece) if self._is_loss else piece()
 
         def run(*args: Any) -> Any:
             outputs = compiled(*args)
@@ -98,6 +107,7 @@ class CompiledStage:
         return compile_without_writes(lower, graph, inputs)
 
     def _compile_piece(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        fuse_heads(graph)
         if _writes_to_activation(graph, inputs):
             return self._uncompiled(graph, "it changes a result in place after a graph break")
         if _differentiable_outputs(graph) and not self._is_loss:
@@ -119,7 +129,7 @@ class CompiledStage:
     def _lower_tried(
         self, graph: fx.GraphModule, inputs: Sequence[Any], repeatable: bool = False
     ) -> Callable[..., Any]:
-        return tried_alone(graph, self._compiler.lower(graph, inputs, repeatable))
+        return tried_alone(graph, self._compiler.lower(graph, inputs, repeatable), repeatable)
 
     def _uncompiled(self, graph: fx.GraphModule, reason: str) -> Callable[..., Any]:
         self._report.slower(f"has a graph that runs uncompiled, as {reason}", warn=False)

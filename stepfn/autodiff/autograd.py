@@ -13,6 +13,7 @@ from torch import Tensor
 
 from stepfn.autodiff.backward import differentiate, may_reenter
 from stepfn.autodiff.checks import PassChecks, reaches_nothing
+from stepfn.autodiff.denominator import IN_PIECES
 from stepfn.autodiff.forward import LossInputs, LossOutputs, forward
 from stepfn.autodiff.functional import forward_only, with_gradients
 from stepfn.autodiff.passes import (
@@ -134,8 +135,11 @@ def _run(
 
     def work(stage: Stage) -> PassResult:
         with prng.LOCK:
-            with borrow_generators(state):
-                result = one_pass(model, stage, send)
+            try:
+                with borrow_generators(state):
+                    result = one_pass(model, stage, send)
+            finally:
+                IN_PIECES.clear()
             check_lost_state(owner, state, model, result, one_pass, watched=stage is forward)
         return result
 

@@ -4,8 +4,8 @@ A few examples are run together and in two halves. They are those that differ mo
 and one of them may be from an earlier part, or from another rank.
 """
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,8 @@ from stepfn.model.skeleton import Buffers
 from stepfn.tensors import ops, pytree
 from stepfn.trial.compare import Verdict, is_suspended
 from stepfn.trial.shortcut import Schedule
+
+Context = Callable[[], AbstractContextManager[None]]
 
 _MOST_EXAMPLES = 8
 _MOST_LOOKS = 64  # at batches between trials, for padding that none has had so far
@@ -82,6 +84,10 @@ class Guess(NamedTuple):
     examples: int
     by_labels: bool
     moved: Buffers  # as the pass has left them
+    contexts: tuple[Context, ...] = ()
+
+    def within(self, context: Context) -> "Guess":
+        return self._replace(contexts=(context, *self.contexts))
 
     def check(self) -> None:
         state = self.state
@@ -202,8 +208,11 @@ class Guess(NamedTuple):
             )
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
-        with _fixed_statistics(self.state, self.moved):
-            return self.grads(state, batch)
+        with _fixed_statistics(self.state, self.moved), ExitStack() as stack:
+            for context in self.contexts:
+                stack.enter_context(context())
+            # As the real pass has counted: a compiled one may have missed a cross-entropy.
+            return self.grads(state.at(by_examples=not self.by_labels), batch)
 
 
 @contextmanager

@@ -1,55 +1,102 @@
-"""The weight of a bare loss: what its one mean cross-entropy divides by, or else its examples."""
+"""The weight of a bare loss: what its one mean cross-entropy divides by, or else its examples.
+
+Uncompiled, a mode sees the calls. Under Dynamo a mode misses some, such as those of a loss module
+that is built in `forward`, and upsets graph breaks. So there they are read from the graph.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
+from stepfn.compat import torch_private
 from stepfn.tensors import ops
 from stepfn.tensors.sharding import full_tensor
 
+_ENTROPIES = F.cross_entropy, F.nll_loss
+_SEEN = "stepfn_seen"  # in the metadata of a node
+
+# What the earlier graphs of a pass with graph breaks have found. `prng.LOCK` guards it.
+IN_PIECES: list[Tensor] = []
+
+
+class WatchAgain(Exception):
+    """The pass has run with the mode and should have without, or the other way round."""
+
 
 class Denominators(TorchFunctionMode):
-    """Adds to a list what each mean cross-entropy or NLL divides by, as a tensor on its device.
-
-    The lists are the caller's, since Dynamo loses the mode itself at a graph break.
-    """
-
-    def __init__(self, found: list[Tensor], attentions: list[bool]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._found, self._attentions = found, attentions
+        self.found: list[Tensor] = []
+        self.has_slowed_attention = False  # which takes torch's fast path only without a mode
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if func is Tensor.unflatten:  # whose Python the Dynamo of torch 2.13 cannot trace
-            return torch.unflatten(*args, **kwargs)
-        result = func(*args, **kwargs)
-        if func is F.cross_entropy or func is F.nll_loss:
-            if (denominator := _denominator(*args, **kwargs)) is not None:
-                self._found.append(denominator)
+        result = func(*args, **(kwargs or {}))
+        if func in _ENTROPIES and (operands := _of_a_mean(*args, **(kwargs or {}))):
+            self.found.append(_denominator(*operands))
         elif func is F.multi_head_attention_forward and not result[0].requires_grad:
-            self._attentions.append(True)  # which, without a mode, may take torch's fast path
+            self.has_slowed_attention = True
         return result
 
 
-def _denominator(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
+def traced_denominators() -> list[Tensor]:
+    """Those that Dynamo has traced since this was last called."""
+    operands = torch_private.from_graph(_unseen_operands)
+    return [_denominator(*operands[start : start + 3]) for start in range(0, len(operands), 3)]
+
+
+def _unseen_operands(graph: fx.Graph) -> list[Any]:
+    nodes = [x for x in graph.nodes if x.target in _ENTROPIES and _SEEN not in x.meta]
+    for node in nodes:
+        node.meta[_SEEN] = True
+    return [x for node in nodes for x in _of_a_mean(*node.args, **node.kwargs)]
+
+
+def handing_on_denominators(
+    graph: fx.GraphModule, compile: Callable[[], Callable[..., Any]]
+) -> Callable[..., Any]:
+    """For a backend: compile a graph that ends at a break, so that it adds to `IN_PIECES`."""
+    operands, output = _unseen_operands(graph.graph), graph.graph.output_node()
+    if not operands:
+        return compile()
+    results: Any = output.args[0]
+    with graph.graph.inserting_before(output):
+        starts = range(0, len(operands), 3)
+        added = [graph.graph.call_function(_denominator, (*operands[i : i + 3],)) for i in starts]
+    output.args = ((*results, *added),)
+    graph.recompile()
+    compiled = compile()
+
+    def run(*args: Any) -> Any:
+        outputs = compiled(*args)
+        IN_PIECES.extend(outputs[len(results) :])
+        return outputs[: len(results)]
+
+    return run
+
+
+def _of_a_mean(
+    input: Any,
+    target: Any,
+    weight: Any = None,
     size_average: bool | None = None,
-    ignore_index: int = -100,
+    ignore_index: Any = -100,
     reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-) -> Tensor | None:
+) -> tuple[Any, ...]:
+    """The operands of `_denominator`, if the call takes a mean."""
     is_legacy = size_average is not None or reduce is not None
-    if (size_average is False or reduce is False) if is_legacy else reduction != "mean":
-        return None
+    is_mean = False not in (size_average, reduce) if is_legacy else reduction == "mean"
+    return (target, weight, ignore_index) if is_mean else ()
+
+
+def _denominator(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
     if target.is_floating_point():  # probabilities, whose mean is over rows in any case
         rows = target.numel() // target.shape[min(1, target.ndim - 1)]
         return torch.full((), rows, dtype=torch.int64, device=target.device)
@@ -68,7 +115,3 @@ def bare_weight(mean: Tensor, found: list[Tensor], examples: Tensor) -> Tensor:
     # Without a label the mean is NaN. A loss that is something all the same has other terms.
     value = full_tensor(mean).detach().reshape(()).to(examples.device)
     return torch.where((count == 0) & (value.abs() > 0), examples, count)
-
-
-class WatchAgain(Exception):
-    """The pass has run with the mode and should have without, or the other way round."""

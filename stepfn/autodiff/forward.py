@@ -6,7 +6,13 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from stepfn.autodiff.denominator import Denominators, WatchAgain, bare_weight
+from stepfn.autodiff.denominator import (
+    IN_PIECES,
+    Denominators,
+    WatchAgain,
+    bare_weight,
+    traced_denominators,
+)
 from stepfn.core import Batch
 from stepfn.core.batch import map_batch
 from stepfn.core.loss import Context, Loss, as_loss, as_weight, check_scalar
@@ -65,23 +71,22 @@ class LossOutputs(NamedTuple):
 @StageKind.LOSS
 def forward(model: Any, inputs: LossInputs) -> LossOutputs:
     loss_fn, batch, context, examples, scale, counts, totals, attached, watch, alone = inputs
-    arguments = (model, batch) if context is None else (model, batch, context)
-    found: list[Tensor] = []
-    attentions: list[bool] = []
-    if watch in ("always", "bare"):
-        with Denominators(found, attentions):
-            result = loss_fn(*arguments)
+    if watch in ("always", "bare") and not torch.compiler.is_compiling():
+        result, found = _watched(model, inputs)
     else:
-        result = loss_fn(*arguments)
-    is_bare = isinstance(result, Tensor)
-    if (watch == "explicit" and is_bare) or (watch == "bare" and attentions and not is_bare):
-        raise WatchAgain
+        traced_denominators()  # which are not this loss's
+        result = loss_fn(model, batch) if context is None else loss_fn(model, batch, context)
+        found = [] if watch in ("never", "explicit") else [*traced_denominators(), *IN_PIECES]
+    counted_by: Any = None
     if isinstance(result, Terms):
         result = terms_as_loss(result, counts, totals)
-    elif is_bare:
+    elif isinstance(result, Tensor):
+        if watch == "explicit":
+            raise WatchAgain
         check_scalar("The loss", result)
-        count = bare_weight(result, found, examples)
-        result = Loss.from_mean(result, (count != 0).long() if alone else count)
+        weight = bare_weight(result, found, examples)
+        result = Loss.from_mean(result, (weight != 0).long() if alone else weight)
+        counted_by = "labels" if len(found) == 1 else "examples"
     loss = as_loss(result)
     if loss.total.is_meta:
         raise LossError(
@@ -111,5 +116,13 @@ def forward(model: Any, inputs: LossInputs) -> LossOutputs:
             raise LossError(f"{name!r} names both a count and a metric or term. Rename one.")
         metrics[name] = MetricValue("Sum", torch.where(empty, 0, count), weight)
     carry = pytree.map_tensors(keep, loss.carry)
-    counted_by: Any = ("labels" if len(found) == 1 else "examples") if is_bare else None
     return LossOutputs(objective, factor, total, weight, metrics, carry, counted_by)
+
+
+def _watched(model: Any, inputs: LossInputs) -> tuple[object, list[Tensor]]:
+    loss_fn, batch, context = inputs[:3]
+    with Denominators() as mode:
+        result = loss_fn(model, batch) if context is None else loss_fn(model, batch, context)
+    if inputs.watch == "bare" and mode.has_slowed_attention and not isinstance(result, Tensor):
+        raise WatchAgain
+    return result, mode.found or IN_PIECES

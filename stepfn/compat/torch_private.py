@@ -39,6 +39,30 @@ def graph_break() -> None:
         torch._dynamo.graph_break()
 
 
+def from_graph(pick: Callable[[torch.fx.Graph], list[Any]]) -> list[Any]:
+    """In code that Dynamo traces, the values of some nodes of its graph so far, or constants.
+
+    Nothing public shows traced code which operators it has called.
+    """
+    found: list[Any] = []
+    if torch.compiler.is_compiling():
+        torch._dynamo.comptime.comptime(_fill_from_graph)
+    return found
+
+
+def _fill_from_graph(context: Any) -> None:
+    from torch._dynamo.variables import ConstantVariable
+    from torch._dynamo.variables.builder import wrap_fx_proxy
+
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    for value in frame.symbolic_locals["pick"].get_function()(context.graph()):
+        if isinstance(value, torch.fx.Node):
+            variable = wrap_fx_proxy(frame, torch.fx.Proxy(value, frame.output.current_tracer) * 1)
+        else:
+            variable = ConstantVariable.create(value)
+        frame.symbolic_locals["found"].call_method(frame, "append", [variable], {})
+
+
 def is_batched(tensor: Tensor) -> bool:
     """Whether `vmap` hides several values behind it, under whatever other transforms."""
     functorch = torch._C._functorch

@@ -49,7 +49,7 @@ def compile(
             `{"max_autotune": True}`, and `"activation_memory_budget"`: from 1 down to 0, the share
             of activations that is kept for the backward pass and not computed again.
         verify: Compare each new graph with the uncompiled step, in its first call and once more
-            later, and leave it out if they differ. In those calls the loss runs a few extra times.
+            later, and leave it out if they differ.
 
     Raises:
         BackendError: If a backend that is asked for by name cannot run the step, or gets

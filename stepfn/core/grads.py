@@ -1,5 +1,7 @@
 """What a gradient function returns."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import attrs
@@ -33,6 +35,9 @@ _REAL = {torch.float64: torch.float64, torch.complex128: torch.float64}
 class Guess(Protocol):
     def check(self) -> None:
         """Before a bare loss is merged with another, raise if parts do not give the whole."""
+
+    def within(self, context: Callable[[], AbstractContextManager[None]]) -> "Guess":
+        """The same, with a context that the loss has run in."""
 
 
 @attrs.frozen(init=False, eq=False, repr=False, slots=False)

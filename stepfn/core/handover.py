@@ -19,6 +19,8 @@ class Handover:
     """One donated call. Only the main thread is ever interrupted."""
 
     current: "Handover | None" = None
+    # The next call replaces it, so a loop runs no callback, which would swallow an interrupt.
+    _last: object = None
 
     def __init__(self, state: object) -> None:
         self.holds = False
@@ -44,13 +46,12 @@ class Handover:
         # Python may raise the interrupt after the return, and before the result is assigned. The
         # result then dies while the caller is still at the call.
         def lost(_: object) -> None:
-            frame = inspect.currentframe()
-            if (state := old()) is not None:
-                vars(state).pop("result", None)
-                if frame and _place(frame.f_back) == place and not result["claim"].spent:
-                    _become(state, result)
+            Handover._last, frame, state = None, inspect.currentframe(), old()
+            if state and frame and _place(frame.f_back) == place and not result["claim"].spent:
+                _become(state, result)
 
-        vars(self._state)["result"] = weakref.ref(new, lost)
+        if Handover.current is self:
+            Handover._last = weakref.ref(new, lost)
         self._end()
         if self._pending is not None:
             self._handlers[self._pending](self._pending, None)

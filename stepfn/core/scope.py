@@ -27,6 +27,7 @@ class Position(NamedTuple):
     last: bool = True  # whether it is the step's last microbatch
     examples: int | None = None  # its size, where a split has counted it
     alone: bool = False  # whether it is one example, which counts as one whatever its labels
+    by_examples: bool = False  # whether a bare loss is to count by them, whatever it calls
     merged: bool = False  # whether the caller is going to merge the results of several calls
     redraw: Callable[[], list[Any]] | None = None  # gives a batch in place of a dropped one
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from stepfn.compat import torch_private
 from stepfn.logits.deferred import Deferred
 from stepfn.logits.lazy import LazyLogits, Report
+from stepfn.trial.compare import is_running
 
 # In a traced graph this marks the head. It is `F.linear`, unless a backend rewrites the graph.
 torch.library.define("stepfn::head", "(Tensor hidden, Tensor weight, Tensor? bias) -> Tensor")
@@ -51,7 +52,8 @@ def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
         logits: Tensor = torch.ops.stepfn.head(*_operands(input, weight, bias))
         return logits
     current = _current.get()
-    if current is None or current.compiled:  # Dynamo may take over again at any call.
+    # Dynamo may take over again at any call, but not in the plain run of a trial.
+    if current is None or (current.compiled and not is_running()):
         report_whole("the head runs outside the compiled graph")
     elif torch_private.transforming() or torch_private.in_custom_function():
         report_whole("the head runs inside a transform or a custom autograd function")

@@ -12,7 +12,7 @@ import stepfn as sf
 from padded import MASKS, Model, loss_fn, tokens
 from ranks import assert_agree, check, main, mine
 from stepfn import optim
-from support import assert_holds, assert_near, mse, plain_loop, run, running_on, t
+from support import assert_holds, assert_near, miscompiling, mse, plain_loop, run, running_on, t
 from zoo import mlp, pairs
 
 REDUCTIONS = sf.all_reduce, lambda x: sf.shard(x, "optimizer"), lambda x: sf.shard(x, "params")
@@ -94,20 +94,21 @@ def all_go_on_without_a_graph_that_is_wrong_on_one(rank, size):
     assert_agree(state)
 
 
-class Wrong(nn.Module):
+class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.linear = nn.Linear(4, 4)
 
     def forward(self, x):
-        return self.linear(x) * (2 if torch.compiler.is_compiling() else 1)
+        return self.linear(x).tanh()
 
 
 @check
 def a_sharded_block_is_tried(rank, size):
-    model = nn.Sequential(Wrong(), Wrong(), Wrong(), nn.Linear(4, 2))
+    model = nn.Sequential(Block(), Block(), Block(), nn.Linear(4, 2))
     step, batch = sf.optimize(sf.shard(sf.grad(mse), "params"), optim.sgd(0.1)), pairs(6)
-    with running_on("aot_eager"), pytest.warns(sf.StepfnWarning, match="A block gives another"):
+    warns = pytest.warns(sf.StepfnWarning, match="A block gives another")
+    with running_on("aot_eager"), miscompiling(), warns:
         state, _ = sf.compile(step)(step.init(model), sf.split(batch, size)[rank])
     assert_trained(state, plain_loop(model, mse, [batch], sgd)[0])
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import stepfn as sf
 from padded import MASKS, pretrained_kind, tokens
@@ -104,20 +105,41 @@ def test_one_cross_entropy_counts_by_its_denominator(backend, split, mean):
 
 
 @on("aot_eager")
-@pytest.mark.parametrize("where", ["break", "checkpoint"])
-def test_the_denominator_is_seen_in_any_compiled_loss(backend, where):
+@pytest.mark.parametrize("split", [by_given_parts, by_evaluate])
+def test_the_denominator_is_seen_across_graph_breaks(backend, split):
     def loss_fn(model, batch):
-        logits = model(batch[0].flatten(1).unflatten(1, (3, 2))).mT
-        if where == "checkpoint":
-            return torch.utils.checkpoint.checkpoint(
-                F.cross_entropy, logits, batch[1], use_reentrant=False
-            )
+        logits = model(batch[0]).mT
         torch._dynamo.graph_break()
-        loss = F.cross_entropy(logits, batch[1])
+        loss = nn.CrossEntropyLoss(CLASSES)(logits, batch[1])
         torch._dynamo.graph_break()
         return 2 * loss
 
-    check_whole(by_given_parts, loss_fn, nn.Linear(2, 3), labelled(), backend)
+    check_whole(split, loss_fn, nn.Linear(2, 3), labelled(), backend)
+
+
+@on("aot_eager")
+def test_a_cross_entropy_that_no_graph_shows_is_right_or_refused(backend):
+    def checkpointed(model, batch):
+        return checkpoint(lambda z: F.cross_entropy(z.mT, batch[1]), model(batch[0]), use_reentrant=False)
+
+    def outside(model, batch):
+        return torch.compiler.disable(F.cross_entropy)(model(batch[0]).mT, batch[1])
+
+    with pytest.warns(sf.StepfnWarning, match="compiled than uncompiled"):
+        check_whole(by_given_parts, checkpointed, nn.Linear(2, 3), labelled(), "auto")
+    with pytest.raises(sf.LossError):
+        by_given_parts(outside, nn.Linear(2, 3), labelled(), backend)
+
+
+@pytest.mark.compile
+def test_the_denominator_is_seen_under_the_users_own_compile():
+    def loss_fn(model, batch):
+        return nn.CrossEntropyLoss()(model(batch[0]).mT, batch[1])
+
+    model, batch = nn.Linear(2, 3), labelled()
+    step = sf.make_step(loss_fn, optim.sgd(0.5), microbatches=2)
+    state, _ = torch.compile(step, backend="aot_eager", fullgraph=True)(step.init(model), batch)
+    assert_holds(state, plain_loop(model, loss_fn, [batch], sgd)[0])
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "distilbert"])

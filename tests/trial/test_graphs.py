@@ -10,7 +10,17 @@ from torch import nn
 
 import stepfn as sf
 from stepfn import optim
-from support import assert_holds, assert_near, assert_same, mse, on, plain_loop, run, t
+from support import (
+    assert_holds,
+    assert_near,
+    assert_same,
+    miscompiling,
+    mse,
+    on,
+    plain_loop,
+    run,
+    t,
+)
 from zoo import mlp, pairs
 
 COMPILED = on("recorded", "aot_eager", "staged")
@@ -74,7 +84,7 @@ def test_a_fault_that_the_first_step_hides_is_found_later(backend, start):
 
     step = sf.compile(sf.make_step(loss_fn, optim.sgd(optim.linear(0.0, 0.1, 4))))
     state, _ = step(step.init(mlp()), pairs())
-    with mismatch("loss"):
+    with mismatch("weight"):
         run(step, state, [pairs()] * 20)
 
 
@@ -114,6 +124,24 @@ def test_buffers_and_evaluation_are_tried(backend):
     with mismatch("loss"):
         found = sf.evaluate(sf.compile(sf.eval_step(step.grads)), step.init(model), [batch])
     assert found["loss"] == pytest.approx(mse(model, batch).item())
+
+
+@on("aot_eager")
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_loss_with_side_effects_is_tried_without_repeating_them(backend, breaks):
+    def loss_fn(model, batch):
+        hidden = model[:-1](batch[0])
+        log.append(hidden.detach())
+        if breaks:
+            torch._dynamo.graph_break()
+        return F.mse_loss(model[-1](hidden), batch[1])
+
+    log, model, batches = [], mlp(), [pairs(), pairs()]
+    step = sf.compile(sf.make_step(loss_fn, optim.sgd(0.1)), donate=True)
+    with miscompiling(), mismatch("gradient.*0.*weight"):
+        state, _ = run(step, step.init(model), batches)
+    assert len(log) == 2
+    assert_holds(state, plain_loop(model, mse, batches, sgd)[0])
 
 
 class Descend:

@@ -1,5 +1,7 @@
 """`fuse_head`: a cross-entropy that never holds all of its logits."""
 
+import functools
+
 import attrs
 from torch import nn
 
@@ -57,8 +59,11 @@ class FuseHead(GradFn):
         if devices.is_lazy(state.device):
             report("the device compiles all of the step")
             return self.inner(state, batch)
-        with deferring(self._layer(state.skeleton), report, runner.compiles):
-            return self.inner(state, batch)
+        fused = functools.partial(deferring, self._layer(state.skeleton), report, runner.compiles)
+        with fused():
+            grads = self.inner(state, batch)
+        # The trial of a bare loss comes later, and must not hold all logits either.
+        return grads if grads.guess is None else grads.evolve(guess=grads.guess.within(fused))
 
     def init_slots(self, state: TrainState) -> TrainState:
         if "forward" in vars(self._layer(state.skeleton)):

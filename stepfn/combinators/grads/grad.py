@@ -139,6 +139,8 @@ class Grad(GradFn):
                 return run(self, inputs, state)
         if torch.compiler.is_compiling():
             return run(self, inputs, state)
+        if state.scope.position.by_examples:
+            return run(self, inputs._replace(watch="never"), state)
         known, explicit = state.skeleton.audited.setdefault(self, set()), (EXPLICIT, state.training)
         try:
             watch: Any = "explicit" if explicit in known else "bare"

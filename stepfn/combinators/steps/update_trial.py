@@ -15,7 +15,7 @@ from stepfn.core.verified import LARGE_BYTES
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree, Layout
 from stepfn.trial.compare import Attempt
-from stepfn.trial.summary import Summary, named
+from stepfn.trial.summary import Name, Summary, named
 
 Update = Callable[[Summed, Trained], tuple[Trained, Metrics]]
 
@@ -45,15 +45,19 @@ def tried_update(
     try:
         own = summed._replace(raw=attempt.nudged(summed.raw), used=used, owned=False)
         new, metrics = update(own, given)
-        after = {n: x.clone() for n, x in named("state", new) if n[1] not in left_out}
+        after = {n: x.clone() for n, x in _named(new) if n[1] not in left_out}
     finally:
         for buffer, rows, values in saved:
             buffer[rows] = values
     summary = Summary()
-    summary.add_changes(after, dict(named("state", old)))
+    summary.add_changes(after, dict(_named(old)))
     summary.add_tree("metrics", metrics)
     summary.void = not metrics["finite"]
     return summary.of_all_ranks(layout, device).judge("state.params", any_zero=False)
+
+
+def _named(state: Trained) -> list[tuple[Name, Tensor]]:
+    return [x for field, tree in state._asdict().items() for x in named(f"state.{field}", tree)]
 
 
 def _sample(layout: Layout) -> set[str]:
