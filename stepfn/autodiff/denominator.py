@@ -33,9 +33,13 @@ class Denominators(TorchFunctionMode):
         self.found: list[Tensor] = []
         self.has_slowed_attention = False  # which takes torch's fast path only without a mode
 
+    # Beside compiled code, Dynamo would take the graph for one operator to be that of the next.
+    @torch_private.never_compiled_alone
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func is Tensor.unflatten:  # whose Python the Dynamo of torch 2.13 cannot trace
+            func = torch.unflatten
         result = func(*args, **(kwargs or {}))
         if func in _ENTROPIES and (operands := _of_a_mean(*args, **(kwargs or {}))):
             self.found.append(_denominator(*operands))

@@ -4,12 +4,14 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
+
+T = TypeVar("T", bound=Callable[..., Any])
 
 # Tracing
 
@@ -37,6 +39,17 @@ def outside_transforms() -> Any:
 def graph_break() -> None:
     if torch.compiler.is_compiling():
         torch._dynamo.graph_break()
+
+
+def never_compiled_alone(function: T) -> T:
+    """Dynamo may inline it, but makes no graph of it or of what it calls by themselves.
+
+    The public `torch.compiler.disable` would import Dynamo, and break the graph of each caller.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def from_graph(pick: Callable[[torch.fx.Graph], list[Any]]) -> list[Any]:

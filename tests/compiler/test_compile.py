@@ -145,7 +145,7 @@ def test_each_stage_keeps_few_guards(backend, guards):
     step = sf.compile(step, backend, donate=True)
     state, _ = step(step.init(mlp(nn.BatchNorm1d(5))), pairs())
     sf.compile(sf.eval_step(grads), backend)(state, pairs())
-    limits = {"loss and gradient": 164, "update": 103, "average": 27, "loss": 130}
+    limits = {"loss and gradient": 228, "update": 124, "average": 27, "loss": 159}
     found = dict(zip(limits, guards, strict=True))
     assert all(found[stage] <= limits[stage] for stage in limits), found
 

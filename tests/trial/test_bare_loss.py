@@ -120,7 +120,9 @@ def test_the_denominator_is_seen_across_graph_breaks(backend, split):
 @on("aot_eager")
 def test_a_cross_entropy_that_no_graph_shows_is_right_or_refused(backend):
     def checkpointed(model, batch):
-        return checkpoint(lambda z: F.cross_entropy(z.mT, batch[1]), model(batch[0]), use_reentrant=False)
+        return checkpoint(
+            lambda z: F.cross_entropy(z.mT, batch[1]), model(batch[0]), use_reentrant=False
+        )
 
     def outside(model, batch):
         return torch.compiler.disable(F.cross_entropy)(model(batch[0]).mT, batch[1])
@@ -129,6 +131,28 @@ def test_a_cross_entropy_that_no_graph_shows_is_right_or_refused(backend):
         check_whole(by_given_parts, checkpointed, nn.Linear(2, 3), labelled(), "auto")
     with pytest.raises(sf.LossError):
         by_given_parts(outside, nn.Linear(2, 3), labelled(), backend)
+
+
+@pytest.mark.compile
+def test_a_part_of_the_loss_may_be_compiled_by_the_user():
+    @torch.compile(backend="eager", fullgraph=True)
+    def whole(z, y):
+        return F.cross_entropy(z.flatten(1).unflatten(1, (3, 3)).mT, y)
+
+    @torch.compile(backend="eager")
+    def broken(z):
+        for _ in range(2):
+            z = z.square().sqrt().tanh()
+            torch._dynamo.graph_break()
+        return z
+
+    check_whole(
+        by_given_parts,
+        lambda m, b: whole(broken(m(b[0])), b[1]),
+        nn.Linear(2, 3),
+        labelled(),
+        "eager",
+    )
 
 
 @pytest.mark.compile
