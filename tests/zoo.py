@@ -56,7 +56,7 @@ def frozen_and_unused():
 def tied():
     model = nn.Sequential(nn.Embedding(7, 4), nn.Tanh(), nn.Linear(4, 7))
     model[2].weight = model[0].weight
-    return model, lambda m, x: F.cross_entropy(m(x), x.flip(0)), lambda: torch.randint(7, (6,))
+    return model, lambda m, x: F.cross_entropy(m(x), (x + 1) % 7), lambda: torch.randint(7, (6,))
 
 
 @entry

@@ -33,7 +33,8 @@ _REMEDY = (
     "    return sf.Loss.from_mean(loss, weight=count)\n"
     "For a sum, write sf.Loss(loss, weight=count). If time is the batch's first dimension, make it "
     "the second. If the examples are meant to affect each other, as in a contrastive loss, use "
-    "cached_grad(); or accept a loss for each part, with the line above, which is never tried."
+    "cached_grad(). The line above is never tried, so it also accepts a loss or a hook that works "
+    "on each part alone."
 )
 
 
@@ -108,7 +109,7 @@ class Guess(NamedTuple):
         if own is not None and (ranks := state.scope.position.ranks) and not gathers(state):
             ranks.shortcuts.append(self)
         if self.examples > 1 or earlier is not None:  # One example alone waits for a second.
-            verdict = self._try(self._with(earlier, own), record)
+            verdict = self._try(earlier, own, record)
             record.padding.schedule.note(step, verdict, news)
             record.tried_at = step
 
@@ -129,7 +130,7 @@ class Guess(NamedTuple):
         assert own is not None
         theirs = offer._replace(rows=[x.to(self.state.device) for x in offer.rows])
         if self.examples == 1 or _gaps(theirs.rows) != _gaps(own.rows):
-            self._try(self._with(theirs, own), self._record())
+            self._try(theirs, own, self._record())
 
     def _record(self) -> Record:
         records: dict[Any, Record] = self.state.skeleton.trials.setdefault(self.grads, {})
@@ -155,9 +156,12 @@ class Guess(NamedTuple):
             lambda x: torch.cat([x, next(rows).to(x.device)]) if _has_rows(x) else x, self.batch
         )
 
-    def _try(self, pool: Batch, record: Record) -> Verdict:
+    def _try(self, other: Example | None, own: Example | None, record: Record) -> Verdict:
         try:
-            verdict = self._halved(pool, lambda batch: batch)
+            verdict = self._halved(pool := self._with(other, own))
+            # A loss may read its task from the first example, so that parts cannot be joined.
+            if verdict.differing and other is not None and self._depends_on_order(pool):
+                verdict = self._halved(self._with(None, own))
         except BatchError as error:
             if self.examples > 1 and not self.by_labels and record.density is None:
                 record.density = count_elements(self.batch) / self.examples
@@ -170,12 +174,22 @@ class Guess(NamedTuple):
             )
         return verdict
 
-    def _halved(self, pool: Batch, prepare: Any) -> Verdict:
-        rows = _telling_rows(pool, min(max(self.examples, 2), _MOST_EXAMPLES))
-        if len(rows) < 2:
+    def _rows(self, pool: Batch) -> list[int]:
+        if len(rows := _telling_rows(pool, min(max(self.examples, 2), _MOST_EXAMPLES))) < 2:
             raise BatchError("It has one example.")
+        return rows
+
+    def _halved(self, pool: Batch, prepare: Callable[[Batch], Batch] = lambda x: x) -> Verdict:
+        rows = self._rows(pool)
         half = len(rows) // 2
-        whole, *parts = [prepare(take(pool, own)) for own in (rows, rows[:half], rows[half:])]
+        return self._compare(*[prepare(take(pool, x)) for x in (rows, rows[:half], rows[half:])])
+
+    def _depends_on_order(self, pool: Batch) -> bool:
+        last = count_examples(pool) - 1  # the one that was joined
+        rows = [row for row in self._rows(pool) if row != last]
+        return bool(self._compare(take(pool, [*rows, last]), take(pool, [last, *rows])).differing)
+
+    def _compare(self, whole: Batch, *parts: Batch) -> Verdict:
         state, tensors = self.state, pytree.tensors(self.state.buffers)
         size = state.skeleton.layout.bytes + sum(x.nbytes for x in tensors)
         if self.examples == 1 and size > LARGE_BYTES:  # Two examples may not fit with a tape.

@@ -26,7 +26,8 @@ class Form(NamedTuple):
 
 
 def form_of(grads: Grads, ranks: RankGroup) -> Form:
-    news = {x.name: offer for x in ranks.shortcuts if (offer := x.offer()) is not None}
+    offers = [(shortcut.name, shortcut.offer()) for shortcut in ranks.shortcuts]
+    news = {name: offer for name, offer in offers if offer is not None}
     metrics = forms_of(grads.metric_values)
     return Form(grads.total.dtype, grads.weight.dtype, metrics, grads.has_run, news)
 

@@ -197,6 +197,7 @@ def the_traffic_does_not_grow_with_microbatches_or_tensors(rank, size):
     def calls(depth, microbatches):
         step = sf.make_step(mse, optim.sgd(0.1), microbatches=microbatches)
         state = step.init(mlp(*(nn.Linear(5, 5) for _ in range(depth))))
+        state, _ = step(state, pairs())  # in which the ranks compare their trials
         with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
             step(state, pairs())
         return spy.call_count

@@ -253,7 +253,7 @@ def losses_that_handle_the_parameters_themselves(rank, size):
     def late_hook(model, x):
         loss = square(model, x)
         model[0].up.weight.register_hook(lambda grad: grad / grad.norm())
-        return loss
+        return sf.Loss.from_mean(loss, len(x))
 
     model, x = deep().double(), torch.randn(2, 4).double()
     model[4].up.weight = model[0].up.weight
@@ -320,7 +320,8 @@ def a_model_on_the_meta_device_is_made_a_block_at_a_time(rank, size):
 
     real, states = [], []
     for mode in ("optimizer", "params"):
-        step = sf.optimize(reduced(sf.grad(square), mode, initialize=halve), optim.sgd(0.1))
+        grads = sf.grad(lambda m, x: sf.Loss(square(m, x), 1))  # Attention mixes the rows.
+        step = sf.optimize(reduced(grads, mode, initialize=halve), optim.sgd(0.1))
         states.append(step.init(build(), seed=rank))
     with mock.patch.object(dist, "is_initialized", return_value=False):
         alone = step.init(build(), seed=0)

@@ -15,7 +15,7 @@ import stepfn as sf
 from padded import MASKS, pretrained_kind, tokens
 from stepfn import optim
 from support import assert_holds, assert_near, assert_same, library, mse, on, plain_loop, run, t
-from zoo import mlp, pairs
+from zoo import ZOO, mlp, pairs
 
 LABELS = torch.tensor([[0, 2, 1], [1, 1, 0], [2, -100, -100], [-100, -100, -100]])
 CLASSES = t(1, 5, 0.5)
@@ -390,6 +390,27 @@ def test_a_sound_loss_passes_and_the_trial_changes_nothing(name, precision):
     found = run(tried, tried.init(model, seed=0), batches)[0]
     assert torch.equal(torch.get_rng_state(), before)
     assert_same(found, run(untried, untried.init(model, seed=0), batches)[0])
+
+
+@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_zoo_passes(name, precision):
+    model, loss_fn, make_batch = ZOO[name]()
+    step = sf.make_step(loss_fn, optim.sgd(0.01), precision=precision)
+    parts = sf.Microbatches([make_batch(), make_batch()])
+    assert step(step.init(model), parts)[1]["applied"]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_parts_of_different_tasks_pass(size):
+    def loss_fn(model, batch):
+        return model[int(batch[1][0])](batch[0]).square().mean()
+
+    model = nn.ModuleList([nn.Linear(2, 1), nn.Linear(2, 1)])
+    parts = [(torch.randn(size, 2), torch.full((size,), task)) for task in (0, 1)]
+    state = by_microbatches(loss_fn, model, sf.Microbatches(parts), "eager")
+    wanted, _ = plain_loop(model, lambda m, b: sum(loss_fn(m, x) for x in b) / 2, [parts], sgd)
+    assert_holds(state, wanted)
 
 
 def test_the_trial_puts_back_what_the_loss_closes_over():
