@@ -162,7 +162,7 @@ class CudaGraphs(Inductor):
                 self.on_mismatch(problem := mismatch("The step's CUDA graph", verdict))
                 self._stop(problem)
                 return step(state.within(runner=StageRunner()), batch)
-            schedule.note(state.draws(), verdict)
+            schedule.note(state.draws(), Verdict())  # By now a run has left its start.
         hold_interrupts()
         return self._launch(captured, state, packed, tensors)
 

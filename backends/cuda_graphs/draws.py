@@ -56,6 +56,10 @@ class Draws:
             before, self._in_block = self.position(), True
             try:
                 yield
+            except BaseException:  # A pass that is begun again is no second pass.
+                if not again:
+                    del self._starts[seed]
+                raise
             finally:
                 self._in_block = False
             drew = not torch.equal(before, after := self.position())

@@ -14,6 +14,7 @@ from torch import Tensor
 from stepfn.autodiff.parts import compare_splits
 from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, TrainState
+from stepfn.core.loss_scale import fixed_scale, new_scaler
 from stepfn.core.split import count_elements, count_examples, take
 from stepfn.core.verified import LARGE_BYTES, gathers
 from stepfn.errors import BatchError, LossError
@@ -33,8 +34,7 @@ _REMEDY = (
     "    return sf.Loss.from_mean(loss, weight=count)\n"
     "For a sum, write sf.Loss(loss, weight=count). If time is the batch's first dimension, make it "
     "the second. If the examples are meant to affect each other, as in a contrastive loss, use "
-    "cached_grad(). The line above is never tried, so it also accepts a loss or a hook that works "
-    "on each part alone."
+    "cached_grad(). The line above is never tried, so it also accepts a loss for each part."
 )
 
 
@@ -166,7 +166,7 @@ class Guess(NamedTuple):
             if self.examples > 1 and not self.by_labels and record.density is None:
                 record.density = count_elements(self.batch) / self.examples
             return Verdict(obstacle=str(error))
-        if verdict.differing and not self._is_time_first():
+        if verdict.differing and not (self._is_excused(verdict) or self._is_time_first()):
             by = "its cross-entropy's labels" if self.by_labels else "its examples"
             raise LossError(
                 f"The loss is a bare scalar, so each part of the data counts by {by}. But two "
@@ -194,8 +194,29 @@ class Guess(NamedTuple):
         size = state.skeleton.layout.bytes + sum(x.nbytes for x in tensors)
         if self.examples == 1 and size > LARGE_BYTES:  # Two examples may not fit with a tape.
             state = state.within(training=False)
-        verdict, sandbox = compare_splits(self._run, state, [whole], parts)
-        return Verdict() if sandbox.normalises_by_batch else verdict
+        buffers: list[Buffers] = []
+
+        def run(given: TrainState, batch: Batch) -> Grads:
+            grads = self._run(given, batch)
+            buffers.extend([grads.buffers] * (len(buffers) < 2))
+            return grads
+
+        verdict, sandbox = compare_splits(run, state, [whole], parts)
+        # What `_fixed_statistics` has not reached.
+        if sandbox.normalises_by_batch or (len(buffers) == 2 and _changed(*buffers)):
+            return Verdict()
+        return verdict
+
+    def _is_excused(self, verdict: Verdict) -> bool:
+        """A backward pass that clips or normalises works on each part, as in a plain loop."""
+
+        def run(given: TrainState, scale: float) -> Grads:
+            return self._run(given.evolve(scaler=new_scaler(fixed_scale(scale), given.device)), few)
+
+        if "the loss" in verdict.differing:
+            return False
+        few = take(self.batch, slice(min(self.examples, _MOST_EXAMPLES)))
+        return bool(compare_splits(run, self.state, [1.0], [4.0])[0].differing)
 
     def _is_time_first(self) -> bool:
         """Labels count rightly in such a batch too, so long as nothing cuts it."""
@@ -233,8 +254,7 @@ class Guess(NamedTuple):
 def _fixed_statistics(state: TrainState, moved: Buffers) -> Iterator[None]:
     """Statistics of the batch are each part's own, as in a plain loop, and no fault of the loss."""
     root = getattr(state.skeleton, "root", torch.nn.Module())
-    changed = [n for n, x in moved.items() if x is not state.buffers[n]]
-    owners = {n.rpartition(".")[0] for n in changed if not torch.equal(moved[n], state.buffers[n])}
+    owners = {name.rpartition(".")[0] for name in _changed(moved, state.buffers)}
     fixed = [
         (module, dict(vars(module)))
         for name, module in root.named_modules()
@@ -252,6 +272,10 @@ def _fixed_statistics(state: TrainState, moved: Buffers) -> Iterator[None]:
         for module, before in fixed:
             vars(module).clear()
             vars(module).update(before)
+
+
+def _changed(new: Buffers, old: Buffers) -> list[str]:
+    return [name for name, x in new.items() if x is not old[name] and not torch.equal(x, old[name])]
 
 
 def _has_rows(leaf: object) -> bool:

@@ -27,13 +27,14 @@ class Rehearsal:
     def __init__(self, step: Step, merged: bool) -> None:
         traits = stack_traits(step)
         self._merged, self._training = merged, not traits.evaluates
-        self._merges, self._is_alone = merged or traits.merges, traits.ranks() is None
+        self._merges = merged or traits.merges
+        self._is_needed = traits.ranks() is None  # Ranks are never one graph, and always merge.
         self._padding = Padding(Schedule([1, 16, 256, 4096, 65536]))
         self._news: list[Hashable] | None = None
 
     def is_due(self, state: TrainState, batch: Batch) -> bool:
-        if not (self._merges or isinstance(batch, Microbatches)) or not self._is_alone:
-            return False  # Ranks do not run as one graph, and make their own trials.
+        if not (self._is_needed and (self._merges or isinstance(batch, Microbatches))):
+            return False
         if torch_private.tracing() or is_suspended():
             return False
         if self._news is None:
@@ -44,8 +45,8 @@ class Rehearsal:
         """Any error but the trial's is for the real call to raise, if it has that error too."""
         known, is_lazy = state.skeleton.audited, devices.is_lazy(state.device)
         losses = [known.get(x, ()) for x in layers(step) if hasattr(x, "wants_context")]
-        is_bare = not all((EXPLICIT, self._training) in x for x in losses)
-        if is_bare and not (is_lazy and state.skeleton.layout.bytes > LARGE_BYTES):
+        self._is_needed = not all((EXPLICIT, self._training) in x for x in losses)
+        if self._is_needed and not (is_lazy and state.skeleton.layout.bytes > LARGE_BYTES):
             given = state.on_host().within(runner=StageRunner(), donate=False)
             batch = map_batch(batch, lambda x: x.cpu()) if is_lazy else batch
             try:

@@ -5,7 +5,7 @@ gets no result, so the state that was passed in takes the result's place.
 """
 
 import _signal  # type: ignore[import-not-found]  # The wrappers in `signal` would cost 20 us a step.
-import inspect
+import sys
 import threading
 import weakref
 from types import FrameType
@@ -46,8 +46,8 @@ class Handover:
         # Python may raise the interrupt after the return, and before the result is assigned. The
         # result then dies while the caller is still at the call.
         def lost(_: object) -> None:
-            Handover._last, frame, state = None, inspect.currentframe(), old()
-            if state and frame and _place(frame.f_back) == place and not result["claim"].spent:
+            Handover._last, state = None, old()
+            if state and _place(sys._getframe().f_back) == place and not result["claim"].spent:  # noqa: SLF001
                 _become(state, result)
 
         if Handover.current is self:

@@ -25,6 +25,16 @@ class Form(NamedTuple):
     news: dict[str, Any]  # from its trials, by the name of the shortcut
 
 
+class Objection(NamedTuple):
+    """Why a rank's loss must not be merged with those of the others."""
+
+    reason: str
+    name: str = "an objection"
+
+    def offer(self) -> str:
+        return self.reason
+
+
 def form_of(grads: Grads, ranks: RankGroup) -> Form:
     offers = [(shortcut.name, shortcut.offer()) for shortcut in ranks.shortcuts]
     news = {name: offer for name, offer in offers if offer is not None}
@@ -82,6 +92,9 @@ def reduce(
 
 def _hear(forms: list[Form], ranks: RankGroup) -> None:
     """Each shortcut gets the news of the next rank that has any, so that all decide alike."""
+    objections = [form.news[key] for form in forms if (key := Objection("").name) in form.news]
+    if objections and sum(form.has_run for form in forms) > 1:
+        raise LossError(objections[0])
     others = [*range(ranks.rank + 1, ranks.size), *range(ranks.rank)]
     for shortcut in ranks.shortcuts:
         for rank in [x for x in others if shortcut.name in forms[x].news][:1]:

@@ -95,7 +95,9 @@ def compare(
             if runs[-1].void and (way is plain or torch.float16 in sandbox.dtypes):
                 return Verdict(obstacle="the result is empty or not finite", degenerate=True)
         if not number:
-            suspects = {**wanted[0].sketches, **found[0].sketches}
+            # A graph may report more metrics: it computes a part of a step even if that is idle.
+            more = [x for x in found[0].sketches if x[0] != "metrics"]
+            suspects = dict.fromkeys([*wanted[0].sketches, *more])
             room = _room(wanted[0], _precision(sandbox, device)[0])
         suspects = [x for x in suspects if _is_apart(_of(found, x), _of(wanted, x), room(x))]
         if not suspects:

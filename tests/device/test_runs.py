@@ -72,14 +72,14 @@ def test_fit_resumes_to_the_same_bits_whether_or_not_it_is_captured(lr, tmp_path
 
 def test_fit_does_not_wait_in_each_step():
     step, data = sf.compile(sf.make_step(mse, optim.sgd(0.1))), to_device([pairs()] * 80)
-    state, _ = run(step, step.init(mlp().to(DEVICE)), data[:3])
+    state, _ = run(step, step.init(mlp().to(DEVICE)), data[:20])  # past its trials
 
     def waits(updates):
         before = len(LEDGER.waits)
         sf.fit(step, state, data, max_updates=updates, max_skips=None, progress=False)
         return len(LEDGER.waits) - before
 
-    assert waits(80) == waits(10)
+    assert waits(100) == waits(30)
 
 
 def test_fit_trims_padding_without_waiting_for_the_lengths():

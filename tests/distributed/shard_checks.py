@@ -248,12 +248,12 @@ def losses_that_handle_the_parameters_themselves(rank, size):
     def penalty(model, x):
         loss = square(model, x)
         slopes = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
-        return loss + sum(slope.square().sum() for slope in slopes)
+        return sf.Loss(loss + sum(slope.square().sum() for slope in slopes), 1)  # no mean
 
     def late_hook(model, x):
         loss = square(model, x)
         model[0].up.weight.register_hook(lambda grad: grad / grad.norm())
-        return sf.Loss.from_mean(loss, len(x))
+        return loss
 
     model, x = deep().double(), torch.randn(2, 4).double()
     model[4].up.weight = model[0].up.weight

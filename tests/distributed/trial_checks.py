@@ -54,8 +54,9 @@ def a_mask_that_differs_only_between_ranks_is_refused_on_all(rank, size):
 def a_sum_is_refused_on_all(rank, size):
     for reduce in REDUCTIONS:
         step = sf.optimize(reduce(sf.grad(lambda m, b: m(b[0]).square().sum())), optim.sgd(0.1))
-        with pytest.raises(sf.LossError if rank < 2 else sf.RankError):
+        with pytest.raises(sf.LossError):
             step(step.init(mlp()), mine(rank, pairs(), pairs()))
+        assert step(step.init(mlp()), mine(rank, pairs()))[1]["applied"]  # with nothing to merge
 
 
 @check

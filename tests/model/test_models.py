@@ -85,8 +85,6 @@ def test_training_on_inductor(name):
 def test_real_batches_can_be_split(name):
     model, loss_fn, make_batch = ZOO[name]()
     grads, batch = sf.grad(loss_fn), make_batch()
-    if name == "tied":  # whose targets depend on the order within the batch
-        batch = batch[:1].expand(6)
     state = grads.init(model)
     assert_near(sf.accumulate(grads, 3)(state, batch).mean(), grads(state, batch).mean())
 

@@ -392,7 +392,7 @@ def test_a_sound_loss_passes_and_the_trial_changes_nothing(name, precision):
     assert_same(found, run(untried, untried.init(model, seed=0), batches)[0])
 
 
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", sorted(ZOO.keys() - {"graph_break"}))  # It branches on all rows.
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_zoo_passes(name, precision):
     model, loss_fn, make_batch = ZOO[name]()

@@ -17,7 +17,7 @@ from stepfn.core.state import Start
 from stepfn.distributed import reduce_stats
 from stepfn.distributed.buckets import Bucket, buckets_of
 from stepfn.distributed.reducer import Reducer
-from stepfn.errors import ArgumentError, RankError, check_number
+from stepfn.errors import ArgumentError, LossError, RankError, check_number
 from stepfn.model import frozen
 from stepfn.tensors import ops
 from stepfn.tensors.flat import Layout, storage
@@ -146,7 +146,12 @@ class AllReduce(GradFn):
                 f"{name}() over several ranks cannot be differentiated, or run under torch.func. "
                 "If that is not meant, detach the batch and the state."
             )
-        return self._on_this_rank(state, batch, ranks).to_merge()
+        grads = self._on_this_rank(state, batch, ranks)
+        try:
+            return grads.to_merge()
+        except LossError as error:  # for all to raise, unless no other rank has data
+            ranks.shortcuts.append(reduce_stats.Objection(str(error)))
+            return grads.evolve(guess=None)
 
     def _on_this_rank(self, state: TrainState, batch: Batch, ranks: RankGroup) -> Grads:
         grads = self.inner(state.at(rank=ranks.rank, ranks=ranks), batch)
