@@ -179,8 +179,8 @@ class Stack(NamedTuple):
         coupled = any(isinstance(module, nn.BatchNorm1d) for module in model.modules())
         return not (coupled and "clip_per_example" in self.grad_layers)
 
-    def build(self):
-        grads = sf.grad(loss_fn)
+    def build(self, loss=loss_fn):
+        grads = sf.grad(loss)
         for name in self.grad_layers:
             grads = GRAD_LAYERS[name](grads, self)
         return self.around(grads)

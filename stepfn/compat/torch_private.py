@@ -70,7 +70,8 @@ def _fill_from_graph(context: Any) -> None:
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     for value in frame.symbolic_locals["pick"].get_function()(context.graph()):
         if isinstance(value, torch.fx.Node):
-            variable = wrap_fx_proxy(frame, torch.fx.Proxy(value, frame.output.current_tracer) * 1)
+            proxy: Any = torch.fx.Proxy(value, frame.output.current_tracer)
+            variable = wrap_fx_proxy(frame, proxy * 1)  # A node has only one variable.
         else:
             variable = ConstantVariable.create(value)
         frame.symbolic_locals["found"].call_method(frame, "append", [variable], {})

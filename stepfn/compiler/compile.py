@@ -145,6 +145,7 @@ class Compiled(Step):
             if _versions(trained) != versions:  # interrupted after the update was written
                 state.claim.spend(trained)
             raise
+        hold_interrupts()
         if new.packed is None and ops.needs_grad(new.trees()):
             new, metrics = _detached(new, metrics, state, batch)
         state.claim.spend(trained)

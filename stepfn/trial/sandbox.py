@@ -112,7 +112,7 @@ def _facts(operator: Any) -> _Facts:
     rate, sampler = next((x for x in rates if x in names), None), sampler_name(operator)
     matters = written or rate or sampler or {"generator", "running_mean"} & set(names)
     allocates = not aliases or "lift_fresh" in name
-    talks, is_cudnn = name.startswith("c10d."), "convolution" in name or "cudnn" in name
+    talks, is_cudnn = name.startswith(("c10d", "_c10d")), "convolution" in name or "cudnn" in name
     return _Facts(names if matters else [], written, allocates, sampler, rate, talks, is_cudnn)
 
 

@@ -8,6 +8,7 @@ import tempfile
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
@@ -74,6 +75,21 @@ def law(*compiled, **strategies):
 def test_pure_stable_and_resumable(backend, data, model, stack, batch):
     exempt = ["split_invariant", "skip", "randomness", "backends_agree", "donation", "faithful"]
     assert testing.check_step(stack.build(), model, [batch], backend=backend, exempt=exempt) == {}
+
+
+def bare_loss(model, batch):
+    labels = batch["y"].argmax(-1).masked_fill(~batch["mask"], -100)
+    logits = model(batch["x"] + torch.randn_like(batch["x"]) / 10)
+    return F.cross_entropy(logits.mT, labels) + model.last.weight.square().mean()
+
+
+@law("recorded", model=models(), stack=stacks(), batch=batches(sizes=(2, 7), may_be_empty=False))
+def test_no_trial_raises_a_false_alarm(backend, data, model, stack, batch):
+    """On a named backend any alarm is an error. The last step comes after the later trials."""
+    layers = [name for name in stack.step_layers if name not in ("derive", "skip_if")]
+    step = sf.compile(stack._replace(step_layers=layers).build(bare_loss), backend, donate=True)
+    state, _ = run(step, step.init(model, seed=0), [batch] * 22)
+    assert state.counters.steps == 22 and state.counters.updates > 0
 
 
 @settings(max_examples=EXAMPLES["eager"])
