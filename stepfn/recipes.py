@@ -12,7 +12,7 @@ from stepfn.combinators.grads.trim_padding import trim_padding
 from stepfn.combinators.steps.optimize import optimize
 from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
 from stepfn.core import Step
-from stepfn.errors import check_number
+from stepfn.errors import ArgumentError, check_number
 from stepfn.optim import Optimizer, chain, clip_by_global_norm
 
 
@@ -25,6 +25,7 @@ def make_step(
     clip: float | None = None,
     wrt: str | Iterable[str] | None = None,
     trim: Mapping[Any, Iterable[Any]] | None = None,
+    max_tokens: int | None = None,
     head: str | None = None,
     master_weights: bool = True,
 ) -> Step:
@@ -41,6 +42,7 @@ def make_step(
         clip: The largest norm of the gradient.
         wrt: Name patterns for the parameters that are trained. By default, all that are not frozen.
         trim: The masks for `trim_padding`, such as `{"attention_mask": ["input_ids", "labels"]}`.
+        max_tokens: With `trim`, the most tokens in a microbatch.
         head: The name of a linear layer for `fuse_head`, such as `"lm_head"`.
         master_weights: Keep an fp32 copy of parameters in bf16 or fp16, as for `optimize`.
 
@@ -58,7 +60,9 @@ def make_step(
     if head is not None:
         grads = fuse_head(grads, head)
     if trim is not None:
-        grads = trim_padding(grads, trim)
+        grads = trim_padding(grads, trim, max_tokens)
+    elif max_tokens is not None:
+        raise ArgumentError("max_tokens needs the masks that count the tokens. Pass trim too.")
     if trim is None or microbatches != 1:
         grads = accumulate(grads, microbatches)
     if clip is not None:

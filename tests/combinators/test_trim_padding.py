@@ -83,6 +83,14 @@ def test_no_microbatch_is_over_max_tokens():
     assert seen == [(1, 90), (1, 80), (4, 10)]
 
 
+def test_make_step_hands_max_tokens_on():
+    step = sf.make_step(loss_fn, optim.sgd(0.1), trim=MASKS, max_tokens=50)
+    with pytest.raises(sf.BatchError, match="is 90 tokens long"):
+        step(step.init(Model()), tokens(*LENGTHS))
+    with pytest.raises(sf.ArgumentError, match="Pass trim too"):
+        sf.make_step(loss_fn, optim.sgd(0.1), max_tokens=50)
+
+
 @pytest.mark.parametrize("max_tokens", [None, 330])
 def test_the_cut_is_the_cheapest_of_all(max_tokens):
     def cost(parts):
