@@ -4,19 +4,23 @@ A few examples are run together and in two halves. They are those that differ mo
 and one of them may be from an earlier part, or from another rank.
 """
 
+import glob
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import attrs
 import torch
 from torch import Tensor
 
 from stepfn.autodiff.parts import compare_splits
 from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, TrainState
+from stepfn.core.focus import Focus
 from stepfn.core.loss_scale import fixed_scale, new_scaler
 from stepfn.core.split import count_elements, count_examples, take
-from stepfn.core.verified import LARGE_BYTES, gathers
+from stepfn.core.verified import gathers
 from stepfn.errors import BatchError, LossError
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import ops, pytree
@@ -28,22 +32,25 @@ Context = Callable[[], AbstractContextManager[None]]
 _MOST_EXAMPLES = 8
 _MOST_LOOKS = 64  # at batches between trials, for padding that none has had so far
 _MOST_SENT_BYTES = 2**20
+_SMALL_BYTES = 2**20  # of a model that has room for two examples where it was given one
 
 _REMEDY = (
     "Say what the loss divides by, such as mask.sum() or the count of labels, by ending it with\n"
     "    return sf.Loss.from_mean(loss, weight=count)\n"
-    "For a sum, write sf.Loss(loss, weight=count). If time is the batch's first dimension, make it "
-    "the second. If the examples are meant to affect each other, as in a contrastive loss, use "
-    "cached_grad(). The line above is never tried, so it also accepts a loss for each part."
+    "For a sum, write sf.Loss(loss, weight=count). For terms that divide by different counts, use "
+    "with_totals(). If time is the batch's first dimension, make it the second. "
+    "If the examples are meant to affect each other, as in a contrastive loss, use "
+    "cached_grad(). If they may do so within each part, as in MixUp, write the line above with the "
+    "count of examples. It is never tried."
 )
 
 
 class Padding:
-    """Watches batches for the first whose examples differ in how full a tensor is."""
+    """Watches batches for examples that differ more than before in how full a tensor is."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        self._first: dict[int, float] = {}
+        self._first: dict[Hashable, float] = {}
         self._looks = 0
 
     def news(self, step: int, batch: Batch, may_wait: bool = False) -> list[Hashable] | None:
@@ -53,11 +60,14 @@ class Padding:
             is_free = may_wait or all(map(ops.readable, pytree.tensors(batch)))
             if self._looks > _MOST_LOOKS or not is_free:
                 return None
-        uneven: list[Hashable] = [
-            index
+        spreads = {
+            index: max(abs(gap - self._first.setdefault(index, gaps[0])) for gap in gaps)
             for index, gaps in _gaps(batch).items()
-            if set(gaps) != {self._first.setdefault(index, gaps[0])}
-        ]
+        }
+        # Rounding hides a slight unevenness, so each power of four is news too.
+        levels = int(max(spreads.values(), default=0)).bit_length() // 2
+        uneven: list[Hashable] = [index for index, spread in spreads.items() if spread]
+        uneven += [("level", level) for level in range(1, levels)]
         return uneven if self.schedule.is_due(step, uneven) else None
 
 
@@ -181,29 +191,50 @@ class Guess(NamedTuple):
 
     def _halved(self, pool: Batch, prepare: Callable[[Batch], Batch] = lambda x: x) -> Verdict:
         rows = self._rows(pool)
-        half = len(rows) // 2
-        return self._compare(*[prepare(take(pool, x)) for x in (rows, rows[:half], rows[half:])])
+
+        def compare(whole: list[list[int]], parts: list[list[int]]) -> Verdict:
+            return self._compare(*[[prepare(take(pool, x)) for x in own] for own in (whole, parts)])
+
+        verdict = compare([rows], [rows[: len(rows) // 2], rows[len(rows) // 2 :]])
+        if verdict.obstacle and not verdict.degenerate and self.examples > 1:
+            # The loss may serve batches of one size only. Two such then trade halves.
+            a, b, half = [rows[0]] * self.examples, [rows[-1]] * self.examples, self.examples // 2
+            return compare([a[:half] + b[half:], a[half:] + b[:half]], [a, b])
+        return verdict
 
     def _depends_on_order(self, pool: Batch) -> bool:
         last = count_examples(pool) - 1  # the one that was joined
         rows = [row for row in self._rows(pool) if row != last]
-        return bool(self._compare(take(pool, [*rows, last]), take(pool, [last, *rows])).differing)
+        verdict = self._compare([take(pool, [*rows, last])], [take(pool, [last, *rows])])
+        return bool(verdict.differing)
 
-    def _compare(self, whole: Batch, *parts: Batch) -> Verdict:
-        state, tensors = self.state, pytree.tensors(self.state.buffers)
-        size = state.skeleton.layout.bytes + sum(x.nbytes for x in tensors)
-        if self.examples == 1 and size > LARGE_BYTES:  # Two examples may not fit with a tape.
-            state = state.within(training=False)
+    def _compare(self, whole: list[Batch], parts: list[Batch]) -> Verdict:
+        state, layout = self.state, self.state.skeleton.layout
+        size = layout.bytes + sum(x.nbytes for x in pytree.tensors(state.buffers))
+        if self.examples > 1 or size <= _SMALL_BYTES:
+            return self._on(state, whole, parts)
+        # Two examples may not fit with a whole tape.
+        verdict = self._on(state.within(training=False), whole, parts)
+        if verdict.differing or self.by_labels or not state.training or gathers(state):
+            return verdict
+        # In bf16 the loss alone shows little, and the tape from the last parameter on is short.
+        last = (glob.escape(layout.names[-1]),)
+        closer = self._on(Focus(state, last).state, whole, parts)
+        return verdict if closer.obstacle else closer
+
+    def _on(self, state: TrainState, whole: list[Batch], parts: list[Batch]) -> Verdict:
         buffers: list[Buffers] = []
 
         def run(given: TrainState, batch: Batch) -> Grads:
             grads = self._run(given, batch)
-            buffers.extend([grads.buffers] * (len(buffers) < 2))
+            buffers.extend([grads.buffers] * (len(buffers) < len(whole) + len(parts)))
             return grads
 
-        verdict, sandbox = compare_splits(run, state, [whole], parts)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They are about batches that the user never made.
+            verdict, sandbox = compare_splits(run, state, whole, parts)
         # What `_fixed_statistics` has not reached.
-        if sandbox.normalises_by_batch or (len(buffers) == 2 and _changed(*buffers)):
+        if sandbox.normalises_by_batch or any(_changed(x, buffers[0]) for x in buffers):
             return Verdict()
         return verdict
 
@@ -243,11 +274,15 @@ class Guess(NamedTuple):
             )
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
+        grads: Any = self.grads
+        if state.skeleton is not self.state.skeleton:
+            grads = attrs.evolve(grads, wrt=state.skeleton.wrt)
         with _fixed_statistics(self.state, self.moved), ExitStack() as stack:
             for context in self.contexts:
                 stack.enter_context(context())
             # As the real pass has counted: a compiled one may have missed a cross-entropy.
-            return self.grads(state.at(by_examples=not self.by_labels), batch)
+            result: Grads = grads(state.at(by_examples=not self.by_labels), batch)
+        return result
 
 
 @contextmanager
@@ -262,7 +297,7 @@ def _fixed_statistics(state: TrainState, moved: Buffers) -> Iterator[None]:
     ]
     try:
         for module, _ in fixed:
-            module.training = False
+            vars(module).update(training=False, train=lambda mode=True, own=module: own)
             if torch_private.mixes_examples(module):  # It keeps no statistics.
                 dtype = state.skeleton.layout.dtypes[0]
                 ones = torch.ones(module.num_features, dtype=dtype, device=state.device)
@@ -283,22 +318,31 @@ def _has_rows(leaf: object) -> bool:
     return is_dense and isinstance(leaf, Tensor) and leaf.ndim > 0 and len(leaf) > 0
 
 
-def _gaps(batch: Batch) -> dict[int, list[float]]:
-    """For each tensor, how much of each row looks like padding. A vector may hold lengths."""
+def _gaps(batch: Batch) -> dict[tuple[int, int], list[float]]:
+    """For each sign of padding and each tensor, how much of each row has it.
+
+    The surest sign is a label that is ignored, then a zero. A vector may hold lengths.
+    """
     found = {}
     for index, x in enumerate(filter(_has_rows, pytree.leaves(batch))):
         if x.is_floating_point() or x.is_complex():
-            found[index] = ((x == 0) | (x != x)).reshape(len(x), -1).sum(1).tolist()
-        else:
-            gaps = -x.long() if x.ndim == 1 else (x.long() <= 0).flatten(1).sum(1)
-            found[index] = gaps.tolist()
+            found[1, index] = ((x == 0) | (x != x)).reshape(len(x), -1).sum(1).tolist()
+            continue
+        rows = x.long().reshape(len(x), -1)
+        ignored = (
+            rows == 255 if x.ndim == 3 and rows.max() == 255 else rows < 0
+        )  # as in segmentation
+        found[0, index] = ignored.sum(1).tolist()
+        found[1 + (x.ndim == 1), index] = (
+            -x.long() if x.ndim == 1 else (rows == 0).sum(1)
+        ).tolist()
     return found
 
 
 def _telling_rows(batch: Batch, count: int) -> list[int]:
     """From the fullest example to the emptiest, by the tensor in which they differ most."""
     size = count_examples(batch)
-    columns = [gaps for gaps in _gaps(batch).values() if len(gaps) == size]
-    columns.sort(key=lambda gaps: (min(gaps) < 0, min(gaps) - max(gaps)))  # masks before vectors
+    found = sorted((sign, min(x) - max(x), x) for (sign, _), x in _gaps(batch).items())
+    columns = [gaps for _, _, gaps in found if len(gaps) == size]
     order = sorted(range(size), key=lambda row: [gaps[row] for gaps in columns])
     return order if size <= count else order[: count // 2] + order[size - (count + 1) // 2 :]

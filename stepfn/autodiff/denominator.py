@@ -4,7 +4,7 @@ Uncompiled, a mode sees the calls. Under Dynamo a mode misses some, such as thos
 that is built in `forward`, and upsets graph breaks. So there they are read from the graph.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ from stepfn.compat import torch_private
 from stepfn.tensors import ops
 from stepfn.tensors.sharding import full_tensor
 
-_ENTROPIES = F.cross_entropy, F.nll_loss
+_LINEAR = getattr(F, "linear_cross_entropy", F.cross_entropy)  # new in torch 2.13
+_ENTROPIES = F.cross_entropy, F.nll_loss, _LINEAR
 _SEEN = "stepfn_seen"  # in the metadata of a node
 
 # What the earlier graphs of a pass with graph breaks have found. `prng.LOCK` guards it.
@@ -31,6 +32,7 @@ class Denominators(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.found: list[Tensor] = []
+        self._seen: list[tuple[Any, ...]] = []
         self.has_slowed_attention = False  # which takes torch's fast path only without a mode
 
     # Beside compiled code, Dynamo would take the graph for one operator to be that of the next.
@@ -41,8 +43,9 @@ class Denominators(TorchFunctionMode):
         if func is Tensor.unflatten:  # whose Python the Dynamo of torch 2.13 cannot trace
             func = torch.unflatten
         result = func(*args, **(kwargs or {}))
-        if func in _ENTROPIES and (operands := _of_a_mean(*args, **(kwargs or {}))):
-            self.found.append(_denominator(*operands))
+        if func in _ENTROPIES and (operands := _operands(func, args, kwargs or {})):
+            if _is_new(operands, self._seen):
+                self.found.append(_denominator(*operands))
         elif func is F.multi_head_attention_forward and not result[0].requires_grad:
             self.has_slowed_attention = True
         return result
@@ -58,7 +61,22 @@ def _unseen_operands(graph: fx.Graph) -> list[Any]:
     nodes = [x for x in graph.nodes if x.target in _ENTROPIES and _SEEN not in x.meta]
     for node in nodes:
         node.meta[_SEEN] = True
-    return [x for node in nodes for x in _of_a_mean(*node.args, **node.kwargs)]
+    found: list[Any] = []
+    seen: list[tuple[Any, ...]] = []
+    for operands in filter(None, (_operands(x.target, x.args, x.kwargs) for x in nodes)):
+        values = fx.map_arg(operands, lambda node: node.meta.get("example_value", node))
+        found += operands * _is_new(values, seen)
+    return found
+
+
+def _is_new(operands: tuple[Any, ...], seen: list[tuple[Any, ...]]) -> bool:
+    """Calls on the very same labels count as one, as those of a main and an auxiliary head do."""
+    target, weight, ignore_index = operands
+    for other in seen:
+        if other[0] is target and other[1] is weight and other[2] == ignore_index:
+            return False
+    seen.append(operands)
+    return True
 
 
 def handing_on_denominators(
@@ -84,6 +102,12 @@ def handing_on_denominators(
     return run
 
 
+def _operands(function: Any, args: Any, kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Those of `_denominator`, if the call takes a mean."""
+    of_a_mean: Any = _of_a_mean if function in _ENTROPIES[:2] else _of_a_linear_mean
+    return tuple(of_a_mean(*args, **kwargs))
+
+
 def _of_a_mean(
     input: Any,
     target: Any,
@@ -94,10 +118,14 @@ def _of_a_mean(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> tuple[Any, ...]:
-    """The operands of `_denominator`, if the call takes a mean."""
     is_legacy = size_average is not None or reduce is not None
     is_mean = False not in (size_average, reduce) if is_legacy else reduction == "mean"
     return (target, weight, ignore_index) if is_mean else ()
+
+
+def _of_a_linear_mean(input: Any, linear_weight: Any, target: Any, **options: Any) -> Any:
+    given = {x: options.get(x) for x in ("weight", "ignore_index", "reduction")}
+    return _of_a_mean(input, target, **{name: x for name, x in given.items() if x is not None})
 
 
 def _denominator(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:

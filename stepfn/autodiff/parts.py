@@ -29,7 +29,7 @@ def compare_splits(
     reads_grads: bool = False,
     strict: bool = False,
 ) -> tuple[Verdict, Sandbox]:
-    """If `strict`, the weights must agree too, and chance excuses no difference."""
+    """If `strict`, chance excuses no difference."""
     if (totals := state.scope.totals) is not None:
         state = state.within(totals=totals._replace(verdicts={}))
     if (scaler := state.scaler) is not None:
@@ -49,8 +49,7 @@ def compare_splits(
                 del grads
             summary.divide(weight)
             summary.add_number("the loss", total / (weight or 1), rounding=max(map(abs, means)))
-            if strict:
-                summary.add_number("the weight", weight)
+            summary.add_number("the weight", weight)
             summary.void = not weight
             # Where all examples have one loss, as at DPO's start, no weighting can be wrong.
             summary.degenerate = len(means) > 1 and len(set(means)) == 1

@@ -43,9 +43,8 @@ class Rehearsal:
 
     def run(self, step: Step, state: TrainState, batch: Batch) -> None:
         """Any error but the trial's is for the real call to raise, if it has that error too."""
-        known, is_lazy = state.skeleton.audited, devices.is_lazy(state.device)
-        losses = [known.get(x, ()) for x in layers(step) if hasattr(x, "wants_context")]
-        self._is_needed = not all((EXPLICIT, self._training) in x for x in losses)
+        is_lazy = devices.is_lazy(state.device)
+        self._is_needed = not gives_weights(step, state, self._training)
         if self._is_needed and not (is_lazy and state.skeleton.layout.bytes > LARGE_BYTES):
             given = state.on_host().within(runner=StageRunner(), donate=False)
             batch = map_batch(batch, lambda x: x.cpu()) if is_lazy else batch
@@ -65,6 +64,12 @@ class Rehearsal:
     def run_if_due(self, step: Step, state: TrainState, batch: Batch) -> None:
         if self.is_due(state, batch):
             self.run(step, state, batch)
+
+
+def gives_weights(step: Step, state: TrainState, training: bool) -> bool:
+    """Whether each loss of the step has been seen to return a `Loss`."""
+    losses = [x for x in layers(step) if hasattr(x, "wants_context")]
+    return all((EXPLICIT, training) in state.skeleton.audited.get(x, ()) for x in losses)
 
 
 def rehearsal_for(step: Step, state: TrainState, merged: bool = False) -> Rehearsal:

@@ -133,7 +133,10 @@ def gathers(state: TrainState) -> bool:
 
 
 def mismatch(what: str, verdict: Verdict) -> str:
-    return f"{what} gives another result compiled than uncompiled: {verdict}"
+    found = f"{what} gives another result compiled than uncompiled: {verdict}"
+    if "the weight" in verdict.differing:
+        return f"{found}. If a bare loss takes its cross-entropy in a checkpoint, return a Loss"
+    return found
 
 
 def step_summary(old: TrainState, new: TrainState, metrics: Metrics) -> Summary:

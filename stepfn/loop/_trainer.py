@@ -179,6 +179,8 @@ class Trainer:
         self._step(batch, examples // self.replicas)
         if first:
             _rank_checks.check_first_rate(self.group, self.metrics)
+            if self.validation and parts and not self.traits.loops:
+                _validation.rehearse(self.validation, self.step, self.state, parts[0])
         return True
 
     def _add_over_ranks(self, *numbers: int) -> list[int]:

@@ -1,13 +1,15 @@
 """When `fit` validates, and what it concludes."""
 
 import math
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import attrs
 
+from stepfn.autodiff.rehearsal import gives_weights, rehearsal_for
 from stepfn.combinators.steps.evaluate import eval_step_for, evaluate, with_initial_carry
-from stepfn.core import Step, TrainState
+from stepfn.core import Batch, Step, TrainState
 from stepfn.core.batch import check_batches
 from stepfn.core.layer import stack_traits
 from stepfn.core.slots import LR_SCALE
@@ -134,6 +136,15 @@ def measure(validation: Validation, trained_by: Step, state: TrainState) -> Reco
     if not isinstance(result, Mapping):
         raise ArgumentError(f"The validation function must return a dict, not {result!r}.")
     return {name: x.tolist() if hasattr(x, "tolist") else x for name, x in result.items()}
+
+
+def rehearse(validation: Validation, trained_by: Step, state: TrainState, batch: Batch) -> None:
+    """Refuse now a bare loss that the first validation would refuse after an epoch."""
+    if validation.is_function or validation.step or operator.length_hint(validation.data, 2) < 2:
+        return
+    if not gives_weights(trained_by, state, training=True):
+        step = eval_step_for(trained_by)
+        rehearsal_for(step, state, merged=True).run_if_due(step, with_initial_carry(state), batch)
 
 
 def judge(validation: Validation, standing: Standing, result: Record) -> Standing:

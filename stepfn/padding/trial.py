@@ -66,7 +66,9 @@ class Trimming(Shortcut):
         if verdict.differing:
             self.refuse(f"without it {verdict}. {_CAUSES}")
         elif verdict.obstacle:
-            self.refuse(f"it cannot be compared with the padded batch: {verdict.obstacle}.")
+            self.refuse(
+                f"it cannot be compared with the padded batch: {verdict.obstacle.rstrip('.')}."
+            )
         self._schedule.note(step, verdict)
         self._widest = max(self._widest, batch.width)
         self._paddings.update(found)

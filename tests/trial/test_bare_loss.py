@@ -18,7 +18,7 @@ from support import assert_holds, assert_near, assert_same, library, mse, on, pl
 from zoo import ZOO, mlp, pairs
 
 LABELS = torch.tensor([[0, 2, 1], [1, 1, 0], [2, -100, -100], [-100, -100, -100]])
-CLASSES = t(1, 5, 0.5)
+CLASSES, IN_ORDER = t(1, 5, 0.5), torch.arange(3)
 
 
 def labelled():
@@ -40,6 +40,7 @@ MEANS = {
     "nll": lambda z, y: F.nll_loss(z.log_softmax(1), target=y, weight=CLASSES),
     "own labels": lambda z, y: F.cross_entropy(z, y.masked_fill(y == 1, -100)),
     "probabilities": soft,
+    "two heads": lambda z, y: sum(F.cross_entropy(x, y.long(), CLASSES) for x in (z, z.tanh())),
     "scaled": lambda z, y: 3 * F.cross_entropy(z, y) + 0 * unreduced(z, y).sum(),
 }
 
@@ -104,6 +105,16 @@ def test_one_cross_entropy_counts_by_its_denominator(backend, split, mean):
     check_whole(split, loss_fn, nn.Linear(2, 3), labelled(), backend)
 
 
+@on("eager", "aot_eager")
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="needs torch 2.13")
+def test_a_linear_cross_entropy_counts_by_its_denominator_too(backend):
+    def loss_fn(model, batch):
+        x, y = batch[0].flatten(0, 1), batch[1].flatten()
+        return F.linear_cross_entropy(x, model.weight, y, linear_bias=model.bias, weight=CLASSES)
+
+    check_whole(by_given_parts, loss_fn, nn.Linear(2, 3), labelled(), backend)
+
+
 @on("aot_eager")
 @pytest.mark.parametrize("split", [by_given_parts, by_evaluate])
 def test_the_denominator_is_seen_across_graph_breaks(backend, split):
@@ -127,7 +138,7 @@ def test_a_cross_entropy_that_no_graph_shows_is_right_or_refused(backend):
     def outside(model, batch):
         return torch.compiler.disable(F.cross_entropy)(model(batch[0]).mT, batch[1])
 
-    with pytest.warns(sf.StepfnWarning, match="compiled than uncompiled"):
+    with pytest.warns(sf.StepfnWarning, match="in a checkpoint, return a Loss"):
         check_whole(by_given_parts, checkpointed, nn.Linear(2, 3), labelled(), "auto")
     with pytest.raises(sf.LossError):
         by_given_parts(outside, nn.Linear(2, 3), labelled(), backend)
@@ -259,6 +270,9 @@ NO_MEANS = {
     "a mask": own_mask,
     "time first": lambda m, b: m(b[0]).cumsum(0).square().mean(),
     "contrastive": contrastive,
+    "the same labels for each example": lambda m, b: (
+        sum(F.cross_entropy(z, IN_ORDER) for z in m(b[0])) / len(b[0])
+    ),
     "two cross-entropies": two_entropies,
 }
 
@@ -278,6 +292,25 @@ def test_parts_that_are_each_evenly_padded_are_refused_too(split):
         split(own_mask, nn.Linear(2, 3), with_mask(3, 3, 1, 1), "eager")
 
 
+@pytest.mark.parametrize("ignored", [-100, 255])
+def test_class_zero_does_not_hide_a_label_that_is_ignored(ignored):
+    def loss_fn(model, batch):
+        logits, y = model(batch[0]).movedim(-1, 1), batch[1]
+        return F.cross_entropy(logits, y, None, None, ignored, None, "sum") / (y != ignored).sum()
+
+    labels = torch.ones(4, 2, 3, dtype=torch.int64)
+    labels[0], labels[3, 0] = 0, ignored
+    with pytest.raises(sf.LossError):
+        by_given_parts(loss_fn, nn.Linear(2, 3), (torch.randn(4, 2, 3, 2), labels), "eager")
+
+
+def test_a_trial_of_almost_equal_examples_is_not_the_last():
+    grads = sf.accumulate(sf.precision(sf.grad(own_mask), "bf16"), 3)
+    batch = torch.randn(3, 99, 2), (torch.arange(99) < t(99, 98, 2)[:, None]).float()
+    with pytest.raises(sf.LossError):
+        grads(grads.init(nn.Linear(2, 3)), batch)
+
+
 @on("eager", "recorded")
 def test_padding_that_only_a_later_batch_has_is_refused_before_any_harm(backend):
     step = sf.compile(sf.make_step(own_mask, optim.sgd(0.1), microbatches=2), backend, donate=True)
@@ -287,6 +320,57 @@ def test_padding_that_only_a_later_batch_has_is_refused_before_any_harm(backend)
         with pytest.raises(sf.LossError):
             step(state, with_mask(3, 3, 3, 1))
     assert_same(state, before)
+
+
+def test_a_loss_that_serves_one_size_of_batch_is_tried_at_that_size():
+    def sized(loss_fn):
+        return lambda m, b: loss_fn(m, (b[0].view(2, 3, 2), b[1]))
+
+    def mean(model, batch):
+        return model(batch[0]).square().mean()
+
+    model, batch = nn.Linear(2, 3), with_mask(3, 1, 1, 2)
+    state = by_given_parts(sized(mean), model, batch, "eager")
+    assert_holds(state, plain_loop(model, mean, [batch], sgd)[0])
+    with pytest.raises(sf.LossError):
+        by_given_parts(sized(own_mask), model, batch, "eager")
+
+
+def test_a_batch_norm_hides_no_fault_even_if_the_loss_sets_the_mode():
+    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
+    with pytest.raises(sf.LossError):
+        by_given_parts(lambda m, b: own_mask(m.train(), b), model, with_mask(3, 1, 1, 2), "eager")
+
+
+@pytest.mark.parametrize("wrt", [None, "1.*"])
+def test_single_examples_of_a_large_model_are_tried_on_a_gradient(wrt):
+    def shifted(loss_fn):  # as in bf16, where rounding would hide the difference in the loss
+        return sf.accumulate(sf.grad(lambda m, b: loss_fn(m[1], b) + 1e5, wrt), 4)
+
+    model = nn.ModuleList([nn.Linear(3000, 3000), nn.Linear(2, 3)])
+    sound, unsound = shifted(lambda m, b: m(b[0]).square().mean()), shifted(own_mask)
+    assert sound(sound.init(model), with_mask(3, 1, 1, 2)).weight == 4
+    with pytest.raises(sf.LossError, match=r"1\.bias"):
+        unsound(unsound.init(model), with_mask(3, 1, 1, 2))
+
+
+def test_the_small_batches_of_a_trial_cause_no_warning(recwarn):
+    def loss_fn(model, batch):
+        return F.mse_loss(model(batch[0]).squeeze(), batch[1])
+
+    check_whole(by_given_parts, loss_fn, nn.Linear(2, 1), (torch.randn(4, 2), torch.randn(4)))
+    assert not recwarn.list
+
+
+@on("eager", "recorded")
+def test_fit_refuses_at_once_what_its_validation_would(backend):
+    step = sf.compile(sf.make_step(own_mask, optim.sgd(0.1)), backend)
+    state, data = step.init(nn.Linear(2, 3)), [with_mask(3, 1, 1, 2)] * 5
+    with pytest.raises(sf.LossError) as refusal:
+        sf.fit(step, state, data, max_epochs=1, validation=data[:2], progress=False)
+    assert refusal.value.state.counters.updates == 1
+    _, history = sf.fit(step, state, data, max_epochs=1, validation=data[:1], progress=False)
+    assert history.updates == 5
 
 
 @pytest.mark.parametrize("name", NO_MEANS)
@@ -360,6 +444,7 @@ SOUND = {
     "no statistics": (lambda: mlp(nn.BatchNorm1d(5, track_running_stats=False)), mse),
     "functional": (mlp, lambda m, b: F.batch_norm(m(b[0]), None, None, training=True).exp().mean()),
     "own statistics": (lambda: mlp(Running()), mse),
+    "observer": (lambda: mlp(torch.ao.quantization.FakeQuantize()), mse),
     "normal": (mlp, noisy(torch.randn_like)),
     "timesteps": (mlp, noisy(lambda x: torch.randint(1000, (len(x), 1)) / 1000)),
     "gumbel": (mlp, noisy(lambda x: F.gumbel_softmax(x, hard=True))),
