@@ -373,9 +373,11 @@ def _is_put_back(effects: Any, variable: Any) -> bool:
     """Whether all that was done to an object was to set attributes, last to their first values."""
     from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
 
-    stores, value = effects.store_attr_mutations.get(variable), getattr(variable, "value", None)
+    if not (stores := effects.store_attr_mutations.get(variable)):
+        return False  # before `value` is asked for, which raises for a list of tensors
+    value = getattr(variable, "value", None)
     plain = isinstance(variable, UserDefinedObjectVariable) and not isinstance(value, Collection)
-    return bool(stores and (plain or isinstance(value, torch.nn.Module))) and all(
+    return (plain or isinstance(value, torch.nn.Module)) and all(
         isinstance(new, ConstantVariable) and new.value is getattr(value, name, variable)
         for name, new in stores.items()
     )
@@ -529,7 +531,7 @@ def inputs_written_through_data(graph: torch.fx.GraphModule) -> set[torch.fx.Nod
 
 
 _IN_PLACE = re.compile(
-    r"(?!requires_grad_|detach_|set_|and_|or_|not_|is_)[a-z]\w*_|setitem|i(add|sub|mul|truediv)"
+    r"(?!requires_grad_|detach_|and_|or_|not_|is_)[a-z]\w*_|setitem|i(add|sub|mul|truediv)"
 )
 
 

@@ -202,9 +202,10 @@ def test_a_bare_mean_counts_by_its_labels(backend):
     x, labels = torch.randn(4, 4), torch.tensor([0, 1, 1, 0])
     state, _ = step(step.init(mlp()), (x, labels))
     labels[1] = -100
+    wanted = F.cross_entropy(sf.to_module(state)(x), labels)
     metrics = step(state, (x, labels))[1]
     assert metrics["weight"] == 3
-    torch.testing.assert_close(metrics["loss"], F.cross_entropy(sf.to_module(state)(x), labels))
+    torch.testing.assert_close(metrics["loss"], wanted)
     assert_one_graph(step)
 
 
@@ -279,6 +280,7 @@ def test_a_memory_budget_keeps_fewer_activations(backend):
     def saved_bytes(**options):
         step = sf.compile(sf.make_step(mse, optim.sgd(0.1)), options=options)
         saved = []
+        step(step.init(model), batch)  # with the trial, whose uncompiled pass keeps everything
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
             state, _ = step(step.init(model), batch)
         assert_near(state.params, dict(expected.named_parameters()))

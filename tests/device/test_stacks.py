@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import strategies
 from simulated import DEVICE, LEDGER, to_device, to_host
 from simulated_graphs import REPLAYS
 from stepfn import optim
+from stepfn.trial import compare
 from strategies import GRAD_LAYERS, OPTIMIZERS, STEP_LAYERS, Stack
 from support import assert_near, assert_same, if_exhaustive, mse, plain_loop, run
 from towers import contrast, couples, embed, towers
@@ -112,7 +114,8 @@ def test_it_gives_the_cpus_numbers_and_never_waits(name):
         gc.collect()
         step, before = sf.compile(plain, donate=True) if compiled else plain, LEDGER.bytes
         state, _ = run(step, step.init(model, seed=0), batches[:3])
-        with LEDGER.no_waits():
+        # Each call of the game is several steps, so its bare loss would be due for a later trial.
+        with LEDGER.no_waits(), compare.suspended() if name == "game" else nullcontext():
             state, _ = run(step, state, batches[3:])
         assert_near(to_host(state), expected, rtol=1e-3, atol=2e-3 if name == "muon" else 1e-5)
         del state, step, _

@@ -379,7 +379,7 @@ def test_replicas_that_drift_on_real_ranks():
 
 
 # These take targets from other examples, branch on the whole batch, or clip in the backward pass.
-COUPLED = ("tied", "graph_break", "custom_function", "hook_on_an_activation")
+COUPLED = ("graph_break", "custom_function", "hook_on_an_activation")
 MOVING = ("reassigned_buffer", "buffer_written_in_backward")
 
 

@@ -14,6 +14,14 @@ from support import assert_same, dot, on, run, t, weight
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="has no timers that signal")
 
 
+@pytest.fixture(autouse=True)
+def _in_the_foreground():
+    """A shell has its background jobs ignore Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.fixture
 def timer():
     """That of CPU time, since pytest-timeout has the other."""
