@@ -12,13 +12,13 @@ from stepfn.core import Batch, Step, TrainState
 from stepfn.core.batch import Microbatches, map_batch
 from stepfn.core.layer import layers, stack_traits
 from stepfn.core.stage_runner import StageRunner
-from stepfn.core.verified import LARGE_BYTES
 from stepfn.errors import LossError
 from stepfn.tensors import prng
 from stepfn.trial.compare import Verdict, is_suspended
 from stepfn.trial.shortcut import Schedule
 
 EXPLICIT = "its loss gives a weight"  # among what is known of a gradient function
+_MOST_BYTES = 2**25  # of parameters that are fetched from a lazy device
 
 
 class Rehearsal:
@@ -45,7 +45,7 @@ class Rehearsal:
         """Any error but the trial's is for the real call to raise, if it has that error too."""
         is_lazy = devices.is_lazy(state.device)
         self._is_needed = not gives_weights(step, state, self._training)
-        if self._is_needed and not (is_lazy and state.skeleton.layout.bytes > LARGE_BYTES):
+        if self._is_needed and not (is_lazy and state.skeleton.layout.bytes > _MOST_BYTES):
             given = state.on_host().within(runner=StageRunner(), donate=False)
             batch = map_batch(batch, lambda x: x.cpu()) if is_lazy else batch
             try:

@@ -25,7 +25,7 @@ T = TypeVar("T")
 Probe = Callable[[TrainState, Attempt], Summary]
 
 LATER = 16  # steps after a graph's first trial, when a warm-up or LoRA has left its start
-LARGE_BYTES = 2**25  # of parameters, above which a trial makes no copy of a state
+LARGE_BYTES = 2**23  # of parameters, above which a trial makes no copy of a state
 
 
 class _Untried(BaseException):
@@ -76,7 +76,7 @@ def verified(
     state: TrainState,
     work: Callable[[TrainState], T],
     probe: Probe | None,
-    sharded: bool = False,
+    sandbox: Callable[[], Sandbox] | None = None,
 ) -> T:
     """`work(state)`, with the state's runner only if its graphs are right.
 
@@ -98,7 +98,7 @@ def verified(
             with suppress(_Untried):
                 return work(state)
             assert probe is not None
-            verdict = against_uncompiled(state, probe, probe, sharded)
+            verdict = against_uncompiled(state, probe, probe, sandbox and sandbox())
         finally:
             _work.reset(token)
         for schedule in graphs:
@@ -112,9 +112,9 @@ def verified(
 
 
 def against_uncompiled(
-    state: TrainState, plain: Probe, compiled: Probe, sharded: bool = False
+    state: TrainState, plain: Probe, compiled: Probe, given: Sandbox | None = None
 ) -> Verdict:
-    sandbox = Sandbox(sharded=True) if sharded else sandbox_for(state)
+    sandbox = given or sandbox_for(state)
 
     def uncompiled(attempt: Attempt) -> Summary:
         with sandbox.watching():

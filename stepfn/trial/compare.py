@@ -84,7 +84,7 @@ def compare(
     suspects: Iterable[Name] = ()
     for number in range(_ATTEMPTS):
         # A nudge copies the parameters, which dropout alone gives no cause for.
-        nudge = _precision(sandbox, device)[1] if number > reseed else 0.0
+        nudge = _precision(sandbox, device)[1] if number > (reseed and sandbox.has_drawn) else 0.0
         attempt = Attempt(1 + number * reseed, nudge, number)
         for way, runs in (plain, wanted), (shortcut, found):
             try:

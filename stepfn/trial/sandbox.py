@@ -29,12 +29,15 @@ class CannotCompare(Exception):
 
 
 class Sandbox:
-    def __init__(self, quantile: float | None = None, sharded: bool = False) -> None:
+    def __init__(
+        self, quantile: float | None = None, sharded: bool = False, saves: bool = True
+    ) -> None:
         """With a `quantile`, each random number is at that point of its distribution.
 
         A `sharded` pass talks to other ranks, through memory that is not to be put back.
+        Without `saves`, the runs put back themselves what they write.
         """
-        self._quantile, self.sharded = quantile, sharded
+        self._quantile, self.sharded, self._saves = quantile, sharded, saves and not sharded
         self.dtypes: set[torch.dtype] = set()  # those that the runs have computed in
         self.may_use_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         self.normalises_by_batch = self.has_drawn = False
@@ -72,8 +75,9 @@ class Sandbox:
             self.dtypes.add(tensor.dtype)
             if facts.allocates and _is_dense(tensor):
                 self._made.add(tensor.untyped_storage())
+        self.has_drawn |= bool(facts.sampler or (facts.rate and given.get(facts.rate)))
         if facts.sampler and self._quantile is not None:
-            self._draws, self.has_drawn = self._draws + 1, True
+            self._draws += 1
             if self._draws > _MOST_DRAWS:
                 raise CannotCompare("the loss draws until it finds a random number that suits it")
             result.copy_(_fixed(facts.sampler, given, result, self._quantile))
@@ -84,7 +88,7 @@ class Sandbox:
         if given.get("training") and "running_mean" in given:  # whose schema shows no write
             written += [given["running_mean"], given["running_var"]]
             self.normalises_by_batch |= len(given["input"]) > 1  # An instance norm has one row.
-        for x in () if self.sharded else pytree.tensors(written):
+        for x in pytree.tensors(written) if self._saves else ():
             if _is_dense(x) and x.untyped_storage() not in self._made and id(x) not in self._saved:
                 self._saved[id(x)] = x.detach(), x.detach().clone()
         if (generator := given.get("generator")) is not None:

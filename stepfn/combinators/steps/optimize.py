@@ -30,7 +30,7 @@ from stepfn.core.layer import TRAITS_INSIDE, wrt_of
 from stepfn.core.loss_scale import check_scaler, is_fixed
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.stage_runner import Stage, StageKind
-from stepfn.core.verified import verified
+from stepfn.core.verified import gathers, verified
 from stepfn.errors import CompositionError, StateError, check_flag
 from stepfn.metrics.aggregate import loss_metrics
 from stepfn.optim._lbfgs import Lbfgs
@@ -39,6 +39,7 @@ from stepfn.optim._transform import Optimizer, Settings, Transform, as_transform
 from stepfn.tensors import ops, prng, trace
 from stepfn.tensors.flat import FlatTree
 from stepfn.trial.compare import Attempt
+from stepfn.trial.sandbox import Sandbox
 from stepfn.trial.summary import Summary
 
 
@@ -216,10 +217,14 @@ class Optimize(Step):
             is_ours = not self.optimizer.user_code()
             return tried_update(partial(run, given), summed, old, attempt, samples=is_ours)
 
+        def sandbox() -> Sandbox:
+            sharded = bool(layout.shard_spec) or gathers(state)
+            return Sandbox(sharded=sharded, saves=bool(self.optimizer.user_code()))
+
         hold_interrupts()
         with torch.no_grad():
             if (reason := self.optimizer.host_work()) is None:
-                return verified(StageKind.UPDATE, self, state, run, probe, bool(layout.shard_spec))
+                return verified(StageKind.UPDATE, self, state, run, probe, sandbox)
             state.scope.runner.on_host_work(reason)
             return work(summed, old, update)
 

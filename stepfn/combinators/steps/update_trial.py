@@ -63,7 +63,7 @@ def _named(state: Trained) -> list[tuple[Name, Tensor]]:
 def _sample(layout: Layout) -> set[str]:
     """All parameters of a small model. Of a large one, those that fit, and at least one."""
     sizes = dict(zip(layout.names, (x.nbytes for x in pytree.leaves(layout.like)), strict=True))
-    room = LARGE_BYTES if layout.bytes <= LARGE_BYTES else LARGE_BYTES // 8
+    room = LARGE_BYTES if layout.bytes <= LARGE_BYTES else max(2**20, layout.bytes // 32)
     chosen = {min(sizes, key=sizes.__getitem__)}
     for name, size in sizes.items():
         if size <= room:
