@@ -44,7 +44,7 @@ CASES = {
     "small mlp": Case(Workload(MLP, (2, 64), Vectors(64), 32)),
     "mlp": Case(WORKLOADS["mlp"]),
     "tiny gpt": Case(WORKLOADS["tiny-gpt"], microbatches=2),
-    "largest graph": Case(Workload(MLP, (7, 512), Vectors(512), 256)),
+    "largest graph": Case(Workload(MLP, (15, 512), Vectors(512), 256)),
     "wide mlp": Case(Workload(MLP, (12, 1024), Vectors(1024), 64)),
     "uncompiled": Case(WORKLOADS["tiny-gpt"], compiled=False, microbatches=2),
     "trimmed": Case(_SMALL_GPT, compiled=False, trimmed=True),

@@ -25,7 +25,7 @@ T = TypeVar("T")
 Probe = Callable[[TrainState, Attempt], Summary]
 
 LATER = 16  # steps after a graph's first trial, when a warm-up or LoRA has left its start
-LARGE_BYTES = 2**23  # of parameters, above which a trial makes no copy of a state
+LARGE_BYTES = 2**24  # of parameters, above which a trial makes no copy of a state
 
 
 class _Untried(BaseException):
