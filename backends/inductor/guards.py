@@ -41,6 +41,8 @@ def may_differ_by_call(access: Access, kind: str) -> bool:
     """For a whole step, on a model that has passed `may_differ_by_model` once."""
     if access.argument == "trees" and any(isinstance(x, Tensor) for x in access.objects):
         return False  # A state's form says all about its tensors.
+    if access.argument == "skeleton" and kind in ("EMPTY_NN_MODULE_HOOKS_DICT", "DUPLICATE_INPUT"):
+        return False  # Nobody can reach a state's copy of the model to hook or rewire it.
     is_known = access.argument in (None, "step", "skeleton", "trees")
     return not (is_known and _reads_only_ours(access, kind))
 

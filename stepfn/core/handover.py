@@ -11,7 +11,8 @@ import weakref
 from types import FrameType
 from typing import Any
 
-_SIGNALS = sorted(_signal.valid_signals())[:31]
+_NAMES = "SIGINT", "SIGTERM", "SIGALRM", "SIGPROF"
+_SIGNALS = [getattr(_signal, name) for name in _NAMES if hasattr(_signal, name)]
 _CTRL_C, _INTERRUPT = _signal.SIGINT, _signal.default_int_handler
 
 
@@ -33,7 +34,8 @@ class Handover:
     def begin(self) -> None:
         if threading.current_thread() is threading.main_thread():
             Handover.current = self
-            for number, handler in zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True):
+            for number in _SIGNALS:
+                handler = _signal.getsignal(number)
                 # Another signal, such as a timer's, may have been made to act as Ctrl-C.
                 if handler is _INTERRUPT or (number == _CTRL_C and callable(handler)):
                     self._handlers[number] = handler
