@@ -29,7 +29,9 @@ class Rehearsal:
         self._merged, self._training = merged, not traits.evaluates
         self._merges = merged or traits.merges
         self._is_needed = traits.ranks() is None  # Ranks are never one graph, and always merge.
-        self._padding = Padding(Schedule([1, 16, 256, 4096, 65536]))
+        # Calls of one example each can be tried only from the second on.
+        second = [1] * (merged or traits.calls_per_update is not None)
+        self._padding = Padding(Schedule([*second, 16, 256, 4096, 65536]))
         self._news: list[Hashable] | None = None
 
     def is_due(self, state: TrainState, batch: Batch) -> bool:
