@@ -72,7 +72,7 @@ RATES = {"on the device": lambda: optim.linear(1.0, 0.0, 4), "from Python": from
 def test_a_step_is_one_graph_that_is_compiled_once(rate, precision):
     step = build(RATES[rate](), precision=precision)
     state, _ = step(step.init(mlp(nn.BatchNorm1d(5), nn.Dropout())), pairs())
-    spoilt = (torch.full((6, 4), torch.nan), pairs()[1])
+    spoilt = (torch.full((6, 4), torch.inf), pairs()[1])  # NaN, as padding, would bring on a trial.
     for scale, batch in [
         (None, pairs()),
         (None, spoilt),
