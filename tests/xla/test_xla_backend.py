@@ -1,5 +1,6 @@
 """The laws on XLA, one graph for a step, and the loop. Counts are torch_xla's own."""
 
+import itertools
 import json
 import os
 import re
@@ -60,7 +61,7 @@ def test_init_puts_the_state_on_the_device_and_leaves_the_model():
 
 
 def from_python():
-    rates = iter([0.5, 0.0, 1.0, 0.9, 0.0, 1.0])
+    rates = itertools.cycle([0.5, 0.0, 1.0, 0.9, 0.0, 1.0])
     return lambda count: next(rates)
 
 
