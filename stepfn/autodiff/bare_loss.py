@@ -33,6 +33,7 @@ _MOST_EXAMPLES = 8
 _MOST_LOOKS = 64  # at batches between trials, for padding that none has had so far
 _MOST_SENT_BYTES = 2**20
 _SMALL_BYTES = 2**20  # of a model that has room for two examples where it was given one
+_IGNORED, _ZERO, _LENGTH = range(3)  # signs of padding, the surest first
 
 _REMEDY = (
     "Say what the loss divides by, such as mask.sum() or the count of labels, by ending it with\n"
@@ -227,7 +228,8 @@ class Guess(NamedTuple):
 
         def run(given: TrainState, batch: Batch) -> Grads:
             grads = self._run(given, batch)
-            buffers.extend([grads.buffers] * (len(buffers) < len(whole) + len(parts)))
+            if len(buffers) < len(whole) + len(parts):  # in the first attempt
+                buffers.append(grads.buffers)
             return grads
 
         with warnings.catch_warnings():
@@ -319,23 +321,19 @@ def _has_rows(leaf: object) -> bool:
 
 
 def _gaps(batch: Batch) -> dict[tuple[int, int], list[float]]:
-    """For each sign of padding and each tensor, how much of each row has it.
-
-    The surest sign is a label that is ignored, then a zero. A vector may hold lengths.
-    """
+    """For each sign of padding and each tensor, how much of each row has it."""
     found = {}
     for index, x in enumerate(filter(_has_rows, pytree.leaves(batch))):
         if x.is_floating_point() or x.is_complex():
-            found[1, index] = ((x == 0) | (x != x)).reshape(len(x), -1).sum(1).tolist()
+            found[_ZERO, index] = ((x == 0) | (x != x)).reshape(len(x), -1).sum(1).tolist()
             continue
         rows = x.long().reshape(len(x), -1)
-        ignored = (
-            rows == 255 if x.ndim == 3 and rows.max() == 255 else rows < 0
-        )  # as in segmentation
-        found[0, index] = ignored.sum(1).tolist()
-        found[1 + (x.ndim == 1), index] = (
-            -x.long() if x.ndim == 1 else (rows == 0).sum(1)
-        ).tolist()
+        is_segmentation = x.ndim == 3 and rows.max() == 255
+        found[_IGNORED, index] = (rows == 255 if is_segmentation else rows < 0).sum(1).tolist()
+        if x.ndim == 1:
+            found[_LENGTH, index] = (-rows[:, 0]).tolist()
+        else:
+            found[_ZERO, index] = (rows == 0).sum(1).tolist()
     return found
 
 

@@ -16,8 +16,8 @@ from stepfn.compat import torch_private
 from stepfn.tensors import ops
 from stepfn.tensors.sharding import full_tensor
 
-_LINEAR = getattr(F, "linear_cross_entropy", F.cross_entropy)  # new in torch 2.13
-_ENTROPIES = F.cross_entropy, F.nll_loss, _LINEAR
+_LINEAR = (F.linear_cross_entropy,) if hasattr(F, "linear_cross_entropy") else ()  # torch 2.13
+_ENTROPIES = F.cross_entropy, F.nll_loss, *_LINEAR
 _SEEN = "stepfn_seen"  # in the metadata of a node
 
 # What the earlier graphs of a pass with graph breaks have found. `prng.LOCK` guards it.
@@ -65,7 +65,8 @@ def _unseen_operands(graph: fx.Graph) -> list[Any]:
     seen: list[tuple[Any, ...]] = []
     for operands in filter(None, (_operands(x.target, x.args, x.kwargs) for x in nodes)):
         values = fx.map_arg(operands, lambda node: node.meta.get("example_value", node))
-        found += operands * _is_new(values, seen)
+        if _is_new(values, seen):
+            found += operands
     return found
 
 
@@ -104,8 +105,9 @@ def handing_on_denominators(
 
 def _operands(function: Any, args: Any, kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
     """Those of `_denominator`, if the call takes a mean."""
-    of_a_mean: Any = _of_a_mean if function in _ENTROPIES[:2] else _of_a_linear_mean
-    return tuple(of_a_mean(*args, **kwargs))
+    if function in _LINEAR:
+        return _of_a_linear_mean(*args, **kwargs)
+    return _of_a_mean(*args, **kwargs)
 
 
 def _of_a_mean(
@@ -123,7 +125,9 @@ def _of_a_mean(
     return (target, weight, ignore_index) if is_mean else ()
 
 
-def _of_a_linear_mean(input: Any, linear_weight: Any, target: Any, **options: Any) -> Any:
+def _of_a_linear_mean(
+    input: Any, linear_weight: Any, target: Any, **options: Any
+) -> tuple[Any, ...]:
     given = {x: options.get(x) for x in ("weight", "ignore_index", "reduction")}
     return _of_a_mean(input, target, **{name: x for name, x in given.items() if x is not None})
 
