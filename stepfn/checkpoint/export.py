@@ -5,12 +5,21 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from stepfn.checkpoint.files import PathLike, as_path, explained, partial_name, save_file, sync
+from stepfn.checkpoint.files import (
+    PathLike,
+    as_path,
+    explained,
+    is_storable,
+    partial_name,
+    save_file,
+    sync,
+)
 from stepfn.comm.group import RankGroup
 from stepfn.core import TrainState
 from stepfn.core.state import to_module
 from stepfn.errors import ArgumentError, check_flag
-from stepfn.tensors import pytree
+from stepfn.model.frozen import as_in_the_model
+from stepfn.tensors.names import by_name
 from stepfn.tensors.sharding import full_tensor
 from stepfn.tensors.subclasses import is_subclass
 
@@ -20,12 +29,13 @@ _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 def export_weights(state: TrainState, path: PathLike, *, frozen: bool = True) -> None:
     """Write the model's `state_dict`, for use without stepfn.
 
-    In a process group the first rank writes. If the state is sharded, all must call this.
+    Each process that calls this writes its path. If the state is sharded, all ranks must call it,
+    and one of them writes each path.
 
     Args:
         state: The state.
         path: A `.safetensors` file; or `.pt`, `.pth` or `.bin` for `torch.save`.
-        frozen: If false, frozen parameters are left out.
+        frozen: If false, the frozen parameters that are still the model's own are left out.
 
     Raises:
         ArgumentError: For another suffix, or a tensor that safetensors cannot hold.
@@ -45,15 +55,16 @@ def export_weights(state: TrainState, path: PathLike, *, frozen: bool = True) ->
         for name in () if frozen else _constant_names(model, state):
             weights.pop(name, None)
     else:
-        weights = dict(zip(state.skeleton.layout.names, pytree.leaves(model), strict=True))
+        weights = by_name(model)
     weights = {name: full_tensor(value) for name, value in weights.items()}
-    if RankGroup().rank == 0:
+    group = RankGroup(alone=not state.skeleton.is_distributed)
+    if group.gather(path).index(path) == group.rank:
         _write(weights, path)
 
 
 def _constant_names(model: nn.Module, state: TrainState) -> list[str]:
     """A tied parameter has several."""
-    constants = {id(model.get_parameter(name)) for name in state.skeleton.constants(state.buffers)}
+    constants = {id(model.get_parameter(x)) for x in as_in_the_model(state.skeleton, state.buffers)}
     named = model.named_parameters(remove_duplicate=False)
     return [name for name, param in named if id(param) in constants]
 
@@ -84,7 +95,8 @@ def _each_apart(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     seen: set[int] = set()
     apart = {}
     for name, tensor in weights.items():
-        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or is_subclass(tensor):
+        plain = isinstance(tensor, Tensor) and tensor.layout == torch.strided
+        if not plain or is_subclass(tensor) or not is_storable(tensor.dtype):
             raise ArgumentError(f"safetensors cannot hold {name!r}. Let the path end in .pt.")
         memory = tensor.untyped_storage().data_ptr()
         apart[name] = tensor.to("cpu", copy=memory in seen).contiguous()

@@ -14,8 +14,10 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
+from stepfn.checkpoint.files import is_storable
 from stepfn.core.batch import Microbatches, Shared
 from stepfn.errors import CheckpointError
+from stepfn.tensors import pytree
 
 _KINDS: dict[str, Any] = {
     "$tuple": tuple,
@@ -52,12 +54,12 @@ def encode(value: Any) -> Any:
             return {tag: list(map(encode, value))}
     if isinstance(value, bytes):
         return {"$bytes": _text(value)}
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) and is_storable(value.dtype):
         return {"$tensor": _text(safetensors.torch.save({"": value.detach().cpu().contiguous()}))}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {"$array": _text(safetensors.numpy.save({"": value.copy()}))}
     raise CheckpointError(
-        f"A checkpoint cannot hold a {type(value).__name__}. In `info` and in a loader's "
+        f"A checkpoint cannot hold {pytree.summary(value)}. In `info` and in a loader's "
         "state_dict(), use numbers, strings, tensors, arrays, and lists, tuples or dicts of them."
     )
 

@@ -6,21 +6,21 @@ import re
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from stepfn.checkpoint import reader, save_load, writer
-from stepfn.checkpoint.files import PathLike, as_path, explained
+from stepfn.checkpoint.files import Damaged, PathLike, as_path, explained
 from stepfn.checkpoint.lock import locked
-from stepfn.checkpoint.manifest import MANIFEST_NAME, Manifest, read_manifest, tensor_files
+from stepfn.checkpoint.manifest import MANIFEST_NAME, Manifest, marks, read_manifest, tensor_files
 from stepfn.comm.group import RankGroup
+from stepfn.comm.protocol import known_to_all
 from stepfn.core import TrainState
 from stepfn.core.state import check_state
 from stepfn.errors import CheckpointError, check_count, check_flag, warn
 
-_NAME = re.compile(r"step-(\d{8,})")
+_NAME = re.compile(r"step-\d{8,}")
 
 
 class Checkpoints:
@@ -37,7 +37,8 @@ class Checkpoints:
         frozen: If false, frozen parameters are recorded only by their checksums.
 
     Raises:
-        CheckpointError: If the directory is in use, or is itself a checkpoint.
+        CheckpointError: If the directory is in use, is itself a checkpoint, or has a later one
+            than is being saved.
 
     Examples:
         >>> checkpoints = loop.Checkpoints("run", keep=2)
@@ -59,7 +60,6 @@ class Checkpoints:
         check_flag("background", background)
         check_flag("frozen", frozen)
         self._frozen = frozen
-        self.base: TrainState | None = None  # what a resume will take frozen parameters from
         self.directory = as_path("directory", directory)
         if (self.directory / MANIFEST_NAME).exists() and tensor_files(self.directory):
             raise CheckpointError(
@@ -92,13 +92,15 @@ class Checkpoints:
     def save(self, state: TrainState, *, info: Any = None, best: bool = False) -> Path:
         """Save the state with plain data as `info`, and delete old checkpoints.
 
-        With `best`, this one is kept until a later one is marked so.
+        With `best`, this one is kept until a later one is marked so. A state with fewer steps than
+        the newest checkpoint is refused, since a resume would not find it.
         """
         check_state(state)
         self.wait()
         path = self.directory / f"step-{int(state.counters.steps.max()):08}"
-        base = None if self._frozen else self.base or state
-        snapshot = writer.snapshot(state, info, self.group, copy=self._background, base=base)
+        snapshot = writer.snapshot(
+            state, info, self.group, copy=self._background, frozen=self._frozen
+        )
         if not self._background:
             self._write(snapshot, path, best, self.group)
             return path
@@ -115,9 +117,9 @@ class Checkpoints:
             running.result()
 
     def resume(self, like: TrainState) -> tuple[TrainState, Any] | None:
-        """The last checkpoint that can be loaded, and its `info`; `None` if there are none.
+        """The last checkpoint that is not damaged, and its `info`; `None` if there are none.
 
-        Later ones that cannot are renamed, with a warning. If none can, this raises.
+        Later ones are passed over, with a warning. If all are damaged, this raises.
         """
         found = self.newest_with_manifest(like)
         return found and (found[0], save_load.own_info(found[1], self.group))
@@ -125,47 +127,42 @@ class Checkpoints:
     def best(self, like: TrainState) -> TrainState | None:
         """The last checkpoint that was saved as the best."""
         self.wait()
-        path = self.group.first(lambda: self._best(self._own()))
+        path = self.group.first(lambda: next(filter(_is_best, self._all()[::-1]), None))
         return None if path is None else self._load(path, like)[0]
 
     def newest_with_manifest(self, like: TrainState) -> tuple[TrainState, Manifest] | None:
         check_state(like)
         self.wait()
-        failures: list[tuple[Path, CheckpointError]] = []
-        for path in self.group.first(self._all)[::-1]:
+        failures: list[Damaged] = []
+        for path in self.group.first(lambda: list(filter(_has_files, self._all())))[::-1]:
             try:
                 found = self._load(path, like)
-            except CheckpointError as error:
-                failures.append((path, error))
+            except Damaged as error:
+                failures.append(error)
                 continue
-            for failed, cause in failures:
-                fate = self.group.first(partial(self._pass_over, failed))
-                warn(f"{cause} It {fate}, and training resumes from {path.name}.")
+            for cause in failures:
+                warn(f"{cause} It is passed over, and the run resumes from {path.name}.")
             return found
         if failures:
             raise CheckpointError(
-                f"{failures[0][1]} No other checkpoint in {self.directory} can be loaded. To start "
+                f"{failures[0]} No other checkpoint in {self.directory} can be loaded. To start "
                 "anew, use another directory."
             )
         return None
 
-    def _pass_over(self, path: Path) -> str:
-        """Rename it, unless the directory is another run's. Says which."""
-        with ExitStack() as held:
-            try:
-                held.enter_context(locked(self.directory))
-            except CheckpointError:
-                return "stays, since the directory is in use"
-            return f"is now {_set_aside(path).name}"
-
     def _load(self, path: Path, like: TrainState) -> tuple[TrainState, Manifest]:
         found = []
 
-        def read() -> None:
-            manifest = read_manifest(path)
-            found.append((reader.read(path, manifest, like, self.group), manifest))
+        def read() -> str | None:
+            try:
+                manifest = read_manifest(path)
+                found.append((reader.read(path, manifest, like, self.group), manifest))
+            except Damaged as error:
+                return str(error)
+            return None
 
-        self.group.each(read)
+        for damage in filter(None, self.group.each(read)):  # which only one rank may have met
+            raise known_to_all(Damaged(damage))
         return found[0]
 
     def _write(self, snapshot: writer.Snapshot, path: Path, best: bool, group: RankGroup) -> None:
@@ -174,41 +171,63 @@ class Checkpoints:
             group.first(lambda: held.enter_context(locked(self.directory)))
             was_best = group.first(lambda: self._make_room(path))
             writer.write(snapshot, path, group, {"managed": True, "best": best or was_best})
-            group.first(lambda: self._prune(path))
+            group.first(self._prune)
 
     def _make_room(self, path: Path) -> bool:
         """Whether the checkpoint that is about to be replaced is marked as the best."""
-        own = self._own()
-        if path.is_symlink() or (path in self._all() and path not in own):
-            _set_aside(path)
+        later = list(filter(_has_files, self._all(after=_steps(path))))
+        for other in later[::-1]:
+            with suppress(Damaged):
+                reader.verify(other)
+                raise CheckpointError(
+                    f"{self.directory} has the later checkpoint {other.name}, which a resume would "
+                    f"take in place of {path.name}. Go on from it with resume(), save into another "
+                    "directory, or delete the checkpoints that you do not want."
+                )
+        foreign = path.is_symlink() or (_has_files(path) and marks(path) is None)
+        for other in [*later, *[path] * foreign]:
+            names = (other.with_name(f"{other.name}.unused-{n}") for n in itertools.count(1))
+            with explained("rename", other):
+                other.rename(next(name for name in names if not os.path.lexists(name)))
         for stale in self.directory.glob(".step-*.partial"):
             shutil.rmtree(stale, ignore_errors=True)
-        return path in own and own[path]["best"]
+        return _is_best(path)
 
-    def _prune(self, newest: Path) -> None:
-        own = self._own()
-        real = [path for path in own if not path.is_symlink()]  # A link leads to another run's.
-        kept = {newest, self._best(own), *real[-self._keep :]} if self._keep else own
-        with explained("delete old checkpoints in", self.directory):
-            for path in set(real).difference(kept):
-                save_load.remove(path)
+    def _prune(self) -> None:
+        """The new checkpoint is safe by now, so nothing here may end the run."""
+        if self._keep is None:
+            return
+        newer, has_best = 0, False
+        for path in self._all()[::-1]:
+            try:
+                if (found := marks(path)) is None or path.is_symlink():  # to another run's
+                    continue
+                newer += 1
+                if found["best"] and not has_best:
+                    has_best = True
+                elif newer > self._keep:
+                    with explained("delete", path):
+                        save_load.remove(path)
+            except CheckpointError as error:
+                warn(f"An old checkpoint stays until a later save can delete it. {error}")
 
-    def _all(self) -> list[Path]:
-        """From the oldest to the newest. What is left of a deleted one does not count."""
+    def _all(self, after: int = -1) -> list[Path]:
+        """From the oldest to the newest, by their names alone."""
         with explained("read", self.directory):
-            paths = self.directory.iterdir() if self.directory.exists() else ()
-            found = [path for path in paths if _NAME.fullmatch(path.name) and path.is_dir()]
-            found = [p for p in found if (p / MANIFEST_NAME).exists() or tensor_files(p)]
-        return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
-
-    def _own(self) -> dict[Path, Manifest]:
-        return {path: manifest for path in self._all() if (manifest := save_load.managed(path))}
-
-    def _best(self, own: dict[Path, Manifest]) -> Path | None:
-        return next((path for path in reversed(own) if own[path]["best"]), None)
+            names = os.listdir(self.directory) if self.directory.exists() else ()
+        found = [name for name in names if _NAME.fullmatch(name) and int(name[5:]) > after]
+        return sorted((self.directory / name for name in found), key=_steps)
 
 
-def _set_aside(path: Path) -> Path:
-    names = (path.with_name(f"{path.name}.unused-{number}") for number in itertools.count(1))
-    with explained("rename", path):
-        return path.rename(next(name for name in names if not os.path.lexists(name)))
+def _steps(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
+
+
+def _has_files(path: Path) -> bool:
+    """What is left of a deleted checkpoint has none of ours."""
+    with explained("read", path):
+        return path.is_dir() and bool((path / MANIFEST_NAME).exists() or tensor_files(path))
+
+
+def _is_best(path: Path) -> bool:
+    return bool((marks(path) or {}).get("best"))

@@ -1,5 +1,6 @@
 """`manifest.json`, which makes a directory a checkpoint. docs/checkpoints.md gives the format."""
 
+import functools
 import hashlib
 import json
 import re
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stepfn.checkpoint import json_codec, schema
-from stepfn.checkpoint.files import explained, sync
+from stepfn.checkpoint.files import Damaged, damaged, explained, sync
 from stepfn.errors import CheckpointError
 
 MANIFEST_NAME = "manifest.json"
@@ -44,26 +45,42 @@ def read_manifest(directory: Path) -> Manifest:
             missing = f"it has no {MANIFEST_NAME}" if directory.is_dir() else "it is no directory"
             if inside := sorted(directory.glob(f"*/{MANIFEST_NAME}")):
                 missing += f". Did you mean {inside[-1].parent}"
-            raise CheckpointError(f"There is no checkpoint at {directory}: {missing}.")
+            raise Damaged(f"There is no checkpoint at {directory}: {missing}.")
         try:
             _check_size(path.stat().st_size)
             return _parse(path.read_bytes(), path)
         except ValueError as error:
-            raise CheckpointError(f"{path} is damaged: {error}.") from None
+            raise damaged(path, error) from None
+
+
+def marks(directory: Path) -> Manifest | None:
+    """`best`, if `Checkpoints` wrote this checkpoint. A manifest is read once, until it changes."""
+    with explained("read", path := directory / MANIFEST_NAME):
+        found = path.stat() if path.is_file() else None
+    return found and _marks(directory, found.st_ino, found.st_size, found.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=2**14)
+def _marks(directory: Path, *_: int) -> Manifest | None:
+    try:
+        manifest = read_manifest(directory)
+    except Damaged:
+        return None
+    return {"best": manifest["best"]} if manifest.get("managed") else None
 
 
 def _parse(data: bytes, path: Path) -> Manifest:
     _check_depth(data)
     manifest = json.loads(data)
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise CheckpointError(f"{path} is not the manifest of a {FORMAT}.")
+        raise Damaged(f"{path} is not the manifest of a {FORMAT}.")
     if (version := manifest.get("version")) not in range(1, VERSION + 1):
         raise CheckpointError(
             f"{path} has format version {version}, and this stepfn reads up to {VERSION}. If a "
             "newer stepfn wrote it, upgrade."
         )
     if manifest.pop("sha256", None) != _checksum(manifest):
-        raise CheckpointError(f"{path} has been altered: its checksum does not match.")
+        raise Damaged(f"{path} has been altered: its checksum does not match.")
     schema.check(manifest)
     try:
         json_codec.decode(manifest["info"])

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from stepfn.checkpoint import state_dict
 from stepfn.core import TrainState
-from stepfn.core.slots import COUNTERS
-from stepfn.tensors import ops, pytree
+from stepfn.core.slots import COUNTERS, MASTER
+from stepfn.tensors import pytree
 from stepfn.tensors.flat import unpack
 from stepfn.tensors.names import by_name
 from stepfn.tensors.pytree import Tree
@@ -23,7 +23,7 @@ _STEP, _STARTED = "step", "started"
 
 
 class Entry(NamedTuple):
-    part: str | None  # of a sequence; `None` fits any
+    part: str  # of a sequence; none fits any
     param: str
     tensors: dict[str, Tensor]  # such as exp_avg
 
@@ -33,10 +33,14 @@ class Entry(NamedTuple):
         return self.tensors.keys() - {_STEP, _STARTED}
 
 
+def parts_of(state: TrainState) -> list[str]:
+    """Those of its sequences, each as `"name/"`."""
+    return [name.removesuffix(COUNTERS) for name in state.slots if name.endswith(f"/{COUNTERS}")]
+
+
 def of_state(state: TrainState) -> list[Entry]:
-    parts = [name.removesuffix(COUNTERS) for name in state.slots if name.endswith(f"/{COUNTERS}")]
     names = set(state.skeleton.layout.names)
-    return list(_entries(unpack(state.flat_opt_state), names, parts, ""))
+    return list(_entries(unpack(state.flat_opt_state), names, parts_of(state), ""))
 
 
 def of_torch(states: Mapping[str, Mapping[str, Any]]) -> list[Entry]:
@@ -47,7 +51,7 @@ def of_torch(states: Mapping[str, Mapping[str, Any]]) -> list[Entry]:
             values |= {"row_var": variance, "col_var": variance.new_zeros(())}
         return {key: torch.as_tensor(x) for key, x in values.items() if x is not None}
 
-    return [Entry(None, name, tensors(own)) for name, own in states.items()]
+    return [Entry("", name, tensors(own)) for name, own in states.items()]
 
 
 def _entries(tree: Tree, names: set[str], parts: list[str], part: str) -> Iterator[Entry]:
@@ -71,27 +75,36 @@ def _by_param(tree: Tree, names: set[str]) -> dict[str, Tensor] | None:
     return leaves if leaves and leaves.keys() <= names else None
 
 
-def copies_of_params(state: TrainState) -> list[dict[str, Tensor]]:
-    """The slots and optimizer state that equal the parameters, as a new average or master does."""
+def masters(state: TrainState) -> list[dict[str, Tensor]]:
+    """Those of the optimizers, and those of the targets of `track`."""
+    found = [{x.param: x.tensors["master"]} for x in of_state(state) if x.kind == {"master"}]
+    return found + [tree for slot, tree in state.slots.items() if f"/{MASTER}" in f"/{slot}"]
+
+
+def copies_of_weights(state: TrainState) -> list[dict[str, Tensor]]:
+    """The slots and optimizer state that start as the weights, as an average or a master does."""
     params = by_name(state.flat_params)
 
-    def is_copy(leaves: dict[str, Tensor]) -> bool:
+    def is_copy(key: str, leaves: dict[str, Tensor]) -> bool:
         if any(leaf.shape != params[name].shape for name, leaf in leaves.items()):
             return False
         pairs = ((full_tensor(x), full_tensor(params[name])) for name, x in leaves.items())
         verdicts = [
             (torch.equal(x, p.to(x.dtype)), x.any()) for x, p in pairs if x.dtype != torch.bool
         ]
-        return all(equal for equal, _ in verdicts) and any(nonzero for _, nonzero in verdicts)
+        # If the weights are zero, only its name tells a copy from a sum that starts at zero.
+        named = any(f"/{key}".endswith(f"/{x}") for x in (*state.skeleton.averages, "eval_params"))
+        return all(equal for equal, _ in verdicts) and (named or any(x for _, x in verdicts))
 
     trees = [unpack(state.slots), unpack(state.flat_opt_state)]
-    return [x for tree in trees for x in _trees_by_param(tree, set(params)) if is_copy(x)]
+    found = [x for tree in trees for x in _trees_by_param(tree, set(params))]
+    return masters(state) + [leaves for key, leaves in found if is_copy(key, leaves)]
 
 
-def _trees_by_param(tree: Tree, names: set[str]) -> Iterator[dict[str, Tensor]]:
-    for _, child in pytree.children(tree) or ():
+def _trees_by_param(tree: Tree, names: set[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    for key, child in pytree.children(tree) or ():
         leaves = _by_param(child, names)
-        yield from _trees_by_param(child, names) if leaves is None else [leaves]
+        yield from _trees_by_param(child, names) if leaves is None else [(str(key), leaves)]
 
 
 def carry_over(entries: list[Entry], new: TrainState) -> list[str]:
@@ -114,7 +127,9 @@ def carry_over_the_rest(old: TrainState, new: TrainState) -> list[str]:
     """What belongs to no one parameter, as in L-BFGS. It fits only if all of the state does."""
     trees = [unpack(state.flat_opt_state) for state in (old, new)]
     if pytree.mismatch("", *trees) is None:
-        ops.map(state_dict.put, trees[1], trees[0])
+        sources = dict(pytree.walk(trees[0]))
+        for path, target in pytree.walk(trees[1]):
+            state_dict.put(target, sources[path])
         return []
     names = old.skeleton.layout.names
     paths = [".".join(map(str, path)) for path, leaf in pytree.walk(trees[0]) if leaf is not None]
@@ -122,7 +137,9 @@ def carry_over_the_rest(old: TrainState, new: TrainState) -> list[str]:
 
 
 def _fits(source: Entry, target: Entry) -> bool:
-    same_kind = source.part in (None, target.part) and source.kind == target.kind
+    same_kind = (
+        source.part == target.part or "" in (source.part, target.part)
+    ) and source.kind == target.kind
     return same_kind and all(
         source.tensors[k].shape == target.tensors[k].shape for k in target.kind
     )

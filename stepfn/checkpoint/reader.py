@@ -1,6 +1,7 @@
 """Reading a checkpoint into a state of a known form, after checking every file that it needs."""
 
 import math
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from stepfn.checkpoint import base_model, state_dict
-from stepfn.checkpoint.files import explained, sha256
-from stepfn.checkpoint.manifest import TENSOR_FILE, Manifest
+from stepfn.checkpoint import state_dict
+from stepfn.checkpoint.files import Damaged, damaged, explained, sha256
+from stepfn.checkpoint.manifest import TENSOR_FILE, Manifest, read_manifest
 from stepfn.checkpoint.migration import Migration
 from stepfn.checkpoint.state_dict import Piece
 from stepfn.comm.group import RankGroup
@@ -19,20 +20,32 @@ from stepfn.compat import devices
 from stepfn.core import TrainState
 from stepfn.core.slots import INITIAL_CARRY, LR_SCALE
 from stepfn.errors import CheckpointError, warn
+from stepfn.model import frozen
 from stepfn.tensors import ops
 
 
-def read(path: Path, manifest: Manifest, like: TrainState, group: RankGroup) -> TrainState:
+def read(
+    path: Path,
+    manifest: Manifest,
+    like: TrainState,
+    group: RankGroup,
+    unmoved: Collection[str] = (),
+) -> TrainState:
+    """Of the `unmoved` buffers, those that `like` does not hold as persistent ones are not read."""
     if devices.is_lazy(like.device):
-        return read(path, manifest, like.on_host(), group).to_device(like.device)
-    leaves = manifest["leaves"]
+        return read(path, manifest, like.on_host(), group, unmoved).to_device(like.device)
+    unread = {n for n in unmoved if n in like.skeleton.non_persistent or n not in like.buffers}
+    leaves = {
+        n: x for n, x in manifest["leaves"].items() if n.removeprefix("buffers/") not in unread
+    }
     if f"extras/{LR_SCALE}" in leaves:  # which a step needs no layer to follow
         like = like.with_lr_scale(1.0)
     elif LR_SCALE in like.slots:
         like = like.evolve(extras={k: v for k, v in like.slots.items() if k != LR_SCALE})
     ranks, same_ranks = len(manifest["info"]), len(manifest["info"]) == group.size
     with torch.inference_mode(False), torch.no_grad():
-        base_model.check(path, left_out := manifest.get("frozen", {}), like)
+        _check_base(path, manifest.get("frozen", {}), like)
+        left_out = {*manifest.get("frozen", {}), *unread}
         state = state_dict.blank(like, keep=left_out)
         wanted = state_dict.pieces(state, group.rank if same_ranks else 0, without=left_out)
         migration = Migration(state, leaves)
@@ -41,11 +54,6 @@ def read(path: Path, manifest: Manifest, like: TrainState, group: RankGroup) -> 
         _fill(path, manifest, wanted)
         migration.fill()
         state = state_dict.finished(state, like)
-    if (
-        "frozen" in manifest
-    ):  # Any other frozen parameter was not the base's, and must be saved again.
-        own = state.skeleton.constants(state.buffers).keys() - left_out.keys()
-        state = state.evolve(skeleton=state.skeleton.tracking(own)) if own else state
     if state.carry is None or same_ranks:
         return state
     warn(
@@ -53,6 +61,24 @@ def read(path: Path, manifest: Manifest, like: TrainState, group: RankGroup) -> 
         "from its first value."
     )
     return state.evolve(carry=ops.clone(state.slot(INITIAL_CARRY)))
+
+
+def verify(path: Path) -> None:
+    """Raise `Damaged` unless every file is as the manifest says."""
+    for name, expected in read_manifest(path)["files"].items():
+        _verify(path, name, expected, needed=True)
+
+
+def _check_base(path: Path, checksums: dict[str, str], like: TrainState) -> None:
+    for name, checksum in checksums.items():
+        tensor = like.buffers.get(name)
+        if tensor is None or not frozen.is_whole(tensor) or frozen.checksum(tensor) != checksum:
+            fault = "is not frozen there" if tensor is None else "differs"
+            raise CheckpointError(
+                f"{path} was saved without its frozen parameters, and takes them from the state "
+                f"given as `like`, but {name!r} {fault}. Make that state from the same base model, "
+                "in the same dtype."
+            )
 
 
 def _check_forms(path: Path, leaves: Manifest, wanted: dict[str, Piece], carry: str) -> None:
@@ -83,7 +109,7 @@ def _fill(path: Path, manifest: Manifest, wanted: dict[str, Piece]) -> None:
                 by_file[piece["file"]].append((name, source, target.tensor[into]))
                 missing -= size
         if missing:
-            raise CheckpointError(f"{path} lacks a part of the leaf {name!r}.")
+            raise Damaged(f"{path} lacks a part of the leaf {name!r}.")
 
     with ThreadPoolExecutor(4) as pool:
         checks = {
@@ -95,9 +121,7 @@ def _fill(path: Path, manifest: Manifest, wanted: dict[str, Piece]) -> None:
             with explained("read", path / name), safe_open(path / name, "pt") as file:
                 for leaf, source, target in copies:
                     if not _copy(file.get_tensor(leaf), source, target):
-                        raise CheckpointError(
-                            f"{path / name} is damaged: {leaf!r} is not as the manifest says."
-                        )
+                        raise damaged(path / name, f"{leaf!r} is not as the manifest says")
 
 
 def _overlap(start: list[int], shape: list[int], target: Piece) -> tuple[Any, Any, int]:
@@ -124,12 +148,10 @@ def _copy(stored: Tensor, box: tuple[slice, ...], target: Tensor) -> bool:
 
 def _verify(path: Path, name: str, expected: Manifest, needed: bool) -> None:
     file = path / name
-    if not TENSOR_FILE.fullmatch(name) or not file.is_file():
-        raise CheckpointError(f"{file} is missing.")
     with explained("read", file):
+        if not TENSOR_FILE.fullmatch(name) or not file.is_file():
+            raise Damaged(f"{file} is missing.")
         if (size := file.stat().st_size) != expected["bytes"]:
-            raise CheckpointError(
-                f"{file} is damaged: it has {size} bytes, not {expected['bytes']}."
-            )
+            raise damaged(file, f"it has {size} bytes, not {expected['bytes']}")
         if needed and sha256(file) != expected["sha256"]:
-            raise CheckpointError(f"{file} has been altered: its checksum does not match.")
+            raise Damaged(f"{file} has been altered: its checksum does not match.")

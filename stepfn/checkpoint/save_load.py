@@ -5,7 +5,7 @@ from typing import Any
 
 from stepfn.checkpoint import json_codec, reader, writer
 from stepfn.checkpoint.files import PathLike, as_path
-from stepfn.checkpoint.manifest import MANIFEST_NAME, Manifest, read_manifest, tensor_files
+from stepfn.checkpoint.manifest import MANIFEST_NAME, Manifest, marks, read_manifest, tensor_files
 from stepfn.comm.group import RankGroup
 from stepfn.core import TrainState
 from stepfn.core.state import check_state
@@ -47,12 +47,12 @@ def save(
             "Each rank has only a part of this state. All must save it, to one path."
         )
     group.first(lambda: _refuse_link_into_run(path))
-    snapshot = writer.snapshot(state, info, group, copy=False, base=None if frozen else state)
+    snapshot = writer.snapshot(state, info, group, copy=False, frozen=frozen)
     writer.write(snapshot, path, group, {})
 
 
 def _refuse_link_into_run(path: Path) -> None:
-    if path.is_symlink() and managed(path):
+    if path.is_symlink() and marks(path):
         raise CheckpointError(
             f"{path} is a link to {path.resolve()}, a checkpoint of a run, which saving would "
             "overwrite. Remove the link, or choose a new path."
@@ -68,7 +68,8 @@ def load(path: PathLike, like: TrainState, *, alone: bool = False) -> TrainState
     Args:
         path: The checkpoint's directory.
         like: A state that gives the model and the device, such as `step.init(model)`. Frozen
-            parameters that were not saved are taken from it, without a copy.
+            parameters that were not saved are taken from it, without a copy. So are the
+            non-persistent buffers that training has not moved, such as rotary frequencies.
         alone: In a process group, read as a single process would.
 
     Raises:
@@ -83,7 +84,8 @@ def load(path: PathLike, like: TrainState, *, alone: bool = False) -> TrainState
     check_state(like)
     check_flag("alone", alone)
     path = as_path("path", path)
-    return reader.read(path, read_manifest(path), like, RankGroup(alone=alone))
+    manifest = read_manifest(path)
+    return reader.read(path, manifest, like, RankGroup(alone=alone), manifest.get("unmoved", ()))
 
 
 def read_info(path: PathLike) -> Any:
@@ -106,15 +108,6 @@ def read_info(path: PathLike) -> Any:
 def own_info(manifest: Manifest, group: RankGroup) -> Any:
     infos = manifest["info"]
     return json_codec.decode(infos[group.rank if len(infos) == group.size else 0])
-
-
-def managed(path: Path) -> Manifest | None:
-    """The manifest, if it can be read and `Checkpoints` wrote it."""
-    try:
-        manifest = read_manifest(path)
-    except CheckpointError:
-        return None
-    return manifest if manifest.get("managed") else None
 
 
 def remove(path: Path) -> None:

@@ -9,13 +9,14 @@ _FIELDS = {
     "leaves": {str: {"dtype": str, "shape": [int], "pieces": [_PIECE]}},
     "info": list,
 }
+_OPTIONAL = {"frozen": {str: str}, "unmoved": [str]}
 
 
 def check(manifest: dict[str, Any]) -> None:
     """Raise `ValueError` for the first field that is missing or wrong."""
     marks = {"managed": bool, "best": bool} if "managed" in manifest else {}
-    frozen = {"frozen": {str: str}} if "frozen" in manifest else {}
-    _check_type(manifest, {**_FIELDS, **marks, **frozen}, "")
+    optional = {name: kind for name, kind in _OPTIONAL.items() if name in manifest}
+    _check_type(manifest, {**_FIELDS, **marks, **optional}, "")
     if not manifest["info"]:
         raise ValueError("its field info is empty")
     for name, leaf in manifest["leaves"].items():

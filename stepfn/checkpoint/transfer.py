@@ -1,6 +1,7 @@
 """`transfer`: going on with another model, other trained parameters or another optimizer."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from stepfn.checkpoint import opt_entries, state_dict
 from stepfn.core import TrainState
 from stepfn.core.loss_scale import is_fixed
-from stepfn.core.slots import COUNTERS, INITIAL_CARRY, LR_SCALE
+from stepfn.core.slots import COUNTERS, INITIAL_CARRY, LR_SCALE, MASTER
 from stepfn.core.state import check_state
 from stepfn.errors import ArgumentError, StateError, warn
 from stepfn.model import frozen
@@ -27,7 +28,8 @@ def transfer(old: TrainState | torch.optim.Optimizer, like: TrainState) -> Train
 
     That is the weights, whether trained or frozen; the optimizer state of the parameters that both
     train; and the counters, random numbers, loss scale and slots. The rest stays as in `like`, but
-    a new average starts from the old weights.
+    a new average starts from the old weights. Non-persistent buffers that training has not moved,
+    such as rotary frequencies, stay as in `like` too.
 
     Use it to unfreeze layers, or to go on with a new head or another optimizer. One warning lists
     what `old` has and the result lacks. If a state is sharded, all ranks must call this.
@@ -38,7 +40,7 @@ def transfer(old: TrainState | torch.optim.Optimizer, like: TrainState) -> Train
         like: A state from the new step's `init`.
 
     Raises:
-        ArgumentError: If the two have no parameter in common.
+        ArgumentError: If the two have no parameter in common, or a module seems to be renamed.
 
     Examples:
         >>> model, batch = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)), torch.ones(2)
@@ -67,7 +69,7 @@ def transfer(old: TrainState | torch.optim.Optimizer, like: TrainState) -> Train
             _from_optimizer(old, new, lost)
         else:
             new = _from_state(old.on_host(), new, lost)
-        new = state_dict.finished(new, like).evolve(skeleton=new.skeleton)
+        new = state_dict.finished(new, like)
     if lost:
         warn(f"transfer() could not carry over {'; '.join(lost)}.")
     return new.to_device(like.device)
@@ -84,31 +86,53 @@ def _copy_of(like: TrainState) -> TrainState:
 
 
 def _from_state(old: TrainState, new: TrainState, lost: list[str]) -> TrainState:
-    copies = opt_entries.copies_of_params(new)
-    new = _with_weights(old, new, lost)
-    weights = by_name(new.flat_params)
-    for name, leaf in [item for leaves in copies for item in leaves.items()]:
+    weights, copies = _precise_weights(old), opt_entries.copies_of_weights(new)
+    new = _with_weights(old, weights, new, lost)
+    for name, leaf in [item for leaves in copies for item in leaves.items() if item[0] in weights]:
         state_dict.put(leaf, weights[name])
+    entries = opt_entries.of_state(old)
     trained = by_name(old.flat_params).keys() & by_name(new.flat_params).keys()
-    left = opt_entries.carry_over(opt_entries.of_state(old), new)
+    left = opt_entries.carry_over(entries, new)
     _note(lost, "the optimizer state of", [name for name in left if name in trained])
     _note(lost, "the optimizer's", opt_entries.carry_over_the_rest(old, new))
 
-    fields = ["counters", "rng", "carry", "extras"]
-    targets, missed = dict(_leaves(new, fields)), []
+    # If one step has become a sequence, the parts that go on with its work get its counters too.
+    parts = [] if opt_entries.parts_of(old) else opt_entries.parts_of(new)
+    before = {entry.param for entry in entries} or trained
+    for part in list(parts):
+        own = {entry.param for entry in opt_entries.of_state(new) if entry.part == part}
+        if own and own.isdisjoint(before):
+            parts.remove(part)
     if old.scaler and new.scaler and not is_fixed(new.scaler.rule):
         ops.map(state_dict.put, new.scaler.tensors(), old.scaler.tensors())
-    for path, source in _leaves(old, fields):
-        if not state_dict.put(targets.get(path), source):
-            missed.append(path[1] if path[0] == "extras" and path[1] != INITIAL_CARRY else "carry")
+    targets, missed = dict(_leaves(new)), []
+    for path, source in _leaves(old):
+        slot = path[1:] if path[0] == "extras" else path
+        places = [path, *[("extras", part + slot[0], *slot[1:]) for part in parts]]
+        found = [state_dict.put(targets.get(place), source) for place in places]
+        if not any(found) and f"/{MASTER}" not in f"/{slot[0]}":
+            missed.append("carry" if slot[0] == INITIAL_CARRY else slot[0])
     _note(lost, "all of", list(dict.fromkeys(missed)))
     return new
 
 
-def _with_weights(old: TrainState, new: TrainState, lost: list[str]) -> TrainState:
-    """A frozen parameter that gets other values than the model's is saved from then on."""
-    sources = {**by_name(old.flat_params), **old.buffers}
+def _precise_weights(state: TrainState) -> dict[str, Tensor]:
+    """Parameters and buffers. One in half precision has more digits in its master, if any."""
+    weights = {**by_name(state.flat_params), **state.buffers}
+    for name, master in [item for found in opt_entries.masters(state) for item in found.items()]:
+        if ops.is_half(weights[name].dtype):
+            weights[name] = ops.master_of(full_tensor(master), full_tensor(weights[name]))
+    return weights
+
+
+def _with_weights(
+    old: TrainState, sources: dict[str, Tensor], new: TrainState, lost: list[str]
+) -> TrainState:
     targets = {**by_name(new.flat_params), **new.buffers}
+    for name in frozen.unmoved(old.skeleton, old.buffers):  # which the new model makes for itself
+        if name in new.skeleton.non_persistent or name not in targets:
+            del sources[name]
+            targets.pop(name, None)
     constants, replaced = new.skeleton.constants(new.buffers), dict[str, Tensor]()
     fitting = [n for n, x in sources.items() if n in targets and targets[n].shape == x.shape]
     if not fitting:
@@ -116,6 +140,7 @@ def _with_weights(old: TrainState, new: TrainState, lost: list[str]) -> TrainSta
             f"The states have no weight in common: one has {next(iter(sources))!r}, the other "
             f"{next(iter(targets))!r}. Weights are paired by name and shape."
         )
+    _refuse_renamed(sources, targets)
     missed = [name for name in sources if name not in fitting]
     for name in fitting:
         source, target = sources[name], targets[name]
@@ -128,8 +153,27 @@ def _with_weights(old: TrainState, new: TrainState, lost: list[str]) -> TrainSta
         else:
             state_dict.put(target, source)
     _note(lost, "the weights", missed)
-    skeleton = new.skeleton.tracking(replaced) if replaced else new.skeleton
-    return new.evolve(buffers={**new.buffers, **replaced}, skeleton=skeleton)
+    return new.evolve(buffers={**new.buffers, **replaced})
+
+
+def _refuse_renamed(old: dict[str, Tensor], new: dict[str, Tensor]) -> None:
+    """A module that is gone, most of whose tensors a new one has under the same names."""
+
+    def modules(names: Iterable[str]) -> set[str]:
+        return {name[: i + 1] for name in names for i, char in enumerate(name) if char == "."}
+
+    kept, added = modules(new), {name: new[name].shape for name in new.keys() - old.keys()}
+    gone: dict[str, dict[str, torch.Size]] = {}  # the outermost modules, or else tensors' owners
+    for name in old.keys() - new.keys():
+        module = min(modules([name]) - kept, default=max(modules([name]), default=""))
+        gone.setdefault(module, {})[name.removeprefix(module)] = old[name].shape
+    for (module, shapes), other in itertools.product(gone.items(), sorted(modules(added) | {""})):
+        if 2 * sum(added.get(other + key) == x for key, x in shapes.items()) > len(shapes):
+            raise ArgumentError(
+                f"The module {module[:-1]!r} seems to have been renamed to {other[:-1]!r}, which "
+                "would start untrained. Give it its old name, or load to_module(old)'s weights "
+                "into the new model yourself and call init() on that."
+            )
 
 
 def _are_equal(one: Tensor, other: Tensor) -> bool:
@@ -162,9 +206,9 @@ def _from_optimizer(optimizer: torch.optim.Optimizer, new: TrainState, lost: lis
         counters.updates.fill_(updates)
 
 
-def _leaves(state: TrainState, fields: list[str]) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
-    found = pytree.walk(unpack({field: state.trees()[field] for field in fields}))
-    return ((path, leaf) for path, leaf in found if isinstance(leaf, Tensor))
+def _leaves(state: TrainState) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+    fields = {name: state.trees()[name] for name in ("counters", "rng", "carry", "extras")}
+    return ((path, x) for path, x in pytree.walk(unpack(fields)) if isinstance(x, Tensor))
 
 
 def _note(lost: list[str], what: str, names: list[str]) -> None:

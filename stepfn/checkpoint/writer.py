@@ -3,12 +3,13 @@
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from stepfn.checkpoint import base_model, json_codec, state_dict
+from stepfn.checkpoint import json_codec, state_dict
 from stepfn.checkpoint.files import explained, partial_name, save_file, sha256, sync
 from stepfn.checkpoint.manifest import (
     MANIFEST_NAME,
@@ -21,6 +22,7 @@ from stepfn.checkpoint.state_dict import Piece
 from stepfn.comm.group import RankGroup
 from stepfn.core import TrainState
 from stepfn.errors import CheckpointError
+from stepfn.model.frozen import as_in_the_model, unmoved, warn_if_large
 
 # Small files keep small what has to be staged on the host, and can be hashed side by side.
 FILE_BYTES = 2**26
@@ -40,25 +42,30 @@ class Snapshot(NamedTuple):
 
     entries: list[Entry]
     info: Any
-    frozen: (
-        dict[str, str] | None
-    )  # the checksums of the parameters that are left out, if any may be
+    fields: Manifest  # `frozen` and `unmoved`, if it has them
 
 
 def snapshot(
-    state: TrainState, info: Any, group: RankGroup, *, copy: bool, base: TrainState | None = None
+    state: TrainState, info: Any, group: RankGroup, *, copy: bool, frozen: bool = True
 ) -> Snapshot:
     """A box that several ranks hold is written by the first of them.
 
-    Frozen parameters that are as in `base` are left out.
+    Without `frozen`, the frozen parameters that are the model's own on every rank are left out.
     """
     pieces: dict[str, Piece] = {}
-    left_out: dict[str, str] = {}
-    taken = []
+    taken, skeleton = [], state.skeleton
+    fields: Manifest = {}
+    if frozen:
+        remedy = "To record only their checksums, pass frozen=False, or save_frozen=False to fit()."
+        warn_if_large(skeleton.constants(state.buffers), "Each checkpoint holds", remedy)
+    else:
+        own, *others = group.each(lambda: as_in_the_model(skeleton, state.buffers))
+        fields["frozen"] = {n: x for n, x in own.items() if all(o.get(n) == x for o in others)}
+    if names := unmoved(skeleton, state.buffers):
+        fields["unmoved"] = names
 
     def boxes() -> set[tuple[object, ...]]:
-        left_out.update(base_model.unchanged(state, base))
-        pieces.update(state_dict.pieces(state.on_host(), group.rank, without=left_out))
+        pieces.update(state_dict.pieces(state.on_host(), group.rank, fields.get("frozen", ())))
         return {piece.key(name) for name, piece in pieces.items()}
 
     def take(earlier: list[set[tuple[object, ...]]]) -> None:
@@ -74,7 +81,7 @@ def snapshot(
             for name, piece in pieces.items()
             if not any(piece.key(name) in held for held in earlier)
         ]
-        taken.append(Snapshot(entries, _encoded(info), None if base is None else left_out))
+        taken.append(Snapshot(entries, _encoded(info), fields))
 
     earlier = group.each(boxes)[: group.rank]
     group.each(lambda: take(earlier))
@@ -93,8 +100,7 @@ def write(snapshot: Snapshot, path: Path, group: RankGroup, marks: Manifest) -> 
     try:
         prefix = f"g{generation}-r{group.rank}"
         parts = group.each(lambda: _write_part(snapshot, scratch, prefix, path))
-        frozen = {} if snapshot.frozen is None else {"frozen": snapshot.frozen}
-        group.first(lambda: _commit(scratch, path, {**marks, **_joined(parts), **frozen}))
+        group.first(lambda: _commit(scratch, path, {**marks, **_joined(parts), **snapshot.fields}))
     finally:
         if group.rank == 0:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -192,4 +198,5 @@ def _commit(scratch: Path, path: Path, manifest: Manifest) -> None:
         (scratch / MANIFEST_NAME).replace(path / MANIFEST_NAME)
         sync(path)
         for file in old:
-            file.unlink()
+            with suppress(OSError):  # It is no longer listed, and the next save tries again.
+                file.unlink()

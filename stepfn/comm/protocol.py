@@ -4,10 +4,13 @@ import contextlib
 import enum
 import zlib
 from collections.abc import Iterator
+from typing import TypeVar
 
 import torch
 
 from stepfn.errors import RankError
+
+E = TypeVar("E", bound=BaseException)
 
 
 class Purpose(enum.Enum):
@@ -46,7 +49,7 @@ class SharedError(RankError):
     """One that every rank raises by itself, so that none has to tell the others."""
 
 
-def known_to_all(error: Exception) -> Exception:
+def known_to_all(error: E) -> E:
     """Mark an error as one that the other ranks have heard of."""
     vars(error)[_KNOWN] = True
     return error

@@ -279,6 +279,12 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def non_persistent_buffers(model: nn.Module) -> set[str]:
+    """`state_dict` would tell too, but it runs hooks, which may copy or rename every weight."""
+    modules = model.named_modules()
+    return {f"{n}.{key}".lstrip(".") for n, x in modules for key in x._non_persistent_buffers_set}
+
+
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module inside a `torch.compile` wrapper, or the module itself."""
     inner: nn.Module = module._modules.get("_orig_mod") or module

@@ -21,6 +21,7 @@ def read(path: Path | None) -> bytearray:
         paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
         return bytearray("\n\n".join(paragraphs).encode())
     try:
+        path = path.expanduser()
         with path.open("rb") as file:  # in place, so that the text is in memory only once
             text = bytearray(path.stat().st_size)
             del text[file.readinto(text) :]

@@ -1,6 +1,7 @@
-"""Frozen parameters, which may be most of a model: when they are copied, and their checksums."""
+"""What training leaves alone, which may be most of a model: its copies, and its checksums."""
 
 import hashlib
+import zlib
 from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
@@ -9,13 +10,14 @@ from torch import Tensor
 
 from stepfn.compat import torch_private
 from stepfn.errors import warn
-from stepfn.model.skeleton import Buffers
+from stepfn.model.skeleton import Buffers, Skeleton
 from stepfn.tensors import pytree
 from stepfn.tensors.sharding import is_dtensor
 from stepfn.tensors.subclasses import is_subclass, plain_parts
 
 LARGE_BYTES = 2**30
 _SLICE_BYTES = 2**26
+_BLOCK_BYTES = 4096
 
 _warned: set[tuple[str, int]] = set()
 _checksums: WeakKeyDictionary[object, dict[Hashable, bytes]] = WeakKeyDictionary()  # by storage
@@ -53,18 +55,41 @@ def warn_if_large(constants: Buffers, action: str, remedy: str) -> None:
         warn(f"{action} {size / 2**30:.1f} GiB of frozen parameters. {remedy}")
 
 
+def as_in_the_model(skeleton: Skeleton, buffers: Buffers) -> dict[str, str]:
+    """The checksums of the frozen parameters that another `init` of the model would give again."""
+    constants, sums = skeleton.constants(buffers), skeleton.base_checksums
+    for name in constants.keys() - sums.keys():
+        for first in [x[name] for x in skeleton.bases if name in x and is_whole(x[name])][:1]:
+            sums[name] = checksum(first)
+    return {n: sums[n] for n, x in constants.items() if is_whole(x) and sums.get(n) == checksum(x)}
+
+
+def unmoved(skeleton: Skeleton, buffers: Buffers) -> list[str]:
+    """The non-persistent buffers that still have their first values, in each member of a stack."""
+    pairs = [(name, x, buffers[name]) for name, x in skeleton.non_persistent.items()]
+    pairs = [(name, a, b) for name, a, b in pairs if is_whole(a) and is_whole(b)]
+    return [name for name, a, b in pairs if a is b or (a.to(b.device) == b).all()]
+
+
 def checksum(tensor: Tensor) -> str:
-    """SHA-256, of the forms and values of its parts. A tensor is read once, until it is written."""
+    """SHA-256, of the forms and values of its parts. A tensor is hashed once, until it changes."""
     return hashlib.sha256(b"".join(map(_digest, pytree.leaves(plain_parts(tensor))))).hexdigest()
 
 
 def _digest(tensor: Tensor) -> bytes:
     known = _checksums.setdefault(tensor.untyped_storage(), {})
     form = tensor.dtype, tuple(tensor.shape)
-    key = form, tensor.storage_offset(), tensor.stride(), torch_private.version(tensor)
+    flat = tensor.detach().resolve_conj().flatten()
+    if flat.stride() != (1,) or flat.storage_offset() * flat.element_size() % 8:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    values = flat.view(torch.uint8)
+    # No counter shows a write through `.data`. Sums do, and take a fraction of a hash's time.
+    whole = len(values) - len(values) % _BLOCK_BYTES
+    sums = values[:whole].view(torch.int64).view(-1, _BLOCK_BYTES // 8).sum(1)
+    signs = [zlib.crc32(part.cpu().numpy().data) for part in (sums, values[whole:])]
+    key = form, tensor.storage_offset(), tensor.stride(), torch_private.version(tensor), *signs
     if key not in known:
         digest = hashlib.sha256(repr(form).encode())
-        values = tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)
         for part in values.split(_SLICE_BYTES):
             digest.update(part.cpu().numpy().data)
         known[key] = digest.digest()

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -333,4 +334,8 @@ def take_apart(model: Any, meta: bool, share_frozen: bool) -> tuple[Skeleton, Fl
     if not torch_private.transforming():
         params = pytree.map_tensors(Tensor.detach, params)
     copies = frozen.copied(buffers, skeleton.constants(buffers), share_frozen, "init")
+    if isinstance(model, nn.Module) and not torch_private.transforming():
+        skeleton.bases += [WeakValueDictionary(skeleton.constants(x)) for x in (copies, buffers)]
+        names = torch_private.non_persistent_buffers(model)
+        skeleton.non_persistent.update({name: copies[name] for name in copies if name in names})
     return skeleton, skeleton.layout.params(params), copies

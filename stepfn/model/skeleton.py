@@ -59,6 +59,12 @@ class Skeleton:
         self.digest = digest(layout.like)
         # The parameters of the user's own model, which no loss may train by mistake.
         self.originals: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
+        # What `init` began with: the first state's frozen parameters and the model's, for as long
+        # as they live, and the buffers that are in no `state_dict`.
+        self.bases: list[WeakValueDictionary[str, Tensor]] = []
+        self.base_checksums: dict[str, str] = {}
+        self.non_persistent: Buffers = {}
+        self.averages: set[str] = set()  # the names of the slots of `ema`
         self.shards = Unsharded()
         self.unsharded: Skeleton | None = None  # for a pass, if `layout` is that of a rank's parts
         self.tracked: frozenset[str] = frozenset()  # frozen, but with values of the state's own

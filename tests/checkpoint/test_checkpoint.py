@@ -215,7 +215,7 @@ def test_resuming_falls_back_and_never_starts_anew_in_silence(tmp_path):
     (first / "manifest.json").unlink()
     with pytest.raises(sf.CheckpointError, match="No other checkpoint"):
         checkpoints.resume(after(0))
-    assert names(tmp_path) == ["step-00000001", "step-00000002.unused-1"]
+    assert names(tmp_path) == ["step-00000001", "step-00000002"]
 
 
 @pytest.mark.parametrize(

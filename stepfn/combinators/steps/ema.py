@@ -74,10 +74,17 @@ def averaged(state: TrainState, name: str = EMA) -> TrainState:
     return state.evolve(params=params, opt_state=None)
 
 
+def in_eval_mode(state: TrainState) -> TrainState:
+    """With the parameters that a Schedule-Free optimizer's `eval()` gives, if it has one."""
+    if not (weights := eval_params(state.flat_opt_state)):
+        return state
+    params = {n: weights.get(n, p).to(p.dtype) for n, p in by_name(state.flat_params).items()}
+    return state.replace(params=shaped_like(state.flat_params, params))
+
+
 def _average(state: TrainState, name: str) -> Tree:
-    if name == EMA and EMA not in state.slots and (weights := eval_params(state.flat_opt_state)):
-        params = ops.map(ops.widen, state.flat_params)
-        return shaped_like(params, by_name(params) | weights)
+    if name == EMA and EMA not in state.slots and (judged := in_eval_mode(state)) is not state:
+        return judged.flat_params
     in_parts = [slot for slot in state.slots if slot.endswith(f"/{name}")]
     if in_parts and name not in state.slots:
         raise ArgumentError(f"name must say whose average is meant: one of {in_parts}.")
@@ -106,6 +113,7 @@ class Ema(Step):
 
     def init_slots(self, state: TrainState) -> TrainState:
         params = state.skeleton.layout.params(state.flat_params)
+        state.skeleton.averages.add(self.name)
         return state.with_slot(self.name, ops.map(lambda p: ops.widen(p).clone(), params))
 
 
