@@ -52,3 +52,8 @@ def _is_default(instance: object, default: Any, value: object) -> bool:
     if getattr(default, "takes_self", False):
         default = default.factory(instance)
     return value is default or (value == default) is True
+
+
+def printable(text: str) -> str:
+    """With escapes in place of the characters that would control a terminal."""
+    return "".join(x if x.isprintable() or x == "\n" else ascii(x)[1:-1] for x in text)

@@ -16,6 +16,7 @@ from stepfn.comm.protocol import (
     MESSAGE_LENGTH,
     Purpose,
     SharedError,
+    can_talk_after,
     check_purposes,
     is_known_to_all,
     known_to_all,
@@ -34,6 +35,27 @@ _WIRE = {torch.bool: torch.uint8, torch.int16: torch.int32}  # dtypes that colle
 
 _host_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
 _twins: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()  # how many each has had
+
+NO_REDUCTION = (
+    "This is one of several ranks, but the step does not reduce over them, so each would train a "
+    "model of its own on its share of the data. Put all_reduce() or shard() around the gradient "
+    "function. If a model on each rank is meant, give all_reduce() a group of this rank alone, and "
+    "any loop.Sampler rank=0 and ranks=1."
+)
+# The `order` of a sampler's pass that divides the data, until the ranks next meet in a step.
+unreduced: dict[str, str] = {}
+
+
+@contextlib.contextmanager
+def dividing(order: str | None) -> Iterator[None]:
+    """Around a sampler's pass, which a step in a loop of the user's own could not see otherwise."""
+    if order is not None:
+        unreduced["order"] = order
+    try:
+        yield
+    finally:
+        if unreduced.get("order") is order:
+            unreduced.clear()
 
 
 def ranks_of(group: dist.ProcessGroup | None) -> "RankGroup | None":
@@ -68,7 +90,15 @@ class RankGroup:
 
     def meet(self, position: tuple[int, int], form: T) -> list[T]:
         """Check that all ranks are at this step of this model, and get each one's `form`."""
-        forms = self._at(position, Purpose.STEP, zlib.crc32(repr(form).encode()))
+        order = zlib.crc32(unreduced.pop("order", "").encode())
+        rows = self._at(position, Purpose.STEP, zlib.crc32(repr(form).encode()), order)
+        forms, orders = zip(*rows, strict=True)
+        if len(set(orders) - {0}) > 1:
+            raise SharedError(
+                "The ranks' samplers differ, so their shares would overlap or leave examples out. "
+                "Build the same loop.Sampler on every rank, with the same seed. If one rank makes "
+                "a pass of its own, call set_epoch() on all."
+            )
         return [form] * self.size if len(set(forms)) == 1 else self._gather(form)
 
     def ask(self, position: tuple[int, int], *request: int) -> list[tuple[int, ...]]:
@@ -140,12 +170,15 @@ class RankGroup:
         try:
             yield
         except Exception as error:
-            if not is_known_to_all(error):
-                with contextlib.suppress(RankError):
-                    self._exchange(Purpose.FAILED)
-            if not self._alone:
-                known_to_all(error)
+            self.report(error)
             raise
+
+    def report(self, error: BaseException) -> None:
+        if not (self._alone or is_known_to_all(error)):
+            try:
+                self._exchange(Purpose.FAILED)
+            except RankError as answer:
+                known_to_all(error, has_arrived=can_talk_after(answer))
 
     def first_ranks(self, tensor: Tensor) -> Tensor:
         """The first rank's value of a tensor on the host."""

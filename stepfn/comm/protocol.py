@@ -29,6 +29,7 @@ class Purpose(enum.Enum):
     GATHER = "save(), load() or to_module()"
     REPLICAS = "check_replicas()"
     START = "the start of fit()"
+    DATA = "fit() or evaluate(), comparing the data"
     BATCH = "fit(), before a step"
     HOOKS = "fit(), after its hooks"
     VALIDATION = "fit(), after a validation"
@@ -49,14 +50,23 @@ class SharedError(RankError):
     """One that every rank raises by itself, so that none has to tell the others."""
 
 
-def known_to_all(error: E) -> E:
-    """Mark an error as one that the other ranks have heard of."""
-    vars(error)[_KNOWN] = True
+class OutOfStep(SharedError):
+    """A rank has died, or is at another call, so that no later message would arrive."""
+
+
+def known_to_all(error: E, has_arrived: bool = True) -> E:
+    """Mark an error as one that the other ranks have heard of, or have been sent word of."""
+    vars(error).setdefault(_KNOWN, has_arrived)
     return error
 
 
-def is_known_to_all(error: Exception) -> bool:
+def is_known_to_all(error: BaseException) -> bool:
     return isinstance(error, SharedError) or _KNOWN in vars(error)
+
+
+def can_talk_after(error: BaseException) -> bool:
+    """Whether every rank has left its work for this error, or for the news of it."""
+    return not isinstance(error, OutOfStep) and vars(error).get(_KNOWN, True)
 
 
 @contextlib.contextmanager
@@ -67,7 +77,7 @@ def talking() -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        raise SharedError(
+        raise OutOfStep(
             f"Another rank has died, or has not answered within the group's timeout: {error}\n"
             + _COLLECTIVE_IN_LOSS
         ) from error
@@ -76,7 +86,7 @@ def talking() -> Iterator[None]:
 def check_purposes(codes: list[int]) -> None:
     purposes = [_PURPOSES.get(code) for code in codes]
     if None in purposes:
-        raise SharedError(
+        raise OutOfStep(
             f"A rank is in a collective that the others are not in. {_COLLECTIVE_IN_LOSS}"
         )
     if Purpose.FAILED in purposes:
@@ -88,7 +98,7 @@ def check_purposes(codes: list[int]) -> None:
         doing = ", ".join(
             f"rank {purposes.index(p)} in {p.value}" for p in Purpose if p in purposes
         )
-        raise SharedError(
+        raise OutOfStep(
             f"The ranks are at different things: {doing}. Make the same calls on all, or "
             "save(..., alone=True) on one."
         )

@@ -379,3 +379,10 @@ def to_module(state: TrainState, *, share_frozen: bool = False) -> Any:
     constants = skeleton.constants(state.buffers)
     buffers = frozen.copied(state.buffers, constants, share_frozen, "to_module")
     return (skeleton.unsharded or skeleton).rebuild(params.leaves(), buffers)
+
+
+def own_copy(state: TrainState) -> TrainState:
+    """A state that no donation of the other can touch. Frozen parameters stay shared."""
+    return state.evolve(
+        params=ops.clone(state.flat_params), opt_state=ops.clone(state.flat_opt_state)
+    )

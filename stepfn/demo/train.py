@@ -20,7 +20,7 @@ def loss_fn(model: GPT, windows: Tensor) -> sf.Loss:
     """Predict each byte from those before it."""
     inputs, targets = windows[:, :-1].long(), windows[:, 1:].long()
     total = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten(), reduction="sum")
-    return sf.Loss(total, weight=targets.numel())
+    return sf.Loss(total, weight=targets.numel(), metrics={"tokens": sf.Sum(targets.numel())})
 
 
 def train(

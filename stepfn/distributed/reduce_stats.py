@@ -10,6 +10,7 @@ from stepfn.comm.protocol import Purpose
 from stepfn.core import Grads, TrainState
 from stepfn.distributed.metric_exchange import MetricExchange, MetricForm, forms_of, promoted
 from stepfn.errors import LossError
+from stepfn.model.module import is_statistic
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree
@@ -108,20 +109,22 @@ def _differ(new: Tensor, old: Tensor) -> Tensor:
 def _reduce_buffers(
     new: Buffers, state: TrainState, changed: dict[str, Tensor], had_data: Tensor, ranks: RankGroup
 ) -> Buffers:
-    """Floats are averaged over the ranks that had data; integers come from the first of those."""
+    """Statistics are averaged over the ranks that had data. Others come from the first of those.
+
+    That is as under DDP. The mean of two queues, say, would hold what no rank has written.
+    """
     old = state.buffers
     mine, count = had_data[ranks.rank] > 0, had_data.sum()
     first = mine & (had_data[: ranks.rank].sum() == 0)
 
-    def offer(buffer: Tensor) -> Tensor:
-        if buffer.is_floating_point() or buffer.is_complex():
-            return torch.where(mine, ops.widen(buffer), 0)
-        return buffer * first
+    def offer(name: str) -> Tensor:
+        sends, buffer = (mine, ops.widen(new[name])) if is_statistic(name) else (first, new[name])
+        return torch.where(sends, buffer, buffer.new_zeros(()))
 
-    def settle(total: Tensor, old: Tensor, changed: Tensor) -> Tensor:
-        value = ops.divide(total, count) if old.is_floating_point() or old.is_complex() else total
-        return torch.where((changed > 0) & (count > 0), value.to(old.dtype), old)
+    def settle(name: str, total: Tensor) -> Tensor:
+        value = ops.divide(total, count) if is_statistic(name) else total
+        return torch.where((changed[name] > 0) & (count > 0), value.to(old[name].dtype), old[name])
 
-    offers = {name: offer(new[name]) for name, n in changed.items() if not ops.readable(n) or n}
+    offers = {name: offer(name) for name, n in changed.items() if not ops.readable(n) or n}
     totals = ranks.sum(offers, member=state.counters.steps)
-    return {**old, **{name: settle(totals[name], old[name], changed[name]) for name in totals}}
+    return {**old, **{name: settle(name, total) for name, total in totals.items()}}

@@ -4,17 +4,15 @@ from stepfn.checkpoint.export import export_weights
 from stepfn.checkpoint.manager import Checkpoints
 from stepfn.checkpoint.save_load import load, read_info, save
 from stepfn.core.to_device import to_device
-from stepfn.loop._data import windows
 from stepfn.loop._fit import fit
 from stepfn.loop._history import History
 from stepfn.loop._hooks import every
 from stepfn.loop._launch import join
 from stepfn.loop._logger import Logger
-from stepfn.loop._progress import Progress
-from stepfn.loop._replicas import check_replicas
-from stepfn.loop._sampler import Sampler
+from stepfn.loop._rank_checks import check_replicas
+from stepfn.loop._sampler import Sampler, windows
 from stepfn.loop._signals import Interrupts
-from stepfn.loop._sinks import JsonLines, TensorBoard
+from stepfn.loop._sinks import JsonLines, Progress, TensorBoard
 from stepfn.loop._timer import Timer, section
 from stepfn.loop._validation import Validation
 

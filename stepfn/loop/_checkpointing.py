@@ -1,8 +1,7 @@
-"""What a run keeps: its checkpoints, and its best state."""
+"""The checkpoints of one call of `fit`: whose they are, and which states are worth one."""
 
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,98 +12,89 @@ from stepfn.checkpoint.files import explained
 from stepfn.checkpoint.manager import Checkpoints
 from stepfn.comm.group import RankGroup
 from stepfn.compat import devices
-from stepfn.core import TrainState
+from stepfn.core import Step, TrainState
+from stepfn.core.slots import LR_SCALE
 from stepfn.errors import CheckpointError, warn
+from stepfn.loop._feed import Position
+from stepfn.loop._identity import identify_state, identify_step
 from stepfn.loop._options import Options
-from stepfn.tensors import ops
 from stepfn.tensors.flat import storage
 from stepfn.tensors.sharding import local_tensor
 
-Position = dict[str, Any]
 
-
-class Checkpointer:
-    """Without checkpoints, the best state is kept in memory."""
-
-    def __init__(self, options: Options, group: RankGroup, first: TrainState) -> None:
-        self._group, self._checkpoints = group, None
-        if options.checkpoint_dir is not None:
-            self._checkpoints = Checkpoints(
-                options.checkpoint_dir,
-                keep=options.keep,
-                background=options.background,
-                frozen=options.save_frozen,
-            )
-            self._checkpoints.group, self._checkpoints.base = group, first
-            self._nonfinite = _count_nonfinite(first)  # such as the -inf of a learned mask
-        self._only_reads = 0 in (options.max_updates, options.max_epochs)
-        self._wants_best = bool(options.validation and options.validation.restore_best)
-        self._best: TrainState | None = None
+class RunCheckpoints(Checkpoints):
+    def __init__(self, options: Options, group: RankGroup, step: Step, given: TrainState) -> None:
+        assert options.checkpoint_dir is not None
+        super().__init__(
+            options.checkpoint_dir,
+            keep=options.keep,
+            background=options.background,
+            frozen=options.save_frozen,
+        )
+        self.group, self.positions = group, list[Position]()  # one for each rank that saved
+        self._nonfinite = _count_nonfinite(given)  # such as the -inf of a learned mask
         self._has_warned = False
-        self.saved: object = None
+        scale = given.slots[LR_SCALE].tolist() if LR_SCALE in given.slots else None
+        self._run: dict[str, Any] = {
+            "step": identify_step(step, given),
+            "first": [int(given.counters.steps.max()), scale],
+        }
 
-    @contextmanager
-    def open(self) -> Iterator[None]:
-        """Lock the directory, from the resume until the last save is committed."""
-        checkpoints = None if self._only_reads else self._checkpoints
-        with checkpoints.locked() if checkpoints else nullcontext():
-            try:
-                yield
-            finally:
-                with suppress(Exception):  # which must not hide the error that ends the run
-                    self.wait()
-
-    def resume(self, like: TrainState) -> tuple[TrainState, list[Position]] | None:
-        """The state, and the position of each rank that saved it."""
-        found = self._checkpoints and self._checkpoints.newest_with_manifest(like)
-        if not found:
+    def resumed(self, given: TrainState) -> TrainState | None:
+        """The newest state, unless it would take the place of one that the user has worked on."""
+        if (found := self.newest_with_manifest(given)) is None:
             return None
-        infos = json_codec.decode(found[1]["info"])
-        fitted = all(isinstance(info, dict) and "fit" in info for info in infos)
-        return found[0], [info["fit"] for info in infos] if fitted else []
+        state, infos = found[0], json_codec.decode(found[1]["info"])
+        if all(isinstance(info, dict) and "fit" in info for info in infos):
+            self.positions = [info["fit"] for info in infos]
+        saved, mark = self._saved(), self._run["first"]
+        # Until runs recorded their first state, its count of steps was the shift of the data.
+        began = self.positions[0]["data"]["shift"] if self.positions else 0
+        self._run["first"] = saved.get("first", [began, mark[1]])
+        if mark in ([0, None], self._run["first"]):
+            return state
+        self._run["given"] = identify_state(given, self.group)
+        if self._run["given"] in (saved.get("given"), identify_state(state, self.group)):
+            return state
+        raise CheckpointError(
+            f"fit() would resume from step {int(state.counters.steps.max())} in {self.directory}, "
+            f"and throw away the trained or edited state that you passed, from step {mark[0]}. To "
+            "go on from your state, give another checkpoint_dir. To resume, pass step.init(model)."
+        )
+
+    def refuse_another_run(self, changes: list[str]) -> None:
+        """For a call that has nothing left to train, with these changes in its data."""
+        saved, own = self._saved().get("step", {}), self._run["step"]
+        for name in [name for name in own if saved.get(name, own[name]) != own[name]]:
+            changes += [f"the step, which was {saved[name]}" if name == "step" else name]
+        if changes:
+            raise CheckpointError(
+                f"{self.directory} holds a finished run, which fit() would return with no training."
+                f" But since then this has changed: {'; '.join(dict.fromkeys(changes))}. For a new "
+                "run, give another checkpoint_dir or delete this one. To train the old one further,"
+                " raise the limit. To load or validate it, pass max_updates=0."
+            )
+
+    def _saved(self) -> dict[str, Any]:
+        return dict(self.positions[0].get("run", {})) if self.positions else {}
 
     def prepare(self) -> None:
         """Find out before training that nothing can be saved."""
-        if self._checkpoints is not None:
-            with explained("write", directory := self._checkpoints.directory):
-                directory.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=directory).close()
+        with explained("write", self.directory):
+            tempfile.TemporaryFile(dir=self.directory).close()
 
-    def save(
-        self, state: TrainState, position: Callable[[], Position], moment: object, best: bool
-    ) -> None:
-        """`position()` is called only if needed. A `moment` is saved once."""
-        if self._checkpoints is None:
-            self._best = own_copy(state) if best and self._wants_best else self._best
-        elif (moment != self.saved or best) and not self._has_diverged(state):
-            self._checkpoints.save(state, info={"fit": position()}, best=best)
-            self.saved = moment
-
-    def _has_diverged(self, state: TrainState) -> bool:
-        """A stack of states is worth saving as long as one member is finite."""
+    def keep(self, state: TrainState, position: Callable[[], Position], best: bool) -> None:
+        """Save the state unless it has diverged. A stack has not, while one member is finite."""
         own = (_count_nonfinite(state) > self._nonfinite).tolist()
-        diverged = all(map(any, zip(*self._group.gather(own), strict=True)))
-        if diverged and not self._has_warned:
+        if not all(map(any, zip(*self.group.gather(own), strict=True))):
+            self.save(state, info={"fit": {**position(), "run": self._run}}, best=best)
+        elif not self._has_warned:
             self._has_warned = True
             warn(
                 f"After update {int(state.counters.updates.max())}, parameters are NaN or "
                 "infinite. Such states are not saved, so the last finite checkpoint is kept. Lower "
                 "the learning rate, or clip the gradient."
             )
-        return diverged
-
-    def best(self, like: TrainState, updates: int) -> TrainState:
-        """The state that was kept as the best, after this count of updates."""
-        if self._checkpoints is None:
-            return self._best or like
-        best = self._checkpoints.best(like)
-        if best is not None and devices.fetch(best.counters.updates).max() == updates:
-            return best
-        raise CheckpointError(f"Its checkpoint is no longer in {self._checkpoints.directory}.")
-
-    def wait(self) -> None:
-        if self._checkpoints is not None:
-            self._checkpoints.wait()
 
 
 def _count_nonfinite(state: TrainState) -> Tensor:
@@ -116,10 +106,3 @@ def _count_nonfinite(state: TrainState) -> Tensor:
         if not rows.sum().isfinite():  # which takes no memory
             counts += (~rows.isfinite()).sum(1).cpu()
     return counts
-
-
-def own_copy(state: TrainState) -> TrainState:
-    """A state that no donation of the other can touch. Frozen parameters stay shared."""
-    return state.evolve(
-        params=ops.clone(state.flat_params), opt_state=ops.clone(state.flat_opt_state)
-    )

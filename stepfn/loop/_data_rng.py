@@ -5,7 +5,9 @@ whatever hooks and validation draw in between, and its position can be saved.
 """
 
 import copy
+import os
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -13,14 +15,41 @@ from typing import Any
 import numpy as np
 import torch
 
+from stepfn.errors import warn
 from stepfn.tensors import prng
 from stepfn.tensors.prng import HostGenerators
 
+_MOST_SECONDS = 120
+_turns: dict[int, Any] = {}  # by process, so that a fork's child finds its own free
+
+
+class Turn:
+    """Keeps the runs of other threads out while this one loads, steps or validates.
+
+    `prng.LOCK` cannot serve, since a loader may wait for a thread that runs a step of its own.
+    """
+
+    def __init__(self) -> None:
+        self._lock = _turns.setdefault(os.getpid(), threading.RLock())
+
+    def __enter__(self) -> None:
+        if not self._lock.acquire(timeout=_MOST_SECONDS):  # The other run may be waiting for this.
+            self._lock = threading.RLock()
+            self._lock.acquire()
+            warn(
+                f"A fit() in another thread has held the global generators for {_MOST_SECONDS} s. "
+                "This one stops waiting for it, so their random numbers may not repeat."
+            )
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
 
 class DataRng:
-    def __init__(self, own: list[torch.Generator], steps: int) -> None:
-        """`own` are the loader's generators. A state with `steps` behind it gets other draws."""
-        self._own = own
+    def __init__(self, parts: list[Any], steps: int) -> None:
+        """For a loader's parts. A state with `steps` behind it gets other draws."""
+        own = [getattr(part, "generator", None) for part in parts]
+        self._own = [generator for generator in own if isinstance(generator, torch.Generator)]
         shared = HostGenerators.current()
         self._generators = shared._replace(of_numpy=copy.deepcopy(shared.of_numpy))
         if steps:

@@ -1,9 +1,11 @@
-"""`fit`: the loop, and the checks of what it is asked for."""
+"""`fit`, and the checks of the step that it is given."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from stepfn.checkpoint.files import PathLike, as_path
+import attrs
+
+from stepfn.checkpoint.files import PathLike
 from stepfn.combinators.grads.accumulate import Accumulate
 from stepfn.combinators.grads.cached_grad import CachedGrad
 from stepfn.combinators.grads.drop_nonfinite import DropNonfinite
@@ -16,14 +18,11 @@ from stepfn.core import Step, TrainState
 from stepfn.core.batch import check_batches
 from stepfn.core.layer import find, is_users, layers, rules_of, sketch, stack_traits
 from stepfn.core.state import check_state
-from stepfn.errors import CompositionError, check_count, check_flag, check_number
-from stepfn.loop import _rank_checks
-from stepfn.loop._checkpointing import Checkpointer
+from stepfn.errors import CompositionError, check_count
 from stepfn.loop._history import History
-from stepfn.loop._hooks import Every, Hook, Hooks, as_hooks
-from stepfn.loop._logger import Sink, as_sinks
+from stepfn.loop._hooks import Every, Hook
+from stepfn.loop._logger import Sink
 from stepfn.loop._options import Options
-from stepfn.loop._stop import Stop
 from stepfn.loop._trainer import Trainer
 from stepfn.loop._validation import Validation
 
@@ -86,8 +85,9 @@ def fit(
     Raises:
         SkipError: After `max_skips`, with the causes. Any exception during training has the
             attributes `state` and `history`.
-        CheckpointError: If the directory is in use, or none of its checkpoints can be loaded.
-        RankError: If the ranks differ in their limits or settings.
+        CheckpointError: If the directory is in use or holds another run, or if its checkpoint
+            cannot be resumed with this state and this data.
+        RankError: If the ranks differ in their settings, or have not divided the data.
 
     Examples:
         >>> step = sf.make_step(lambda w, x: (w * x).mean(), optim.sgd(1.0))
@@ -96,64 +96,12 @@ def fit(
         >>> state.params, history.stopped
         (tensor(-3.), 'max_updates')
     """
+    arguments = locals()
+    options = Options(**{name: arguments[name] for name in attrs.fields_dict(Options)})
     _check_step(step, window, redraws)
     check_state(state)
     check_batches("data", data)
-    if validation is not None and not isinstance(validation, Validation):
-        validation = Validation(validation)
-    for name, count, least in (
-        ("max_updates", max_updates, 0),
-        ("max_epochs", max_epochs, 0),
-        ("max_skips", max_skips, 1),
-    ):
-        if count is not None:
-            check_count(name, count, least=least)
-    if max_seconds is not None:
-        check_number("max_seconds", max_seconds)
-    check_count("checkpoint_every", checkpoint_every)
-    check_count("log_every", log_every)
-    check_flag("progress", progress)
-    check_flag("timing", timing)
-    check_flag("save_frozen", save_frozen)
-    options = Options(
-        max_updates=max_updates,
-        max_epochs=max_epochs,
-        max_seconds=max_seconds,
-        window=window,
-        validation=validation,
-        hooks=as_hooks(hooks),
-        checkpoint_dir=checkpoint_dir,
-        checkpoint_every=checkpoint_every,
-        keep=keep,
-        background=background,
-        save_frozen=save_frozen,
-        sinks=as_sinks("log", log),
-        log_every=log_every,
-        progress=progress,
-        timing=timing,
-        max_skips=max_skips,
-        redraws=redraws,
-        save_first_skip=None
-        if save_first_skip is None
-        else as_path("save_first_skip", save_first_skip),
-    )
-    return _fit(with_barrier(step, state), state, data, options)
-
-
-def _fit(step: Step, state: TrainState, data: Any, options: Options) -> tuple[TrainState, History]:
-    group = _rank_checks.group_of(step, state)
-    _rank_checks.check_settings(group, step, state, data, options)
-    hooks = Hooks(options.hooks, group)
-    stop, checkpointer, run = Stop(options, group, hooks), Checkpointer(options, group, state), None
-    try:
-        with stop.interrupts, checkpointer.open(), group.reporting_failure():
-            run = Trainer(step, state, data, options, group, hooks, checkpointer, stop)
-            run.complete()
-    except BaseException as error:
-        if run is not None:
-            vars(error).update(state=run.state, history=run.history(failed=True))
-        raise
-    return run.state, run.history()
+    return Trainer(with_barrier(step, state), state, options).run(state, data)
 
 
 def _check_step(step: object, window: int, redraws: int) -> None:

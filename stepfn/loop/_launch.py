@@ -2,8 +2,10 @@
 
 import atexit
 import os
+import secrets
+import time
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -58,16 +60,36 @@ def _start(device: torch.device, timeout: timedelta) -> None:
             f"WORLD_SIZE is set, but not {', '.join(missing)}. Start the script with torchrun."
         )
     store, rank, size = next(rendezvous("env://", timeout=timeout))
-    # torchrun's store outlives a restart, and still has the addresses of the dead processes.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-        store=dist.PrefixStore(f"attempt-{attempt}", store),  # type: ignore[attr-defined]
+        store=dist.PrefixStore(_attempt(store, rank, size), store),  # type: ignore[attr-defined]
         rank=rank,
         world_size=size,
         timeout=timeout,
     )
     atexit.register(_leave)
+
+
+def _attempt(store: Any, rank: int, size: int) -> str:
+    """A name that the ranks of this start share, and those of no earlier one.
+
+    torchrun's store outlives a restart, with the addresses of the dead processes, and each agent
+    counts restarts by itself. So each rank draws a ticket, and the first answers all tickets.
+    """
+    if rank:
+        name: str = store.get(f"stepfn/answer-{store.add('stepfn/tickets', 1)}").decode()
+        store.add(name, 1)
+        return name
+    name, answered = f"stepfn/{secrets.token_hex(8)}", 0
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while store.add(name, 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise RankError(f"Only {store.add(name, 0) + 1} of {size} ranks have joined in time.")
+        while answered < store.add("stepfn/tickets", 0):
+            answered += 1
+            store.set(f"stepfn/answer-{answered}", name)
+        time.sleep(0.01)
+    return name
 
 
 def _leave() -> None:

@@ -1,8 +1,9 @@
 """`Logger`: metrics merged over intervals, and read when the device has got that far."""
 
+import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from stepfn.comm.group import RankGroup
 from stepfn.compat import devices
 from stepfn.core import Metrics, TrainState
 from stepfn.errors import ArgumentError, check_count
-from stepfn.loop import _memory
 from stepfn.loop._update_counter import column, fetched, part_steps, skips_by_cause
 from stepfn.metrics.aggregate import (
     MetricAggregator,
@@ -80,8 +80,7 @@ class Logger:
         self._start = self._last = time.perf_counter()
         self._event: Any = None  # at the end of the last interval
         self._rates: dict[str, tuple[float, float]] = {}  # the total, and the smoothed rate
-        self.extra_fields: Callable[[], Record] = dict
-        self.watchers: tuple[Sink, ...] = ()  # which hear on every rank
+        self._has_checked = False
 
     def __enter__(self) -> "Logger":
         return self
@@ -94,6 +93,7 @@ class Logger:
                 getattr(sink, "close", lambda: None)()
 
     def __call__(self, state: TrainState, metrics: Metrics, examples: int | None = None) -> None:
+        self._has_checked = self._has_checked or bool(with_rules(metrics))  # to raise early
         self._steps.append(keep_rules(metrics, state.reported))
         self._state = state.without_trained()
         if examples is not None:
@@ -116,7 +116,7 @@ class Logger:
             sink(dict(record))
 
     def _send(self) -> None:
-        memory = _memory.as_fields(_memory.peaks(self._steps[0]["weight"].device))
+        memory = peak_fields(peaks(self._steps[0]["weight"].device))
         steps, self._steps = fetched(self._steps), []
         counters = {"step": self._state.counters.steps, "updates": self._state.counters.updates}
         counts = {name: devices.fetch(count).max() for name, count in counters.items()}
@@ -126,9 +126,13 @@ class Logger:
         if device.type != "cpu":
             event = torch.Event(device, enable_timing=True)
             event.record(torch.accelerator.current_stream(device))
-        host = {"now": time.perf_counter(), "examples": self._examples, "tokens": _tokens(steps)}
+        host = {
+            "now": time.perf_counter(),
+            "examples": self._examples,
+            "tokens": _counts_tokens(steps),
+        }
         self._examples = None
-        self._in_flight.append((event, tensors, {**host, **memory, **self.extra_fields()}))
+        self._in_flight.append((event, tensors, {**host, **memory, **self._extra_fields()}))
 
     def _deliver(self, wait: bool) -> None:
         while self._in_flight:
@@ -142,11 +146,16 @@ class Logger:
                 self._event = event
             self._in_flight.popleft()
             record = _without_idle({name: value.tolist() for name, value in tensors.items()})
-            tokens = tensors[host.pop("tokens")].max().item()
+            tokens = tensors["tokens"].max().item() if host.pop("tokens") else None
             pace = self._pace(host.pop("now"), examples=host.pop("examples"), tokens=tokens)
-            record = with_fields(record, {**pace, **host})
-            for sink in (*self.watchers, *self._sinks):
-                sink(dict(record))
+            self._emit(with_fields(record, {**pace, **host}))
+
+    def _extra_fields(self) -> Record:
+        return {}
+
+    def _emit(self, record: Record) -> None:
+        for sink in self._sinks:
+            sink(dict(record))
 
     def _pace(self, now: float, **amounts: float | None) -> Record:
         interval, self._last = max(now - self._last, 1e-9), now
@@ -171,10 +180,28 @@ def _without_idle(record: Record) -> Record:
     return {name: value for name, value in record.items() if name not in unknown}
 
 
-def _tokens(steps: list[Metrics]) -> str:
-    """The metric that counts them."""
+def _counts_tokens(steps: list[Metrics]) -> bool:
     part = recall(next((m for m in steps if "tokens" in m), {})).get("tokens")
-    return "tokens" if isinstance(part, MetricValue) and part.rule == "Sum" else "weight"
+    return isinstance(part, MetricValue) and part.rule == "Sum"
+
+
+def peaks(device: torch.device) -> tuple[int, int]:
+    """The most bytes that this process has held on the host and on the device; 0 if unknown."""
+    return _host_peak(), devices.device_ops(device).peak_bytes(device) or 0
+
+
+def peak_fields(figures: Sequence[int], suffix: str = "") -> dict[str, int]:
+    names = "peak_host_bytes", "peak_device_bytes"
+    return {name + suffix: x for name, x in zip(names, figures, strict=True) if x}
+
+
+def _host_peak() -> int:
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def _merged(steps: list[Metrics]) -> dict[str, Tensor]:

@@ -1,42 +1,31 @@
-"""What the ranks of one `fit` must have in common, and what they must not."""
+"""What the ranks of a run must have in common."""
 
-import os
-import re
 from typing import Any
 
 import attrs
 
-from stepfn.combinators.grads.all_reduce import AllReduce
-from stepfn.combinators.steps.derive import Derived
-from stepfn.comm.group import RankGroup
+from stepfn.comm.group import NO_REDUCTION, RankGroup
 from stepfn.comm.protocol import Purpose, SharedError
-from stepfn.compiler.compile import Compiled
-from stepfn.core import Batch, Metrics, Step, TrainState
-from stepfn.core.layer import Layer, children, rules_of, stack_traits
+from stepfn.core import Metrics, Step, TrainState
+from stepfn.core.data import parts_of
+from stepfn.core.layer import stack_traits
 from stepfn.core.slots import LR_SCALE
-from stepfn.errors import warn
-from stepfn.loop import _checksums
-from stepfn.loop._data import parts_of
+from stepfn.core.state import check_state
+from stepfn.errors import RankError
+from stepfn.loop._identity import describe, digests
 from stepfn.loop._options import Options
 from stepfn.loop._sampler import Sampler
 from stepfn.metrics.steps import prefixes
-from stepfn.printing import field_arguments
 
-_OPTIONS = ("max_updates", "max_epochs", "window", "max_skips")
-_CHECKPOINT_OPTIONS = ("checkpoint_every", "keep", "background")
+_OPTIONS = ("max_updates", "max_epochs", "window", "max_skips", "checkpoint_dir", "save_first_skip")
+_CHECKPOINT_OPTIONS = ("checkpoint_every", "keep", "background", "save_frozen")
 
 
-def group_of(step: Step, state: TrainState) -> RankGroup:
-    if replicas_of(state) > 1:
-        return RankGroup()
-    traits = stack_traits(step)
-    if not traits.reduces and (size := RankGroup().size) > 1:
-        warn(
-            f"This is one of {size} ranks, but the step has no all_reduce() or shard(), so each "
-            "rank trains a model of its own. If that is meant, give all_reduce() a group of this "
-            "rank alone, and each rank its own checkpoint_dir."
-        )
-    return traits.ranks() or RankGroup(alone=True)
+def check_reduction(step: Step, state: TrainState, data: Any) -> None:
+    """Only a sampler for one rank shows that the data is not divided."""
+    whole = any(isinstance(x, Sampler) and x.rank_and_ranks()[1] == 1 for x in parts_of(data))
+    if RankGroup().size > replicas_of(state) and not (stack_traits(step).reduces or whole):
+        raise RankError(NO_REDUCTION)
 
 
 def replicas_of(state: TrainState) -> int:
@@ -45,16 +34,11 @@ def replicas_of(state: TrainState) -> int:
     return int(sharding.mesh.size()) if sharding else 1
 
 
-def check_settings(
-    group: RankGroup, step: Step, state: TrainState, data: Any, options: Options
-) -> None:
+def check_settings(group: RankGroup, step: Step, state: TrainState, options: Options) -> None:
     """Refuse what would let the replicas drift apart, or leave a rank waiting."""
     if group.size == 1:
         return
     settings = {name: getattr(options, name) for name in _OPTIONS}
-    for name in ("checkpoint_dir", "save_first_skip"):
-        path = getattr(options, name)
-        settings[name] = None if path is None else os.path.abspath(path)
     if options.checkpoint_dir is not None:
         settings.update({name: getattr(options, name) for name in _CHECKPOINT_OPTIONS})
     settings["validation"] = None
@@ -62,26 +46,15 @@ def check_settings(
         settings["validation"] = "a function" if validation.is_function else "batches"
         for name, value in attrs.asdict(validation, recurse=False).items():
             if name != "data":
-                settings[f"validation.{name}"] = _describe(value) if name == "step" else value
+                settings[f"validation.{name}"] = (
+                    describe(value) if isinstance(value, Step) else value
+                )
     scale = state.slots.get(LR_SCALE)
-    settings["the step"] = _describe(step)
+    settings["the step"] = describe(step)
     settings["the loss scale"] = state.scaler and repr(state.scaler.rule)
     settings["lr_scale"] = None if scale is None else scale.tolist()
     settings["counters.updates"] = state.counters.updates.tolist()
     _require_equal(group, settings)
-    _check_samplers(group, data)
-
-
-def check_first_batches(group: RankGroup, batches: list[Batch], replicas: int) -> None:
-    if group.size <= replicas:
-        return
-    sums = group.gather(_checksums.of_contents(batches), Purpose.START)
-    if any(checksum and sums.count(checksum) > replicas for checksum in sums):
-        warn(
-            "Several ranks got the same first batch, so an epoch would train on each example more "
-            "than once. Give each rank its share, with DataLoader(dataset, "
-            "batch_sampler=loop.Sampler(dataset, batch_size))."
-        )
 
 
 def check_first_rate(group: RankGroup, metrics: Metrics) -> None:
@@ -103,32 +76,29 @@ def _require_equal(group: RankGroup, settings: dict[str, Any]) -> None:
                 )
 
 
-def _check_samplers(group: RankGroup, data: Any) -> None:
-    own = [
-        f"{part.examples} examples, batch_size={part.batch_size}, seed={part.seed}, "
-        f"shuffle={part.shuffle}"
-        for part in parts_of(data)
-        if isinstance(part, Sampler) and part.rank_and_ranks()[1] > 1
-    ]
-    if len(kinds := {x for found in group.gather(own[:1], Purpose.START) for x in found}) > 1:
-        warn(
-            f"The ranks' samplers differ ({'; '.join(sorted(kinds))}), so their shares overlap or "
-            "leave examples out. Build the same loop.Sampler on every rank."
-        )
+def check_replicas(state: TrainState, metrics: object = None) -> None:
+    """Make sure that the ranks agree, bit for bit, on all that several of them hold.
 
+    All ranks call it. It copies the state to the host.
 
-def _describe(step: Step | None) -> str | None:
-    """The layers down to the reduction. Those inside it only make this rank's gradient."""
-    if step is None:
-        return None
+    Args:
+        state: This rank's state.
+        metrics: Not used. It lets this function be a hook.
 
-    def outline(layer: Layer[Any]) -> str:
-        inside = {} if isinstance(layer, AllReduce) else children(layer)
-        parts = [outline(child) for child in inside.values()]
-        if isinstance(layer, Compiled | Derived):
-            return parts[0]
-        return f"{rules_of(layer).name}({', '.join(parts + field_arguments(layer, 'inner'))})"
+    Raises:
+        RankError: With the name of a tensor that differs.
 
-    # Addresses, devices and the order of a set differ from one process to the next.
-    text = re.sub(r" at 0x\w+|, device='[^']*'", "", outline(step))
-    return re.sub(r"(?<=\{)'[^{}]*'(?=\})", lambda m: ", ".join(sorted(m[0].split(", "))), text)
+    Examples:
+        >>> hook = loop.every(1000, loop.check_replicas)
+    """
+    check_state(state)
+    group = RankGroup()
+    first: dict[tuple[object, ...], tuple[int, bytes]] = {}
+    for rank, own in enumerate(group.gather(digests(state, group.rank), Purpose.REPLICAS)):
+        for key, digest in own.items():
+            if (other := first.setdefault(key, (rank, digest)))[1] != digest:
+                raise SharedError(
+                    f"Ranks {other[0]} and {rank} have drifted apart in {key[0]!r}. Look for a "
+                    "wrap outside the reduction that reads its batch, or that uses random numbers "
+                    "outside seeded()."
+                )

@@ -1,83 +1,82 @@
 """All that a run tells: its banner, its logs, its timings and its history."""
 
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
 from stepfn.comm.group import RankGroup
 from stepfn.core import Step, TrainState
 from stepfn.core.layer import stack_traits
-from stepfn.loop import _memory
-from stepfn.loop._data_iterator import DataIterator
+from stepfn.loop._feed import Feed
 from stepfn.loop._history import History
-from stepfn.loop._logger import Logger, Record
+from stepfn.loop._logger import Logger, Record, peak_fields, peaks
 from stepfn.loop._options import Options
-from stepfn.loop._outline import outline
-from stepfn.loop._progress import Progress
+from stepfn.loop._sinks import Progress
 from stepfn.loop._timer import Summary, Timer
 from stepfn.loop._update_counter import UpdateCounter
 from stepfn.loop._validation import scalars
+from stepfn.model.module import ModuleSkeleton
+from stepfn.model.skeleton import Skeleton
+from stepfn.printing import printable
 from stepfn.tensors import pytree
 
+_MOST_LINES = 20  # of the model's outline
+_MOST_VALUES = 1000  # in a result that the history keeps of every validation
 
-class Report:
+
+class RunLogger(Logger):
     def __init__(
         self,
         step: Step,
         state: TrainState,
         options: Options,
-        feed: DataIterator,
+        feed: Feed,
         updates: int,
         resumed: bool,
     ) -> None:
         self.timer = Timer(state.device) if options.timing else None
         self.peaks_of_ranks: list[list[int]] = []  # before the latest step, if there are several
+        self.validations: list[Record] = []
         self._feed, self._device = feed, state.device
         self._records: list[Record] = []
-        self._validations: list[Record] = []
+        self._whole: list[int] = []  # the validations that still have all their values
         self._epoch_timings: list[Summary] = []
         self._timed: dict[str, dict[str, int]] = {"interval": {}, "epoch": {}}
 
-        sinks = options.sinks
+        sinks = options.log
         if options.progress:
-            sinks += (
-                Progress(_expected_updates(step, options, feed, updates, resumed), initial=updates),
-            )
+            total = _expected_updates(step, options, feed, updates, resumed)
+            sinks += (Progress(total, initial=updates),)
             if RankGroup().rank == 0:
                 lines = [str(step), _parameters(state), *outline(state.skeleton)]
                 lines += [f"Resuming after {updates:,} updates"] if resumed else []
-                print("\n".join(lines), flush=True)
-        self._logger = Logger(sinks, options.log_every)
-        self._logger.extra_fields, self._logger.watchers = self._extra, (self._records.append,)
-        self.step = self._logger
-
-    def __enter__(self) -> None:
-        self._logger.__enter__()
-
-    def __exit__(self, *error: object) -> None:
-        try:
-            self._logger.__exit__(*error)
-        finally:
-            self._logger.extra_fields = dict  # or a cycle would keep the state alive
-
-    @property
-    def has_validated(self) -> bool:
-        return bool(self._validations)
-
-    def no_step(self) -> None:
-        if self.timer:
-            self.timer.discard_block()
+                print(printable("\n".join(lines)), flush=True)
+        super().__init__(sinks, options.log_every)
 
     def end_epoch(self) -> None:
         if self.timer:
             self._epoch_timings.append(self.timer.summary_since(self._timed["epoch"]))
 
-    def validation(self, scores: Record, result: Record, steps: int) -> None:
+    def validation(self, state: TrainState, scores: Record, result: Record, is_best: bool) -> None:
         """`result` is `scores` with the counts of updates and epochs."""
-        self._validations.append(result)
-        place = {"step": steps, "updates": result["updates"], "epoch": result["epoch"]}
-        self._logger.write({**place, **{f"validation/{k}": x for k, x in scalars(scores).items()}})
+        for index in self._whole[not is_best :]:  # The first of them is the best.
+            old = self.validations[index]
+            self.validations[index] = {k: x for k, x in old.items() if _size(x) <= _MOST_VALUES}
+        self._whole = [*self._whole[: not is_best], len(self.validations)]
+        self.validations.append(result)
+        members = len(state.rng) if state.rng.ndim > 1 else None
+        place = {
+            "step": int(state.counters.steps.max()),
+            **{k: result[k] for k in ("updates", "epoch")},
+        }
+        self.write({**place, **{f"validation/{k}": x for k, x in scalars(scores, members).items()}})
 
     def history(self, best: Record | None, counter: UpdateCounter, stopped: str) -> History:
         return History(
             records=self._records,
-            validations=self._validations,
+            validations=self.validations,
             best=best,
             updates=counter.updates,
             epochs=self._feed.epoch,
@@ -87,12 +86,22 @@ class Report:
             epoch_timings=self._epoch_timings,
         )
 
-    def _extra(self) -> Record:
+    def _extra_fields(self) -> Record:
         times = self.timer.summary_since(self._timed["interval"]) if self.timer else {}
         fields = {"epoch": self._feed.epoch, **{f"time/{n}": x["median"] for n, x in times.items()}}
         if self.peaks_of_ranks:
-            fields |= _memory.of_any_rank([*self.peaks_of_ranks, _memory.peaks(self._device)])
+            most = map(max, peaks(self._device), *self.peaks_of_ranks)
+            fields |= peak_fields(list(most), "_any_rank")
         return fields
+
+    def _emit(self, record: Record) -> None:
+        self._records.append(dict(record))
+        super()._emit(record)
+
+
+def _size(value: Any) -> int:
+    value = list(value.values()) if isinstance(value, dict) else value
+    return sum(map(_size, value)) if isinstance(value, list | tuple) else 1
 
 
 def _parameters(state: TrainState) -> str:
@@ -106,7 +115,7 @@ def _parameters(state: TrainState) -> str:
 
 
 def _expected_updates(
-    step: Step, options: Options, feed: DataIterator, updates: int, resumed: bool
+    step: Step, options: Options, feed: Feed, updates: int, resumed: bool
 ) -> int | None:
     counts = [] if options.max_updates is None else [options.max_updates]
     traits = stack_traits(step)
@@ -115,3 +124,58 @@ def _expected_updates(
         steps = options.max_epochs * -(-batches // options.window)
         counts.append(-(-steps // calls) + (0 if resumed else updates))
     return min(counts, default=None)
+
+
+class _Part(NamedTuple):
+    text: str
+    children: "_Parts" = ()
+
+
+_Parts = tuple[tuple[str, _Part], ...]  # with their names
+
+
+def outline(skeleton: Skeleton) -> list[str]:
+    """As many levels as fit. Neighbours that are alike share a line.
+
+    `repr(model)` has no limit, and runs the model's own code, which may read values that a
+    skeleton lacks.
+    """
+    parts = _parts(skeleton.unsharded or skeleton)
+    lines = list(_lines(parts, 1))
+    for depth in range(2, _MOST_LINES + 1):
+        if not len(lines) < len(deeper := list(_lines(parts, depth))) <= _MOST_LINES:
+            break
+        lines = deeper
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES - 1 :] = [f"  and {len(lines) - _MOST_LINES + 1:,} more"]
+    return lines
+
+
+def _parts(skeleton: Skeleton) -> _Parts:
+    if isinstance(skeleton, ModuleSkeleton):
+        return _children(skeleton.root, frozenset())
+    leaves = zip(skeleton.layout.names, pytree.leaves(skeleton.layout.like), strict=True)
+    return tuple((name, _Part(f"shape {tuple(x.shape)}")) for name, x in leaves if name)
+
+
+def _children(module: nn.Module, above: frozenset[int]) -> _Parts:
+    above |= {id(module)}
+    return tuple(
+        (name, _Part(_describe(child), _children(child, above)))
+        for name, child in module.named_children()
+        if id(child) not in above
+    )
+
+
+def _describe(module: nn.Module) -> str:
+    count = sum(param.numel() for param in module.parameters())
+    return type(module).__name__ + (f", {count:,} parameters" if count else "")
+
+
+def _lines(parts: _Parts, depth: int, indent: str = "  ") -> Iterator[str]:
+    for part, alike in itertools.groupby(parts, key=lambda named: named[1]):
+        first, *others = (name for name, _ in alike)
+        names = f"{first} to {others[-1]} ({len(others) + 1} alike)" if others else first
+        yield f"{indent}{names}: {part.text}"
+        if depth > 1:
+            yield from _lines(part.children, depth - 1, indent + "  ")

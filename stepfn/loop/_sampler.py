@@ -1,23 +1,33 @@
-"""`Sampler`: each rank's share of each batch."""
+"""Which examples go into a step: `Sampler` with its orders, and `windows`."""
 
+import functools
+import hashlib
+import itertools
 import random
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from stepfn.comm.group import RankGroup
+from stepfn.comm.group import RankGroup, dividing
+from stepfn.core.batch import Batch, Microbatches
 from stepfn.errors import ArgumentError, check_count, check_flag
-from stepfn.loop._shuffle import Order, order_of, seed_of
+
+Order = Callable[[int, int], list[int]]  # the indices from one position up to another
+
+_MOST_STORED = 2**25  # A longer permutation is computed block by block, and takes no memory.
+_BLOCK = 4096
+_ROUNDS = 6
 
 
 class Sampler(torch.utils.data.Sampler[list[int]]):
     """A `batch_sampler` for a `DataLoader`, which gives each rank its share of each batch.
 
-    It takes the place of `DistributedSampler`, but repeats no example. The order depends only on
-    `seed` and the epoch, so a run can resume on another count of ranks. A loader's workers are
-    seeded for each batch.
+    It takes the place of `DistributedSampler`, but repeats no example. Each pass is the next
+    epoch. Its order depends only on `seed` and that epoch, so a run can resume on another count of
+    ranks. A loader's workers are seeded for each batch.
 
     Args:
         dataset: The dataset, or its length.
@@ -86,20 +96,28 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         check_count("epoch", epoch, least=0)
         check_count("skip", skip, least=0)
         self.epoch, self.skip = epoch, skip
-        self._passes = 0  # since then, so that augmentation varies even if the epoch is never set
+        self.passes = 0  # that have begun since
+
+    def order(self) -> str:
+        """What the ranks must agree on."""
+        seed = f"seed={self.seed}" if self.shuffle else "shuffle=False"
+        return f"{self.examples} examples, batch_size={self.batch_size}, {seed}"
 
     def __iter__(self) -> Iterator[list[int]]:
-        seed = seed_of(f"{self.seed} {self.epoch}") if self.shuffle else None
-        return self._shares(order_of(self.examples, seed, self.always_randperm), self._starts())
+        return self._shares(self.epoch + self.passes, self._starts())
 
-    def _shares(self, order: Order, starts: range) -> Iterator[list[int]]:
+    def _shares(self, epoch: int, starts: range) -> Iterator[list[int]]:
+        # Counted here, since a loader with workers makes an iterator that it never reads.
+        self.passes += 1
         (rank, ranks), size = self.rank_and_ranks(), self.batch_size
-        key, self._passes = f"{self.seed} {self.epoch} {self._passes} {rank}", self._passes + 1
-        for start in starts:
-            # A rank whose share is empty has run dry: there is no way to collate nothing.
-            if share := _Share(order(start, min(start + size, self.examples))[rank::ranks]):
-                share.key = f"{key} {start}"
-                yield share
+        seed = _seed_of(f"{self.seed} {epoch}") if self.shuffle else None
+        order = _order_of(self.examples, seed, self.always_randperm)
+        with dividing(f"{self.order()} {seed}" if self._place is None and ranks > 1 else None):
+            for start in starts:
+                # A rank whose share is empty has run dry: there is no way to collate nothing.
+                if share := _Share(order(start, min(start + size, self.examples))[rank::ranks]):
+                    share.key = f"{self.seed} {epoch} 0 {rank} {start}"
+                    yield share
 
     def __len__(self) -> int:
         starts, rank = self._starts(), self.rank_and_ranks()[0]
@@ -109,7 +127,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
 
     def _starts(self) -> range:
         end = self.examples - (self.batch_size - 1) * self.drop_last
-        return range(self.skip, end, self.batch_size)
+        return range(0 if self.passes else self.skip, end, self.batch_size)
 
 
 class _Share(list[int]):
@@ -123,8 +141,74 @@ class _Share(list[int]):
 
 def _seed_worker(indices: list[int], key: str) -> list[int]:
     if torch.utils.data.get_worker_info() is not None:
-        seed = seed_of(key)
+        seed = _seed_of(key)
         torch.default_generator.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed >> 24)  # other bits than torch's, which runs the same algorithm
     return indices
+
+
+def _seed_of(key: str) -> int:
+    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest(), "little")
+
+
+def _order_of(examples: int, seed: int | None, always_randperm: bool = False) -> Order:
+    """Without a seed, the examples come as they are."""
+    if seed is None:
+        return lambda start, stop: list(range(start, stop))
+    if examples > _MOST_STORED and not always_randperm:
+        return _computed(examples, seed)
+    generator = torch.Generator().manual_seed(seed)
+    dtype = torch.int32 if examples < 2**31 else torch.int64
+    stored = torch.randperm(examples, generator=generator, dtype=dtype, device="cpu")
+    return lambda start, stop: stored[start:stop].tolist()
+
+
+def _computed(examples: int, seed: int) -> Order:
+    """Permute the numbers of enough bits, and again those that come out too large."""
+    half = ((examples - 1).bit_length() + 1) // 2
+    keys = [_seed_of(f"{seed} {index}") for index in range(_ROUNDS)]
+
+    @functools.lru_cache(maxsize=1)
+    def block(start: int) -> NDArray[np.uint64]:
+        indices = np.arange(start, min(start + _BLOCK, examples), dtype=np.uint64)
+        again = np.ones(len(indices), dtype=bool)
+        while again.any():
+            indices[again] = _feistel(indices[again], half, keys)
+            again = indices >= examples
+        return indices
+
+    def order(start: int, stop: int) -> list[int]:
+        indices: list[int] = []
+        for first in range(start - start % _BLOCK, stop, _BLOCK):
+            indices += block(first)[max(start - first, 0) : stop - first].tolist()
+        return indices
+
+    return order
+
+
+def _feistel(numbers: NDArray[np.uint64], half: int, keys: list[int]) -> NDArray[np.uint64]:
+    """A permutation of the numbers of `2 * half` bits. Each round hashes as SplitMix64 does."""
+    left, right = numbers >> half, numbers & (2**half - 1)
+    for key in keys:
+        mixed = (right + key) * np.uint64(0xBF58476D1CE4E5B9)
+        mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
+        left, right = right, left ^ (mixed >> (64 - half))
+    permuted: NDArray[np.uint64] = left << half | right
+    return permuted
+
+
+def windows(batches: Iterable[Batch], size: int) -> Iterator[Microbatches]:
+    """Several batches at a time, as the `Microbatches` of one step.
+
+    Args:
+        batches: Any iterable.
+        size: The batches in a window. The last window may be short.
+
+    Examples:
+        >>> [len(window.parts) for window in loop.windows([torch.ones(2)] * 5, 2)]
+        [2, 2, 1]
+    """
+    check_count("size", size)
+    remaining = iter(batches)
+    return map(Microbatches, iter(lambda: list(itertools.islice(remaining, size)), []))

@@ -1,17 +1,19 @@
-"""Putting off SIGTERM and Ctrl-C until the work in hand is safe."""
+"""Putting off the signals that end a process until the work in hand is safe."""
 
 import os
 import signal
 import threading
+from functools import partial
 from typing import Any
 
 
 class Interrupts:
-    """Puts off SIGTERM and Ctrl-C until a `with` block ends, so that a loop can save first.
+    """Puts off Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 until a `with` block ends, to save first.
 
     In the block, a signal only makes this object true. When the block ends, it raises
-    `SystemExit(143)` or `KeyboardInterrupt`. A second Ctrl-C raises at once. Outside the main
-    thread this does nothing.
+    `KeyboardInterrupt`, or `SystemExit` with 128 plus the signal's number. A second Ctrl-C raises
+    at once. A handler of yours for SIGHUP or SIGUSR1 stays. Outside the main thread this does
+    nothing.
 
     Examples:
         >>> with loop.Interrupts() as interrupted:
@@ -22,6 +24,8 @@ class Interrupts:
     def __init__(self) -> None:
         self._received: int | None = None
         self._before: dict[int, Any] = {}
+        self._death: Exception | None = None
+        self.insists = False  # after a second Ctrl-C
 
     def __bool__(self) -> bool:
         return self._received is not None
@@ -31,6 +35,11 @@ class Interrupts:
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
                     self._before[number] = signal.signal(number, self.receive)
+            for name in ("SIGHUP", "SIGUSR1"):  # from a closed terminal, and from Slurm
+                if (other := getattr(signal, name, 0)) and signal.getsignal(
+                    other
+                ) == signal.SIG_DFL:
+                    self._before[other] = signal.signal(other, self.receive)
             _active.append(self)
         return self
 
@@ -48,18 +57,27 @@ class Interrupts:
 
     def receive(self, number: int, _: object = None) -> None:
         if number == self._received == signal.SIGINT:
+            self.insists = True
             raise KeyboardInterrupt
         self._received = self._received or number
-        # The signal may have reached a DataLoader's workers too, and torch would answer their
-        # deaths by raising in the middle of the step or the save.
-        child = getattr(signal, "SIGCHLD", None)
-        if (
-            self._before
-            and child
-            and child not in self._before
-            and callable(signal.getsignal(child))
-        ):
-            self._before[child] = signal.signal(child, lambda *_: None)
+        self.watch_children()  # The signal may have reached a DataLoader's workers too.
+
+    def watch_children(self) -> None:
+        """torch answers a worker's death by raising anywhere, even in a step or a save."""
+        child = getattr(signal, "SIGCHLD", 0)
+        handler = signal.getsignal(child) if child and self in _active else None
+        if callable(handler) and getattr(handler, "func", None) != self._note_death:
+            self._before[child] = signal.signal(child, partial(self._note_death, handler))
+
+    def _note_death(self, handler: Any, *arguments: object) -> None:
+        try:
+            handler(*arguments)
+        except Exception as error:
+            self._death = self._death or error
+
+    def raise_for_dead_child(self) -> None:
+        if self._death is not None:
+            raise self._death
 
 
 _active: list[Interrupts] = []

@@ -1,123 +1,169 @@
 """One call of `fit`: the order in which things happen."""
 
 import math
+import signal
 import time
-from collections.abc import Set
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Iterator, Set
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from typing import Any
 
 from stepfn.combinators.steps.accumulate_calls import has_open_window
 from stepfn.combinators.steps.optimize import Optimize
 from stepfn.combinators.steps.scan import count_steps, each_step, row_of
 from stepfn.comm.group import RankGroup
-from stepfn.comm.protocol import Purpose, known_to_all
+from stepfn.comm.protocol import Purpose, can_talk_after, known_to_all
 from stepfn.compiler.compile import Compiled
 from stepfn.core import Batch, Metrics, Step, TrainState, timing
 from stepfn.core.batch import Microbatches
 from stepfn.core.layer import layers, stack_traits
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.split import count_examples
+from stepfn.core.state import own_copy
 from stepfn.core.to_device import for_step
-from stepfn.errors import CheckpointError, SkipError, warn
-from stepfn.loop import _memory, _rank_checks, _validation
-from stepfn.loop._checkpointing import Checkpointer, Position, own_copy
-from stepfn.loop._data_position import ResumableIterator
+from stepfn.distributed.division import check_division
+from stepfn.errors import ArgumentError, CheckpointError, SkipError, warn
+from stepfn.loop import _rank_checks
+from stepfn.loop._checkpointing import RunCheckpoints
+from stepfn.loop._data_rng import Turn
+from stepfn.loop._feed import Feed, Position
 from stepfn.loop._history import History
 from stepfn.loop._hooks import Hooks
+from stepfn.loop._logger import peaks
 from stepfn.loop._options import Options
-from stepfn.loop._periods import Periods
-from stepfn.loop._report import Report
-from stepfn.loop._skip_replay import SkipReplay
-from stepfn.loop._stop import Stop
-from stepfn.loop._update_counter import UpdateCounter
-from stepfn.loop._validator import Validator
+from stepfn.loop._report import RunLogger
+from stepfn.loop._signals import Interrupts
+from stepfn.loop._update_counter import SkipReplay, UpdateCounter
+from stepfn.loop._validation import Validator
 
 
 class Trainer:
-    def __init__(
-        self,
-        step: Step,
-        state: TrainState,
-        data: Any,
-        options: Options,
-        group: RankGroup,
-        hooks: Hooks,
-        checkpointer: Checkpointer,
-        stop: Stop,
-    ) -> None:
+    def __init__(self, step: Step, state: TrainState, options: Options) -> None:
         self.step, self.options, self.validation = step, options, options.validation
-        self.group, self.hooks, self.checkpointer, self.stop = group, hooks, checkpointer, stop
-        self.traits = stack_traits(step)
+        self.traits, self.replicas = stack_traits(step), _rank_checks.replicas_of(state)
+        self.group = (
+            RankGroup() if self.replicas > 1 else self.traits.ranks() or RankGroup(alone=True)
+        )
+        _rank_checks.check_settings(self.group, step, state, options)
+        self.hooks, self.interrupts, self.turn = (
+            Hooks(options.hooks, self.group),
+            Interrupts(),
+            Turn(),
+        )
+        self.limits = {
+            "max_updates": options.max_updates,
+            "max_epochs": options.max_epochs,
+            "patience": self.validation.patience if self.validation else None,
+        }
+        timed = any(self.group.gather(options.max_seconds is not None, Purpose.START))
+        if not (timed or self.hooks.events) and set(self.limits.values()) == {None}:
+            raise ArgumentError(
+                "Nothing would stop fit(). Give max_updates, max_epochs or max_seconds."
+            )
+        budget = math.inf if options.max_seconds is None else options.max_seconds
+        self.deadline = time.monotonic() + budget
+        self.stopped: str | None = None  # The first reason stands, unless a signal follows.
         # To the other parts of a sequence, a call that closes a window would be an empty batch.
         optimizers = sum(isinstance(layer, Optimize) for layer in layers(step))
         self.closes_windows = self.traits.calls_per_update and optimizers == 1
-        self.replicas = _rank_checks.replicas_of(state)
-        budget = math.inf if options.max_seconds is None else options.max_seconds
-        self.deadline = time.monotonic() + budget
         self.metrics: Metrics = {}
         self.unsaved_skip = options.save_first_skip
-        self.common_error: Exception | None = None
+        saving = options.checkpoint_dir is not None
+        self.checkpoints = RunCheckpoints(options, self.group, step, state) if saving else None
+        self.is_saving = False
 
-        state, self.positions = checkpointer.resume(state) or (self._own(state), [])
+    def run(self, state: TrainState, data: Any) -> tuple[TrainState, History]:
+        _rank_checks.check_reduction(self.step, state, data)
+        try:
+            with self.interrupts, ExitStack() as held:
+                if self.checkpoints and not self.options.only_evaluates:
+                    held.enter_context(self.checkpoints.locked())
+                    held.callback(self._let_the_last_save_end)
+                with self.group.reporting_failure():
+                    self._set_up(state, data)
+                    with self.log, closing(self.feed):
+                        self._complete()
+                self._hear(bool(self.interrupts))
+        except BaseException as error:
+            if hasattr(self, "validator"):
+                self.counter.read()
+                self.stopped = "signal" if self.stopped == "signal" else "error"
+                found = _Attributes(vars(error), state=self.state, history=self._history())
+                object.__setattr__(error, "__dict__", found)
+            raise
+        return self.state, self._history()
+
+    def _set_up(self, state: TrainState, data: Any) -> None:
+        options, checkpoints = self.options, self.checkpoints
+        state = (checkpoints and checkpoints.resumed(state)) or self._own(state)
+        self.positions = checkpoints.positions if checkpoints else []
         if self.validation and self.validation.lr_patience and LR_SCALE not in state.slots:
             state = state.with_lr_scale(1.0)
         self.state, self.counter = state, UpdateCounter(state, options.max_skips)
         self.first_update = updates = self.counter.updates
-        self.periods = Periods(options, hooks, updates)
-        saving, resumed = options.checkpoint_dir is not None, bool(self.positions)
-        self.feed = ResumableIterator(data, int(state.counters.steps.max()), group, saving)
-        self.report = Report(step, state, options, self.feed, updates, resumed)
-        self.validator = Validator(self.validation, step, group, checkpointer, self.report)
+        periods = [
+            self.validation and self.validation.every,
+            checkpoints and options.checkpoint_every,
+        ]
+        self.periods = {
+            int(n) for n in (*periods, *self.hooks.events) if n and not isinstance(n, str)
+        }
+        self._finish_periods(updates)
+        with self.turn:
+            self.feed = Feed(data, int(state.counters.steps.max()), self.group, bool(checkpoints))
+        self.log = RunLogger(self.step, state, options, self.feed, updates, bool(self.positions))
+        self.validator = Validator(self.validation, self.step, self.group, checkpoints)
         for position in self.positions[:1]:
             self.feed.epoch = position["data"]["epoch"]
-            self.validator.standing = _validation.resumed(self.validation, position["validation"])
-            checkpointer.saved = self._moment()
+            self.validator.resume(position["validation"])
+        self.saved = self._moment()
 
     def _own(self, state: TrainState) -> TrainState:
         return own_copy(state) if isinstance(self.step, Compiled) and self.step.donate else state
 
-    def complete(self) -> None:
-        with self.report, closing(self.feed):
-            with self.stop.excusing_errors(), self.group.reporting_failure():
-                self.validator.measure_best_again(self.state)
-            if not self._reached_limit() and self._resume_data():
-                self._train()
-            if self.stop.reason != "signal":
-                with self.stop.excusing_errors(), self.group.reporting_failure():
-                    self._conclude()
-        self.stop.hear(self.stop.signalled())
+    def _complete(self) -> None:
+        with self._excusing_errors(), self.group.reporting_failure(), self.turn:
+            self.validator.begin(self.state)
+            if not self._reached_limit():
+                self._resume_data()
+            elif self.checkpoints and self.positions and not self.options.only_evaluates:
+                checkpoints, changes = self.checkpoints, self.feed.changes(self._places())
+                changes.pop("ranks", None)
+                self.group.each(lambda: checkpoints.refuse_another_run(list(changes.values())))
+        if not self.stopped:  # After a signal up to here, the checkpoint stays as it is.
+            self._train()
+        if self.stopped != "signal":
+            with self._excusing_errors(), self.group.reporting_failure():
+                self._conclude()
 
-    def history(self, failed: bool = False) -> History:
-        if failed:
-            self.counter.read()
-        reason = "error" if failed and self.stop.reason != "signal" else self.stop.reason
-        return self.report.history(self.validator.standing.best, self.counter, reason or "error")
+    def _history(self) -> History:
+        return self.log.history(self.validator.standing.best, self.counter, self.stopped or "error")
 
-    def _resume_data(self) -> bool:
-        """Whether training can begin. After a signal, the checkpoint stays as it is."""
-        self.checkpointer.prepare()
+    def _places(self) -> list[Position]:
+        return [position["data"] for position in self.positions]
+
+    def _resume_data(self) -> None:
+        if self.checkpoints:
+            self.checkpoints.prepare()
         if self.positions:
-            with self.stop.excusing_errors():
-                self.feed.resume([p["data"] for p in self.positions], self.stop.signalled)
-            self.stop.hear(*self.group.add(Purpose.START, self.stop.signalled()))
-        return not self.stop.reason
+            with self._excusing_errors():
+                self.feed.resume(self._places(), self.interrupts.__bool__)
+            self._hear(*self.group.add(Purpose.START, bool(self.interrupts)))
 
     def _train(self) -> None:
         try:
-            with self.stop.excusing_errors(), self.group.reporting_failure():
+            with self._excusing_errors(), self.group.reporting_failure():
                 self._catch_up()
                 while not self._is_over():
-                    with self.report.timer or nullcontext():
+                    with self.turn, self.log.timer or nullcontext():
                         stepped = self._step_on_next_batch()
                     if stepped:
                         self._after_step()
-                    elif not self.stop.reason:
+                    elif not self.stopped:
                         self._end_epoch()
-        except Exception as error:
-            self._save_what_can_be(error)
+            self._save(wait=True)
+        except BaseException as error:
+            self._rescue(error)
             raise
-        self._save()
-        self.checkpointer.wait()
 
     def _catch_up(self) -> None:
         """Make up for a validation that an error or a signal cut short."""
@@ -126,31 +172,64 @@ class Trainer:
             every, new_epoch = validation.every, self.feed.fresh and self.feed.epoch > 0
             done = self.positions[0].get("periods_done", updates - 1)
             if updates // every > done // every if every else new_epoch:
-                self.periods.done = done
+                self.periods_done = done
                 self._validate()
-                self.periods.finish(updates)
+                self._finish_periods(updates)
 
-    def _save_what_can_be(self, error: Exception) -> None:
-        """Several ranks can save only after an error that they raise together."""
-        possible = self.group.size == 1 or error is self.common_error
-        if possible and not isinstance(error, CheckpointError) and not self.state.claim.spent:
-            with suppress(CheckpointError):
-                self._save()
-
-    def _fail_together(self, error: Exception) -> None:
-        self.common_error = error
-        raise known_to_all(error)
+    # Stopping
 
     def _is_over(self) -> bool:
         if self.group.size == 1:  # Several ranks agree on this along with each batch.
-            self.stop.hear(*self._wishes())
+            self._hear(*self._wishes())
         return self._reached_limit()
 
     def _reached_limit(self) -> bool:
-        return self.stop.check(self.counter.updates, self.feed.epoch, self.validator.standing.stale)
+        counts = self.counter.updates, self.feed.epoch, self.validator.standing.stale
+        for (name, limit), count in zip(self.limits.items(), counts, strict=True):
+            if limit is not None and count >= limit:
+                self.stopped = self.stopped or name
+        return self.stopped is not None
 
     def _wishes(self) -> tuple[bool, bool]:
-        return self.stop.signalled(), time.monotonic() >= self.deadline
+        return bool(self.interrupts), time.monotonic() >= self.deadline
+
+    def _hear(self, signalled: int, late: int = 0) -> None:
+        """Take in how many ranks have had a signal, and how many are out of time."""
+        if signalled:
+            self.stopped = "signal"
+            if not self.interrupts:  # It came to another rank.
+                self.interrupts.receive(signal.SIGTERM)
+        elif late:
+            self.stopped = self.stopped or "max_seconds"
+
+    @contextmanager
+    def _excusing_errors(self) -> Iterator[None]:
+        """A signal may have ended the workers of any loader, so an error after it is expected."""
+        try:
+            yield
+        except Exception as error:
+            if not self.interrupts or isinstance(error, CheckpointError):
+                raise
+            self.stopped = "signal"
+
+    def _rescue(self, error: BaseException) -> None:
+        """Save what there is. Ranks can, if all of them hear of the error at the same step."""
+        has_failed = self.is_saving and isinstance(error, CheckpointError)
+        if self.checkpoints is None or has_failed or self.interrupts.insists:
+            return
+        self.interrupts.watch_children()
+        self.group.report(error)
+        if not can_talk_after(error):
+            return
+        try:
+            steps = None if self.state.claim.spent else self._moment()[0]
+            if set(self.group.gather(steps)) != {steps or 0}:
+                raise CheckpointError("The error came in the middle of an update.")
+            self._save(wait=True)
+        except Exception as failure:
+            if isinstance(error, SystemExit):  # whose status may say that all is well
+                raise
+            warn(f"After {type(error).__name__}, fit() could not save its state. {failure}")
 
     # Steps
 
@@ -158,37 +237,41 @@ class Trainer:
         fresh, first = self.feed.fresh, not self.metrics
         try:
             parts = self._take(self.options.window)
-            failed = self.feed.dry and self.stop.signalled()  # which may have cut the data short
+            failed = self.feed.dry and bool(self.interrupts)  # which may have cut the data short
+            if fresh or first:  # A loader's first pass sets a handler.
+                self.interrupts.watch_children()
+            self.interrupts.raise_for_dead_child()
         except Exception:
-            if not self.stop.signalled():  # or ended the loader's workers
+            if not self.interrupts:  # or ended the loader's workers
                 raise
             parts, failed = [], True
         batches, examples, failures, *wishes = self._add_over_ranks(
             len(parts), sum(map(self._count_examples, parts)), failed, *self._wishes()
         )
         if failures or (batches and self.group.size > 1):
-            self.stop.hear(*wishes)
+            self._hear(*wishes)
         if failures or not batches:
             if fresh and not failures:
-                self._fail_together(self.feed.why_empty())
-            self.report.no_step()
+                raise known_to_all(self.feed.why_empty())
+            if self.log.timer:
+                self.log.timer.discard_block()
             return False
-        if first:
-            _rank_checks.check_first_batches(self.group, parts, self.replicas)
+        if first and (ranks := self.traits.ranks()):
+            check_division(ranks, self.feed.data, parts, "training data")
         batch = Microbatches(parts) if self.options.window > 1 else parts[0] if parts else None
         self._step(batch, examples // self.replicas)
         if first:
             _rank_checks.check_first_rate(self.group, self.metrics)
             if self.validation and parts and not self.traits.loops:
-                _validation.rehearse(self.validation, self.step, self.state, parts[0])
+                self.validator.rehearse(self.state, parts[0])
         return True
 
     def _add_over_ranks(self, *numbers: int) -> list[int]:
         """The message before each step, on which the ranks' peak memory travels too."""
         if self.group.size == 1:
             return list(numbers)
-        own = _memory.peaks(self.state.device)
-        sums, self.report.peaks_of_ranks = self.group.add_and_share(Purpose.BATCH, numbers, own)
+        own = peaks(self.state.device)
+        sums, self.log.peaks_of_ranks = self.group.add_and_share(Purpose.BATCH, numbers, own)
         return sums
 
     def _take(self, count: int) -> list[Batch]:
@@ -198,18 +281,17 @@ class Trainer:
     def _step(self, batch: Batch, examples: int) -> None:
         state, self.spares = self.state, self.options.redraws
         given = state.at(redraw=self._redraw) if self.spares else state
-        self.last_step = SkipReplay.of(state, batch)
+        before = None
         if self.traits.composite:  # which may have updated the state before or after its skip
-            self.last_step = SkipReplay.whole(
-                self._own(state) if self.unsaved_skip else state, batch
-            )
+            before = self._own(state) if self.unsaved_skip else state
+        self.last_step = SkipReplay(state.without_trained(), batch, before)
         new, self.metrics = self.step(given, batch)
         self.state = new.evolve(scope=state.scope) if self.options.redraws else new
         self.feed.commit()
         steps = each_step(self.step, self.metrics) if self.traits.loops else [self.metrics]
         for index, metrics in enumerate(steps):
             self.counter.add(self.state, metrics)
-            self.report.step(self.state, metrics, (examples + index) // len(steps))
+            self.log(self.state, metrics, (examples + index) // len(steps))
 
     def _count_examples(self, batch: Batch) -> int:
         if self.traits.loops:
@@ -223,7 +305,7 @@ class Trainer:
     # What follows a count of updates, and an epoch
 
     def _after_step(self) -> None:
-        if not (self.unsaved_skip or self.counter.may_have_reached(self.periods.next)):
+        if not (self.unsaved_skip or self.counter.may_have_reached(self.next_due)):
             return
         self.counter.read()
         self.counter.warn_of_nonfinite()
@@ -231,17 +313,22 @@ class Trainer:
             self.last_step.save(self.state, self.unsaved_skip, self.group)
             self.unsaved_skip = None
         if (problem := self.counter.too_many_skips()) is not None:
-            self._fail_together(
-                SkipError(problem + self.last_step.explained(self.step, self.state))
-            )
-        due = self.periods.due(updates := self.counter.updates)
+            raise known_to_all(SkipError(problem + self.last_step.explained(self.step, self.state)))
+        # A period is due when the count reaches a multiple of it, or jumps over one.
+        updates = self.counter.updates
+        due = {n for n in self.periods if updates // n > self.periods_done // n}
         self._call_hooks(due, self.metrics)
         if self.validation and self.validation.every in due:
             self._validate()
         if self.options.checkpoint_every in due:
             self._save()
         if due:
-            self.periods.finish(updates)
+            self._finish_periods(updates)
+
+    def _finish_periods(self, updates: int) -> None:
+        end = math.inf if self.options.max_updates is None else self.options.max_updates
+        self.periods_done = updates
+        self.next_due = min([end, *((updates // n + 1) * n for n in self.periods)])
 
     def _end_epoch(self) -> None:
         while self.closes_windows and has_open_window(self.state):
@@ -250,7 +337,7 @@ class Trainer:
             self._step(None, 0)  # to close the short last window of `accumulate_calls`
             self._after_step()
         self.feed.next_epoch()
-        self.report.end_epoch()
+        self.log.end_epoch()
         self._call_hooks({"epoch"}, self.metrics)
         if self.validation and not self.validation.every:
             self.counter.read()
@@ -259,41 +346,61 @@ class Trainer:
 
     def _call_hooks(self, events: Set[int | str], metrics: dict[str, Any]) -> None:
         if self.hooks.call(events, self.state, metrics):
-            self.stop.because("hook")
+            self.stopped = self.stopped or "hook"
 
     def _validate(self, last: bool = False) -> None:
         self._call_hooks({"before_validation"}, self.metrics)
-        result = self.validator.validate(self.state, self.counter.updates, self.feed.epoch)
+        place = {"updates": self.counter.updates, "epoch": self.feed.epoch}
+        with self.turn:
+            self.state, scores, result = self.validator.validate(self.state, place, last)
+        self.log.validation(self.state, scores, result, self.validator.has_new_best)
         self._call_hooks({"validation"}, result)
-        if not last:
-            self.state = self.validator.on_plateau(self.state)
-            if self.validator.standing.stale == 0:
-                self._save(best=True)
+        if self.validator.has_new_best:
+            self._save(wait=last)
 
     # The end
 
-    def _save(self, best: bool = False) -> None:
+    def _save(self, wait: bool = False) -> None:
         self.counter.read()
-        self.checkpointer.save(self.state, self._position, self._moment(), best)
+        if self.checkpoints is None or self.options.only_evaluates:
+            self.validator.has_new_best = False
+            return
+        self.is_saving, moment = True, self._moment()
+        if any(self.group.gather(moment != self.saved)):
+            self.checkpoints.keep(self.state, self._position, self.validator.has_new_best)
+        if wait:
+            self.checkpoints.wait()
+        self.is_saving, self.saved, self.validator.has_new_best = False, moment, False
+
+    def _let_the_last_save_end(self) -> None:
+        """Before the lock is released, and with no error to hide the one that ends the run."""
+        with suppress(Exception):
+            assert self.checkpoints is not None
+            self.checkpoints.wait()
 
     def _position(self) -> Position:
         return {
             "updates": self.counter.updates,
-            "periods_done": self.periods.done,
+            "periods_done": self.periods_done,
             "data": self.feed.position(),
             "validation": self.validator.standing._asdict(),
         }
 
-    def _moment(self) -> object:
+    def _moment(self) -> tuple[Any, ...]:
         return int(self.state.counters.steps.max()), self.feed.epoch, self.validator.standing
 
     def _conclude(self) -> None:
-        """This comes after the last checkpoint, so that a run that goes on is as if unbroken."""
         updates, skips = self.counter.updates, self.counter.skips
         self.counter.warn_of_nonfinite()
         if skips and updates == self.first_update:
             warn(f"fit() applied no update. Of the steps, {self.counter.explained(skips)}.")
-        validated = self.validator.standing.at == updates and self.report.has_validated
-        if self.validation and not validated:
+        if self.validation and not (self.validator.standing.at == updates and self.log.validations):
             self._validate(last=True)
         self.state = self.validator.best_or(self.state, updates)
+
+
+class _Attributes(dict[str, Any]):
+    """An error's. The state stays behind if the error is pickled, as it is in a process pool."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ({name: value for name, value in self.items() if name != "state"},)

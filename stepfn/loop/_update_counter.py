@@ -2,13 +2,20 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from stepfn.checkpoint import writer
+from stepfn.combinators.steps.vmap import Vmap
+from stepfn.comm.group import RankGroup
 from stepfn.compat import devices
-from stepfn.core import Metrics, TrainState
-from stepfn.errors import warn
+from stepfn.core import Batch, Metrics, Step, TrainState
+from stepfn.core.layer import find
+from stepfn.debug.explain import explain
+from stepfn.errors import CheckpointError, warn
 from stepfn.metrics.aggregate import fetch_metrics
 from stepfn.metrics.steps import innermost, of_part, prefixes
 from stepfn.tensors import ops
@@ -165,3 +172,32 @@ class UpdateCounter:
         return "; ".join(
             f"in {count}{part and f' of {part}'}, {CAUSES[cause]}" for part, cause, count in causes
         )
+
+
+class SkipReplay(NamedTuple):
+    """The last step. A skip leaves the trained tensors as they were, so they need not be kept."""
+
+    rest: TrainState
+    batch: Batch
+    before: TrainState | None  # for a step that makes several updates
+
+    def _given(self, after: TrainState) -> TrainState:
+        if self.before is None or self.before.claim.spent:
+            moving = "scaler", "rng", "carry", "counters"
+            return after.evolve(**{name: getattr(self.rest, name) for name in moving})
+        return self.before
+
+    def explained(self, step: Step, after: TrainState) -> str:
+        if find(step, Vmap):
+            return ""
+        try:
+            return f"\nThe last of them: {explain(step, self._given(after), self.batch)}"
+        except Exception as error:  # which must not hide the skips
+            return f"\nThe last of them could not be replayed: {error}"
+
+    def save(self, after: TrainState, path: Path, group: RankGroup) -> None:
+        try:
+            snapshot = writer.snapshot(self._given(after), {"batch": self.batch}, group, copy=False)
+            writer.write(snapshot, path, group, {})
+        except CheckpointError as error:
+            warn(f"The first skipped step could not be saved. {error}")

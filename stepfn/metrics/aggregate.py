@@ -171,7 +171,13 @@ def with_rules(
             or value.device != weight.device
             or value.ndim < weight.ndim
         ):
-            value = torch.as_tensor(value, device=weight.device) + torch.zeros_like(weight)
+            try:
+                value = torch.as_tensor(value, device=weight.device) + torch.zeros_like(weight)
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise CompositionError(
+                    f"The metric {name!r} is a {type(value).__name__}, but only numbers can be "
+                    "merged and logged.\nLeave it out of the metrics, and print it from a hook."
+                ) from error
         if name == "weight":  # with a share apart from it, or a filed rule would keep it alive
             return MetricValue("Sum", value, weight.clone())
         return MetricValue("Mean", value, weight)

@@ -301,8 +301,11 @@ def _new_parameter(name: str) -> ModelError:
 
 def _is_large(name: str, buffer: Tensor) -> bool:
     """Normalisation layers write their statistics in a way that a compiler does not see."""
-    is_statistic = name.endswith(("running_mean", "running_var"))
-    return buffer.nbytes >= _LARGE_BYTES and not is_statistic
+    return buffer.nbytes >= _LARGE_BYTES and not is_statistic(name)
+
+
+def is_statistic(buffer_name: str) -> bool:
+    return buffer_name.endswith(("running_mean", "running_var"))
 
 
 def _do_nothing() -> None:

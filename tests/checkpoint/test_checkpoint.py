@@ -234,6 +234,42 @@ def test_exported_weights_load_strictly(name, read, tmp_path):
     assert names(tmp_path) == [name]
 
 
+def test_what_a_file_cannot_hold_is_refused(tmp_path):
+    twice = STEP.grads.init({"a.b": t(1), "a": {"b": t(2)}})
+    with pytest.raises(sf.ArgumentError, match=r"the name 'a\.b'"):
+        loop.export_weights(twice, tmp_path / "w.pt")
+    wide = t(1).to(torch.complex128)
+    with pytest.raises(sf.ArgumentError, match="cannot hold 'w'"):
+        loop.export_weights(STEP.grads.init({"w": wide}), tmp_path / "w.safetensors")
+    with pytest.raises(sf.CheckpointError, match="complex128"):
+        sf.save(after(1), tmp_path / "saved", info=wide)
+    assert not names(tmp_path)
+
+
+class Rotary(nn.Linear):
+    def __init__(self, base, length=2):
+        super().__init__(1, 1)
+        self.register_buffer("table", torch.full((length,), base), persistent=False)
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+        self.register_buffer("stored", torch.tensor(base))
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x).sum() * self.table[0]
+
+
+@pytest.mark.parametrize("length", [2, 3])
+def test_non_persistent_buffers_are_the_new_models_unless_training_moved_them(length, tmp_path):
+    step = sf.make_step(lambda model, x: model(x), optim.sgd())
+    old, _ = run(step, step.init(Rotary(1.0)), [t(1)] * 2)
+    path, like = loop.Checkpoints(tmp_path).save(old), step.init(Rotary(5.0, length))
+    for state in (sf.load(path, like), sf.transfer(old, like)):
+        found = {name: x.tolist() for name, x in state.buffers.items()}
+        assert found == {"table": [5] * length, "calls": 2, "stored": 1}
+    # A resume is the same run, whose buffer may have been drawn at random.
+    assert_same(loop.Checkpoints(tmp_path).resume(step.init(Rotary(5.0)))[0], old)
+
+
 class Trace:
     """Momentum, in a tuple of its own."""
 

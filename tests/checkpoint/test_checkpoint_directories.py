@@ -187,10 +187,105 @@ def test_a_fit_that_only_evaluates_needs_no_lock(tmp_path):
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
-def test_a_file_system_without_locks_serves(code, tmp_path):
+def test_a_file_system_without_flock_has_a_lock_too(code, tmp_path):
+    def in_another_process(work):
+        if not (child := os.fork()):
+            try:
+                work()
+            except sf.CheckpointError as error:
+                os._exit(7 if "is in use" in str(error) else 1)
+            finally:
+                os._exit(0)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    def second_job(*_):
+        codes.append(in_another_process(lambda: loop.Checkpoints(tmp_path).save(after(9))))
+
+    codes = []
     with mock.patch.object(fcntl, "flock", side_effect=OSError(code, "no locks")):
-        assert fit(tmp_path).params["w"] == -2
-    assert names(tmp_path) == ["step-00000002"]
+        die = lambda *_: os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
+        assert in_another_process(lambda: fit(tmp_path, hooks=die)) == -signal.SIGKILL
+        assert fit(tmp_path, hooks=second_job).params["w"] == -2
+    assert codes == [7, 7] and names(tmp_path) == ["step-00000002"]
+
+
+def test_another_users_lock_is_respected(tmp_path):
+    """NFS locks only a file that is open for writing, and another user's cannot be."""
+
+    def as_another_user(path, flags, *rest, real=os.open, **more):
+        if str(path).endswith(".lock") and flags & os.O_ACCMODE != os.O_RDONLY:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(path, flags, *rest, **more)
+
+    with another_job(tmp_path), mock.patch.object(os, "open", as_another_user):
+        with pytest.raises(sf.CheckpointError, match="is in use"):
+            loop.Checkpoints(tmp_path).save(after(1))
+        assert names(tmp_path) == [".lock"]
+
+
+def test_a_save_behind_the_newest_is_refused_unless_that_is_damaged(tmp_path):
+    newest = loop.Checkpoints(tmp_path).save(after(5))
+    with pytest.raises(sf.CheckpointError, match="the later checkpoint step-00000005"):
+        loop.Checkpoints(tmp_path).save(after(2))
+    assert names(tmp_path) == ["step-00000005"]
+    next(newest.glob("*.safetensors")).write_bytes(b"")
+    loop.Checkpoints(tmp_path).save(after(2))
+    assert names(tmp_path) == ["step-00000002", "step-00000005.unused-1"]
+
+
+def test_only_damage_makes_a_resume_pass_over_a_checkpoint(tmp_path):
+    checkpoints = loop.Checkpoints(tmp_path)
+    checkpoints.save(after(1))
+    file = next(checkpoints.save(after(2).with_extra("more", t(1))).glob("*.safetensors"))
+    like, stale = after(0).with_extra("more", t(0)), OSError(errno.ESTALE, "Stale file handle")
+    with pytest.raises(sf.CheckpointError, match="does not fit"):
+        checkpoints.resume(after(0))
+    flaky = mock.patch.object(reader, "sha256", side_effect=stale)
+    with pytest.raises(sf.CheckpointError, match=r"Stale file handle$"), flaky:
+        checkpoints.resume(like)
+    assert checkpoints.resume(like)[0].params["w"] == -2
+    for pointer in (file, file.with_name("manifest.json")):
+        pointer.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 12\n")
+        with pytest.raises(sf.CheckpointError, match=f"{pointer.name} is a Git LFS pointer.*pull$"):
+            checkpoints.resume(like)
+    assert names(tmp_path) == ["step-00000001", "step-00000002"]
+
+
+def test_a_checkpoint_that_cannot_be_deleted_does_not_end_the_run(tmp_path):
+    def unlink(path, real=Path.unlink, **options):
+        if path.parent.name == "step-00000001":
+            raise OSError(errno.EBUSY, "Device or resource busy")
+        real(path, **options)
+
+    with mock.patch.object(Path, "unlink", unlink), pytest.warns(sf.StepfnWarning, match="busy"):
+        assert fit(tmp_path, max_updates=4, checkpoint_every=1, keep=1).params["w"] == -4
+    assert names(tmp_path) == ["step-00000001", "step-00000004"]
+    fit(tmp_path, max_updates=5, keep=1)
+    assert names(tmp_path) == ["step-00000005"]
+
+
+@pytest.mark.parametrize("keep", [None, 30])
+def test_a_save_reads_no_more_manifests_as_they_grow_in_number(keep, tmp_path):
+    state, counts = after(0), []
+    for _ in range(40):
+        with mock.patch.object(_manifest, "_parse", wraps=_manifest._parse) as parse:
+            loop.Checkpoints(tmp_path, keep=keep).save(state := STEP(state, t(1))[0])
+        counts.append(parse.call_count)
+    assert max(counts) == counts[0] and len(names(tmp_path)) == (keep or 40)
+
+
+def test_syncing_as_the_file_system_can(tmp_path):
+    with mock.patch.object(os, "fsync", side_effect=OSError(errno.EINVAL, "Invalid argument")):
+        sf.save(after(1), tmp_path / "fuse")
+    assert sf.load(tmp_path / "fuse", after(0)).params["w"] == -1
+    failing = mock.patch.object(os, "fsync", side_effect=OSError(errno.EIO, "I/O error"))
+    with pytest.raises(sf.CheckpointError, match="I/O error"), failing:
+        sf.save(after(2), tmp_path / "fuse")
+    state, full = after(1), mock.Mock()
+    macos = mock.patch.multiple(fcntl, F_FULLFSYNC=51, fcntl=full, create=True)
+    with macos, mock.patch.object(sys, "platform", "darwin"):
+        sf.save(state, tmp_path / "mac")
+    assert [call.args[1] for call in full.call_args_list] == [51] * 4  # two files, two directories
 
 
 @pytest.mark.parametrize("umask", [0o022, 0o007])

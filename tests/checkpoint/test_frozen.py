@@ -1,6 +1,7 @@
 """A frozen base that is held once, and saved by its checksums."""
 
 import copy
+import gc
 import hashlib
 import json
 from unittest import mock
@@ -108,6 +109,50 @@ def test_frozen_weights_that_a_run_changes_are_saved(tmp_path):
         step, step.init(model), batches(1), max_updates=2, checkpoint_dir=tmp_path, **QUIET
     )
     assert_same(sf.load(tmp_path / "step-00000002", step.init(model)), state)
+
+
+@pytest.mark.parametrize("how", ["replace", "load"])
+def test_values_that_the_model_does_not_have_are_never_left_out(how, tmp_path):
+    model = Adapted()
+    state = STEP.init(model)
+    state = state.replace(buffers={**state.buffers, "base.bias": torch.ones(256)})
+    if how == "load":
+        sf.save(state, tmp_path / "whole")
+        state = sf.load(tmp_path / "whole", STEP.init(model))
+    state, _ = sf.fit(STEP, state, batches(1), max_updates=1, checkpoint_dir=tmp_path, **QUIET)
+    sf.save(state.clone(), tmp_path / "saved", frozen=False)
+    for name in ("step-00000001", "saved"):
+        assert_same(sf.load(tmp_path / name, STEP.init(model)), state)
+        manifest = json.loads((tmp_path / name / "manifest.json").read_text())
+        assert list(manifest["frozen"]) == ["base.weight"]
+    loop.export_weights(state, tmp_path / "w.pt", frozen=False)
+    assert set(torch.load(tmp_path / "w.pt")) == {*state.params, "base.bias"}
+
+
+@on("eager", "recorded")
+def test_the_base_is_known_after_the_model_and_the_first_state_are_gone(backend, tmp_path):
+    step = sf.compile(STEP, backend, donate=True)
+    state, _ = run(step, step.init(Adapted()), batches(3))
+    gc.collect()
+    sf.save(state, tmp_path, frozen=False)
+    assert len(json.loads((tmp_path / "manifest.json").read_text())["frozen"]) == 2
+
+
+def test_a_write_through_data_is_noticed(tmp_path):
+    state = STEP.init(model := Adapted(), share_frozen=True)
+    sf.save(state, tmp_path / "before", frozen=False)
+    original = copy.deepcopy(model)
+    model.base.weight.data[200, 7] += 1e-6
+    with pytest.raises(sf.CheckpointError, match="differs"):
+        sf.load(tmp_path / "before", STEP.init(model, share_frozen=True))
+    sf.save(state, tmp_path / "after", frozen=False)
+    assert_same(sf.load(tmp_path / "after", STEP.init(original)), state)
+
+
+def test_a_checksum_takes_any_strides():
+    values = torch.arange(4000.0)  # A small NF4 weight has a part like the first.
+    for view in (values[::256][:1], values[1:], values[:0], values.view(40, 100).T):
+        assert frozen.checksum(view) == frozen.checksum(torch.tensor(view.tolist()))
 
 
 def test_a_tracked_target_is_copied_and_saved(tmp_path):

@@ -9,7 +9,7 @@ from torch import nn
 
 import stepfn as sf
 from stepfn import optim
-from support import assert_holds, assert_near, assert_same, mse, run
+from support import assert_holds, assert_near, assert_same, dot, mse, run, t, weight
 
 
 def network(outputs=2):
@@ -173,3 +173,61 @@ def test_two_torch_optimizers_go_into_the_parts_of_a_sequence():
     play(data[2:])
     assert_holds(state, model)
     assert state.extras["3/counters"].updates == 4
+
+
+def test_an_average_of_weights_that_began_as_zeros():
+    step = sf.make_step(dot, optim.sgd(1.0, momentum=0.5))
+    old, _ = step(step.init(weight()), t(3))
+    counting = sf.wrap(step, lambda f, *x: f(*x), lambda s: s.with_extra("sums", weight()))
+    state = sf.transfer(old, sf.ema(counting, 0.9, name="slow").init(weight()))
+    assert (state.extras["slow"]["w"], state.extras["sums"]["w"]) == (-3, 0)
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.5])
+def test_a_step_goes_on_as_the_part_of_a_sequence(momentum):
+    def part(wrt):
+        return sf.make_step(mse, optim.sgd(optim.linear(0.1, 0.0, 10), momentum), wrt=wrt)
+
+    model, data, one = network(), batches(7), sf.ema(part("3.*"), 0.5)
+    old, _ = run(one, one.init(model), data[:6])
+    step = sf.sequence(old=one, new=part("0.*"))
+    state, metrics = step(sf.transfer(old, step.init(model)), data[6])
+    expected, _ = one(old, data[6])
+    assert metrics["old/lr"] == pytest.approx(0.04)
+    assert not momentum or metrics["new/lr"] == 0.1
+    assert_same(state.params["3.weight"], expected.params["3.weight"])
+    assert_same(state.extras["old/ema"], expected.extras["ema"])
+
+
+def test_optimizers_without_state_in_any_nesting():
+    old, _ = run(step := sf.make_step(mse, optim.sgd(0.1)), step.init(network()), batches(1))
+    for new in (
+        sf.make_step(mse, optim.groups({"0.*": optim.sgd()}, default=optim.sgd())),
+        sf.make_step(mse, optim.sgd(), clip=1.0),
+    ):
+        assert_same(sf.transfer(old, new.init(network())).params, old.params)
+
+
+def test_the_digits_of_fp32_survive_half_precision():
+    step = sf.make_step(dot, optim.sgd(1.0))
+    full = step.init(weight(1.001))
+    half = sf.transfer(full, sf.ema(step, 0.5).init({"w": torch.zeros((), dtype=torch.bfloat16)}))
+    assert (half.params["w"], half.extras["ema"]["w"]) == (1, full.params["w"])
+    half, _ = sf.ema(step, 0.5)(half, t(2**-10))
+    back = sf.transfer(half, sf.ema(step, 0.5).init(weight()))
+    assert back.params["w"] == full.params["w"] - 2**-10
+
+
+def test_a_renamed_module_is_refused_and_a_new_one_is_not():
+    def state(**modules):
+        return sf.grad(mse).init(nn.ModuleDict({"body": nn.Linear(2, 2), **modules}))
+
+    for renamed in (network(), nn.ModuleDict({"inside": network()})):
+        with pytest.raises(sf.ArgumentError, match="'enc' seems to have been renamed to 'encoder"):
+            sf.transfer(state(enc=network()), state(encoder=renamed))
+    # As from a language model's head to a pooler, which has one layer of the same shape.
+    head = nn.ModuleDict(
+        {"dense": nn.Linear(2, 2), "norm": nn.LayerNorm(2), "out": nn.Linear(2, 9)}
+    )
+    with pytest.warns(sf.StepfnWarning, match="the weights 'head"):
+        sf.transfer(state(head=head), state(pooler=nn.ModuleDict({"dense": nn.Linear(2, 2)})))

@@ -22,7 +22,7 @@ from stepfn.checkpoint import lock, writer
 from stepfn.comm.protocol import MESSAGE_LENGTH
 from stepfn.compat.devices import DeviceOps
 from stepfn.distributed.reducer import Reducer
-from stepfn.loop import _memory, _timer
+from stepfn.loop import _logger, _timer
 from strategies import GRAD_LAYERS, STEP_LAYERS, Net, Stack, loss_fn, poisoned
 from support import assert_holds, assert_same, dot, mse, plain_loop, run, running_on, t, weight
 from zoo import mlp, pairs
@@ -508,7 +508,7 @@ def saving_together_apart_and_alone(rank, size):
 def records_have_the_peak_memory_of_any_rank(rank, size):
     step, steps = sf.make_step(dot, optim.sgd(1.0)), []
     with (
-        mock.patch.object(_memory, "_host_peak", lambda: 2**40 + 100 * rank + len(steps)),
+        mock.patch.object(_logger, "_host_peak", lambda: 2**40 + 100 * rank + len(steps)),
         mock.patch.object(DeviceOps, "peak_bytes", lambda *_: 50 - rank),
     ):
         options = {"hooks": lambda *_: steps.append(1), "log_every": 1, "progress": False}

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import stepfn as sf
 from stepfn import loop
-from stepfn.loop import _shuffle
+from stepfn.loop import _sampler
 
 
 @given(st.integers(1, 30), st.integers(1, 9), st.integers(1, 5), st.booleans(), st.integers(0, 30))
@@ -22,8 +22,9 @@ def test_the_ranks_share_each_batch_with_no_duplicate(examples, size, ranks, dro
     def batches(**options):
         sampler = loop.Sampler(examples, size, drop_last=drop_last, **options)
         sampler.set_epoch(2, skip)
-        assert len(sampler) == len(list(sampler))
-        return list(sampler)
+        length, found = len(sampler), list(sampler)
+        assert length == len(found)
+        return found
 
     whole, shares = batches(), [batches(rank=rank, ranks=ranks) for rank in range(ranks)]
     left = max(examples - skip, 0)
@@ -69,12 +70,12 @@ def test_the_order_is_the_one_that_checkpoints_count_on():
 
 @pytest.mark.parametrize("examples", [2, 4097, 20_000])
 def test_a_computed_order_has_each_example_once(examples, monkeypatch):
-    monkeypatch.setattr(_shuffle, "_MOST_STORED", 1)
+    monkeypatch.setattr(_sampler, "_MOST_STORED", 1)
     order = list(itertools.chain(*loop.Sampler(examples, 777)))
     assert sorted(order) == list(range(examples))
 
 
-def test_a_huge_order_is_shuffled_without_being_stored():
+def test_a_huge_order_is_samplerd_without_being_stored():
     first = torch.tensor(next(iter(loop.Sampler(10**12, 10_000)))) / 10**12
     assert first.histc(10, 0, 1).tolist() == pytest.approx([1000] * 10, abs=120)
     assert first.diff().abs().mean() == pytest.approx(1 / 3, abs=0.01)

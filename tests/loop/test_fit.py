@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import stepfn as sf
 from stepfn import loop, optim
-from stepfn.loop import _trainer, _update_counter
+from stepfn.loop import _data_rng, _trainer, _update_counter
 from support import assert_same, dot, mse, on, run, t, weight
 from zoo import mlp, pairs
 
@@ -104,7 +104,7 @@ def scripted(*scores, **options):
         lambda state: {"score": scores[int(state.counters.updates) - 1]},
         1,
         monitor="score",
-        **options,
+        **{"maximize": False, **options},
     )
 
 
@@ -186,6 +186,41 @@ def test_a_later_call_shuffles_anew():
     assert seen[:2] == seen[3:] and len(set(map(tuple, seen))) == 3
 
 
+def test_each_pass_over_a_sampler_has_a_new_order_in_fit_and_out_of_it():
+    seen, sampler = [], loop.Sampler(9, 9)
+    data = DataLoader(range(9), batch_sampler=sampler, collate_fn=lambda x: seen.append(x) or t(1))
+    list(data), train(data, max_epochs=2), train(data, max_updates=1), list(data)
+    sampler.set_epoch(0)
+    assert seen == [next(iter(sampler)) for _ in range(5)] and len(set(map(tuple, seen))) == 5
+
+
+def test_two_runs_in_threads_give_the_bits_that_they_give_alone():
+    def run_one(seed):
+        data = DataLoader(range(6), batch_sampler=loop.Sampler(6, 2), collate_fn=lambda _: batch)
+        return fit(step, states[seed], data, max_updates=60, validation=[batch])[0].params
+
+    step, batch, interval = sf.make_step(mse, optim.adam()), pairs(), sys.getswitchinterval()
+    states = [step.init(mlp(nn.Dropout()), seed) for seed in range(2)]
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            together = list(pool.map(run_one, range(2)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert_same(together, [run_one(0), run_one(1)])
+
+
+def test_data_may_wait_for_a_thread_that_runs_a_step_or_a_fit():
+    def data(work):
+        yield pool.submit(work).result()
+
+    with ThreadPoolExecutor(1) as pool, mock.patch.object(_data_rng, "_MOST_SECONDS", 0.1):
+        stepped = data(lambda: STEP(STEP.init(weight()), t(2))[0].params["w"][None])
+        assert train(stepped, max_epochs=1)[0] == 2
+        with pytest.warns(sf.StepfnWarning, match="stops waiting"):
+            assert train(data(lambda: t(train([t(3)], max_epochs=1)[0])), max_epochs=1)[0] == 3
+
+
 def test_a_stack_of_states():
     state = sf.stack([STEP.init(weight())] * 2).with_lr_scale([1, 2])
     state, history = sf.fit(sf.vmap(STEP), state, [t(1), NAN], max_updates=3, validation=[t(1)])
@@ -210,7 +245,7 @@ def test_an_error_carries_the_state():
         ({"checkpoint_dir": Path(__file__, "run"), "data": [None]}, "Cannot write"),
         ({"redraws": 1}, "drop_nonfinite"),
         ({"validation": iter([t(1)])}, "one pass would use up"),
-        ({"validation": loop.Validation([t(1)], monitor="acc")}, "monitor is 'acc'"),
+        ({"validation": loop.Validation([t(1)], monitor="acc", maximize=True)}, "monitor is 'acc'"),
         ({"log": "log.jsonl"}, "JsonLines"),
         ({"hooks": lambda state, metrics: state}, "returned a state"),
     ],
@@ -250,8 +285,7 @@ def test_a_run_that_diverges_warns_and_keeps_its_last_finite_checkpoint(tmp_path
         train([t(1), t(1), NAN, t(1), t(1)], UNGUARDED, **options)
     assert ["skip_nonfinite" in str(w.message) for w in said] == [True, False]
     assert "last finite checkpoint" in str(said[1].message)
-    with pytest.warns(sf.StepfnWarning, match="data has changed"):
-        assert train([t(1)] * 5, UNGUARDED, **options)[0] == -5
+    assert train(iter([t(1)] * 5), UNGUARDED, **options)[0] == -5
     with pytest.warns(sf.StepfnWarning, match="skip_nonfinite"):
         train([NAN], UNGUARDED, max_epochs=1)
 
@@ -281,7 +315,7 @@ def test_no_metric_is_lost_by_its_name():
     names = ["step", "updates", "epoch", "seconds", "skipped/empty", "tokens_per_second"]
     values = {name: 70.0 + n for n, name in enumerate([*names, "metrics/step"])}
     step, log = sf.make_step(lambda m, x: sf.Loss(m["w"] * 1, 1, values), optim.sgd()), []
-    validation = loop.Validation([t(1)], monitor="epoch", patience=1)
+    validation = loop.Validation([t(1)], monitor="epoch", maximize=False, patience=1)
     _, history = train([t(1)], step, validation=validation, log=log.append)
     assert set(values.values()) <= set(log[0].values())
     assert (log[0]["step"], log[0]["epoch"], log[0]["metrics/epoch"]) == (1, 1, 72)

@@ -52,9 +52,14 @@ def test_windows_over_calls_count_once_and_derived_values_are_of_the_interval():
 
 
 def test_rates_are_of_real_examples_and_tokens():
+    def counting(model, x):
+        return sf.Loss(dot(model, x).total, 1, {"tokens": sf.Sum(len(x))})
+
+    assert not any("tokens" in name for name in logged([t(1, 1, 1)])[0])
     clock = mock.Mock(perf_counter=iter([0, 1, 5]).__next__)
     with mock.patch.object(_logger, "time", clock):
-        first, second = logged([t(1, 1, 1), t(1, 1, 1, 1)], every=1)
+        step = sf.make_step(counting, optim.sgd(0.0))
+        first, second = logged([t(1, 1, 1), t(1, 1, 1, 1)], step, every=1)
     assert (first["tokens_per_second"], first["examples_per_second"]) == (3, 2)
     assert second["tokens_per_second"] == pytest.approx(0.6 * 3 + 0.4 * 1)
     assert second["tokens_per_second_overall"] == 7 / 5
@@ -75,6 +80,40 @@ def test_tensorboard(tmp_path):
     logged([t(2), t(3)], every=1, sinks=[loop.TensorBoard(tmp_path)])
     events = EventAccumulator(str(tmp_path)).Reload().Scalars("loss")
     assert [(event.step, event.value) for event in events] == [(1, 2), (2, 3)]
+
+
+def test_each_member_of_a_stack_reaches_tensorboard(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    step, options = sf.make_step(dot, optim.sgd(1.0)), {"validation": [t(1)], "progress": False}
+    state = sf.stack([step.init(weight(w)) for w in (3.0, 7.0)])
+    sf.fit(sf.vmap(step), state, [t(1)], max_updates=1, log=loop.TensorBoard(tmp_path), **options)
+    events = EventAccumulator(str(tmp_path)).Reload()
+    tags = "loss/0", "loss/1", "validation/loss/0", "validation/loss/1"
+    assert [events.Scalars(tag)[0].value for tag in tags] == [3, 7, 2, 6]
+
+
+def test_a_text_metric_is_named_at_the_first_step():
+    def talk(inner, state, batch):
+        state, metrics = inner(state, batch)
+        return state, {**metrics, "completion": "hello"}
+
+    step = sf.wrap(sf.make_step(dot, optim.sgd()), talk)
+    with pytest.raises(sf.CompositionError, match="'completion' is a str") as caught:
+        sf.fit(step, step.init(weight()), [t(1)], max_updates=99, progress=False)
+    assert caught.value.history.updates == 1
+
+
+def test_metric_names_stay_text(capsys):
+    names, step = ["cost_$_per_$", "_aux", "\x1b[2Jx", "é{x}"], sf.make_step(dot, optim.sgd())
+    validation = loop.Validation(lambda state: dict.fromkeys(["loss", *names], 1.0))
+    figure = sf.fit(step, step.init(weight()), [t(1)], max_updates=1, validation=validation)[
+        1
+    ].plot()
+    figure.savefig(io.BytesIO())
+    names[2], err = r"\x1b[2Jx", capsys.readouterr().err
+    assert [text.get_text() for text in figure.axes[-1].get_legend().get_texts()] == names
+    assert all(name in err for name in names) and "\x1b" not in err
 
 
 class Terminal(io.StringIO):
@@ -144,7 +183,7 @@ def test_each_time_has_its_own_label_and_the_warm_up_stands_apart():
 
 def test_names_and_intervals_that_could_mislead():
     def loss_fn(model, x):
-        return sf.Loss(dot(model, x).total, len(x), {"tokens": len(x), "step": 99})
+        return sf.Loss(dot(model, x).total, len(x), {"tokens": sf.Sum(len(x)), "step": 99})
 
     step = sf.accumulate_calls(sf.make_step(loss_fn, optim.sgd(0.0)), 4)
     first, second = logged([t(3, 3)] * 4, step, every=2)

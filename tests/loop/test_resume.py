@@ -24,8 +24,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import stepfn as sf
 from stepfn import loop, optim
 from stepfn.checkpoint import reader
-from stepfn.loop import _shuffle
-from stepfn.loop._data_position import ResumableIterator
+from stepfn.loop import _sampler
+from stepfn.loop._feed import Feed
 from support import assert_near, assert_same, dot, mse, running_on, t, weight
 from zoo import mlp, pairs
 
@@ -163,31 +163,6 @@ def test_the_workers_of_a_stateful_loader_resume_equal_or_are_noticed(tmp_path, 
     assert_same(resumed, train("plain", max_updates=3))
 
 
-def sampled(x, **options):
-    return DataLoader(x, batch_sampler=loop.Sampler(x, 2, **options))
-
-
-X = torch.arange(6.0)
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "change"),
-    [
-        (sampled(X), sampled(X[:4]), "length, from 6 to 4"),
-        (sampled(X), sampled(X, seed=4), "seed, from 0 to 4"),
-        (sampled(X), sampled(X, shuffle=False), "shuffle"),
-        (sampled(X), sampled(X + 1), "its examples"),
-        (DataLoader(X, 2), DataLoader(X + 1, 2), "its examples"),
-        (DataLoader(range(6), 2), DataLoader(range(8), 2), "length, from 6 to 8"),
-    ],
-)
-def test_changed_data_is_noticed_between_epochs_too(first, second, change, tmp_path):
-    step, options = sf.make_step(dot, optim.sgd()), {"checkpoint_dir": tmp_path, "progress": False}
-    sf.fit(step, step.init(weight()), first, max_epochs=1, **options)
-    with pytest.warns(sf.StepfnWarning, match=change):
-        sf.fit(step, step.init(weight()), second, max_epochs=2, **options)
-
-
 @pytest.mark.parametrize("function", [False, True])
 def test_an_old_best_is_measured_on_new_validation_data(function, tmp_path):
     def fit(updates, x):
@@ -237,13 +212,13 @@ def test_a_signal_while_the_checkpoint_loads(tmp_path):
 
 
 def test_a_released_position_keeps_its_order_in_a_large_sampler(tmp_path, monkeypatch):
-    def released(self, real=ResumableIterator.position):
+    def released(self, real=Feed.position):
         return {k: x for k, x in real(self).items() if k not in ("identity", "always_randperm")}
 
     expected = train("sampler", max_updates=7)
-    with mock.patch.object(ResumableIterator, "position", released):
+    with mock.patch.object(Feed, "position", released):
         train("sampler", max_updates=2, checkpoint_dir=tmp_path)
-    monkeypatch.setattr(_shuffle, "_MOST_STORED", 1)
+    monkeypatch.setattr(_sampler, "_MOST_STORED", 1)
     train("sampler", max_updates=3, checkpoint_dir=tmp_path)
     assert_same(train("sampler", max_updates=7, checkpoint_dir=tmp_path), expected)
 
@@ -274,12 +249,12 @@ def test_other_data_is_noticed(tmp_path):
     )
     sf.fit(step, step.init(weight()), [t(1)] * 9, max_updates=5, **options)
     with pytest.raises(sf.CheckpointError, match="the data has only 3"):
-        sf.fit(step, step.init(weight()), [t(1)] * 3, max_updates=9, **options)
+        sf.fit(step, step.init(weight()), iter([t(1)] * 3), max_updates=9, **options)
     before = (tmp_path / "step-00000005" / "manifest.json").read_bytes()
     sf.fit(step, step.init(weight()), [], max_updates=0, validation=[t(1)], **options)
     assert (tmp_path / "step-00000005" / "manifest.json").read_bytes() == before
-    with pytest.warns(sf.StepfnWarning, match="not the one that the checkpoint followed"):
-        sf.fit(step, step.init(weight()), [t(1, 1)] * 9, max_updates=9, **options)
+    with pytest.raises(sf.CheckpointError, match="the last of them is another batch"):
+        sf.fit(step, step.init(weight()), iter([t(1, 1)] * 9), max_updates=9, **options)
     with pytest.raises(sf.CheckpointError, match="is one checkpoint"):
         loop.Checkpoints(tmp_path / "step-00000005")
 
@@ -294,7 +269,6 @@ def test_the_callers_sampler_stays_whole_and_nothing_lingers(tmp_path):
         "progress": False,
         "validation": loop.Validation(data, 1),
     }
-    before = [batch.tolist() for batch in data]
     gc.disable()
     try:
         for updates in (2, 3, 4, 4, 6):
@@ -308,7 +282,7 @@ def test_the_callers_sampler_stays_whole_and_nothing_lingers(tmp_path):
         assert [reference() for reference in references] == [None, None]
     finally:
         gc.enable()
-    assert [batch.tolist() for batch in data] == before
+    assert sorted(torch.cat(list(data)).tolist()) == list(range(8))
 
 
 @pytest.mark.parametrize("place", ["data", "loss", "validation", "signalled validation"])

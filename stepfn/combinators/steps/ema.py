@@ -78,8 +78,9 @@ def in_eval_mode(state: TrainState) -> TrainState:
     """With the parameters that a Schedule-Free optimizer's `eval()` gives, if it has one."""
     if not (weights := eval_params(state.flat_opt_state)):
         return state
-    params = {n: weights.get(n, p).to(p.dtype) for n, p in by_name(state.flat_params).items()}
-    return state.replace(params=shaped_like(state.flat_params, params))
+    params = by_name(state.flat_params)
+    params = {name: weights.get(name, p).to(p.dtype, copy=True) for name, p in params.items()}
+    return state.evolve(params=shaped_like(state.flat_params, params), claim=state.claim)
 
 
 def _average(state: TrainState, name: str) -> Tree:

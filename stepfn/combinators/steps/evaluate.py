@@ -20,6 +20,7 @@ from stepfn.core.layer import chain, sketch, stack_traits
 from stepfn.core.slots import INITIAL_CARRY
 from stepfn.core.state import check_state
 from stepfn.core.to_device import for_step
+from stepfn.distributed.division import check_division
 from stepfn.errors import BatchError, CompositionError
 from stepfn.metrics.aggregate import MetricAggregator, loss_metrics
 from stepfn.tensors import ops, prng, pytree
@@ -76,6 +77,7 @@ def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> di
     Raises:
         BatchError: If there are no batches.
         LossError: If the loss is a bare scalar whose parts do not give the whole.
+        RankError: If several ranks have the same batches, which would count more than once.
 
     Examples:
         >>> step = sf.eval_step(sf.grad(lambda w, x: (w * x).mean()))
@@ -89,11 +91,20 @@ def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> di
         )
     check_batches("batches", batches)
     check_state(state)
+    if ranks := traits.ranks():
+        with ranks.reporting_failure():
+            first = list(itertools.islice(rest := iter(batches), 1))
+        check_division(ranks, batches, first, "batches to evaluate")
+        batches = itertools.chain(first, rest)
+    return merged_over(eval_step, state, batches)
+
+
+def merged_over(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> dict[str, Any]:
     state = with_initial_carry(state)
     state = state.evolve(opt_state=None, claim=state.claim)  # or a CUDA graph would copy it
     eval_step, aggregator = with_barrier(eval_step, state), MetricAggregator()
     rehearsal, first = rehearsal_for(eval_step, state, merged=True), []
-    for batch in _in_step(iter(batches), traits.ranks()):
+    for batch in _in_step(iter(batches), stack_traits(eval_step).ranks()):
         # In a batch that the caller has moved, what is still on the host is meant to be.
         is_moved = any(tensor.device == state.device for tensor in batch_tensors(batch))
         batch = batch if is_moved else for_step(batch, state.device)

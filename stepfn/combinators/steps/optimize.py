@@ -12,6 +12,7 @@ from stepfn.combinators.steps import line_search
 from stepfn.combinators.steps.opt_state import OptStates
 from stepfn.combinators.steps.update import Summed, Trained, update
 from stepfn.combinators.steps.update_trial import tried_update
+from stepfn.comm.group import NO_REDUCTION, unreduced
 from stepfn.compat import devices, torch_private
 from stepfn.core import (
     Batch,
@@ -31,7 +32,7 @@ from stepfn.core.loss_scale import check_scaler, is_fixed
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.stage_runner import Stage, StageKind
 from stepfn.core.verified import gathers, verified
-from stepfn.errors import CompositionError, StateError, check_flag
+from stepfn.errors import CompositionError, RankError, StateError, check_flag
 from stepfn.metrics.aggregate import loss_metrics
 from stepfn.optim._lbfgs import Lbfgs
 from stepfn.optim._master_weights import with_masters
@@ -137,6 +138,8 @@ class Optimize(Step):
     def prepare(self, state: TrainState) -> Prepared:
         check_scaler(state.scaler, self.inside.loss_scale)
         _require_guard(state)
+        if unreduced and self.inside.ranks() is None:
+            raise RankError(NO_REDUCTION)
         skeleton = state.skeleton
         if skeleton.shards.what is not None and not self.inside.shards:
             raise StateError(

@@ -1,0 +1,46 @@
+"""Whether the ranks have divided the data between them."""
+
+from typing import Any
+
+from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
+
+from stepfn.comm.group import RankGroup
+from stepfn.comm.protocol import Purpose, SharedError
+from stepfn.core import Batch
+from stepfn.core import data as checksums
+from stepfn.core.data import dataset_length, parts_of, sampler_of
+
+
+def check_division(ranks: RankGroup, data: Any, first: Batch, what: str) -> None:
+    """All ranks call this, each with its data and the first batch of that, if there is one."""
+    orders, shares = zip(*ranks.gather(_share(data, first), Purpose.DATA), strict=True)
+    if len(kinds := sorted(set(filter(None, orders)))) > 1:
+        raise SharedError(
+            f"The ranks' samplers differ ({'; '.join(kinds)}), so their shares would overlap or "
+            "leave examples out. Build the same sampler on every rank, with the same seed."
+        )
+    if any(share and shares.count(share) > 1 for share in shares):
+        raise SharedError(
+            f"Several ranks have the same {what}, so each example would count more than once. Give "
+            "each rank its share: DataLoader(dataset, batch_sampler=loop.Sampler(dataset, "
+            "batch_size)), or batches[rank::size] of a list."
+        )
+
+
+def _share(data: Any, first: Batch) -> tuple[str | None, object]:
+    """The order that a sampler divides, and what tells this rank's part from the others'."""
+    for part in parts_of(data):
+        if isinstance(part, DistributedSampler) and part.num_replicas > 1:
+            order = f"{part.total_size} examples, seed={part.seed if part.shuffle else None}"
+            return order, f"share {part.rank}"
+        if hasattr(part, "rank_and_ranks") and (place := part.rank_and_ranks())[1] > 1:
+            return part.order(), f"share {place[0]}"
+    if not (contents := checksums.of_contents([first])):
+        return None, None
+    sampler = getattr(sampler := sampler_of(data), "sampler", sampler)
+    draws = getattr(sampler, "replacement", False)
+    if type(sampler) in (RandomSampler, SequentialSampler) and not draws:
+        # Each rank may shuffle the whole in its own way, so the first batches say nothing.
+        sample = len(sampler) == dataset_length(data) and checksums.of_first_examples(data, 0)
+        return None, (len(sampler), checksums.of_dataset(data), sample) if sample else contents
+    return None, checksums.of_dataset(data) if isinstance(data, list | tuple) else contents
