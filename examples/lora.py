@@ -62,7 +62,8 @@ def main(folder: Path, updates: int = 20) -> loop.History:
     tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="right")
     base = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
     model = get_peft_model(base, LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
-    model.to(loop.join().device).train()
+    rank, size, device = loop.join()
+    model.to(device).train()
 
     chats = [chat(first, first + more) for first in range(3, 30) for more in (1, 2, 4, 9)]
     held_out = [chat(1, 3), chat(2, 5)]
@@ -72,7 +73,8 @@ def main(folder: Path, updates: int = 20) -> loop.History:
     step = sf.make_step(loss_fn, optim.adamw(3e-3), clip=1.0, trim=PADDED, head="lm_head")
 
     def validate(state: sf.TrainState) -> dict[str, float]:
-        scores = sf.evaluate(sf.eval_step(step.grads), state, [encode(tokenizer, held_out)])
+        share = [encode(tokenizer, held_out)][rank::size]
+        scores = sf.evaluate(sf.eval_step(step.grads), state, share)
         current = sf.to_module(state, share_frozen=True).eval()
         right = [answer(current, tokenizer, own) == own[-1]["content"] for own in held_out]
         return {"loss": scores["loss"], "right": sum(right) / len(right)}

@@ -18,10 +18,13 @@ def python(*arguments, cwd=None, **env):
     return result.stdout
 
 
-def torchrun(*arguments):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def torchrun(*arguments):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
-    launcher += ["--master-addr", "127.0.0.1", "--master-port", port]
+    launcher += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     return python(*launcher, *arguments, **LOOPBACK)

@@ -1,6 +1,7 @@
 """Checks that each rank of a real process group runs. `test_ranks.py` starts the processes."""
 
 import signal
+import sys
 import warnings
 from contextlib import nullcontext
 from unittest import mock
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd.function import BackwardCFunction
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import stepfn as sf
 import test_composed_examples
@@ -337,7 +338,7 @@ def ranks_may_differ_in_their_hooks(rank, size):
 
     seen, every = [], sf.loop.every
     hooks = mine(rank, [every(3, note)], [every("epoch", note), every("validation", note)]) or []
-    state, history = fit(max_updates=10, hooks=hooks, validation=sf.loop.Validation([t(1)], 5))
+    state, history = fit(max_updates=10, hooks=hooks, validation=sf.loop.Validation([t(rank)], 5))
     assert (state.params["w"], history.stopped) == (-5 * (size - 1), "max_updates")
     assert seen == mine(rank, [3, 6, 9], [4, 5, 8, 10], [])
 
@@ -376,13 +377,94 @@ def ranks_that_differ_in_their_settings_are_refused(rank, size):
 
 
 @check
-def ranks_that_do_not_share_the_work_are_warned(rank, size):
-    with pytest.raises(sf.StepfnWarning, match="no all_reduce"):
-        fit(sf.optimize(sf.grad(dot), optim.sgd()), max_epochs=1)
-    with pytest.raises(sf.StepfnWarning, match="same first batch"):
-        fit(data=[t(1, 2)], max_epochs=1)
-    with pytest.raises(sf.StepfnWarning, match="samplers differ"):
-        fit(data=DataLoader(range(9), batch_sampler=sf.loop.Sampler(9, 3, seed=rank)), max_epochs=1)
+def data_that_is_not_divided_is_refused(rank, size):
+    torch.manual_seed(rank)
+    x, step = torch.arange(12.0), sf.make_step(dot, optim.sgd())
+    undivided = [[t(1, 2)], DataLoader(x, 4), DataLoader(x, 4, True), DataLoader(Noisy(x), 4, True)]
+    undivided += [DataLoader(x, batch_sampler=sf.loop.Sampler(12, 4, rank=0, ranks=size))]
+    for data in undivided:
+        with pytest.raises(sf.RankError, match="same training data"):
+            fit(data=data, max_epochs=1)
+        with pytest.raises(sf.RankError, match="same validation data") as caught:
+            fit(validation=data, max_epochs=1)
+        assert caught.value.history.updates == 0
+        with pytest.raises(sf.RankError, match="same batches"):
+            sf.evaluate(sf.eval_step(step.grads), step.init(weight()), data)
+
+    own, ones = x[rank::size], torch.ones(12)
+    for data in (
+        DataLoader(own, 2, True),
+        DataLoader(Noisy(own), 2, True),
+        [t(1), own[1:]],
+        DataLoader(ones, batch_sampler=sf.loop.Sampler(12, 6)),
+        DataLoader(ones, 2, sampler=DistributedSampler(ones)),
+    ):
+        assert fit(data=data, validation=data, max_epochs=1)[1].best["weight"] == 12
+
+
+class Noisy(TensorDataset):
+    def __getitem__(self, index):
+        return self.tensors[0][index] + torch.rand(())
+
+
+@check
+def samplers_that_differ_are_refused(rank, size):
+    x, step = torch.arange(12.0), sf.make_step(dot, optim.sgd())
+    seeded_apart = DataLoader(x, batch_sampler=sf.loop.Sampler(12, 6, seed=rank))
+    for data in (seeded_apart, DataLoader(x, sampler=DistributedSampler(x, seed=rank))):
+        with pytest.raises(sf.RankError, match="samplers differ"):
+            fit(data=data, max_epochs=1)
+
+    looked_at = DataLoader(x, batch_sampler=sf.loop.Sampler(12, 6))
+    next(iter(looked_at)) if rank == 0 else None
+    for data in (seeded_apart, looked_at):
+        with pytest.raises(sf.RankError, match="samplers differ"):
+            run(step, step.init(weight()), data)
+    seen = []
+    counting = sf.make_step(lambda m, x: seen.extend(x.tolist()) or dot(m, x), optim.sgd())
+    fit(counting, looked_at, max_epochs=1)
+    assert sorted(item for items in gather(seen) for item in items) == x.tolist()
+
+
+@check
+def divided_data_needs_a_reduction(rank, size):
+    x, alone = torch.arange(12.0), [dist.new_group([r]) for r in range(size)][rank]
+    bare = sf.optimize(sf.grad(dot), optim.sgd(1.0))
+    apart = sf.optimize(sf.all_reduce(sf.grad(dot), alone), optim.sgd(1.0))
+    with pytest.raises(sf.RankError, match="does not reduce"):
+        fit(bare, max_epochs=1)
+    for step in (bare, apart):
+        with pytest.raises(sf.RankError, match="does not reduce"):
+            run(step, step.init(weight()), DataLoader(x, batch_sampler=sf.loop.Sampler(12, 12)))
+    whole = DataLoader(x, batch_sampler=sf.loop.Sampler(12, 12, rank=0, ranks=1))
+    assert fit(apart, whole, max_epochs=1)[0].params["w"] == -5.5
+
+    def probe(*_):  # a model of this rank's own, in the middle of a divided pass
+        assert bare(bare.init(weight()), t(2))[0].params["w"] == -2
+
+    fit(data=DataLoader(x, batch_sampler=sf.loop.Sampler(12, 6)), hooks=probe, max_epochs=2)
+
+
+@check
+def each_rank_exports_to_its_own_path(rank, size):
+    sf.loop.export_weights(sf.grad(dot).init(weight(float(rank))), shared_folder(f"{rank}.pt"))
+    assert torch.load(shared_folder(f"{rank}.pt"))["w"] == rank
+
+
+@check
+def buffers_that_are_no_statistics_are_the_first_ranks(rank, size):
+    def remember(model, x):
+        model.queue.copy_(x), model.ids.copy_(2**40 + x.long()), model.half_queue.copy_(x)
+        return sf.Loss(model.weight.sum(), 1)
+
+    model = nn.Linear(1, 1)
+    for name, dtype in {"queue": None, "ids": torch.int64, "half_queue": torch.bfloat16}.items():
+        model.register_buffer(name, torch.zeros(1, dtype=dtype))
+    step = sf.make_step(remember, optim.sgd())
+    for name in ("eager", "blind"):
+        with running_on(name):
+            state, _ = step(step.init(model), [None, t(3), t(torch.inf)][-size:][rank])
+        assert [x.item() for x in state.buffers.values()] == [3, 2**40 + 3, 3]
 
 
 @check
@@ -459,8 +541,7 @@ def a_run_goes_on_with_fewer_ranks(rank, size):
     train(sf.make_step(loss_fn, optim.sgd(1.0)), sf.loop.Sampler(16, 4), max_updates=2)
     if rank == 0:
         alone = sf.optimize(sf.grad(loss_fn), optim.sgd(1.0))
-        with pytest.warns(sf.StepfnWarning, match="no all_reduce"):
-            train(alone, sf.loop.Sampler(16, 4, rank=0, ranks=1), max_epochs=1)
+        train(alone, sf.loop.Sampler(16, 4, rank=0, ranks=1), max_epochs=1)
     dist.barrier()
     assert sorted(item for items in gather(seen) for item in items) == list(range(16))
 
@@ -468,10 +549,11 @@ def a_run_goes_on_with_fewer_ranks(rank, size):
 @check
 def a_signal_or_a_failure_on_one_rank_ends_all(rank, size):
     def data(act):
-        yield from [t(1)] * 2
+        own = t(1 + rank - (size - 1) / 2)  # whose mean over the ranks is 1
+        yield from [own] * 2
         if rank == 1:
             act()
-        yield from [t(1)] * 9
+        yield from [own] * 9
 
     step, options = sf.make_step(dot, optim.sgd(1.0)), {"max_epochs": 1, "progress": False}
     folder, state = shared_folder("signal"), step.init(weight())
@@ -481,6 +563,32 @@ def a_signal_or_a_failure_on_one_rank_ends_all(rank, size):
     assert sf.load(folder / "step-00000003", state).params["w"] == -3
     with pytest.raises(ZeroDivisionError if rank == 1 else sf.RankError):
         sf.fit(step, state, data(lambda: 1 / 0), **options)
+
+    exit_in_a_hook = sf.loop.every(2, lambda *_: sys.exit() if rank == 1 else None)
+    for error, batches, hooks in [
+        (ZeroDivisionError, data(lambda: 1 / 0), []),
+        (SystemExit, data(sys.exit), []),
+        (SystemExit, data(int), exit_in_a_hook),
+    ]:
+        options["checkpoint_dir"] = folder = shared_folder(f"{error.__name__}{bool(hooks)}")
+        with pytest.raises(error if rank == 1 else sf.RankError):
+            sf.fit(step, state, batches, hooks=hooks, **options)
+        assert sf.load(folder / "step-00000002", state).params["w"] == -2
+        assert sf.fit(step, state, data(int), **options)[0].params["w"] == -11
+
+
+@check
+def another_count_of_ranks_needs_a_sampler_in_mid_epoch(rank, size):
+    alone = [dist.new_group([r]) for r in range(size)][rank]
+    step = sf.optimize(sf.all_reduce(sf.grad(dot), alone), optim.sgd(1.0))
+    fit(max_updates=2, checkpoint_dir=shared_folder("middle"))
+    state, _ = fit(max_epochs=1, checkpoint_dir=shared_folder("end"))
+    dist.barrier()
+    if rank == 0:
+        with pytest.raises(sf.CheckpointError, match=f"count of ranks, from {size} to 1"):
+            fit(step, [t(1)], max_epochs=2, checkpoint_dir=shared_folder("middle"))
+        resumed, _ = fit(step, [t(1)], max_epochs=2, checkpoint_dir=shared_folder("end"))
+        assert resumed.params["w"] == state.params["w"] - 1
 
 
 @check
@@ -552,7 +660,11 @@ def the_reduce_timer_has_the_sum_of_the_gradients(rank, size):
 def a_hook_before_validation_on_one_rank_stops_all(rank, size):
     step = sf.make_step(dot, optim.sgd(1.0))
     hooks = [sf.loop.every("before_validation", lambda *_: True)] if rank == 1 else []
-    options = {"validation": sf.loop.Validation([t(1)], every=2), "hooks": hooks, "progress": False}
+    options = {
+        "validation": sf.loop.Validation([t(rank)], every=2),
+        "hooks": hooks,
+        "progress": False,
+    }
     _, history = sf.fit(step, step.init(weight()), [t(rank)], max_updates=9, **options)
     assert (history.updates, history.stopped, len(history.validations)) == (2, "hook", 1)
 

@@ -214,7 +214,7 @@ def every_combinator_gives_the_single_process_result(rank, size):
             state, history = run(step, step.init(model, seed=0), dealt(batches, rank, size))
             assert_near(gathered(state), expected)
             assert_near(history[1], wanted[1], check_dtype=False)
-            test = sf.eval_step(step.grads), sf.averaged(state), batches[:2] if rank else []
+            test = sf.eval_step(step.grads), sf.averaged(state), batches[:2][rank::size]
             result = sf.evaluate(sf.eval_step(sf.grad(loss_fn)), sf.averaged(expected), batches[:2])
             assert sf.evaluate(*test)["loss"] == pytest.approx(result["loss"])
 
@@ -265,9 +265,9 @@ def losses_that_handle_the_parameters_themselves(rank, size):
             state, _ = step(copy.deepcopy(first), x)
             assert_near(sf.to_module(state).state_dict(), expected.state_dict())
             if objective is penalty:
-                assert sf.evaluate(sf.eval_step(step.grads), first, [x])["loss"] == pytest.approx(
-                    losses[0]
-                )
+                assert sf.evaluate(sf.eval_step(step.grads), first, [x][rank:])[
+                    "loss"
+                ] == pytest.approx(losses[0])
 
 
 @check

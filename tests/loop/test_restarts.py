@@ -2,7 +2,9 @@
 
 import os
 import signal
+import subprocess
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +16,8 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, TensorDataset
 
 import stepfn as sf
-from processes import torchrun
+from processes import free_port, torchrun
+from ranks import LOOPBACK
 from stepfn import loop, optim
 from stepfn.checkpoint import writer
 from support import assert_same, mse
@@ -60,6 +63,37 @@ def test_torchrun_resumes_to_the_same_state(tmp_path):
     assert sorted(int(path.name[5:]) for path in tmp_path.iterdir()) == [6, 8, 9]
 
 
+def machine(folder, node):
+    """One rank dies. The other's agent restarts it for that, and counts no restart."""
+    again = (folder / f"began-{node}").exists()
+    loop.join("cpu", timeout=60)
+    torch.distributed.all_reduce(total := torch.ones(()))
+    (folder / f"{'again' if again else 'began'}-{node}").write_text(str(int(total)))
+    if not again:
+        time.sleep(0.5 if node == "1" else 200)
+        os._exit(1)
+
+
+def test_two_machines_join_again_after_a_restart(tmp_path):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1"]
+    command += ["--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
+    command += [f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    agents = [
+        subprocess.Popen(
+            [*command, f"--rdzv-conf=is_host={1 - node}", __file__, tmp_path, str(node)],
+            env={**os.environ, **LOOPBACK},
+        )
+        for node in range(2)
+    ]
+    try:
+        for agent in agents:
+            agent.wait(timeout=180)
+    finally:
+        for agent in agents:
+            agent.terminate(), agent.wait()
+    assert [(tmp_path / f"again-{node}").read_text() for node in range(2)] == ["2", "2"]
+
+
 def test_joining_alone_and_without_a_launcher(monkeypatch):
     assert loop.join("cpu") == (0, 1, torch.device("cpu"))
     assert not torch.distributed.is_initialized()
@@ -69,4 +103,4 @@ def test_joining_alone_and_without_a_launcher(monkeypatch):
 
 
 if __name__ == "__main__":
-    job(Path(sys.argv[1]))
+    (machine if sys.argv[2:] else job)(Path(sys.argv[1]), *sys.argv[2:])
