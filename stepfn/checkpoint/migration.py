@@ -1,10 +1,12 @@
-"""Leaves that a state has and an older checkpoint lacks. Each starts as a copy of another leaf."""
+"""Reading a checkpoint of a state that has since gained leaves, or moved them."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepfn.checkpoint import state_dict
-from stepfn.checkpoint.chains import saved_names
 from stepfn.checkpoint.manifest import Manifest
 from stepfn.checkpoint.state_dict import Piece
 from stepfn.core import TrainState
@@ -18,7 +20,7 @@ _HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 class Migration:
-    """For a `blank` state, and the `leaves` of a manifest."""
+    """For a `blank` state, and the `leaves` of a manifest. A new leaf starts as another's copy."""
 
     def __init__(self, state: TrainState, saved: Manifest) -> None:
         self._copies: dict[str, tuple[Tensor, Tensor]] = {}  # the leaf to fill, and its source
@@ -87,3 +89,79 @@ def _slot_sources(state: TrainState, slot: str, tree: Tree) -> dict[str, tuple[T
         counters = state.slots.get(kind.removesuffix(SPIKES) + COUNTERS, state.counters)
         return {"skipped": (tree["skipped"], counters.skipped)}
     return {}
+
+
+# Leaf names as nested dicts. A position that is known to be one in a chain is an int.
+Trie = dict[Any, Any]
+_NAME = None  # the key under which a leaf has its whole name
+
+
+class _Differ(Exception):
+    pass
+
+
+def saved_names(
+    opt_state: Tree, saved: Iterable[str], unwrapped: Collection[str] = ()
+) -> dict[str, str]:
+    """The saved name for each leaf of `opt_state`; empty unless all of both can be paired.
+
+    A transform without state shifts the positions in a `chain`: with a clip in front,
+    `opt_state/exp_avg/w` becomes `opt_state/1/exp_avg/w`. So the links that have state are paired
+    in order, whatever their positions and nesting. All other keys must be equal.
+
+    `unwrapped` names the `master_weights` of which only the optimizer inside was saved.
+    """
+    wanted = _trie(_paths(unpack(opt_state), [], "opt_state", unwrapped))
+    found = _trie((n.split("/")[1:], n) for n in saved if n.split("/")[0] == "opt_state")
+    try:
+        return dict(_pairs(wanted, found))
+    except _Differ:
+        return {}
+
+
+def _paths(
+    tree: Tree, keys: list[Any], name: str, unwrapped: Collection[str]
+) -> Iterator[tuple[list[Any], str]]:
+    if name in unwrapped:
+        tree, name = tree["inner"], f"{name}/inner"
+    if isinstance(tree, Tensor):
+        yield keys, name
+    is_chain = type(tree) is tuple and all(link is not None for link in tree)
+    for key, child in pytree.children(tree) or ():
+        own = [key] if is_chain else str(key).split("/")
+        yield from _paths(child, keys + own, f"{name}/{key!s}", unwrapped)
+
+
+def _trie(paths: Iterable[tuple[list[Any], str]]) -> Trie:
+    root: Trie = {}
+    for keys, name in paths:
+        node = root
+        for key in keys:
+            node = node.setdefault(key, {})
+        node[_NAME] = name
+    return root
+
+
+def _links(node: Trie) -> list[Trie]:
+    """The links of a chain, and of those nested in it. Anything else is one link."""
+    if all(isinstance(key, int) for key in node):
+        return [link for child in node.values() for link in _links(child)]
+    return [node]
+
+
+def _pairs(wanted: Trie, found: Trie) -> Iterator[tuple[str, str]]:
+    left = [found]
+    for link in _links(wanted):
+        # In a saved name, a number is a position unless the link has it as a key.
+        while left and left[-1].keys() != link.keys():
+            node = left.pop()
+            if not all(key and key.isdecimal() for key in node):
+                raise _Differ
+            left += [node[key] for key in sorted(node, key=int, reverse=True)]
+        if not left:
+            raise _Differ
+        node = left.pop()
+        for key, child in link.items():
+            yield from [(child, node[key])] if key is _NAME else _pairs(child, node[key])
+    if any(left):
+        raise _Differ

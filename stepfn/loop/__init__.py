@@ -7,9 +7,8 @@ from stepfn.core.to_device import to_device
 from stepfn.loop._fit import fit
 from stepfn.loop._history import History
 from stepfn.loop._hooks import every
-from stepfn.loop._launch import join
 from stepfn.loop._logger import Logger
-from stepfn.loop._rank_checks import check_replicas
+from stepfn.loop._ranks import check_replicas, join
 from stepfn.loop._sampler import Sampler, windows
 from stepfn.loop._signals import Interrupts
 from stepfn.loop._sinks import JsonLines, Progress, TensorBoard

@@ -22,7 +22,7 @@ from stepfn.core.state import own_copy
 from stepfn.core.to_device import for_step
 from stepfn.distributed.division import check_division
 from stepfn.errors import ArgumentError, CheckpointError, SkipError, warn
-from stepfn.loop import _rank_checks
+from stepfn.loop import _ranks
 from stepfn.loop._checkpointing import RunCheckpoints
 from stepfn.loop._data_rng import Turn
 from stepfn.loop._feed import Feed, Position
@@ -39,11 +39,11 @@ from stepfn.loop._validation import Validator
 class Trainer:
     def __init__(self, step: Step, state: TrainState, options: Options) -> None:
         self.step, self.options, self.validation = step, options, options.validation
-        self.traits, self.replicas = stack_traits(step), _rank_checks.replicas_of(state)
+        self.traits, self.replicas = stack_traits(step), _ranks.replicas_of(state)
         self.group = (
             RankGroup() if self.replicas > 1 else self.traits.ranks() or RankGroup(alone=True)
         )
-        _rank_checks.check_settings(self.group, step, state, options)
+        _ranks.check_settings(self.group, step, state, options)
         self.hooks, self.interrupts, self.turn = (
             Hooks(options.hooks, self.group),
             Interrupts(),
@@ -72,7 +72,7 @@ class Trainer:
         self.is_saving = False
 
     def run(self, state: TrainState, data: Any) -> tuple[TrainState, History]:
-        _rank_checks.check_reduction(self.step, state, data)
+        _ranks.check_reduction(self.step, state, data)
         try:
             with self.interrupts, ExitStack() as held:
                 if self.checkpoints and not self.options.only_evaluates:
@@ -261,7 +261,7 @@ class Trainer:
         batch = Microbatches(parts) if self.options.window > 1 else parts[0] if parts else None
         self._step(batch, examples // self.replicas)
         if first:
-            _rank_checks.check_first_rate(self.group, self.metrics)
+            _ranks.check_first_rate(self.group, self.metrics)
             if self.validation and parts and not self.traits.loops:
                 self.validator.rehearse(self.state, parts[0])
         return True

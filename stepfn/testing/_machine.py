@@ -12,7 +12,7 @@ from torch import nn
 
 import stepfn as sf
 from stepfn.compiler.compile import obstacle_to
-from stepfn.loop._launch import World
+from stepfn.loop._ranks import World
 from stepfn.testing._check import LAWS, check_laws
 from stepfn.testing._compare import LawError, differ, leaves
 from stepfn.testing._plugins import (
