@@ -23,7 +23,9 @@ from stepfn.tensors.subclasses import is_subclass
 _MOST_NAMED = 4
 
 
-def transfer(old: TrainState | torch.optim.Optimizer, like: TrainState) -> TrainState:
+def transfer(
+    old: TrainState | torch.optim.Optimizer, like: TrainState, *, strict: bool = True
+) -> TrainState:
     """The state `like`, with everything from `old` that fits by name and shape.
 
     That is the weights, whether trained or frozen; the optimizer state of the parameters that both
@@ -38,6 +40,7 @@ def transfer(old: TrainState | torch.optim.Optimizer, like: TrainState) -> Train
         old: A state. Or a `torch.optim` optimizer over the model that `like` was made from, which
             gives its moments and its count of updates.
         like: A state from the new step's `init`.
+        strict: Refuse a new module that looks like an old one under another name.
 
     Raises:
         ArgumentError: If the two have no parameter in common, or a module seems to be renamed.
@@ -62,6 +65,8 @@ def transfer(old: TrainState | torch.optim.Optimizer, like: TrainState) -> Train
             raise StateError("transfer() takes single states. Take a stack apart with unstack().")
     if isinstance(old, TrainState) and LR_SCALE in old.slots:  # which needs no layer
         like = like.with_lr_scale(1.0)
+    if strict and isinstance(old, TrainState):
+        _refuse_renamed(*[{**by_name(x.flat_params), **x.buffers} for x in (old, like)])
     lost: list[str] = []
     with torch.inference_mode(False), torch.no_grad():
         new = _copy_of(like.on_host())
@@ -140,7 +145,6 @@ def _with_weights(
             f"The states have no weight in common: one has {next(iter(sources))!r}, the other "
             f"{next(iter(targets))!r}. Weights are paired by name and shape."
         )
-    _refuse_renamed(sources, targets)
     missed = [name for name in sources if name not in fitting]
     for name in fitting:
         source, target = sources[name], targets[name]
@@ -157,7 +161,10 @@ def _with_weights(
 
 
 def _refuse_renamed(old: dict[str, Tensor], new: dict[str, Tensor]) -> None:
-    """A module that is gone, most of whose tensors a new one has under the same names."""
+    """Half of what is gone is in modules most of whose tensors a new one has by the same names.
+
+    Less than that is a coincidence, as between a language model's head and a classifier.
+    """
 
     def modules(names: Iterable[str]) -> set[str]:
         return {name[: i + 1] for name in names for i, char in enumerate(name) if char == "."}
@@ -167,13 +174,16 @@ def _refuse_renamed(old: dict[str, Tensor], new: dict[str, Tensor]) -> None:
     for name in old.keys() - new.keys():
         module = min(modules([name]) - kept, default=max(modules([name]), default=""))
         gone.setdefault(module, {})[name.removeprefix(module)] = old[name].shape
+    twins = {}
     for (module, shapes), other in itertools.product(gone.items(), sorted(modules(added) | {""})):
         if 2 * sum(added.get(other + key) == x for key, x in shapes.items()) > len(shapes):
-            raise ArgumentError(
-                f"The module {module[:-1]!r} seems to have been renamed to {other[:-1]!r}, which "
-                "would start untrained. Give it its old name, or load to_module(old)'s weights "
-                "into the new model yourself and call init() on that."
-            )
+            twins[module] = other
+    if twins and 2 * sum(len(gone[module]) for module in twins) >= len(old.keys() - new.keys()):
+        module, other = min(twins.items())
+        raise ArgumentError(
+            f"The module {module[:-1]!r} seems to have been renamed to {other[:-1]!r}, which would "
+            "start untrained. Give it its old name. If it is a new module, pass strict=False."
+        )
 
 
 def _are_equal(one: Tensor, other: Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from stepfn.core.batch import Batch
 from stepfn.tensors import prng, pytree
@@ -75,20 +75,25 @@ def of_dataset(data: Any) -> int:
     return of_contents([str(len(data)), rows, numbers])
 
 
-def of_attributes(data: Any) -> int:
-    """Of the lists and arrays that a dataset of the user's own holds."""
-    datasets = [part for part in parts_of(data) if part is not data or isinstance(part, Dataset)]
-    held = [x for part in datasets if hasattr(part, "__getitem__") for x in _attributes(part)]
-    return zlib.crc32(repr(list(filter(None, map(of_dataset, held)))).encode())
+def of_attributes(data: Any) -> dict[str, int]:
+    """Of the lists and arrays that another dataset holds. A list with gaps is taken for a cache."""
+    found = {}
+    for depth, part in enumerate(x for x in parts_of(data) if hasattr(x, "__getitem__")):
+        if type(part).__module__ == "datasets.arrow_dataset" and len(part):  # Hugging Face's
+            rows = part.with_format("arrow")[
+                [0, len(part) // 2, len(part) - 1]
+            ]  # with no transform
+            found[f"{depth}"] = zlib.crc32(ascii(rows.to_pydict()).encode())
+        for name, x in getattr(part, "__dict__", {}).items():
+            is_cache = isinstance(x, list) and (not x or any(row is None for row in x[:1] + x[-1:]))
+            if not (is_cache or name.startswith("_")) and (checksum := of_dataset(x)):
+                found[f"{depth}.{name}"] = checksum
+    return found
 
 
-def _attributes(thing: object) -> list[Any]:
-    return [x for name, x in getattr(thing, "__dict__", {}).items() if not name.startswith("_")]
-
-
-def of_first_examples(data: DataLoader[Any], seed: int) -> int:
+def of_first_examples(data: DataLoader[Any], seed: int, order: int = 1) -> int:
     """As a loader like this one makes them under a seed. The loader itself is left as it is."""
-    examples = Subset(data.dataset, range(min(dataset_length(data) or 0, 8)))
+    examples = Subset(data.dataset, range(min(dataset_length(data) or 0, 8))[::order])
     try:
         probe = DataLoader(
             examples,

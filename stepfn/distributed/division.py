@@ -23,7 +23,7 @@ def check_division(ranks: RankGroup, data: Any, first: Batch, what: str) -> None
         raise SharedError(
             f"Several ranks have the same {what}, so each example would count more than once. Give "
             "each rank its share: DataLoader(dataset, batch_sampler=loop.Sampler(dataset, "
-            "batch_size)), or batches[rank::size] of a list."
+            "batch_size)), or batches[rank::size] of a list. A mere placeholder can hold the rank."
         )
 
 
@@ -38,9 +38,10 @@ def _share(data: Any, first: Batch) -> tuple[str | None, object]:
     if not (contents := checksums.of_contents([first])):
         return None, None
     sampler = getattr(sampler := sampler_of(data), "sampler", sampler)
-    draws = getattr(sampler, "replacement", False)
-    if type(sampler) in (RandomSampler, SequentialSampler) and not draws:
+    each_once = type(sampler) in (RandomSampler, SequentialSampler)
+    if each_once and len(sampler) == dataset_length(data) and not vars(sampler).get("replacement"):
         # Each rank may shuffle the whole in its own way, so the first batches say nothing.
-        sample = len(sampler) == dataset_length(data) and checksums.of_first_examples(data, 0)
-        return None, (len(sampler), checksums.of_dataset(data), sample) if sample else contents
+        sample, backwards = (checksums.of_first_examples(data, 0, order) for order in (1, -1))
+        if sample != backwards:  # or it draws at random, whatever the index
+            return None, (len(sampler), checksums.of_dataset(data), sample)
     return None, checksums.of_dataset(data) if isinstance(data, list | tuple) else contents

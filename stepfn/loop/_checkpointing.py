@@ -2,13 +2,14 @@
 
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepfn.checkpoint import json_codec
-from stepfn.checkpoint.files import explained
+from stepfn.checkpoint.files import Damaged, explained
 from stepfn.checkpoint.manager import Checkpoints
 from stepfn.comm.group import RankGroup
 from stepfn.compat import devices
@@ -16,7 +17,7 @@ from stepfn.core import Step, TrainState
 from stepfn.core.slots import LR_SCALE
 from stepfn.errors import CheckpointError, warn
 from stepfn.loop._feed import Position
-from stepfn.loop._identity import identify_state, identify_step
+from stepfn.loop._identity import crc, identify_state, identify_step
 from stepfn.loop._options import Options
 from stepfn.tensors.flat import storage
 from stepfn.tensors.sharding import local_tensor
@@ -33,10 +34,11 @@ class RunCheckpoints(Checkpoints):
         )
         self.group, self.positions = group, list[Position]()  # one for each rank that saved
         self._nonfinite = _count_nonfinite(given)  # such as the -inf of a learned mask
-        self._has_warned = False
+        self._has_warned, self._limits = False, (options.max_updates, options.max_epochs)
         scale = given.slots[LR_SCALE].tolist() if LR_SCALE in given.slots else None
         self._run: dict[str, Any] = {
-            "step": identify_step(step, given),
+            "step": {**identify_step(step, given), "the window": options.window},
+            "limits": self._limits,
             "first": [int(given.counters.steps.max()), scale],
         }
 
@@ -56,17 +58,37 @@ class RunCheckpoints(Checkpoints):
         self._run["given"] = identify_state(given, self.group)
         if self._run["given"] in (saved.get("given"), identify_state(state, self.group)):
             return state
+        with suppress(Damaged):  # An earlier call may have returned the best.
+            best = self.best(given)
+            if best is not None and identify_state(best, self.group) == self._run["given"]:
+                return state
         raise CheckpointError(
             f"fit() would resume from step {int(state.counters.steps.max())} in {self.directory}, "
             f"and throw away the trained or edited state that you passed, from step {mark[0]}. To "
             "go on from your state, give another checkpoint_dir. To resume, pass step.init(model)."
         )
 
-    def refuse_another_run(self, changes: list[str]) -> None:
-        """For a call that has nothing left to train, with these changes in its data."""
-        saved, own = self._saved().get("step", {}), self._run["step"]
-        for name in [name for name in own if saved.get(name, own[name]) != own[name]]:
-            changes += [f"the step, which was {saved[name]}" if name == "step" else name]
+    def note_call(self, data: object) -> None:
+        """A script may train in stages, and come to each of them again when it is restarted."""
+        self._call = crc([self._run["step"], data, self._limits])
+        earlier = [call for call in self._saved().get("calls", []) if call != self._call]
+        self._run["calls"] = [*earlier, self._call]
+
+    def check_finished(self, changes: list[str]) -> bool:
+        """For a call with nothing to train. Whether it is the last one that the run has had."""
+        saved, own, (position, *_) = self._saved(), self._run["step"], self.positions
+        if self._call in saved.get("calls", ()):
+            return bool(self._call == saved["calls"][-1])
+        if self.group.rank and len(self.positions) != self.group.size:  # A loss may read its rank.
+            return True
+        for name in [
+            name for name in own if saved.get("step", {}).get(name, own[name]) != own[name]
+        ]:
+            changes += [f"the step, which was {saved['step'][name]}" if name == "step" else name]
+        counts = position["updates"], position["data"]["epoch"]
+        limits = zip(self._limits, counts, saved.get("limits", self._limits), strict=True)
+        if any(limit not in (None, old) and limit < count for limit, count, old in limits):
+            changes += [f"the limit, which its {counts[0]} updates are past"]
         if changes:
             raise CheckpointError(
                 f"{self.directory} holds a finished run, which fit() would return with no training."
@@ -74,9 +96,11 @@ class RunCheckpoints(Checkpoints):
                 "run, give another checkpoint_dir or delete this one. To train the old one further,"
                 " raise the limit. To load or validate it, pass max_updates=0."
             )
+        return True
 
     def _saved(self) -> dict[str, Any]:
-        return dict(self.positions[0].get("run", {})) if self.positions else {}
+        rank = self.group.rank if len(self.positions) == self.group.size else 0
+        return dict(self.positions[rank].get("run", {})) if self.positions else {}
 
     def prepare(self) -> None:
         """Find out before training that nothing can be saved."""

@@ -9,7 +9,7 @@ import os
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -55,14 +55,12 @@ class DataRng:
         if steps:
             with self.lent():
                 _branch_off(steps)
-        # A thread that prefetches draws from the copies and from the originals, in turn.
-        _branch_off(steps + 1)
-
-    def lent(self, needed: bool = True) -> AbstractContextManager[None]:
-        return self._lent() if needed else nullcontext()
+        # A thread that prefetches draws from the copies and from the originals, in turn. The
+        # code after a run gets the same numbers whether or not that run was resumed.
+        _branch_off(2**32 - 1)
 
     @contextmanager
-    def _lent(self) -> Iterator[None]:
+    def lent(self) -> Iterator[None]:
         with prng.LOCK:
             theirs = HostGenerators.current()
             self._generators.install()

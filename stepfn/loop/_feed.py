@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -14,7 +15,7 @@ from stepfn.core import data as checksums
 from stepfn.core.data import dataset_length, parts_of, sampler_of
 from stepfn.errors import ArgumentError, BatchError, CheckpointError, warn
 from stepfn.loop._data_rng import DataRng
-from stepfn.loop._sampler import Sampler
+from stepfn.loop._sampler import ON_PASS, Sampler
 
 Position = dict[str, Any]
 
@@ -32,7 +33,11 @@ class Feed:
     starts there and loads the batches in between again, so that no step pays for a snapshot.
     """
 
-    def __init__(self, data: Any, steps: int, group: RankGroup, saving: bool) -> None:
+    def __init__(
+        self, data: Any, steps: int, group: RankGroup, saved: list[Position] | None
+    ) -> None:
+        """`saved` has the position of each rank that saved, and is `None` if nothing is saved."""
+        saving = saved is not None
         if saving and getattr(data, "num_workers", 0) > 1 and not getattr(data, "in_order", True):
             raise ArgumentError(
                 "With in_order=False no checkpoint can tell which batches were trained on, so a "
@@ -43,7 +48,9 @@ class Feed:
         self._first_epoch = self._sampler.epoch if self._sampler is not None else 0
         # A state with steps behind it, or a sampler with passes behind it, gets another order.
         passes = group.gather(getattr(self._sampler, "passes", 0), Purpose.START)
-        self._shift = steps + max(passes)
+        self._passes = max(passes)
+        self._shift = steps + self._passes
+        self._unmoved: int | None = None  # an epoch in which hidden samplers are left alone
         # The examples in a batch of all ranks, if each batch is known to be one of a Sampler's.
         self._stride = order.batch_size if isinstance(order := sampler_of(data), Sampler) else None
         self._draws = DataRng(self._parts, steps)
@@ -51,8 +58,13 @@ class Feed:
         self._begin(0)
         self._stateful = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
         self._anchored = saving and bool(self._stateful or self._stride)
-        self._identity = self._identify() if saving else {}
+        self.identity = self._identify() if saving else {}
         self._anchor = self._exact_position(None) if self._anchored else None
+        # Until `resume`, the data stands where the checkpoint says.
+        self._positions = saved or []
+        self._saved = saved[group.rank % len(saved)] if saved else None
+        if self._saved:
+            self.epoch, self._shift = self._saved["epoch"], self._saved["shift"]
 
     def _begin(self, epoch: int) -> None:
         self.epoch = epoch
@@ -60,6 +72,7 @@ class Feed:
         self._skipped = 0  # examples of a Sampler's epoch that came before those
         self.dry = self._epoch_is_set = False
         self._last: list[Batch] = []
+        self._hidden: set[Sampler] = set()
         self._batches: Iterator[Batch] | None = None
         self._at_start = self._draws.saved()
         self.commit()
@@ -79,11 +92,26 @@ class Feed:
         taken: list[Batch] = []
         if not self.dry:
             self._torn = True
-            with self._draws.lent(needed=type(self.data) not in (list, tuple)):
+            with nullcontext() if type(self.data) in (list, tuple) else self._loading():
                 taken += itertools.islice(self._open(), count)
             self._torn, self.dry, self._last = False, len(taken) < count, taken[-1:] or self._last
         self.asked += count
         return taken
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        token = ON_PASS.set(self._move_hidden)
+        try:
+            with self._draws.lent():
+                yield
+        finally:
+            ON_PASS.reset(token)
+
+    def _move_hidden(self, sampler: Sampler) -> None:
+        """A sampler inside a wrapper, such as tqdm, shows itself only when its pass begins."""
+        if sampler not in (self._sampler, *self._hidden) and self.epoch != self._unmoved:
+            self._hidden.add(sampler)
+            sampler.passes = self._shift + self.epoch
 
     def commit(self) -> None:
         """Count the batches taken so far as trained on."""
@@ -99,9 +127,16 @@ class Feed:
         self._batches, self._last = None, []
         self.commit()
         if (sampler := self._sampler) is not None:
-            passes = sampler.epoch + sampler.passes - self._first_epoch
+            begun = (
+                bool(self._saved["asked"] or self._saved["skipped"])
+                if self._saved
+                else not self.fresh
+            )
             sampler.set_epoch(self._first_epoch)
-            sampler.passes, sampler.always_randperm = passes, False
+            sampler.passes = (
+                self._shift + self.epoch + begun if self.epoch or begun else self._passes
+            )
+            sampler.always_randperm = False
 
     def why_empty(self) -> BatchError:
         if self.epoch and isinstance(self.data, Iterator):
@@ -131,6 +166,8 @@ class Feed:
     # Saving
 
     def position(self) -> Position:
+        if self._saved:
+            return self._saved
         if self._torn or self.asked != self._committed[0]:
             return {**self._counts(), "draws": None, "loader": None, "anchor": self._anchor}
         used = self._stateful and (self._batches is not None or self.epoch > 0)
@@ -152,15 +189,16 @@ class Feed:
             "examples": self._stride and self._skipped + asked * self._stride,
             "last_batch": checksums.of_tensors(last),
             "draws_at_start": self._at_start,
-            "identity": self._identity,
+            "identity": self.identity,
             "batches": None if self._skipped else self.length(),
+            "unmoved": self._unmoved,
             "always_randperm": getattr(self._sampler, "always_randperm", False),
         }
 
     def _identify(self) -> dict[str, Any]:
         identity = {
             "contents": checksums.of_dataset(self.data) or None,
-            "attributes": checksums.of_attributes(self.data),
+            **{f"attribute {name}": x for name, x in checksums.of_attributes(self.data).items()},
             "length": dataset_length(self.data),
             "batch size": self._stride or getattr(sampler_of(self.data), "batch_size", None),
         }
@@ -170,34 +208,45 @@ class Feed:
 
     # Resuming
 
-    def changes(self, positions: list[Position]) -> dict[str, str]:
+    def changes(self) -> dict[str, str]:
         """In what the data differs from that of the ranks that saved, with words for each."""
-        if len(positions) != self._group.size and not self._stride:
-            return {"ranks": f"the count of ranks, from {len(positions)} to {self._group.size}"}
-        saved = positions[self._group.rank % len(positions)].get("identity", {})
-        hashed = "contents", "attributes"
+        if (ranks := len(self._positions)) != self._group.size and not self._stride:
+            return {"ranks": f"the count of ranks, from {ranks} to {self._group.size}"}
+        saved, hashed = (self._saved or {}).get("identity", {}), ("contents", "attribute")
         return {
-            name: "the examples" if name in hashed else f"the data's {name}, from {old} to {new}"
+            name: "the examples"
+            if name.startswith(hashed)
+            else f"the data's {name}, from {old} to {new}"
             for name, old in saved.items()
-            if None not in (old, new := self._identity.get(name)) and old != new
+            if None not in (old, new := self.identity.get(name)) and old != new
         }
 
-    def resume(self, positions: list[Position], interrupted: Callable[[], bool]) -> None:
+    def resume(self, interrupted: Callable[[], bool]) -> None:
         """Go on from the positions of the ranks that saved, however many they were."""
-        saved, changes = positions[self._group.rank % len(positions)], self.changes(positions)
-        self._shift, self._interrupted = saved["shift"], interrupted
+        assert self._saved is not None
+        # A dataset may change its own attributes, as when it shuffles them.
+        changes = {k: x for k, x in self.changes().items() if not k.startswith("attribute")}
+        saved, self._saved, positions, self._interrupted = (
+            self._saved,
+            None,
+            self._positions,
+            interrupted,
+        )
+        self._unmoved = saved.get("unmoved", saved["epoch"])  # as they were before that field
         if self._sampler is not None:
             self._sampler.always_randperm = saved.get("always_randperm", True)
-        changes.pop("attributes", None)  # which may be a cache
         skips = bool(self._stride) and saved["examples"] is not None
         resized = skips and bool(changes.pop("batch size", ""))
         same_split = len(positions) == self._group.size and not resized
-        if not changes and (skips or same_split):
+        try:
+            if changes or not (skips or same_split):
+                causes = "; ".join(changes.values()) or "the sampler"
+                raise _cannot_go_on(saved, f"Since then this has changed: {causes}")
             self._go_on(saved, positions, same_split)
-        elif any(map(_is_in_mid_epoch, positions)):
-            causes = "; ".join(changes.values()) or "the sampler"
-            raise _cannot_go_on(saved, f"Since then this has changed: {causes}")
-        else:
+        except CheckpointError:
+            if any(map(_is_in_mid_epoch, positions)):
+                raise
+            # Nothing of the epoch is left to lose, so the new data serves from the next one on.
             self._draws.restore(saved["draws"] or saved["draws_at_start"])
             self._begin(saved["epoch"])
             self.asked = int(any(x["asked"] or x["skipped"] for x in positions))

@@ -2,15 +2,18 @@
 
 import dis
 import hashlib
+import inspect
 import re
 import sys
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
 import torch
+from torch import nn
 
 from stepfn.checkpoint import state_dict
 from stepfn.combinators.grads.all_reduce import AllReduce
@@ -41,49 +44,61 @@ def describe(step: Step, whole: bool = False) -> str:
 def identify_step(step: Step, state: TrainState) -> dict[str, Any]:
     """By what an error calls each. The bytecode of another Python is not compared."""
     trained = [layer for layer in layers(step) if not isinstance(layer, Compiled | Derived)]
-    code = [list(_facts(fn, set())) for layer in trained for fn in user_code(layer)]
+    code = [list(_code(fn, set())) for layer in trained for fn in user_code(layer)]
     skeleton, python = state.skeleton, "{}.{}".format(*sys.version_info)
-    modules = skeleton.root.modules() if isinstance(skeleton, ModuleSkeleton) else ()
-    model = [(type(module).__name__, _numbers(module)) for module in modules]
+    model = _settings(skeleton.root) if isinstance(skeleton, ModuleSkeleton) else None
     return {
         "step": describe(step, whole=True),
-        f"the step's Python {python} code, or a number that it reads": _crc(code),
-        "the model's layers or their settings": _crc(model),
+        f"the step's Python {python} code, or a number that it reads": crc(code),
+        "the model's layers or their settings, such as eval mode": crc(model),
     }
 
 
-def _facts(fn: Any, seen: set[int]) -> Iterator[object]:
-    """A function's code and the numbers in its reach, with those of its own module's helpers."""
-    seen.add(id(fn))
-    yield _numbers(getattr(fn, "__self__", fn)), _numbers(getattr(fn, "keywords", {}))
-    fn = getattr(fn, "func", getattr(fn, "__func__", fn))  # of a partial or a method
+def _code(fn: Any, seen: set[int]) -> Iterator[object]:
+    """A function's instructions, and what it reads from outside itself."""
+    values = [*getattr(fn, "args", ()), *getattr(fn, "keywords", {}).values()]  # of a partial
+    fn = fn.func if isinstance(fn, partial) else fn
     if not isinstance(fn, FunctionType):
-        return
-    codes, values = [fn.__code__], [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
-    for code in codes:
-        codes += [x for x in code.co_consts if isinstance(x, CodeType)]
-    steps = [step for code in codes for step in dis.get_instructions(code)]
+        values.append(owner := getattr(fn, "__self__", fn))
+        fn = getattr(fn, "__func__", getattr(type(owner), "forward", type(owner).__call__))
+    steps: list[dis.Instruction] = []
+    if isinstance(fn, FunctionType):
+        for code in (codes := [fn.__code__]):
+            codes += [x for x in code.co_consts if isinstance(x, CodeType)]
+            steps += dis.get_instructions(code)
+        values += [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
+        values += [fn.__globals__.get(x.argval) for x in steps if x.opname == "LOAD_GLOBAL"]
+        for cell in fn.__closure__ or ():
+            with suppress(ValueError):  # It is not assigned yet.
+                values.append(cell.cell_contents)
     words = [x.argval for x in steps if isinstance(x.argval, int | float | str)]
     yield [step.opname for step in steps], words
-    values += [fn.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"]
-    for cell in fn.__closure__ or ():
-        with suppress(ValueError):  # It is not assigned yet.
-            values.append(cell.cell_contents)
-    for value in values:
-        if not isinstance(value, FunctionType):
-            yield value if isinstance(value, int | float) else _numbers(value, words)
-        elif value.__module__ == fn.__module__ and id(value) not in seen:
-            yield from _facts(value, seen)
+    for value in values:  # which grow by the attributes and items that the code names
+        if isinstance(value, int | float):
+            yield value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            if isinstance(value, FunctionType) and value.__module__ == fn.__module__:
+                yield from _code(value, seen)
+            elif isinstance(value, nn.Module):
+                yield _settings(value)
+            elif inspect.isroutine(value):
+                yield getattr(value, "__name__", None)
+            else:
+                table = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+                named = [table[word] for word in words if word in table]
+                is_library = inspect.ismodule(value)  # whose attributes depend on what is imported
+                values += [x for x in named if not is_library or isinstance(x, int | float)]
 
 
-def _numbers(thing: Any, names: Collection[object] | None = None) -> list[tuple[object, object]]:
-    """Among its public attributes or its items."""
-    table = thing if isinstance(thing, dict) else getattr(thing, "__dict__", {})
-    found = [(k, table[k]) for k in (table if names is None else names) if k in table]
-    return [(k, x) for k, x in found if isinstance(x, int | float) and not str(k).startswith("_")]
+def _settings(model: nn.Module) -> list[object]:
+    def counts(name: str, value: object) -> bool:
+        return name == "reduction" or (isinstance(value, int | float) and not name.startswith("_"))
+
+    return [(type(x).__name__, [y for y in vars(x).items() if counts(*y)]) for x in model.modules()]
 
 
-def _crc(value: object) -> int:
+def crc(value: object) -> int:
     return zlib.crc32(ascii(value).encode())
 
 

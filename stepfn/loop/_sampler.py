@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Sized
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ Order = Callable[[int, int], list[int]]  # the indices from one position up to a
 _MOST_STORED = 2**25  # A longer permutation is computed block by block, and takes no memory.
 _BLOCK = 4096
 _ROUNDS = 6
+
+ON_PASS: ContextVar[Callable[["Sampler"], None] | None] = ContextVar("on_pass", default=None)
 
 
 class Sampler(torch.utils.data.Sampler[list[int]]):
@@ -104,6 +107,8 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         return f"{self.examples} examples, batch_size={self.batch_size}, {seed}"
 
     def __iter__(self) -> Iterator[list[int]]:
+        if (tell_the_run := ON_PASS.get()) is not None:
+            tell_the_run(self)
         return self._shares(self.epoch + self.passes, self._starts())
 
     def _shares(self, epoch: int, starts: range) -> Iterator[list[int]]:

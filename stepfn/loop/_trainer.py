@@ -69,13 +69,13 @@ class Trainer:
         self.unsaved_skip = options.save_first_skip
         saving = options.checkpoint_dir is not None
         self.checkpoints = RunCheckpoints(options, self.group, step, state) if saving else None
-        self.is_saving = False
+        self.saves, self.is_saving = saving and not options.only_evaluates, False
 
     def run(self, state: TrainState, data: Any) -> tuple[TrainState, History]:
         _ranks.check_reduction(self.step, state, data)
         try:
             with self.interrupts, ExitStack() as held:
-                if self.checkpoints and not self.options.only_evaluates:
+                if self.checkpoints and self.saves:
                     held.enter_context(self.checkpoints.locked())
                     held.callback(self._let_the_last_save_end)
                 with self.group.reporting_failure():
@@ -109,12 +109,14 @@ class Trainer:
         }
         self._finish_periods(updates)
         with self.turn:
-            self.feed = Feed(data, int(state.counters.steps.max()), self.group, bool(checkpoints))
+            places = [position["data"] for position in self.positions] if checkpoints else None
+            self.feed = Feed(data, int(state.counters.steps.max()), self.group, places)
         self.log = RunLogger(self.step, state, options, self.feed, updates, bool(self.positions))
         self.validator = Validator(self.validation, self.step, self.group, checkpoints)
-        for position in self.positions[:1]:
-            self.feed.epoch = position["data"]["epoch"]
-            self.validator.resume(position["validation"])
+        if checkpoints:
+            checkpoints.note_call(self.feed.identity)
+        if self.positions:
+            self.validator.resume(self.positions[0]["validation"])
         self.saved = self._moment()
 
     def _own(self, state: TrainState) -> TrainState:
@@ -125,10 +127,9 @@ class Trainer:
             self.validator.begin(self.state)
             if not self._reached_limit():
                 self._resume_data()
-            elif self.checkpoints and self.positions and not self.options.only_evaluates:
-                checkpoints, changes = self.checkpoints, self.feed.changes(self._places())
-                changes.pop("ranks", None)
-                self.group.each(lambda: checkpoints.refuse_another_run(list(changes.values())))
+            elif (checkpoints := self.checkpoints) and self.positions and self.saves:
+                changes = [text for name, text in self.feed.changes().items() if name != "ranks"]
+                self.saves = self.group.each(lambda: checkpoints.check_finished(changes))[0]
         if not self.stopped:  # After a signal up to here, the checkpoint stays as it is.
             self._train()
         if self.stopped != "signal":
@@ -138,15 +139,12 @@ class Trainer:
     def _history(self) -> History:
         return self.log.history(self.validator.standing.best, self.counter, self.stopped or "error")
 
-    def _places(self) -> list[Position]:
-        return [position["data"] for position in self.positions]
-
     def _resume_data(self) -> None:
         if self.checkpoints:
             self.checkpoints.prepare()
         if self.positions:
             with self._excusing_errors():
-                self.feed.resume(self._places(), self.interrupts.__bool__)
+                self.feed.resume(self.interrupts.__bool__)
             self._hear(*self.group.add(Purpose.START, bool(self.interrupts)))
 
     def _train(self) -> None:
@@ -362,7 +360,7 @@ class Trainer:
 
     def _save(self, wait: bool = False) -> None:
         self.counter.read()
-        if self.checkpoints is None or self.options.only_evaluates:
+        if not (self.checkpoints and self.saves):
             self.validator.has_new_best = False
             return
         self.is_saving, moment = True, self._moment()

@@ -225,9 +225,13 @@ def test_a_renamed_module_is_refused_and_a_new_one_is_not():
     for renamed in (network(), nn.ModuleDict({"inside": network()})):
         with pytest.raises(sf.ArgumentError, match="'enc' seems to have been renamed to 'encoder"):
             sf.transfer(state(enc=network()), state(encoder=renamed))
+    with pytest.warns(sf.StepfnWarning, match="the weights 'enc"):
+        sf.transfer(state(enc=network()), state(encoder=network()), strict=False)
     # As from a language model's head to a pooler, which has one layer of the same shape.
     head = nn.ModuleDict(
         {"dense": nn.Linear(2, 2), "norm": nn.LayerNorm(2), "out": nn.Linear(2, 9)}
     )
     with pytest.warns(sf.StepfnWarning, match="the weights 'head"):
         sf.transfer(state(head=head), state(pooler=nn.ModuleDict({"dense": nn.Linear(2, 2)})))
+    with pytest.warns(sf.StepfnWarning, match="the weights 'dense"):
+        sf.transfer(state(**head), state(pooler=nn.Linear(2, 2)))

@@ -395,11 +395,17 @@ def data_that_is_not_divided_is_refused(rank, size):
     for data in (
         DataLoader(own, 2, True),
         DataLoader(Noisy(own), 2, True),
+        DataLoader(Drawn(own), 2),
         [t(1), own[1:]],
         DataLoader(ones, batch_sampler=sf.loop.Sampler(12, 6)),
         DataLoader(ones, 2, sampler=DistributedSampler(ones)),
     ):
         assert fit(data=data, validation=data, max_epochs=1)[1].best["weight"] == 12
+
+
+class Drawn(TensorDataset):
+    def __getitem__(self, index):
+        return torch.rand(())
 
 
 class Noisy(TensorDataset):
@@ -443,6 +449,13 @@ def divided_data_needs_a_reduction(rank, size):
         assert bare(bare.init(weight()), t(2))[0].params["w"] == -2
 
     fit(data=DataLoader(x, batch_sampler=sf.loop.Sampler(12, 6)), hooks=probe, max_epochs=2)
+
+
+@check
+def a_finished_run_whose_loss_reads_the_rank_is_the_same_run(rank, size):
+    step = sf.make_step(lambda model, x: dot(model, x * rank), optim.sgd(1.0))
+    options = {"max_updates": 1, "checkpoint_dir": shared_folder("rank")}
+    assert_same(fit(step, **options)[0], fit(step, **options)[0])
 
 
 @check

@@ -20,6 +20,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from tqdm import tqdm
 
 import stepfn as sf
 from stepfn import loop, optim
@@ -90,6 +91,9 @@ LOADERS = {
     ),
     "filtered": lambda data: Filtered(data, batch_sampler=loop.Sampler(data, 1)),
     "rewinding": Rewinding,
+    "wrapped": lambda data: tqdm(
+        DataLoader(data, batch_sampler=loop.Sampler(data, 2)), disable=True
+    ),
     "endless": lambda data: (pairs() for _ in iter(int, 1)),
 }
 

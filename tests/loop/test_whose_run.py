@@ -73,6 +73,108 @@ def test_a_finished_run_is_returned_only_to_its_own_script(change, named, limit,
     assert_same(fit(*script(**change), max_updates=0)[0].params, state.params)
 
 
+class Experiment:
+    def __init__(self, criterion=None, scale=1.0):
+        self.criterion, self.started = criterion or nn.HuberLoss(), torch.rand(()).item()
+        self.config = {"loss": types.SimpleNamespace(scale=scale)}
+
+    def loss(self, model, x):
+        return self.config["loss"].scale * self.criterion(model["w"] * x, x)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({}, {"criterion": nn.L1Loss()}),
+        ({}, {"criterion": nn.HuberLoss(delta=5)}),
+        ({"criterion": nn.functional.mse_loss}, {"criterion": nn.functional.l1_loss}),
+        ({}, {"scale": 2.0}),
+    ],
+)
+def test_what_a_loss_reads_tells_runs_apart_and_nothing_else_does(first, second, fit):
+    def train(settings):
+        step = sf.make_step(Experiment(**settings).loss, optim.sgd(0.1))
+        return fit(step, step.init(weight()), [t(1)], max_updates=2)[0]
+
+    assert_same(train(first), train(first))
+    with pytest.raises(sf.CheckpointError, match="finished run"):
+        train(second)
+
+
+def test_another_window_or_a_lower_limit_is_another_run(fit):
+    fit(STEP, STEP.init(weight()), [t(1)] * 2, max_epochs=3)
+    for named, options in {
+        "window": {"max_epochs": 3, "window": 2},
+        "limit": {"max_epochs": 1},
+    }.items():
+        with pytest.raises(sf.CheckpointError, match=f"changed: the {named}"):
+            fit(STEP, STEP.init(weight()), [t(1)] * 2, **options)
+    assert fit(STEP, STEP.init(weight()), [t(1)] * 2, max_updates=6)[0].params["w"] == -6
+
+
+def test_a_cache_is_no_other_data(fit):
+    class Cached(Own):
+        def __getitem__(self, index):
+            self.values[index] = t(1)
+            return self.values[index]
+
+    data = DataLoader(Cached([None] * 2))
+    for _ in range(2):
+        assert fit(STEP, STEP.init(weight()), data, max_epochs=1)[0].params["w"] == -2
+
+
+def stages(folder, shared, stop_at=None):
+    """Three calls, in one directory or in one each. The last shuffles by the global generator."""
+
+    def stop(state, metrics):
+        if state.counters.updates == stop_at:
+            raise SystemExit
+
+    torch.manual_seed(0)
+    x, state = torch.arange(6.0), None
+    loaders = [sampled(x, 2)] * 2 + [DataLoader(x, 2, True)]
+    for stage, data in enumerate(loaders, start=1):
+        step = sf.make_step(lambda m, x: (m["w"] - x).square().mean(), optim.sgd(0.2 / stage))
+        state, _ = sf.fit(
+            step,
+            state or step.init(weight(), seed=0),
+            data,
+            max_updates=6 * stage,
+            validation=[t(1)],
+            hooks=stop,
+            checkpoint_dir=folder / ("all" if shared else str(stage)),
+            progress=False,
+        )
+    return state
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_script_in_stages_restarts_and_ends_as_if_unbroken(shared, tmp_path):
+    for stop_at in (6, 8, 12):
+        with pytest.raises(SystemExit):
+            stages(tmp_path / "broken", shared, stop_at)
+    expected = stages(tmp_path / "whole", shared)
+    for _ in range(2):
+        assert_same(stages(tmp_path / "broken", shared), expected)
+
+
+def test_a_finished_call_that_saves_its_best_keeps_the_place_in_the_data(fit):
+    def train(**options):
+        return visits(fit, sampled(X), validation=[X], **options)
+
+    with pytest.raises(ZeroDivisionError):
+        train(max_updates=2, hooks=loop.every("before_validation", lambda *_: 1 / 0))
+    train(max_updates=2)
+    assert train(max_epochs=1) == [1] * 12 + [0] * 4
+
+
+def test_the_best_state_that_fit_returned_may_be_passed_again(fit):
+    state, validation = STEP.init(weight()), loop.Validation([t(-1)], patience=2)
+    for _ in range(2):
+        state, history = fit(STEP, state, [t(1)], validation=validation)
+        assert (state.params["w"], history.updates) == (-1, 3)
+
+
 def test_a_later_limit_goes_on_with_another_rate(fit):
     fit(STEP, STEP.init(weight()), [t(1)], max_updates=2)
     slower = sf.make_step(dot, optim.sgd(0.25))
