@@ -70,6 +70,8 @@ def of_dataset(data: Any) -> int:
         return zlib.crc32(repr(list(map(of_dataset, parts))).encode())
     if type(data) not in (list, tuple, Tensor, np.ndarray) or getattr(data, "ndim", 1) == 0:
         return 0
+    if isinstance(data, Tensor) and (data.is_nested or data.layout != torch.strided):
+        return 0
     rows = [data[i * (len(data) - 1) // (_ROWS - 1)] for i in range(_ROWS * bool(len(data)))]
     numbers = [str(row) for row in rows if isinstance(row, int | float | np.number)]
     return of_contents([str(len(data)), rows, numbers])

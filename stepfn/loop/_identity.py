@@ -56,8 +56,9 @@ def identify_step(step: Step, state: TrainState) -> dict[str, Any]:
 
 def _code(fn: Any, seen: set[int]) -> Iterator[object]:
     """A function's instructions, and what it reads from outside itself."""
-    values = [*getattr(fn, "args", ()), *getattr(fn, "keywords", {}).values()]  # of a partial
-    fn = fn.func if isinstance(fn, partial) else fn
+    values: list[Any] = []
+    if isinstance(fn, partial):
+        fn, values = fn.func, [*fn.args, *fn.keywords.values()]
     if not isinstance(fn, FunctionType):
         values.append(owner := getattr(fn, "__self__", fn))
         fn = getattr(fn, "__func__", getattr(type(owner), "forward", type(owner).__call__))

@@ -23,7 +23,7 @@ def fit(tmp_path):
 
 class Own(Dataset):
     def __init__(self, values):
-        self.values = values
+        self.values, self.graph = values, torch.eye(2).to_sparse()
 
     def __len__(self):
         return len(self.values)
@@ -76,10 +76,10 @@ def test_a_finished_run_is_returned_only_to_its_own_script(change, named, limit,
 class Experiment:
     def __init__(self, criterion=None, scale=1.0):
         self.criterion, self.started = criterion or nn.HuberLoss(), torch.rand(()).item()
-        self.config = {"loss": types.SimpleNamespace(scale=scale)}
+        self.args = types.SimpleNamespace(loss={"scale": scale})
 
-    def loss(self, model, x):
-        return self.config["loss"].scale * self.criterion(model["w"] * x, x)
+    def __call__(self, model, x):
+        return self.args.loss["scale"] * self.criterion(model["w"] * x, x)
 
 
 @pytest.mark.parametrize(
@@ -91,9 +91,10 @@ class Experiment:
         ({}, {"scale": 2.0}),
     ],
 )
-def test_what_a_loss_reads_tells_runs_apart_and_nothing_else_does(first, second, fit):
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: x.__call__, partial])
+def test_what_a_loss_reads_tells_runs_apart_and_nothing_else_does(first, second, form, fit):
     def train(settings):
-        step = sf.make_step(Experiment(**settings).loss, optim.sgd(0.1))
+        step = sf.make_step(form(Experiment(**settings)), optim.sgd(0.1))
         return fit(step, step.init(weight()), [t(1)], max_updates=2)[0]
 
     assert_same(train(first), train(first))
