@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -195,18 +196,18 @@ def test_each_pass_over_a_sampler_has_a_new_order_in_fit_and_out_of_it():
 
 
 def test_two_runs_in_threads_give_the_bits_that_they_give_alone():
-    def run_one(seed):
-        data = DataLoader(range(6), batch_sampler=loop.Sampler(6, 2), collate_fn=lambda _: batch)
-        return fit(step, states[seed], data, max_updates=60, validation=[batch])[0].params
+    def slowly(value):
+        time.sleep(0.002)  # so that the other thread runs while this one has the generators
+        return value
 
-    step, batch, interval = sf.make_step(mse, optim.adam()), pairs(), sys.getswitchinterval()
+    def run_one(seed):
+        data = DataLoader(range(3), collate_fn=lambda _: slowly(batch))
+        return fit(step, states[seed], data, max_updates=15, validation=data)[0].params
+
+    step, batch = sf.make_step(lambda model, x: mse(model, slowly(x)), optim.adam()), pairs()
     states = [step.init(mlp(nn.Dropout()), seed) for seed in range(2)]
-    sys.setswitchinterval(1e-5)
-    try:
-        with ThreadPoolExecutor(2) as pool:
-            together = list(pool.map(run_one, range(2)))
-    finally:
-        sys.setswitchinterval(interval)
+    with ThreadPoolExecutor(2) as pool:
+        together = list(pool.map(run_one, range(2)))
     assert_same(together, [run_one(0), run_one(1)])
 
 

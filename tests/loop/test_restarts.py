@@ -65,10 +65,12 @@ def test_torchrun_resumes_to_the_same_state(tmp_path):
 
 def machine(folder, node):
     """One rank dies. The other's agent restarts it for that, and counts no restart."""
-    again = (folder / f"began-{node}").exists()
-    loop.join("cpu", timeout=60)
-    torch.distributed.all_reduce(total := torch.ones(()))
-    (folder / f"{'again' if again else 'began'}-{node}").write_text(str(int(total)))
+    with open(folder / node, "a") as file:
+        again = file.tell() > 0
+        print("started", file=file, flush=True)
+        loop.join("cpu", timeout=60)
+        torch.distributed.all_reduce(total := torch.ones(()))
+        print(int(total), file=file)
     if not again:
         time.sleep(0.5 if node == "1" else 200)
         os._exit(1)
@@ -91,7 +93,8 @@ def test_two_machines_join_again_after_a_restart(tmp_path):
     finally:
         for agent in agents:
             agent.terminate(), agent.wait()
-    assert [(tmp_path / f"again-{node}").read_text() for node in range(2)] == ["2", "2"]
+    for node in "01":
+        assert (tmp_path / node).read_text().split() == ["started", "2"] * 2
 
 
 def test_joining_alone_and_without_a_launcher(monkeypatch):
