@@ -82,9 +82,8 @@ def of_attributes(data: Any) -> dict[str, int]:
     found = {}
     for depth, part in enumerate(x for x in parts_of(data) if hasattr(x, "__getitem__")):
         if type(part).__module__ == "datasets.arrow_dataset" and len(part):  # Hugging Face's
-            rows = part.with_format("arrow")[
-                [0, len(part) // 2, len(part) - 1]
-            ]  # with no transform
+            untransformed = part.with_format("arrow")
+            rows = untransformed[[0, len(part) // 2, len(part) - 1]]
             found[f"{depth}"] = zlib.crc32(ascii(rows.to_pydict()).encode())
         for name, x in getattr(part, "__dict__", {}).items():
             is_cache = isinstance(x, list) and (not x or any(row is None for row in x[:1] + x[-1:]))

@@ -175,7 +175,8 @@ class Validator:
         wraps = (
             [] if own else [x for x in layers(self._step) if isinstance(x, Step) and is_users(x)]
         )
-        with prng.host_generators(0), prng.device_generator(state.device, 0):
+        seed = torch.initial_seed() % 2**63  # Data that is drawn differs as the ranks' seeds do.
+        with prng.host_generators(seed), prng.device_generator(state.device, seed):
             first = for_step(next(iter(data), None), state.device) if ranks or wraps else None
             if ranks:
                 check_division(ranks, data, first, "validation data")

@@ -201,8 +201,11 @@ def test_two_runs_in_threads_give_the_bits_that_they_give_alone():
         return value
 
     def run_one(seed):
-        data = DataLoader(range(3), collate_fn=lambda _: slowly(batch))
-        return fit(step, states[seed], data, max_updates=15, validation=data)[0].params
+        drawn = DataLoader(
+            range(3), collate_fn=lambda _: [torch.rand_like(slowly(x)) for x in batch]
+        )
+        state, history = fit(step, states[seed], [batch] * 3, max_updates=15, validation=drawn)
+        return state.params, torch.tensor([x["loss"] for x in history.validations])
 
     step, batch = sf.make_step(lambda model, x: mse(model, slowly(x)), optim.adam()), pairs()
     states = [step.init(mlp(nn.Dropout()), seed) for seed in range(2)]
