@@ -6,6 +6,7 @@ import subprocess
 import tracemalloc
 from collections import Counter
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
@@ -70,6 +71,12 @@ def test_a_bad_file_gets_one_line(content, message, tmp_path, capsys):
     assert main(["demo", "--text", str(path)]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and str(path) in line
+
+
+def test_a_tilde_in_the_path_is_the_home_directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "notes.txt").write_bytes(words := b"a" * text.SHORTEST)
+    assert text.read(Path("~/notes.txt")) == words
 
 
 def test_the_text_is_in_memory_once(tmp_path):

@@ -137,9 +137,8 @@ def carry_over_the_rest(old: TrainState, new: TrainState) -> list[str]:
 
 
 def _fits(source: Entry, target: Entry) -> bool:
-    same_kind = (
-        source.part == target.part or "" in (source.part, target.part)
-    ) and source.kind == target.kind
+    same_part = source.part == target.part or "" in (source.part, target.part)
+    same_kind = same_part and source.kind == target.kind
     return same_kind and all(
         source.tensors[k].shape == target.tensors[k].shape for k in target.kind
     )

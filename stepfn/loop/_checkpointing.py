@@ -81,10 +81,9 @@ class RunCheckpoints(Checkpoints):
             return bool(self._call == saved["calls"][-1])
         if self.group.rank and len(self.positions) != self.group.size:  # A loss may read its rank.
             return True
-        for name in [
-            name for name in own if saved.get("step", {}).get(name, own[name]) != own[name]
-        ]:
-            changes += [f"the step, which was {saved['step'][name]}" if name == "step" else name]
+        for name, old in saved.get("step", {}).items():
+            if own.get(name, old) != old:
+                changes += [f"the step, which was {old}" if name == "step" else name]
         counts = position["updates"], position["data"]["epoch"]
         limits = zip(self._limits, counts, saved.get("limits", self._limits), strict=True)
         if any(limit not in (None, old) and limit < count for limit, count, old in limits):

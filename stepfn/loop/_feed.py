@@ -226,12 +226,8 @@ class Feed:
         assert self._saved is not None
         # A dataset may change its own attributes, as when it shuffles them.
         changes = {k: x for k, x in self.changes().items() if not k.startswith("attribute")}
-        saved, self._saved, positions, self._interrupted = (
-            self._saved,
-            None,
-            self._positions,
-            interrupted,
-        )
+        saved, positions = self._saved, self._positions
+        self._saved, self._interrupted = None, interrupted
         self._unmoved = saved.get("unmoved", saved["epoch"])  # as they were before that field
         if self._sampler is not None:
             self._sampler.always_randperm = saved.get("always_randperm", True)

@@ -36,9 +36,8 @@ class Interrupts:
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
                     self._before[number] = signal.signal(number, self.receive)
             for name in ("SIGHUP", "SIGUSR1"):  # from a closed terminal, and from Slurm
-                if (other := getattr(signal, name, 0)) and signal.getsignal(
-                    other
-                ) == signal.SIG_DFL:
+                other = getattr(signal, name, 0)
+                if other and signal.getsignal(other) == signal.SIG_DFL:
                     self._before[other] = signal.signal(other, self.receive)
             _active.append(self)
         return self

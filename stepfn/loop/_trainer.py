@@ -44,11 +44,8 @@ class Trainer:
             RankGroup() if self.replicas > 1 else self.traits.ranks() or RankGroup(alone=True)
         )
         _ranks.check_settings(self.group, step, state, options)
-        self.hooks, self.interrupts, self.turn = (
-            Hooks(options.hooks, self.group),
-            Interrupts(),
-            Turn(),
-        )
+        self.hooks = Hooks(options.hooks, self.group)
+        self.interrupts, self.turn = Interrupts(), Turn()
         self.limits = {
             "max_updates": options.max_updates,
             "max_epochs": options.max_epochs,

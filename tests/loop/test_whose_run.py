@@ -113,6 +113,20 @@ def test_another_window_or_a_lower_limit_is_another_run(fit):
     assert fit(STEP, STEP.init(weight()), [t(1)] * 2, max_updates=6)[0].params["w"] == -6
 
 
+def test_a_hugging_face_dataset_is_told_by_its_rows_and_not_by_its_augmentation(fit):
+    from datasets import Dataset
+
+    def train(*values):
+        rows = Dataset.from_dict({"x": list(values)})
+        rows.set_transform(lambda x: {"x": t(*x["x"]), "noise": torch.rand(len(x["x"]))})
+        data = DataLoader(rows, collate_fn=lambda batch: batch[0]["x"][None])
+        return fit(STEP, STEP.init(weight()), data, max_epochs=1)[0].params["w"]
+
+    assert train(1, 2) == train(1, 2) == -3
+    with pytest.raises(sf.CheckpointError, match=r"finished run.*the examples"):
+        train(1, 5)
+
+
 def test_a_cache_is_no_other_data(fit):
     class Cached(Own):
         def __getitem__(self, index):
