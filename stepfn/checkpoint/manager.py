@@ -195,10 +195,10 @@ class Checkpoints:
 
     def _prune(self) -> None:
         """The new checkpoint is safe by now, so nothing here may end the run."""
-        if self._keep is None or len(paths := self._all()) <= self._keep:
+        if self._keep is None:
             return
         newer, has_best = 0, False
-        for path in paths[::-1]:
+        for path in self._all()[::-1]:
             try:
                 if (found := marks(path)) is None or path.is_symlink():  # to another run's
                     continue
