@@ -204,7 +204,8 @@ def test_two_runs_in_threads_give_the_bits_that_they_give_alone():
         drawn = DataLoader(
             range(3), collate_fn=lambda _: [torch.rand_like(slowly(x)) for x in batch]
         )
-        state, history = fit(step, states[seed], [batch] * 3, max_updates=15, validation=drawn)
+        data = DataLoader(range(6), batch_sampler=loop.Sampler(6, 2), collate_fn=lambda _: batch)
+        state, history = fit(step, states[seed], data, max_updates=15, validation=drawn)
         return state.params, torch.tensor([x["loss"] for x in history.validations])
 
     step, batch = sf.make_step(lambda model, x: mse(model, slowly(x)), optim.adam()), pairs()
