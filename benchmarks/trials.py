@@ -85,7 +85,7 @@ def training(case: Case, tried: bool, stack: ExitStack) -> tuple[Callable[[], fl
         state, metrics = step(state, next(data))
         return metrics["loss"].item()
 
-    return train, sum(x.nbytes for x in storage(state.trees()))
+    return train, sum(x.nbytes for x in storage(state._trees()))
 
 
 def timed(name: str, tried: bool, steps: int) -> Score:

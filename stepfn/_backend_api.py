@@ -18,7 +18,7 @@ from stepfn.core.layer import children, layers, rules_of, stack_traits, traits_o
 from stepfn.core.loss_scale import Scaler
 from stepfn.core.scope import Scope, VmapFrame
 from stepfn.core.stage_runner import Key, Stage, StageKind, StageRunner, kind_of
-from stepfn.core.state import Counters
+from stepfn.core.state import Counters, packed_state
 from stepfn.core.verified import (
     LARGE_BYTES,
     LATER,
@@ -31,7 +31,6 @@ from stepfn.core.verified import (
 )
 from stepfn.errors import users_line, warn
 from stepfn.logits.graph import fuse_heads
-from stepfn.metrics.aggregate import publish, recall
 from stepfn.metrics.rules import RESERVED_METRICS, MetricValue
 from stepfn.model.module import ModuleSkeleton, Site
 from stepfn.model.skeleton import Skeleton
@@ -45,93 +44,13 @@ from stepfn.trial.sandbox import CannotCompare, Sandbox
 from stepfn.trial.shortcut import Schedule
 from stepfn.trial.summary import Summary
 
-__all__ = [
-    "LARGE_BYTES",
-    "LATER",
-    "RESERVED_METRICS",
-    "Attempt",
-    "Batch",
-    "CannotCompare",
-    "CompileLog",
-    "Counters",
-    "DeviceOps",
-    "FlatTree",
-    "Key",
-    "Layout",
-    "MetricValue",
-    "Metrics",
-    "ModuleSkeleton",
-    "Rehearsal",
-    "Sandbox",
-    "Scaler",
-    "Schedule",
-    "Site",
-    "Skeleton",
-    "Stage",
-    "StageCache",
-    "StageKind",
-    "StageRunner",
-    "Summary",
-    "Tree",
-    "Unrecordable",
-    "Verdict",
-    "against_uncompiled",
-    "check_devices",
-    "children",
-    "compare",
-    "devices",
-    "fuse_heads",
-    "graph_nodes",
-    "handing_on_denominators",
-    "hold_interrupts",
-    "is_top_level",
-    "is_weight",
-    "kind_of",
-    "layers",
-    "log_of",
-    "map_batch",
-    "mismatch",
-    "ops",
-    "passes_trial",
-    "prng",
-    "publish",
-    "pytree",
-    "recall",
-    "register_device_ops",
-    "rehearsal_for",
-    "restock",
-    "sgd",
-    "stack_traits",
-    "step_summary",
-    "storage",
-    "top_level_state",
-    "torch_private",
-    "trace",
-    "tried_first",
-    "twin_of",
-    "user_code",
-    "users_line",
-    "varied",
-    "warn",
-    "why_in_stages",
-]  # fmt: skip
-
-
 _REST = slice(Scope._fields.index("training"), None)  # all but the runner and the donation
 _USUAL = Scope()[_REST]
 
 
 def is_top_level(state: TrainState) -> bool:
     """Whether the call is a plain one, with no layer around it and no need for Python in it."""
-    return state.scope[_REST] == _USUAL and not timing.timed()
-
-
-def top_level_state(
-    skeleton: Skeleton, trees: dict[str, Tree], donate: bool, rules: list[MetricValue]
-) -> TrainState:
-    """For a trace of such a call. The rules of its metrics are filed in the list."""
-    scope = Scope(donate=donate, vmap=VmapFrame(metrics=rules))
-    return TrainState(skeleton=skeleton, scope=scope, **trees)
+    return state._scope[_REST] == _USUAL and not timing.timed()
 
 
 def why_in_stages(step: Step) -> str | None:

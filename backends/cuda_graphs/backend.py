@@ -97,7 +97,7 @@ class CudaGraphs(Inductor):
         return self._draws.block(seed, stream)
 
     def replay(self, state: TrainState, batch: Batch, donate: bool) -> Result | None:
-        packed, tensors = state.packed, list[Tensor]()
+        packed, tensors = state._packed, list[Tensor]()
         if type(packed) is not PackedState or not self._graphs or not is_top_level(state):
             return None
         try:
@@ -135,11 +135,11 @@ class CudaGraphs(Inductor):
 
     def _call(self, step: Step, state: TrainState, batch: Batch) -> Result:
         self._check_guards()
-        packed, tensors, donate = pack(state), list[Tensor](), state.scope.donate
+        packed, tensors, donate = pack(state), list[Tensor](), state._scope.donate
         form = packed.form, describe_batch(batch, self.device, tensors), donate
         key = form, addresses(packed, donate)
         if (captured := self._graphs.get(key)) is None:
-            lost, training = state.skeleton.lost, not stack_traits(step).evaluates
+            lost, training = state._skeleton.lost, not stack_traits(step).evaluates
             if not self._graphs.has_met(form) or (lost and lost.is_untried(training)):
                 return self._in_stages(step, _own(step, state), batch, watch=True)
             if form not in self._graphs.rehearsed:
@@ -149,10 +149,10 @@ class CudaGraphs(Inductor):
             trials = Schedule([LATER]), rehearsal_for(step, state)
             captured = Captured(graph, self._graphs.rehearsed[form], packed.form.key, *trials)
             self._graphs.add(key, captured)
-        is_large, schedule = state.skeleton.layout.bytes > LARGE_BYTES, captured.schedule
+        is_large, schedule = state._skeleton.layout.bytes > LARGE_BYTES, captured.schedule
         if is_large and (self._is_due(captured, state) or captured.rehearsal.is_due(state, batch)):
             # No second state fits. The stages have the same kernels, and make their own trials.
-            schedule.note(state.draws(), Verdict())
+            schedule.note(state._rng_offset(), Verdict())
             captured.rehearsal.note(state)
             return self._in_stages(step, state, batch)
         captured.rehearsal.run_if_due(step, state, batch)
@@ -161,13 +161,13 @@ class CudaGraphs(Inductor):
             if (verdict := try_recording(step, state, batch, replay)).differing:
                 self.on_mismatch(problem := mismatch("The step's CUDA graph", verdict))
                 self._stop(problem)
-                return step(state.within(runner=StageRunner()), batch)
-            schedule.note(state.draws(), Verdict())  # By now a run has left its start.
+                return step(state._within(runner=StageRunner()), batch)
+            schedule.note(state._rng_offset(), Verdict())  # By now a run has left its start.
         hold_interrupts()
         return self._launch(captured, state, packed, tensors)
 
     def _is_due(self, captured: Captured, state: TrainState) -> bool:
-        return self.shortcuts is not None and captured.schedule.is_due(state.draws())
+        return self.shortcuts is not None and captured.schedule.is_due(state._rng_offset())
 
     def _launch_apart(
         self,
@@ -250,7 +250,7 @@ class CudaGraphs(Inductor):
         assert self._recorder is not None
         shared = (x.graph.inboxes for x in self._graphs.values() if x.model == packed.form.key)
         inboxes: dict[int, Inbox] = next(shared, {})
-        given, donate = state.within(donate=not stack_traits(step).evaluates), state.scope.donate
+        given, donate = state._within(donate=not stack_traits(step).evaluates), state._scope.donate
         self._capturing = True
         try:  # No kernel runs, so after an error the state is as it was.
             with prng.LOCK, dynamo.forbidding_compilation(), self._recording():
@@ -287,7 +287,7 @@ class CudaGraphs(Inductor):
 
 def _own(step: Step, state: TrainState) -> TrainState:
     """A state that may be updated in place, as a graph updates its own copy of one."""
-    if state.scope.donate or stack_traits(step).evaluates:
+    if state._scope.donate or stack_traits(step).evaluates:
         return state
-    params, opt_state = ops.clone((state.flat_params, state.flat_opt_state))
-    return state.evolve(params=params, opt_state=opt_state).within(donate=True)
+    params, opt_state = ops.clone((state._params, state._opt_state))
+    return state._evolve(params=params, opt_state=opt_state)._within(donate=True)

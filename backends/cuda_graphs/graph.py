@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stepfn import Step, TrainState
-from stepfn._backend_api import Batch, Metrics, Unrecordable, recall, torch_private
+from stepfn._backend_api import Batch, Metrics, Unrecordable, torch_private
 
 from ..recording import FlatStep, PackedState, Result, fill_batch, result_of
 from .recorder import Recorder
@@ -77,12 +77,12 @@ class Graph:
             moves = (new.rng - given.rng).view(-1, 2).tolist()
             if moves != [[0, draws := moves[0][1]]] * len(moves):
                 raise Unrecordable("it changes the seed in state.rng")
-            return Result(new, recall(metrics), draws, in_place=given.scope.donate)
+            return Result(new, new._recall(metrics), draws, in_place=given._scope.donate)
 
         flat = FlatStep(state, packed, apart)
         self._launch, self._outbox = recorder.record(lambda: Outbox(flat(run, inputs)))
         self._plan = flat.plan
-        if state.scope.donate and not flat.plan.written:
+        if state._scope.donate and not flat.plan.written:
             raise Unrecordable("it changes the structure of the state")
 
     def is_usable(self) -> bool:

@@ -39,8 +39,8 @@ class PythonGuards:
             for code in user_code(layer):
                 self._visit("", code, frozenset({"__call__", "init", "update", "forward"}), _DEPTH)
         self._watch("a global hook", lambda: hash(torch_private.global_hook_counts()))
-        if isinstance(state.skeleton, ModuleSkeleton):
-            for cls in {type(module) for module in state.skeleton.root.modules()}:
+        if isinstance(state._skeleton, ModuleSkeleton):
+            for cls in {type(module) for module in state._skeleton.root.modules()}:
                 self._visit("", cls, frozenset({"forward"}), _DEPTH)
 
     def change(self) -> str | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from stepfn import TrainState
 from stepfn._backend_api import Batch, Metrics, pytree
 
-from ..recording import NoForm, PackedState, Plan, metrics_of, next_packed
+from ..recording import NoForm, PackedState, Plan, next_packed, returned
 from .recording import Recording
 
 
@@ -34,11 +34,11 @@ def run_rows(
     rows: Iterable[Sequence[Tensor]],
 ) -> tuple[TrainState, Metrics] | None:
     """`None` if a check has failed. The state is never written over, so an error loses nothing."""
-    if plan.form is not packed.form or any(rule == "Concat" for rule, *_ in plan.rules):
+    if plan.form is not packed.form or any(rule == "Concat" for rule, *_ in plan.rules.values()):
         raise NoForm("its state or its metrics change their form")
     copies = [] if plan.keeps_trained else [buffer.clone() for buffer in packed.trained()]
     packed = packed._replace(tensors=[*copies, *packed.tensors[len(copies) :]])
-    wanted = {*plan.metrics.values(), *[share for _, _, share, _ in plan.rules]}
+    wanted = {*plan.metrics.values(), *[share for _, share, _ in plan.rules.values()]}
     columns: dict[int, list[Tensor]] = {index: [] for index in wanted}
     for outside in rows:
         if (found := recording.run(packed, outside)) is None:
@@ -47,4 +47,4 @@ def run_rows(
         for index, column in columns.items():
             column.append(found[index])
     stacked = {index: torch.stack(column) for index, column in columns.items()}
-    return state.repacked(packed, plan.keeps_trained), metrics_of(plan, stacked)
+    return returned(plan, state, packed, stacked)

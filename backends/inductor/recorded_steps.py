@@ -74,11 +74,11 @@ class RecordedSteps:
         return bool(self._recordings)
 
     def replay(self, state: TrainState, batch: Batch, donate: bool) -> Result | None:
-        packed = state.packed
+        packed = state._packed
         if type(packed) is PackedState and is_top_level(state):
             for bound in self._bound.get((packed.form, donate), ()):
                 if bound.recording.whole.holds(scope := {**bound.scope, "batch": batch}):
-                    is_due = bound.recording.schedule.is_due(state.draws())
+                    is_due = bound.recording.schedule.is_due(state._rng_offset())
                     if is_due or bound.rehearsal.is_due(state, batch):
                         return None
                     return _run(bound, state, packed, scope)
@@ -92,7 +92,7 @@ class RecordedSteps:
             return _run(bound, state, packed, {**bound.scope, "batch": batch})
 
         def uncompiled() -> Result:
-            return step(state.within(runner=StageRunner()), batch)
+            return step(state._within(runner=StageRunner()), batch)
 
         return self._either(recorded, lambda: step(state, batch), uncompiled)
 
@@ -106,7 +106,7 @@ class RecordedSteps:
         otherwise: Callable[[], Result],
     ) -> Result:
         def recorded() -> Result | None:
-            given = state.within(donate=not stack_traits(step).evaluates)  # on a copy of its own
+            given = state._within(donate=not stack_traits(step).evaluates)  # on a copy of its own
             packed = pack(given)
             recording, plan, scope, _ = self._tried(compiler, step, given, packed, first)
             outside = recording.whole.outside({**scope, "batch": first})
@@ -150,21 +150,21 @@ class RecordedSteps:
         bound = self._find(compiler, step, state, packed, batch)
         bound.rehearsal.run_if_due(step, state, batch)
         schedule, scope = bound.recording.schedule, {**bound.scope, "batch": batch}
-        if state.scope.runner.shortcuts is None:
+        if state._scope.runner.shortcuts is None:
             schedule.wait = math.inf
-        elif schedule.is_due(state.draws()):
+        elif schedule.is_due(state._rng_offset()):
             replay = functools.partial(_run, bound, scope=scope)
             verdict = try_recording(step, state, batch, replay)
             if verdict.differing:
                 raise _Mismatch(mismatch("The step", verdict))
-            schedule.note(state.draws(), verdict)
+            schedule.note(state._rng_offset(), verdict)
         return bound
 
     def _find(
         self, compiler: Compiler, step: Step, state: TrainState, packed: PackedState, batch: Batch
     ) -> Bound:
         """A recording that is right for this call. It is made if need be."""
-        form, donate, change = packed.form, state.scope.donate, None
+        form, donate, change = packed.form, state._scope.donate, None
         for bound in self._bound.get((form, donate), ()):
             if bound.recording.whole.holds({**bound.scope, "batch": batch}):
                 return bound
@@ -213,7 +213,7 @@ class RecordedSteps:
         else:
             self._log.note("graph", "The step was compiled as one graph")
         self._shapes.add(shapes)
-        self._recordings.append(((packed.form.key, state.scope.donate), recording))
+        self._recordings.append(((packed.form.key, state._scope.donate), recording))
         return recording
 
 
@@ -232,7 +232,7 @@ def _why_none_is_traced() -> str | None:
     with torch.random.fork_rng(devices=[]):
         state, batch = step.init(torch.nn.Linear(1, 1, bias=False)), torch.ones(1, 1)
     try:
-        WholeStep(step, state.within(donate=True), batch)
+        WholeStep(step, state._within(donate=True), batch)
     except Exception as error:
         return dynamo.why_not_traced(error)
     return None
@@ -248,5 +248,5 @@ def _run(bound: Bound, state: TrainState, packed: PackedState, scope: Scope) -> 
     except BaseException:
         if plan.written:
             increment_version(packed.trained())
-            state.claim.spend(packed.trained())
+            state._trained.spend(packed.trained())
         raise

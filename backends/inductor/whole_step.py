@@ -11,16 +11,13 @@ from stepfn._backend_api import (
     LARGE_BYTES,
     RESERVED_METRICS,
     Batch,
-    MetricValue,
     Skeleton,
     Tree,
     Unrecordable,
     map_batch,
     prng,
-    recall,
     restock,
     storage,
-    top_level_state,
     torch_private,
     trace,
 )
@@ -45,8 +42,7 @@ def _whole(
     if boxed:
         trees = restock(trees, [x[0] if i in boxed else x for i, x in enumerate(storage(trees))])
     own = trace.Trace(passes)
-    rules: list[MetricValue] = []
-    state = top_level_state(skeleton, {**trees, "rng": prng.Advanced(0)}, donate, rules)
+    state = TrainState(skeleton=skeleton, rng=prng.Advanced(0), **trees)._within(donate=donate)
     trace.CURRENT.trace = own
     try:
         new, metrics = step(state, map_batch(batch, Tensor.detach))  # so that all are inputs
@@ -58,9 +54,9 @@ def _whole(
     users = [x for name, x in metrics.items() if name not in RESERVED_METRICS and own.in_place]
     conditions = own.conditions + [(x == x) | (x != x) for x in users]
     sound = torch.stack([x.all() for x in conditions]).all() if conditions else None
-    values = recall(metrics, rules)
+    values = new._recall(metrics)
     rng: Any = new.rng  # In a trace it only counts.
-    return new.device_trees(), own.passes, (values, rng.count, own.in_place, sound)
+    return new._device_trees(), own.passes, (values, rng.count, own.in_place, sound)
 
 
 class Pass(NamedTuple):
@@ -73,7 +69,7 @@ class Pass(NamedTuple):
 class WholeStep:
     def __init__(self, step: Step, state: TrainState, batch: Batch) -> None:
         """No two of the state's tensors may be the same object."""
-        skeleton = state.skeleton
+        skeleton = state._skeleton
         if not skeleton.is_traceable():
             raise Unrecordable(
                 "its model changes attributes, or has hooked, aliased or sharded weights"
@@ -83,9 +79,9 @@ class WholeStep:
         passes = max(1, min(_MOST_PASSES, _MOST_TENSORS // len(skeleton.layout.names)))
         # Dynamo would take an fp64 scalar for a Python float, and guard on its value. So it gets
         # these with the shape (1,).
-        forms = [(x.dtype, x.ndim) for x in storage(state.device_trees())]
+        forms = [(x.dtype, x.ndim) for x in storage(state._device_trees())]
         self._boxed = tuple(i for i, form in enumerate(forms) if form == (torch.float64, 0))
-        self._constants = {"step": step, "donate": state.scope.donate, "passes": passes}
+        self._constants = {"step": step, "donate": state._scope.donate, "passes": passes}
         self._constants["boxed"] = self._boxed
         self._hooks = torch_private.global_hook_counts()
         scope = self._scope(state, batch)
@@ -104,9 +100,9 @@ class WholeStep:
         return {**self._constants, "skeleton": form.skeleton, "trees": form.hollow}
 
     def _scope(self, state: TrainState, batch: Batch) -> dict[str, Any]:
-        tensors = enumerate(storage(trees := state.device_trees()))
+        tensors = enumerate(storage(trees := state._device_trees()))
         trees = restock(trees, [x[None] if i in self._boxed else x for i, x in tensors])
-        return {**self._constants, "skeleton": state.skeleton, "trees": trees, "batch": batch}
+        return {**self._constants, "skeleton": state._skeleton, "trees": trees, "batch": batch}
 
     def holds(self, scope: capture.Scope) -> bool:
         """For a model in which `change` has once found none."""
@@ -121,7 +117,7 @@ class WholeStep:
     def run(self, state: TrainState, batch: Batch, outside: Sequence[Tensor]) -> Result:
         """Run the graph, uncompiled, on tensors that may be stand-ins."""
         trees, _, rest = self._capture.run(self._scope(state, batch), outside)
-        return Result(state.evolve(**trees), *rest)
+        return Result(state._evolve(**trees), *rest)
 
     def forget_trace(self) -> None:
         """Let go of the tensors that it was traced with."""

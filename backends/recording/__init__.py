@@ -6,7 +6,7 @@ A state becomes a short list of tensors (`state_form`), and the step a function 
 
 from .batch_form import describe_batch, fill_batch
 from .flat_step import FlatStep, Plan, Result
-from .replay import metrics_of, next_packed, result_of
+from .replay import next_packed, result_of, returned
 from .state_form import NoForm, PackedState, StateForm, pack
 from .trial import try_recording
 
@@ -19,9 +19,9 @@ __all__ = [
     "StateForm",
     "describe_batch",
     "fill_batch",
-    "metrics_of",
     "next_packed",
     "pack",
     "result_of",
+    "returned",
     "try_recording",
 ]

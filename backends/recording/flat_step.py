@@ -29,7 +29,7 @@ class Plan(NamedTuple):
     tensors: list[int]
     frozen: list[int] | None  # `None` if they are the same as before
     metrics: dict[str, int]
-    rules: list[tuple[str, int, int, Any]]  # the fields of each `MetricValue`
+    rules: dict[str, tuple[str, int, Any]]  # the other fields of each `MetricValue`
     sound: int | None
     draws: int
     written: int  # how many of the first inputs are written over
@@ -56,7 +56,7 @@ class FlatStep:
         """The state, and its tensors as `storage` lists them."""
         form = self._form
         leaves = form.leaves(inputs[: form.size], inputs[form.size : self._end_of_state])
-        return self._state.evolve(**form.fill(leaves)), leaves
+        return self._state._evolve(**form.fill(leaves)), leaves
 
     def __call__(
         self, run: Callable[[TrainState, Sequence[Tensor]], Result], inputs: Sequence[Tensor]
@@ -89,15 +89,11 @@ class FlatStep:
             [locate(index, tensor) for index, tensor in enumerate(tensors)],
             None if frozen == list(range(self._form.size, self._end_of_state)) else frozen,
             {name: outputs.add(x if isinstance(x, Tensor) else x.value) for name, x in values},
-            [
-                (x.rule, outputs.add(x.value), outputs.add(x.share), x.detail)
-                for _, x in values
-                if isinstance(x, MetricValue)
-            ],
+            {n: (x[0], outputs.add(x[2]), x[3]) for n, x in values if isinstance(x, MetricValue)},
             None if result.sound is None else outputs.add(result.sound),
             result.draws,
             len(written),
-            keeps and not state.scope.donate,
+            keeps and not state._scope.donate,
         )
         new = {i: self._apart(tensors[i]) for i in written if tensors[i] is not inputs[i]}
         for index, value in new.items():  # last, when all that may view them is safe

@@ -1,12 +1,13 @@
 """The host's work around one run of a recorded step, which does not grow with the model."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from stepfn import TrainState
-from stepfn._backend_api import Metrics, MetricValue, publish
+from stepfn._backend_api import Metrics, MetricValue, packed_state
 
 from .flat_step import Plan
 from .state_form import Frozen, PackedState
@@ -24,11 +25,14 @@ def result_of(
 ) -> tuple[TrainState, Metrics]:
     if plan.written:
         increment_version(found[: plan.written])
-    new = state.repacked(next_packed(plan, old, found), plan.keeps_trained)
-    return new, metrics_of(plan, found)
+    return returned(plan, state, next_packed(plan, old, found), found)
 
 
-def metrics_of(plan: Plan, found: Sequence[Tensor] | Mapping[int, Tensor]) -> Metrics:
-    for rule, value, share, detail in plan.rules:
-        publish({"": MetricValue(rule, found[value], found[share], detail)})
-    return {name: found[index] for name, index in plan.metrics.items()}
+def returned(
+    plan: Plan, state: TrainState, new: PackedState, found: Sequence[Tensor] | Mapping[int, Tensor]
+) -> tuple[TrainState, Metrics]:
+    metrics = {name: found[index] for name, index in plan.metrics.items()}
+    reported: dict[str, Any] = dict(metrics)
+    for name, (rule, share, detail) in plan.rules.items():
+        reported[name] = MetricValue(rule, metrics[name], found[share], detail)
+    return packed_state(state, new, plan.keeps_trained, reported), metrics

@@ -26,7 +26,6 @@ from stepfn._backend_api import (
 )
 
 _SMALL = 4096  # elements
-_ATTRIBUTES = {"params": "flat_params", "opt_state": "flat_opt_state", "extras": "slots"}
 
 
 class NoForm(Exception):
@@ -84,8 +83,7 @@ class PackedState(NamedTuple):
 
     def fields(self) -> dict[str, Any]:
         trees = self.form.fill(self.form.leaves(self.tensors, self.frozen.tensors))
-        fields = {_ATTRIBUTES.get(name, name): tree for name, tree in trees.items()}
-        return {**fields, "rng": self.rng()}
+        return {**trees, "rng": self.rng()}
 
 
 class StateForm:
@@ -94,10 +92,10 @@ class StateForm:
     def __init__(
         self, state: TrainState, key: Hashable, leaves: Sequence[tuple[Place, Tensor]]
     ) -> None:
-        self.skeleton, self.device = state.skeleton, state.device
+        self.skeleton, self.device = state._skeleton, state.device
         self.members = state.counters.steps.shape  # of a stack of states
         self.key = key  # which is equal for equal models
-        self.hollow = restock(state.device_trees(), [_hollow(x) for _, x in leaves])
+        self.hollow = restock(state._device_trees(), [_hollow(x) for _, x in leaves])
         self._shapes = [x.shape for _, x in leaves]
         places = {p: [i for i, (own, _) in enumerate(leaves) if own is p] for p in Place}
         self._alone = places[Place.TRAINED] + places[Place.LOOSE]
@@ -159,7 +157,7 @@ _forms: WeakValueDictionary[Hashable, StateForm] = WeakValueDictionary()
 
 def form_of(state: TrainState) -> tuple[StateForm, list[Tensor]]:
     """With the state's tensors, as `storage` lists them."""
-    trees, skeleton, device = state.device_trees(), state.skeleton, state.device
+    trees, skeleton, device = state._device_trees(), state._skeleton, state.device
     survey = _Survey(device, skeleton.frozen - skeleton.tracked, [])
     key = skeleton, device, *[survey.describe(tree, field, None) for field, tree in trees.items()]
     own = id(skeleton), key  # An equal model may hold other Python values.
@@ -202,8 +200,8 @@ def pack(state: TrainState) -> PackedState:
     """It raises `NoForm` for a call that needs the step's Python."""
     if not is_top_level(state):
         raise NoForm("it is timed, may ask for more data, or is called from another layer")
-    if isinstance(state.packed, PackedState):
-        return state.packed
+    if isinstance(state._packed, PackedState):
+        return state._packed
     form, leaves = form_of(state)
     rng = state.rng.flatten().tolist()
     return PackedState(form, form.pack(leaves), Frozen(form.frozen(leaves)), rng, 0)

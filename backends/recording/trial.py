@@ -28,7 +28,7 @@ def try_recording(
     replay: Callable[[TrainState, PackedState], Result | None],
 ) -> Verdict:
     """`replay` gets a copy of the state, which it may write over."""
-    state = state.within(donate=False)  # a twin, so that the caller's stays packed
+    state = state._within(donate=False)  # a twin, so that the caller's stays packed
     form = pack(state).form
 
     def plain(given: TrainState, attempt: Attempt) -> Summary:
@@ -37,8 +37,8 @@ def try_recording(
 
     def recorded(given: TrainState, attempt: Attempt) -> Summary:
         old = varied(given, attempt)
-        params, opt_state = ops.clone((old.flat_params, old.flat_opt_state))
-        packed = pack(own := old.evolve(params=params, opt_state=opt_state))
+        params, opt_state = ops.clone((old._params, old._opt_state))
+        packed = pack(own := old._evolve(params=params, opt_state=opt_state))
         if packed.form.key != form.key or (result := replay(own, packed)) is None:
             raise CannotCompare("the recording does not serve this call")
         return step_summary(old, *result)

@@ -49,15 +49,15 @@ class Xla(Backend):
             if xla.runtime.global_runtime_device_count() > 1 and not xla.runtime.is_spmd():
                 warn(_ONE_DEVICE)
         rehearsal_for(step, state).run_if_due(step, state, batch)
-        state = state.to_device(self.home())
+        state = state._to(self.home())
         with xla.undisturbed():
             xla.run_pending_work()  # which would change the step's graph
             before = xla.counts()
             with mended():
-                result = step(state.within(donate=False), self._mesh.place(batch))
+                result = step(state._within(donate=False), self._mesh.place(batch))
             traced = xla.counts()
             hold_interrupts()
-            xla.barrier(_donated(state), kept=storage((result[0].trees(), result[1])))
+            xla.barrier(_donated(state), kept=storage((result[0]._trees(), result[1])))
         self._report(before, traced, xla.counts())
         return result
 
@@ -78,5 +78,5 @@ class Xla(Backend):
 
 def _donated(state: TrainState) -> list[torch.Tensor]:
     """The flat buffers that this call may write over. Users see only views of them."""
-    trees = pytree.leaves((state.flat_params, state.flat_opt_state)) if state.scope.donate else []
+    trees = pytree.leaves((state._params, state._opt_state)) if state._scope.donate else []
     return [buffer for tree in trees if isinstance(tree, FlatTree) for buffer in tree.buffers]

@@ -23,8 +23,8 @@ class XlaOps(DeviceOps):
             return data
         return tensor.to(device)
 
-    def fetch(self, tensor: Tensor) -> Tensor:
-        return tensor.cpu()
+    def workplace(self, device: torch.device) -> torch.device:
+        return torch.device("cpu")
 
     def clone(self, tensor: Tensor) -> Tensor:
         """A plain clone may keep sharing memory, which a donation takes from both."""

@@ -59,7 +59,7 @@ class Overlapped(NamedTuple):
     sends_gradients: bool = True
 
     def run(self, owner: object, inputs: LossInputs, state: TrainState) -> PassResult:
-        send = functools.partial(self.sink.take, last=state.scope.position.last)
+        send = functools.partial(self.sink.take, last=state._scope.position.last)
         return run(owner, inputs, state, send, bucket_bytes=self.bucket_bytes)
 
     def into(self, sink: Sink) -> "Overlapped":
@@ -88,16 +88,16 @@ def run(
     bucket_bytes: int = 0,
 ) -> PassResult:
     """Evaluate the loss and, in training, its gradient. `owner` keys what is cached."""
-    if torch_private.tracing() or state.scope.runner.shortcuts is None:
+    if torch_private.tracing() or state._scope.runner.shortcuts is None:
         return _run(owner, inputs, state, send, partial, bucket_bytes)
 
     def work(given: TrainState) -> PassResult:
         return _run(owner, inputs, given, send, partial, bucket_bytes)
 
     def probe(given: TrainState, attempt: Attempt) -> Summary:
-        summary = Summary(layout := given.skeleton.layout)
+        summary = Summary(layout := given._skeleton.layout)
         is_large = layout.bytes >= STREAMED_BYTES and not layout.shard_spec
-        streams = send is not None or (is_large and not given.scope.runner.compiles)
+        streams = send is not None or (is_large and not given._scope.runner.compiles)
         own = summary.take if streams else None
         result = _run(owner, inputs, varied(given, attempt), own, partial, bucket_bytes)
         return summarised(summary, result, given)
@@ -113,9 +113,9 @@ def _run(
     partial: Partial | None,
     bucket_bytes: int,
 ) -> PassResult:
-    skeleton, runner = state.skeleton, state.scope.runner
+    skeleton, runner = state._skeleton, state._scope.runner
     model = Model(
-        skeleton, skeleton.layout.params(state.flat_params), state.buffers, state.scope.autocast
+        skeleton, skeleton.layout.params(state._params), state.buffers, state._scope.autocast
     )
     if trace.current() is not None:
         return _in_one_graph(inputs, model, state)
@@ -143,7 +143,7 @@ def _run(
             check_lost_state(owner, state, model, result, one_pass, watched=stage is forward)
         return result
 
-    if state.scope.taped or ops.needs_grad(model.params, model.buffers, inputs.batch, state.carry):
+    if state._scope.taped or ops.needs_grad(model.params, model.buffers, inputs.batch, state.carry):
         inputs = inputs._replace(attached=True)
         return work(forward)  # Compiled graphs cannot be differentiated twice.
 

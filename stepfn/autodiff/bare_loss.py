@@ -106,9 +106,9 @@ class Guess(NamedTuple):
         # With a carry, each part is meant to depend on the one before.
         if not ops.is_concrete(state.counters.steps) or state.carry is not None:
             return
-        if is_suspended() or state.scope.runner.records_kernels or state.claim.spent:
+        if is_suspended() or state._scope.runner.records_kernels or state._trained.spent:
             return
-        record, step = self._record(), state.draws()
+        record, step = self._record(), state._rng_offset()
         news = record.padding.news(step, self.batch, may_wait=step == record.tried_at)
         if record.density is not None:
             self._check_density(record)
@@ -117,7 +117,7 @@ class Guess(NamedTuple):
         earlier, own = record.example, self._example()
         if earlier is None or own is None or earlier.form != own.form:
             record.example = own
-        if own is not None and (ranks := state.scope.position.ranks) and not gathers(state):
+        if own is not None and (ranks := state._scope.position.ranks) and not gathers(state):
             ranks.shortcuts.append(self)
         if self.examples > 1 or earlier is not None:  # One example alone waits for a second.
             verdict = self._try(earlier, own, record)
@@ -144,7 +144,7 @@ class Guess(NamedTuple):
             self._try(theirs, own, self._record())
 
     def _record(self) -> Record:
-        records: dict[Any, Record] = self.state.skeleton.trials.setdefault(self.grads, {})
+        records: dict[Any, Record] = self.state._skeleton.trials.setdefault(self.grads, {})
         key = self.state.training, self.by_labels
         return records.get(key) or records.setdefault(key, Record())
 
@@ -210,12 +210,12 @@ class Guess(NamedTuple):
         return bool(verdict.differing)
 
     def _compare(self, whole: list[Batch], parts: list[Batch]) -> Verdict:
-        state, layout = self.state, self.state.skeleton.layout
+        state, layout = self.state, self.state._skeleton.layout
         size = layout.bytes + sum(x.nbytes for x in pytree.tensors(state.buffers))
         if self.examples > 1 or size <= _SMALL_BYTES:
             return self._on(state, whole, parts)
         # Two examples may not fit with a whole tape.
-        verdict = self._on(state.within(training=False), whole, parts)
+        verdict = self._on(state._within(training=False), whole, parts)
         if verdict.differing or self.by_labels or not state.training or gathers(state):
             return verdict
         # In bf16 the loss alone shows little, and the tape from the last parameter on is short.
@@ -244,7 +244,9 @@ class Guess(NamedTuple):
         """A backward pass that clips or normalises works on each part, as in a plain loop."""
 
         def run(given: TrainState, scale: float) -> Grads:
-            return self._run(given.evolve(scaler=new_scaler(fixed_scale(scale), given.device)), few)
+            return self._run(
+                given._evolve(scaler=new_scaler(fixed_scale(scale), given.device)), few
+            )
 
         if "the loss" in verdict.differing:
             return False
@@ -259,7 +261,7 @@ class Guess(NamedTuple):
                 lambda x: x.transpose(0, 1).contiguous() if x.ndim > 1 else x, batch
             )
 
-        if not self.by_labels or self.state.scope.position.examples is not None:
+        if not self.by_labels or self.state._scope.position.examples is not None:
             return False
         try:
             verdict = self._halved(swapped(self.batch), swapped)
@@ -277,20 +279,20 @@ class Guess(NamedTuple):
 
     def _run(self, state: TrainState, batch: Batch) -> Grads:
         grads: Any = self.grads
-        if state.skeleton is not self.state.skeleton:
-            grads = attrs.evolve(grads, wrt=state.skeleton.wrt)
+        if state._skeleton is not self.state._skeleton:
+            grads = attrs.evolve(grads, wrt=state._skeleton.wrt)
         with _fixed_statistics(self.state, self.moved), ExitStack() as stack:
             for context in self.contexts:
                 stack.enter_context(context())
             # As the real pass has counted: a compiled one may have missed a cross-entropy.
-            result: Grads = grads(state.at(by_examples=not self.by_labels), batch)
+            result: Grads = grads(state._at(by_examples=not self.by_labels), batch)
         return result
 
 
 @contextmanager
 def _fixed_statistics(state: TrainState, moved: Buffers) -> Iterator[None]:
     """Statistics of the batch are each part's own, as in a plain loop, and no fault of the loss."""
-    root = getattr(state.skeleton, "root", torch.nn.Module())
+    root = getattr(state._skeleton, "root", torch.nn.Module())
     owners = {name.rpartition(".")[0] for name in _changed(moved, state.buffers)}
     fixed = [
         (module, dict(vars(module)))
@@ -301,7 +303,7 @@ def _fixed_statistics(state: TrainState, moved: Buffers) -> Iterator[None]:
         for module, _ in fixed:
             vars(module).update(training=False, train=lambda mode=True, own=module: own)
             if torch_private.mixes_examples(module):  # It keeps no statistics.
-                dtype = state.skeleton.layout.dtypes[0]
+                dtype = state._skeleton.layout.dtypes[0]
                 ones = torch.ones(module.num_features, dtype=dtype, device=state.device)
                 vars(module).update(running_mean=ones * 0, running_var=ones)
         yield

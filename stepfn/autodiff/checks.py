@@ -23,8 +23,8 @@ from stepfn.tensors.flat import FlatTree
 
 class PassChecks:
     def __init__(self, owner: object, state: TrainState) -> None:
-        self._skeleton = state.skeleton
-        self._passed = state.skeleton.audited.setdefault(owner, set())
+        self._skeleton = state._skeleton
+        self._passed = state._skeleton.audited.setdefault(owner, set())
         self._mode = "training" if state.training else "eval"
 
     @property

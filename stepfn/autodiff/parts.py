@@ -30,20 +30,22 @@ def compare_splits(
     strict: bool = False,
 ) -> tuple[Verdict, Sandbox]:
     """If `strict`, chance excuses no difference."""
-    if (totals := state.scope.totals) is not None:
-        state = state.within(totals=totals._replace(verdicts={}))
+    if (totals := state._scope.totals) is not None:
+        state = state._within(totals=totals._replace(verdicts={}))
     if (scaler := state.scaler) is not None:
-        state = state.evolve(scaler=attrs.evolve(scaler, scale=scaler.scale.clamp(max=_MOST_SCALE)))
-    state = state.within(runner=StageRunner(), taped=False).at(examples=None, last=False)
+        state = state._evolve(
+            scaler=attrs.evolve(scaler, scale=scaler.scale.clamp(max=_MOST_SCALE))
+        )
+    state = state._within(runner=StageRunner(), taped=False)._at(examples=None, last=False)
 
     def way(batches: Iterable[Batch], sandbox: Sandbox) -> Way:
         def summarise(attempt: Attempt) -> Summary:
-            summary, total, weight, means = Summary(state.skeleton.layout), 0.0, 0.0, []
+            summary, total, weight, means = Summary(state._skeleton.layout), 0.0, 0.0, []
             given = _into(summary, varied(state, attempt), reads_grads)
             for batch in batches:
                 with torch.no_grad(), sandbox.watching():
                     grads = run(given, batch)
-                summary.add_gradient(grads.raw, grads.flat_used, grads.factor)
+                summary.add_gradient(grads._raw, grads._used, grads._factor)
                 total, weight = total + grads.total.item(), weight + grads.weight.item()
                 means.append(grads.total.item() / (grads.weight.item() or 1))
                 del grads
@@ -53,7 +55,7 @@ def compare_splits(
             summary.void = not weight
             # Where all examples have one loss, as at DPO's start, no weighting can be wrong.
             summary.degenerate = len(means) > 1 and len(set(means)) == 1
-            summary.of_all_ranks(state.skeleton.layout, state.device)
+            summary.of_all_ranks(state._skeleton.layout, state.device)
             return summary.judge(GRADIENT).judge("the loss")
 
         return summarise
@@ -70,8 +72,8 @@ def compare_splits(
 
 def _into(summary: Summary, state: TrainState, reads_grads: bool) -> TrainState:
     """A large gradient goes there as it is made, and none goes where the call's own do."""
-    layout, backprop = state.skeleton.layout, state.scope.backprop
+    layout, backprop = state._skeleton.layout, state._scope.backprop
     if backprop is not None and not isinstance(backprop, Overlapped):
-        return state.within(backprop=backprop.into(summary))
+        return state._within(backprop=backprop.into(summary))
     streams = layout.bytes >= STREAMED_BYTES and not (reads_grads or layout.shard_spec)
-    return state.within(backprop=Overlapped(summary) if streams else None)
+    return state._within(backprop=Overlapped(summary) if streams else None)

@@ -47,7 +47,7 @@ def summarised(summary: Summary, result: PassResult, state: TrainState) -> Summa
     summary.add_tree("state.buffers", result.buffers, state.buffers)
     summary.add_tree("state.carry", outputs.carry)
     summary.void = not weight
-    summary.of_all_ranks(state.skeleton.layout, state.device)
+    summary.of_all_ranks(state._skeleton.layout, state.device)
     return summary.judge(GRADIENT).judge("the loss", any_zero=False)
 
 
@@ -93,14 +93,14 @@ def check_lost_state(
     `watched` says that the pass ran uncompiled, under `PassChecks.watch`.
     """
     lost = model.skeleton.lost
-    if torch.compiler.is_compiling() or lost is None or state.scope.runner.records_kernels:
+    if torch.compiler.is_compiling() or lost is None or state._scope.runner.records_kernels:
         return
     if is_running():  # The real pass is checked.
         return
 
     def run(after: bool) -> object:
         given = model._replace(buffers=result.buffers) if after else model
-        with borrow_generators(state.within(runner=StageRunner())):
+        with borrow_generators(state._within(runner=StageRunner())):
             outputs, buffers, gradients, _ = again(given)
         moved = [x for name, x in buffers.items() if name not in model.skeleton.frozen]
         norms = gradients and [torch.linalg.vector_norm(ops.widen(x)) for x in gradients.buffers]

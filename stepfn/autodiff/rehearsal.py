@@ -40,19 +40,19 @@ class Rehearsal:
         if torch_private.tracing() or is_suspended():
             return False
         if self._news is None:
-            self._news = self._padding.news(state.draws(), batch)
+            self._news = self._padding.news(state._rng_offset(), batch)
         return self._news is not None
 
     def run(self, step: Step, state: TrainState, batch: Batch) -> None:
         """Any error but the trial's is for the real call to raise, if it has that error too."""
         is_lazy = devices.is_lazy(state.device)
         self._is_needed = not gives_weights(step, state, self._training)
-        if self._is_needed and not (is_lazy and state.skeleton.layout.bytes > _MOST_BYTES):
-            given = state.on_host().within(runner=StageRunner(), donate=False)
+        if self._is_needed and not (is_lazy and state._skeleton.layout.bytes > _MOST_BYTES):
+            given = state._fetched()._within(runner=StageRunner(), donate=False)
             batch = map_batch(batch, lambda x: x.cpu()) if is_lazy else batch
             try:
                 with prng.LOCK, prng.host_generators(0), prng.device_generator(given.device, 0):
-                    step(given.at(merged=self._merged), batch)
+                    step(given._at(merged=self._merged), batch)
             except Exception as error:
                 if isinstance(error, LossError):
                     raise
@@ -60,7 +60,7 @@ class Rehearsal:
 
     def note(self, state: TrainState) -> None:
         """Hear that this call runs the step's Python."""
-        self._padding.schedule.note(state.draws(), Verdict(), self._news or ())
+        self._padding.schedule.note(state._rng_offset(), Verdict(), self._news or ())
         self._news = None
 
     def run_if_due(self, step: Step, state: TrainState, batch: Batch) -> None:
@@ -71,9 +71,9 @@ class Rehearsal:
 def gives_weights(step: Step, state: TrainState, training: bool) -> bool:
     """Whether each loss of the step has been seen to return a `Loss`."""
     losses = [x for x in layers(step) if hasattr(x, "wants_context")]
-    return all((EXPLICIT, training) in state.skeleton.audited.get(x, ()) for x in losses)
+    return all((EXPLICIT, training) in state._skeleton.audited.get(x, ()) for x in losses)
 
 
 def rehearsal_for(step: Step, state: TrainState, merged: bool = False) -> Rehearsal:
-    known: dict[bool, Rehearsal] = state.skeleton.trials.setdefault(step, {})
+    known: dict[bool, Rehearsal] = state._skeleton.trials.setdefault(step, {})
     return known.get(merged) or known.setdefault(merged, Rehearsal(step, merged))

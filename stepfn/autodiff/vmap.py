@@ -49,24 +49,24 @@ def run_mapped(
     """`function(state, batch)`, which calls `vmap_tree`, as a stage. `instead` is the way out."""
     if torch_private.tracing():
         return function(state, batch)
-    state = state.within(vmap=state.scope.vmap._replace(alone=True))
+    state = state._within(vmap=state._scope.vmap._replace(alone=True))
 
     def work(given: TrainState) -> Tree:
         def run(stage: Callable[..., Tree]) -> Tree:
             with borrow_generators(given):
                 return stage(function, given, batch)
 
-        key = owner, given.skeleton, given.training
-        return given.scope.runner.run(mapped, key, run, batch_shapes(batch))
+        key = owner, given._skeleton, given.training
+        return given._scope.runner.run(mapped, key, run, batch_shapes(batch))
 
     def probe(given: TrainState, attempt: Attempt) -> Summary:
         given = varied(given, attempt)
         summary, result = Summary(), work(given)
         # The fields of a new state are judged by their changes.
-        summary.add_tree(f"{rules_of(owner).name}()", result, (given.device_trees(),))
+        summary.add_tree(f"{rules_of(owner).name}()", result, (given._device_trees(),))
         return summary
 
-    attached = ops.needs_grad(state.trees(), batch)
+    attached = ops.needs_grad(state._trees(), batch)
     try:
         with torch.set_grad_enabled(attached):
             if attached or not compiled:

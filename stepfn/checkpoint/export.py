@@ -57,14 +57,16 @@ def export_weights(state: TrainState, path: PathLike, *, frozen: bool = True) ->
     else:
         weights = by_name(model)
     weights = {name: full_tensor(value) for name, value in weights.items()}
-    group = RankGroup(alone=not state.skeleton.is_distributed)
+    group = RankGroup(alone=not state._skeleton.is_distributed)
     if group.gather(path).index(path) == group.rank:
         _write(weights, path)
 
 
 def _constant_names(model: nn.Module, state: TrainState) -> list[str]:
     """A tied parameter has several."""
-    constants = {id(model.get_parameter(x)) for x in as_in_the_model(state.skeleton, state.buffers)}
+    constants = {
+        id(model.get_parameter(x)) for x in as_in_the_model(state._skeleton, state.buffers)
+    }
     named = model.named_parameters(remove_duplicate=False)
     return [name for name, param in named if id(param) in constants]
 

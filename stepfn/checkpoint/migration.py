@@ -24,11 +24,11 @@ class Migration:
 
     def __init__(self, state: TrainState, saved: Manifest) -> None:
         self._copies: dict[str, tuple[Tensor, Tensor]] = {}  # the leaf to fill, and its source
-        self._params, self._saved = by_name(state.flat_params), saved
+        self._params, self._saved = by_name(state._params), saved
         self._new_masters: list[str] = []
-        opt_state = unpack(state.flat_opt_state)
+        opt_state = unpack(state._opt_state)
         self._renamed = saved_names(opt_state, saved) or self._without_masters(opt_state)
-        for slot, tree in state.slots.items():
+        for slot, tree in state._extras.items():
             for name, pair in _slot_sources(state, slot, tree).items():
                 if f"extras/{slot}/{name}" not in saved:
                     self._copies[f"extras/{slot}/{name}"] = pair
@@ -86,7 +86,7 @@ def _slot_sources(state: TrainState, slot: str, tree: Tree) -> dict[str, tuple[T
     if f"/{kind}".endswith(f"/{MASTER}") and isinstance(tree, dict):
         return {name: (x, state.buffers[name]) for name, x in tree.items() if name in state.buffers}
     if f"/{kind}".endswith(f"/{SPIKES}") and isinstance(tree, dict) and "skipped" in tree:
-        counters = state.slots.get(kind.removesuffix(SPIKES) + COUNTERS, state.counters)
+        counters = state._extras.get(kind.removesuffix(SPIKES) + COUNTERS, state.counters)
         return {"skipped": (tree["skipped"], counters.skipped)}
     return {}
 

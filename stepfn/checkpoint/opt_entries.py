@@ -35,12 +35,12 @@ class Entry(NamedTuple):
 
 def parts_of(state: TrainState) -> list[str]:
     """Those of its sequences, each as `"name/"`."""
-    return [name.removesuffix(COUNTERS) for name in state.slots if name.endswith(f"/{COUNTERS}")]
+    return [name.removesuffix(COUNTERS) for name in state._extras if name.endswith(f"/{COUNTERS}")]
 
 
 def of_state(state: TrainState) -> list[Entry]:
-    names = set(state.skeleton.layout.names)
-    return list(_entries(unpack(state.flat_opt_state), names, parts_of(state), ""))
+    names = set(state._skeleton.layout.names)
+    return list(_entries(unpack(state._opt_state), names, parts_of(state), ""))
 
 
 def of_torch(states: Mapping[str, Mapping[str, Any]]) -> list[Entry]:
@@ -78,12 +78,12 @@ def _by_param(tree: Tree, names: set[str]) -> dict[str, Tensor] | None:
 def masters(state: TrainState) -> list[dict[str, Tensor]]:
     """Those of the optimizers, and those of the targets of `track`."""
     found = [{x.param: x.tensors["master"]} for x in of_state(state) if x.kind == {"master"}]
-    return found + [tree for slot, tree in state.slots.items() if f"/{MASTER}" in f"/{slot}"]
+    return found + [tree for slot, tree in state._extras.items() if f"/{MASTER}" in f"/{slot}"]
 
 
 def copies_of_weights(state: TrainState) -> list[dict[str, Tensor]]:
     """The slots and optimizer state that start as the weights, as an average or a master does."""
-    params = by_name(state.flat_params)
+    params = by_name(state._params)
 
     def is_copy(key: str, leaves: dict[str, Tensor]) -> bool:
         if any(leaf.shape != params[name].shape for name, leaf in leaves.items()):
@@ -93,10 +93,10 @@ def copies_of_weights(state: TrainState) -> list[dict[str, Tensor]]:
             (torch.equal(x, p.to(x.dtype)), x.any()) for x, p in pairs if x.dtype != torch.bool
         ]
         # If the weights are zero, only its name tells a copy from a sum that starts at zero.
-        named = any(f"/{key}".endswith(f"/{x}") for x in (*state.skeleton.averages, "eval_params"))
+        named = any(f"/{key}".endswith(f"/{x}") for x in (*state._skeleton.averages, "eval_params"))
         return all(equal for equal, _ in verdicts) and (named or any(x for _, x in verdicts))
 
-    trees = [unpack(state.slots), unpack(state.flat_opt_state)]
+    trees = [unpack(state._extras), unpack(state._opt_state)]
     found = [x for tree in trees for x in _trees_by_param(tree, set(params))]
     return masters(state) + [leaves for key, leaves in found if is_copy(key, leaves)]
 
@@ -125,13 +125,13 @@ def carry_over(entries: list[Entry], new: TrainState) -> list[str]:
 
 def carry_over_the_rest(old: TrainState, new: TrainState) -> list[str]:
     """What belongs to no one parameter, as in L-BFGS. It fits only if all of the state does."""
-    trees = [unpack(state.flat_opt_state) for state in (old, new)]
+    trees = [unpack(state._opt_state) for state in (old, new)]
     if pytree.mismatch("", *trees) is None:
         sources = dict(pytree.walk(trees[0]))
         for path, target in pytree.walk(trees[1]):
             state_dict.put(target, sources[path])
         return []
-    names = old.skeleton.layout.names
+    names = old._skeleton.layout.names
     paths = [".".join(map(str, path)) for path, leaf in pytree.walk(trees[0]) if leaf is not None]
     return [path for path in paths if not any(f".{name}." in f".{path}." for name in names)]
 

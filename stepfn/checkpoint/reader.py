@@ -33,15 +33,15 @@ def read(
 ) -> TrainState:
     """Of the `unmoved` buffers, those that `like` does not hold as persistent ones are not read."""
     if devices.is_lazy(like.device):
-        return read(path, manifest, like.on_host(), group, unmoved).to_device(like.device)
-    unread = {n for n in unmoved if n in like.skeleton.non_persistent or n not in like.buffers}
+        return read(path, manifest, like._fetched(), group, unmoved)._to(like.device)
+    unread = {n for n in unmoved if n in like._skeleton.non_persistent or n not in like.buffers}
     leaves = {
         n: x for n, x in manifest["leaves"].items() if n.removeprefix("buffers/") not in unread
     }
     if f"extras/{LR_SCALE}" in leaves:  # which a step needs no layer to follow
         like = like.with_lr_scale(1.0)
-    elif LR_SCALE in like.slots:
-        like = like.evolve(extras={k: v for k, v in like.slots.items() if k != LR_SCALE})
+    elif LR_SCALE in like._extras:
+        like = like._evolve(extras={k: v for k, v in like._extras.items() if k != LR_SCALE})
     ranks, same_ranks = len(manifest["info"]), len(manifest["info"]) == group.size
     with torch.inference_mode(False), torch.no_grad():
         _check_base(path, manifest.get("frozen", {}), like)
@@ -60,7 +60,7 @@ def read(
         f"{path} has the carries of {ranks} ranks, and there are {group.size} now, so each starts "
         "from its first value."
     )
-    return state.evolve(carry=ops.clone(state.slot(INITIAL_CARRY)))
+    return state._evolve(carry=ops.clone(state._slot(INITIAL_CARRY)))
 
 
 def verify(path: Path) -> None:

@@ -42,7 +42,7 @@ def save(
     path, group = as_path("path", path), RankGroup(alone=alone)
     if len(set(group.gather(path))) == group.size:  # each rank has a directory of its own
         group = RankGroup(alone=True)
-    if group.size == 1 and state.skeleton.is_distributed:
+    if group.size == 1 and state._skeleton.is_distributed:
         raise CheckpointError(
             "Each rank has only a part of this state. All must save it, to one path."
         )

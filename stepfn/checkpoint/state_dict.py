@@ -37,7 +37,7 @@ class Piece(NamedTuple):
 
 def pieces(state: TrainState, rank: int, without: Collection[str] = ()) -> dict[str, Piece]:
     """Views of the state's tensors, `without` some buffers. The carry is under `carry@<rank>`."""
-    fields = unpack(state.trees())
+    fields = unpack(state._trees())
     buffers = {name: x for name, x in state.buffers.items() if name not in without}
     fields["buffers"] = {name: plain_parts(x) for name, x in buffers.items()}
     fields[f"carry@{rank}"] = fields.pop("carry")
@@ -85,7 +85,7 @@ def blank(like: TrainState, keep: Collection[str] = ()) -> TrainState:
         return ops.map(lambda x: map_parts(_zeros, x), unpack(leaf))
 
     buffers = {name: x if name in keep else new(x) for name, x in like.buffers.items()}
-    return like.evolve(**pytree.map_leaves(new, {**like.trees(), "buffers": {}})).evolve(
+    return like._evolve(**pytree.map_leaves(new, {**like._trees(), "buffers": {}}))._evolve(
         buffers=buffers
     )
 
@@ -106,7 +106,7 @@ def finished(state: TrainState, like: TrainState) -> TrainState:
         pairs = zip(pytree.children(tree) or (), items, strict=True)
         return pytree.rebuild(model, [finish(new, old) for (_, new), (_, old) in pairs])
 
-    return like.evolve(**finish(state.trees(), like.trees()))
+    return like._evolve(**finish(state._trees(), like._trees()))
 
 
 def _pack_scalars(tree: Tree, like: FlatTree) -> FlatTree:

@@ -63,26 +63,26 @@ def transfer(
         check_state(state)
         if state.rng.ndim > 1:
             raise StateError("transfer() takes single states. Take a stack apart with unstack().")
-    if isinstance(old, TrainState) and LR_SCALE in old.slots:  # which needs no layer
+    if isinstance(old, TrainState) and LR_SCALE in old._extras:  # which needs no layer
         like = like.with_lr_scale(1.0)
     if strict and isinstance(old, TrainState):
-        _refuse_renamed(*[{**by_name(x.flat_params), **x.buffers} for x in (old, like)])
+        _refuse_renamed(*[{**by_name(x._params), **x.buffers} for x in (old, like)])
     lost: list[str] = []
     with torch.inference_mode(False), torch.no_grad():
-        new = _copy_of(like.on_host())
+        new = _copy_of(like._fetched())
         if isinstance(old, torch.optim.Optimizer):
             _from_optimizer(old, new, lost)
         else:
-            new = _from_state(old.on_host(), new, lost)
+            new = _from_state(old._fetched(), new, lost)
         new = state_dict.finished(new, like)
     if lost:
         warn(f"transfer() could not carry over {'; '.join(lost)}.")
-    return new.to_device(like.device)
+    return new._to(like.device)
 
 
 def _copy_of(like: TrainState) -> TrainState:
     """In tensors that can be written through their views. Frozen parameters stay shared."""
-    constants = like.skeleton.constants(like.buffers)
+    constants = like._skeleton.constants(like.buffers)
     new = state_dict.blank(like, keep=constants)
     sources = state_dict.pieces(like, 0, without=constants)
     for name, piece in state_dict.pieces(new, 0, without=constants).items():
@@ -96,7 +96,7 @@ def _from_state(old: TrainState, new: TrainState, lost: list[str]) -> TrainState
     for name, leaf in [item for leaves in copies for item in leaves.items() if item[0] in weights]:
         state_dict.put(leaf, weights[name])
     entries = opt_entries.of_state(old)
-    trained = by_name(old.flat_params).keys() & by_name(new.flat_params).keys()
+    trained = by_name(old._params).keys() & by_name(new._params).keys()
     left = opt_entries.carry_over(entries, new)
     _note(lost, "the optimizer state of", [name for name in left if name in trained])
     _note(lost, "the optimizer's", opt_entries.carry_over_the_rest(old, new))
@@ -123,7 +123,7 @@ def _from_state(old: TrainState, new: TrainState, lost: list[str]) -> TrainState
 
 def _precise_weights(state: TrainState) -> dict[str, Tensor]:
     """Parameters and buffers. One in half precision has more digits in its master, if any."""
-    weights = {**by_name(state.flat_params), **state.buffers}
+    weights = {**by_name(state._params), **state.buffers}
     for name, master in [item for found in opt_entries.masters(state) for item in found.items()]:
         if ops.is_half(weights[name].dtype):
             weights[name] = ops.master_of(full_tensor(master), full_tensor(weights[name]))
@@ -133,12 +133,12 @@ def _precise_weights(state: TrainState) -> dict[str, Tensor]:
 def _with_weights(
     old: TrainState, sources: dict[str, Tensor], new: TrainState, lost: list[str]
 ) -> TrainState:
-    targets = {**by_name(new.flat_params), **new.buffers}
-    for name in frozen.unmoved(old.skeleton, old.buffers):  # which the new model makes for itself
-        if name in new.skeleton.non_persistent or name not in targets:
+    targets = {**by_name(new._params), **new.buffers}
+    for name in frozen.unmoved(old._skeleton, old.buffers):  # which the new model makes for itself
+        if name in new._skeleton.non_persistent or name not in targets:
             del sources[name]
             targets.pop(name, None)
-    constants, replaced = new.skeleton.constants(new.buffers), dict[str, Tensor]()
+    constants, replaced = new._skeleton.constants(new.buffers), dict[str, Tensor]()
     fitting = [n for n, x in sources.items() if n in targets and targets[n].shape == x.shape]
     if not fitting:
         raise ArgumentError(
@@ -157,7 +157,7 @@ def _with_weights(
         else:
             state_dict.put(target, source)
     _note(lost, "the weights", missed)
-    return new.evolve(buffers={**new.buffers, **replaced})
+    return new._evolve(buffers={**new.buffers, **replaced})
 
 
 def _refuse_renamed(old: dict[str, Tensor], new: dict[str, Tensor]) -> None:
@@ -192,14 +192,14 @@ def _are_equal(one: Tensor, other: Tensor) -> bool:
 
 
 def _from_optimizer(optimizer: torch.optim.Optimizer, new: TrainState, lost: list[str]) -> None:
-    names = {id(param): name for name, param in new.skeleton.originals.items()}
+    names = {id(param): name for name, param in new._skeleton.originals.items()}
     params = [param for group in optimizer.param_groups for param in group["params"]]
     if not any(id(param) in names for param in params):
         raise ArgumentError(
             "The optimizer has none of the parameters that `like` trains. Make that state with "
             "step.init(model), from the very model that the optimizer updates."
         )
-    weights = by_name(new.flat_params)
+    weights = by_name(new._params)
     for name, param in [(names[id(param)], param) for param in params if id(param) in names]:
         if not torch.equal(own := full_tensor(weights[name]), full_tensor(param).to(own)):
             raise ArgumentError(
@@ -211,13 +211,13 @@ def _from_optimizer(optimizer: torch.optim.Optimizer, new: TrainState, lost: lis
     _note(lost, "the optimizer state of", left)
     updates = max((int(own.get("step", 0)) for own in states.values()), default=0)
     parts = {entry.part for entry in opt_entries.of_state(new) if entry.param in states}
-    for counters in [new.counters, *[new.slots[f"{part}{COUNTERS}"] for part in parts if part]]:
+    for counters in [new.counters, *[new._extras[f"{part}{COUNTERS}"] for part in parts if part]]:
         counters.steps.fill_(updates)
         counters.updates.fill_(updates)
 
 
 def _leaves(state: TrainState) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
-    fields = {name: state.trees()[name] for name in ("counters", "rng", "carry", "extras")}
+    fields = {name: state._trees()[name] for name in ("counters", "rng", "carry", "extras")}
     return ((path, x) for path, x in pytree.walk(unpack(fields)) if isinstance(x, Tensor))
 
 

@@ -53,7 +53,7 @@ def snapshot(
     Without `frozen`, the frozen parameters that are the model's own on every rank are left out.
     """
     pieces: dict[str, Piece] = {}
-    taken, skeleton = [], state.skeleton
+    taken, skeleton = [], state._skeleton
     fields: Manifest = {}
     if frozen:
         remedy = "To record only their checksums, pass frozen=False, or save_frozen=False to fit()."
@@ -65,7 +65,7 @@ def snapshot(
         fields["unmoved"] = names
 
     def boxes() -> set[tuple[object, ...]]:
-        pieces.update(state_dict.pieces(state.on_host(), group.rank, fields.get("frozen", ())))
+        pieces.update(state_dict.pieces(state._fetched(), group.rank, fields.get("frozen", ())))
         return {piece.key(name) for name, piece in pieces.items()}
 
     def take(earlier: list[set[tuple[object, ...]]]) -> None:

@@ -1,7 +1,7 @@
 """What differs between kinds of device. A backend registers what its own device needs."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
@@ -24,9 +24,9 @@ class DeviceOps:
     def send(self, tensor: Tensor, device: torch.device) -> Tensor:
         return tensor.to(device)
 
-    def fetch(self, tensor: Tensor) -> Tensor:
-        """The tensor, where it can be worked on outside a step."""
-        return tensor
+    def workplace(self, device: torch.device) -> torch.device:
+        """Where its tensors can be worked on outside a step."""
+        return device
 
     def clone(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
@@ -79,8 +79,12 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return device_ops(device).send(tensor, device)
 
 
+def workplace(device: torch.device) -> torch.device:
+    return device_ops(device).workplace(device)
+
+
 def fetch(value: T) -> T | Tensor:
-    return device_ops(value.device).fetch(value) if isinstance(value, Tensor) else value
+    return value.to(workplace(value.device)) if isinstance(value, Tensor) else value
 
 
 def clone(tensor: Tensor) -> Tensor:
@@ -96,3 +100,16 @@ def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
     if torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
+
+
+def trainable_results() -> AbstractContextManager[Any]:
+    """Keep out the caller's inference mode, whose tensors could never be trained on."""
+    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        return nullcontext()
+    return _outside_inference_mode()
+
+
+@contextmanager
+def _outside_inference_mode() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield

@@ -14,12 +14,11 @@ from stepfn.compiler.backend import Backend, check_result, log_of, runner_of
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.batch import batch_tensors
 from stepfn.core.calling import call_layer
-from stepfn.core.donation import Claim
 from stepfn.core.handover import Handover, hold_interrupts
 from stepfn.core.layer import TRAITS_INSIDE, entry_point, stack_traits
 from stepfn.core.stage_runner import StageRunner
+from stepfn.core.state import donated_tensors
 from stepfn.errors import ArgumentError, BackendError, StateError, check_flag
-from stepfn.metrics.aggregate import keep_rules
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import storage
 from stepfn.tensors.pytree import Tree
@@ -125,45 +124,44 @@ class Compiled(Step):
         if torch_private.tracing():  # the caller's compiler or transform is in charge
             return self.inner(state, batch)
         backend, runner = self._for(state.device)
-        ready = state.packed is not None and not self.inside.loops
+        ready = state._packed is not None and not self.inside.loops
         if self.donate:
             hold_interrupts()
         if ready and (result := runner.replay(state, batch, self.donate)):
             if self.donate:
-                state.claim.spend(state.trained())
+                state._trained.spend(donated_tensors(state))
             return result  # type: ignore[no-any-return]
-        given = state.within(runner=runner, donate=self.donate)
+        given = state._within(runner=runner, donate=self.donate)
         if not self.donate:
             return self._call(backend, given, batch)
 
         hold_interrupts(False)  # Compiling may take minutes, and a pass writes nothing.
-        trained = state.trained()
+        trained = donated_tensors(state)
         versions = _versions(trained)
         try:
             new, metrics = self._call(backend, given, batch)
         except BaseException:
             if _versions(trained) != versions:  # interrupted after the update was written
-                state.claim.spend(trained)
+                state._trained.spend(trained)
             raise
         hold_interrupts()
-        if new.packed is None and ops.needs_grad(new.trees()):
+        if new._packed is None and ops.needs_grad(new._trees()):
             new, metrics = _detached(new, metrics, state, batch)
-        state.claim.spend(trained)
+        state._trained.spend(trained)
         # A user's layer may hand the same tensors back.
-        return new.evolve(claim=Claim()) if new.claim.spent else new, metrics
+        return new._evolve(params=new._params) if new._trained.spent else new, metrics
 
     def _call(
         self, backend: Backend, state: TrainState, batch: Batch
     ) -> tuple[TrainState, Metrics]:
         if self.inside.loops:
-            return self.inner(state.within(call_backend=backend.call), batch)
+            return self.inner(state._within(call_backend=backend.call), batch)
         return check_result(backend, "call()", backend.call(self.inner, state, batch), tuple)
 
     def init(
         self, model: Any, seed: int | None = None, carry: Tree = None, *, share_frozen: bool = False
     ) -> TrainState:
-        sharing = {"share_frozen": share_frozen} if share_frozen else {}  # A user's may lack it.
-        return self.placed(self.inner.init(model, seed, carry, **sharing))
+        return self.placed(self.inner.init(model, seed, carry, share_frozen=share_frozen))
 
     def placed(self, state: TrainState) -> TrainState:
         """The state on the backend's device."""
@@ -173,7 +171,7 @@ class Compiled(Step):
         home = check_result(chosen.backend, "home()", chosen.backend.home(), torch.device)
         self.chosen.setdefault(home, chosen)
         with torch.inference_mode(False):
-            return state if home == state.device else state.to_device(home)
+            return state if home == state.device else state._to(home)
 
     def _for(self, device: torch.device) -> Chosen:
         if (chosen := self.chosen.get(device)) is None:
@@ -190,7 +188,7 @@ def _detached(
     A batch with a `grad_fn`, or a module's own parameters, are harmless in a plain loop, and so
     they are here. Anything else that requires grad asks for a gradient through the step.
     """
-    attached = [x for x in storage(old.trees()) if x.requires_grad]
+    attached = [x for x in storage(old._trees()) if x.requires_grad]
     if not all(isinstance(x, torch.nn.Parameter) for x in attached) or not (
         attached or ops.needs_grad(batch_tensors(batch))
     ):
@@ -198,8 +196,8 @@ def _detached(
             "A rate or a tensor of the state requires grad, but no gradient flows through a step "
             "with donate=True. Detach it, or to differentiate the step, leave donate out."
         )
-    cut = keep_rules(pytree.map_tensors(torch.Tensor.detach, metrics), metrics)
-    return new.evolve(**ops.map(torch.Tensor.detach, new.trees())), cut
+    cut = pytree.map_tensors(torch.Tensor.detach, new._recall(metrics))
+    return new._evolve(**ops.map(torch.Tensor.detach, new._trees()))._report(cut)
 
 
 def _versions(trained: Tree) -> list[int]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from stepfn.compat import devices
+from stepfn.compat import devices, records
 from stepfn.core.batch import Batch
 from stepfn.core.focus import Focus
 from stepfn.core.scope import Call
@@ -18,33 +18,39 @@ def call_layer(
     body: Body, layer: Any, wrt: tuple[str, ...] | None, state: TrainState, batch: Batch
 ) -> Any:
     check_state(state)
-    if not (compiling := torch.compiler.is_compiling()) and torch.is_inference_mode_enabled():
-        with torch.inference_mode(False), torch.no_grad():  # or the result could not be trained on
-            return call_layer(body, layer, wrt, state, batch)
-    if wrt is not None and wrt != state.skeleton.wrt:
+    with devices.trainable_results():
+        return _call(body, layer, wrt, state, batch)
+
+
+def _call(
+    body: Body, layer: Any, wrt: tuple[str, ...] | None, state: TrainState, batch: Batch
+) -> Any:
+    if wrt is not None and wrt != state._skeleton.wrt:
         focus = Focus(state, wrt)
-        result = call_layer(body, layer, wrt, focus.state, batch)
+        result = _call(body, layer, wrt, focus.state, batch)
         if isinstance(result, tuple):
             return focus.whole_state(result[0]), result[1]
         return focus.whole_grads(result)
-    scope = state.scope
+    scope = state._scope
     if scope.from_user is not None or scope.position.next_tags:
         given = _as_the_user_means(state)
         with devices.no_autocast(state.device):
             result = body(layer, given, batch)
         if scope.from_user is not None:
-            metrics = dict(result[1]) if isinstance(result, tuple) else {}
+            metrics = result[0]._recall(result[1]) if isinstance(result, tuple) else {}
             scope.from_user.append(Call(layer, batch, metrics))
-        scope = state.at(next_tags=()).scope
+        scope = scope._replace(position=scope.position._replace(next_tags=()))
+        scope = TrainState._scope if scope == TrainState._scope else scope
     else:
         result = body(layer, state, batch)
     if not isinstance(result, tuple):
         return result
     new, metrics = result
-    if compiling or new.scope is not scope:
-        new = new.evolve(scope=scope)
-    if not compiling:
-        object.__setattr__(new, "reported", dict(metrics))
+    new = new if new._scope is scope else new._in(scope)
+    if (
+        state._reported and scope is TrainState._scope
+    ):  # One record may hold several steps' metrics.
+        records.fill(new, _reported={**state._reported, **new._reported})
     return new, metrics
 
 
@@ -53,10 +59,10 @@ def _as_the_user_means(state: TrainState) -> TrainState:
 
     That autocast is for the loss alone, and must not reach the optimizer.
     """
-    scope, kind = state.scope, state.device.type
+    scope, kind = state._scope, state.device.type
     entered = scope.from_user is not None and torch.is_autocast_enabled(kind)
     position = scope.position
-    return state.within(
+    return state._within(
         from_user=None,
         autocast=torch.get_autocast_dtype(kind) if entered else scope.autocast,
         position=position._replace(tags=position.tags + position.next_tags, next_tags=()),

@@ -1,8 +1,8 @@
-"""Which states a donation consumes.
+"""The tensors that a donation consumes, and the ledger of who else holds their memory.
 
-Each state holds a `Claim` on its trained tensors. Before anyone outside sees those tensors, the
-claim is filed under their storages, so that donating them spends the claim of every state that
-shares them. A plain training loop never looks, and so files nothing.
+States that share their trained tensors share one `Donatable`. Before anyone outside sees those
+tensors, it is filed under their storages, so that a donation also reaches the states that were
+built from views of them. A plain training loop never looks, and so files nothing.
 """
 
 from weakref import WeakKeyDictionary, WeakSet
@@ -16,20 +16,16 @@ from stepfn.tensors.flat import storage
 from stepfn.tensors.pytree import Tree
 from stepfn.tensors.sharding import local_tensor
 
-_claims: WeakKeyDictionary[UntypedStorage, WeakSet["Claim"]] = WeakKeyDictionary()
+_ledger: WeakKeyDictionary[UntypedStorage, WeakSet["Donatable"]] = WeakKeyDictionary()
 
 
-class Claim:
-    def __init__(self) -> None:
-        self.spent = False
-        self.filed = False
-        # The layer that made these tensors off the tape, and the tensors.
-        self.made: tuple[object, ...] = ()
+class Donatable:
+    """A state's parameters and optimizer state. As an array of JAX does, they know when spent."""
 
-    def is_untouched(self, maker: object, params: Tree, opt_state: Tree) -> bool:
-        """Whether these are as `maker` made them, and nobody has seen them since."""
-        made = () if self.filed or torch_private.tracing() else self.made
-        return bool(made) and made[0] is maker and made[1] is params and made[2] is opt_state
+    def __init__(self, params: Tree, opt_state: Tree) -> None:
+        self.params, self.opt_state = params, opt_state
+        self.spent = self.filed = False
+        self.maker: object = None  # the step that made them, until someone else may have seen them
 
     def check(self) -> None:
         if self.spent:
@@ -39,30 +35,33 @@ class Claim:
                 "returned, or keep a copy with state.clone() before the call."
             )
 
-    def file(self, trained: Tree) -> None:
-        if not torch_private.tracing() and not self.filed:
-            self.filed = True
-            for memory in _storages(trained):
-                _claims.setdefault(memory, WeakSet()).add(self)
+    def expose(self) -> None:
+        """Before the tensors, or views of them, get anywhere that this object does not."""
+        self.check()
+        if (memories := _storages(() if self.filed else (self.params, self.opt_state))) is not None:
+            self.filed, self.maker = True, None
+            for memory in memories:
+                _ledger.setdefault(memory, WeakSet()).add(self)
 
-    def spend(self, trained: Tree) -> None:
+    def spend(self, tensors: Tree) -> None:
+        """`tensors` are the same memory, which a packed state holds in another form."""
         self.spent = True
-        if self.filed or _claims:
-            for memory in _storages(trained):
-                for claim in _claims.pop(memory, ()):
-                    claim.spent = True
+        if self.filed or _ledger:
+            for memory in _storages(tensors) or ():
+                for other in _ledger.pop(memory, ()):
+                    other.spent = True
 
 
 def unshare(tree: Tree) -> Tree:
     """The tree, with a copy of each leaf that a donation could write over."""
-    if torch_private.tracing():
-        return tree
 
     def protect(leaf: Tensor) -> Tensor:
-        return leaf.clone() if any(memory in _claims for memory in _storages(leaf)) else leaf
+        return leaf.clone() if True in [x in _ledger for x in _storages(leaf) or ()] else leaf
 
     return pytree.map_tensors(protect, tree)
 
 
-def _storages(tree: Tree) -> list[UntypedStorage]:
+def _storages(tree: Tree) -> list[UntypedStorage] | None:
+    if torch_private.tracing():  # where tensors may have no memory
+        return None
     return [local_tensor(x).untyped_storage() for x in storage(tree) if x.layout == strided]

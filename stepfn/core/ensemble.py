@@ -31,8 +31,8 @@ def stack(states: Iterable[TrainState]) -> TrainState:
         check_state(state)
         if fault := _difference(state, members[0]):
             raise StateError(f"states[{index}] cannot be stacked with states[0]: {fault}.")
-    fields = ops.map(lambda *leaves: torch.stack(leaves), *[state.trees() for state in members])
-    return members[0].evolve(**fields)
+    fields = ops.map(lambda *leaves: torch.stack(leaves), *[state._trees() for state in members])
+    return members[0]._evolve(**fields)
 
 
 def unstack(state: TrainState) -> list[TrainState]:
@@ -50,8 +50,8 @@ def unstack(state: TrainState) -> list[TrainState]:
         >>> sf.unstack(both)[1].params
         tensor(2.)
     """
-    count, fields = count_members(state, "unstack"), state.trees()
-    return [state.evolve(**ops.map(lambda x, i=i: x[i].clone(), fields)) for i in range(count)]
+    count, fields = count_members(state, "unstack"), state._trees()
+    return [state._evolve(**ops.map(lambda x, i=i: x[i].clone(), fields)) for i in range(count)]
 
 
 def count_members(state: TrainState, caller: str) -> int:
@@ -69,9 +69,9 @@ def _difference(state: TrainState, first: TrainState) -> str | None:
         return "it is a stack already"
     if state.device != first.device:
         return f"it is on {state.device}, not on {first.device}"
-    if fault := pytree.mismatch("state", unpack(state.trees()), unpack(first.trees())):
+    if fault := pytree.mismatch("state", unpack(state._trees()), unpack(first._trees())):
         return fault
-    if state.skeleton != first.skeleton:
+    if state._skeleton != first._skeleton:
         return "their models differ in a layer or a setting"
     if state.scaler is not None and first.scaler and state.scaler.rule != first.scaler.rule:
         return "their loss scales follow different rules"

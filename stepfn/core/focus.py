@@ -15,28 +15,28 @@ class Focus:
     """One call's view of a state."""
 
     def __init__(self, whole: TrainState, patterns: tuple[str, ...]) -> None:
-        if patterns not in whole.skeleton.focuses:
+        if patterns not in whole._skeleton.focuses:
             _prepare(whole, patterns)
-        self._selection, skeleton = whole.skeleton.focuses[patterns]
-        self._whole, self._params = whole, whole.skeleton.layout.params(whole.flat_params)
-        gathered = whole.skeleton.shards.gathered(self._params)
+        self._selection, skeleton = whole._skeleton.focuses[patterns]
+        self._whole, self._params = whole, whole._skeleton.layout.params(whole._params)
+        gathered = whole._skeleton.shards.gathered(self._params)
         leaves = gathered.layout.dressed(gathered.leaves())
         constants = {name: leaves[index] for name, index in self._selection.others.items()}
-        self.state = whole.evolve(
+        self.state = whole._evolve(
             skeleton=skeleton,
             params=FlatTree(skeleton.layout, self._selection.take(self._params).buffers),
             buffers={**whole.buffers, **constants},
         )
 
     def whole_state(self, new: TrainState) -> TrainState:
-        part = new.skeleton.layout.params(new.flat_params)
-        in_place = part is self.state.flat_params and self._whole.scope.donate
+        part = new._skeleton.layout.params(new._params)
+        in_place = part is self.state._params and self._whole._scope.donate
         params = (self._selection.put_ if in_place else self._selection.put)(part, self._params)
         buffers = {name: new.buffers[name] for name in self._whole.buffers}
-        return new.evolve(skeleton=self._whole.skeleton, params=params, buffers=buffers)
+        return new._evolve(skeleton=self._whole._skeleton, params=params, buffers=buffers)
 
     def whole_grads(self, grads: Grads) -> Grads:
-        return grads.evolve(buffers={name: grads.buffers[name] for name in self._whole.buffers})
+        return grads._evolve(buffers={name: grads.buffers[name] for name in self._whole.buffers})
 
 
 def trained_under(skeleton: Skeleton, wrt: tuple[str, ...] | None) -> list[str]:
@@ -47,7 +47,7 @@ def trained_under(skeleton: Skeleton, wrt: tuple[str, ...] | None) -> list[str]:
 
 def _prepare(state: TrainState, patterns: tuple[str, ...]) -> None:
     """A tied parameter is chosen by any of its names."""
-    skeleton = state.skeleton
+    skeleton = state._skeleton
     aliases = {alias: name for alias, name in skeleton.trained_names().items() if name is not None}
     hits = zip(aliases.values(), matching(list(aliases), patterns), strict=True)
     names = {name for name, hit in hits if hit}

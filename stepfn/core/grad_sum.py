@@ -45,33 +45,33 @@ class GradSum:
 
     def add(self, grads: Grads) -> None:
         if self._sum is None:
-            raw, one = grads.raw and grads.summed(), torch.ones_like(grads.factor)
-            self._sum = grads.to_merge().evolve(raw=raw, factor=one, owned=True)
+            raw, one = grads._raw and grads._summed(), torch.ones_like(grads._factor)
+            self._sum = grads._to_merge()._evolve(raw=raw, factor=one, owned=True)
         else:
-            self._sum = self._sum.joined(grads, self._added(self._sum.raw, grads))
-        self._metrics.append(grads.metric_values)
-        self.state = grads.left_in(self.state)
+            self._sum = self._sum._joined(grads, self._added(self._sum._raw, grads))
+        self._metrics.append(grads._metrics)
+        self.state = grads._left_in(self.state)
 
     def result(self) -> Grads:
         assert self._sum is not None
-        return self._sum.evolve(metrics=merge_metrics(self._metrics))
+        return self._sum._evolve(metrics=merge_metrics(self._metrics))
 
     def _added(self, sums: FlatTree | None, grads: Grads) -> FlatTree | None:
-        if sums is None or grads.raw is None:
+        if sums is None or grads._raw is None:
             return sums
-        if torch_private.tracing() or ops.needs_grad(sums, grads.raw):
-            added: FlatTree = ops.map(torch.add, sums, grads.times(grads.factor))
+        if torch_private.tracing() or ops.needs_grad(sums, grads._raw):
+            added: FlatTree = ops.map(torch.add, sums, grads._times(grads._factor))
             return added
-        if ops.readable(grads.factor):
-            _add_all(sums, grads.raw, grads.factor)
+        if ops.readable(grads._factor):
+            _add_all(sums, grads._raw, grads._factor)
         else:  # a select for each element, which is worth compiling
-            _add_in_a_stage(self.state, sums, grads.raw, grads.factor.view(1))  # as in `Summed`
+            _add_in_a_stage(self.state, sums, grads._raw, grads._factor.view(1))  # as in `Summed`
         return sums
 
 
 def _add_in_a_stage(state: TrainState, sums: FlatTree, raw: FlatTree, factor: Tensor) -> None:
     def add(target: FlatTree, given: TrainState) -> None:
-        given.scope.runner.run(_add_all, (sums.layout,), lambda stage: stage(target, raw, factor))
+        given._scope.runner.run(_add_all, (sums.layout,), lambda stage: stage(target, raw, factor))
 
     def probe(given: TrainState, attempt: Attempt) -> Summary:
         summary = Summary()

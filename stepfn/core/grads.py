@@ -8,7 +8,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from stepfn.compat import torch_private
+from stepfn.compat import records, torch_private
 from stepfn.core.donation import unshare
 from stepfn.core.loss import as_dict, as_weight
 from stepfn.core.state import TrainState, check_tensors
@@ -67,50 +67,46 @@ class Grads:
     extras: dict[str, Tree]
 
     # These are not public. The sums are `raw * factor`: whoever reads them next multiplies, which
-    # saves a pass over memory. `raw` and `flat_used` are `None` under `eval_step`.
-    raw: FlatTree | None
-    factor: Tensor
-    flat_used: FlatTree | None = attrs.field(alias="used")
-    metric_values: MetricValues = attrs.field(alias="metrics")
-    owned: bool  # nobody else holds `raw`, so that it may be written over
-    has_run: bool  # the loss has, on some part of the batch
-    forced: Tensor | None  # whether the sums are to be applied even at a weight of zero
-    guess: Guess | None  # if the loss has given no weight
+    # saves a pass over memory. `raw` and `used` are `None` under `eval_step`.
+    _raw: FlatTree | None
+    _factor: Tensor
+    _used: FlatTree | None
+    _metrics: MetricValues
+    _owned: bool  # nobody else holds `raw`, so that it may be written over
+    _has_run: bool  # the loss has, on some part of the batch
+    _forced: Tensor | None  # whether the sums are to be applied even at a weight of zero
+    _guess: Guess | None  # if the loss has given no weight
     _lent: list[tuple[Tree, object]]  # the sums, once asked for, and marks that show an edit
 
     def __init__(self, **fields: Any) -> None:
-        fields = {**_DEFAULTS, "extras": {}, "lent": [], **fields}
-        if torch.compiler.is_compiling():
-            for alias, name in _ATTRIBUTES.items():
-                object.__setattr__(self, name, fields[alias])
-        else:
-            vars(self).update({_ATTRIBUTES[alias]: value for alias, value in fields.items()})
+        for alias, value in {**_DEFAULTS, "extras": {}, "lent": [], **fields}.items():
+            object.__setattr__(self, _STORED[alias], value)
 
     @property
     def sums(self) -> Tree:
         """The gradient of `total`, shaped like the parameters: fp32 or wider, never scaled."""
-        if self.raw is None:
+        if self._raw is None:
             return {}
         if torch_private.tracing():
-            return self.times(self.factor).tree()
+            return self._times(self._factor).tree()
         if not self._lent:
-            sums = self.times(self.factor).tree()
+            sums = self._times(self._factor).tree()
             self._lent.append((sums, _marks(sums)))
         return self._lent[0][0]
 
     @property
     def used(self) -> Tree:
         """A bool per parameter: whether the loss reached it. Unused ones are not updated."""
-        return {} if self.flat_used is None else ops.clone(self.flat_used).tree()
+        return {} if self._used is None else ops.clone(self._used).tree()
 
     @property
     def metrics(self) -> dict[str, Tensor]:
         """The loss's metrics, merged as far as the gradients are."""
-        return {name: part.value for name, part in self.metric_values.items()}
+        return {name: part.value for name, part in self._metrics.items()}
 
     def mean(self) -> Tree:
         """The gradient of `total / weight`, and zeros if the weight is zero."""
-        return {} if self.raw is None else self.flat_mean().tree()
+        return {} if self._raw is None else self._flat_mean().tree()
 
     def merge(self, later: "Grads") -> "Grads":
         """These gradients and those of a later part of the batch, as one.
@@ -125,10 +121,12 @@ class Grads:
                 f"in the same mode, not {later!r}."
             )
         for part in (self, later):
-            part.check_unedited("The caller of merge()")
-        raw = self.raw and ops.map(torch.add, self.times(self.factor), later.times(later.factor))
-        metrics = merge_metrics([self.metric_values, later.metric_values])
-        return self.joined(later, raw).evolve(metrics=metrics)
+            part._check_unedited("The caller of merge()")
+        raw = self._raw and ops.map(
+            torch.add, self._times(self._factor), later._times(later._factor)
+        )
+        metrics = merge_metrics([self._metrics, later._metrics])
+        return self._joined(later, raw)._evolve(metrics=metrics)
 
     def replace(self, **changes: Any) -> "Grads":
         """These gradients with some fields changed. A metric keeps its rule, unless given one.
@@ -142,54 +140,48 @@ class Grads:
                 raise ArgumentError(f"Grads has no field {name!r}; it has {', '.join(_FIELDS)}.")
         device = self.total.device
         sums, used = changes.pop("sums", None), changes.pop("used", None)
-        if self.raw is not None and sums is not None:
-            changes["raw"] = _pack_sums(self.raw.layout, sums, device)
-            changes["factor"] = torch.ones_like(self.factor)
-        if self.flat_used is not None and used is not None:
-            changes["used"] = flags = _pack_used(self.flat_used.layout, used, device)
-            raw = changes.get("raw", self.raw)
+        if self._raw is not None and sums is not None:
+            changes["raw"] = _pack_sums(self._raw.layout, sums, device)
+            changes["factor"] = torch.ones_like(self._factor)
+        if self._used is not None and used is not None:
+            changes["used"] = flags = _pack_used(self._used.layout, used, device)
+            raw = changes.get("raw", self._raw)
             changes["raw"] = ops.map(lambda x, flag: torch.where(flag, x, 0), raw, flags)
-        elif self.flat_used is not None and sums is not None:
-            changes["used"] = _used_or_nonzero(self.flat_used, changes["raw"])
+        elif self._used is not None and sums is not None:
+            changes["used"] = _used_or_nonzero(self._used, changes["raw"])
         if "extras" in changes:
             check_tensors("extras", slots := as_dict("extras", changes["extras"]))
             changes["extras"] = {**self.extras, **unshare(slots)}
         if "total" in changes:
             changes["total"] = ops.widen(torch.as_tensor(changes["total"], device=device))
         weight, metrics = changes.pop("weight", None), changes.pop("metrics", None)
-        grads = self.evolve(**changes)
+        grads = self._evolve(**changes)
         if metrics is not None:
-            grads = grads.evolve(metrics=self._parts_for(as_dict("metrics", metrics)))
+            grads = grads._evolve(metrics=self._parts_for(as_dict("metrics", metrics)))
         if "total" in changes:
-            grads = grads.evolve(metrics=apart_from_loss(grads.metric_values))
-        return grads if weight is None else grads.reweighed(as_weight(weight, self.total))
+            grads = grads._evolve(metrics=apart_from_loss(grads._metrics))
+        return grads if weight is None else grads._reweighed(as_weight(weight, self.total))
 
     def __repr__(self) -> str:
         return f"Grads(total={self.total}, weight={self.weight}, metrics={list(self.metrics)})"
 
-    # The rest is not public either.
+    # The rest is for all of stepfn's own code, as in `TrainState`.
 
-    def evolve(self, **changes: Any) -> "Grads":
+    def _evolve(self, **changes: Any) -> "Grads":
         """Like `replace`, with no checks."""
         if "raw" in changes:
             changes["lent"] = []
-        if torch.compiler.is_compiling():
-            return Grads(**{**{a: getattr(self, n) for a, n in _ATTRIBUTES.items()}, **changes})
-        twin = object.__new__(Grads)
-        vars(twin).update(vars(self))
-        for alias, value in changes.items():
-            vars(twin)[_ATTRIBUTES[alias]] = value
-        return twin
+        return records.twin(self, Grads, _ALL, {_STORED[k]: x for k, x in changes.items()})
 
-    def joined(self, later: "Grads", raw: FlatTree | None) -> "Grads":
+    def _joined(self, later: "Grads", raw: FlatTree | None) -> "Grads":
         """`merge`, but for the metrics. `raw` holds the two sums, added up."""
         for part in (self, later):
-            if part.guess is not None:
-                part.guess.check()
-        used, total = self.flat_used, self.total + later.total
-        if used is not later.flat_used:
-            used = ops.map(torch.logical_or, used, later.flat_used)
-        return later.evolve(
+            if part._guess is not None:
+                part._guess.check()
+        used, total = self._used, self.total + later.total
+        if used is not later._used:
+            used = ops.map(torch.logical_or, used, later._used)
+        return later._evolve(
             raw=raw,
             factor=torch.ones_like(total),
             used=used,
@@ -197,138 +189,139 @@ class Grads:
             weight=self.weight + later.weight,
             extras={**self.extras, **later.extras},
             owned=True,
-            has_run=self.has_run or later.has_run,
-            forced=later.forced if self.forced is None else self.forced,
+            has_run=self._has_run or later._has_run,
+            forced=later._forced if self._forced is None else self._forced,
             guess=None,
         )
 
-    def left_in(self, state: TrainState) -> TrainState:
+    def _left_in(self, state: TrainState) -> TrainState:
         """The state for the next part of the batch."""
         if not (self.buffers or self.extras) and self.carry is state.carry:
             return state
-        extras = {**state.slots, **self.extras}
-        return state.evolve(buffers=self.buffers, carry=self.carry, extras=extras)
+        extras = {**state._extras, **self.extras}
+        return state._evolve(buffers=self.buffers, carry=self.carry, extras=extras)
 
-    def changed_slots(self, state: TrainState) -> dict[str, Tree]:
+    def _changed_slots(self, state: TrainState) -> dict[str, Tree]:
         """`extras`, in the forms and dtypes of the state's slots."""
         slots = {}
         for name, new in self.extras.items():
-            if name not in state.slots:
+            if name not in state._extras:
                 raise StateError(
                     f"Grads.replace(extras=...) sets {name!r}, but the state has no such slot. Add "
                     "it in the layer's init_slots(), and make the state with this step's init()."
                 )
-            old, new = unpack(state.slots[name]), unpack(new)
+            old, new = unpack(state._extras[name]), unpack(new)
             if fault := pytree.mismatch(f"extras[{name!r}]", new, old, dtypes=False):
                 raise StateError(f"{fault}: a slot keeps the form that init() gave it.")
             slots[name] = ops.map(lambda before, after: after.to(before.dtype), old, new)
         return slots
 
-    def refuse_extras(self, layer: str, harm: str) -> None:
+    def _refuse_extras(self, layer: str, harm: str) -> None:
         if self.extras:
             raise CompositionError(
                 f"A layer inside {layer}() changes the slots {list(self.extras)}, {harm}.\nMove "
                 f"that layer outside {layer}()."
             )
 
-    def to_merge(self) -> "Grads":
+    def _to_merge(self) -> "Grads":
         """For a part of a larger whole, in which its weight decides how much it counts."""
-        if self.guess is None:
+        if self._guess is None:
             return self
-        self.guess.check()
-        return self.evolve(guess=None)
+        self._guess.check()
+        return self._evolve(guess=None)
 
-    def reweighed(self, weight: Tensor) -> "Grads":
+    def _reweighed(self, weight: Tensor) -> "Grads":
         """With another weight, by which the metrics count too, unless they have their own."""
         was_zero = self.weight == 0  # Then nothing is left out that had counted.
         ratio = torch.where(was_zero, 1, ops.divide(weight.to(self.total.dtype), self.weight))
         parts = {
             name: part if part.detail == Ratio() else part._replace(share=part.share * ratio)
-            for name, part in self.metric_values.items()
+            for name, part in self._metrics.items()
         }
-        grads = self.evolve(weight=weight, metrics={**parts, **self._counts()}, guess=None)
-        return grads.only_if((weight != 0) | was_zero)
+        grads = self._evolve(weight=weight, metrics={**parts, **self._counts()}, guess=None)
+        return grads._only_if((weight != 0) | was_zero)
 
-    def only_if(self, kept: Tensor) -> "Grads":
+    def _only_if(self, kept: Tensor) -> "Grads":
         """These gradients, or nothing, even if they are NaN."""
-        grads = self.off_tape_unless(kept)
-        parts = without_void_rows(metrics_if(kept, self.metric_values))
-        return grads.evolve(
-            factor=torch.where(kept, grads.factor, 0),
-            forced=None if self.forced is None else self.forced & kept,
-            used=ops.map(lambda used: used & kept, self.flat_used),
+        grads = self._off_tape_unless(kept)
+        parts = without_void_rows(metrics_if(kept, self._metrics))
+        return grads._evolve(
+            factor=torch.where(kept, grads._factor, 0),
+            forced=None if self._forced is None else self._forced & kept,
+            used=ops.map(lambda used: used & kept, self._used),
             total=torch.where(kept, grads.total, 0),
             weight=torch.where(kept, self.weight, 0),
             metrics={**parts, **self._counts()},
             lent=[],
         )
 
-    def off_tape_unless(self, kept: Tensor) -> "Grads":
+    def _off_tape_unless(self, kept: Tensor) -> "Grads":
         """A part that is only multiplied away would give 0 * NaN to a meta-gradient."""
-        if not ops.needs_grad(self.total, self.raw) or ops.peek(kept) is not False:
+        if not ops.needs_grad(self.total, self._raw) or ops.peek(kept) is not False:
             return self
-        raw, total, factor = ops.map(Tensor.detach, (self.raw, self.total, self.factor))
-        return self.evolve(raw=raw, total=total, factor=factor)
+        raw, total, factor = ops.map(Tensor.detach, (self._raw, self.total, self._factor))
+        return self._evolve(raw=raw, total=total, factor=factor)
 
     def _parts_for(self, metrics: dict[str, Any]) -> MetricValues:
         same = {name for name, value in self.metrics.items() if metrics.get(name) is value}
         given = {name: value for name, value in metrics.items() if name not in same}
         parts = part_metrics(given, self.weight)
         for name, value in given.items():
-            if name in self.metric_values and isinstance(value, Tensor):
-                own = self.metric_values[name]
+            if name in self._metrics and isinstance(value, Tensor):
+                own = self._metrics[name]
                 value = parts[name].value if own.rule == "Mean" else value.detach().clone()
                 ruled = {name: own._replace(value=value)}
                 parts.update(without_void_rows(metrics_if(own.share != 0, ruled)))
-        parts = {name: parts.get(name) or self.metric_values[name] for name in metrics}
+        parts = {name: parts.get(name) or self._metrics[name] for name in metrics}
         return {**parts, **self._counts()}
 
     def _counts(self) -> MetricValues:
         """What stepfn's own layers have counted, which no replacement may lose."""
-        return {name: part for name, part in self.metric_values.items() if name in RESERVED_METRICS}
+        return {name: part for name, part in self._metrics.items() if name in RESERVED_METRICS}
 
-    def check_unedited(self, who: str) -> None:
+    def _check_unedited(self, who: str) -> None:
         if any(_marks(sums) != marks for sums, marks in self._lent):
             raise CompositionError(
                 f"{who} wrote to grads.sums, which is a copy and does not change the gradients.\n"
                 "Return grads.replace(sums=...)."
             )
 
-    def due(self) -> Tensor:
+    def _due(self) -> Tensor:
         """Whether there is anything to apply."""
-        return self.weight != 0 if self.forced is None else (self.weight != 0) | self.forced
+        return self.weight != 0 if self._forced is None else (self.weight != 0) | self._forced
 
-    def flat_mean(self) -> FlatTree:
-        return self.times(ops.divide(self.factor, self.weight) * (self.weight != 0))
+    def _flat_mean(self) -> FlatTree:
+        return self._times(ops.divide(self._factor, self.weight) * (self.weight != 0))
 
-    def to_apply(self) -> FlatTree:
+    def _to_apply(self) -> FlatTree:
         """The gradient that the optimizer gets."""
-        return self.times(ops.divide(self.factor, self.weight) * self.due())
+        return self._times(ops.divide(self._factor, self.weight) * self._due())
 
-    def norm(self) -> Tensor:
+    def _norm(self) -> Tensor:
         """That of the sums."""
-        return ops.global_norm(self.raw) * self.factor
+        return ops.global_norm(self._raw) * self._factor
 
-    def summed(self) -> FlatTree:
+    def _summed(self) -> FlatTree:
         """The sums, in buffers to write to: in those of `raw`, if they are owned and will do."""
-        raw, factor = self.raw, self.factor
+        raw, factor = self._raw, self._factor
         assert raw is not None
-        in_place = self.owned and ops.is_concrete(factor) and not ops.needs_grad(raw, factor)
+        in_place = self._owned and ops.is_concrete(factor) and not ops.needs_grad(raw, factor)
         if in_place and all(buffer.dtype == ops.wide(buffer.dtype) for buffer in raw.buffers):
             return ops.weigh_(raw, factor)
-        return self.times(factor)
+        return self._times(factor)
 
-    def times(self, factor: Tensor) -> FlatTree:
+    def _times(self, factor: Tensor) -> FlatTree:
         """`raw * factor`, in new buffers."""
-        packed: FlatTree = ops.map(lambda raw: ops.weigh(raw, factor), self.raw)
+        packed: FlatTree = ops.map(lambda raw: ops.weigh(raw, factor), self._raw)
         return packed
 
 
-_ATTRIBUTES = {str(field.alias): field.name for field in attrs.fields(Grads)}
+_STORED = {str(field.alias): field.name for field in attrs.fields(Grads)}
+_ALL = tuple(_STORED.values())
 
 
 def _layout(grads: Grads) -> Layout | None:
-    return None if grads.flat_used is None else grads.flat_used.layout
+    return None if grads._used is None else grads._used.layout
 
 
 def _marks(tree: Tree) -> object:
@@ -337,9 +330,9 @@ def _marks(tree: Tree) -> object:
 
 def empty_grads(state: TrainState) -> Grads:
     """What a batch without examples gives."""
-    layout, device = state.skeleton.layout, state.device
+    layout, device = state._skeleton.layout, state.device
     zero = torch.zeros((), dtype=_REAL.get(layout.dtypes[0], torch.float32), device=device)
-    sent = state.scope.backprop is not None and state.scope.backprop.sends_gradients
+    sent = state._scope.backprop is not None and state._scope.backprop.sends_gradients
     return Grads(
         raw=layout.zeros(device) if state.training and not sent else None,
         factor=zero.clone(),

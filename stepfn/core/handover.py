@@ -49,7 +49,7 @@ class Handover:
         # result then dies while the caller is still at the call.
         def lost(_: object) -> None:
             Handover._last, state = None, old()
-            if state and _place(sys._getframe().f_back) == place and not result["claim"].spent:  # noqa: SLF001
+            if state and _place(sys._getframe().f_back) == place and not result["_trained"].spent:  # noqa: SLF001
                 _become(state, result)
 
         if Handover.current is self:

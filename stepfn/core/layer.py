@@ -193,8 +193,8 @@ def first_state(layer: Layer[Any], start: Start) -> TrainState:
 
 
 def set_up(layer: Layer[Any], state: TrainState) -> TrainState:
-    if layer._wrt is None or layer._wrt == state.skeleton.wrt:
-        return layer._set_up(state).evolve(scope=state.scope)
+    if layer._wrt is None or layer._wrt == state._skeleton.wrt:
+        return layer._set_up(state)._in(state._scope)
     focus = Focus(state, layer._wrt)
     return focus.whole_state(set_up(layer, focus.state))
 

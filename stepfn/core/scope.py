@@ -1,7 +1,7 @@
 """What a layer knows of the call that it is part of.
 
-A user's layer hands on nothing but a state and a batch, so this rides on the state. It is never
-saved, and a step returns the state with the scope that it came in with.
+It travels with the state as `InCall`. It is never saved, and a step returns the state in the scope
+that it came in with.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from stepfn.comm.group import RankGroup
 from stepfn.core.guard import Guard
 from stepfn.core.stage_runner import StageRunner
 from stepfn.core.terms import Totals
-from stepfn.metrics.rules import Metrics, MetricValue
+from stepfn.metrics.aggregate import Reported
 
 
 class Position(NamedTuple):
@@ -48,7 +48,6 @@ class Backprop(Protocol):
 
 class VmapFrame(NamedTuple):
     alone: bool = False  # no other transform is at work, so `rng` can be read
-    metrics: list[MetricValue] | None = None  # where traced code files the rules of metrics
 
 
 class Call(NamedTuple):
@@ -56,7 +55,7 @@ class Call(NamedTuple):
 
     layer: Any
     batch: Any
-    metrics: Metrics  # if that is a step
+    metrics: Reported  # if that is a step
 
 
 class Scope(NamedTuple):

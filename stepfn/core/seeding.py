@@ -41,14 +41,14 @@ def seeded(state: TrainState, tag: str | int) -> AbstractContextManager[None]:
 def borrow_generators(state: TrainState, tag: prng.Tag = None) -> AbstractContextManager[None]:
     """`seeded`, for our own layers. Under a user's transform `rng` cannot be read."""
     if torch.compiler.is_compiling() or (
-        torch_private.transforming() and not state.scope.vmap.alone
+        torch_private.transforming() and not state._scope.vmap.alone
     ):
         return nullcontext()
     return _borrow(state, tag)
 
 
 def stream_of(state: TrainState, tag: prng.Tag = None) -> prng.Stream:
-    position = state.scope.position
+    position = state._scope.position
     tags = position.tags + position.next_tags
     # Evaluation must not replay the numbers of the training steps that follow it.
     return prng.Stream(
@@ -65,7 +65,7 @@ def _borrow(state: TrainState, tag: prng.Tag) -> Iterator[None]:
     stream = stream_of(state, tag)
     seed = prng.derive(state.rng.tolist(), stream)
     # A backend that counts the draws of a call must not hear of a trial's.
-    runner = StageRunner() if is_running() else state.scope.runner
+    runner = StageRunner() if is_running() else state._scope.runner
     with (
         prng.LOCK,
         prng.host_generators(seed),

@@ -2,22 +2,21 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import attrs
 import torch
 from torch import Tensor
 
 from stepfn.comm import tensor_parallel
-from stepfn.compat import devices, torch_private
-from stepfn.core.donation import Claim, unshare
+from stepfn.compat import devices, records, torch_private
+from stepfn.core.donation import Donatable, unshare
 from stepfn.core.loss_scale import Scaler
-from stepfn.core.packed import Packed, UnpackedOnRead, unpack_state
 from stepfn.core.scope import Scope
 from stepfn.core.slots import INITIAL_CARRY, LR_SCALE
 from stepfn.errors import ArgumentError, StateError, check_count, check_flag, check_number
-from stepfn.metrics.aggregate import publish
-from stepfn.metrics.rules import Metrics, MetricValue
+from stepfn.metrics.aggregate import Reported, recall, values_of
+from stepfn.metrics.rules import Metrics
 from stepfn.model import frozen
 from stepfn.model.module import take_apart
 from stepfn.model.skeleton import Skeleton
@@ -34,7 +33,13 @@ class Counters(NamedTuple):
     skipped: Tensor
 
 
-@attrs.frozen(init=False, eq=False, repr=False, slots=False)
+@attrs.frozen(
+    these={name: attrs.field() for name in (*_FIELDS, "_skeleton")},
+    init=False,
+    eq=False,
+    repr=False,
+    slots=False,
+)
 class TrainState:
     """Everything that training changes, as an immutable pytree of tensors. `step.init` makes one.
 
@@ -53,84 +58,72 @@ class TrainState:
         ({'w': tensor(1.)}, {'w': tensor(0.)})
     """
 
-    flat_params: Tree = attrs.field(alias="params")  # usually a `FlatTree`
     buffers: dict[str, Tensor]
-    flat_opt_state: Tree = attrs.field(alias="opt_state")
     scaler: Scaler | None
     rng: Tensor
     carry: Tree
     counters: Counters
-    slots: dict[str, Tree] = attrs.field(alias="extras")
-    skeleton: Skeleton
-    scope: Scope
-    claim: Claim
-    packed: ClassVar[Packed | None] = None  # A state that has its own lacks the fields until read.
-    reported: ClassVar[Metrics] = {}  # the metrics that the last step returned with it
+    _trained: Donatable
+    _extras: dict[str, Tree]  # with the trees that are shaped like the parameters still flat
+    _skeleton: Skeleton  # the model without its tensors
 
-    def __init__(
-        self, *, skeleton: Skeleton, scope: Scope, claim: Claim | None = None, **fields: Tree
-    ) -> None:
-        if claim is not None:  # from attrs.evolve
-            claim.check()
-        trained, claim = (fields["params"], fields["opt_state"]), Claim()
-        claim.file(trained)
-        object.__setattr__(self, "flat_params", trained[0])
-        object.__setattr__(self, "flat_opt_state", trained[1])
-        object.__setattr__(self, "skeleton", skeleton)
-        object.__setattr__(self, "scope", scope)
-        object.__setattr__(self, "claim", claim)
-        for name in ("scaler", "rng", "counters"):
-            object.__setattr__(self, name, fields[name])
-        for name in ("buffers", "carry", "extras"):
-            object.__setattr__(self, _ATTRIBUTES[name], unshare(fields[name]))
+    _scope: ClassVar[Scope] = Scope()  # Only an `InCall` has one of its own.
+    _packed: ClassVar["Packed | None"] = None
+    _reported: ClassVar[Reported] = {}  # by name, the last metrics with their rules
+
+    def __init__(self, *, skeleton: Skeleton, **fields: Tree) -> None:
+        trained = Donatable(fields["params"], fields["opt_state"])
+        trained.expose()
+        records.fill(self, _trained=trained, _skeleton=skeleton)
+        records.fill(self, **{name: fields[name] for name in ("scaler", "rng", "counters")})
+        buffers, carry, extras = unshare([fields[x] for x in ("buffers", "carry", "extras")])
+        records.fill(self, buffers=buffers, carry=carry, _extras=extras)
 
     @property
     def params(self) -> Tree:
         """A dict by `named_parameters()` name, or the pytree that `init` was given."""
-        self.expose()
-        return unpack(self.flat_params)
+        return unpack(self._exposed().params)
 
     @property
     def opt_state(self) -> Tree:
         """The optimizer's state, such as `opt_state["exp_avg"][name]`."""
-        self.expose()
-        return unpack(self.flat_opt_state)
+        return unpack(self._exposed().opt_state)
 
     @property
     def extras(self) -> dict[str, Tree]:
         """The named slots of combinators, such as `"ema"`."""
-        extras: dict[str, Tree] = unpack(self.slots)
+        extras: dict[str, Tree] = unpack(self._extras)
         return extras
 
     @property
     def device(self) -> torch.device:
         """Where its tensors lie."""
-        if self.packed is not None:
-            return self.packed.device
-        params = self.flat_params
+        if self._packed is not None:
+            return self._packed.device
+        params = self._trained.params
         return params.device if isinstance(params, FlatTree) else storage(params)[0].device
 
     @property
     def training(self) -> bool:
         """False while the state passes through `eval_step`."""
-        return self.scope.training
+        return self._scope.training
 
     def replace(self, **changes: Tree) -> "TrainState":
         """A state with these fields changed, which shares all other tensors with this one."""
-        self.expose()
+        self._exposed()
         for name, value in changes.items():
             if name not in _FIELDS:
                 raise ArgumentError(f"A state has no field {name!r}; it has {', '.join(_FIELDS)}.")
             check_tensors(name, value)
         # New containers, so that changing the caller's own cannot change the state.
         changes = {name: ops.map(lambda leaf: leaf, value) for name, value in changes.items()}
-        fields = {**self.trees(), **changes}
-        return TrainState(skeleton=self.skeleton, scope=self.scope, **fields)
+        new = _restore({**self._trees(), **changes}, self._skeleton, self._scope)
+        return new._evolve(reported=self._reported) if self._reported else new
 
     def with_extra(self, name: str, value: Tree) -> "TrainState":
         """A state with `extras[name]` set to a pytree of tensors."""
         new = self.replace(extras={name: value})
-        return new.evolve(extras={**self.slots, **new.slots})
+        return new._evolve(extras={**self._extras, **new._extras})
 
     def with_lr_scale(self, scale: float | Sequence[float] | Tensor) -> "TrainState":
         """A state whose learning rates are all multiplied by `scale`, in place of any earlier one.
@@ -152,27 +145,25 @@ class TrainState:
 
         Each tag gives its own. The state that a step returns has no trace of the tag.
         """
-        self.claim.check()
+        self._trained.check()
         prng.check_tag("fold_in", tag)
-        return self.at(next_tags=(*self.scope.position.next_tags, tag))
+        return self._at(next_tags=(*self._scope.position.next_tags, tag))
 
     def clone(self) -> "TrainState":
         """A state with a copy of every tensor."""
-        self.claim.check()
-        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
-            with torch.inference_mode(False), torch.no_grad():  # or it could not be trained on
-                return self.clone()
-        return self.evolve(**ops.clone(self.trees()))
+        self._trained.check()
+        with devices.trainable_results():
+            return self._evolve(**ops.clone(self._trees()))
 
     def __repr__(self) -> str:
-        if self.claim.spent:
+        if self._trained.spent:
             return "TrainState(donated)"
-        sizes = [leaf.numel() for leaf in pytree.leaves(self.skeleton.layout.like)]
-        parts = [self.skeleton.name, f"params={sum(sizes):,} in {len(sizes)} tensors"]
+        sizes = [leaf.numel() for leaf in pytree.leaves(self._skeleton.layout.like)]
+        parts = [self._skeleton.name, f"params={sum(sizes):,} in {len(sizes)} tensors"]
         if not torch_private.tracing() and all(isinstance(n, Tensor) for n in self.counters):
             parts += [f"{name}={n.tolist()}" for name, n in self.counters._asdict().items()]
-        if self.slots:
-            parts.append(f"extras={list(self.slots)}")
+        if self._extras:
+            parts.append(f"extras={list(self._extras)}")
         return f"TrainState({', '.join(parts)})"
 
     def __copy__(self) -> "TrainState":
@@ -180,117 +171,201 @@ class TrainState:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TrainState":
         """With its scope, which a pickle leaves behind."""
-        self.claim.check()
-        return _restore(copy.deepcopy(self.trees(), memo), self.skeleton, self.scope)
+        self._trained.check()
+        return _restore(copy.deepcopy(self._trees(), memo), self._skeleton, self._scope)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self.expose()
-        return _restore, (self.trees(), self.skeleton)
+        self._exposed()
+        return _restore, (self._trees(), self._skeleton)
 
-    # The rest is not public. It is for stepfn's own layers, which keep trees flat and skip checks.
+    # The rest is for all of stepfn's own code, which keeps trees flat and skips the checks. The
+    # underscores hide it from users, as those of a named tuple's methods do.
 
-    def trees(self) -> dict[str, Tree]:
-        return {name: getattr(self, _ATTRIBUTES[name]) for name in _FIELDS}
+    @property
+    def _params(self) -> Tree:
+        """Usually a `FlatTree`."""
+        return (self if self._packed is None else _unpacked(self))._trained.params
 
-    def device_trees(self) -> dict[str, Tree]:
+    @property
+    def _opt_state(self) -> Tree:
+        return (self if self._packed is None else _unpacked(self))._trained.opt_state
+
+    def _exposed(self) -> Donatable:
+        trained = (self if self._packed is None else _unpacked(self))._trained
+        trained.expose()
+        return trained
+
+    def _trees(self) -> dict[str, Tree]:
+        return {name: getattr(self, _STORED[name]) for name in _FIELDS}
+
+    def _device_trees(self) -> dict[str, Tree]:
         """All but `rng`, which stays on the host."""
-        return {name: getattr(self, _ATTRIBUTES[name]) for name in _FIELDS if name != "rng"}
+        return {name: getattr(self, _STORED[name]) for name in _FIELDS if name != "rng"}
 
-    def to_device(self, device: torch.device) -> "TrainState":
-        self.claim.check()
-        fields = self.device_trees()
+    def _to(self, device: torch.device) -> "TrainState":
+        self._trained.check()
+        fields = self._device_trees()
         if all(tensor.device == device for tensor in storage(fields)):
             return self
-        return self.evolve(**ops.map(lambda leaf: devices.send(leaf, device), fields))
+        return self._evolve(**ops.map(lambda leaf: devices.send(leaf, device), fields))
 
-    def on_host(self) -> "TrainState":
-        """The state, on the host if it is lazy."""
-        return self.to_device(devices.HOST) if devices.is_lazy(self.device) else self
+    def _fetched(self) -> "TrainState":
+        """The state where it can be worked on outside a step, as `DeviceOps.fetch` says."""
+        place = devices.workplace(self.device)
+        return self if place == self.device else self._to(place)
 
-    def slot(self, name: str) -> Tree:
-        if name not in self.slots:
+    def _slot(self, name: str) -> Tree:
+        if name not in self._extras:
             raise missing_slot(name)
-        return self.slots[name]
+        return self._extras[name]
 
-    def with_slot(self, name: str, value: Tree) -> "TrainState":
-        return self.evolve(extras={**self.slots, name: value})
+    def _with_slot(self, name: str, value: Tree) -> "TrainState":
+        return self._evolve(extras={**self._extras, name: value})
 
-    def expose(self) -> None:
-        self.claim.check()
-        self.claim.file((self.flat_params, self.flat_opt_state))
-
-    def evolve(self, **changes: Any) -> "TrainState":
+    def _evolve(self, **changes: Any) -> "TrainState":
         """Like `replace`. New `params` or `opt_state` must share nothing with a live state."""
+        if self._packed is not None:
+            _unpacked(self)
         if "params" in changes or "opt_state" in changes:
-            changes.setdefault("claim", Claim())
-        twin = object.__new__(TrainState)
-        if torch.compiler.is_compiling():
-            for alias, name in _ATTRIBUTES.items():
-                object.__setattr__(twin, name, changes.get(alias, getattr(self, name)))
-        else:
-            if self.packed is not None and not _NOT_PACKED.issuperset(changes):
-                unpack_state(self)
-            vars(twin).update(vars(self))
-            for alias, value in changes.items():
-                vars(twin)[_ATTRIBUTES[alias]] = value
-        return twin
+            params = changes.pop("params", self._trained.params)
+            opt_state = changes.pop("opt_state", self._trained.opt_state)
+            changes["trained"] = Donatable(params, opt_state)
+        return records.twin(self, type(self), _ALL, {_STORED[k]: x for k, x in changes.items()})
 
-    def repacked(self, packed: Packed, keeps_trained: bool) -> "TrainState":
-        """The next state, as a recorded step has left it."""
-        twin, claim = object.__new__(TrainState), self.claim if keeps_trained else Claim()
-        vars(twin).update(packed=packed, skeleton=self.skeleton, scope=self.scope, claim=claim)
-        return twin
+    def _sharing(self, **changes: Any) -> "TrainState":
+        """`_evolve`, with `params` or `opt_state` that may share memory with this state's."""
+        self._exposed()
+        new = self._evolve(**changes)
+        new._exposed()
+        return new
 
-    def without_trained(self) -> "TrainState":
-        """For a loop that may read the small fields later. It keeps no parameters alive."""
-        if self.packed is not None:
-            return self.repacked(self.packed.without_trained(), False)
-        return self.evolve(params=None, opt_state=None, extras={})
+    def _in(self, scope: Scope) -> "TrainState":
+        """This state inside a call, or with the first scope, outside any."""
+        if scope is TrainState._scope:
+            return records.twin(self, TrainState, _ALL, {}, without="_scope")
+        return records.twin(self, InCall, _ALL, {"_scope": scope})
 
-    def draws(self) -> int:
-        """How many steps have drawn from `rng`, which the host knows without waiting."""
-        return (self.packed.rng_values() if self.packed else self.rng.flatten().tolist())[-1]
-
-    def trained(self) -> Tree:
-        """The tensors that a donation consumes."""
-        if self.packed is not None:
-            return self.packed.trained()
-        return self.flat_params, self.flat_opt_state
-
-    def within(self, **changes: Any) -> "TrainState":
+    def _within(self, **changes: Any) -> "TrainState":
         """This state, in a scope with these changes."""
-        return self.evolve(scope=self.scope._replace(**changes))
+        return self._in(self._scope._replace(**changes))
 
-    def at(self, **changes: Any) -> "TrainState":
+    def _at(self, **changes: Any) -> "TrainState":
         """This state, at a position with these changes."""
-        return self.within(position=self.scope.position._replace(**changes))
+        return self._within(position=self._scope.position._replace(**changes))
 
-    def publish(self, values: Mapping[str, MetricValue | Tensor]) -> Metrics:
-        """Metrics as a step returns them: plain tensors, with their rules filed beside them."""
-        return publish(values, self.scope.vmap.metrics)
+    def _report(self, metrics: Reported) -> tuple["TrainState", Metrics]:
+        """What a step returns: plain tensors, and a state that has their rules by name."""
+        return self._evolve(reported=metrics), values_of(metrics)
+
+    def _recall(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        """The metrics that came with this state, with their rules."""
+        return recall(metrics, [self._reported])
+
+    def _rng_offset(self) -> int:
+        """How many steps have drawn from `rng`, which the host knows without waiting."""
+        return (self._packed.rng_values() if self._packed else self.rng.flatten().tolist())[-1]
 
 
-_ATTRIBUTES = {str(field.alias): field.name for field in attrs.fields(TrainState)}
-_NOT_PACKED = frozenset({"skeleton", "scope", "claim"})
-for _alias in _ATTRIBUTES.keys() - _NOT_PACKED:
-    setattr(TrainState, _ATTRIBUTES[_alias], UnpackedOnRead(_ATTRIBUTES[_alias]))
+class InCall(TrainState):
+    """A state on its way through a stack, with what the layers must know of the call.
+
+    A user's layer hands on nothing but a state and a batch, so the `Scope` has to travel this way.
+    The caller of a step never sees one.
+    """
+
+
+_HIDDEN = "params", "opt_state", "extras", "skeleton", "trained", "reported", "scope"
+_STORED = {name: f"_{name}" if name in _HIDDEN else name for name in (*_FIELDS, *_HIDDEN)}
+_ALL = tuple(stored for name, stored in _STORED.items() if name not in ("params", "opt_state"))
 
 
 def _restore(fields: dict[str, Tree], skeleton: Skeleton, scope: Scope | None = None) -> TrainState:
-    fields = {**dict.fromkeys(_FIELDS), **fields}
-    return TrainState(skeleton=skeleton, scope=Scope() if scope is None else scope, **fields)
+    state = TrainState(skeleton=skeleton, **{**dict.fromkeys(_FIELDS), **fields})
+    return state if scope is None else state._in(scope)
 
 
 def _flatten(state: TrainState) -> tuple[dict[str, Tree], tuple[Skeleton, Scope]]:
-    state.expose()
+    state._exposed()
     # To torch `None` is a leaf, and a state's leaves are all tensors.
-    fields = {name: unpack(tree) for name, tree in state.trees().items() if tree is not None}
-    return fields, (state.skeleton, state.scope)
+    fields = {name: unpack(tree) for name, tree in state._trees().items() if tree is not None}
+    return fields, (state._skeleton, state._scope)
 
 
-torch_private.register_pytree(
-    TrainState, _flatten, lambda fields, static: _restore(fields, *static)
-)
+for _cls in (TrainState, InCall):
+    torch_private.register_pytree(_cls, _flatten, lambda fields, static: _restore(fields, *static))
+InCall.__name__ = "TrainState"  # as an error about a user's layer must call it
+
+
+# A recorded step returns its state packed into a few tensors, whatever the count of its own. The
+# fields are cut from those when someone first reads one, which a training loop never does.
+
+
+class Packed(Protocol):
+    @property
+    def device(self) -> torch.device: ...
+
+    def trained(self) -> Sequence[Tensor]:
+        """The buffers that a donation writes over."""
+
+    def without_trained(self) -> "Packed": ...
+
+    def rng_values(self) -> list[int]: ...
+
+    def counters(self) -> Counters: ...
+
+    def fields(self) -> dict[str, Tree]: ...
+
+
+def packed_state(
+    like: TrainState, packed: Packed, keeps_trained: bool, reported: Reported
+) -> TrainState:
+    """The next state, as a recorded step has left it."""
+    new, trained = object.__new__(TrainState), like._trained
+    trained = trained if keeps_trained else Donatable(None, None)
+    vars(new).update(_packed=packed, _skeleton=like._skeleton, _trained=trained, _reported=reported)
+    return new
+
+
+def _unpacked(state: TrainState) -> TrainState:
+    """From here on the fields count, since whoever has them may mark or replace their tensors."""
+    assert state._packed is not None
+    with devices.trainable_results():
+        fields = state._packed.fields()
+    params, opt_state, trained = fields.pop("params"), fields.pop("opt_state"), state._trained
+    if trained.params is None:  # or else a state that shares them has been unpacked already
+        trained.params, trained.opt_state = params, opt_state
+    records.fill(state, _packed=None, **{_STORED[name]: tree for name, tree in fields.items()})
+    return state
+
+
+class _UnpackedOnRead:
+    """A field of a packed state. Any other state has its own, which hides this one."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, state: Any, owner: type | None = None) -> Any:
+        if state is None:
+            return self
+        if self.name == "counters":  # which a loop reads in each step
+            return state._packed.counters()
+        return getattr(_unpacked(state), self.name)
+
+
+for _name in ("buffers", "scaler", "rng", "carry", "counters", "_extras"):
+    setattr(TrainState, _name, _UnpackedOnRead(_name))
+
+
+def donated_tensors(state: TrainState) -> Tree:
+    """Those that a donation consumes, as the state holds them now."""
+    return state._packed.trained() if state._packed else (state._params, state._opt_state)
+
+
+def without_trained(state: TrainState) -> TrainState:
+    """For a loop that may read the small fields later. It keeps no parameters alive."""
+    if state._packed is not None:
+        return packed_state(state, state._packed.without_trained(), False, {})
+    return state._evolve(params=None, opt_state=None, extras={})
 
 
 class Start(NamedTuple):
@@ -325,7 +400,6 @@ def new_state(start: Start, device: torch.device | None = None) -> TrainState:
         counters=Counters(zero, zero.clone(), zero.clone()),
         extras={} if carry is None else {INITIAL_CARRY: ops.clone(carry)},
         skeleton=skeleton,
-        scope=Scope(),
     )
 
 
@@ -335,7 +409,7 @@ def check_state(state: object) -> None:
             f"Expected a TrainState, but got {pytree.summary(state)}. Make one with "
             "state = step.init(model), and go on with state, metrics = step(state, batch)."
         )
-    state.claim.check()
+    state._trained.check()
 
 
 def missing_slot(name: object) -> StateError:
@@ -372,10 +446,10 @@ def to_module(state: TrainState, *, share_frozen: bool = False) -> Any:
     """
     check_state(state)
     check_flag("share_frozen", share_frozen)
-    state = state.on_host()
-    skeleton = state.skeleton
+    state = state._fetched()
+    skeleton = state._skeleton
     skeleton.check(state.buffers)
-    params = skeleton.shards.gathered(skeleton.layout.params(state.flat_params))
+    params = skeleton.shards.gathered(skeleton.layout.params(state._params))
     constants = skeleton.constants(state.buffers)
     buffers = frozen.copied(state.buffers, constants, share_frozen, "to_module")
     return (skeleton.unsharded or skeleton).rebuild(params.leaves(), buffers)
@@ -383,6 +457,4 @@ def to_module(state: TrainState, *, share_frozen: bool = False) -> Any:
 
 def own_copy(state: TrainState) -> TrainState:
     """A state that no donation of the other can touch. Frozen parameters stay shared."""
-    return state.evolve(
-        params=ops.clone(state.flat_params), opt_state=ops.clone(state.flat_opt_state)
-    )
+    return state._evolve(params=ops.clone(state._params), opt_state=ops.clone(state._opt_state))

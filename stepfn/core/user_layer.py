@@ -12,7 +12,7 @@ from stepfn.core.scope import Call
 from stepfn.core.seeding import borrow_generators
 from stepfn.core.state import TrainState, missing_slot
 from stepfn.errors import CompositionError
-from stepfn.metrics.aggregate import keep_rules
+from stepfn.metrics.aggregate import recall
 from stepfn.metrics.rules import Concat, Max, Mean, Metrics, Sum, as_metric_values
 from stepfn.tensors import pytree
 from stepfn.tensors.flat import storage
@@ -25,15 +25,15 @@ def run_user_code(
     body: Callable[..., Any], layer: Any, state: TrainState, batch: Batch, init_slots: InitSlots
 ) -> tuple[Any, list[Call]]:
     """The state stays valid, and since the batch may change, its size is counted again."""
-    position = state.scope.position._replace(examples=None)
+    position = state._scope.position._replace(examples=None)
     calls: list[Call] = []
-    given = state.within(donate=False, from_user=calls, position=position)
+    given = state._within(donate=False, from_user=calls, position=position)
     try:
         with devices.no_autocast(state.device):  # so that one found inside is this layer's own
             return body(layer, given, batch), calls
     except KeyError as error:
         slot = error.args[0] if error.args else None
-        if slot not in state.slots and slot in add_slots(init_slots, state, "").slots:
+        if slot not in state._extras and slot in add_slots(init_slots, state, "")._extras:
             raise missing_slot(slot) from error
         raise
 
@@ -47,8 +47,8 @@ def add_slots(init_slots: InitSlots, state: TrainState, who: str) -> TrainState:
 
 
 def check_slots_are_new(new: TrainState, old: TrainState, who: str) -> None:
-    for name, tree in old.slots.items():
-        if list(map(id, storage(new.slots.get(name)))) != list(map(id, storage(tree))):
+    for name, tree in old._extras.items():
+        if list(map(id, storage(new._extras.get(name)))) != list(map(id, storage(tree))):
             raise CompositionError(
                 f"{who} sets the slot {name!r}, which a layer inside keeps already.\nGive each "
                 "layer a slot of its own."
@@ -58,8 +58,8 @@ def check_slots_are_new(new: TrainState, old: TrainState, who: str) -> None:
 def accept_grads(result: object, who: str) -> Grads:
     if not isinstance(result, Grads):
         raise _misreturned(who, result, "Grads, as the gradient function inside does")
-    result.check_unedited(who)
-    return result.evolve(lent=[], owned=False)  # The user may have kept them.
+    result._check_unedited(who)
+    return result._evolve(lent=[], owned=False)  # The user may have kept them.
 
 
 def accept_step(
@@ -72,16 +72,13 @@ def accept_step(
         and isinstance(result[1], dict)
     ):
         raise _misreturned(who, result, "(state, metrics), as the step inside does")
-    new, metrics = result
-    if state.skeleton.is_distributed:  # A DTensor reads as one rank's part.
+    new: TrainState = result[0]
+    metrics = result[1]
+    if state._skeleton.is_distributed:  # A DTensor reads as one rank's part.
         metrics = {name: full_tensor(value) for name, value in metrics.items()}
     ruled = {name: x for name, x in metrics.items() if isinstance(x, (Sum, Mean, Max, Concat))}
-    if ruled:
-        values = as_metric_values(ruled, torch.ones_like(state.counters.steps))
-        metrics = {**metrics, **state.publish(values)}
-    for call in calls[::-1]:
-        metrics = keep_rules(metrics, call.metrics, state.scope.vmap.metrics)
-    return new, metrics
+    values = as_metric_values(ruled, torch.ones_like(state.counters.steps)) if ruled else {}
+    return new._report({**recall(metrics, [call.metrics for call in calls]), **values})
 
 
 def _misreturned(who: str, result: object, wanted: str) -> CompositionError:

@@ -82,17 +82,17 @@ def verified(
 
     `probe` does the same work, but changes nothing. `key` tells apart the work of one kind.
     """
-    runner = state.scope.runner
+    runner = state._scope.runner
     if runner.shortcuts is None or not ops.is_concrete(state.counters.steps):
         return work(state)
     if (shortcut := runner.shortcuts.get((kind, key))) is None:
         shortcut = runner.shortcuts[kind, key] = Shortcut(kind.value, runner.on_mismatch)
-    if (ranks := state.scope.position.ranks) is not None and shortcut not in ranks.shortcuts:
+    if (ranks := state._scope.position.ranks) is not None and shortcut not in ranks.shortcuts:
         ranks.shortcuts.append(shortcut)
     if shortcut.refusal is None:
         if runner.records_kernels or is_suspended():
             return work(state)
-        graphs, step = set[Schedule](), state.draws()
+        graphs, step = set[Schedule](), state._rng_offset()
         token = _work.set(_Work(shortcut, step, graphs if probe else None))
         try:
             with suppress(_Untried):
@@ -108,7 +108,7 @@ def verified(
         shortcut.refuse(mismatch(kind.value, verdict))
     runner.on_mismatch(shortcut.refusal or "")
     runner.on_host_work(f"{kind.value.lower()} runs uncompiled")
-    return work(state.within(runner=StageRunner()))
+    return work(state._within(runner=StageRunner()))
 
 
 def against_uncompiled(
@@ -118,18 +118,18 @@ def against_uncompiled(
 
     def uncompiled(attempt: Attempt) -> Summary:
         with sandbox.watching():
-            return plain(state.within(runner=StageRunner()), attempt)
+            return plain(state._within(runner=StageRunner()), attempt)
 
     return compare(uncompiled, lambda attempt: compiled(state, attempt), sandbox, state.device)
 
 
 def sandbox_for(state: TrainState, quantile: float | None = None) -> Sandbox:
-    return Sandbox(quantile, state.skeleton.layout.shard_spec is not None or gathers(state))
+    return Sandbox(quantile, state._skeleton.layout.shard_spec is not None or gathers(state))
 
 
 def gathers(state: TrainState) -> bool:
     """Whether a pass gets its parameters from other ranks, which serve only during the call."""
-    return hasattr(state.scope.backprop, "gatherer")
+    return hasattr(state._scope.backprop, "gatherer")
 
 
 def mismatch(what: str, verdict: Verdict) -> str:
@@ -140,8 +140,8 @@ def mismatch(what: str, verdict: Verdict) -> str:
 
 
 def step_summary(old: TrainState, new: TrainState, metrics: Metrics) -> Summary:
-    summary, before = Summary(), old.device_trees()
-    for field, tree in new.device_trees().items():
+    summary, before = Summary(), old._device_trees()
+    for field, tree in new._device_trees().items():
         summary.add_tree(f"state.{field}", tree, before[field])
     summary.add_tree("metrics", metrics)
     flags = [x for name, x in metrics.items() if name.rpartition("/")[2] == "finite"]
@@ -152,4 +152,4 @@ def step_summary(old: TrainState, new: TrainState, metrics: Metrics) -> Summary:
 def varied(state: TrainState, attempt: Attempt) -> TrainState:
     """The state for one run of a trial."""
     rng = state.rng + torch.tensor([attempt.seed, 0], device="cpu")
-    return state.evolve(params=attempt.nudged(state.flat_params), rng=rng)
+    return state._evolve(params=attempt.nudged(state._params), rng=rng)

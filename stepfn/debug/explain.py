@@ -22,6 +22,7 @@ from stepfn.core.state import check_state
 from stepfn.debug.module_tracker import ModuleTracker, Origin
 from stepfn.debug.value_tracker import ValueTracker
 from stepfn.errors import CompositionError
+from stepfn.metrics.aggregate import values_of
 from stepfn.metrics.steps import innermost, of_part, prefixes
 
 
@@ -67,8 +68,7 @@ def explain(step: Step, state: TrainState, batch: Batch) -> Explanation:
             "use unstack(state)."
         )
     check_state(state)
-    if devices.is_lazy(state.device):
-        state, batch = state.on_host(), map_batch(batch, torch.Tensor.cpu)
+    state, batch = state._fetched(), map_batch(batch, devices.fetch)
     found: list[Explanation] = []
 
     def watching(layer: Any) -> Any:
@@ -82,8 +82,7 @@ def explain(step: Step, state: TrainState, batch: Batch) -> Explanation:
             return attrs.evolve(layer, vectorize=False)
         return layer.inner if isinstance(layer, Compiled) else layer
 
-    _, metrics = rebuilt(step, watching)(state, batch)
-    for own in each_step(step, metrics):
+    for own in map(values_of, each_step(step, *rebuilt(step, watching)(state, batch))):
         for prefix in innermost(prefixes(own)):
             if why := _without_a_pass(of_part(own, prefix)):
                 found.append(_about(prefix[:-1] or None, why))
@@ -132,7 +131,7 @@ class Watched(GradFn):
         bad = not grads.total.isfinite() or tracker.backward is not None or not _is_finite(grads)
         if grads.weight and bad and not self.found:
             cause, origin = self._cause(tracker, lineage, grads, state, batch)
-            position = state.scope.position  # A user's own split numbers its parts by `fold_in`.
+            position = state._scope.position  # A user's own split numbers its parts by `fold_in`.
             microbatch = (
                 *position.microbatch,
                 *(x for x in position.tags if isinstance(x, int)),
@@ -153,7 +152,7 @@ class Watched(GradFn):
         batch: Batch,
     ) -> tuple[str, Origin]:
         in_loss = not grads.total.isfinite()
-        source = lineage.source(grads.total if in_loss else grads.raw and grads.raw.buffers)
+        source = lineage.source(grads.total if in_loss else grads._raw and grads._raw.buffers)
         if source is not None and source.kind in ("input", "state"):
             what = f"the {source.kind} held a value that is not finite: {source.name}"
             return source.kind, Origin(None, what)
@@ -185,13 +184,13 @@ class Watched(GradFn):
         )
         tracker = ModuleTracker()
         attrs.evolve(self.inner, loss_fn=tracker.watching(self.inner.loss_fn))(
-            state.evolve(scaler=one), batch
+            state._evolve(scaler=one), batch
         )
         return tracker.backward is None
 
 
 def _is_finite(grads: Grads) -> bool:
-    return grads.raw is None or all(buffer.isfinite().all() for buffer in grads.raw.buffers)
+    return grads._raw is None or all(buffer.isfinite().all() for buffer in grads._raw.buffers)
 
 
 def _without_a_pass(metrics: Metrics) -> Explanation | None:

@@ -35,7 +35,7 @@ def hollow(start: Start, device: torch.device) -> TrainState:
 def mesh_for(state: TrainState, given: Any) -> Any:
     from torch.distributed.device_mesh import DeviceMesh
 
-    if (spec := state.skeleton.layout.shard_spec) is not None:
+    if (spec := state._skeleton.layout.shard_spec) is not None:
         if given is None or given.ndim != 2 or _ranks(given.get_group(1)) != _ranks(spec.groups[0]):
             raise ArgumentError(
                 "The model is sharded over a model axis, so mesh must be the whole mesh: the data "
@@ -56,7 +56,7 @@ def mesh_for(state: TrainState, given: Any) -> Any:
 
 def filled(state: TrainState, mesh: Any, what: str, initialize: Initialize | None) -> TrainState:
     """The state with values, and with its parameters cut if that is asked for."""
-    skeleton, params, buffers = state.skeleton, state.flat_params, dict(state.buffers)
+    skeleton, params, buffers = state._skeleton, state._params, dict(state.buffers)
     shards = None if mesh is None else ShardedParams(skeleton.layout, mesh, what)
     parts = shards if what == "params" else None
     device, hollow = state.counters.steps.device, params.device.type == "meta"
@@ -82,7 +82,7 @@ def filled(state: TrainState, mesh: Any, what: str, initialize: Initialize | Non
                 params.leaves()[places[name]].copy_(value)
         buffers = {name: buffer.to(device) for name, buffer in buffers.items()}
     skeleton = skeleton if shards is None else skeleton.sharded(shards)
-    return state.evolve(skeleton=skeleton, params=params, buffers=buffers)
+    return state._evolve(skeleton=skeleton, params=params, buffers=buffers)
 
 
 def _ranks(group: Any) -> list[int]:

@@ -39,14 +39,14 @@ class Objection(NamedTuple):
 def form_of(grads: Grads, ranks: RankGroup) -> Form:
     offers = [(shortcut.name, shortcut.offer()) for shortcut in ranks.shortcuts]
     news = {name: offer for name, offer in offers if offer is not None}
-    metrics = forms_of(grads.metric_values)
-    return Form(grads.total.dtype, grads.weight.dtype, metrics, grads.has_run, news)
+    metrics = forms_of(grads._metrics)
+    return Form(grads.total.dtype, grads.weight.dtype, metrics, grads._has_run, news)
 
 
 def moment(state: TrainState) -> tuple[int, int]:
     """Which step and which model this is, from what the host knows without waiting."""
     steps = state.counters.steps if ops.readable(state.counters.steps) else state.rng[1]
-    return int(steps), state.skeleton.digest + state.training
+    return int(steps), state._skeleton.digest + state.training
 
 
 def finish(grads: Grads, raw: FlatTree | None, state: TrainState, ranks: RankGroup) -> Grads:
@@ -61,29 +61,28 @@ def reduce(
     if True in [bool(form.news) for form in forms]:
         ranks.each(lambda: _hear(forms, ranks), elsewhere=LossError, purpose=Purpose.STEP)
     device, weight = state.device, grads.weight
-    names = [name for name in state.buffers if name not in state.skeleton.frozen]
+    names = [name for name in state.buffers if name not in state._skeleton.frozen]
     moved = [_differ(grads.buffers[name], state.buffers[name]) for name in names if state.training]
     exchange = MetricExchange([form.metrics for form in forms], ranks.rank, device)
     small: dict[str, Any] = {
         "total": grads.total,
         "weight": weight,
         "had_data": (torch.arange(ranks.size, device=device) == ranks.rank) & (weight != 0),
-        "used": grads.flat_used.buffers if grads.flat_used else (),
+        "used": grads._used.buffers if grads._used else (),
         "moved": moved,
     }
     # fp64 holds every count up to 2**53 exactly, so all that is small travels in one bucket.
-    small = {**ops.map(lambda x: x.double(), small), "metrics": exchange.offer(grads.metric_values)}
+    small = {**ops.map(lambda x: x.double(), small), "metrics": exchange.offer(grads._metrics)}
     small = ranks.sum(small, member=state.counters.steps)
 
     dtype = promoted(form.total for form in forms)
     changed = dict(zip(names, small["moved"], strict=False))
-    return grads.evolve(
+    return grads._evolve(
         raw=raw,
         owned=True,
         has_run=True in [form.has_run for form in forms],
         factor=torch.ones((), dtype=dtype, device=device),
-        used=grads.flat_used
-        and FlatTree(grads.flat_used.layout, [count > 0 for count in small["used"]]),
+        used=grads._used and FlatTree(grads._used.layout, [count > 0 for count in small["used"]]),
         total=small["total"].to(dtype),
         weight=small["weight"].to(promoted(form.weight for form in forms)),
         metrics=exchange.merged(small["metrics"]),

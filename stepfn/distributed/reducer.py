@@ -39,7 +39,7 @@ class Reducer(RunningSum):
 
     def add_all(self, grads: Grads) -> None:
         """The whole gradient at once, in place of `add`."""
-        self._sums = grads.summed()
+        self._sums = grads._summed()
 
     def add(self, index: int, gradient: Tensor, factor: Tensor) -> None:
         super().take(index, gradient, factor)
@@ -103,8 +103,8 @@ class ScatterReducer(Reducer):
         self._wires: dict[int, Tensor] = {}
 
     def add_all(self, grads: Grads) -> None:
-        for index, gradient in enumerate(grads.raw.leaves() if grads.raw else ()):
-            self.add(index, gradient, grads.factor)
+        for index, gradient in enumerate(grads._raw.leaves() if grads._raw else ()):
+            self.add(index, gradient, grads._factor)
 
     def add(self, index: int, gradient: Tensor, factor: Tensor) -> None:
         number = self.bucket_of[index]

@@ -59,11 +59,11 @@ def _run(
     backprop: ShardedBackprop, owner: object, inputs: LossInputs, state: TrainState
 ) -> PassResult:
     gatherer = backprop.gatherer
-    model = Model(state.skeleton, state.flat_params, state.buffers, state.scope.autocast)
+    model = Model(state._skeleton, state._params, state.buffers, state._scope.autocast)
     checks = PassChecks(owner, state)
     forwards: dict[str, Run] = {}
-    if state.scope.runner.compiles and hasattr(state.skeleton, "root"):
-        known = state.skeleton.fit_blocks.setdefault(owner, {})
+    if state._scope.runner.compiles and hasattr(state._skeleton, "root"):
+        known = state._skeleton.fit_blocks.setdefault(owner, {})
         if state.training not in known:
             known[state.training] = _fit_to_compile(gatherer, inputs, model, state)
         stage = functools.partial(_as_stage, owner, state)
@@ -203,7 +203,7 @@ def _as_stage(
             torch_private.set_own_parameters(module, dict(table.items()))
         key: Any = owner, type(model), state.training, tuple(p.shape for p in model.parameters())
         shapes = [tensor.shape for tensor in pytree.tensors((args, kwargs))]
-        return state.scope.runner.run(block, key, lambda stage: stage(model, args, kwargs), shapes)
+        return state._scope.runner.run(block, key, lambda stage: stage(model, args, kwargs), shapes)
     finally:
         for module, table in tables:
             torch_private.set_own_parameters(module, table)

@@ -35,7 +35,7 @@ class RunCheckpoints(Checkpoints):
         self.group, self.positions = group, list[Position]()  # one for each rank that saved
         self._nonfinite = _count_nonfinite(given)  # such as the -inf of a learned mask
         self._has_warned, self._limits = False, (options.max_updates, options.max_epochs)
-        scale = given.slots[LR_SCALE].tolist() if LR_SCALE in given.slots else None
+        scale = given._extras[LR_SCALE].tolist() if LR_SCALE in given._extras else None
         self._run: dict[str, Any] = {
             "step": {**identify_step(step, given), "the window": options.window},
             "limits": self._limits,
@@ -124,7 +124,7 @@ def _count_nonfinite(state: TrainState) -> Tensor:
     """Among this rank's trained values, for each member of a stack."""
     members = state.rng.shape[:-1].numel()
     counts = torch.zeros(members, dtype=torch.int64, device="cpu")
-    for tensor in map(local_tensor, storage(state.flat_params)):
+    for tensor in map(local_tensor, storage(state._params)):
         rows = devices.fetch(tensor).detach().reshape(members, tensor.numel() // members)
         if not rows.sum().isfinite():  # which takes no memory
             counts += (~rows.isfinite()).sum(1).cpu()

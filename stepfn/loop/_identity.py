@@ -45,7 +45,7 @@ def identify_step(step: Step, state: TrainState) -> dict[str, Any]:
     """By what an error calls each. The bytecode of another Python is not compared."""
     trained = [layer for layer in layers(step) if not isinstance(layer, Compiled | Derived)]
     code = [list(_code(fn, set())) for layer in trained for fn in user_code(layer)]
-    skeleton, python = state.skeleton, "{}.{}".format(*sys.version_info)
+    skeleton, python = state._skeleton, "{}.{}".format(*sys.version_info)
     model = _settings(skeleton.root) if isinstance(skeleton, ModuleSkeleton) else None
     return {
         "step": describe(step, whole=True),
@@ -106,7 +106,7 @@ def crc(value: object) -> int:
 def digests(state: TrainState, rank: int) -> dict[tuple[object, ...], bytes]:
     """For each box of a leaf that this rank holds."""
     found = {}
-    for name, piece in state_dict.pieces(state.on_host(), rank).items():
+    for name, piece in state_dict.pieces(state._fetched(), rank).items():
         data = state_dict.on_host(piece, copy=False)().flatten()
         values = data.view(torch.uint8).numpy().data if len(data) else b""
         found[piece.key(name)] = hashlib.sha256(values).digest()

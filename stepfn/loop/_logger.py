@@ -12,13 +12,15 @@ from torch import Tensor
 from stepfn.comm.group import RankGroup
 from stepfn.compat import devices
 from stepfn.core import Metrics, TrainState
+from stepfn.core.state import without_trained
 from stepfn.errors import ArgumentError, check_count
-from stepfn.loop._update_counter import column, fetched, part_steps, skips_by_cause
+from stepfn.loop._update_counter import column, part_steps, skips_by_cause
 from stepfn.metrics.aggregate import (
     MetricAggregator,
-    keep_rules,
-    recall,
+    Reported,
+    fetched,
     stacked_if_plain,
+    values_of,
     with_rules,
 )
 from stepfn.metrics.merge import spread
@@ -74,7 +76,7 @@ class Logger:
         check_count("every", every)
         self._sinks = as_sinks("sinks", sinks) if RankGroup().rank == 0 else ()
         self._every = every
-        self._steps: list[Metrics] = []
+        self._steps: list[Reported] = []
         self._examples: int | None = None
         self._in_flight: deque[tuple[Any, Record, Record]] = deque()
         self._start = self._last = time.perf_counter()
@@ -92,10 +94,10 @@ class Logger:
             for sink in self._sinks:
                 getattr(sink, "close", lambda: None)()
 
-    def __call__(self, state: TrainState, metrics: Metrics, examples: int | None = None) -> None:
+    def __call__(self, state: TrainState, metrics: Reported, examples: int | None = None) -> None:
         self._has_checked = self._has_checked or bool(with_rules(metrics))  # to raise early
-        self._steps.append(keep_rules(metrics, state.reported))
-        self._state = state.without_trained()
+        self._steps.append(state._recall(metrics))
+        self._state = without_trained(state)
         if examples is not None:
             self._examples = (self._examples or 0) + examples
         if len(self._steps) >= self._every:
@@ -116,12 +118,12 @@ class Logger:
             sink(dict(record))
 
     def _send(self) -> None:
-        memory = peak_fields(peaks(self._steps[0]["weight"].device))
+        memory = peak_fields(peaks(self._state.counters.steps.device))
         steps, self._steps = fetched(self._steps), []
         counters = {"step": self._state.counters.steps, "updates": self._state.counters.updates}
         counts = {name: devices.fetch(count).max() for name, count in counters.items()}
         tensors = with_fields(_merged(steps), counts)
-        device, event = steps[0]["weight"].device, None
+        device, event = values_of(steps[0])["weight"].device, None
         tensors = {name: x.detach().to("cpu", non_blocking=True) for name, x in tensors.items()}
         if device.type != "cpu":
             event = torch.Event(device, enable_timing=True)
@@ -180,8 +182,8 @@ def _without_idle(record: Record) -> Record:
     return {name: value for name, value in record.items() if name not in unknown}
 
 
-def _counts_tokens(steps: list[Metrics]) -> bool:
-    part = recall(next((m for m in steps if "tokens" in m), {})).get("tokens")
+def _counts_tokens(steps: list[Reported]) -> bool:
+    part = next((metrics["tokens"] for metrics in steps if "tokens" in metrics), None)
     return isinstance(part, MetricValue) and part.rule == "Sum"
 
 
@@ -204,14 +206,14 @@ def _host_peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def _merged(steps: list[Metrics]) -> dict[str, Tensor]:
+def _merged(reports: list[Reported]) -> dict[str, Tensor]:
     aggregator = MetricAggregator()
-    if (stacked := stacked_if_plain(steps)) is not None:
+    if (stacked := stacked_if_plain(reports)) is not None:
         aggregator.add_stacked(_loggable(stacked))
     else:
-        for metrics in steps:
-            aggregator.add_parts(_loggable(metrics))
-    merged = aggregator.result()
+        for metrics in reports:
+            aggregator.add(_loggable(metrics))
+    merged, steps = aggregator.result(), [values_of(metrics) for metrics in reports]
     parts = prefixes({name: None for metrics in steps for name in metrics})  # none in evaluation
     causes = {}
     for prefix in parts:
@@ -236,15 +238,16 @@ def _of_updates(steps: list[Metrics], merged: Metrics) -> Metrics:
     return {"loss": torch.where(sound, loss, torch.nan), **last}
 
 
-def _loggable(metrics: Metrics) -> MetricValues:
+def _loggable(metrics: Reported) -> MetricValues:
     """A step that is not finite counts as work done, but would turn every mean into NaN."""
     parts, values = prefixes(metrics), {}
+    plain = values_of(metrics)
     for name, x in with_rules(metrics).items():
         prefix = owner(name, parts)
         if (short := name[len(prefix) :]) in _FLAGS or is_setting(short) or x.rule == "Concat":
             continue
         if parts and x.rule != "derived" and short != "weight" and x.value.is_floating_point():
-            counts = metrics[prefix + ("applied" if short == "grad_norm" else "finite")]
+            counts = plain[prefix + ("applied" if short == "grad_norm" else "finite")]
             value = x.value if x.detail is None else x.value * spread(counts, x.value)
             x = MetricValue(x.rule, value, x.share * counts, x.detail)
         values[name] = x

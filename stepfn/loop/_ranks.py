@@ -121,7 +121,7 @@ def check_reduction(step: Step, state: TrainState, data: Any) -> None:
 
 def replicas_of(state: TrainState) -> int:
     """How many ranks work on each batch: those of a model axis."""
-    sharding = (state.skeleton.unsharded or state.skeleton).layout.shard_spec
+    sharding = (state._skeleton.unsharded or state._skeleton).layout.shard_spec
     return int(sharding.mesh.size()) if sharding else 1
 
 
@@ -140,7 +140,7 @@ def check_settings(group: RankGroup, step: Step, state: TrainState, options: Opt
                 settings[f"validation.{name}"] = (
                     describe(value) if isinstance(value, Step) else value
                 )
-    scale = state.slots.get(LR_SCALE)
+    scale = state._extras.get(LR_SCALE)
     settings["the step"] = describe(step)
     settings["the loss scale"] = state.scaler and repr(state.scaler.rule)
     settings["lr_scale"] = None if scale is None else scale.tolist()

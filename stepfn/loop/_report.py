@@ -50,7 +50,7 @@ class RunLogger(Logger):
             total = _expected_updates(step, options, feed, updates, resumed)
             sinks += (Progress(total, initial=updates),)
             if RankGroup().rank == 0:
-                lines = [str(step), _parameters(state), *outline(state.skeleton)]
+                lines = [str(step), _parameters(state), *outline(state._skeleton)]
                 lines += [f"Resuming after {updates:,} updates"] if resumed else []
                 print(printable("\n".join(lines)), flush=True)
         super().__init__(sinks, options.log_every)
@@ -105,7 +105,7 @@ def _size(value: Any) -> int:
 
 
 def _parameters(state: TrainState) -> str:
-    skeleton = state.skeleton
+    skeleton = state._skeleton
     trained = [leaf.numel() for leaf in pytree.leaves(skeleton.layout.like)]
     frozen = sum(skeleton.buffers_like[name].numel() for name in skeleton.frozen)
     return (

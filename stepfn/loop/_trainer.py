@@ -18,7 +18,7 @@ from stepfn.core.batch import Microbatches
 from stepfn.core.layer import layers, stack_traits
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.split import count_examples
-from stepfn.core.state import own_copy
+from stepfn.core.state import own_copy, without_trained
 from stepfn.core.to_device import for_step
 from stepfn.distributed.division import check_division
 from stepfn.errors import ArgumentError, CheckpointError, SkipError, warn
@@ -34,6 +34,7 @@ from stepfn.loop._report import RunLogger
 from stepfn.loop._signals import Interrupts
 from stepfn.loop._update_counter import SkipReplay, UpdateCounter
 from stepfn.loop._validation import Validator
+from stepfn.metrics.aggregate import values_of
 
 
 class Trainer:
@@ -93,7 +94,7 @@ class Trainer:
         options, checkpoints = self.options, self.checkpoints
         state = (checkpoints and checkpoints.resumed(state)) or self._own(state)
         self.positions = checkpoints.positions if checkpoints else []
-        if self.validation and self.validation.lr_patience and LR_SCALE not in state.slots:
+        if self.validation and self.validation.lr_patience and LR_SCALE not in state._extras:
             state = state.with_lr_scale(1.0)
         self.state, self.counter = state, UpdateCounter(state, options.max_skips)
         self.first_update = updates = self.counter.updates
@@ -217,7 +218,7 @@ class Trainer:
         if not can_talk_after(error):
             return
         try:
-            steps = None if self.state.claim.spent else self._moment()[0]
+            steps = None if self.state._trained.spent else self._moment()[0]
             if set(self.group.gather(steps)) != {steps or 0}:
                 raise CheckpointError("The error came in the middle of an update.")
             self._save(wait=True)
@@ -275,17 +276,17 @@ class Trainer:
 
     def _step(self, batch: Batch, examples: int) -> None:
         state, self.spares = self.state, self.options.redraws
-        given = state.at(redraw=self._redraw) if self.spares else state
+        given = state._at(redraw=self._redraw) if self.spares else state
         before = None
         if self.traits.composite:  # which may have updated the state before or after its skip
             before = self._own(state) if self.unsaved_skip else state
-        self.last_step = SkipReplay(state.without_trained(), batch, before)
+        self.last_step = SkipReplay(without_trained(state), batch, before)
         new, self.metrics = self.step(given, batch)
-        self.state = new.evolve(scope=state.scope) if self.options.redraws else new
+        self.state = new._in(state._scope) if self.options.redraws else new
         self.feed.commit()
-        steps = each_step(self.step, self.metrics) if self.traits.loops else [self.metrics]
+        steps = each_step(self.step, new, self.metrics) if self.traits.loops else [self.metrics]
         for index, metrics in enumerate(steps):
-            self.counter.add(self.state, metrics)
+            self.counter.add(self.state, values_of(metrics))
             self.log(self.state, metrics, (examples + index) // len(steps))
 
     def _count_examples(self, batch: Batch) -> int:

@@ -14,9 +14,10 @@ from stepfn.comm.group import RankGroup
 from stepfn.compat import devices
 from stepfn.core import Batch, Metrics, Step, TrainState
 from stepfn.core.layer import find
+from stepfn.core.state import without_trained
 from stepfn.debug.explain import explain
 from stepfn.errors import CheckpointError, warn
-from stepfn.metrics.aggregate import fetch_metrics
+from stepfn.metrics.aggregate import fetched
 from stepfn.metrics.steps import innermost, of_part, prefixes
 from stepfn.tensors import ops
 
@@ -44,11 +45,6 @@ def column(steps: Sequence[Metrics], name: str) -> Tensor:
         )
     zero = torch.zeros_like(found[0])
     return torch.stack([metrics.get(name, zero) for metrics in steps])
-
-
-def fetched(steps: list[Metrics]) -> list[Metrics]:
-    lazy = steps and devices.is_lazy(next(iter(steps[0].values())).device)
-    return list(map(fetch_metrics, steps)) if lazy else steps
 
 
 def part_steps(steps: Sequence[Metrics], prefix: str) -> list[Metrics]:
@@ -88,9 +84,9 @@ class UpdateCounter:
         self._applied_nonfinite = self._has_warned = False
         self._max_skips = max_skips
         self._unread: list[Metrics] = []
-        self._state = state.without_trained()
+        self._state = without_trained(state)
         self._reads_freely = ops.readable(state.counters.updates)
-        self.updates, self._steps = self._count(), self._state.draws()
+        self.updates, self._steps = self._count(), self._state._rng_offset()
         self._longest = 0  # of the streaks
 
     @property
@@ -102,7 +98,7 @@ class UpdateCounter:
         return {cause for streak in self._streaks.values() for cause in streak}
 
     def add(self, state: TrainState, metrics: Metrics) -> None:
-        self._state = state.without_trained()
+        self._state = without_trained(state)
         self._unread.append(metrics)
 
     def may_have_reached(self, updates: float) -> bool:
@@ -112,14 +108,14 @@ class UpdateCounter:
         if unread >= min(room, _MOST_UNREAD):
             return True
         # A wrap may step several times in one call, and each step draws.
-        possible = self.updates + max(unread, self._state.draws() - self._steps) >= updates
+        possible = self.updates + max(unread, self._state._rng_offset() - self._steps) >= updates
         return possible and (not self._reads_freely or self._count() >= updates)
 
     def read(self) -> None:
         steps, self._unread = fetched(self._unread), []
         if not steps:
             return
-        before, self.updates, self._steps = self.updates, self._count(), self._state.draws()
+        before, self.updates, self._steps = self.updates, self._count(), self._state._rng_offset()
         parts = innermost(prefixes({name: None for metrics in steps for name in metrics}))
         shown = [self._read_part(prefix, part_steps(steps, prefix)) for prefix in parts]
         if self.updates > before and not any(shown):
@@ -182,9 +178,9 @@ class SkipReplay(NamedTuple):
     before: TrainState | None  # for a step that makes several updates
 
     def _given(self, after: TrainState) -> TrainState:
-        if self.before is None or self.before.claim.spent:
+        if self.before is None or self.before._trained.spent:
             moving = "scaler", "rng", "carry", "counters"
-            return after.evolve(**{name: getattr(self.rest, name) for name in moving})
+            return after._evolve(**{name: getattr(self.rest, name) for name in moving})
         return self.before
 
     def explained(self, step: Step, after: TrainState) -> str:

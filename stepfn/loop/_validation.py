@@ -224,7 +224,7 @@ class Validator:
         if last:
             new = old._replace(best=new.best)
         elif settings.lr_patience is not None and new.since_lowered >= settings.lr_patience:
-            scale = state.slots[LR_SCALE]
+            scale = state._extras[LR_SCALE]
             lowered = (scale * settings.lr_factor).clamp(min=settings.min_lr_scale).minimum(scale)
             new, state = new._replace(since_lowered=0), state.with_lr_scale(lowered)
         self.standing, self.has_new_best = new, new.best is not old.best
@@ -327,7 +327,7 @@ def _refuse_changed_batch(layer: Any, state: TrainState, batch: Batch) -> None:
     """Validation leaves out the layers around `optimize`. None of them may change the data."""
     before = of_contents([batch])
     try:
-        with_children(layer, {"inner": _Trap(layer.inner)})(state.within(training=False), batch)
+        with_children(layer, {"inner": _Trap(layer.inner)})(state._within(training=False), batch)
     except _Reached as reached:
         if of_contents(list(reached.args)) != before:
             raise CompositionError(

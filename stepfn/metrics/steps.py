@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfn.metrics.aggregate import Derive, derived_metric, final_values, publish, recall
+from stepfn.metrics.aggregate import Derive, Reported, derived_metric, final_values, values_of
 from stepfn.metrics.merge import merge_metrics
 from stepfn.metrics.rules import Metrics, MetricValue, MetricValues, metrics_if, without_void_rows
 
@@ -125,10 +125,10 @@ def stack_steps(steps: Sequence[MetricValues]) -> MetricValues:
     return stacked
 
 
-def unstack_steps(metrics: Metrics) -> list[Metrics]:
+def unstack_steps(metrics: Reported) -> list[Reported]:
     """What `stack_steps` was given, with its rules. The last step gets all of a Concat's rows."""
-    steps: list[dict[str, Any]] = [{} for _ in range(len(metrics["weight"]))]
-    for name, x in recall(metrics).items():
+    steps: list[dict[str, Any]] = [{} for _ in range(len(values_of(metrics)["weight"]))]
+    for name, x in metrics.items():
         if isinstance(x, MetricValue) and x.rule != "Concat":
             for step, value, share in zip(steps, x.value, x.share, strict=True):
                 step[name] = x._replace(value=value, share=share)
@@ -137,4 +137,4 @@ def unstack_steps(metrics: Metrics) -> list[Metrics]:
                 step[name] = value
         else:
             steps[-1][name] = x
-    return [publish(step) for step in steps]
+    return list(steps)

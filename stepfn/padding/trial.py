@@ -48,7 +48,7 @@ class Trimming(Shortcut):
         counts = Counter(key for key, _ in self._paddings)
         found = {(key, value): row for key, value, row in batch.paddings() if counts[key] < 2}
         new = [row for padding, row in found.items() if padding not in self._paddings]
-        step, next_power = state.draws(), 1 << max(self._widest - 1, 0).bit_length()
+        step, next_power = state._rng_offset(), 1 << max(self._widest - 1, 0).bit_length()
         is_wider = batch.width > min(_WIDER * self._widest, next_power)
         has_padding = batch.lengths.sum(1).min() < batch.width
         if not has_padding or not (new or is_wider or self._schedule.is_due(step)):
@@ -84,7 +84,7 @@ class Trimming(Shortcut):
     ) -> Verdict:
         def run(given: TrainState, part: Trimmed) -> Grads:
             result = self.widening.run(grads, given, part)
-            counts = [len(x.value) for x in result.metric_values.values() if x.rule == "Concat"]
+            counts = [len(x.value) for x in result._metrics.values() if x.rule == "Concat"]
             if result.weight != 0 and any(count != len(part.rows) for count in counts):
                 self.sorts = False
             return result
@@ -101,9 +101,9 @@ class Trimming(Shortcut):
 
 
 def trimming_for(owner: object, state: TrainState) -> Trimming:
-    known: dict[Hashable, Trimming] = state.skeleton.trials.setdefault(owner, {})
+    known: dict[Hashable, Trimming] = state._skeleton.trials.setdefault(owner, {})
     trimming = known.get(state.training) or known.setdefault(state.training, Trimming())
-    if (ranks := state.scope.position.ranks) is not None and trimming not in ranks.shortcuts:
+    if (ranks := state._scope.position.ranks) is not None and trimming not in ranks.shortcuts:
         ranks.shortcuts.append(trimming)
     return trimming
 

@@ -75,7 +75,7 @@ class Case:
         parts = isolated(self.plain) if self.traits.composite else {}
         self.parts = {name: Case(part, model, carry, backend) for name, part in parts.items()}
         self.seed = 0  # of the calm states
-        self.dtypes = set(self.first.skeleton.layout.dtypes)
+        self.dtypes = set(self.first._skeleton.layout.dtypes)
         self._made: dict[str, Any] = {}
 
     def compiled(self, step: Step, donate: bool = False) -> Compiled:
@@ -96,7 +96,7 @@ class Case:
         with warnings.catch_warnings():
             if model is not self.model:
                 warnings.simplefilter("ignore", StepfnWarning)  # of the eval mode that `calm` sets
-            return self.plain.init(model, seed, self.carry).on_host()
+            return self.plain.init(model, seed, self.carry)._fetched()
 
     def update(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         """As many calls as make one update, each with a copy of the batch."""
@@ -141,7 +141,7 @@ class Case:
         if (wrt := wrt_of(self.plain.grads)) is None:
             return params
         named = by_name(params)
-        return {name: named[name] for name in Focus(self.first, wrt).state.skeleton.layout.names}
+        return {name: named[name] for name in Focus(self.first, wrt).state._skeleton.layout.names}
 
     def learn_dtypes(self, batch: Batch) -> None:
         """A model may compute in a narrower dtype than its parameters have."""

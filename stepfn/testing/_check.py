@@ -11,6 +11,7 @@ from stepfn.core import Batch, GradFn, Metrics, Step
 from stepfn.core.layer import is_users, layers, rebuilt
 from stepfn.debug.explain import explain
 from stepfn.errors import ArgumentError, StepfnWarning, check_count
+from stepfn.metrics.aggregate import values_of
 from stepfn.metrics.steps import innermost, of_part, prefixes
 from stepfn.tensors import prng
 from stepfn.tensors.pytree import Tree
@@ -234,8 +235,8 @@ class _Gate:
     def _outcomes(self, step: Step, batch: Batch) -> list[Metrics]:
         """The metrics of each part, in each step of a first call."""
         case, state = self._case, self._case.first.clone()
-        _, metrics = case.update(step, state, batch) if case.parts else step(state, own(batch))
-        steps = each_step(step, metrics)
+        result = case.update(step, state, batch) if case.parts else step(state, own(batch))
+        steps = map(values_of, each_step(step, *result))
         return [of_part(x, prefix) for x in steps for prefix in innermost(prefixes(x)) or [""]]
 
     def require_some(self) -> None:

@@ -50,7 +50,7 @@ class Difference(NamedTuple):
 def leaves(name: str, tree: Tree) -> Leaves:
     """A copy of each leaf, under the expression that reaches it."""
     if isinstance(tree, TrainState):
-        fields = unpack((tree := tree.on_host()).trees())
+        fields = unpack((tree := tree._fetched())._trees())
         if tree.scaler is not None:
             fields["scaler"] = {
                 k: getattr(tree.scaler, k) for k in ("scale", "clean_steps", "budget")

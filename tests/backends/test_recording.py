@@ -101,7 +101,7 @@ def test_a_packed_state_is_a_state_like_any_other(backend, tmp_path):
 
     def fresh():
         state, _ = step(first, batch)
-        assert state.packed is not None
+        assert state._packed is not None
         return state
 
     def traced(state):

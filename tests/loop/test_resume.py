@@ -280,7 +280,7 @@ def test_the_callers_sampler_stays_whole_and_nothing_lingers(tmp_path):
             assert history.validations[-1]["weight"] == 8
         references = [
             weakref.ref(state),
-            weakref.ref(sf.load(tmp_path / "step-00000006", state).flat_params),
+            weakref.ref(sf.load(tmp_path / "step-00000006", state)._params),
         ]
         del state
         assert [reference() for reference in references] == [None, None]

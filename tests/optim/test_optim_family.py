@@ -52,7 +52,7 @@ def test_100_steps_match_torch(ours, options, backend):
     state = assert_follows(
         ours(**options), lambda m: THEIRS[ours](m.parameters(), **options), model, batches, backend
     )
-    for packed in (state.flat_params, *state.flat_opt_state.values()):
+    for packed in (state._params, *state._opt_state.values()):
         if hasattr(packed, "buffers") and not packed.scalars:
             assert_same(packed.buffers, packed.refill(packed.leaves()).buffers)  # zero padding
 

@@ -90,10 +90,10 @@ def test_a_step_is_one_graph_that_is_compiled_once(rate, precision):
 def test_work_between_steps_does_not_change_the_graph():
     step = build()
     state, _ = step(step.init(mlp()), pairs())
-    copy, module, before = state.clone(), sf.to_module(state), values(state.on_host())
+    copy, module, before = state.clone(), sf.to_module(state), values(state._fetched())
     with testing.assert_no_compilation():
         run(step, state, [pairs()] * 3)
-    assert_same(values(copy.on_host()), before)
+    assert_same(values(copy._fetched()), before)
     assert module[0].weight.cpu().equal(before[".params['0.weight']"])
 
 
@@ -101,9 +101,9 @@ def test_what_was_cloned_and_read_outlives_a_donation():
     step = build()
     state, _ = step(step.init(mlp()), pairs())
     kept = state.clone(), tree_map(torch.clone, state.opt_state)
-    before = tree_map(torch.Tensor.cpu, (kept[0].on_host(), kept[1]))
+    before = tree_map(torch.Tensor.cpu, (kept[0]._fetched(), kept[1]))
     run(step, state, [pairs()] * 2)
-    assert_same(tree_map(torch.Tensor.cpu, (kept[0].on_host(), kept[1])), before)
+    assert_same(tree_map(torch.Tensor.cpu, (kept[0]._fetched(), kept[1])), before)
 
 
 def test_bf16_is_in_the_graph():
@@ -166,7 +166,7 @@ def test_a_model_on_the_device_and_auto():
     step = sf.compile(plain)
     state, _ = step(step.init(model.to(device), seed=0), batch)
     assert sf.compile_report(step).backend == "xla"
-    assert_near(state.on_host(), expected)
+    assert_near(state._fetched(), expected)
 
 
 def test_a_model_that_was_moved_before_spmd_could_be_turned_on():
@@ -190,7 +190,7 @@ def test_a_state_on_the_host_follows_too():
 def test_a_donated_state_gives_up_its_memory():
     step = build()
     state, _ = step(step.init(mlp()), pairs())
-    buffer = state.flat_params.buffers[0]
+    buffer = state._params.buffers[0]
     step(state, pairs())
     assert torch_xla._XLAC._get_buffer_donation(buffer)
     with pytest.raises(sf.DonatedStateError):
@@ -215,7 +215,7 @@ def test_a_checkpoint_moves_between_xla_and_native_torch(tmp_path):
     state, _ = run(xla, sf.load(tmp_path / "native", xla.init(model)), batches[2:4])
     _, counts = counted(lambda: sf.save(state, tmp_path / "xla"))
     back = sf.load(tmp_path / "xla", native.init(model))
-    assert_same(back, state.on_host())
+    assert_same(back, state._fetched())
     assert counts["compiled"] == 0
     expected, _ = run(native, native.init(model, seed=0), batches)
     assert_near(run(native, back, batches[4:])[0], expected, rtol=1e-3, atol=1e-5)
@@ -248,14 +248,14 @@ def test_fit_logs_validates_and_resumes_to_the_same_bits(tmp_path):
     unbroken, history = train(9, "whole")
     train(5, "parts")
     (resumed, _), counts = counted(lambda: train(9, "parts"))
-    assert_same(resumed.on_host(), unbroken.on_host())
+    assert_same(resumed._fetched(), unbroken._fetched())
     assert counts["compiled"] == 0 and len(history.validations) == 3
     records = map(json.loads, (tmp_path / "whole.jsonl").read_text().splitlines())
     assert sum(record.get("applied", 0) for record in records) == 9
 
     loop.export_weights(resumed, tmp_path / "weights.pt")
     model.load_state_dict(torch.load(tmp_path / "weights.pt"))
-    assert_same(dict(model.named_parameters()), resumed.on_host().params)
+    assert_same(dict(model.named_parameters()), resumed._fetched().params)
 
 
 def test_records_have_the_peak_memory_that_the_runtime_reports():

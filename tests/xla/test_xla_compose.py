@@ -23,7 +23,7 @@ def test_a_game():
     graphs = graphs_compiled()
     state, _ = run(step, state, batches[4:])
     assert graphs_compiled() == graphs
-    assert_holds(state.on_host(), plain_game(model, batches, 2, 2)[0], **CLOSE)
+    assert_holds(state._fetched(), plain_game(model, batches, 2, 2)[0], **CLOSE)
 
 
 def test_scan_compiles_one_step_whatever_its_length():
@@ -33,7 +33,7 @@ def test_scan_compiles_one_step_whatever_its_length():
     for own in (batches[:2], batches[2:]):
         state, metrics = step(state, tuple(map(torch.stack, zip(*own, strict=True))))
     expected, losses = plain_loop(model, mse, batches, lambda p: torch.optim.SGD(p, 0.1))
-    assert_holds(state.on_host(), expected, **CLOSE)
+    assert_holds(state._fetched(), expected, **CLOSE)
     assert_near(metrics["loss"].cpu(), torch.tensor(losses[2:]), **CLOSE)
     assert sf.compile_report(step).graphs <= 2
 
@@ -59,4 +59,4 @@ def test_cached_grad():
     step = sf.compile(sf.optimize(sf.cached_grad(embed, loss_fn, 2), optim.sgd(0.1)), "xla")
     state, _ = run(step, step.init(model), batches)
     expected, _ = plain_loop(model, whole_loss, batches, lambda p: torch.optim.SGD(p, 0.1))
-    assert_holds(state.on_host(), expected, **CLOSE)
+    assert_holds(state._fetched(), expected, **CLOSE)

@@ -35,7 +35,7 @@ def test_training_matches_the_plain_loop(name):
         state, history = run(step, step.init(model), batches)
     expected, losses = plain_loop(model, loss_fn, batches, lambda p: torch.optim.SGD(p, **SETTINGS))
     assert [m["loss"].item() for m in history] == pytest.approx(losses, rel=1e-4)
-    assert_holds(state.on_host(), expected, **CLOSE)
+    assert_holds(state._fetched(), expected, **CLOSE)
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "muon"])
@@ -45,7 +45,7 @@ def test_each_optimizer_matches_torch(name):
     step = sf.compile(sf.make_step(mse, ours(**options), microbatches=2, clip=0.5), "xla")
     state, _ = run(step, step.init(model), batches)
     expected, _ = plain_loop(model, mse, batches, lambda p: theirs(p, **options), clip=0.5)
-    assert_holds(state.on_host(), expected, **CLOSE)
+    assert_holds(state._fetched(), expected, **CLOSE)
 
 
 def test_muon_matches_torch():
@@ -69,7 +69,7 @@ def test_running_statistics_are_torchs(momentum):
     step, x = sf.make_step(lambda m, x: m(x).sin().mean(), optim.sgd()), torch.randn(4, 3, 2)
     compiled = sf.compile(step, "xla")
     state, _ = run(compiled, compiled.init(model, 0), [x, 2 * x])
-    assert_near(state.on_host(), run(step, step.init(model, 0), [x, 2 * x])[0], **CLOSE)
+    assert_near(state._fetched(), run(step, step.init(model, 0), [x, 2 * x])[0], **CLOSE)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -88,7 +88,7 @@ def test_a_frozen_batch_norm_and_one_written_by_hand(precision):
     step = sf.compile(step, "xla")
     state, _ = run(step, step.init(model), batches)
     expected, _ = plain_loop(model, lambda m, x: m(x), batches, lambda p: torch.optim.SGD(p, 0.1))
-    assert_holds(state.on_host(), expected, **CLOSE if precision == "fp32" else IN_BF16)
+    assert_holds(state._fetched(), expected, **CLOSE if precision == "fp32" else IN_BF16)
 
 
 def test_a_permutation_is_drawn_from_the_state_in_a_checkpointed_block_too():
@@ -164,7 +164,7 @@ def test_each_combinator_is_one_graph_with_eagers_numbers(name):
     compiled = sf.compile(step, "xla", donate=True)
     state, history = run(compiled, compiled.init(model, seed=0), batches)
     expected, wanted = run(step, step.init(model, seed=0), batches)
-    assert_near(state.on_host(), expected, equal_nan=True, **CLOSE)
+    assert_near(state._fetched(), expected, equal_nan=True, **CLOSE)
     assert_near(on_host(history), wanted, equal_nan=True, **CLOSE)
 
 
@@ -174,21 +174,21 @@ def test_from_torch_is_right_and_says_that_it_reads_on_the_host():
     with pytest.warns(sf.StepfnWarning, match="more than one graph"):
         state, _ = run(step, step.init(model), batches)
     expected, _ = plain_loop(model, mse, batches, lambda p: torch.optim.NAdam(p, 0.05))
-    assert_holds(state.on_host(), expected, **CLOSE)
+    assert_holds(state._fetched(), expected, **CLOSE)
 
 
 def test_terms_are_counted_over_the_whole_batch():
     step, batch = test_terms.build(microbatches=2), test_terms.sentences()
     compiled = sf.compile(step, "xla")
     state, metrics = compiled(compiled.init(test_terms.MODEL, 0), batch)
-    assert_near((state.on_host(), on_host(metrics)), step(step.init(test_terms.MODEL, 0), batch))
+    assert_near((state._fetched(), on_host(metrics)), step(step.init(test_terms.MODEL, 0), batch))
 
 
 def test_a_stack_of_models():
     member, models, batch = sf.make_step(mse, optim.adam(0.1)), [mlp(), mlp()], pairs()
     first = sf.compile(member, "xla")
     state, _ = sf.compile(sf.vmap(member), "xla")(sf.stack(map(first.init, models)), batch)
-    for found, model in zip(sf.unstack(state.on_host()), models, strict=True):
+    for found, model in zip(sf.unstack(state._fetched()), models, strict=True):
         expected, _ = plain_loop(model, mse, [batch], lambda p: torch.optim.Adam(p, 0.1))
         assert_holds(found, expected, **CLOSE)
 
@@ -217,4 +217,4 @@ def test_a_batch_of_any_size_falls_over_the_devices(rows, microbatches):
     step = sf.compile(sf.make_step(loss_fn, optim.sgd(1.0), microbatches=microbatches), "xla")
     state, _ = step(step.init(model), {**batch, "shift": sf.Shared(t(1, 2))})
     expected, _ = plain_loop(model, loss_fn, [batch], lambda p: torch.optim.SGD(p, 1.0))
-    assert_holds(state.on_host(), expected, **CLOSE)
+    assert_holds(state._fetched(), expected, **CLOSE)

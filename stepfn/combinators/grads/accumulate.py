@@ -55,7 +55,7 @@ class Accumulate(GradFn):
                 len(batch.parts) if isinstance(batch, Microbatches) else self.microbatches
             )
         parts = sized_parts(batch, self.microbatches)
-        if len(parts) == 1 and parts[0][1] is None and state.scope.position.redraw is None:
+        if len(parts) == 1 and parts[0][1] is None and state._scope.position.redraw is None:
             return self.inner(state, parts[0][0])
         return self._summed(state, parts, batch)
 
@@ -68,28 +68,28 @@ class Accumulate(GradFn):
     ) -> Grads:
         """`reports` gets the metrics of each part."""
         if len(parts) > 1 and self._adds_as_it_goes(state, batch):
-            running = RunningSum(state.skeleton.layout, state.device)
-            grads = self._added(state.within(backprop=Overlapped(running)), parts, reports)
-            return grads.evolve(raw=running.sums)
+            running = RunningSum(state._skeleton.layout, state.device)
+            grads = self._added(state._within(backprop=Overlapped(running)), parts, reports)
+            return grads._evolve(raw=running.sums)
         return self._added(state, parts, reports)
 
     def _adds_as_it_goes(self, state: TrainState, batch: Batch) -> bool:
         """Then no microbatch's gradient is ever held whole, beside the sum."""
-        scope, layout = state.scope, state.skeleton.layout
+        scope, layout = state._scope, state._skeleton.layout
         if layout.bytes < STREAMED_BYTES or not ops.is_concrete(state.counters.steps):
             return False
-        taped = scope.taped or ops.needs_grad(state.flat_params, state.buffers, state.carry, batch)
+        taped = scope.taped or ops.needs_grad(state._params, state.buffers, state.carry, batch)
         busy = scope.backprop or scope.runner.compiles or layout.shard_spec
         return scope.training and not (taped or busy or self.inside.reads_grads)
 
     def _added(self, state: TrainState, parts: Parts, reports: list[MetricValues] | None) -> Grads:
-        total, outer = GradSum(state), state.scope.position
+        total, outer = GradSum(state), state._scope.position
         for index, (part, size) in enumerate(parts):
             last = outer.last and index == len(parts) - 1
-            given = total.state.at(microbatch=(*outer.microbatch, index), examples=size, last=last)
+            given = total.state._at(microbatch=(*outer.microbatch, index), examples=size, last=last)
             grads = self._one(given, part)
             if reports is not None:
-                reports.append(grads.metric_values)
+                reports.append(grads._metrics)
             if outer.redraw and _was_dropped(grads):
                 parts += [(spare, None) for spare in outer.redraw()]
             if len(parts) == 1:
@@ -103,4 +103,4 @@ class Accumulate(GradFn):
 
 
 def _was_dropped(grads: Grads) -> bool:
-    return bool("dropped" in grads.metric_values and grads.metrics["dropped"] and not grads.weight)
+    return bool("dropped" in grads._metrics and grads.metrics["dropped"] and not grads.weight)

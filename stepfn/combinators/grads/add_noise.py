@@ -49,19 +49,19 @@ class AddNoise(GradFn):
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
         grads = self.inner(state, batch)
-        if grads.raw is None:
+        if grads._raw is None:
             return grads
-        sums = grads.times(grads.factor)
+        sums = grads._times(grads._factor)
         own = None
         if state.device.type == "cpu" and not torch_private.tracing():
             # Another thread's draw from the global one would give this rank other noise.
             own = torch.Generator().manual_seed(seed_of(state, _TAG))
         with borrow_generators(state, _TAG) if own is None else nullcontext():
             noise = sums.refill([_draw(sums.layout, *x, own) for x in enumerate(sums.leaves())])
-        return grads.evolve(
+        return grads._evolve(
             raw=ops.map(lambda total, draw: total.add(draw, alpha=self.std), sums, noise),
-            factor=torch.ones_like(grads.factor),
-            used=ops.map(torch.ones_like, grads.flat_used),
+            factor=torch.ones_like(grads._factor),
+            used=ops.map(torch.ones_like, grads._used),
             owned=True,
             forced=_nothing_was_dropped(grads),
         )

@@ -87,7 +87,7 @@ class AllReduce(GradFn):
         return self._reduced(state, batch, ranks)
 
     def _reduced(self, state: TrainState, batch: Batch, ranks: RankGroup) -> Grads:
-        layout = state.skeleton.layout
+        layout = state._skeleton.layout
         large = layout.bytes > min(self.bucket_mb, 1) * 2**20
         if large and state.training and not torch_private.tracing():
             buckets = self._buckets_of(layout)
@@ -106,11 +106,11 @@ class AllReduce(GradFn):
                 forms = ranks.meet(reduce_stats.moment(state), form)
 
             def summed(buffer: torch.Tensor) -> torch.Tensor:
-                own = ops.weigh(buffer, grads.factor)
+                own = ops.weigh(buffer, grads._factor)
                 sent = own if self._dtype is None or own.is_complex() else own.to(self._dtype)
                 return ranks.sum_over(sent, state.counters.steps).to(own.dtype)
 
-            return reduce_stats.reduce(grads, ops.map(summed, grads.raw), forms, state, ranks)
+            return reduce_stats.reduce(grads, ops.map(summed, grads._raw), forms, state, ranks)
 
     def _in_buckets(
         self, reducer: Reducer, state: TrainState, batch: Batch, ranks: RankGroup
@@ -118,10 +118,10 @@ class AllReduce(GradFn):
         """Buckets may leave before the ranks meet at the end, so they meet at the start too."""
         ranks.meet(reduce_stats.moment(state), None)
         # One bucket leaves at the end anyway, and a loss is compiled best in one piece.
-        in_one = state.scope.runner.compiles and len(reducer.buckets) == 1
-        overlaps = not (self.inside.reads_grads or in_one or state.skeleton.layout.shard_spec)
+        in_one = state._scope.runner.compiles and len(reducer.buckets) == 1
+        overlaps = not (self.inside.reads_grads or in_one or state._skeleton.layout.shard_spec)
         backprop = Overlapped(reducer, int(self.bucket_mb * 2**20))
-        given = state.within(backprop=backprop) if overlaps else state
+        given = state._within(backprop=backprop) if overlaps else state
         with ranks.reporting_failure():
             try:
                 grads = self._own(given, batch, ranks)
@@ -131,31 +131,31 @@ class AllReduce(GradFn):
                 reducer.finish()  # The others are waiting for these buckets.
                 raise
         with timing.section("reduce"):
-            if grads.raw is not None:
+            if grads._raw is not None:
                 reducer.add_all(grads)
-                grads = grads.evolve(raw=None)
+                grads = grads._evolve(raw=None)
             return reduce_stats.finish(grads, reducer.finish(), state, ranks)
 
     def _own(self, state: TrainState, batch: Batch, ranks: RankGroup) -> Grads:
         """This rank's gradients, in a call that is not compiled as a whole."""
-        name, scope = self._rules.name, state.scope
+        name, scope = self._rules.name, state._scope
         scope.runner.on_host_work(f"{name}() exchanges messages with the other ranks")
         foreign = torch_private.transforming() and not scope.vmap.alone
-        if foreign or scope.taped or ops.needs_grad(state.flat_params, state.carry, batch):
+        if foreign or scope.taped or ops.needs_grad(state._params, state.carry, batch):
             raise RankError(
                 f"{name}() over several ranks cannot be differentiated, or run under torch.func. "
                 "If that is not meant, detach the batch and the state."
             )
         grads = self._on_this_rank(state, batch, ranks)
         try:
-            return grads.to_merge()
+            return grads._to_merge()
         except LossError as error:  # for all to raise, unless no other rank has data
             ranks.shortcuts.append(reduce_stats.Objection(str(error)))
-            return grads.evolve(guess=None)
+            return grads._evolve(guess=None)
 
     def _on_this_rank(self, state: TrainState, batch: Batch, ranks: RankGroup) -> Grads:
-        grads = self.inner(state.at(rank=ranks.rank, ranks=ranks), batch)
-        grads.refuse_extras(self._rules.name, "which would then differ between the ranks")
+        grads = self.inner(state._at(rank=ranks.rank, ranks=ranks), batch)
+        grads._refuse_extras(self._rules.name, "which would then differ between the ranks")
         return grads
 
     def _buckets_of(self, layout: Layout, ranks: int = 1) -> list[Bucket]:
@@ -175,16 +175,16 @@ class AllReduce(GradFn):
         """The state with the first rank's values."""
         if (ranks := ranks_of(self.group)) is None:
             return state
-        if (spec := state.skeleton.layout.shard_spec) is not None:
+        if (spec := state._skeleton.layout.shard_spec) is not None:
             tensor_parallel.check_apart(spec, ranks)
         ranks.meet(reduce_stats.moment(state), None)
-        constants = state.skeleton.constants(state.buffers)
+        constants = state._skeleton.constants(state.buffers)
         shared = frozen.shared(constants, start.share_frozen)
         if shared:  # They are the user's, and so cannot be written.
             _require_equal(ranks.gather({name: frozen.checksum(x) for name, x in shared.items()}))
         own = [x for name, x in state.buffers.items() if name not in shared]
-        ranks.broadcast([x for x in storage((state.flat_params, own)) if not x.is_meta])
-        return state.evolve(rng=ranks.first_ranks(state.rng))
+        ranks.broadcast([x for x in storage((state._params, own)) if not x.is_meta])
+        return state._evolve(rng=ranks.first_ranks(state.rng))
 
 
 def _require_equal(checksums: list[dict[str, str]]) -> None:

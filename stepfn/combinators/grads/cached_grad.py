@@ -101,8 +101,8 @@ class CachedGrad(GradFn):
         return Embed(self.embed_fn)
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
-        scope, ranks = state.scope, state.scope.position.ranks
-        inputs = state.flat_params, state.buffers, state.carry, batch
+        scope, ranks = state._scope, state._scope.position.ranks
+        inputs = state._params, state.buffers, state.carry, batch
         if torch_private.tracing() or scope.taped or ops.needs_grad(inputs):
             if ranks is not None:
                 raise CompositionError(
@@ -123,16 +123,16 @@ class CachedGrad(GradFn):
         for index, (part, size, own) in enumerate(first.parts if state.training else ()):
             own_slopes = [None if x is None else x[start : start + size] for x in slopes]
             grads = _as_grads(self._pass(state, index, part, own_slopes), own, head)
-            state, start = state.evolve(buffers=grads.buffers), start + size
+            state, start = state._evolve(buffers=grads.buffers), start + size
             total.add(grads)
             del grads  # or its memory would be held through the next forward pass
-        return total.result().evolve(buffers=head.buffers, carry=head.carry)
+        return total.result()._evolve(buffers=head.buffers, carry=head.carry)
 
     def _embed_all(self, first: FirstPass, batch: Batch) -> list[Tree]:
         check_pass(first.state, None)
         for index, (part, size) in enumerate(sized_examples(batch, self.microbatches)):
             result = self._pass(first.state, index, part, None)
-            first.state = first.state.evolve(buffers=result.buffers)
+            first.state = first.state._evolve(buffers=result.buffers)
             first.parts.append((part, size, checked_rows(result.outputs.carry, size)))
         return [rows for _, _, rows in first.parts]
 
@@ -144,21 +144,21 @@ class CachedGrad(GradFn):
         scale = state.scaler.scale if state.scaler is not None and state.training else None
         one = torch.ones_like(state.counters.steps)
         inputs = LossInputs(self._embed, (part, slopes), None, one, scale, {}, {})
-        given = state.at(microbatch=(*state.scope.position.microbatch, index))
+        given = state._at(microbatch=(*state._scope.position.microbatch, index))
         return Partial(backward=slopes is not None).run(self, inputs, given)
 
     def _loss(self, state: TrainState, rows: Tree, examples: int) -> tuple[Grads, Slopes]:
         """The loss as each rank computes it alike, and the gradient of its mean for each leaf."""
         slopes: Slopes = [None] * len(pytree.leaves(rows))
-        given = state.within(runner=StageRunner(), backprop=Partial()).fold_in("rows")
-        head = self._head(given.at(rank=0, examples=examples), (rows, slopes.__setitem__))
+        given = state._within(runner=StageRunner(), backprop=Partial()).fold_in("rows")
+        head = self._head(given._at(rank=0, examples=examples), (rows, slopes.__setitem__))
         scale = 1 if state.scaler is None else state.scaler.scale
         return head, [None if x is None else ops.widen(x) / scale for x in slopes]
 
 
 def _share_of(head: Grads, span: Span) -> Grads:
     """This rank's share of what all ranks have computed, so that the reduction gives it once."""
-    head = head.evolve(guess=None)
+    head = head._evolve(guess=None)
     if span.stop - span.start == span.total:
         return head
     if head.weight.is_floating_point():
@@ -166,11 +166,11 @@ def _share_of(head: Grads, span: Span) -> Grads:
     else:
         weight = head.weight * span.stop // span.total - head.weight * span.start // span.total
     share = ops.divide(weight.to(head.total.dtype), head.weight)
-    return head.evolve(
+    return head._evolve(
         weight=weight,
         total=head.total * share,
-        factor=head.factor * share,
-        metrics={} if span.start else head.metric_values,
+        factor=head._factor * share,
+        metrics={} if span.start else head._metrics,
     )
 
 
@@ -214,8 +214,8 @@ class InOnePass(GradFn):
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
         parts = sized_examples(batch, self.microbatches)
-        given = state.at(examples=sum(size for _, size in parts))
-        return self.inner(given, [part for part, _ in parts]).evolve(guess=None)
+        given = state._at(examples=sum(size for _, size in parts))
+        return self.inner(given, [part for part, _ in parts])._evolve(guess=None)
 
 
 def sized_examples(batch: Batch, microbatches: int) -> list[tuple[Batch, int]]:

@@ -62,8 +62,8 @@ class ClipPerExample(GradFn):
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
         size = (
             count_examples(batch)
-            if state.scope.position.examples is None
-            else state.scope.position.examples
+            if state._scope.position.examples is None
+            else state._scope.position.examples
         )
         if size == 0 or not state.training or isinstance(batch, Microbatches):
             return self.inner(state, batch)
@@ -84,32 +84,32 @@ class ClipPerExample(GradFn):
             )
         running = GradSum(state)
         for index, (example, _) in enumerate(split_evenly(batch, size)):
-            given = state.at(microbatch=(*state.scope.position.microbatch, index))
-            running.add(self._clipped(given, example).evolve(buffers=state.buffers))
+            given = state._at(microbatch=(*state._scope.position.microbatch, index))
+            running.add(self._clipped(given, example)._evolve(buffers=state.buffers))
         return running.result()
 
     def _clipped(self, state: TrainState, example: Batch) -> Grads:
-        grads = self.inner(state.at(examples=1, alone=True), example)
-        grads.refuse_extras("clip_per_example", "which would couple the examples")
-        if terms_in(grads.metric_values):
+        grads = self.inner(state._at(examples=1, alone=True), example)
+        grads._refuse_extras("clip_per_example", "which would couple the examples")
+        if terms_in(grads._metrics):
             raise CompositionError(
                 "Terms are divided by counts of the whole batch, so an example has no loss of its "
                 "own to clip.\nReturn a Loss, with each example's terms combined in its total."
             )
-        norm = torch.where(grads.factor == 0, 0, grads.norm())
+        norm = torch.where(grads._factor == 0, 0, grads._norm())
         # An infinite norm must not shrink its gradient to nothing, but make the step a skip.
         shrink = torch.where(norm.isfinite(), self.max_norm / norm.clamp(min=self.max_norm), 1)
-        return grads.evolve(factor=grads.factor * shrink, lent=[])
+        return grads._evolve(factor=grads._factor * shrink, lent=[])
 
     def _summed(self, state: TrainState, batch: Batch) -> tuple[Any, ...]:
         def one(example: Batch) -> tuple[Any, ...]:
             grads = self._clipped(state, example)
             return (
-                grads.times(grads.factor),
-                grads.flat_used,
+                grads._times(grads._factor),
+                grads._used,
                 grads.total,
                 grads.weight,
-                grads.metric_values,
+                grads._metrics,
             )
 
         raw, used, total, weight, parts = vmap_tree(one, pytree.map_tensors(_singly, batch))
@@ -117,7 +117,7 @@ class ClipPerExample(GradFn):
         return raw, used, total.sum(), weight.sum(), parts
 
     def init_slots(self, state: TrainState) -> TrainState:
-        root = getattr(state.skeleton, "root", torch.nn.Module())
+        root = getattr(state._skeleton, "root", torch.nn.Module())
         mixing = [
             name for name, module in root.named_modules() if torch_private.mixes_examples(module)
         ]

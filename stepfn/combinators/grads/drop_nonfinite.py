@@ -46,27 +46,27 @@ class DropNonfinite(GradFn):
         grads = self.inner(state, batch)
         if not state.training:
             none = count_metric(torch.zeros_like(state.counters.steps))
-            return grads.evolve(metrics={**grads.metric_values, "dropped": none})
+            return grads._evolve(metrics={**grads._metrics, "dropped": none})
         kept, overflow = _verdict(grads)
-        if (totals := state.scope.totals) is not None and not torch_private.tracing():
-            place = state.scope.position.microbatch, state.scope.position.tags
+        if (totals := state._scope.totals) is not None and not torch_private.tracing():
+            place = state._scope.position.microbatch, state._scope.position.tags
             was_kept, was_overflow = totals.verdicts.get(place, (kept, overflow))
             kept, overflow = totals.verdicts[place] = kept & was_kept, overflow | was_overflow
         counts = {"dropped": count_metric(~kept)}
         if state.scaler is not None:
             counts["overflows"] = count_metric(overflow)
-        grads = grads.only_if(kept)
-        slots = grads.changed_slots(state)
-        return grads.evolve(
-            metrics={**grads.metric_values, **counts},
+        grads = grads._only_if(kept)
+        slots = grads._changed_slots(state)
+        return grads._evolve(
+            metrics={**grads._metrics, **counts},
             buffers=ops.select(kept, grads.buffers, state.buffers),
-            extras=ops.select(kept, slots, {name: state.slots[name] for name in slots}),
+            extras=ops.select(kept, slots, {name: state._extras[name] for name in slots}),
         )
 
 
 def _verdict(grads: Grads) -> tuple[Tensor, Tensor]:
     """Whether all is finite, and whether only the loss is."""
     kept = sound_loss = grads.total.isfinite()
-    if grads.raw is not None:
-        kept = kept & ((grads.factor == 0) | grads.norm().isfinite())
+    if grads._raw is not None:
+        kept = kept & ((grads._factor == 0) | grads._norm().isfinite())
     return kept, sound_loss & ~kept

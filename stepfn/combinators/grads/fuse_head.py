@@ -55,18 +55,18 @@ class FuseHead(GradFn):
 
         if torch_private.tracing():
             return self.inner(state, batch)
-        runner = state.scope.runner
+        runner = state._scope.runner
         if devices.is_lazy(state.device):
             report("the device compiles all of the step")
             return self.inner(state, batch)
-        fused = functools.partial(deferring, self._layer(state.skeleton), report, runner.compiles)
+        fused = functools.partial(deferring, self._layer(state._skeleton), report, runner.compiles)
         with fused():
             grads = self.inner(state, batch)
         # The trial of a bare loss comes later, and must not hold all logits either.
-        return grads if grads.guess is None else grads.evolve(guess=grads.guess.within(fused))
+        return grads if grads._guess is None else grads._evolve(guess=grads._guess.within(fused))
 
     def init_slots(self, state: TrainState) -> TrainState:
-        if "forward" in vars(self._layer(state.skeleton)):
+        if "forward" in vars(self._layer(state._skeleton)):
             raise ArgumentError(f"{self.head!r} has a forward() of its own, so it cannot be fused.")
         return state
 

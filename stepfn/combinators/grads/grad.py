@@ -79,24 +79,24 @@ class Grad(GradFn):
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
         check_pass(state, batch)
-        count, device = state.scope.position.examples, state.device
+        count, device = state._scope.position.examples, state.device
         count = count_examples(batch) if count is None else count
         if count == 0:
             return empty_grads(state)
         marked, batch = batch, unmark(batch)
         check_devices(batch, device)
         context, counts, totals = None, {}, {}
-        if (asked := state.scope.totals) is not None:
+        if (asked := state._scope.totals) is not None:
             counts, totals = count_batch(asked.count_fn, batch, device), dict(asked.items)
         if self.wants_context:
             context = Context(state.counters.updates, state.training, state.carry, totals)
         examples = torch.full((), count, dtype=torch.int64, device=device)
         scale = state.scaler.scale if state.scaler is not None and state.training else None
         inputs = LossInputs(self.loss_fn, batch, context, examples, scale, counts, totals)
-        position = state.scope.position
+        position = state._scope.position
         inputs = inputs._replace(watch="always", alone=position.alone)
         try:
-            if state.skeleton.layout.shard_spec is not None and state.training:
+            if state._skeleton.layout.shard_spec is not None and state.training:
                 self._prepare_dropout(inputs, state)
             result = self._pass(inputs, state)
         except RuntimeError as error:
@@ -117,14 +117,14 @@ class Grad(GradFn):
 
     def _prepare_dropout(self, inputs: LossInputs, state: TrainState) -> None:
         """Before the first pass through a tensor-parallel model."""
-        skeleton, done = state.skeleton, state.skeleton.audited.setdefault(self, set())
+        skeleton, done = state._skeleton, state._skeleton.audited.setdefault(self, set())
         if "dropout" in done or torch_private.tracing():
             return
         spec = skeleton.layout.shard_spec
         assert isinstance(skeleton, ModuleSkeleton) and spec is not None
 
         def forward_pass() -> None:
-            given = state.within(runner=StageRunner())
+            given = state._within(runner=StageRunner())
             outputs = autograd.Partial(backward=False).run(self, inputs, given).outputs
             tensor_parallel.checked(spec, outputs.total, outputs.weight, None)  # the same batch?
 
@@ -133,18 +133,21 @@ class Grad(GradFn):
 
     def _pass(self, inputs: LossInputs, state: TrainState) -> PassResult:
         """Watching costs time unless it is compiled away, and only a bare loss needs it."""
-        run: Callable[..., PassResult] = (state.scope.backprop or autograd).run
+        run: Callable[..., PassResult] = (state._scope.backprop or autograd).run
         if (whole := trace.current()) is not None:
             with whole.new_pass((state.rng, stream_of(state))):
                 return run(self, inputs, state)
         if torch.compiler.is_compiling():
             return run(self, inputs, state)
-        if state.scope.position.by_examples:
+        if state._scope.position.by_examples:
             return run(self, inputs._replace(watch="never"), state)
-        known, explicit = state.skeleton.audited.setdefault(self, set()), (EXPLICIT, state.training)
+        known, explicit = (
+            state._skeleton.audited.setdefault(self, set()),
+            (EXPLICIT, state.training),
+        )
         try:
             watch: Any = "explicit" if explicit in known else "bare"
-            own = inputs if state.scope.runner.compiles else inputs._replace(watch=watch)
+            own = inputs if state._scope.runner.compiles else inputs._replace(watch=watch)
             result = run(self, own, state)
         except WatchAgain:
             watch = "always" if explicit in known else "never"
@@ -156,7 +159,7 @@ class Grad(GradFn):
 def _as_grads(state: TrainState, result: PassResult, guess: Guess | None) -> Grads:
     outputs, used = result.outputs, result.used
     weight = outputs.weight
-    if (spec := state.skeleton.layout.shard_spec) is not None:
+    if (spec := state._skeleton.layout.shard_spec) is not None:
         outputs = outputs._replace(
             total=tensor_parallel.checked(spec, outputs.total, weight, result.gradients)
         )
@@ -164,7 +167,7 @@ def _as_grads(state: TrainState, result: PassResult, guess: Guess | None) -> Gra
         trace.require(lambda: ~(weight < 0))
     if ops.readable(weight):
         if (value := weight.item()) < 0:
-            counted = state.scope.totals is not None
+            counted = state._scope.totals is not None
             raise uncounted() if counted else negative_weight(value)
         if used is not None and value == 0:
             used = ops.map(torch.zeros_like, used)
@@ -181,12 +184,12 @@ def _as_grads(state: TrainState, result: PassResult, guess: Guess | None) -> Gra
         carry=_next_carry(state, outputs),
         guess=guess,
     )
-    return grads.off_tape_unless(weight != 0) if outputs.total.requires_grad else grads
+    return grads._off_tape_unless(weight != 0) if outputs.total.requires_grad else grads
 
 
 def _next_carry(state: TrainState, outputs: LossOutputs) -> Tree:
     """The new carry, or the initial one after a loss or a carry that is not finite."""
-    if state.carry is None or INITIAL_CARRY not in state.slots:
+    if state.carry is None or INITIAL_CARRY not in state._extras:
         if state.carry is None and outputs.carry is None:
             return None
         raise LossError(
@@ -202,7 +205,7 @@ def _next_carry(state: TrainState, outputs: LossOutputs) -> Tree:
     sound = outputs.total.isfinite()
     for leaf in pytree.tensors(carry):
         sound = sound & leaf.isfinite().all()
-    return ops.select(sound, carry, state.slots[INITIAL_CARRY])
+    return ops.select(sound, carry, state._extras[INITIAL_CARRY])
 
 
 def check_pass(state: TrainState, batch: Batch) -> None:
@@ -211,12 +214,12 @@ def check_pass(state: TrainState, batch: Batch) -> None:
             "Got Microbatches, but the stack has no accumulate() to take them.\n"
             "Add one: accumulate(grads)."
         )
-    if state.skeleton.unsharded is not None:
+    if state._skeleton.unsharded is not None:
         raise StateError(
             "The state's parameters are sharded, but this stack has no shard(grads, 'params'). To "
             "evaluate, use eval_step(step.grads)."
         )
-    state.skeleton.check(state.buffers)
+    state._skeleton.check(state.buffers)
 
 
 def wants_context(loss_fn: object) -> bool:

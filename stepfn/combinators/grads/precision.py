@@ -60,7 +60,7 @@ class Precision(GradFn):
         if self.loss_scale is not None and state.training:
             check_scaler(state.scaler, self.loss_scale)
         autocast = POLICIES[self.policy]
-        return self.inner(state if autocast is None else state.within(autocast=autocast), batch)
+        return self.inner(state if autocast is None else state._within(autocast=autocast), batch)
 
     def init_slots(self, state: TrainState) -> TrainState:
-        return state.evolve(scaler=self.loss_scale and new_scaler(self.loss_scale, state.device))
+        return state._evolve(scaler=self.loss_scale and new_scaler(self.loss_scale, state.device))

@@ -109,13 +109,13 @@ class Shard(AllReduce):
             return self.inner(state, batch)
         shards = self._shards(state)
         if self.what == "params":
-            state = state.evolve(
-                skeleton=state.skeleton.unsharded, params=shards.layout.params(state.flat_params)
+            state = state._evolve(
+                skeleton=state._skeleton.unsharded, params=shards.layout.params(state._params)
             )
             if not self.inside.reads_params and shards.parent.shard_spec is None:
                 return _with_own_flags(self._block_by_block(shards, state, batch, ranks), shards)
             ranks.meet(reduce_stats.moment(state), None)
-            state = state.evolve(params=shards.whole(state.flat_params))
+            state = state._evolve(params=shards.whole(state._params))
         if not (state.training and (self.scatters or self.what == "params")):
             return self._reduced(state, batch, ranks)
         pool = self._wires if self.what == "optimizer" and state.device.type == "cpu" else None
@@ -128,12 +128,12 @@ class Shard(AllReduce):
     ) -> Grads:
         if (layout := shards.layout) not in self._blocks:
             least = min(_BLOCK_BYTES, self.bucket_mb * 2**20) / ranks.size
-            self._blocks[layout] = buckets_of(layout, least, block_names(state.skeleton))
+            self._blocks[layout] = buckets_of(layout, least, block_names(state._skeleton))
         blocks, moment = self._blocks[layout], reduce_stats.moment(state)
         scatter = ScatterReducer(shards, blocks, self._dtype, state.device)
         sink = None if self.inside.reads_grads else scatter
-        gatherer = ParamGatherer(shards, state.flat_params, blocks, sink, ranks, moment)
-        given = state.within(backprop=ShardedBackprop(gatherer))
+        gatherer = ParamGatherer(shards, state._params, blocks, sink, ranks, moment)
+        given = state._within(backprop=ShardedBackprop(gatherer))
         with ranks.reporting_failure():
             try:
                 grads = self._own(given, batch, ranks)
@@ -147,7 +147,7 @@ class Shard(AllReduce):
             finally:
                 scatter.received()
             raw: FlatTree | None = None
-            if grads.raw is not None:
+            if grads._raw is not None:
                 scatter.add_all(grads)
                 raw = scatter.finish()
             elif state.training:
@@ -155,7 +155,7 @@ class Shard(AllReduce):
             return reduce_stats.finish(grads, raw, state, ranks)
 
     def _shards(self, state: TrainState) -> ShardedParams:
-        shards = state.skeleton.shards
+        shards = state._skeleton.shards
         if not isinstance(shards, ShardedParams) or shards.what != self.what:
             raise StateError(
                 f"The state is not from a step with shard(..., {self.what!r}). Make one with this "
@@ -178,6 +178,4 @@ class Shard(AllReduce):
 
 
 def _with_own_flags(grads: Grads, shards: ShardedParams) -> Grads:
-    return (
-        grads if grads.flat_used is None else grads.evolve(used=shards.own_flags(grads.flat_used))
-    )
+    return grads if grads._used is None else grads._evolve(used=shards.own_flags(grads._used))

@@ -62,14 +62,14 @@ class SplitOnOom(GradFn):
         return Traits(reads_grads=True, may_drop=self.drop, decides=True)
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
-        key, whole = (state.skeleton.digest, state.training), state.scope.position
+        key, whole = (state._skeleton.digest, state.training), state._scope.position
         too_many, failed, dropped = self._too_many.get(key, math.inf), [], 0
         examples = count_examples(batch) if whole.examples is None else whole.examples
         running, waiting = GradSum(state), [(batch, examples, whole.microbatch)]
         while waiting:
             part, size, path = waiting.pop()
             if size <= 1 or _elements(part) < too_many:
-                given = running.state.at(microbatch=path, examples=size)
+                given = running.state._at(microbatch=path, examples=size)
                 if (grads := self._attempt(given, part, size)) is not None:
                     if path == whole.microbatch:
                         return _counted(grads, 0, 0)
@@ -119,4 +119,4 @@ def _is_out_of_memory(error: Exception) -> bool:
 def _counted(grads: Grads, retries: int, dropped: int) -> Grads:
     numbers = {"oom_retries": retries, "oom_dropped": dropped}
     counts = {name: count_metric(grads.weight.new_full((), n)) for name, n in numbers.items()}
-    return grads.evolve(metrics={**grads.metric_values, **counts})
+    return grads._evolve(metrics={**grads._metrics, **counts})

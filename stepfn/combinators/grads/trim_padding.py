@@ -77,7 +77,7 @@ class TrimPadding(Accumulate):
             even = [part for own in padded for part in own.untrimmed(self.max_tokens)]
             return self._summed(state, [(part, len(part.rows)) for part in even], batch)
 
-        state.scope.runner.on_changing_shapes("trim_padding() gives each batch shapes of its own")
+        state._scope.runner.on_changing_shapes("trim_padding() gives each batch shapes of its own")
         parts: Parts = []
         start, trimming = 0, trimming_for(self, state)
         places: list[list[int]] = []
@@ -88,7 +88,7 @@ class TrimPadding(Accumulate):
             start += own.size
         reports: list[MetricValues] = []
         grads = self._summed(state, parts, batch, reports)
-        return grads.evolve(metrics=in_batch_order(grads.metric_values, reports, places))
+        return grads._evolve(metrics=in_batch_order(grads._metrics, reports, places))
 
     def _plan(self, trimming: Trimming, state: TrainState, batch: PaddedBatch) -> list[Trimmed]:
         def cheapest(sort: bool) -> list[Trimmed]:

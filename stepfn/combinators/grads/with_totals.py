@@ -66,8 +66,8 @@ class WithTotals(GradFn):
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
         asked = Totals(self.count_fn, tuple(self._count(state, batch).items()), {})
-        grads = self.inner(state.within(totals=asked), batch)
-        has_terms = bool(terms_in(grads.metric_values))
+        grads = self.inner(state._within(totals=asked), batch)
+        has_terms = bool(terms_in(grads._metrics))
         if not has_terms and not self.inside.reads_totals:
             return grads
         # What is dropped must leave the denominators, and that is known only afterwards. Under
@@ -79,7 +79,7 @@ class WithTotals(GradFn):
         ):
             kept = [(name, grads.metrics.get(name, count * 0)) for name, count in asked.items]
             asked, lost = asked._replace(items=tuple(kept)), now
-            grads = self.inner(state.within(totals=asked), batch)
+            grads = self.inner(state._within(totals=asked), batch)
         return _checked(grads, dict(asked.items)) if has_terms else grads
 
     def _count(self, state: TrainState, batch: Batch) -> Counts:
@@ -125,4 +125,4 @@ def _checked(grads: Grads, totals: Counts) -> Grads:
             "examples, and a wrap() that changes the batch must go outside with_totals()."
         )
     total = torch.where(agree, grads.total, torch.nan)
-    return grads.evolve(total=total, metrics=over_totals(grads.metric_values, totals))
+    return grads._evolve(total=total, metrics=over_totals(grads._metrics, totals))

@@ -82,16 +82,16 @@ class AccumulateCalls(Step):
         return wrt_of(self.inner)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        ready, pending = self.inner.prepare(state), state.slot(PENDING)
+        ready, pending = self.inner.prepare(state), state._slot(PENDING)
         moved = {name: state.buffers[name] for name in pending["buffers"]}
         moved = ops.select(pending["calls"] > 0, pending["buffers"], moved)
-        grads = self.inner.inner(ready.state.evolve(buffers={**state.buffers, **moved}), batch)
+        grads = self.inner.inner(ready.state._evolve(buffers={**state.buffers, **moved}), batch)
         if grads.extras:
             raise CompositionError(
                 f"A layer changes the slots {list(grads.extras)}, which cannot wait for the update "
                 f"of accumulate_calls().{_INSTEAD}"
             )
-        pending = _add(pending, grads.to_merge() if self.calls > 1 else grads)
+        pending = _add(pending, grads._to_merge() if self.calls > 1 else grads)
 
         # Until it is due, the update is given no weight, and so changes nothing.
         due = pending["calls"] >= self.calls
@@ -104,48 +104,45 @@ class AccumulateCalls(Step):
             "loss": MetricValue("Mean", loss.to(grads.total.dtype), weight * due),
             "weight": MetricValue("Sum", weight.clone(), due.long()),
         }
-        metrics = {
-            **metrics,
-            **state.publish(so_far),
-            "skipped": metrics["skipped"] & due,
-        }
+        skipped = metrics["skipped"] & due
+        reported = {**new._recall(metrics), **so_far, "skipped": skipped}
         at_once = {name: x for name, x in grads.buffers.items() if name not in pending["buffers"]}
-        sound = grads.total.isfinite() & ~metrics["skipped"]
+        sound = grads.total.isfinite() & ~skipped
         at_once = ops.select(sound, at_once, {name: state.buffers[name] for name in at_once})
-        new = new.evolve(counters=counters, buffers={**new.buffers, **at_once})
-        return new.with_slot(PENDING, emptied), metrics
+        new = new._evolve(counters=counters, buffers={**new.buffers, **at_once})
+        return new._with_slot(PENDING, emptied)._report(reported)
 
     def init_slots(self, state: TrainState) -> TrainState:
         """Buffers wait for the update too, unless other parts of a sequence may move them."""
         zero = torch.zeros((), dtype=ops.precise(state.device), device=state.device)
-        frozen, shared = state.skeleton.frozen, state.scope.in_part
+        frozen, shared = state._skeleton.frozen, state._scope.in_part
         moving = {n: x for n, x in state.buffers.items() if n not in frozen and not shared}
         pending = {
             "calls": zero.long(),
-            "sums": ops.zeros(state.flat_params),
-            "used": ops.map(torch.Tensor.bool, ops.counts(state.flat_params)),
+            "sums": ops.zeros(state._params),
+            "used": ops.map(torch.Tensor.bool, ops.counts(state._params)),
             "total": zero,
             "weight": zero.clone(),
             "overflows": zero.long(),
             "buffers": ops.map(torch.zeros_like, moving),
         }
-        return state.with_slot(PENDING, pending)
+        return state._with_slot(PENDING, pending)
 
 
 def has_open_window(state: TrainState) -> bool:
-    windows = [tree for name, tree in state.slots.items() if name.split("/")[-1] == PENDING]
+    windows = [tree for name, tree in state._extras.items() if name.split("/")[-1] == PENDING]
     return any(window["calls"].any() for window in windows)
 
 
 def _add(pending: dict[str, Any], grads: Grads) -> dict[str, Any]:
-    assert grads.raw is not None
-    layout, used = grads.raw.layout, pending["used"]
+    assert grads._raw is not None
+    layout, used = grads._raw.layout, pending["used"]
     sums = layout.alike(f"state.extras[{PENDING!r}]['sums']", pending["sums"])
     used = used if isinstance(used, FlatTree) else layout.pack_scalars(layout.flatten(used))
     return {
         "calls": pending["calls"] + 1,
-        "sums": ops.map(torch.add, sums, grads.times(grads.factor)),
-        "used": ops.map(torch.logical_or, used, grads.flat_used),
+        "sums": ops.map(torch.add, sums, grads._times(grads._factor)),
+        "used": ops.map(torch.logical_or, used, grads._used),
         "total": pending["total"] + grads.total,
         "weight": pending["weight"] + grads.weight,
         "overflows": pending["overflows"] + grads.metrics.get("overflows", 0),
@@ -154,13 +151,13 @@ def _add(pending: dict[str, Any], grads: Grads) -> dict[str, Any]:
 
 
 def _window(pending: dict[str, Any], last: Grads, due: torch.Tensor) -> Grads:
-    parts = dict(last.metric_values)
+    parts = dict(last._metrics)
     if "overflows" in parts:
         parts["overflows"] = count_metric(pending["overflows"] * due)
-    return last.evolve(
+    return last._evolve(
         raw=pending["sums"],
         owned=False,
-        factor=torch.ones_like(last.factor),
+        factor=torch.ones_like(last._factor),
         used=pending["used"],
         total=torch.where(due, pending["total"], 0).to(last.total.dtype),
         weight=pending["weight"] * due,

@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from stepfn.combinators.steps.guarded import undone_if_skipped
 from stepfn.core import Batch, TrainState, Traits
 from stepfn.metrics.aggregate import with_rules
-from stepfn.metrics.rules import MetricValue, MetricValues
+from stepfn.metrics.rules import MetricValues
 
 IN_EACH_PART = (
     "{outer}() works on one loss, and sequence() has one for each part.\nMove it inside: "
@@ -21,16 +19,14 @@ IN_EACH_UPDATE = (
 
 
 def run_inner(
-    step: Callable[..., Any], inside: Traits, state: TrainState, batch: Batch, donate: bool = False
+    step: Callable[..., Any], inside: Traits, state: TrainState, batch: Batch
 ) -> tuple[TrainState, MetricValues]:
     """One call, which is skipped as a whole or not at all. Its metrics come with their rules.
 
-    Unless told to, it does not write over the state: an error in a later call would lose it.
+    It does not write over the state: an error in a later call would lose it.
     """
-    scope = state.scope
-    traced = torch.compiler.is_compiling() or scope.vmap.metrics is not None
-    filed: list[MetricValue] | None = [] if traced else None
-    new, metrics = step(state.within(donate=donate, vmap=scope.vmap._replace(metrics=filed)), batch)
+    scope = state._scope
+    new, metrics = step(state._within(donate=False), batch)
     if scope.guards and inside.runs_user_step:
         new = undone_if_skipped(new, state)
-    return new.evolve(scope=scope), with_rules(metrics, filed)
+    return new._in(scope), with_rules(new._recall(metrics))

@@ -42,7 +42,7 @@ class Derived(Step):
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         # Not in place, or a fault in `fn` would cost the caller its state.
-        new, metrics = self.inner(state.within(donate=False), batch)
+        new, metrics = self.inner(state._within(donate=False), batch)
         # Whether the loss has run can be told without a look at the device only in these cases.
         idle = (batch is None or self.inside.calls_per_update is not None) and not _has_own(metrics)
         more = self._derive(metrics, idle)
@@ -52,7 +52,7 @@ class Derived(Step):
                 "already.\nGive the new one a name of its own."
             )
         derived = {name: derived_metric(self._derive, value) for name, value in more.items()}
-        return new, {**metrics, **state.publish(derived)}
+        return new._report({**new._recall(metrics), **derived})
 
     def _derive(self, metrics: Metrics, idle: bool = False) -> Metrics:
         try:

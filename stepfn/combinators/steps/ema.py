@@ -65,31 +65,29 @@ def averaged(state: TrainState, name: str = EMA) -> TrainState:
         (tensor(-4.), tensor(-1.))
     """
     check_state(state)
-    params = ops.map(
-        lambda p, x: x.to(p.dtype, copy=True), state.flat_params, _average(state, name)
-    )
-    for slot, masks in state.slots.items():
+    params = ops.map(lambda p, x: x.to(p.dtype, copy=True), state._params, _average(state, name))
+    for slot, masks in state._extras.items():
         if slot.split("/")[-1] == MASKS:
             params = ops.map(lambda p, mask: p.masked_fill(~mask, 0), params, masks)
-    return state.evolve(params=params, opt_state=None)
+    return state._evolve(params=params, opt_state=None)
 
 
 def in_eval_mode(state: TrainState) -> TrainState:
     """With the parameters that a Schedule-Free optimizer's `eval()` gives, if it has one."""
-    if not (weights := eval_params(state.flat_opt_state)):
+    if not (weights := eval_params(state._opt_state)):
         return state
-    params = by_name(state.flat_params)
+    params = by_name(state._params)
     params = {name: weights.get(name, p).to(p.dtype, copy=True) for name, p in params.items()}
-    return state.evolve(params=shaped_like(state.flat_params, params), claim=state.claim)
+    return state._sharing(params=shaped_like(state._params, params))
 
 
 def _average(state: TrainState, name: str) -> Tree:
-    if name == EMA and EMA not in state.slots and (judged := in_eval_mode(state)) is not state:
-        return judged.flat_params
-    in_parts = [slot for slot in state.slots if slot.endswith(f"/{name}")]
-    if in_parts and name not in state.slots:
+    if name == EMA and EMA not in state._extras and (judged := in_eval_mode(state)) is not state:
+        return judged._params
+    in_parts = [slot for slot in state._extras if slot.endswith(f"/{name}")]
+    if in_parts and name not in state._extras:
         raise ArgumentError(f"name must say whose average is meant: one of {in_parts}.")
-    return state.slot(name)
+    return state._slot(name)
 
 
 @attrs.frozen
@@ -101,21 +99,21 @@ class Ema(Step):
     _rules = Rules("ema", Level.UPDATE)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        layout = state.skeleton.layout
-        old = layout.alike(f"state.extras[{self.name!r}]", state.slot(self.name))
+        layout = state._skeleton.layout
+        old = layout.alike(f"state.extras[{self.name!r}]", state._slot(self.name))
         rate = 1 - rate_at(self.decay, state.counters.updates, "decay", at_most=1)[None]
         state, metrics = self.inner(state, batch)
-        inputs = old, layout.params(state.flat_params), rate, metrics["applied"]
+        inputs = old, layout.params(state._params), rate, metrics["applied"]
         if torch_private.tracing() or ops.needs_grad(inputs):
             average = _move(*inputs)
         else:
-            average = state.scope.runner.run(_move, (self, layout), lambda move: move(*inputs))
-        return state.with_slot(self.name, average), metrics
+            average = state._scope.runner.run(_move, (self, layout), lambda move: move(*inputs))
+        return state._with_slot(self.name, average), metrics
 
     def init_slots(self, state: TrainState) -> TrainState:
-        params = state.skeleton.layout.params(state.flat_params)
-        state.skeleton.averages.add(self.name)
-        return state.with_slot(self.name, ops.map(lambda p: ops.widen(p).clone(), params))
+        params = state._skeleton.layout.params(state._params)
+        state._skeleton.averages.add(self.name)
+        return state._with_slot(self.name, ops.map(lambda p: ops.widen(p).clone(), params))
 
 
 @StageKind.UPDATE

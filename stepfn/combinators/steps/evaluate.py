@@ -22,7 +22,7 @@ from stepfn.core.state import check_state
 from stepfn.core.to_device import for_step
 from stepfn.distributed.division import check_division
 from stepfn.errors import BatchError, CompositionError
-from stepfn.metrics.aggregate import MetricAggregator, loss_metrics
+from stepfn.metrics.aggregate import MetricAggregator, loss_metrics, with_rules
 from stepfn.tensors import ops, prng, pytree
 
 
@@ -55,11 +55,10 @@ class EvalStep(Step):
     _traits = Traits(evaluates=True)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        grads = self.inner(state.within(training=False), batch)
+        grads = self.inner(state._within(training=False), batch)
         loss = ops.divide(grads.total, grads.weight)
-        own = state.publish(loss_metrics(loss, grads.metric_values))
-        metrics = {"loss": loss, "weight": grads.weight, **own}
-        return state.evolve(carry=grads.carry, rng=prng.advance(state.rng)), metrics
+        new, own = state._evolve(carry=grads.carry, rng=prng.advance(state.rng)), grads._metrics
+        return new._report({"loss": loss, "weight": grads.weight, **loss_metrics(loss, own)})
 
 
 def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> dict[str, Any]:
@@ -101,7 +100,7 @@ def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> di
 
 def merged_over(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> dict[str, Any]:
     state = with_initial_carry(state)
-    state = state.evolve(opt_state=None, claim=state.claim)  # or a CUDA graph would copy it
+    state = state._sharing(opt_state=None)  # or a CUDA graph would copy it
     eval_step, aggregator = with_barrier(eval_step, state), MetricAggregator()
     rehearsal, first = rehearsal_for(eval_step, state, merged=True), []
     for batch in _in_step(iter(batches), stack_traits(eval_step).ranks()):
@@ -112,8 +111,8 @@ def merged_over(eval_step: Step, state: TrainState, batches: Iterable[Batch]) ->
         while aggregator and first:  # One batch alone is not merged.
             rehearsal.run_if_due(eval_step, *first.pop(0))
         state, metrics = eval_step(state, batch)
-        for own in each_step(eval_step, metrics):
-            aggregator.add(own)
+        for own in each_step(eval_step, state, metrics):
+            aggregator.add(with_rules(own))
     if not aggregator:
         raise BatchError("evaluate() got no batches. A generator is used up after one pass.")
     return {name: value.tolist() for name, value in aggregator.result().items()}
@@ -131,10 +130,10 @@ def eval_step_for(step: Step) -> Step:
 
 def with_initial_carry(state: TrainState) -> TrainState:
     """Training keeps a carry's shapes, so one of other shapes is the caller's, and stays."""
-    initial = state.slots.get(INITIAL_CARRY)
+    initial = state._extras.get(INITIAL_CARRY)
     if initial is None or pytree.mismatch("carry", state.carry, initial, dtypes=False):
         return state
-    return state.evolve(carry=ops.clone(initial))
+    return state._evolve(carry=ops.clone(initial))
 
 
 def _in_step(batches: Iterator[Batch], ranks: RankGroup | None) -> Iterator[Batch]:

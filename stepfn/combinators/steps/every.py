@@ -48,25 +48,25 @@ class Every(Step):
     _traits = Traits(composite=True, decides=True)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        before = state.slot(CALLS)
+        before = state._slot(CALLS)
         calls = before + 1
-        if torch_private.tracing() or state.scope.runner.replays:
+        if torch_private.tracing() or state._scope.runner.replays:
             new, metrics = self._selected(calls % self.n == 0, state, batch)
         else:
             count = _counts[calls] = (_counts[before] if before in _counts else int(before)) + 1
             new, metrics = self._idle(state) if count % self.n else self.inner(state, batch)
-        return new.with_slot(CALLS, calls), metrics
+        return new._with_slot(CALLS, calls), metrics
 
     def init_slots(self, state: TrainState) -> TrainState:
         calls = torch.zeros_like(state.counters.steps)
         if not torch_private.tracing():
             _counts[calls] = 0
-        return state.with_slot(CALLS, calls)
+        return state._with_slot(CALLS, calls)
 
     def _idle(self, state: TrainState) -> tuple[TrainState, Metrics]:
-        if not state.scope.donate:  # Two states that shared them could not be donated apart.
-            params, opt_state = ops.clone((state.flat_params, state.flat_opt_state))
-            state = state.evolve(params=params, opt_state=opt_state)
+        if not state._scope.donate:  # Two states that shared them could not be donated apart.
+            params, opt_state = ops.clone((state._params, state._opt_state))
+            state = state._evolve(params=params, opt_state=opt_state)
         steps = state.counters.steps
         metrics = {"weight": torch.zeros_like(steps), "finite": steps >= 0}
         metrics.update(applied=steps < 0, skipped=steps < 0)
@@ -75,10 +75,10 @@ class Every(Step):
                 {n: torch.zeros_like(steps, dtype=torch.float32) for n in ("loss", "grad_norm")}
             )
         counters = state.counters._replace(steps=steps + 1)
-        return state.evolve(counters=counters, rng=prng.advance(state.rng)), metrics
+        return state._evolve(counters=counters, rng=prng.advance(state.rng))._report(metrics)
 
     def _selected(self, due: Tensor, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         new, values = run_inner(self.inner, self.inside, state, batch)
-        idle = state.evolve(counters=state.counters._replace(steps=state.counters.steps + 1))
-        trees = ops.select_copy(due, new.device_trees(), idle.device_trees())
-        return new.evolve(**trees), state.publish(only_if_run(due, values))
+        idle = state._evolve(counters=state.counters._replace(steps=state.counters.steps + 1))
+        trees = ops.select_copy(due, new._device_trees(), idle._device_trees())
+        return new._evolve(**trees)._report(only_if_run(due, values))

@@ -22,7 +22,7 @@ class Guarded(Step):
 
 
 def with_guard(state: TrainState, guard: Guard) -> TrainState:
-    return state.within(guards=(*state.scope.guards, guard))
+    return state._within(guards=(*state._scope.guards, guard))
 
 
 def undone_if_skipped(new: TrainState, old: TrainState) -> TrainState:
@@ -33,12 +33,12 @@ def undone_if_skipped(new: TrainState, old: TrainState) -> TrainState:
         return new
     params, opt_state = ops.map(
         lambda a, b: torch.where(skipped, a, b),
-        (old.flat_params, old.flat_opt_state),
-        (new.flat_params, new.flat_opt_state),
+        (old._params, old._opt_state),
+        (new._params, new._opt_state),
     )
-    extras = {name: tree for name, tree in old.slots.items() if not moves_on_a_skip(name)}
+    extras = {name: tree for name, tree in old._extras.items() if not moves_on_a_skip(name)}
     buffers, extras = ops.select(
-        skipped, (old.buffers, extras), (new.buffers, {name: new.slots[name] for name in extras})
+        skipped, (old.buffers, extras), (new.buffers, {name: new._extras[name] for name in extras})
     )
-    extras = {**new.slots, **extras}
-    return new.evolve(params=params, opt_state=opt_state, buffers=buffers, extras=extras)
+    extras = {**new._extras, **extras}
+    return new._evolve(params=params, opt_state=opt_state, buffers=buffers, extras=extras)

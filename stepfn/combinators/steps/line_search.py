@@ -26,22 +26,22 @@ def search(
     optimizer: Lbfgs, grad_fn: GradFn, state: TrainState, settings: Settings, batch: Batch
 ) -> tuple[Grads, Settings]:
     """The first evaluation, and the settings with which the update ends where the search did."""
-    _refuse_if(torch_private.transforming() or state.scope.taped)
-    state.scope.runner.on_host_work(optimizer.host_work())
+    _refuse_if(torch_private.transforming() or state._scope.taped)
+    state._scope.runner.on_host_work(optimizer.host_work())
     objective = Objective(grad_fn, state, batch)
-    grads, params, opt_state = objective.first, state.flat_params, state.flat_opt_state
-    _refuse_if(ops.needs_grad(grads.raw, grads.total))
+    grads, params, opt_state = objective.first, state._params, state._opt_state
+    _refuse_if(ops.needs_grad(grads._raw, grads.total))
     if not grads.weight:  # which is a skip
         return grads, settings
 
     if (first := _evaluation(grads)).is_finite():
         outcome = optimizer.search(objective, first, params, opt_state, settings["lr"].item())
         if not outcome.finite:  # The guards and the loss scale learn it from the norm.
-            grads = grads.evolve(factor=grads.factor * torch.nan)
+            grads = grads._evolve(factor=grads._factor * torch.nan)
     else:
         outcome = Outcome.failed(params, opt_state)
     # As in torch, the history may move a parameter that the loss has not used this time.
-    grads = grads.evolve(used=ops.map(torch.ones_like, grads.flat_used))
+    grads = grads._evolve(used=ops.map(torch.ones_like, grads._used))
     return grads, {**settings, "outcome": outcome}
 
 
@@ -52,14 +52,14 @@ class Objective:
         self._grads, self._state, self._batch = grads, state, batch
         self._grad_mode = torch.is_grad_enabled()  # which torch's optimizer changes
         self._spares: list[list[Any]] = []  # what `fit` gave in place of dropped microbatches
-        self._redraw = state.scope.position.redraw
-        self.first = grads(state.at(redraw=self._redraw and self._kept_redraw), batch)
+        self._redraw = state._scope.position.redraw
+        self.first = grads(state._at(redraw=self._redraw and self._kept_redraw), batch)
 
     def __call__(self, params: FlatTree) -> Evaluation:
         spares = iter(self._spares)
-        state = self._state.at(redraw=self._redraw and (lambda: next(spares, [])))
+        state = self._state._at(redraw=self._redraw and (lambda: next(spares, [])))
         with torch.set_grad_enabled(self._grad_mode):
-            grads = self._grads(state.evolve(params=params), self._batch)
+            grads = self._grads(state._evolve(params=params), self._batch)
         loss, gradient = _evaluation(grads)
         if not grads.weight or _dropped(grads) > _dropped(self.first):
             # Losing the data on which it does worst must not look like progress.
@@ -75,7 +75,7 @@ class Objective:
 
 def _evaluation(grads: Grads) -> Evaluation:
     with torch.no_grad():
-        return Evaluation(ops.divide(grads.total, grads.weight), grads.to_apply())
+        return Evaluation(ops.divide(grads.total, grads.weight), grads._to_apply())
 
 
 def _dropped(grads: Grads) -> int:

@@ -33,10 +33,10 @@ class OptStates:
         """`state.opt_state` as flat as `first` makes it, if it is this optimizer's."""
         form = None if torch.compiler.is_compiling() else self._forms.get(params.layout)
         if form is None:
-            form = self.first(state.skeleton, params)
-        flat = pack_like(form, state.flat_opt_state)
+            form = self.first(state._skeleton, params)
+        flat = pack_like(form, state._opt_state)
         if flat is MISFIT:
-            fault = pytree.mismatch("state.opt_state", unpack(state.flat_opt_state), unpack(form))
+            fault = pytree.mismatch("state.opt_state", unpack(state._opt_state), unpack(form))
             raise StateError(
                 f"{fault or 'state.opt_state has another form'}: the state is not from a step with "
                 f"{self.optimizer}. Make one with this step's init(); to keep the weights, "

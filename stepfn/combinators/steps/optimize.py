@@ -37,8 +37,9 @@ from stepfn.metrics.aggregate import loss_metrics
 from stepfn.optim._lbfgs import Lbfgs
 from stepfn.optim._master_weights import with_masters
 from stepfn.optim._transform import Optimizer, Settings, Transform, as_transform
-from stepfn.tensors import ops, prng, trace
+from stepfn.tensors import ops, prng, pytree, trace
 from stepfn.tensors.flat import FlatTree
+from stepfn.tensors.pytree import Tree
 from stepfn.trial.compare import Attempt
 from stepfn.trial.sandbox import Sandbox
 from stepfn.trial.summary import Summary
@@ -125,52 +126,52 @@ class Optimize(Step):
 
     def init_slots(self, state: TrainState) -> TrainState:
         _require_guard(state)
-        params = state.skeleton.layout.params(state.flat_params)
-        own = state.skeleton.shards.own(params)
+        params = state._skeleton.layout.params(state._params)
+        own = state._skeleton.shards.own(params)
         if own.layout.shard_spec is not None and not self.optimizer.is_shardable():
             raise CompositionError(
                 f"{self.optimizer} may need whole parameters, and each rank has only a part.\nUse "
                 "all_reduce() on a model that is not sharded, or an optimizer that can be "
                 "sharded, such as adamw() or muon()."
             )
-        return state.evolve(params=params, opt_state=self._for(own).first(state.skeleton, own))
+        return state._evolve(params=params, opt_state=self._for(own).first(state._skeleton, own))
 
     def prepare(self, state: TrainState) -> Prepared:
         check_scaler(state.scaler, self.inside.loss_scale)
         _require_guard(state)
         if unreduced and self.inside.ranks() is None:
             raise RankError(NO_REDUCTION)
-        skeleton = state.skeleton
+        skeleton = state._skeleton
         if skeleton.shards.what is not None and not self.inside.shards:
             raise StateError(
                 "The state is sharded, but this step has no shard(). Use its own step."
             )
-        if state.claim.is_untouched(self, state.flat_params, state.flat_opt_state):
-            own, taped = skeleton.shards.own(state.flat_params), False
+        if state._trained.maker is self and not torch_private.tracing():
+            own, taped = skeleton.shards.own(state._params), False
         else:
-            params = skeleton.layout.params(state.flat_params)
+            params = skeleton.layout.params(state._params)
             own = skeleton.shards.own(params)
             opt_state = self._for(own).flattened(state, own)
-            # The claim stays: what is flat already is still shared with the caller's state.
-            state = state.evolve(params=params, opt_state=opt_state, claim=state.claim)
+            if not _is_same((params, opt_state), (state._params, state._opt_state)):
+                state = state._sharing(params=params, opt_state=opt_state)
             taped = ops.needs_grad(params, opt_state)
         settings = self._settings(state, own)
         if taped or ops.needs_grad(settings):  # Then so may be what the loss closes over.
-            state = state.within(taped=True)
+            state = state._within(taped=True)
         return Prepared(state, own, settings)
 
     def apply(self, ready: Prepared, grads: Grads) -> tuple[TrainState, Metrics]:
-        (state, own, settings), scope = ready, ready.state.scope
+        (state, own, settings), scope = ready, ready.state._scope
         optimizer = self._for(own).optimizer
         # All that can fail comes before the update, which may write over the state and the sums.
         summed = Summed.of(grads, state)
-        extras = grads.changed_slots(state)
-        reports = [guard.report(grads.to_apply) for guard in scope.guards]
-        taped = torch_private.tracing() or scope.taped or ops.needs_grad(grads.raw, grads.total)
+        extras = grads._changed_slots(state)
+        reports = [guard.report(grads._to_apply) for guard in scope.guards]
+        taped = torch_private.tracing() or scope.taped or ops.needs_grad(grads._raw, grads.total)
         in_place = scope.donate and not taped
         if scope.donate and (whole := trace.current()) is not None:
             whole.in_place = True
-        old = Trained(own, state.flat_opt_state, state.counters, state.scaler)
+        old = Trained(own, state._opt_state, state.counters, state.scaler)
 
         def work(summed: Summed, old: Trained, stage: Stage) -> Any:
             return stage(optimizer, settings, scope.guards, summed, old, in_place)
@@ -180,14 +181,14 @@ class Optimize(Step):
                 new, metrics = work(summed, old, update)
             else:
                 new, metrics = self._run(work, summed, old, state)
-            params = state.skeleton.shards.rejoined(new.params, state.flat_params, in_place)
+            params = state._skeleton.shards.rejoined(new.params, state._params, in_place)
         opt_state, applied = new.opt_state, metrics["applied"]
         if taped and ops.peek(applied) is False:  # or 0 * NaN would come back
-            params, opt_state = ops.clone((state.flat_params, state.flat_opt_state))
+            params, opt_state = ops.clone((state._params, state._opt_state))
 
         if extras:
-            extras = ops.select(applied, extras, {name: state.slots[name] for name in extras})
-        state = state.evolve(
+            extras = ops.select(applied, extras, {name: state._extras[name] for name in extras})
+        state = state._evolve(
             params=params,
             opt_state=opt_state,
             buffers=state.buffers and ops.select(applied, grads.buffers, state.buffers),
@@ -195,18 +196,15 @@ class Optimize(Step):
             rng=prng.advance(state.rng),
             carry=grads.carry,
             counters=new.counters,
-            extras={**state.slots, **extras},
+            extras={**state._extras, **extras},
         )
         if not taped:
-            state.claim.made = self, params, opt_state
+            state._trained.maker = self
         metrics = {name: x for part in (metrics, *reports) for name, x in part.items()}
         if (lr := optimizer.reported_lr(settings)) is not None:
             metrics["lr"] = lr
             metrics.update({f"lr/{k}": x for k, x in optimizer.group_rates(settings).items()})
-        return state, {
-            **metrics,
-            **state.publish(loss_metrics(metrics["loss"], grads.metric_values)),
-        }
+        return state._report({**metrics, **loss_metrics(metrics["loss"], grads._metrics)})
 
     def _run(
         self, work: Callable[..., Any], summed: Summed, old: Trained, state: TrainState
@@ -214,7 +212,7 @@ class Optimize(Step):
         layout = old.params.layout
 
         def run(given: TrainState, summed: Summed = summed, old: Trained = old) -> Any:
-            return given.scope.runner.run(update, (self, layout), partial(work, summed, old))
+            return given._scope.runner.run(update, (self, layout), partial(work, summed, old))
 
         def probe(given: TrainState, attempt: Attempt) -> Summary:
             is_ours = not self.optimizer.user_code()
@@ -228,13 +226,13 @@ class Optimize(Step):
         with torch.no_grad():
             if (reason := self.optimizer.host_work()) is None:
                 return verified(StageKind.UPDATE, self, state, run, probe, sandbox)
-            state.scope.runner.on_host_work(reason)
+            state._scope.runner.on_host_work(reason)
             return work(summed, old, update)
 
     def _settings(self, state: TrainState, params: FlatTree) -> Settings:
         optimizer = self._for(params).optimizer
-        settings = optimizer.settings(params, state.counters.updates, state.skeleton.ties)
-        if LR_SCALE not in state.slots:
+        settings = optimizer.settings(params, state.counters.updates, state._skeleton.ties)
+        if LR_SCALE not in state._extras:
             if devices.is_lazy(params.device):  # so that a first scale gives the same graph
                 one = ops.number(1, torch.float64, params.device)
                 return optimizer.rescale_lr(settings, one)
@@ -244,7 +242,7 @@ class Optimize(Step):
                 f"The state has an lr_scale, but {self.optimizer} lacks a learning rate to scale. "
                 "Let each of your own optimizers end in one that has: chain(..., sgd(lr))."
             )
-        return optimizer.rescale_lr(settings, state.slots[LR_SCALE])
+        return optimizer.rescale_lr(settings, state._extras[LR_SCALE])
 
 
 @attrs.frozen
@@ -267,8 +265,15 @@ class LineSearch(Optimize):
 def _require_guard(state: TrainState) -> None:
     if state.scaler is None or is_fixed(state.scaler.rule):
         return
-    if True not in [guard.rejects_nonfinite for guard in state.scope.guards]:
+    if True not in [guard.rejects_nonfinite for guard in state._scope.guards]:
         raise CompositionError(
             "A dynamic loss scale overflows on purpose, and this step would apply those gradients."
             "\nSkip them: skip_nonfinite(optimize(grads, optimizer))."
         )
+
+
+def _is_same(new: Tree, old: Tree) -> bool:
+    ours, theirs = list(pytree.walk(new)), list(pytree.walk(old))
+    return len(ours) == len(theirs) and False not in [
+        a[0] == b[0] and a[1] is b[1] for a, b in zip(ours, theirs, strict=True)
+    ]

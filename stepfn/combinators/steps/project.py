@@ -38,9 +38,9 @@ class Project(Step):
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         # Not in place, or a fault in `fn` would cost the caller its state.
-        new, metrics = self.inner(state.within(donate=False), batch)
-        layout = state.skeleton.layout
-        params = layout.params(new.flat_params)
+        new, metrics = self.inner(state._within(donate=False), batch)
+        layout = state._skeleton.layout
+        params = layout.params(new._params)
         with borrow_generators(state, ("project",)):
             projected = self.fn(layout.unflatten(ops.clone(params).wholes()))
         if fault := pytree.mismatch("params", projected, layout.like):
@@ -50,4 +50,4 @@ class Project(Step):
             )
         applied = metrics["applied"]
         params = ops.map(lambda a, b: torch.where(applied, a, b), layout.params(projected), params)
-        return new.evolve(params=params), metrics
+        return new._evolve(params=params), metrics

@@ -79,23 +79,23 @@ class Prune(Step):
         return [wrt_of(layer) for layer in layers(self.inner) if isinstance(layer, Optimize)]
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        layout = state.skeleton.layout
-        masks = layout.alike("state.extras['masks']", state.slot(MASKS))
+        layout = state._skeleton.layout
+        masks = layout.alike("state.extras['masks']", state._slot(MASKS))
         sparsity = rate_at(self.sparsity, state.counters.updates, "sparsity", below=1)
         state, metrics = self.inner(state, batch)
-        params, applied = layout.params(state.flat_params), metrics["applied"]
+        params, applied = layout.params(state._params), metrics["applied"]
 
         since = state.counters.updates - self.start
         due = applied & (since >= 0) & (since % self.every == 0)
         if not ops.readable(due) or due:
             masks = ops.select(due, self._choose(state, masks, sparsity), masks)
         params = ops.map(lambda p, mask: torch.where(applied & ~mask, 0, p), params, masks)
-        return state.evolve(params=params).with_slot(MASKS, masks), metrics
+        return state._evolve(params=params)._with_slot(MASKS, masks), metrics
 
     def _choose(self, state: TrainState, masks: FlatTree, sparsity: Tensor) -> FlatTree:
-        layout = state.skeleton.layout
-        weights, old = layout.params(state.flat_params).wholes(), masks.wholes()
-        chosen, new = self._chosen(state.skeleton), list(old)
+        layout = state._skeleton.layout
+        weights, old = layout.params(state._params).wholes(), masks.wholes()
+        chosen, new = self._chosen(state._skeleton), list(old)
         for group in [chosen] if self.scope == "global" else [[index] for index in chosen]:
             sizes = torch.cat([weights[index].detach().abs().flatten() for index in group])
             alive = torch.cat([old[index].flatten() for index in group])
@@ -118,9 +118,9 @@ class Prune(Step):
         return [index for index, flag in enumerate(flags) if flag]
 
     def init_slots(self, state: TrainState) -> TrainState:
-        layout = state.skeleton.layout
-        if not self._chosen(state.skeleton):
+        layout = state._skeleton.layout
+        if not self._chosen(state._skeleton):
             raise ArgumentError("No parameter has two dimensions. Name those to prune: params='*'.")
         one = torch.ones((), dtype=torch.bool, device=state.device)
         ones = layout.unflatten([one.expand(shape) for shape in layout.shapes])
-        return state.with_slot(MASKS, layout.alike("masks", ones))
+        return state._with_slot(MASKS, layout.alike("masks", ones))

@@ -44,4 +44,4 @@ class Repeat(Step):
             state, values = run_inner(self.inner, self.inside, state, batch)
             reports.append(values)
         skips = count_metric(state.counters.skipped - before.skipped)
-        return state, state.publish({**merge_updates(reports), "skipped_repeats": skips})
+        return state._report({**merge_updates(reports), "skipped_repeats": skips})

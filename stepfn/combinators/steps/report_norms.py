@@ -37,14 +37,14 @@ class ReportNorms(Step):
     _rules = Rules("report_norms", Level.UPDATE)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        new, metrics = self.inner(with_guard(state, GradNorms()).within(donate=False), batch)
-        before, after = (state.skeleton.layout.params(s.flat_params) for s in (state, new))
+        new, metrics = self.inner(with_guard(state, GradNorms())._within(donate=False), batch)
+        before, after = (state._skeleton.layout.params(s._params) for s in (state, new))
         update = ops.map(lambda a, b: ops.widen(a) - ops.widen(b), after, before)
         norms = {name: x for name, x in metrics.items() if name.startswith("grad_norm/")}
         norms.update({**_norms("param_norm", after), **_norms("update_norm", update)})
         share = metrics["applied"].long()
         parts = {name: MetricValue("Mean", norm, share) for name, norm in norms.items()}
-        return new, {**metrics, **state.publish(parts)}
+        return new._report({**new._recall(metrics), **parts})
 
 
 class GradNorms(Guard):

@@ -13,7 +13,7 @@ from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.batch import Shared, batch_tensors
 from stepfn.core.layer import TRAITS_INSIDE, find
 from stepfn.errors import BatchError
-from stepfn.metrics.aggregate import fetch_metrics
+from stepfn.metrics.aggregate import Reported, fetched
 from stepfn.metrics.steps import stack_steps, unstack_steps
 from stepfn.tensors import pytree
 
@@ -55,23 +55,23 @@ class Scan(Step):
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         in_python = functools.partial(self._in_python, state, batch)
-        if not state.scope.call_backend or self.inside.ranks() or not count_steps(batch):
+        if not state._scope.call_backend or self.inside.ranks() or not count_steps(batch):
             return in_python()
-        first, given = row_of(batch, 0), state.within(call_backend=None)
-        return state.scope.runner.loop(self.inner, given, first, batch, in_python)
+        first, given = row_of(batch, 0), state._within(call_backend=None)
+        return state._scope.runner.loop(self.inner, given, first, batch, in_python)
 
     def _in_python(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         # A backend takes one step at a time, so that what it compiles does not grow with the loop.
         step = (
-            functools.partial(state.scope.call_backend, self.inner)
-            if state.scope.call_backend
+            functools.partial(state._scope.call_backend, self.inner)
+            if state._scope.call_backend
             else self.inner
         )
-        state, reports = state.within(call_backend=None), []
+        state, reports = state._within(call_backend=None), []
         for own in self._batches(batch):
             state, values = run_inner(step, self.inside, state, own)
             reports.append(values)
-        return state, state.publish(stack_steps(reports))
+        return state._report(stack_steps(reports))
 
     def _batches(self, batch: Batch) -> list[Batch]:
         """At least one, and as many as any other rank has. Those that are lacking are empty."""
@@ -117,6 +117,7 @@ def row_of(batch: Batch, index: int) -> Batch:
     )
 
 
-def each_step(step: Step, metrics: Metrics) -> list[Metrics]:
-    """The metrics of each step that one call has made."""
-    return unstack_steps(fetch_metrics(metrics)) if find(step, Scan) is not None else [metrics]
+def each_step(step: Step, state: TrainState, metrics: Metrics) -> list[Reported]:
+    """The metrics of each step that one call has made, with their rules."""
+    reported = state._recall(metrics)
+    return unstack_steps(fetched([reported])[0]) if find(step, Scan) is not None else [reported]

@@ -15,6 +15,7 @@ from stepfn.core.loss_scale import DynamicScale, Scaler
 from stepfn.core.slots import COUNTERS, SCALER
 from stepfn.core.state import Counters, Start, missing_slot
 from stepfn.errors import ArgumentError, CompositionError
+from stepfn.metrics.aggregate import Reported
 from stepfn.metrics.rules import MetricValues
 from stepfn.metrics.steps import joined_flags, of_part, prefixed
 from stepfn.tensors import ops
@@ -86,13 +87,13 @@ class Sequence(Step):
             k: x for name, own in reports.items() for k, x in prefixed(f"{name}/", own).items()
         }
         weight = torch.stack([own["weight"].value for own in reports.values()]).amax(0)
-        metrics = {**state.publish(values), "weight": weight}
+        metrics: Reported = {**values, "weight": weight}
         if self._evaluates:
-            return state, metrics
+            return state._report(metrics)
         flags = joined_flags(list(reports.values()))
         steps, updates, skipped = state.counters
         counters = Counters(steps + 1, updates + flags["applied"], skipped + flags["skipped"])
-        return state.evolve(counters=counters), {**metrics, **flags}
+        return state._evolve(counters=counters)._report({**metrics, **flags})
 
     @property
     def _evaluates(self) -> bool:
@@ -100,14 +101,14 @@ class Sequence(Step):
 
     def _enter(self, name: str, state: TrainState) -> TrainState:
         """The state as a part sees it: with its own slots, and those that belong to no part."""
-        own = of_part(state.slots, f"{name}/")
+        own = of_part(state._extras, f"{name}/")
         if COUNTERS not in own:
             if self._evaluates:  # which can do without
                 return state
             raise missing_slot(f"{name}/{COUNTERS}")
         counters, scale = own.pop(COUNTERS), own.pop(SCALER, None)
-        opt_states = state.flat_opt_state if isinstance(state.flat_opt_state, dict) else {}
-        return state.evolve(
+        opt_states = state._opt_state if isinstance(state._opt_state, dict) else {}
+        return state._evolve(
             opt_state=opt_states.get(name),
             counters=counters,
             scaler=scale and Scaler(self.inside[name].loss_scale or DynamicScale(), **scale),
@@ -116,16 +117,16 @@ class Sequence(Step):
 
     def _leave(self, name: str, new: TrainState, old: TrainState) -> TrainState:
         if self._evaluates:
-            return old.evolve(carry=new.carry, rng=new.rng)
-        common, slots = self._common(old), dict(old.slots)
-        own = {**new.slots, COUNTERS: new.counters}
+            return old._evolve(carry=new.carry, rng=new.rng)
+        common, slots = self._common(old), dict(old._extras)
+        own = {**new._extras, COUNTERS: new.counters}
         if new.scaler is not None:
             own[SCALER] = new.scaler.tensors()
         for key, value in own.items():
             shared = key in common and f"{name}/{key}" not in slots
             slots[key if shared else f"{name}/{key}"] = value
-        return new.evolve(
-            opt_state={**(old.flat_opt_state or {}), name: new.flat_opt_state},
+        return new._evolve(
+            opt_state={**(old._opt_state or {}), name: new._opt_state},
             counters=old.counters,
             scaler=None,
             extras=slots,
@@ -133,7 +134,7 @@ class Sequence(Step):
 
     def _common(self, state: TrainState) -> dict[str, Tree]:
         parts = tuple(f"{name}/" for name in self.parts)
-        return {key: tree for key, tree in state.slots.items() if not key.startswith(parts)}
+        return {key: tree for key, tree in state._extras.items() if not key.startswith(parts)}
 
     def _children(self) -> dict[str, Any]:
         return self.parts
@@ -153,11 +154,11 @@ class Sequence(Step):
 
     def _set_up(self, state: TrainState) -> TrainState:
         for name, step in self.parts.items():
-            own = state.evolve(
+            own = state._evolve(
                 opt_state=None, counters=ops.clone(state.counters), extras=self._common(state)
             )
-            new = set_up(step, own.within(in_part=True)).evolve(scope=state.scope)
-            if taken := new.slots.keys() & {COUNTERS, SCALER}:
+            new = set_up(step, own._within(in_part=True))._in(state._scope)
+            if taken := new._extras.keys() & {COUNTERS, SCALER}:
                 raise CompositionError(
                     f"The part {name!r} has a slot named {min(taken)!r}, which sequence() needs."
                     "\nRename it."

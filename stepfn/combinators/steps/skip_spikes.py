@@ -83,25 +83,25 @@ class SkipSpikes(Guarded):
         new, metrics = self.under(AtMost(self.metric, self._limit(state)), state, batch)
         if self.sigmas is None:
             return new, metrics
-        seen, value = state.slot(SPIKES + self.metric), metrics[self.metric].detach()
+        seen, value = state._slot(SPIKES + self.metric), metrics[self.metric].detach()
         now = {**self._observe(seen, value), "skipped": new.counters.skipped.clone()}
         now["mean"] = torch.where(self._has_lasted(state), value, now["mean"])
         seen = ops.select(metrics["applied"] & value.isfinite(), now, seen)
-        return new.with_slot(SPIKES + self.metric, seen), metrics
+        return new._with_slot(SPIKES + self.metric, seen), metrics
 
     def _limit(self, state: TrainState) -> Tensor:
         fixed = torch.inf if self.limit is None else self.limit
         limit = torch.full((), fixed, dtype=ops.precise(state.device), device=state.device)
         if self.sigmas is None:
             return limit
-        seen = state.slot(SPIKES + self.metric)
+        seen = state._slot(SPIKES + self.metric)
         usual = seen["mean"] + self.sigmas * seen["variance"].sqrt()
         unknown = (seen["count"] < self.window) | self._has_lasted(state)
         return torch.where(unknown, limit, limit.minimum(usual))
 
     def _has_lasted(self, state: TrainState) -> Tensor:
         """A skip moves no slot, so the slot has the count of skips at the last applied update."""
-        skips: Tensor = state.counters.skipped - state.slot(SPIKES + self.metric)["skipped"]
+        skips: Tensor = state.counters.skipped - state._slot(SPIKES + self.metric)["skipped"]
         return skips >= self.patience
 
     def _observe(self, seen: dict[str, Tensor], value: Tensor) -> dict[str, Tensor]:
@@ -117,4 +117,4 @@ class SkipSpikes(Guarded):
         zero = torch.zeros((), dtype=ops.precise(state.device), device=state.device)
         seen = {"count": zero.long(), "mean": zero, "variance": zero.clone()}
         seen["skipped"] = state.counters.skipped.clone()
-        return state.with_slot(SPIKES + self.metric, seen)
+        return state._with_slot(SPIKES + self.metric, seen)

@@ -75,37 +75,37 @@ class Track(Step):
     _rules = Rules("track", Level.UPDATE)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        pairs, skeleton = self._pairs_in(state.skeleton), state.skeleton
+        pairs, skeleton = self._pairs_in(state._skeleton), state._skeleton
         rate = 1 - rate_at(self.decay, state.counters.updates, "decay", at_most=1)[None]
-        masters = state.slot(MASTER + self.target) if self._halves(state) else {}
+        masters = state._slot(MASTER + self.target) if self._halves(state) else {}
         before = state.counters.updates // self.every
         state, metrics = self.inner(state, batch)
         due = state.counters.updates // self.every > before
         if ops.readable(due) and not due:
             return state, metrics
-        params = skeleton.shards.gathered(skeleton.layout.params(state.flat_params))
+        params = skeleton.shards.gathered(skeleton.layout.params(state._params))
         inputs = pairs, params, state.buffers, masters, rate, due
         if torch_private.tracing() or ops.needs_grad(inputs):
             moved, masters = _follow(*inputs)
         else:
-            moved, masters = state.scope.runner.run(
+            moved, masters = state._scope.runner.run(
                 _follow, (self, params.layout), lambda f: f(*inputs)
             )
         if masters:
-            state = state.with_slot(MASTER + self.target, masters)
-        return state.evolve(buffers={**state.buffers, **moved}), metrics
+            state = state._with_slot(MASTER + self.target, masters)
+        return state._evolve(buffers={**state.buffers, **moved}), metrics
 
     def init_slots(self, state: TrainState) -> TrainState:
-        names = self._pairs_in(state.skeleton)
+        names = self._pairs_in(state._skeleton)
         copies = {name: state.buffers[name].clone() for name in names}  # even under share_frozen
-        skeleton = state.skeleton.tracking(names)
+        skeleton = state._skeleton.tracking(names)
         if masters := {name: copies[name].float() for name in self._halves(state)}:
-            state = state.with_slot(MASTER + self.target, masters)
-        return state.evolve(skeleton=skeleton, buffers={**state.buffers, **copies})
+            state = state._with_slot(MASTER + self.target, masters)
+        return state._evolve(skeleton=skeleton, buffers={**state.buffers, **copies})
 
     def _halves(self, state: TrainState) -> list[str]:
         """The target's tensors that need a master."""
-        names = self._pairs_in(state.skeleton) if self.master_weights else {}
+        names = self._pairs_in(state._skeleton) if self.master_weights else {}
         return [name for name in names if ops.is_half(state.buffers[name].dtype)]
 
     def _pairs_in(self, skeleton: Skeleton) -> dict[str, str]:

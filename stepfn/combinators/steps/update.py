@@ -39,20 +39,20 @@ class Summed(NamedTuple):
 
     @staticmethod
     def of(grads: Grads, state: TrainState) -> "Summed":
-        assert grads.raw is not None and grads.flat_used is not None
-        shards, values = state.skeleton.shards, grads.metric_values
-        wanted = True in [guard.reads_own_metrics for guard in state.scope.guards]
+        assert grads._raw is not None and grads._used is not None
+        shards, values = state._skeleton.shards, grads._metrics
+        wanted = True in [guard.reads_own_metrics for guard in state._scope.guards]
         return Summed(
-            shards.own(grads.raw),
-            shards.own_flags(grads.flat_used),
-            grads.factor.view(1),
+            shards.own(grads._raw),
+            shards.own_flags(grads._used),
+            grads._factor.view(1),
             grads.total.view(1),
             grads.weight.view(1),
-            None if grads.forced is None else grads.forced.view(1),
+            None if grads._forced is None else grads._forced.view(1),
             values["overflows"].value.view(1) if "overflows" in values else None,
             {name: x.value[None] for name, x in values.items()} if wanted else {},
-            grads.has_run or not wanted,
-            grads.owned,
+            grads._has_run or not wanted,
+            grads._owned,
         )
 
 

@@ -15,7 +15,7 @@ from stepfn.core.ensemble import count_members
 from stepfn.core.layer import TRAITS_INSIDE
 from stepfn.core.state import Start
 from stepfn.errors import BatchError, CompositionError, check_flag
-from stepfn.metrics.aggregate import Derive, recall
+from stepfn.metrics.aggregate import Derive
 from stepfn.metrics.rules import MetricValue
 from stepfn.tensors import ops, prng, pytree
 from stepfn.tensors.flat import FlatTree
@@ -68,35 +68,32 @@ class Vmap(Step):
             _check_members(batch, count)
         # The members draw side by side, from one stream that depends on all their seeds.
         rng = state.rng[0] if torch_private.tracing() else prng.joined(state.rng)
-        fields = pytree.map_leaves(_as_marked, {**state.trees(), "rng": rng})
-        given = state.evolve(**fields, claim=state.claim).within(donate=False)
+        fields = pytree.map_leaves(_as_marked, {**state._trees(), "rng": rng})
+        given = state._sharing(**fields)._within(donate=False)
         if not torch_private.tracing():
             self._rehearse(state, batch)
         alone = self.inside.ranks() is None  # Ranks compare notes in Python.
         fields, advance, metrics = run_mapped(
             self, self._each, given, batch, compiled=alone, instead="loop over the states"
         )
-        new = state.evolve(**fields, rng=state.rng + advance)
-        return new, state.publish({name: _for_all(value) for name, value in metrics.items()})
+        new = state._evolve(**fields, rng=state.rng + advance)
+        return new._report({name: _for_all(value) for name, value in metrics.items()})
 
     def _rehearse(self, state: TrainState, batch: Batch) -> None:
         """With the first member."""
-        rehearsal = rehearsal_for(self, state, state.scope.position.merged)
+        rehearsal = rehearsal_for(self, state, state._scope.position.merged)
         if rehearsal.is_due(state, batch):
-            first = state.evolve(**ops.map(lambda x: x[0].detach(), state.trees()))
+            first = state._evolve(**ops.map(lambda x: x[0].detach(), state._trees()))
             own = batch if self.shared_batch else pytree.map_tensors(lambda x: x[0], batch)
             rehearsal.run(self.inner, first, own)
 
     def _each(self, state: TrainState, batch: Batch) -> Tree:
         def one(inputs: Tree) -> Tree:
             fields, own = inputs
-            filed: list[MetricValue] = []
-            given = state.evolve(**fields).within(vmap=state.scope.vmap._replace(metrics=filed))
-            new, metrics = self.inner(given, batch if self.shared_batch else own)
-            parts = recall(metrics, filed)
-            return new.device_trees(), new.rng - state.rng, parts
+            new, metrics = self.inner(state._evolve(**fields), batch if self.shared_batch else own)
+            return new._device_trees(), new.rng - state.rng, new._recall(metrics)
 
-        return vmap_tree(one, (state.device_trees(), None if self.shared_batch else batch))
+        return vmap_tree(one, (state._device_trees(), None if self.shared_batch else batch))
 
     def _first_state(self, start: Start) -> TrainState:
         raise CompositionError(

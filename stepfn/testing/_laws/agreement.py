@@ -67,7 +67,7 @@ def _same_numbers(case: Case, batch: Batch) -> None:
 
     def compiled(given: TrainState) -> tuple[TrainState, Metrics]:
         new, metrics = case.step(case.placed(given), own(batch))
-        return new.to_device(given.device), pytree.map_tensors(devices.fetch, metrics)
+        return new._to(given.device), pytree.map_tensors(devices.fetch, metrics)
 
     for _ in range(_WARM_UP + 2):
         found, wanted = compiled(state), plain(state)

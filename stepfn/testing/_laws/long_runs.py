@@ -19,7 +19,7 @@ def _walk(case: Case, advance: Advance) -> TrainState:
     """From the first state until it has enough updates, or until `advance` gives `None`."""
     state = case.start.clone()
     for _ in range(_TRIES * case.calls):
-        count = int(state.on_host().counters.updates)
+        count = int(state._fetched().counters.updates)
         try:
             if count >= _UPDATES or (new := advance(state)) is None:
                 break

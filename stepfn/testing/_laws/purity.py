@@ -144,7 +144,7 @@ def form(state: TrainState) -> Leaves:
         pytree.describe(f"state.{path[0]}", path[1:]): (
             f"{pytree.summary(leaf)} on {leaf.device}" + " that requires grad" * leaf.requires_grad
         )
-        for path, leaf in pytree.walk(unpack(state.trees()))
+        for path, leaf in pytree.walk(unpack(state._trees()))
         if isinstance(leaf, torch.Tensor)
     }
 

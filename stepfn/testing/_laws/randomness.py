@@ -25,7 +25,7 @@ _CHANCE = re.compile(
 _OTHERS: dict[str, Callable[[TrainState, int], TrainState]] = {
     "seed": lambda state, n: state.replace(rng=state.rng + torch.tensor([n, 0])),
     "step": lambda state, n: state.replace(rng=state.rng + torch.tensor([0, n])),
-    "microbatch": lambda state, n: state.at(microbatch=(n,)),
+    "microbatch": lambda state, n: state._at(microbatch=(n,)),
 }
 
 _RESEEDED = (
@@ -115,10 +115,10 @@ def _ends(case: Case, state: TrainState, batch: Batch) -> list[Leaves]:
                 yield
                 ends.append(generators(state))
 
-    case.plain(state.within(runner=Noting()), own(batch))
+    case.plain(state._within(runner=Noting()), own(batch))
     return ends
 
 
 def _trained(state: TrainState, metrics: Any) -> Any:
-    state = state.on_host()
+    state = state._fetched()
     return leaves("", (state.params, state.extras, metrics))

@@ -51,14 +51,14 @@ def skips(case: Case, state: TrainState, batch: Batch) -> Iterator[tuple[TrainSt
 def _is_skip(case: Case, before: TrainState, after: TrainState, metrics: Metrics) -> bool:
     if not case.parts:
         return bool(metrics.get("skipped", False))
-    old, new = before.on_host().counters, after.on_host().counters
+    old, new = before._fetched().counters, after._fetched().counters
     return bool(new.skipped > old.skipped and new.updates == old.updates)
 
 
 def _spoiling(layer: Any) -> Any:
     def spoil(inner: GradFn, state: TrainState, batch: Batch) -> Grads:
         grads = inner(state, batch)
-        return grads.evolve(raw=ops.map(lambda raw: raw * torch.nan, grads.raw))
+        return grads._evolve(raw=ops.map(lambda raw: raw * torch.nan, grads._raw))
 
     return wrap(layer, spoil) if isinstance(layer, LOSSES) else layer
 
@@ -95,7 +95,7 @@ def check_total(case: Case, before: TrainState, batch: Batch, after: TrainState,
 
 def _fixed(state: TrainState) -> Leaves:
     """A user's own slot may count calls, but one that is shaped like parameters must stay."""
-    shapes = {shape for shape in state.skeleton.layout.shapes if shape.numel() > 1}
+    shapes = {shape for shape in state._skeleton.layout.shapes if shape.numel() > 1}
 
     def stays(name: str, tree: Any) -> bool:
         if moves_on_a_skip(name) and name != slots.PENDING:

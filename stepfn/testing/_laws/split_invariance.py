@@ -99,7 +99,7 @@ def split_invariant(case: Case, batch: Batch) -> None:
 
 
 def exemption(state: TrainState, whole: Grads) -> str | None:
-    root = getattr(state.skeleton, "root", None)
+    root = getattr(state._skeleton, "root", None)
     if state.carry is not None:
         return "the state has a carry"
     if root is not None and any(map(torch_private.mixes_examples, root.modules())):
@@ -168,7 +168,7 @@ def _own_splits(grads: GradFn, state: TrainState, batch: Batch) -> dict[int, lis
         calls: list[tuple[Any, int]] = []
 
         def note(inner: GradFn, given: TrainState, part: Batch, calls: Any = calls) -> Grads:
-            calls.append((given.flat_params, count_examples(part)))
+            calls.append((given._params, count_examples(part)))
             return inner(given, part)
 
         if is_users(layer) and not isinstance(batch, Microbatches):
@@ -190,8 +190,11 @@ def _run(grads: GradFn, batch: Batch, state: TrainState) -> Grads:
 
 
 def _summary(state: TrainState, grads: Grads) -> Summary:
-    summary, weight = Summary(None if grads.raw is None else grads.raw.layout), grads.weight.item()
-    summary.add_gradient(grads.raw, grads.flat_used, grads.factor)
+    summary, weight = (
+        Summary(None if grads._raw is None else grads._raw.layout),
+        grads.weight.item(),
+    )
+    summary.add_gradient(grads._raw, grads._used, grads._factor)
     summary.divide(weight)
     summary.add_number("the loss", grads.total.item() / (weight or 1), rounding=1)
     summary.add_number("the weight", weight)
@@ -199,8 +202,10 @@ def _summary(state: TrainState, grads: Grads) -> Summary:
 
 
 def _cause(case: Case, state: TrainState, verdict: Verdict, whole: Grads, size: int) -> str:
-    root = getattr(state.skeleton, "root", torch.nn.Module())
-    has_hooks = any(map(torch_private.module_hooks, root.modules())) or not state.skeleton.traceable
+    root = getattr(state._skeleton, "root", torch.nn.Module())
+    has_hooks = (
+        any(map(torch_private.module_hooks, root.modules())) or not state._skeleton.traceable
+    )
     penalty = " A penalty on the parameters is added times the weight."
     if "the weight" in verdict.differing:
         cause = "The weight is no sum over the examples. Return Loss(total, weight) with a count."

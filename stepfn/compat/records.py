@@ -1,0 +1,28 @@
+"""Making and copying frozen objects, quickly and in ways that Dynamo can trace."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+def fill(record: object, /, **fields: Any) -> None:
+    """For an `__init__` by hand: Dynamo cannot trace the one that attrs gives a frozen class."""
+    for name, value in fields.items():
+        object.__setattr__(record, name, value)
+
+
+def twin(
+    like: object, cls: type[T], names: Iterable[str], changes: dict[str, Any], without: str = ""
+) -> T:
+    """A copy with some changes. Dynamo sees no new object's `__dict__`, and goes by the `names`."""
+    new = object.__new__(cls)
+    if torch.compiler.is_compiling():
+        kept = {name: getattr(like, name) for name in names if name != without}
+        fill(new, **{**kept, **changes})
+    else:
+        object.__setattr__(new, "__dict__", fields := {**like.__dict__, **changes})
+        fields.pop(without, None)
+    return new
