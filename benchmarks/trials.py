@@ -21,8 +21,9 @@ import torch.nn.functional as F
 
 import stepfn as sf
 from stepfn import optim
-from stepfn.autodiff import parts, rehearsal
-from stepfn.core import verified
+from stepfn.execution import rehearsal
+from stepfn.execution.staged import verified
+from stepfn.optim._descent import parts
 from stepfn.padding.trial import Trimming
 from stepfn.tensors.flat import storage
 from stepfn.trial import compare

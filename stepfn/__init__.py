@@ -19,37 +19,29 @@ from stepfn.combinators.grads.split_on_oom import split_on_oom
 from stepfn.combinators.grads.trim_padding import trim_padding
 from stepfn.combinators.grads.with_totals import with_totals
 from stepfn.combinators.steps.accumulate_calls import accumulate_calls
+from stepfn.combinators.steps.averages import averaged, ema, track
+from stepfn.combinators.steps.constraints import project, prune
 from stepfn.combinators.steps.derive import derive
-from stepfn.combinators.steps.ema import averaged, ema
 from stepfn.combinators.steps.evaluate import eval_step, evaluate
-from stepfn.combinators.steps.every import every
 from stepfn.combinators.steps.optimize import optimize
-from stepfn.combinators.steps.project import project
-from stepfn.combinators.steps.prune import prune
-from stepfn.combinators.steps.repeat import repeat
+from stepfn.combinators.steps.repeat import every, repeat
 from stepfn.combinators.steps.report_norms import report_norms
 from stepfn.combinators.steps.scan import scan
 from stepfn.combinators.steps.sequence import sequence
-from stepfn.combinators.steps.skip_if import skip_if
-from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
-from stepfn.combinators.steps.skip_spikes import skip_spikes
-from stepfn.combinators.steps.track import track
+from stepfn.combinators.steps.skips import skip_if, skip_nonfinite, skip_spikes
 from stepfn.combinators.steps.vmap import vmap
 from stepfn.combinators.wrap import wrap
 from stepfn.compiler.backend import Backend
-from stepfn.compiler.compile import compile
-from stepfn.compiler.report import compile_report
-from stepfn.core.batch import Microbatches, Shared
-from stepfn.core.batch_types import register_batch
+from stepfn.compiler.compile import compile, compile_report
+from stepfn.core.batch import Microbatches, Shared, register_batch
 from stepfn.core.ensemble import stack, unstack
 from stepfn.core.grads import Grads
 from stepfn.core.layer import GradFn, Step
-from stepfn.core.loss import Context, Loss
+from stepfn.core.loss import Context, Loss, Term, Terms
 from stepfn.core.loss_scale import DynamicScale
 from stepfn.core.seeding import seeded
 from stepfn.core.split import split
 from stepfn.core.state import TrainState, to_module
-from stepfn.core.terms import Term, Terms
 from stepfn.debug.explain import explain
 from stepfn.errors import (
     ArgumentError,

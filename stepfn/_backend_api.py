@@ -3,23 +3,23 @@
 It is private, since a public name is kept for ever. Plug-ins have the methods of `Backend`.
 """
 
-from stepfn.autodiff.backward import graph_nodes
-from stepfn.autodiff.denominator import handing_on_denominators
-from stepfn.autodiff.read_only import is_weight
-from stepfn.autodiff.rehearsal import Rehearsal, rehearsal_for
 from stepfn.compat import devices, torch_private
 from stepfn.compat.devices import DeviceOps, register_device_ops
-from stepfn.compiler.backend import StageCache, log_of, twin_of
-from stepfn.compiler.log import CompileLog
+from stepfn.compiler.backend import CompileLog, StageCache, log_of, twin_of
 from stepfn.core import Batch, Metrics, Step, TrainState, timing
 from stepfn.core.batch import check_devices, map_batch
-from stepfn.core.handover import hold_interrupts
+from stepfn.core.donation import hold_interrupts
 from stepfn.core.layer import children, layers, rules_of, stack_traits, traits_of, user_code
 from stepfn.core.loss_scale import Scaler
 from stepfn.core.scope import Scope, VmapFrame
 from stepfn.core.stage_runner import Key, Stage, StageKind, StageRunner, kind_of
 from stepfn.core.state import Counters, packed_state
-from stepfn.core.verified import (
+from stepfn.errors import users_line, warn
+from stepfn.execution.backward import graph_nodes
+from stepfn.execution.checks import is_weight
+from stepfn.execution.denominator import handing_on_denominators
+from stepfn.execution.rehearsal import Rehearsal, rehearsal_for
+from stepfn.execution.staged import (
     LARGE_BYTES,
     LATER,
     against_uncompiled,
@@ -29,7 +29,6 @@ from stepfn.core.verified import (
     tried_first,
     varied,
 )
-from stepfn.errors import users_line, warn
 from stepfn.logits.graph import fuse_heads
 from stepfn.metrics.rules import RESERVED_METRICS, MetricValue
 from stepfn.model.module import ModuleSkeleton, Site

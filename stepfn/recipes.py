@@ -10,7 +10,7 @@ from stepfn.combinators.grads.grad import grad
 from stepfn.combinators.grads.precision import precision as with_precision
 from stepfn.combinators.grads.trim_padding import trim_padding
 from stepfn.combinators.steps.optimize import optimize
-from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
+from stepfn.combinators.steps.skips import skip_nonfinite
 from stepfn.core import Step
 from stepfn.errors import ArgumentError, check_number
 from stepfn.optim import Optimizer, chain, clip_by_global_norm

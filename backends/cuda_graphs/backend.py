@@ -37,9 +37,8 @@ from stepfn._backend_api import (
 
 from ..inductor import Inductor, dynamo
 from ..recording import NoForm, PackedState, describe_batch, pack, try_recording
-from .cache import GraphCache
 from .draws import Draws
-from .graph import Graph, Inbox, addresses
+from .graph import Graph, GraphCache, Inbox, addresses
 from .python_guards import PythonGuards
 from .recorder import Recorder
 

@@ -20,11 +20,9 @@ from stepfn._backend_api import (
 
 from . import dynamo
 from .dynamo import Unfit
-from .fused_stage import FusedStage
-from .lowering import Compiler
+from .lowering import Compiler, Reporter, first_line
 from .recorded_steps import RecordedSteps
-from .reporter import Reporter, first_line
-from .stage import CompiledStage
+from .stage import CompiledStage, FusedStage
 
 T = TypeVar("T")
 

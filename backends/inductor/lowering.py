@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from stepfn._backend_api import Stage, twin_of
+from stepfn._backend_api import CompileLog, Stage, kind_of, twin_of
 
 from . import dynamo
 from .guards import needs_guard
@@ -69,3 +69,32 @@ REWRITES: dict[Any, Any] = {
     torch.ops.aten.gelu.default: _gelu,
     torch.ops.aten.gelu_backward.default: _gelu_backward,
 }
+
+
+class Reporter:
+    """For one compiled form of a stage. `again` says that it has a form for other shapes."""
+
+    def __init__(self, log: CompileLog, stage: Stage, again: bool) -> None:
+        self.strict = log.strict
+        self._log, self._name = log, kind_of(stage).value
+        self._cause = "the shapes of its inputs are new" if again else None
+
+    def compiled(self, graph: fx.GraphModule) -> None:
+        if cause := self._cause or dynamo.recompilation_cause():
+            self._log.note("recompilation", f"{self._name} was compiled again: {cause}")
+        else:
+            self._log.note("graph", f"{self._name} was compiled")
+        self._cause = None
+        if cause := dynamo.graph_break_cause(graph):
+            self._log.note("break", f"{self._name} breaks at {cause}")
+
+    def slower(self, how: str, warn: bool = True) -> None:
+        if warn:
+            self._log.warn_once(f"{self._name} {how}.")
+        else:
+            self._log.note("fallback", f"{self._name} {how}.")
+
+
+def first_line(error: Exception) -> str:
+    cause = dynamo.compiler_cause(error)
+    return f"{type(cause).__name__}: {cause}".partition("\n")[0]

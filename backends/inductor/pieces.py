@@ -20,7 +20,7 @@ from stepfn._backend_api import torch_private
 from . import dynamo
 from .dynamo import Unfit
 from .input_mutation import copy_saved_tensors
-from .reporter import Reporter
+from .lowering import Reporter
 
 Gradients = tuple[Tensor | None, ...]
 

@@ -1,11 +1,13 @@
 """Which calls on the CPU run as one graph, and why the others run in stages."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from stepfn import Step, TrainState, make_step
@@ -19,6 +21,7 @@ from stepfn._backend_api import (
     hold_interrupts,
     is_top_level,
     mismatch,
+    pytree,
     rehearsal_for,
     sgd,
     stack_traits,
@@ -31,16 +34,16 @@ from ..recording import (
     Plan,
     StateForm,
     describe_batch,
+    next_packed,
     pack,
     result_of,
+    returned,
     try_recording,
 )
 from . import dynamo
 from .capture import Scope
 from .lowering import Compiler
-from .recorded_loop import each_row, run_rows
-from .recording import Recording
-from .whole_step import WholeStep
+from .recording import Recording, WholeStep
 
 Result = tuple[TrainState, Metrics]
 
@@ -250,3 +253,40 @@ def _run(bound: Bound, state: TrainState, packed: PackedState, scope: Scope) -> 
             increment_version(packed.trained())
             state._trained.spend(packed.trained())
         raise
+
+
+def each_row(outside: Sequence[Tensor], first: Batch, batches: Batch) -> Iterable[Sequence[Tensor]]:
+    """For each row, what the graph reads beside the state, given what it reads for the first."""
+    stacked = dict(zip(map(id, pytree.tensors(first)), pytree.tensors(batches), strict=True))
+    length = len(next(iter(stacked.values())))
+    return zip(
+        *[
+            stacked[id(x)].unbind() if id(x) in stacked else itertools.repeat(x, length)
+            for x in outside
+        ],
+        strict=True,
+    )
+
+
+def run_rows(
+    recording: Recording,
+    plan: Plan,
+    state: TrainState,
+    packed: PackedState,
+    rows: Iterable[Sequence[Tensor]],
+) -> tuple[TrainState, Metrics] | None:
+    """`None` if a check has failed. The state is never written over, so an error loses nothing."""
+    if plan.form is not packed.form or any(rule == "Concat" for rule, *_ in plan.rules.values()):
+        raise NoForm("its state or its metrics change their form")
+    copies = [] if plan.keeps_trained else [buffer.clone() for buffer in packed.trained()]
+    packed = packed._replace(tensors=[*copies, *packed.tensors[len(copies) :]])
+    wanted = {*plan.metrics.values(), *[share for _, share, _ in plan.rules.values()]}
+    columns: dict[int, list[Tensor]] = {index: [] for index in wanted}
+    for outside in rows:
+        if (found := recording.run(packed, outside)) is None:
+            return None
+        packed = next_packed(plan, packed, found)
+        for index, column in columns.items():
+            column.append(found[index])
+    stacked = {index: torch.stack(column) for index, column in columns.items()}
+    return returned(plan, state, packed, stacked)

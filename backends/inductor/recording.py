@@ -7,19 +7,149 @@ kernels for the same steps and gets the same bits.
 import itertools
 from collections.abc import Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from stepfn import Step, TrainState
-from stepfn._backend_api import LATER, Batch, Schedule, Unrecordable, prng
+from stepfn._backend_api import (
+    LARGE_BYTES,
+    LATER,
+    RESERVED_METRICS,
+    Batch,
+    Schedule,
+    Skeleton,
+    Tree,
+    Unrecordable,
+    map_batch,
+    prng,
+    restock,
+    storage,
+    torch_private,
+    trace,
+)
 
-from ..recording import FlatStep, PackedState, Plan, Result
-from . import program
+from ..recording import FlatStep, PackedState, Plan, Result, StateForm
+from . import capture, dynamo, guards, program
 from .lowering import Compiler
-from .whole_step import Pass, WholeStep, pass_of
+from .stage import check_plain
 
 _SEEDS = torch.iinfo(torch.int64)  # the range from which inductor draws its own
+
+
+# Tracing and compiling take time for each parameter in each pass.
+_MOST_PASSES, _MOST_TENSORS = 8, 128
+
+
+def _whole(
+    step: Step,
+    skeleton: Skeleton,
+    trees: dict[str, Tree],
+    batch: Batch,
+    donate: bool,
+    passes: int,
+    boxed: tuple[int, ...],
+) -> Any:
+    if boxed:
+        trees = restock(trees, [x[0] if i in boxed else x for i, x in enumerate(storage(trees))])
+    own = trace.Trace(passes)
+    state = TrainState(skeleton=skeleton, rng=prng.Advanced(0), **trees)._within(donate=donate)
+    trace.CURRENT.trace = own
+    try:
+        new, metrics = step(state, map_batch(batch, Tensor.detach))  # so that all are inputs
+    except Unrecordable as error:
+        return error.args[0]
+    finally:
+        trace.CURRENT.trace = None
+    # A kernel that checks an index raises. It must do so before the state is written over.
+    users = [x for name, x in metrics.items() if name not in RESERVED_METRICS and own.in_place]
+    conditions = own.conditions + [(x == x) | (x != x) for x in users]
+    sound = torch.stack([x.all() for x in conditions]).all() if conditions else None
+    values = new._recall(metrics)
+    rng: Any = new.rng  # In a trace it only counts.
+    return new._device_trees(), own.passes, (values, rng.count, own.in_place, sound)
+
+
+class Pass(NamedTuple):
+    """The seed of a pass through the model is that of this stream, so many draws into the call."""
+
+    draws: int
+    stream: prng.Stream
+
+
+class WholeStep:
+    def __init__(self, step: Step, state: TrainState, batch: Batch) -> None:
+        """No two of the state's tensors may be the same object."""
+        skeleton = state._skeleton
+        if not skeleton.is_traceable():
+            raise Unrecordable(
+                "its model changes attributes, or has hooked, aliased or sharded weights"
+            )
+        if skeleton.layout.bytes > LARGE_BYTES:  # and its trial would need a second state
+            raise Unrecordable("its model is so large that one graph would gain little")
+        passes = max(1, min(_MOST_PASSES, _MOST_TENSORS // len(skeleton.layout.names)))
+        # Dynamo would take an fp64 scalar for a Python float, and guard on its value. So it gets
+        # these with the shape (1,).
+        forms = [(x.dtype, x.ndim) for x in storage(state._device_trees())]
+        self._boxed = tuple(i for i, form in enumerate(forms) if form == (torch.float64, 0))
+        self._constants = {"step": step, "donate": state._scope.donate, "passes": passes}
+        self._constants["boxed"] = self._boxed
+        self._hooks = torch_private.global_hook_counts()
+        scope = self._scope(state, batch)
+        self._capture = capture.Capture(_whole, scope, self._check)
+        self.graph: fx.GraphModule = self._capture.graph
+        if isinstance(result := self._capture.dry_run(scope), str):
+            raise Unrecordable(result)
+        self.passes = [Pass(rng.count, stream) for rng, stream in result[1]]
+        # What the graph reads beside the state: the batch, and such as a teacher's weights.
+        self.outside = self._capture.outside("trees")
+        self._all_guards = self._capture.guards(guards.may_differ_by_model)
+        self._quick_guards = self._capture.guards(guards.may_differ_by_call)
+
+    def scope(self, form: StateForm) -> capture.Scope:
+        """What the guards look at, but for the batch."""
+        return {**self._constants, "skeleton": form.skeleton, "trees": form.hollow}
+
+    def _scope(self, state: TrainState, batch: Batch) -> dict[str, Any]:
+        tensors = enumerate(storage(trees := state._device_trees()))
+        trees = restock(trees, [x[None] if i in self._boxed else x for i, x in tensors])
+        return {**self._constants, "skeleton": state._skeleton, "trees": trees, "batch": batch}
+
+    def holds(self, scope: capture.Scope) -> bool:
+        """For a model in which `change` has once found none."""
+        return torch_private.global_hook_counts() == self._hooks and self._quick_guards.hold(scope)
+
+    def change(self, scope: capture.Scope) -> str | None:
+        """What is not as it was traced, if anything."""
+        if torch_private.global_hook_counts() != self._hooks:
+            return "a hook for all modules was added or removed"
+        return self._all_guards.failure(scope)
+
+    def run(self, state: TrainState, batch: Batch, outside: Sequence[Tensor]) -> Result:
+        """Run the graph, uncompiled, on tensors that may be stand-ins."""
+        trees, _, rest = self._capture.run(self._scope(state, batch), outside)
+        return Result(state._evolve(**trees), *rest)
+
+    def forget_trace(self) -> None:
+        """Let go of the tensors that it was traced with."""
+        vars(self._capture).clear()  # Dynamo's finalizers would keep it alive, through the guards.
+        del self._capture, self.graph
+
+    @staticmethod
+    def _check(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        check_plain(graph, inputs)
+        for node in graph.graph.nodes:  # An earlier update's result is no input of the graph.
+            enters_a_pass = any(pass_of(user) not in (None, pass_of(node)) for user in node.users)
+            if enters_a_pass and dynamo.traced_is_written(node):
+                raise Unrecordable("it writes to a parameter or to a tensor outside the state")
+        if not all(isinstance(x, Tensor) for x in inputs):
+            raise Unrecordable("it takes a Python number that changes")
+
+
+def pass_of(node: fx.Node) -> int | None:
+    number: int | None = node.meta.get("custom", {}).get(trace.PASS)
+    return number
 
 
 class Seeds:

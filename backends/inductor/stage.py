@@ -16,6 +16,7 @@ from stepfn._backend_api import (
     Stage,
     StageKind,
     fuse_heads,
+    graph_nodes,
     handing_on_denominators,
     is_weight,
     kind_of,
@@ -23,14 +24,12 @@ from stepfn._backend_api import (
 )
 
 from . import dynamo
-from .buckets import compile_in_buckets
 from .dynamo import Unfit
 from .graph_trial import tried_alone
-from .guards import ends_with_call
+from .guards import ends_with_call, is_tensor_table
 from .input_mutation import Compile, compile_without_writes
-from .lowering import Compiler, compile_anew
+from .lowering import Compiler, Reporter, compile_anew, first_line
 from .pieces import Piece
-from .reporter import Reporter, first_line
 
 
 class CompiledStage:
@@ -160,3 +159,68 @@ def _writes_to_activation(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:
         isinstance(x, Tensor) and not x.is_leaf and dynamo.traced_is_written(node)
         for node, x in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True)
     )
+
+
+# Forward, backward and the packing of gradients then run with no Python and no autograd engine in
+# between, which is a third of a small step on a CPU. Nothing audits such a pass as it runs, so the
+# graph must show that there is nothing to audit; otherwise the stage is `Unfit`.
+
+
+class FusedStage:
+    def __init__(self, stage: Stage, compiler: Compiler, report: Reporter) -> None:
+        self.graphs = 0
+        self._compiler, self._report = compiler, report
+        self._compiled = compile_anew(stage, self._compile, fullgraph=True)
+
+    def __call__(self, *args: Any) -> Any:
+        with dynamo.tracing_autograd():
+            return self._compiled(*args)
+
+    def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        check_plain(graph, inputs)
+        self.graphs += 1
+        self._report.compiled(graph)
+        fuse_heads(graph)
+        return tried_first(self._compiler.lower(graph, inputs))
+
+
+def check_plain(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """For the graph that Dynamo is compiling, which takes its own gradients."""
+    if any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+        raise Unfit("it reaches a tensor outside the state that requires grad")
+    if dynamo.has_subgraphs(graph):
+        raise Unfit("it has a checkpoint or a backward pass of its own")
+    if dynamo.writes_to_inputs(graph):
+        raise Unfit("it writes to a parameter or to a tensor outside the state")
+    if dynamo.traced_python_random():
+        raise Unfit("it takes a number from Python's random module")
+    marked = [n.args[0] for n in graph.graph.find_nodes(op="call_method", target="requires_grad_")]
+    if len(set(marked)) < len(marked):  # Dynamo records switching it off as switching it on.
+        raise Unfit("it freezes a parameter as it goes")
+    if effect := dynamo.side_effect(but=is_tensor_table):
+        raise Unfit(effect)
+
+
+# One compiled graph is one node to autograd, which gives all its gradients at once.
+
+
+def compile_in_buckets(
+    compile: Compile, least_bytes: int, graph: fx.GraphModule, inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    _detach_dead_ends(graph)
+    return dynamo.split_by_parameters(graph, inputs, least_bytes, compile)
+
+
+def _detach_dead_ends(graph: fx.GraphModule) -> None:
+    """A part would pass zeros back from an output that the loss ignores, as if it were used."""
+    outputs = map(dynamo.traced_value, graph.graph.output_node().all_input_nodes)
+    reached = set(graph_nodes(*[x for x in outputs if isinstance(x, Tensor)]))
+    for node in list(graph.graph.nodes):
+        value = dynamo.traced_value(node)
+        is_computed = node.op != "placeholder" and isinstance(value, Tensor) and value.grad_fn
+        if is_computed and value.grad_fn not in reached and not dynamo.traced_is_written(node):
+            with graph.graph.inserting_after(node):
+                detached = graph.graph.call_method("detach", (node,))
+            detached.meta.update(node.meta, example_value=value.detach())
+            node.replace_all_uses_with(detached, lambda user, own=detached: user is not own)
+    graph.recompile()

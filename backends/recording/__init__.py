@@ -4,11 +4,8 @@ A state becomes a short list of tensors (`state_form`), and the step a function 
 (`flat_step`). A device runs its own program for that function, and `replay` reads the outputs.
 """
 
-from .batch_form import describe_batch, fill_batch
-from .flat_step import FlatStep, Plan, Result
-from .replay import next_packed, result_of, returned
-from .state_form import NoForm, PackedState, StateForm, pack
-from .trial import try_recording
+from .flat_step import FlatStep, Plan, Result, next_packed, result_of, returned, try_recording
+from .signature import NoForm, PackedState, StateForm, describe_batch, fill_batch, pack
 
 __all__ = [
     "FlatStep",

@@ -5,11 +5,26 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from stepfn import TrainState
-from stepfn._backend_api import MetricValue, Unrecordable
+from stepfn import Step, TrainState
+from stepfn._backend_api import (
+    Attempt,
+    Batch,
+    CannotCompare,
+    Metrics,
+    MetricValue,
+    Summary,
+    Unrecordable,
+    Verdict,
+    against_uncompiled,
+    ops,
+    packed_state,
+    step_summary,
+    varied,
+)
 
-from .state_form import NoForm, PackedState, StateForm, form_of
+from .signature import Frozen, NoForm, PackedState, StateForm, form_of, pack
 
 
 class Result(NamedTuple):
@@ -122,3 +137,53 @@ class _Outputs:
     def add_unless_at(self, index: int, tensor: Tensor) -> int:
         is_there = index < len(self._inputs) and self._inputs[index] is tensor
         return index if is_there else self.add(tensor, anew=True)
+
+
+def next_packed(plan: Plan, old: PackedState, found: Sequence[Tensor]) -> PackedState:
+    """`found` are the inputs and then the outputs of one run of the `FlatStep`."""
+    frozen = old.frozen if plan.frozen is None else Frozen([found[i] for i in plan.frozen])
+    tensors = [found[index] for index in plan.tensors]
+    return PackedState(plan.form, tensors, frozen, old.first_rng, old.draws + plan.draws)
+
+
+def result_of(
+    plan: Plan, state: TrainState, old: PackedState, found: Sequence[Tensor]
+) -> tuple[TrainState, Metrics]:
+    if plan.written:
+        increment_version(found[: plan.written])
+    return returned(plan, state, next_packed(plan, old, found), found)
+
+
+def returned(
+    plan: Plan, state: TrainState, new: PackedState, found: Sequence[Tensor] | Mapping[int, Tensor]
+) -> tuple[TrainState, Metrics]:
+    metrics = {name: found[index] for name, index in plan.metrics.items()}
+    reported: dict[str, Any] = dict(metrics)
+    for name, (rule, share, detail) in plan.rules.items():
+        reported[name] = MetricValue(rule, metrics[name], found[share], detail)
+    return packed_state(state, new, plan.keeps_trained, reported), metrics
+
+
+def try_recording(
+    step: Step,
+    state: TrainState,
+    batch: Batch,
+    replay: Callable[[TrainState, PackedState], tuple[TrainState, Metrics] | None],
+) -> Verdict:
+    """`replay` gets a copy of the state, which it may write over."""
+    state = state._within(donate=False)  # a twin, so that the caller's stays packed
+    form = pack(state).form
+
+    def plain(given: TrainState, attempt: Attempt) -> Summary:
+        old = varied(given, attempt)
+        return step_summary(old, *step(old, batch))
+
+    def recorded(given: TrainState, attempt: Attempt) -> Summary:
+        old = varied(given, attempt)
+        params, opt_state = ops.clone((old._params, old._opt_state))
+        packed = pack(own := old._evolve(params=params, opt_state=opt_state))
+        if packed.form.key != form.key or (result := replay(own, packed)) is None:
+            raise CannotCompare("the recording does not serve this call")
+        return step_summary(old, *result)
+
+    return against_uncompiled(state, plain, recorded)

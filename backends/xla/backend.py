@@ -1,15 +1,19 @@
 """The backend for torch_xla: a step is traced lazily, and runs as one graph at one barrier."""
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from stepfn import Backend, Step, TrainState
 from stepfn._backend_api import (
     Batch,
     FlatTree,
     Metrics,
+    devices,
     hold_interrupts,
     log_of,
+    map_batch,
     pytree,
     rehearsal_for,
     storage,
@@ -17,8 +21,7 @@ from stepfn._backend_api import (
 )
 
 from . import runtime as xla
-from .op_overrides import mended
-from .spmd import Mesh
+from .device_ops import mended
 
 _ONE_DEVICE = (
     "The step runs on one of XLA's devices, because SPMD cannot be turned on once XLA tensors "
@@ -80,3 +83,36 @@ def _donated(state: TrainState) -> list[torch.Tensor]:
     """The flat buffers that this call may write over. Users see only views of them."""
     trees = pytree.leaves((state._params, state._opt_state)) if state._scope.donate else []
     return [buffer for tree in trees if isinstance(tree, FlatTree) for buffer in tree.buffers]
+
+
+class Mesh:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._mesh = device, None
+        if xla.runtime.is_spmd() and (size := xla.runtime.global_runtime_device_count()) > 1:
+            self._mesh = xla.spmd.Mesh(np.arange(size), (size,), ("data",))
+
+    def place(self, batch: Batch) -> Batch:
+        """How a tensor is cut changes where the work is done, and never the result."""
+
+        def leaf(value: Batch) -> Batch:
+            return self._cut(value) if isinstance(value, Tensor) else map_batch(value, self._whole)
+
+        return pytree.map_leaves(leaf, batch)
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return devices.send(tensor, self._device)
+
+    def _cut(self, tensor: Tensor) -> Tensor:
+        mesh = self._mesh
+        if mesh is None or not tensor.ndim or not tensor.numel() or len(tensor) < mesh.size():
+            return self._whole(tensor)
+        rows = ("data", *[None] * (tensor.ndim - 1))
+        if tensor.is_cpu and not tensor.requires_grad:
+            sharding = xla.spmd.ShardingSpec(mesh, rows)
+            tensor = xla.xla_model.send_cpu_data_to_device(
+                tensor.contiguous(), self._device, sharding
+            )[0]
+        elif not xla.is_sharded(tensor := self._whole(tensor)):
+            # Marking a plain clone would take it to the host and back.
+            xla.spmd.mark_sharding(tensor := devices.clone(tensor), mesh, rows)
+        return tensor

@@ -1,5 +1,6 @@
 """What differs between kinds of device. A backend registers what its own device needs."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.metadata import entry_points
@@ -113,3 +114,12 @@ def trainable_results() -> AbstractContextManager[Any]:
 def _outside_inference_mode() -> Iterator[None]:
     with torch.inference_mode(False), torch.no_grad():
         yield
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """glibc keeps free memory up to twice the largest block it has seen freed, of at most 32 MiB.
+
+    A step frees all that it took, and to fault that in again can cost a quarter of the next one.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")  # never touched, and freed at once

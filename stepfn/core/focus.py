@@ -8,7 +8,7 @@ from stepfn.core.state import TrainState
 from stepfn.model.skeleton import Skeleton
 from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.names import matching
-from stepfn.tensors.selection import Selection
+from stepfn.tensors.partition import Selection
 
 
 class Focus:

@@ -18,11 +18,11 @@ from stepfn.metrics.rules import (
     RESERVED_METRICS,
     MetricValues,
     Ratio,
+    apart_from_loss,
     metrics_if,
     part_metrics,
     without_void_rows,
 )
-from stepfn.metrics.term_metrics import apart_from_loss
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree, Layout, unpack
 from stepfn.tensors.pytree import Tree

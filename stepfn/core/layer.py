@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 import attrs
 import torch
 
-from stepfn.core import user_layer
+from stepfn.core import calling
 from stepfn.core.batch import Batch
 from stepfn.core.calling import Body, call_layer
 from stepfn.core.focus import Focus
@@ -202,21 +202,21 @@ def set_up(layer: Layer[Any], state: TrainState) -> TrainState:
 def _add_users_slots(layer: Layer[Any], state: TrainState) -> TrainState:
     check_layer(layer)  # which only attrs has done already
     who = layer._author("init_slots")
-    new = user_layer.add_slots(layer.init_slots, state, who)
+    new = calling.add_slots(layer.init_slots, state, who)
     if layer._rules is None:  # A wrap's `init` may set another layer's slot.
-        user_layer.check_slots_are_new(new, state, who)
+        calling.check_slots_are_new(new, state, who)
     return new
 
 
 def _entry_point(body: Body, by_user: bool) -> Any:
     def checked(layer: Layer[Any], state: TrainState, batch: Batch) -> Any:
-        result, calls = user_layer.run_user_code(body, layer, state, batch, layer.init_slots)
+        result, calls = calling.run_user_code(body, layer, state, batch, layer.init_slots)
         who = layer._author("__call__")
         if isinstance(layer, Step):
-            return user_layer.accept_step(result, state, calls, who)
+            return calling.accept_step(result, state, calls, who)
         if len(calls) > 1:
             _check_accumulation(calls, batch, who)
-        return user_layer.accept_grads(result, who)
+        return calling.accept_grads(result, who)
 
     run = checked if by_user else body
 

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepfn.core.batch import Batch, Microbatches, Shared
-from stepfn.core.batch_types import batch_type, tensor_attributes
+from stepfn.core.batch import Batch, Microbatches, Shared, batch_type, tensor_attributes
 from stepfn.errors import BatchError, check_count
 from stepfn.tensors import pytree
 

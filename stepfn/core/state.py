@@ -15,7 +15,7 @@ from stepfn.core.loss_scale import Scaler
 from stepfn.core.scope import Scope
 from stepfn.core.slots import INITIAL_CARRY, LR_SCALE
 from stepfn.errors import ArgumentError, StateError, check_count, check_flag, check_number
-from stepfn.metrics.aggregate import Reported, recall, values_of
+from stepfn.metrics.merge import Reported, recall, values_of
 from stepfn.metrics.rules import Metrics
 from stepfn.model import frozen
 from stepfn.model.module import take_apart

@@ -22,7 +22,7 @@ from stepfn.core.state import check_state
 from stepfn.debug.module_tracker import ModuleTracker, Origin
 from stepfn.debug.value_tracker import ValueTracker
 from stepfn.errors import CompositionError
-from stepfn.metrics.aggregate import values_of
+from stepfn.metrics.merge import values_of
 from stepfn.metrics.steps import innermost, of_part, prefixes
 
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from stepfn.core.loss import Loss
-from stepfn.core.terms import Terms
+from stepfn.core.loss import Loss, Terms
 from stepfn.debug.value_tracker import badness
 from stepfn.tensors import pytree
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from stepfn.autodiff.rows import check_row_shapes, joined_rows
 from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose
 from stepfn.core import TrainState
 from stepfn.errors import RankError
+from stepfn.execution.rows import check_row_shapes, joined_rows
 from stepfn.tensors import pytree
 from stepfn.tensors.flat import restock
 from stepfn.tensors.pytree import Tree

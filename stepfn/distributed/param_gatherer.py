@@ -14,14 +14,13 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import saved_tensors_hooks
 
-from stepfn.autodiff.checks import quick_marks, thorough_marks
-from stepfn.autodiff.read_only import written
 from stepfn.comm.group import RankGroup
 from stepfn.compat import torch_private
 from stepfn.distributed.buckets import Bucket
 from stepfn.distributed.reducer import ScatterReducer
 from stepfn.distributed.sharded_params import ShardedParams
 from stepfn.errors import LossError
+from stepfn.execution.checks import quick_marks, thorough_marks, written
 from stepfn.tensors import pytree
 from stepfn.tensors.flat import FlatTree
 

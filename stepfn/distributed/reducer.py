@@ -11,9 +11,9 @@ from torch import Tensor
 from stepfn.comm import collectives
 from stepfn.comm.protocol import talking
 from stepfn.core import Grads
-from stepfn.core.grad_sum import RunningSum
 from stepfn.distributed.buckets import Bucket
 from stepfn.distributed.sharded_params import ShardedParams
+from stepfn.execution.accumulation import RunningSum
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, Layout
 

@@ -11,11 +11,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stepfn.autodiff.autograd import Sink
-from stepfn.autodiff.backward import differentiate
-from stepfn.autodiff.checks import PassChecks, reaches_nothing
-from stepfn.autodiff.forward import LossInputs, LossOutputs, forward
-from stepfn.autodiff.passes import (
+from stepfn.compat import torch_private
+from stepfn.core import TrainState, timing
+from stepfn.core.seeding import borrow_generators
+from stepfn.core.stage_runner import StageKind
+from stepfn.distributed.blocks import blocks_of
+from stepfn.distributed.param_gatherer import ParamGatherer
+from stepfn.errors import ModelError
+from stepfn.execution.autograd import Sink
+from stepfn.execution.backward import differentiate
+from stepfn.execution.checks import PassChecks, reaches_nothing
+from stepfn.execution.forward import LossInputs, LossOutputs, forward
+from stepfn.execution.passes import (
     Model,
     PassResult,
     backward_pass,
@@ -25,14 +32,7 @@ from stepfn.autodiff.passes import (
     scratch_buffers,
     taped_if_need_be,
 )
-from stepfn.compat import torch_private
-from stepfn.core import TrainState, timing
-from stepfn.core.seeding import borrow_generators
-from stepfn.core.stage_runner import StageKind
-from stepfn.core.verified import verified
-from stepfn.distributed.blocks import blocks_of
-from stepfn.distributed.param_gatherer import ParamGatherer
-from stepfn.errors import ModelError
+from stepfn.execution.staged import verified
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import pytree
 

@@ -3,7 +3,7 @@
 from stepfn.checkpoint.export import export_weights
 from stepfn.checkpoint.manager import Checkpoints
 from stepfn.checkpoint.save_load import load, read_info, save
-from stepfn.core.to_device import to_device
+from stepfn.core.batch import to_device
 from stepfn.loop._fit import fit
 from stepfn.loop._history import History
 from stepfn.loop._hooks import every

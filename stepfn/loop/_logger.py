@@ -15,15 +15,15 @@ from stepfn.core import Metrics, TrainState
 from stepfn.core.state import without_trained
 from stepfn.errors import ArgumentError, check_count
 from stepfn.loop._update_counter import column, part_steps, skips_by_cause
-from stepfn.metrics.aggregate import (
+from stepfn.metrics.merge import (
     MetricAggregator,
     Reported,
     fetched,
+    spread,
     stacked_if_plain,
     values_of,
     with_rules,
 )
-from stepfn.metrics.merge import spread
 from stepfn.metrics.rules import MetricValue, MetricValues
 from stepfn.metrics.steps import innermost, is_setting, of_part, owner, prefixes
 

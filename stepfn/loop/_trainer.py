@@ -14,12 +14,11 @@ from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose, can_talk_after, known_to_all
 from stepfn.compiler.compile import Compiled
 from stepfn.core import Batch, Metrics, Step, TrainState, timing
-from stepfn.core.batch import Microbatches
+from stepfn.core.batch import Microbatches, for_step
 from stepfn.core.layer import layers, stack_traits
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.split import count_examples
 from stepfn.core.state import own_copy, without_trained
-from stepfn.core.to_device import for_step
 from stepfn.distributed.division import check_division
 from stepfn.errors import ArgumentError, CheckpointError, SkipError, warn
 from stepfn.loop import _ranks
@@ -34,7 +33,7 @@ from stepfn.loop._report import RunLogger
 from stepfn.loop._signals import Interrupts
 from stepfn.loop._update_counter import SkipReplay, UpdateCounter
 from stepfn.loop._validation import Validator
-from stepfn.metrics.aggregate import values_of
+from stepfn.metrics.merge import values_of
 
 
 class Trainer:

@@ -17,7 +17,7 @@ from stepfn.core.layer import find
 from stepfn.core.state import without_trained
 from stepfn.debug.explain import explain
 from stepfn.errors import CheckpointError, warn
-from stepfn.metrics.aggregate import fetched
+from stepfn.metrics.merge import fetched
 from stepfn.metrics.steps import innermost, of_part, prefixes
 from stepfn.tensors import ops
 

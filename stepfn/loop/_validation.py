@@ -10,21 +10,19 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
-from stepfn.autodiff.rehearsal import gives_weights, rehearsal_for
 from stepfn.checkpoint.files import Damaged
 from stepfn.checkpoint.manager import Checkpoints
-from stepfn.combinators.steps.ema import in_eval_mode
+from stepfn.combinators.steps.averages import in_eval_mode
 from stepfn.combinators.steps.evaluate import eval_step_for, merged_over, with_initial_carry
 from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose
 from stepfn.compat import devices
 from stepfn.core import Batch, Metrics, Rules, Step, TrainState
-from stepfn.core.batch import check_batches
+from stepfn.core.batch import check_batches, for_step
 from stepfn.core.data import of_contents, parts_of
 from stepfn.core.layer import is_users, layers, rules_of, stack_traits, with_children
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.state import own_copy
-from stepfn.core.to_device import for_step
 from stepfn.distributed.division import check_division
 from stepfn.errors import (
     ArgumentError,
@@ -35,6 +33,7 @@ from stepfn.errors import (
     check_number,
     warn,
 )
+from stepfn.execution.rehearsal import gives_weights, rehearsal_for
 from stepfn.loop._logger import Record, with_fields
 from stepfn.loop._sampler import Sampler
 from stepfn.tensors import prng

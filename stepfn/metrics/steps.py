@@ -6,8 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepfn.metrics.aggregate import Derive, Reported, derived_metric, final_values, values_of
-from stepfn.metrics.merge import merge_metrics
+from stepfn.metrics.merge import (
+    Derive,
+    Reported,
+    derived_metric,
+    final_values,
+    merge_metrics,
+    values_of,
+)
 from stepfn.metrics.rules import Metrics, MetricValue, MetricValues, metrics_if, without_void_rows
 
 FLAGS = ("applied", "skipped", "finite")

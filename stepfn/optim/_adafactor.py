@@ -8,16 +8,22 @@ import torch
 from torch import Tensor
 
 from stepfn.errors import ArgumentError, check_flag, check_number
-from stepfn.optim._arithmetic import decayed, penalized
-from stepfn.optim._descent import Descent, check_length, check_real
-from stepfn.optim._per_tensor import packed_as, per_tensor
+from stepfn.optim._descent import (
+    Descent,
+    check_length,
+    check_real,
+    decayed,
+    packed_as,
+    penalized,
+    per_tensor,
+)
 from stepfn.optim._schedules import Rate, check_rate
 from stepfn.optim._transform import Optimizer, Settings
 from stepfn.printing import call_repr
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, layout_of
 from stepfn.tensors.pytree import Tree
-from stepfn.tensors.shard_info import ShardInfo
+from stepfn.tensors.sharding import ShardInfo
 
 
 def adafactor(

@@ -5,8 +5,7 @@ import torch
 from torch import Tensor
 
 from stepfn.errors import check_flag, check_number
-from stepfn.optim._arithmetic import by_parts, over_root, penalized
-from stepfn.optim._descent import Elementwise
+from stepfn.optim._descent import Elementwise, by_parts, over_root, penalized
 from stepfn.optim._schedules import Rate, check_rate
 from stepfn.optim._transform import Optimizer, Settings
 from stepfn.printing import call_repr

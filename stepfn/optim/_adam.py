@@ -5,11 +5,18 @@ import torch
 from torch import Tensor
 
 from stepfn.errors import check_flag, check_number
-from stepfn.optim._arithmetic import average, average_square, by_parts, sqrt
-from stepfn.optim._decay_mask import Mask, ModelNames, Ties, as_mask, check_mask, decaying
-from stepfn.optim._descent import Elementwise, check_betas
+from stepfn.optim._descent import Elementwise, average, average_square, by_parts, check_betas, sqrt
 from stepfn.optim._schedules import Rate, check_rate, rate_at
-from stepfn.optim._transform import Optimizer, Settings
+from stepfn.optim._transform import (
+    Mask,
+    ModelNames,
+    Optimizer,
+    Settings,
+    Ties,
+    as_mask,
+    check_mask,
+    decaying,
+)
 from stepfn.printing import call_repr
 from stepfn.tensors import ops
 from stepfn.tensors.pytree import Tree

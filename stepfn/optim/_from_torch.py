@@ -16,11 +16,9 @@ from torch import Tensor
 
 from stepfn.compat import torch_private
 from stepfn.errors import ArgumentError, CompositionError
-from stepfn.optim._decay_mask import Ties
 from stepfn.optim._schedules import Rate, check_rate, rate_at
 from stepfn.optim._torch_state import Form, TorchState, Unfit, Value, changed, has_modes
-from stepfn.optim._transform import Optimizer, Settings, Transform
-from stepfn.optim._update_mask import UpdateMask
+from stepfn.optim._transform import Optimizer, Settings, Ties, Transform, UpdateMask
 from stepfn.printing import name_of, show
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.names import by_name, shaped_like

@@ -10,9 +10,15 @@ from torch import Tensor
 
 from stepfn.compat import torch_private
 from stepfn.errors import ArgumentError
-from stepfn.optim._decay_mask import Ties
-from stepfn.optim._transform import Composite, Optimizer, Settings, Transform, as_transform
-from stepfn.optim._update_mask import UpdateMask
+from stepfn.optim._transform import (
+    Composite,
+    Optimizer,
+    Settings,
+    Ties,
+    Transform,
+    UpdateMask,
+    as_transform,
+)
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, Layout
 from stepfn.tensors.names import as_patterns, matching

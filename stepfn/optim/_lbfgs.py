@@ -1,5 +1,6 @@
 """L-BFGS. `torch.optim.LBFGS` itself does the search, over copies of the parameters."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,14 +9,13 @@ import torch
 from torch import Tensor
 
 from stepfn.errors import ArgumentError, CompositionError, check_count, check_flag, check_number
-from stepfn.optim import _lbfgs_state
 from stepfn.optim._descent import Descent
 from stepfn.optim._schedules import Rate, check_rate
-from stepfn.optim._transform import Optimizer, Settings
-from stepfn.optim._update_mask import UpdateMask
+from stepfn.optim._transform import Optimizer, Settings, UpdateMask
 from stepfn.printing import call_repr
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, storage
+from stepfn.tensors.names import by_name
 from stepfn.tensors.pytree import Tree
 
 _LINE_SEARCHES = (None, "strong_wolfe")
@@ -121,7 +121,7 @@ class Lbfgs(Descent):
         )
 
     def init_state(self, params: Tree) -> Tree:
-        return _lbfgs_state.first(params, self.history_size)
+        return _from_torch({}, params, self.history_size)
 
     def update(
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor
@@ -140,7 +140,7 @@ class Lbfgs(Descent):
         closure = _Closure(evaluate, first, params, options.pop("maximize"))
         optimizer = torch.optim.LBFGS(closure.live, **options)
         state = optimizer.state[closure.live[0]]
-        state.update(_lbfgs_state.to_torch(opt_state, params))
+        state.update(_to_torch(opt_state, params))
         try:
             optimizer.step(closure)
         except _Diverged:
@@ -153,7 +153,7 @@ class Lbfgs(Descent):
         found = closure.params()
         # The line search may have backed away from a bad point, or have ended on one.
         finite = _is_finite(found) and (closure.all_finite or evaluate(found).is_finite())
-        new_state = _lbfgs_state.from_torch(state, params, self.history_size)
+        new_state = _from_torch(state, params, self.history_size)
         return Outcome(found, new_state, finite and _is_finite(new_state))
 
     def apply(
@@ -210,3 +210,59 @@ def _dense_copy(leaf: Tensor) -> Tensor:
 
 def _is_finite(*trees: Tree) -> bool:
     return bool(torch.stack([tensor.isfinite().all() for tensor in storage(trees)]).all())
+
+
+# torch keeps vectors over all parameters. Here each is split by parameter name, so that a
+# checkpoint does not depend on their order. Of the history, the first `count` rows are filled,
+# oldest first.
+
+
+_VECTORS = ("d", "prev_flat_grad")
+_HISTORIES = ("old_dirs", "old_stps")
+
+
+def _to_torch(opt_state: Tree, params: Tree) -> dict[str, Any]:
+    """In new memory, since torch writes to it."""
+    names, count = ops.names(params), int(opt_state["count"])
+
+    def joined(key: str, rows: slice = slice(None)) -> Tensor:
+        return torch.cat([opt_state[key][name][rows] for name in names], -1)
+
+    return {
+        **{key: opt_state[key].item() for key in ("n_iter", "func_evals", "t")},
+        **{key: joined(key) for key in _VECTORS},
+        # Each row on its own, since BLAS may round differently at another alignment.
+        **{key: [row.clone() for row in joined(key, slice(count))] for key in _HISTORIES},
+        "ro": list(opt_state["ro"][:count].clone()),
+        "H_diag": opt_state["H_diag"].clone(),
+    }
+
+
+def _from_torch(state: dict[str, Any], params: Tree, history_size: int) -> Tree:
+    named = by_name(params)
+    sizes = [param.numel() * (2 if param.is_complex() else 1) for param in named.values()]
+    dtypes = [ops.wide(param.dtype).to_real() for param in named.values()]
+    dtype, device = functools.reduce(torch.promote_types, dtypes), next(iter(named.values())).device
+
+    def scalar(value: float | Tensor, dtype: torch.dtype) -> Tensor:
+        return torch.as_tensor(value, dtype=dtype, device=device).clone()
+
+    def table(rows: list[Tensor], length: int, *shape: int) -> Tensor:
+        filled = torch.zeros(length, *shape, dtype=dtype, device=device)
+        if rows:
+            torch.stack(rows, out=filled[: len(rows)])
+        return filled
+
+    def split(vectors: Tensor) -> dict[str, Tensor]:
+        return dict(zip(named, vectors.split(sizes, -1), strict=True))
+
+    zeros = functools.partial(torch.zeros, sum(sizes), dtype=dtype, device=device)
+    return {
+        **{key: scalar(state.get(key, 0), torch.int64) for key in ("n_iter", "func_evals")},
+        "t": scalar(state.get("t", 0), ops.precise(device)),
+        **{key: split(state[key] if key in state else zeros()) for key in _VECTORS},
+        **{key: split(table(state.get(key, []), history_size, sum(sizes))) for key in _HISTORIES},
+        "ro": table(state.get("ro", []), history_size),
+        "H_diag": scalar(state.get("H_diag", 1), dtype),
+        "count": scalar(len(state.get("ro", [])), torch.int64),
+    }

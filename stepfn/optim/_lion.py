@@ -5,8 +5,7 @@ import torch
 from torch import Tensor
 
 from stepfn.errors import check_number
-from stepfn.optim._arithmetic import average, by_parts, decayed
-from stepfn.optim._descent import Elementwise, check_betas
+from stepfn.optim._descent import Elementwise, average, by_parts, check_betas, decayed
 from stepfn.optim._schedules import Rate, check_rate
 from stepfn.optim._transform import Optimizer, Settings
 from stepfn.printing import call_repr

@@ -7,11 +7,18 @@ from torch import Tensor
 
 from stepfn.errors import CompositionError
 from stepfn.optim._chain import Chain
-from stepfn.optim._decay_mask import Ties
 from stepfn.optim._groups import Group, Groups
 from stepfn.optim._lbfgs import Lbfgs
-from stepfn.optim._transform import Composite, Optimizer, Settings, Transform, as_transform
-from stepfn.optim._update_mask import UpdateMask, choose
+from stepfn.optim._transform import (
+    Composite,
+    Optimizer,
+    Settings,
+    Ties,
+    Transform,
+    UpdateMask,
+    as_transform,
+    choose,
+)
 from stepfn.tensors import ops
 from stepfn.tensors.pytree import Tree
 

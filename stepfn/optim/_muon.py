@@ -9,16 +9,22 @@ from torch import Tensor
 
 from stepfn.compat.devices import device_ops
 from stepfn.errors import ArgumentError, check_count, check_flag, check_number
-from stepfn.optim._arithmetic import average, decayed
-from stepfn.optim._descent import Descent, check_length, check_real
-from stepfn.optim._per_tensor import packed_as, per_tensor
+from stepfn.optim._descent import (
+    Descent,
+    average,
+    check_length,
+    check_real,
+    decayed,
+    packed_as,
+    per_tensor,
+)
 from stepfn.optim._schedules import Rate, check_rate
 from stepfn.optim._transform import Optimizer, Settings
 from stepfn.printing import call_repr
 from stepfn.tensors import ops
 from stepfn.tensors.names import by_name
 from stepfn.tensors.pytree import Tree
-from stepfn.tensors.shard_info import ShardInfo
+from stepfn.tensors.sharding import ShardInfo
 
 _ADJUSTMENTS = (None, "original", "match_rms_adamw")
 

@@ -5,8 +5,7 @@ import torch
 from torch import Tensor
 
 from stepfn.errors import ArgumentError, check_flag, check_number
-from stepfn.optim._arithmetic import penalized
-from stepfn.optim._descent import Elementwise
+from stepfn.optim._descent import Elementwise, penalized
 from stepfn.optim._schedules import Rate, check_rate
 from stepfn.optim._transform import Optimizer, Settings
 from stepfn.printing import call_repr

@@ -1,7 +1,7 @@
 """What an optimizer is, and how one of the user's own joins in."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import attrs
 import torch
@@ -9,12 +9,19 @@ from torch import Tensor
 
 from stepfn.core.state import check_tensors
 from stepfn.errors import ArgumentError
-from stepfn.optim._decay_mask import ModelNames, Ties
-from stepfn.optim._update_mask import UpdateMask, choose
 from stepfn.printing import name_of
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree, unpack
 from stepfn.tensors.pytree import Tree
+
+Mask: TypeAlias = Callable[[str], bool] | Collection[str]
+
+# Every name of a model's parameters, with the name under which it is trained, or `None` if frozen.
+ModelNames: TypeAlias = Mapping[str, str | None]
+
+# Each later name of a tied parameter, with its first.
+Ties: TypeAlias = tuple[tuple[str, str], ...]
+
 
 Settings = Any
 
@@ -40,6 +47,34 @@ class Optimizer(Protocol):
         self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, /
     ) -> tuple[Tree, Tree]:
         """What to add to the parameters, and the next `opt_state`."""
+
+
+class UpdateMask(NamedTuple):
+    each: FlatTree  # a bool per parameter: whether it was used, in a step that is applied
+    applied: Tensor
+
+
+def choose(new: Tree, old: Tree, moves: UpdateMask) -> Tree:
+    """A part shaped like the parameters stands still with them; any other only on a skip."""
+    if isinstance(old, FlatTree):
+        if old.layout is moves.each.layout:
+            return ops.map(_choose_rows, new, old, moves.each)
+        leaves = zip(moves.each.leaves(), new.leaves(), old.leaves(), strict=True)
+        return old.refill([torch.where(*choice) for choice in leaves])  # which have other shapes
+    if moves.each.layout.matches(old):
+        return ops.map(lambda a, b, move: torch.where(move, a, b), new, old, moves.each)
+    items = pytree.children(old)
+    if items is None:
+        return None if old is None else torch.where(moves.applied, new, old)
+    by_key = dict(pytree.children(new) or ())
+    return pytree.rebuild(old, [choose(by_key[key], part, moves) for key, part in items])
+
+
+def _choose_rows(new: Tensor, old: Tensor, moves: Tensor) -> Tensor:
+    """Never `old` itself: two states that shared it could not be donated apart."""
+    if new is not old and ops.readable(moves) and moves.all():
+        return new
+    return torch.where(moves, new, old)
 
 
 class Transform:
@@ -238,3 +273,28 @@ def as_transform(optimizer: Any) -> Transform:
         "of stepfn.optim, as in optim.adamw(3e-4), or adapt a class of torch.optim with "
         "optim.from_torch(cls, lr=...)."
     )
+
+
+def as_mask(mask: Mask | None) -> Mask | None:
+    if mask is None or callable(mask):
+        return mask
+    if isinstance(mask, str | dict) or not isinstance(mask, Collection):
+        raise ArgumentError(
+            f"mask must be a function of a parameter's name, or a list of names, not {mask!r}."
+        )
+    return frozenset(mask)
+
+
+def check_mask(mask: frozenset[str], model: ModelNames) -> None:
+    if unknown := mask - model.keys():
+        raise ArgumentError(f"mask names {min(unknown)!r}, which is no parameter of the model.")
+
+
+def decaying(mask: Mask | None, names: list[str], ties: Ties) -> tuple[bool, ...]:
+    """A function is asked about first names, as a loop over `named_parameters()` would ask."""
+    if mask is None:
+        return (True,) * len(names)
+    if callable(mask):
+        return tuple(bool(mask(name)) for name in names)
+    tied = [first for later, first in ties if later in mask]
+    return tuple(name in mask or name in tied for name in names)

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stepfn.core import Batch
+from stepfn.core.batch import on_host
 from stepfn.core.split import count_examples, take
-from stepfn.core.to_device import on_host
 from stepfn.errors import ArgumentError, BatchError
 from stepfn.tensors import pytree
 

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Hashable
 
-from stepfn.autodiff.parts import compare_splits
 from stepfn.core import GradFn, Grads, TrainState
 from stepfn.core.layer import stack_traits
 from stepfn.errors import warn
+from stepfn.execution.parts import compare_splits
 from stepfn.padding.masks import PaddedBatch, Trimmed
 from stepfn.padding.widening import Widening
 from stepfn.trial.compare import Verdict

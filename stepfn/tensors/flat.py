@@ -18,8 +18,7 @@ from stepfn.compat.devices import device_ops
 from stepfn.errors import StateError
 from stepfn.tensors import pytree
 from stepfn.tensors.pytree import Tree
-from stepfn.tensors.shard_info import ShardInfo
-from stepfn.tensors.sharding import ShardSpec, full_tensor
+from stepfn.tensors.sharding import ShardInfo, ShardSpec, full_tensor
 
 ROW = 256
 _MOST_CONSTANTS = 64
@@ -356,3 +355,28 @@ def restock(tree: Tree, tensors: Iterable[Tensor]) -> Tree:
         return next(remaining) if isinstance(leaf, Tensor) else leaf
 
     return pytree.map_leaves(swap, tree)
+
+
+MISFIT = object()
+
+
+def pack_like(form: Tree, tree: Tree) -> Tree:
+    if isinstance(form, FlatTree):
+        if (
+            isinstance(tree, FlatTree)
+            and tree.layout is form.layout
+            and tree.scalars == form.scalars
+        ):
+            return tree.current()
+        if pytree.mismatch("", unpack(tree), form.tree()):
+            return MISFIT
+        return form.refill(form.layout.flatten(unpack(tree)))
+    wanted, tree = pytree.children(form), tree.tree() if isinstance(tree, FlatTree) else tree
+    if wanted is None:
+        return MISFIT if pytree.mismatch("", tree, form) else tree
+    found = pytree.children(tree)
+    if found is None or len(found) != len(wanted):
+        return MISFIT
+    by_key = dict(found)
+    parts = [pack_like(part, by_key[key]) if key in by_key else MISFIT for key, part in wanted]
+    return MISFIT if any(part is MISFIT for part in parts) else pytree.rebuild(form, parts)

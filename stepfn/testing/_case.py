@@ -17,7 +17,7 @@ from stepfn.combinators.grads.grad import Grad
 from stepfn.combinators.grads.precision import POLICIES, Precision
 from stepfn.combinators.grads.trim_padding import TrimPadding
 from stepfn.combinators.steps.optimize import Optimize, optimize
-from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
+from stepfn.combinators.steps.skips import skip_nonfinite
 from stepfn.combinators.wrap import wrap
 from stepfn.compat import torch_private
 from stepfn.compiler.compile import Compiled, compile
@@ -33,9 +33,9 @@ from stepfn.core.layer import (
     stack_traits,
     wrt_of,
 )
-from stepfn.core.verified import varied
 from stepfn.debug.explain import trains_one_model
 from stepfn.errors import CompositionError, StateError, StepfnWarning
+from stepfn.execution.staged import varied
 from stepfn.model.deepcopy import copy_module
 from stepfn.optim import sgd
 from stepfn.tensors import prng, pytree

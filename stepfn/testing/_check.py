@@ -11,7 +11,7 @@ from stepfn.core import Batch, GradFn, Metrics, Step
 from stepfn.core.layer import is_users, layers, rebuilt
 from stepfn.debug.explain import explain
 from stepfn.errors import ArgumentError, StepfnWarning, check_count
-from stepfn.metrics.aggregate import values_of
+from stepfn.metrics.merge import values_of
 from stepfn.metrics.steps import innermost, of_part, prefixes
 from stepfn.tensors import prng
 from stepfn.tensors.pytree import Tree

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stepfn.compat import torch_private
-from stepfn.compiler.log import LISTENERS, Event
+from stepfn.compiler.backend import LISTENERS, Event
 
 
 @contextmanager

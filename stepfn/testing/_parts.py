@@ -7,9 +7,9 @@ from typing import Any, cast
 import attrs
 
 from stepfn.combinators.steps.accumulate_calls import AccumulateCalls
-from stepfn.combinators.steps.every import Every
+from stepfn.combinators.steps.repeat import Every
 from stepfn.combinators.steps.sequence import Sequence
-from stepfn.combinators.steps.skip_nonfinite import SkipNonfinite, skip_nonfinite
+from stepfn.combinators.steps.skips import SkipNonfinite, skip_nonfinite
 from stepfn.combinators.wrap import wrap
 from stepfn.core import Batch, Metrics, Step, TrainState
 from stepfn.core.layer import Layer, children, rebuilt, stack_traits, with_children

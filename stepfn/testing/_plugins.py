@@ -10,9 +10,9 @@ from stepfn import optim
 from stepfn.combinators.grads.accumulate import accumulate
 from stepfn.combinators.grads.grad import grad
 from stepfn.combinators.grads.precision import precision
-from stepfn.combinators.steps.ema import ema
+from stepfn.combinators.steps.averages import ema
 from stepfn.combinators.steps.optimize import optimize
-from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
+from stepfn.combinators.steps.skips import skip_nonfinite
 from stepfn.compat import torch_private
 from stepfn.compiler.compile import compile
 from stepfn.core import Batch, Step

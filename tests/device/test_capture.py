@@ -14,7 +14,7 @@ import support
 from simulated import DEVICE, LEDGER, to_device, to_host
 from simulated_graphs import REPLAYS, Recorder
 from stepfn import optim
-from stepfn_backends.cuda_graphs import cache
+from stepfn_backends.cuda_graphs import graph
 from support import assert_near, assert_same, dot, mse, run, values
 from towers import contrast, couples, embed, towers
 from zoo import Net, mlp, pairs
@@ -96,8 +96,8 @@ def test_evaluation_follows_a_state_that_is_trained_in_place():
 
 
 def test_the_cache_of_graphs_is_bounded(monkeypatch):
-    monkeypatch.setattr(cache, "_MOST_GRAPHS", 2)
-    monkeypatch.setattr(cache, "_IDLE_CALLS", 9)
+    monkeypatch.setattr(graph, "_MOST_GRAPHS", 2)
+    monkeypatch.setattr(graph, "_IDLE_CALLS", 9)
     step = captured(sf.make_step(dot, optim.sgd(1.0)))
     state, _ = run(step, step.init(weight()), [t(*[1] * n) for n in (2, 3, 4)] * 4)
     assert REPLAYS == [2, 2]

@@ -2,13 +2,13 @@
 
 import attrs
 
-from stepfn.autodiff.autograd import STREAMED_BYTES, Overlapped
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
 from stepfn.core.batch import Microbatches
-from stepfn.core.grad_sum import GradSum, RunningSum
 from stepfn.core.layer import TRAITS_INSIDE
 from stepfn.core.split import sized_parts
 from stepfn.errors import check_count
+from stepfn.execution.accumulation import GradSum, RunningSum
+from stepfn.execution.autograd import STREAMED_BYTES, Overlapped
 from stepfn.metrics.rules import MetricValues
 from stepfn.tensors import ops, trace
 

@@ -6,7 +6,6 @@ import attrs
 import torch
 import torch.distributed as dist
 
-from stepfn.autodiff.autograd import Overlapped
 from stepfn.comm import tensor_parallel
 from stepfn.comm.group import RankGroup, ranks_of
 from stepfn.comm.protocol import SharedError
@@ -18,6 +17,7 @@ from stepfn.distributed import reduce_stats
 from stepfn.distributed.buckets import Bucket, buckets_of
 from stepfn.distributed.reducer import Reducer
 from stepfn.errors import ArgumentError, LossError, RankError, check_number
+from stepfn.execution.autograd import Overlapped
 from stepfn.model import frozen
 from stepfn.tensors import ops
 from stepfn.tensors.flat import Layout, storage

@@ -12,20 +12,20 @@ import attrs
 import torch
 from torch import Tensor
 
-from stepfn.autodiff.autograd import Partial
-from stepfn.autodiff.forward import LossInputs
-from stepfn.autodiff.passes import PassResult
-from stepfn.autodiff.rows import Embed, Head, Slopes, Whole, checked_rows
 from stepfn.combinators.grads.grad import Grad, check_pass, wants_context
 from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
 from stepfn.core.batch import check_devices, unmark
-from stepfn.core.grad_sum import GradSum
 from stepfn.core.grads import empty_grads
 from stepfn.core.split import count_examples, sized_parts
 from stepfn.core.stage_runner import StageRunner
 from stepfn.distributed.gather_rows import Span, gather_rows
 from stepfn.errors import CompositionError, LossError, check_count, check_function
+from stepfn.execution.accumulation import GradSum
+from stepfn.execution.autograd import Partial
+from stepfn.execution.forward import LossInputs
+from stepfn.execution.passes import PassResult
+from stepfn.execution.rows import Embed, Head, Slopes, Whole, checked_rows
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.names import as_patterns, show_patterns
 from stepfn.tensors.pytree import Tree

@@ -6,17 +6,16 @@ import attrs
 import torch
 from torch import Tensor
 
-from stepfn.autodiff.vmap import run_mapped, vmap_tree
 from stepfn.combinators.grads.split_on_oom import SplitOnOom
 from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
 from stepfn.core.batch import Microbatches
-from stepfn.core.grad_sum import GradSum
 from stepfn.core.split import count_examples, split_evenly
 from stepfn.errors import BatchError, CompositionError, check_flag, check_number
+from stepfn.execution.accumulation import GradSum
+from stepfn.execution.functional import run_mapped, vmap_tree
 from stepfn.metrics.merge import merge_stacked
-from stepfn.metrics.rules import MetricValue
-from stepfn.metrics.term_metrics import terms_in
+from stepfn.metrics.rules import MetricValue, terms_in
 from stepfn.tensors import ops, pytree
 
 

@@ -7,26 +7,25 @@ from typing import Any
 import attrs
 import torch
 
-from stepfn.autodiff import autograd
-from stepfn.autodiff.bare_loss import Guess
-from stepfn.autodiff.denominator import WatchAgain
-from stepfn.autodiff.forward import LossInputs, LossOutputs
-from stepfn.autodiff.passes import PassResult
-from stepfn.autodiff.rehearsal import EXPLICIT
 from stepfn.comm import tensor_parallel
 from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, Rules, TrainState, Traits
 from stepfn.core.batch import Microbatches, check_devices, unmark
 from stepfn.core.grads import empty_grads
 from stepfn.core.layer import Layer, sketch
-from stepfn.core.loss import Context, negative_weight
+from stepfn.core.loss import Context, count_batch, negative_weight, uncounted
 from stepfn.core.seeding import stream_of
 from stepfn.core.slots import INITIAL_CARRY
 from stepfn.core.split import count_examples
 from stepfn.core.stage_runner import StageRunner
-from stepfn.core.terms import count_batch, uncounted
 from stepfn.distributed.sharded_dropout import give_own_masks
 from stepfn.errors import ArgumentError, BatchError, CompositionError, LossError, StateError
+from stepfn.execution import autograd
+from stepfn.execution.bare_loss import Guess
+from stepfn.execution.denominator import WatchAgain
+from stepfn.execution.forward import LossInputs, LossOutputs
+from stepfn.execution.passes import PassResult
+from stepfn.execution.rehearsal import EXPLICIT
 from stepfn.model.module import ModuleSkeleton
 from stepfn.tensors import ops, pytree, trace
 from stepfn.tensors.names import as_patterns, show_patterns

@@ -6,10 +6,10 @@ import attrs
 import torch
 
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
-from stepfn.core.grad_sum import GradSum
 from stepfn.core.grads import empty_grads
 from stepfn.core.split import count_examples, split_evenly
 from stepfn.errors import CompositionError, check_flag
+from stepfn.execution.accumulation import GradSum
 from stepfn.metrics.rules import count_metric
 from stepfn.tensors import pytree
 

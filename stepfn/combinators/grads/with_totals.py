@@ -8,14 +8,20 @@ from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
 from stepfn.core.batch import Microbatches, unmark
 from stepfn.core.layer import TRAITS_INSIDE
+from stepfn.core.loss import CountFn, Totals, count_batch
 from stepfn.core.split import count_examples
-from stepfn.core.terms import CountFn, Totals, count_batch
 from stepfn.distributed.metric_exchange import MetricExchange, forms_of
 from stepfn.distributed.reduce_stats import moment
 from stepfn.errors import LossError, check_function
 from stepfn.metrics.merge import merge_metrics
-from stepfn.metrics.rules import MetricValue, MetricValues, count_metric
-from stepfn.metrics.term_metrics import Counts, over_totals, terms_in
+from stepfn.metrics.rules import (
+    Counts,
+    MetricValue,
+    MetricValues,
+    count_metric,
+    over_totals,
+    terms_in,
+)
 from stepfn.tensors import ops, trace
 
 

@@ -9,9 +9,8 @@ from stepfn.combinators.grads.add_noise import AddNoise
 from stepfn.combinators.grads.cached_grad import CachedGrad
 from stepfn.combinators.grads.with_totals import WithTotals
 from stepfn.combinators.steps.composite import IN_EACH_PART, IN_EACH_UPDATE
-from stepfn.combinators.steps.every import Every
 from stepfn.combinators.steps.optimize import LineSearch, Optimize
-from stepfn.combinators.steps.repeat import Repeat
+from stepfn.combinators.steps.repeat import Every, Repeat
 from stepfn.combinators.steps.sequence import Sequence
 from stepfn.core import Batch, Grads, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.layer import rebuilt, wrt_of

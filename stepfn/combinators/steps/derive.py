@@ -7,7 +7,7 @@ import attrs
 from stepfn.core import Batch, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.layer import TRAITS_INSIDE
 from stepfn.errors import CompositionError, check_function
-from stepfn.metrics.aggregate import Derive, derived_metric
+from stepfn.metrics.merge import Derive, derived_metric
 from stepfn.metrics.rules import RESERVED_METRICS, check_metric_name, metric_tensor
 from stepfn.printing import name_of
 from stepfn.tensors import pytree

@@ -7,7 +7,6 @@ from typing import Any
 
 import attrs
 
-from stepfn.autodiff.rehearsal import rehearsal_for
 from stepfn.combinators.steps.scan import each_step
 from stepfn.combinators.steps.sequence import Sequence, sequence
 from stepfn.combinators.steps.vmap import Vmap, vmap
@@ -15,14 +14,14 @@ from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose
 from stepfn.compiler.compile import with_barrier
 from stepfn.core import Batch, GradFn, Level, Metrics, Rules, Step, TrainState, Traits
-from stepfn.core.batch import batch_tensors, check_batches
+from stepfn.core.batch import batch_tensors, check_batches, for_step
 from stepfn.core.layer import chain, sketch, stack_traits
 from stepfn.core.slots import INITIAL_CARRY
 from stepfn.core.state import check_state
-from stepfn.core.to_device import for_step
 from stepfn.distributed.division import check_division
 from stepfn.errors import BatchError, CompositionError
-from stepfn.metrics.aggregate import MetricAggregator, loss_metrics, with_rules
+from stepfn.execution.rehearsal import rehearsal_for
+from stepfn.metrics.merge import MetricAggregator, loss_metrics, with_rules
 from stepfn.tensors import ops, prng, pytree
 
 

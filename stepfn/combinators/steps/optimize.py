@@ -9,9 +9,6 @@ import torch
 
 from stepfn.combinators.grads.shard import for_update
 from stepfn.combinators.steps import line_search
-from stepfn.combinators.steps.opt_state import OptStates
-from stepfn.combinators.steps.update import Summed, Trained, update
-from stepfn.combinators.steps.update_trial import tried_update
 from stepfn.comm.group import NO_REDUCTION, unreduced
 from stepfn.compat import devices, torch_private
 from stepfn.core import (
@@ -26,19 +23,21 @@ from stepfn.core import (
     Traits,
     timing,
 )
-from stepfn.core.handover import hold_interrupts
+from stepfn.core.donation import hold_interrupts
 from stepfn.core.layer import TRAITS_INSIDE, wrt_of
 from stepfn.core.loss_scale import check_scaler, is_fixed
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.stage_runner import Stage, StageKind
-from stepfn.core.verified import gathers, verified
 from stepfn.errors import CompositionError, RankError, StateError, check_flag
-from stepfn.metrics.aggregate import loss_metrics
+from stepfn.execution.staged import gathers, verified
+from stepfn.execution.update import Summed, Trained, tried_update, update
+from stepfn.metrics.merge import loss_metrics
+from stepfn.model.skeleton import Skeleton
 from stepfn.optim._lbfgs import Lbfgs
 from stepfn.optim._master_weights import with_masters
 from stepfn.optim._transform import Optimizer, Settings, Transform, as_transform
 from stepfn.tensors import ops, prng, pytree, trace
-from stepfn.tensors.flat import FlatTree
+from stepfn.tensors.flat import MISFIT, FlatTree, Layout, pack_like, unpack
 from stepfn.tensors.pytree import Tree
 from stepfn.trial.compare import Attempt
 from stepfn.trial.sandbox import Sandbox
@@ -77,6 +76,38 @@ def optimize(grads: GradFn, optimizer: Optimizer, *, master_weights: bool = True
     if isinstance(transform, Lbfgs):
         return LineSearch(grads, transform)
     return Optimize(grads, transform, master_weights=master_weights)
+
+
+class OptStates:
+    def __init__(self, optimizer: Transform) -> None:
+        self.optimizer = optimizer
+        self._forms: dict[Layout, Tree] = {}  # on the meta device
+
+    def first(self, skeleton: Skeleton, params: FlatTree) -> Tree:
+        """`params` are those that this rank updates."""
+        if not torch.compiler.is_compiling():
+            self.optimizer.check_names(skeleton.trained_names())
+        opt_state = self.optimizer.init_state(params)
+        if not torch_private.tracing():
+            self._forms[params.layout] = ops.map(
+                lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), opt_state
+            )
+        return opt_state
+
+    def flattened(self, state: TrainState, params: FlatTree) -> Tree:
+        """`state.opt_state` as flat as `first` makes it, if it is this optimizer's."""
+        form = None if torch.compiler.is_compiling() else self._forms.get(params.layout)
+        if form is None:
+            form = self.first(state._skeleton, params)
+        flat = pack_like(form, state._opt_state)
+        if flat is MISFIT:
+            fault = pytree.mismatch("state.opt_state", unpack(state._opt_state), unpack(form))
+            raise StateError(
+                f"{fault or 'state.opt_state has another form'}: the state is not from a step with "
+                f"{self.optimizer}. Make one with this step's init(); to keep the weights, "
+                "step.init(to_module(state))."
+            )
+        return flat
 
 
 class Prepared(NamedTuple):

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import attrs
 import torch
 
-from stepfn.combinators.steps.guarded import with_guard
+from stepfn.combinators.steps.composite import with_guard
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
-from stepfn.core.guard import Guard
+from stepfn.core.scope import Guard
 from stepfn.metrics.rules import MetricValue
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree

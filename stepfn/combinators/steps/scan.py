@@ -13,7 +13,7 @@ from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.batch import Shared, batch_tensors
 from stepfn.core.layer import TRAITS_INSIDE, find
 from stepfn.errors import BatchError
-from stepfn.metrics.aggregate import Reported, fetched
+from stepfn.metrics.merge import Reported, fetched
 from stepfn.metrics.steps import stack_steps, unstack_steps
 from stepfn.tensors import pytree
 

@@ -15,7 +15,7 @@ from stepfn.core.loss_scale import DynamicScale, Scaler
 from stepfn.core.slots import COUNTERS, SCALER
 from stepfn.core.state import Counters, Start, missing_slot
 from stepfn.errors import ArgumentError, CompositionError
-from stepfn.metrics.aggregate import Reported
+from stepfn.metrics.merge import Reported
 from stepfn.metrics.rules import MetricValues
 from stepfn.metrics.steps import joined_flags, of_part, prefixed
 from stepfn.tensors import ops

@@ -5,8 +5,6 @@ from typing import Any
 import attrs
 import torch
 
-from stepfn.autodiff.rehearsal import rehearsal_for
-from stepfn.autodiff.vmap import run_mapped, vmap_tree
 from stepfn.combinators.grads.shard import Shard
 from stepfn.combinators.steps.optimize import LineSearch
 from stepfn.compat import torch_private
@@ -15,7 +13,9 @@ from stepfn.core.ensemble import count_members
 from stepfn.core.layer import TRAITS_INSIDE
 from stepfn.core.state import Start
 from stepfn.errors import BatchError, CompositionError, check_flag
-from stepfn.metrics.aggregate import Derive
+from stepfn.execution.functional import run_mapped, vmap_tree
+from stepfn.execution.rehearsal import rehearsal_for
+from stepfn.metrics.merge import Derive
 from stepfn.metrics.rules import MetricValue
 from stepfn.tensors import ops, prng, pytree
 from stepfn.tensors.flat import FlatTree

@@ -14,10 +14,9 @@ from stepfn.compat import devices
 from stepfn.core import Batch, GradFn, Metrics, TrainState
 from stepfn.core.batch import Microbatches, unmark
 from stepfn.core.layer import find, layers, rebuilt
-from stepfn.core.loss import Context, Loss
+from stepfn.core.loss import Context, Loss, Terms, count_batch
 from stepfn.core.seeding import borrow_generators
-from stepfn.core.terms import Terms, count_batch
-from stepfn.core.verified import step_summary
+from stepfn.execution.staged import step_summary
 from stepfn.tensors import pytree
 from stepfn.tensors.pytree import Tree
 from stepfn.testing._case import (

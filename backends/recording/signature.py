@@ -1,0 +1,258 @@
+"""What must be equal for two calls to share a recording, and a state as a few tensors."""
+
+import copy
+import enum
+import functools
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from stepfn import Shared, TrainState
+from stepfn._backend_api import (
+    Batch,
+    Counters,
+    FlatTree,
+    Scaler,
+    Skeleton,
+    Tree,
+    is_top_level,
+    pytree,
+    restock,
+    storage,
+    torch_private,
+)
+
+_SMALL = 4096  # elements
+
+
+class NoForm(Exception):
+    """Why this one call cannot be recorded."""
+
+
+class Place(enum.Enum):
+    TRAINED = enum.auto()  # a flat buffer, which a donation writes over
+    LOOSE = enum.auto()
+    PACKET = enum.auto()  # with the other small ones of its dtype
+    FROZEN = enum.auto()
+
+
+class Frozen:
+    """The frozen parameters, which pass from state to state as one object."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors = tuple(tensors)
+
+    @functools.cached_property
+    def addresses(self) -> bytes:
+        """As bytes, since they keep their hash."""
+        return repr([tensor.data_ptr() for tensor in self.tensors]).encode()
+
+
+class PackedState(NamedTuple):
+    form: "StateForm"
+    tensors: Sequence[Tensor]  # the trained buffers, the loose tensors, and the packets
+    frozen: Frozen
+    first_rng: list[int]  # flattened, as it was when the state was packed
+    draws: int  # since then
+
+    def inputs(self) -> list[Tensor]:
+        return [*self.tensors, *self.frozen.tensors]
+
+    def rng_values(self, later: int = 0) -> list[int]:
+        return [x + (self.draws + later) * (i % 2) for i, x in enumerate(self.first_rng)]
+
+    def rng(self) -> Tensor:
+        return torch.tensor(self.rng_values(), device="cpu").view(*self.form.members, 2)
+
+    @property
+    def device(self) -> torch.device:
+        return self.form.device
+
+    def trained(self) -> Sequence[Tensor]:
+        return self.tensors[: self.form.trained]
+
+    def without_trained(self) -> "PackedState":
+        tensors = [*self.form.hollow_trained, *self.tensors[self.form.trained :]]
+        return PackedState(self.form, tensors, *self[2:])
+
+    def counters(self) -> Counters:
+        return self.form.counters(self.tensors)
+
+    def fields(self) -> dict[str, Any]:
+        trees = self.form.fill(self.form.leaves(self.tensors, self.frozen.tensors))
+        return {**trees, "rng": self.rng()}
+
+
+class StateForm:
+    """All of a state but its values. Equal states share one, through `form_of`."""
+
+    def __init__(
+        self, state: TrainState, key: Hashable, leaves: Sequence[tuple[Place, Tensor]]
+    ) -> None:
+        self.skeleton, self.device = state._skeleton, state.device
+        self.members = state.counters.steps.shape  # of a stack of states
+        self.key = key  # which is equal for equal models
+        self.hollow = restock(state._device_trees(), [_hollow(x) for _, x in leaves])
+        self._shapes = [x.shape for _, x in leaves]
+        places = {p: [i for i, (own, _) in enumerate(leaves) if own is p] for p in Place}
+        self._alone = places[Place.TRAINED] + places[Place.LOOSE]
+        self._frozen = places[Place.FROZEN]
+        packets: dict[torch.dtype, list[int]] = {}
+        for index in places[Place.PACKET]:
+            packets.setdefault(leaves[index][1].dtype, []).append(index)
+        self._packets = list(packets.values())
+        self._spots = {  # for a leaf in a packet: which tensor that is, and where in it
+            index: (len(self._alone) + number, start)
+            for number, packet in enumerate(self._packets)
+            for index, start in zip(packet, self._starts(packet), strict=False)
+        }
+        self.trained = len(places[Place.TRAINED])
+        self.size = len(self._alone) + len(self._packets)
+        hollows = storage(self.hollow)
+        self.hollow_trained = [hollows[index] for index in places[Place.TRAINED]]
+        order = {id(x): index for index, x in enumerate(hollows)}
+        self._counters = [order[id(x)] for x in self.hollow["counters"]]
+
+    def for_model(self, skeleton: Skeleton) -> "StateForm":
+        """The same form for an equal model."""
+        twin = copy.copy(self)
+        twin.skeleton = skeleton
+        return _forms.setdefault((id(skeleton), self.key), twin)
+
+    def _starts(self, packet: list[int]) -> Iterator[int]:
+        return itertools.accumulate((self._shapes[i].numel() for i in packet), initial=0)
+
+    def pack(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        """The `tensors` of a `PackedState`, from those that `storage` lists."""
+        packets = [torch.cat([leaves[i].flatten() for i in packet]) for packet in self._packets]
+        return [leaves[index] for index in self._alone] + packets
+
+    def frozen(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        return [leaves[index] for index in self._frozen]
+
+    def leaves(self, tensors: Sequence[Tensor], frozen: Sequence[Tensor]) -> list[Tensor]:
+        found = {i: tensors[number] for number, i in enumerate(self._alone)}
+        found.update(zip(self._frozen, frozen, strict=True))
+        found.update({index: self._from_packet(tensors, index) for index in self._spots})
+        return [found[index] for index in range(len(found))]
+
+    def fill(self, leaves: Sequence[Tensor]) -> dict[str, Tree]:
+        trees: dict[str, Tree] = restock(self.hollow, leaves)
+        return trees
+
+    def counters(self, tensors: Sequence[Tensor]) -> Counters:
+        return Counters(*[self._from_packet(tensors, index) for index in self._counters])
+
+    def _from_packet(self, tensors: Sequence[Tensor], index: int) -> Tensor:
+        (number, start), shape = self._spots[index], self._shapes[index]
+        packet = tensors[number]
+        return packet.narrow(0, start, shape.numel()).view(shape) if shape else packet[start]
+
+
+_forms: WeakValueDictionary[Hashable, StateForm] = WeakValueDictionary()
+
+
+def form_of(state: TrainState) -> tuple[StateForm, list[Tensor]]:
+    """With the state's tensors, as `storage` lists them."""
+    trees, skeleton, device = state._device_trees(), state._skeleton, state.device
+    survey = _Survey(device, skeleton.frozen - skeleton.tracked, [])
+    key = skeleton, device, *[survey.describe(tree, field, None) for field, tree in trees.items()]
+    own = id(skeleton), key  # An equal model may hold other Python values.
+    form = _forms.get(own) or _forms.setdefault(own, StateForm(state, key, survey.leaves))
+    return form, [tensor for _, tensor in survey.leaves]
+
+
+class _Survey(NamedTuple):
+    """Not a recursive closure, which would hold the leaves until the garbage collector runs."""
+
+    device: torch.device
+    frozen: frozenset[str]
+    leaves: list[tuple[Place, Tensor]]
+
+    def describe(self, node: Tree, field: str, key: object) -> object:
+        if isinstance(node, FlatTree):
+            if node.marked():
+                raise NoForm("a tensor of the state requires grad")
+            place = Place.TRAINED if field in ("params", "opt_state") else Place.LOOSE
+            return node.layout, *[self._take(buffer, place) for buffer in node.buffers]
+        if isinstance(node, Tensor):
+            if field == "buffers" and key in self.frozen:
+                return self._take(node, Place.FROZEN)
+            small = field == "counters" or (node.numel() <= _SMALL and node.is_contiguous())
+            return self._take(node, Place.PACKET if small else Place.LOOSE)
+        items = [(key, self.describe(x, field, key)) for key, x in pytree.children(node) or ()]
+        return type(node), node.rule if isinstance(node, Scaler) else None, *items
+
+    def _take(self, tensor: Tensor, place: Place) -> Hashable:
+        if tensor.requires_grad:
+            raise NoForm("a tensor of the state requires grad")
+        if not is_plain(tensor) or tensor.device != self.device:
+            raise NoForm(f"a tensor of the state is not a plain one on {self.device}")
+        self.leaves.append((place, tensor))
+        # The order of a graph's inputs goes by their places.
+        return place, tensor.shape, tensor.dtype, place is Place.PACKET or tensor.stride()
+
+
+def pack(state: TrainState) -> PackedState:
+    """It raises `NoForm` for a call that needs the step's Python."""
+    if not is_top_level(state):
+        raise NoForm("it is timed, may ask for more data, or is called from another layer")
+    if isinstance(state._packed, PackedState):
+        return state._packed
+    form, leaves = form_of(state)
+    rng = state.rng.flatten().tolist()
+    return PackedState(form, form.pack(leaves), Frozen(form.frozen(leaves)), rng, 0)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """The stand-ins of a trace are subclasses too, but come from torch itself."""
+    ours = type(tensor) is Tensor or type(tensor).__module__.startswith("torch._subclasses")
+    return ours and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_conj())
+
+
+def _hollow(tensor: Tensor) -> Tensor:
+    """Something that `restock` takes for a tensor, and that holds no memory or trace."""
+    with torch_private.outside_any_trace():
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+_CONSTANTS = (type(None), bool, int, float, str, torch.Size, torch.dtype)
+
+
+def describe_batch(node: Any, device: torch.device, tensors: list[Tensor]) -> tuple[object, ...]:
+    """Its form. The tensors are added to the list."""
+    kind = type(node)
+    if kind is Tensor:
+        if node.requires_grad:
+            raise NoForm("a tensor of the batch requires grad")
+        if node.device != device:
+            raise NoForm(f"a tensor of the batch is on {node.device}")
+        if node.layout is not torch.strided or node.is_nested or node.is_conj() or node.is_neg():
+            raise NoForm("a tensor of the batch is not a plain one")
+        tensors.append(node)
+        return node.shape, node.stride(), node.dtype
+    if kind is tuple or kind is list:
+        return kind, *[describe_batch(child, device, tensors) for child in node]
+    if kind in _CONSTANTS:
+        return kind, repr(node)  # which tells -0.0 from 0.0, and NaN from nothing
+    if kind is Shared:
+        return kind, describe_batch(node.value, device, tensors)
+    if (items := pytree.children(node)) is None:
+        raise NoForm(f"the batch holds {pytree.summary(node)}")
+    return kind, *[(key, describe_batch(child, device, tensors)) for key, child in items]
+
+
+def fill_batch(batch: Batch, tensors: Iterable[Any]) -> Batch:
+    """The batch, with these in the places of the tensors that `describe_batch` lists."""
+    remaining = iter(tensors)
+
+    def swap(leaf: Any) -> Any:
+        if isinstance(leaf, Shared):
+            return Shared(fill_batch(leaf.value, remaining))
+        return next(remaining) if isinstance(leaf, Tensor) else leaf
+
+    return pytree.map_leaves(swap, batch)

@@ -1,1 +1,0 @@
-"""One forward and backward pass over a state's tensors."""

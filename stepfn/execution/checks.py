@@ -1,0 +1,222 @@
+"""Checks on a forward pass for what would make a gradient wrong in silence.
+
+Those that cost time run once per loss function and model.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stepfn.compat import devices, torch_private
+from stepfn.core import TrainState
+from stepfn.errors import LossError, ModelError
+from stepfn.execution.backward import graph_nodes
+from stepfn.model.skeleton import Buffers
+from stepfn.tensors import ops
+from stepfn.tensors.flat import FlatTree
+
+
+class PassChecks:
+    def __init__(self, owner: object, state: TrainState) -> None:
+        self._skeleton = state._skeleton
+        self._passed = state._skeleton.audited.setdefault(owner, set())
+        self._mode = "training" if state.training else "eval"
+
+    @property
+    def differentiates_in_eval(self) -> bool:
+        return "taped" in self._passed
+
+    @differentiates_in_eval.setter
+    def differentiates_in_eval(self, _: bool) -> None:
+        self._passed.add("taped")
+
+    @property
+    def is_first(self) -> bool:
+        """Whether no pass has come through yet."""
+        return self._mode not in self._passed
+
+    def came_through(self) -> None:
+        self._passed.add(self._mode)
+
+    def protect(self, params: FlatTree) -> FlatTree:
+        """The parameters for a pass: a copy, until one pass has shown that it leaves them alone."""
+        # A plain clone leaves no mark in a lazy device's graph, which later calls then reuse.
+        return params if self._mode in self._passed else ops.map(torch.clone, params)
+
+    @contextmanager
+    def watch(self, params: Sequence[Tensor], buffers: Buffers, compiled: bool) -> Iterator[None]:
+        """Refuse a pass that writes to a parameter."""
+        skeleton, first = self._skeleton, self.is_first
+        weights = [*params, *(buffers[name] for name in skeleton.frozen)]
+        marks = thorough_marks if first else quick_marks
+        before = marks(weights)
+        names = [*skeleton.layout.names, *skeleton.frozen]
+        reads = nullcontext() if compiled or skeleton.lost is None else skeleton.lost.watching()
+        with read_only(names, weights, compiled), reads:
+            yield
+        if (after := marks(weights)) != before:
+            changed = zip(names, before, after, strict=True)
+            # Parameters that share a buffer share a version, which so cannot tell which it was.
+            raise written([name for name, old, new in changed if old[::2] != new[::2]])
+        if any(param.is_leaf and param.grad is not None for param in params):
+            raise LossError(
+                "The loss function called backward(), whose gradient a step does not use. Add that "
+                "term to the loss that you return, or use torch.autograd.grad()."
+            )
+        if first:
+            self.came_through()
+
+    def check_graph(
+        self, objective: Tensor, used: tuple[bool, ...] | None, from_originals: bool = False
+    ) -> None:
+        """Look through the autograd graph, once for each set of parameters that it reaches.
+
+        `from_originals` says that the state's own parameters may stem from the user's model.
+        """
+        if used in self._passed:
+            return
+        originals = {id(tensor): name for name, tensor in self._skeleton.originals.items()}
+        for node in graph_nodes(objective):
+            name = originals.get(id(getattr(node, "variable", None)))
+            if name is not None and not from_originals:
+                raise LossError(
+                    f"The loss depends on the parameter {name!r} of the model that was given to "
+                    "init(), which is not trained: the state has a copy. Use the loss function's "
+                    "own `model` argument, or torch.no_grad() if you mean the initial values."
+                )
+        if used is not None and not from_originals and len(self._passed) < 256:
+            self._passed.add(used)
+
+
+def reaches_nothing() -> LossError:
+    return LossError(
+        "The loss reaches none of the state's parameters. Compute it from the loss function's "
+        "`model` argument, without detach() or no_grad(). For a batch with nothing to learn from, "
+        "return a Loss of weight 0."
+    )
+
+
+def quick_marks(tensors: list[Tensor]) -> list[Any]:
+    return list(zip(repeat(None), map(torch_private.version, tensors), map(_address, tensors)))
+
+
+def thorough_marks(tensors: list[Tensor]) -> list[Any]:
+    """With a checksum, since a write through `.data` leaves the version as it was."""
+
+    def checksum(tensor: Tensor) -> str:
+        plain = type(tensor.detach()) is Tensor and tensor.layout == torch.strided
+        if (
+            not plain
+            or devices.is_lazy(tensor.device)
+            or not tensor.is_floating_point()
+            or tensor.element_size() < 2
+        ):
+            return ""
+        return repr(torch.linalg.vector_norm(tensor.detach(), dtype=ops.wide(tensor.dtype)).item())
+
+    return [
+        (checksum(tensor), torch_private.version(tensor), _address(tensor)) for tensor in tensors
+    ]
+
+
+def _address(tensor: Tensor) -> int:
+    """Which an assignment to `.data` changes."""
+    return tensor.data_ptr() if tensor.layout == torch.strided else 0
+
+
+class _Pass(NamedTuple):
+    names: list[str]
+    weights: list[Tensor]
+    lent: list[tuple[Tensor, Tensor]]  # a weight, and the copy that its `.data` has given
+
+    def refusal(self, weight: Tensor) -> ModelError:
+        return written(
+            [name for name, x in zip(self.names, self.weights, strict=True) if x is weight]
+        )
+
+
+_passes: list[_Pass] = []  # A loss may run a step of its own. `prng.LOCK` keeps other threads out.
+
+
+@contextmanager
+def read_only(names: list[str], weights: list[Tensor], compiled: bool) -> Iterator[None]:
+    """A compiler cannot trace the guard, so its backend asks `is_weight` of what a graph writes."""
+    plain = [] if compiled else [x for x in weights if type(x) in (Tensor, nn.Parameter)]
+    classes = [(x, type(x)) for x in plain if x.is_leaf]
+    _passes.append(own := _Pass(names, weights, []))
+    for weight, _ in classes:
+        weight.__class__ = Parameter
+    try:
+        yield
+    finally:
+        for weight, cls in classes:
+            weight.__class__ = cls
+        _passes.pop()
+    for weight, copy in own.lent:
+        # A write through NumPy raises no version.
+        differs = copy.is_cpu and not (torch.equal(copy, weight) or copy.isnan().any())
+        if torch_private.version(copy) or differs:
+            raise own.refusal(weight)
+
+
+def is_weight(tensor: object) -> bool:
+    """Whether it shares memory with a parameter of the pass that is running."""
+
+    def memory(x: Any) -> object:
+        dense = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
+        return x.untyped_storage() if dense else object()
+
+    own = memory(tensor)
+    return any(memory(weight) is own for each in _passes for weight in each.weights)
+
+
+def written(names: list[str]) -> ModelError:
+    which = f"the parameter {names[0]!r}" if names else "a parameter"
+    return ModelError(
+        f"The forward pass wrote to {which}. What a forward pass changes must be a buffer "
+        "(register_buffer); to constrain a parameter, change it after the update, with project()."
+    )
+
+
+def _pass_of(weight: Tensor) -> _Pass | None:
+    """A deep copy of a weight has its class too, and belongs to no pass."""
+    return next((each for each in _passes if any(x is weight for x in each.weights)), None)
+
+
+class Parameter(nn.Parameter):
+    """The class of a weight during a pass. Its `.data` is a copy, which shows a write later."""
+
+    @property
+    def data(self) -> Tensor:
+        if (own := _pass_of(self)) is None:
+            return super().data
+        copy = next((copy for weight, copy in own.lent if weight is self), None)
+        if copy is None:
+            own.lent.append((self, copy := self.detach().clone()))
+        return copy
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if (own := _pass_of(self)) is None:
+            Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        elif value is not self and value is not self.data:  # `Module.to` assigns in any case.
+            raise own.refusal(self)
+
+
+def _refusing(name: str) -> Callable[..., Any]:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if (own := _pass_of(self)) is not None:
+            raise own.refusal(self)
+        return getattr(Tensor, name)(self, *args, **kwargs)
+
+    return method
+
+
+_IN_PLACE = {name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")}
+_IN_PLACE -= {"requires_grad_", "detach_", "share_memory_"}
+for _name in (*_IN_PLACE, "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"):
+    setattr(Parameter, _name, _refusing(_name))

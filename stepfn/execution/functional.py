@@ -1,0 +1,168 @@
+"""Passes under `torch.func`, for a step that is mapped, or traced as a whole."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from stepfn.compat import torch_private
+from stepfn.core import Batch, TrainState
+from stepfn.core.batch import batch_shapes
+from stepfn.core.layer import Layer, rules_of
+from stepfn.core.seeding import borrow_generators
+from stepfn.core.stage_runner import StageKind
+from stepfn.errors import ModelError
+from stepfn.execution.checks import reaches_nothing
+from stepfn.execution.forward import LossInputs, LossOutputs, forward
+from stepfn.execution.passes import Model, PassResult, moved_buffers, pass_autocast, scratch_buffers
+from stepfn.execution.staged import varied, verified
+from stepfn.model.skeleton import Buffers
+from stepfn.tensors import ops
+from stepfn.tensors.flat import restock, storage
+from stepfn.tensors.pytree import Tree
+from stepfn.trial.compare import Attempt
+from stepfn.trial.summary import Summary
+
+
+def forward_only(inputs: LossInputs, model: Model) -> PassResult:
+    leaves, buffers = model.params.leaves(), scratch_buffers(model)
+    with (
+        model.skeleton.bound(leaves, buffers, False) as bound,
+        pass_autocast(model),
+        _mixed_norms(model),
+    ):
+        return PassResult(
+            forward(bound, inputs._replace(attached=True).private_copy()), model.buffers
+        )
+
+
+def with_gradients(inputs: LossInputs, model: Model) -> PassResult:
+    """The pass under `torch.func` transforms and a user's own `torch.compile`."""
+    skeleton, leaves, device = model.skeleton, model.params.leaves(), model.params.device
+
+    # torch.func gives an unused parameter a gradient of zeros. To tell it from a used one, each
+    # gets sqrt(probe) added at probe = 0: no change in value, but an infinite slope, so the
+    # probe's gradient is finite only if the backward pass never came by.
+    def objective(leaves: Sequence[Tensor], probes: Sequence[Tensor]) -> tuple[Tensor, Any]:
+        probed = [leaf + probe.sqrt() for leaf, probe in zip(leaves, probes, strict=True)]
+        buffers = scratch_buffers(model)
+        with skeleton.bound(skeleton.hooked(probed), buffers, True) as bound:
+            with pass_autocast(model), _mixed_norms(model):
+                outputs = forward(bound, inputs._replace(attached=True).private_copy())
+            moved = moved_buffers(model, buffers, outputs, True)
+        if not outputs.objective.requires_grad:
+            raise reaches_nothing()
+        results.append((outputs, moved))
+        return outputs.objective, storage(results)  # torch.func hands on nothing but tensors
+
+    results: list[tuple[LossOutputs, Buffers]] = []
+    probes = [torch.zeros((), dtype=torch.float32, device=device) for _ in leaves]
+    try:
+        (gradients, slopes), aux = torch.func.grad(objective, (0, 1), has_aux=True)(leaves, probes)
+    except RuntimeError as error:
+        signs = ("torch.func", "functorch", "does not have vmap support")
+        if any(sign in str(error) for sign in signs) and not str(error).startswith("vmap:"):
+            raise ModelError(
+                "This loss cannot run under torch.func, which vmap(), clip_per_example() and your "
+                f"own torch.compile use: {error}\nTake a gradient inside the loss with "
+                "torch.func.grad. Or do without the transform: loop over the states in place of "
+                "vmap(), pass vectorize=False to clip_per_example(), or use stepfn.compile() in "
+                "place of torch.compile."
+            ) from error
+        raise
+    outputs, moved = restock(results[0], aux)
+    return PassResult(
+        outputs,
+        {**model.buffers, **moved},
+        skeleton.layout.pack(gradients, device),
+        skeleton.layout.pack_scalars([~slope.detach().isfinite() for slope in slopes]),
+    )
+
+
+def _mixed_norms(model: Model) -> AbstractContextManager[Any]:
+    return (
+        _WideNorms()
+        if model.autocast is not None and torch_private.transforming()
+        else nullcontext()
+    )
+
+
+class _WideNorms(TorchFunctionMode):
+    """Computes norms in fp32, as their kernels do. Their rules for `vmap` refuse mixed dtypes."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not (func is F.batch_norm or (func is F.layer_norm and args[0].is_cpu)):
+            return func(*args, **(kwargs or {}))
+        return func(ops.widen(args[0]), *args[1:], **(kwargs or {})).to(args[0].dtype)
+
+
+Mapped = Callable[[TrainState, Batch], Tree]
+
+
+def vmap_tree(function: Callable[[Tree], Tree], inputs: Tree) -> Tree:
+    """Map over the first dimension of all tensors that have one. Trees may hold anything else."""
+    results = []
+
+    def flat(*tensors: Tensor) -> list[Tensor]:
+        results.append(function(restock(inputs, tensors)))
+        return storage(results)
+
+    tensors = storage(inputs)
+    dims = tuple(0 if tensor.ndim else None for tensor in tensors)
+    outputs = torch.func.vmap(flat, dims, randomness="different")(*tensors)
+    return restock(results[0], outputs)
+
+
+def run_mapped(
+    owner: Layer[Any],
+    function: Mapped,
+    state: TrainState,
+    batch: Batch,
+    *,
+    instead: str,
+    compiled: bool = True,
+) -> Tree:
+    """`function(state, batch)`, which calls `vmap_tree`, as a stage. `instead` is the way out."""
+    if torch_private.tracing():
+        return function(state, batch)
+    state = state._within(vmap=state._scope.vmap._replace(alone=True))
+
+    def work(given: TrainState) -> Tree:
+        def run(stage: Callable[..., Tree]) -> Tree:
+            with borrow_generators(given):
+                return stage(function, given, batch)
+
+        key = owner, given._skeleton, given.training
+        return given._scope.runner.run(mapped, key, run, batch_shapes(batch))
+
+    def probe(given: TrainState, attempt: Attempt) -> Summary:
+        given = varied(given, attempt)
+        summary, result = Summary(), work(given)
+        # The fields of a new state are judged by their changes.
+        summary.add_tree(f"{rules_of(owner).name}()", result, (given._device_trees(),))
+        return summary
+
+    attached = ops.needs_grad(state._trees(), batch)
+    try:
+        with torch.set_grad_enabled(attached):
+            if attached or not compiled:
+                with borrow_generators(state):
+                    return mapped(function, state, batch)
+            return verified(StageKind.MAPPED, owner, state, work, probe)
+    except RuntimeError as error:
+        if not any(sign in str(error) for sign in ("vmap", "Batching rule", "broadcast shape")):
+            raise
+        raise ModelError(
+            f"{rules_of(owner).name}() cannot map this model: {error}\nInstead, {instead}."
+        ) from error
+
+
+@StageKind.MAPPED
+def mapped(function: Mapped, state: TrainState, batch: Batch) -> Tree:
+    return function(state, batch)

@@ -1,0 +1,79 @@
+"""Calling a step as it is written, for the trial of a bare loss where the real call can make none.
+
+That is so in one graph, under `vmap` and on a lazy device. And only `evaluate` knows whether the
+results of an evaluation step are merged.
+"""
+
+from collections.abc import Hashable
+
+from stepfn.compat import devices, torch_private
+from stepfn.core import Batch, Step, TrainState
+from stepfn.core.batch import Microbatches, map_batch
+from stepfn.core.layer import layers, stack_traits
+from stepfn.core.stage_runner import StageRunner
+from stepfn.errors import LossError
+from stepfn.execution.bare_loss import Padding
+from stepfn.tensors import prng
+from stepfn.trial.compare import Verdict, is_suspended
+from stepfn.trial.shortcut import Schedule
+
+EXPLICIT = "its loss gives a weight"  # among what is known of a gradient function
+_MOST_BYTES = 2**25  # of parameters that are fetched from a lazy device
+
+
+class Rehearsal:
+    """For one step and one model. With `merged`, the results of its calls are."""
+
+    def __init__(self, step: Step, merged: bool) -> None:
+        traits = stack_traits(step)
+        self._merged, self._training = merged, not traits.evaluates
+        self._merges = merged or traits.merges
+        self._is_needed = traits.ranks() is None  # Ranks are never one graph, and always merge.
+        # Calls of one example each can be tried only from the second on.
+        second = [1] * (merged or traits.calls_per_update is not None)
+        self._padding = Padding(Schedule([*second, 16, 256, 4096, 65536]))
+        self._news: list[Hashable] | None = None
+
+    def is_due(self, state: TrainState, batch: Batch) -> bool:
+        if not (self._is_needed and (self._merges or isinstance(batch, Microbatches))):
+            return False
+        if torch_private.tracing() or is_suspended():
+            return False
+        if self._news is None:
+            self._news = self._padding.news(state._rng_offset(), batch)
+        return self._news is not None
+
+    def run(self, step: Step, state: TrainState, batch: Batch) -> None:
+        """Any error but the trial's is for the real call to raise, if it has that error too."""
+        is_lazy = devices.is_lazy(state.device)
+        self._is_needed = not gives_weights(step, state, self._training)
+        if self._is_needed and not (is_lazy and state._skeleton.layout.bytes > _MOST_BYTES):
+            given = state._fetched()._within(runner=StageRunner(), donate=False)
+            batch = map_batch(batch, lambda x: x.cpu()) if is_lazy else batch
+            try:
+                with prng.LOCK, prng.host_generators(0), prng.device_generator(given.device, 0):
+                    step(given._at(merged=self._merged), batch)
+            except Exception as error:
+                if isinstance(error, LossError):
+                    raise
+        self.note(state)
+
+    def note(self, state: TrainState) -> None:
+        """Hear that this call runs the step's Python."""
+        self._padding.schedule.note(state._rng_offset(), Verdict(), self._news or ())
+        self._news = None
+
+    def run_if_due(self, step: Step, state: TrainState, batch: Batch) -> None:
+        if self.is_due(state, batch):
+            self.run(step, state, batch)
+
+
+def gives_weights(step: Step, state: TrainState, training: bool) -> bool:
+    """Whether each loss of the step has been seen to return a `Loss`."""
+    losses = [x for x in layers(step) if hasattr(x, "wants_context")]
+    return all((EXPLICIT, training) in state._skeleton.audited.get(x, ()) for x in losses)
+
+
+def rehearsal_for(step: Step, state: TrainState, merged: bool = False) -> Rehearsal:
+    known: dict[bool, Rehearsal] = state._skeleton.trials.setdefault(step, {})
+    return known.get(merged) or known.setdefault(merged, Rehearsal(step, merged))
