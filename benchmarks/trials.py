@@ -21,9 +21,7 @@ import torch.nn.functional as F
 
 import stepfn as sf
 from stepfn import optim
-from stepfn.execution import rehearsal
-from stepfn.execution.staged import verified
-from stepfn.optim._descent import parts
+from stepfn.execution import parts, rehearsal, staged
 from stepfn.padding.trial import Trimming
 from stepfn.tensors.flat import storage
 from stepfn.trial import compare
@@ -106,7 +104,7 @@ def timed(name: str, tried: bool, steps: int) -> Score:
         return run
 
     with ExitStack() as stack:
-        for owner, key in (verified, "compare"), (parts, "compare"), (rehearsal.Rehearsal, "run"):
+        for owner, key in (staged, "compare"), (parts, "compare"), (rehearsal.Rehearsal, "run"):
             stack.enter_context(mock.patch.object(owner, key, clocked(getattr(owner, key))))
         train, _ = training(CASES[name], tried, stack)
         start = time.perf_counter()

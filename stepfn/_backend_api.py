@@ -5,23 +5,25 @@ It is private, since a public name is kept for ever. Plug-ins have the methods o
 
 from stepfn.compat import devices, torch_private
 from stepfn.compat.devices import DeviceOps, register_device_ops
-from stepfn.compiler.backend import CompileLog, StageCache, log_of, twin_of
+from stepfn.compiler.backend import MOST_STAGES, Cache, CompileLog, log_of, twin_of
 from stepfn.core import Batch, Metrics, Step, TrainState, timing
 from stepfn.core.batch import check_devices, map_batch
 from stepfn.core.donation import hold_interrupts
 from stepfn.core.layer import children, layers, rules_of, stack_traits, traits_of, user_code
 from stepfn.core.loss_scale import Scaler
-from stepfn.core.scope import Scope, VmapFrame
-from stepfn.core.stage_runner import Key, Stage, StageKind, StageRunner, kind_of
+from stepfn.core.scope import Scope
 from stepfn.core.state import Counters, packed_state
-from stepfn.errors import users_line, warn
+from stepfn.errors import CannotCompile, users_line, warn
 from stepfn.execution.backward import graph_nodes
 from stepfn.execution.checks import is_weight
 from stepfn.execution.denominator import handing_on_denominators
+from stepfn.execution.executor import PASS, Executor, Recording, selecting
 from stepfn.execution.rehearsal import Rehearsal, rehearsal_for
+from stepfn.execution.stage import Key, Stage, StageKind, kind_of
 from stepfn.execution.staged import (
     LARGE_BYTES,
     LATER,
+    Staged,
     against_uncompiled,
     mismatch,
     passes_trial,
@@ -34,16 +36,15 @@ from stepfn.metrics.rules import RESERVED_METRICS, MetricValue
 from stepfn.model.module import ModuleSkeleton, Site
 from stepfn.model.skeleton import Skeleton
 from stepfn.optim import sgd
-from stepfn.tensors import ops, prng, pytree, trace
+from stepfn.tensors import ops, prng, pytree
 from stepfn.tensors.flat import FlatTree, Layout, restock, storage
 from stepfn.tensors.pytree import Tree
-from stepfn.tensors.trace import Unrecordable
 from stepfn.trial.compare import Attempt, Verdict, compare
 from stepfn.trial.sandbox import CannotCompare, Sandbox
 from stepfn.trial.shortcut import Schedule
 from stepfn.trial.summary import Summary
 
-_REST = slice(Scope._fields.index("training"), None)  # all but the runner and the donation
+_REST = slice(Scope._fields.index("training"), None)  # all but the executor and the donation
 _USUAL = Scope()[_REST]
 
 

@@ -69,6 +69,17 @@ class SkipError(StepfnError):
     """`fit` has met too many skipped steps in a row."""
 
 
+class CannotCompile(Exception):
+    """Why some work runs in a slower way. It is caught, and never reaches a user as it is.
+
+    Unless it is `permanent`, it holds only for this call, and the next may be compiled.
+    """
+
+    def __init__(self, reason: str, permanent: bool = True) -> None:
+        super().__init__(reason)
+        self.permanent = permanent
+
+
 class StepfnWarning(UserWarning):
     """The step runs, but not in the way that you may expect."""
 

@@ -6,9 +6,9 @@ kernels. Only a step that passes is captured.
 """
 
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,11 +18,10 @@ from stepfn._backend_api import (
     LARGE_BYTES,
     LATER,
     Batch,
+    CannotCompile,
     Metrics,
     Rehearsal,
     Schedule,
-    StageRunner,
-    Unrecordable,
     Verdict,
     hold_interrupts,
     is_top_level,
@@ -31,17 +30,19 @@ from stepfn._backend_api import (
     ops,
     prng,
     rehearsal_for,
+    selecting,
     stack_traits,
     torch_private,
 )
 
 from ..inductor import Inductor, dynamo
-from ..recording import NoForm, PackedState, describe_batch, pack, try_recording
+from ..recording import PackedState, describe_batch, pack, try_recording
 from .draws import Draws
 from .graph import Graph, GraphCache, Inbox, addresses
 from .python_guards import PythonGuards
 from .recorder import Recorder
 
+T = TypeVar("T")
 Result = tuple[TrainState, Metrics]
 
 _MOST_RESETS = 8  # in a row, with no replay in between
@@ -77,14 +78,23 @@ class CudaGraphs(Inductor):
     def replays(self) -> bool:
         return self._refusal is None and not self._has_stopped
 
-    def on_host_work(self, reason: str) -> None:
+    def on_host(self, reason: str) -> None:
         self._refusal = self._refusal or reason
 
     def on_changing_shapes(self, reason: str) -> None:
         if self.strict:
-            self.on_host_work(reason)
+            self.on_host(reason)
         elif self.replays:
             self._stop(reason)
+
+    def every(
+        self, before: Tensor, n: int, branch: Callable[[bool], T], select: Callable[[Tensor], T]
+    ) -> tuple[Tensor, T]:
+        return (
+            selecting(before, n, select)
+            if self.replays
+            else super().every(before, n, branch, select)
+        )
 
     def seed_device(
         self, device: torch.device, seed: int, stream: prng.Stream
@@ -101,7 +111,7 @@ class CudaGraphs(Inductor):
             return None
         try:
             form = packed.form, describe_batch(batch, self.device, tensors), donate
-        except NoForm:
+        except CannotCompile:
             return None
         captured = self._graphs.get((form, addresses(packed, donate)))
         if captured is None or self._refusal or self._guards is None or self._guards.change():
@@ -115,14 +125,14 @@ class CudaGraphs(Inductor):
             if not self.strict:
                 self._stop("it reduces over several ranks")
                 return step(state, batch)
-            self.on_host_work("it reduces over several ranks")
+            self.on_host("it reduces over several ranks")
         if self.replays:
             try:
                 return self._call(step, state, batch)
-            except NoForm as error:
+            except CannotCompile as error:
                 reason = str(error)
-            except Unrecordable as error:
-                self.on_host_work(str(error))
+                if error.permanent:
+                    self.on_host(reason)
         if self._refusal is not None:
             self._release()
             problem = f"The step cannot be captured in a CUDA graph: {self._refusal}"
@@ -160,7 +170,7 @@ class CudaGraphs(Inductor):
             if (verdict := try_recording(step, state, batch, replay)).differing:
                 self.on_mismatch(problem := mismatch("The step's CUDA graph", verdict))
                 self._stop(problem)
-                return step(state._within(runner=StageRunner()), batch)
+                return step(state._within(executor=None), batch)
             schedule.note(state._rng_offset(), Verdict())  # By now a run has left its start.
         hold_interrupts()
         return self._launch(captured, state, packed, tensors)
@@ -207,29 +217,28 @@ class CudaGraphs(Inductor):
             self._guards, self._resets = None, self._resets + 1
             self._graphs.clear()  # The user's code may now compute something else.
             if self._resets == _MOST_RESETS:
-                self._stop(f"{change} between calls, again and again", warn=True)
-                raise NoForm
+                raise self._stop(f"{change} between calls, again and again", warn=True)
 
     def _in_stages(
         self, step: Step, state: TrainState, batch: Batch, watch: bool = False
     ) -> Result:
         with prng.LOCK:
-            self._draws = Draws(self.device, state.rng.flatten().tolist(), self.on_host_work, watch)
+            self._draws = Draws(self.device, state.rng.flatten().tolist(), self.on_host, watch)
             return step(state, batch)
 
     def _rehearse(self, form: Hashable, step: Step, state: TrainState, batch: Batch) -> Result:
         recorder = self._recorder = self._recorder or self.recorder_type(self.device)
         guards, on_host = PythonGuards(step, state), prng.host_positions()
-        on_device = Draws(self.device, [], self.on_host_work, False).position
+        on_device = Draws(self.device, [], self.on_host, False).position
         before = on_device()
         with recorder.rehearsal() as waits, self._recording():
             result = self._in_stages(step, state, batch, watch=True)
         if waits:
-            self.on_host_work(f"it reads a tensor's value on the host{waits[0]}")
+            self.on_host(f"it reads a tensor's value on the host{waits[0]}")
         if effect := guards.output or guards.change():
-            self.on_host_work(f"it has a Python side effect ({effect})")
+            self.on_host(f"it has a Python side effect ({effect})")
         if on_host != prng.host_positions() or not torch.equal(before, on_device()):
-            self.on_host_work("it draws random numbers outside the loss")
+            self.on_host("it draws random numbers outside the loss")
         assert self._draws is not None
         self._guards = self._guards or guards
         self._graphs.rehearsed[form] = self._draws.stream if self._draws.drew else None
@@ -258,24 +267,26 @@ class CudaGraphs(Inductor):
             graph = None
         except RuntimeError as error:
             first = error.__context__ or error  # Ending a capture that has failed fails too.
-            raise Unrecordable(dynamo.first_line_and_place(first)) from error
+            raise CannotCompile(dynamo.first_line_and_place(first)) from error
         finally:
             self._capturing = False
         if self._refusal is not None:
-            raise Unrecordable(self._refusal)
+            raise CannotCompile(self._refusal)
         if graph is None or not self._recorder.leaves_room():
             del graph
-            self._stop("a graph would leave no memory for validation or another shape of batch")
-            raise NoForm
+            raise self._stop(
+                "a graph would leave no memory for validation or another shape of batch"
+            )
         log_of(self).note("graph", "The step was captured in a CUDA graph")
         return graph
 
-    def _stop(self, reason: str, warn: bool = False) -> None:
+    def _stop(self, reason: str, warn: bool = False) -> CannotCompile:
         self._has_stopped = True
         self._release()
         log_of(self).note("staged", message := f"The step is not captured, as {reason}")
         if warn:
             self.warn_once(f"{message}. Make that value a tensor, in the batch or the state.")
+        return CannotCompile(reason, permanent=False)  # which no later call will meet
 
     def _release(self) -> None:
         self._graphs.clear()

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from stepfn import Step, TrainState
-from stepfn._backend_api import Batch, Metrics, Unrecordable, torch_private
+from stepfn._backend_api import Batch, CannotCompile, Metrics, torch_private
 
-from ..recording import FlatStep, NoForm, PackedState, Result, fill_batch, result_of
+from ..recording import FlatStep, PackedState, Result, fill_batch, result_of
 from .recorder import Recorder
 
 _SMALL = 2**16  # elements; tensors up to this size travel together, in one copy per dtype
@@ -77,14 +77,14 @@ class Graph:
             new, metrics = step(given, fill_batch(batch[0], tensors))
             moves = (new.rng - given.rng).view(-1, 2).tolist()
             if moves != [[0, draws := moves[0][1]]] * len(moves):
-                raise Unrecordable("it changes the seed in state.rng")
+                raise CannotCompile("it changes the seed in state.rng")
             return Result(new, new._recall(metrics), draws, in_place=given._scope.donate)
 
         flat = FlatStep(state, packed, apart)
         self._launch, self._outbox = recorder.record(lambda: Outbox(flat(run, inputs)))
         self._plan = flat.plan
         if state._scope.donate and not flat.plan.written:
-            raise Unrecordable("it changes the structure of the state")
+            raise CannotCompile("it changes the structure of the state")
 
     def is_usable(self) -> bool:
         return all(memory() is not None for memory in self._pinned)
@@ -192,7 +192,9 @@ class GraphCache(Generic[T]):
             self.rehearsed.pop(oldest, None)
         self._new_in_a_row = 0 if known else self._new_in_a_row + 1
         if self._new_in_a_row >= _MOST_NEW:
-            raise NoForm("batch after batch has new shapes, strings or numbers")
+            raise CannotCompile(
+                "batch after batch has new shapes, strings or numbers", permanent=False
+            )
         return known
 
     def make_room(self, is_usable: Callable[[T], bool]) -> None:
@@ -201,5 +203,7 @@ class GraphCache(Generic[T]):
         if len(self._graphs) >= _MOST_GRAPHS:
             oldest = min(self._graphs, key=lambda key: self._last_used[id(self._graphs[key])])
             if self._calls - self._last_used[id(self._graphs[oldest])] < _IDLE_CALLS:
-                raise NoForm(f"{_MOST_GRAPHS} graphs for other shapes or states are in use")
+                raise CannotCompile(
+                    f"{_MOST_GRAPHS} graphs for other shapes or states are in use", permanent=False
+                )
             del self._graphs[oldest]

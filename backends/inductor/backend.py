@@ -7,19 +7,20 @@ import torch
 
 from stepfn import ArgumentError, Backend, BackendError, Step, TrainState
 from stepfn._backend_api import (
+    MOST_STAGES,
     Batch,
+    Cache,
+    CannotCompile,
     Key,
     Metrics,
     Stage,
-    StageCache,
-    StageRunner,
+    Staged,
     kind_of,
     log_of,
     torch_private,
 )
 
 from . import dynamo
-from .dynamo import Unfit
 from .lowering import Compiler, Reporter, first_line
 from .recorded_steps import RecordedSteps
 from .stage import CompiledStage, FusedStage
@@ -56,14 +57,13 @@ class _Family:
         del self.forms[shapes == self.first_shapes]
 
 
-class Inductor(Backend, StageRunner):
+class Inductor(Backend, Staged):
     compiler = "inductor"
-    compiles = True
     records = True
 
     def __init__(self, device: torch.device, strict: bool) -> None:
         super().__init__(device, strict)
-        self._families = StageCache[_Family]()
+        self._families = Cache[_Family](MOST_STAGES)
         # On a GPU a CUDA graph hides the same overhead, and a separate backward graph lets
         # inductor recompute activations to save memory.
         self.fuses = device.type == "cpu" and dynamo.CAN_TRACE_AUTOGRAD
@@ -128,13 +128,15 @@ class Inductor(Backend, StageRunner):
         family.given_up = True
         return result
 
-    def run(self, stage: Stage, key: Key, work: Callable[[Stage], T], shapes: object = ()) -> T:
-        return self.run_in_buckets(stage, key, work, shapes, 0)
-
-    def run_in_buckets(
-        self, stage: Stage, key: Key, work: Callable[[Stage], T], shapes: object, least_bytes: int
+    def run(
+        self,
+        stage: Stage,
+        key: Key,
+        work: Callable[[Stage], T],
+        shapes: object = (),
+        bucket_bytes: int = 0,
     ) -> T:
-        family = self._family(stage, (*key, (least_bytes,)), shapes)
+        family = self._family(stage, (*key, (bucket_bytes,)), shapes)
         if family.given_up:
             return work(stage)
         name = kind_of(stage).value
@@ -144,7 +146,7 @@ class Inductor(Backend, StageRunner):
                 stage,
                 self._compiler,
                 Reporter(log_of(self), stage, bool(family.forms)),
-                least_bytes,
+                bucket_bytes,
             ),
         )
         try:
@@ -152,7 +154,7 @@ class Inductor(Backend, StageRunner):
         except Exception as error:
             if compiled.raised and not isinstance(error, torch.OutOfMemoryError):
                 family.forget(shapes)  # Dynamo may have given up on it for good.
-            if isinstance(cause := dynamo.compiler_cause(error), Unfit):
+            if isinstance(cause := dynamo.compiler_cause(error), CannotCompile):
                 problem = f"{name} cannot be compiled, as {cause}"
             elif not dynamo.is_compiler_error(error):
                 raise
@@ -164,18 +166,18 @@ class Inductor(Backend, StageRunner):
             repeats = not compiled.raised or compiled.had_begun(error)
         else:
             if compiled.left_over:
-                self.on_host_work(f"{name.lower()} is more than its kernels: {compiled.left_over}")
+                self.on_host(f"{name.lower()} is more than its kernels: {compiled.left_over}")
             return result
         result = work(stage)  # An error in the user's own code shows here, as itself.
-        self.on_host_work(f"{name.lower()} runs uncompiled")
+        self.on_host(f"{name.lower()} runs uncompiled")
         family.given_up = True
         self.warn_once(f"{problem}. It runs uncompiled.{_REPEATED if repeats else ''}")
         return result
 
     def _family(self, stage: Stage, key: Key, shapes: object) -> _Family:
         key = (*key, torch_private.global_hook_counts())
-        family = self._families.get(
-            stage, key, lambda: _Family(key, None if self._recorded else shapes)
+        family = self._families.use(
+            (stage, key), lambda: _Family(key, None if self._recorded else shapes)
         )
         if any(
             a is not b and not isinstance(a, tuple) for a, b in zip(key, family.key, strict=True)

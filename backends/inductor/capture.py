@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from stepfn._backend_api import twin_of
+from stepfn._backend_api import CannotCompile, twin_of
 
 from . import dynamo
 
@@ -54,7 +54,7 @@ class Capture:
             return lambda *args: self._in_its_place(*args)
 
         if torch.overrides._get_current_function_mode_stack():
-            raise dynamo.Unfit("it runs under a TorchFunctionMode, such as a default device")
+            raise CannotCompile("it runs under a TorchFunctionMode, such as a default device")
         self.graph, self._sources = fx.GraphModule({}, fx.Graph()), []
         self._in_its_place: Callable[..., Any]
         # Dynamo adds to the globals what its bytecode needs.

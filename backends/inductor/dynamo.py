@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from stepfn._backend_api import Unrecordable, users_line
+from stepfn._backend_api import CannotCompile, users_line
 
 
 def missing_compiler(device: torch.device) -> str | None:
@@ -32,10 +32,6 @@ def missing_compiler(device: torch.device) -> str | None:
     from torch.utils._triton import has_triton
 
     return None if has_triton() else f"Triton is missing or does not support {device}"
-
-
-class Unfit(Exception):
-    """Compiled code would not give what the plain function gives."""
 
 
 Rewrites = dict[Any, Callable[..., Tensor | None]]
@@ -137,7 +133,7 @@ def compiling() -> Iterator[None]:
 def why_not_traced(error: Exception) -> str:
     """With the innermost line of the user's own code, if Dynamo knows one."""
     cause = compiler_cause(error)
-    if isinstance(cause, Unfit | Unrecordable):
+    if isinstance(cause, CannotCompile):
         return str(cause)
     return f"it cannot be traced as one graph: {first_line_and_place(cause)}"
 
@@ -185,7 +181,7 @@ def traced_value(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
-def traced_needs_grad(node: torch.fx.Node) -> bool:
+def carries_gradient(node: torch.fx.Node) -> bool:
     """Whether a value in a Dynamo graph carries a gradient."""
     values = _pytree.tree_leaves(traced_value(node))
     return any(isinstance(value, Tensor) and value.requires_grad for value in values)

@@ -34,7 +34,7 @@ def compile_without_writes(
         for index, node in enumerate(nodes)
         if _is_written(node, through_data) and sharers[_memory(inputs[index])] == 1
     ]
-    if not written or not any(map(dynamo.traced_needs_grad, nodes)):
+    if not written or not any(map(dynamo.carries_gradient, nodes)):
         return compile(graph, inputs)
 
     output, first = graph.graph.output_node(), nodes[-1].next

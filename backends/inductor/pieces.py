@@ -15,10 +15,9 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.function import BackwardCFunction
 
-from stepfn._backend_api import torch_private
+from stepfn._backend_api import CannotCompile, torch_private
 
 from . import dynamo
-from .dynamo import Unfit
 from .input_mutation import copy_saved_tensors
 from .lowering import Reporter
 
@@ -54,7 +53,9 @@ class Piece:
         used = frozenset(index for index in rerun.outputs if incoming[index] is not None)
         if torch.is_grad_enabled():  # create_graph=True
             if rerun.is_stale():
-                raise Unfit("a gradient is taken inside it, through a tensor that it has changed")
+                raise CannotCompile(
+                    "a gradient is taken inside it, through a tensor that it has changed"
+                )
             self._report.slower(
                 "takes a gradient across a graph break, so parts of it run again uncompiled. "
                 "Remove the break that compile_report(step) names, or use backend='eager'"

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from stepfn._backend_api import CannotCompile
+
 from . import dynamo
 from .lowering import OPTIONS, REWRITES
 
@@ -43,7 +45,7 @@ def functional_graph(
     except _Traced as traced:
         graph: fx.GraphModule = traced.args[0]
     if len(_fakes(graph)) != len(inputs):
-        raise dynamo.Unfit("it has an operator with side effects")
+        raise CannotCompile("it has an operator with side effects")
     return graph
 
 

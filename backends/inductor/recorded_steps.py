@@ -13,11 +13,11 @@ from torch.autograd.graph import increment_version
 from stepfn import Step, TrainState, make_step
 from stepfn._backend_api import (
     Batch,
+    Cache,
+    CannotCompile,
     CompileLog,
     Metrics,
     Rehearsal,
-    StageRunner,
-    Unrecordable,
     hold_interrupts,
     is_top_level,
     mismatch,
@@ -29,10 +29,8 @@ from stepfn._backend_api import (
 )
 
 from ..recording import (
-    NoForm,
     PackedState,
     Plan,
-    StateForm,
     describe_batch,
     next_packed,
     pack,
@@ -43,7 +41,7 @@ from ..recording import (
 from . import dynamo
 from .capture import Scope
 from .lowering import Compiler
-from .recording import Recording, WholeStep
+from .recording import Recorded, WholeStep
 
 Result = tuple[TrainState, Metrics]
 
@@ -55,21 +53,21 @@ _MOST_MODELS = 16
 class Bound(NamedTuple):
     """A recording, for one of the equal models that share it."""
 
-    recording: Recording
+    recording: Recorded
     plan: Plan
     scope: Scope
     rehearsal: Rehearsal
 
 
-class _Mismatch(Unrecordable):
+class _Mismatch(CannotCompile):
     """A recording has failed its trial."""
 
 
 class RecordedSteps:
     def __init__(self, log: CompileLog) -> None:
         self._log = log
-        self._recordings: list[tuple[Hashable, Recording]] = []  # with what they need of a state
-        self._bound: dict[tuple[StateForm, bool], list[Bound]] = {}  # by form and donation
+        self._recordings: list[tuple[Hashable, Recorded]] = []  # with what they need of a state
+        self._bound = Cache[list[Bound]](_MOST_MODELS)  # by form and donation
         self._shapes: set[Hashable] = set()
         self._refused = False
 
@@ -95,7 +93,7 @@ class RecordedSteps:
             return _run(bound, state, packed, {**bound.scope, "batch": batch})
 
         def uncompiled() -> Result:
-            return step(state._within(runner=StageRunner()), batch)
+            return step(state._within(executor=None), batch)
 
         return self._either(recorded, lambda: step(state, batch), uncompiled)
 
@@ -131,10 +129,11 @@ class RecordedSteps:
                 return result
         except _Mismatch as error:
             self._log.mismatch(str(error))  # which raises for a named backend, in every call
-            self._refused, self._recordings, self._bound = True, [], {}
+            self._refused, self._recordings = True, []
+            self._bound.clear()
             return after_mismatch()
-        except (NoForm, Unrecordable) as error:
-            reason, for_good = str(error), isinstance(error, Unrecordable)
+        except CannotCompile as error:
+            reason, for_good = str(error), error.permanent
         self._refused = True
         try:
             result = staged()  # which raises, if the fault was this call's own
@@ -153,7 +152,7 @@ class RecordedSteps:
         bound = self._find(compiler, step, state, packed, batch)
         bound.rehearsal.run_if_due(step, state, batch)
         schedule, scope = bound.recording.schedule, {**bound.scope, "batch": batch}
-        if state._scope.runner.shortcuts is None:
+        if state._scope.executor.shortcuts is None:
             schedule.wait = math.inf
         elif schedule.is_due(state._rng_offset()):
             replay = functools.partial(_run, bound, scope=scope)
@@ -179,9 +178,7 @@ class RecordedSteps:
             recording = self._record(compiler, step, state, packed, batch, change)
         plan = recording.plan._replace(form=recording.plan.form.for_model(form.skeleton))
         bound = Bound(recording, plan, recording.whole.scope(form), rehearsal_for(step, state))
-        self._bound.setdefault((form, donate), []).append(bound)
-        if len(self._bound) > _MOST_MODELS:
-            del self._bound[next(iter(self._bound))]
+        self._bound.use((form, donate), list).append(bound)
         return bound
 
     def _record(
@@ -192,23 +189,26 @@ class RecordedSteps:
         packed: PackedState,
         batch: Batch,
         change: str | None,
-    ) -> Recording:
+    ) -> Recorded:
         if reason := why_in_stages(step):
-            raise Unrecordable(reason)
+            raise CannotCompile(reason)
         shapes = describe_batch(batch, packed.device, [])
         if shapes not in self._shapes and len(self._shapes) == _MOST_SHAPES:
-            raise NoForm("the batches have more than two forms: shapes, strides or Python values")
+            raise CannotCompile(
+                "the batches have more than two forms: shapes, strides or Python values",
+                permanent=False,
+            )
         if len(self._recordings) == _MOST_RECORDINGS:
-            raise NoForm(f"it has been compiled {_MOST_RECORDINGS} times")
+            raise CannotCompile(f"it has been compiled {_MOST_RECORDINGS} times", permanent=False)
         try:
-            recording = Recording(compiler, step, state, packed, batch)
+            recording = Recorded(compiler, step, state, packed, batch)
         except Exception as error:
             if (fault := _fault_of_torch(error)) is not None:
                 self._log.warn_once(
                     f"torch {torch.__version__} is not as stepfn expects ({fault}), so the step "
                     "runs in stages, which makes a small one several times slower."
                 )
-            raise Unrecordable(dynamo.why_not_traced(error)) from error
+            raise CannotCompile(dynamo.why_not_traced(error)) from error
         if self._recordings:
             cause = change or "the state has another form"
             cause = cause if shapes in self._shapes else "the shapes of its inputs are new"
@@ -269,7 +269,7 @@ def each_row(outside: Sequence[Tensor], first: Batch, batches: Batch) -> Iterabl
 
 
 def run_rows(
-    recording: Recording,
+    recording: Recorded,
     plan: Plan,
     state: TrainState,
     packed: PackedState,
@@ -277,7 +277,7 @@ def run_rows(
 ) -> tuple[TrainState, Metrics] | None:
     """`None` if a check has failed. The state is never written over, so an error loses nothing."""
     if plan.form is not packed.form or any(rule == "Concat" for rule, *_ in plan.rules.values()):
-        raise NoForm("its state or its metrics change their form")
+        raise CannotCompile("its state or its metrics change their form", permanent=False)
     copies = [] if plan.keeps_trained else [buffer.clone() for buffer in packed.trained()]
     packed = packed._replace(tensors=[*copies, *packed.tensors[len(copies) :]])
     wanted = {*plan.metrics.values(), *[share for _, share, _ in plan.rules.values()]}

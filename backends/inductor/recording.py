@@ -16,18 +16,20 @@ from stepfn import Step, TrainState
 from stepfn._backend_api import (
     LARGE_BYTES,
     LATER,
+    PASS,
     RESERVED_METRICS,
     Batch,
+    CannotCompile,
+    Recording,
     Schedule,
     Skeleton,
     Tree,
-    Unrecordable,
     map_batch,
+    ops,
     prng,
     restock,
     storage,
     torch_private,
-    trace,
 )
 
 from ..recording import FlatStep, PackedState, Plan, Result, StateForm
@@ -53,15 +55,15 @@ def _whole(
 ) -> Any:
     if boxed:
         trees = restock(trees, [x[0] if i in boxed else x for i, x in enumerate(storage(trees))])
-    own = trace.Trace(passes)
+    own = Recording(passes)
     state = TrainState(skeleton=skeleton, rng=prng.Advanced(0), **trees)._within(donate=donate)
-    trace.CURRENT.trace = own
+    ops.AMBIENT.recording = own
     try:
         new, metrics = step(state, map_batch(batch, Tensor.detach))  # so that all are inputs
-    except Unrecordable as error:
+    except CannotCompile as error:
         return error.args[0]
     finally:
-        trace.CURRENT.trace = None
+        ops.AMBIENT.recording = None
     # A kernel that checks an index raises. It must do so before the state is written over.
     users = [x for name, x in metrics.items() if name not in RESERVED_METRICS and own.in_place]
     conditions = own.conditions + [(x == x) | (x != x) for x in users]
@@ -83,11 +85,11 @@ class WholeStep:
         """No two of the state's tensors may be the same object."""
         skeleton = state._skeleton
         if not skeleton.is_traceable():
-            raise Unrecordable(
+            raise CannotCompile(
                 "its model changes attributes, or has hooked, aliased or sharded weights"
             )
         if skeleton.layout.bytes > LARGE_BYTES:  # and its trial would need a second state
-            raise Unrecordable("its model is so large that one graph would gain little")
+            raise CannotCompile("its model is so large that one graph would gain little")
         passes = max(1, min(_MOST_PASSES, _MOST_TENSORS // len(skeleton.layout.names)))
         # Dynamo would take an fp64 scalar for a Python float, and guard on its value. So it gets
         # these with the shape (1,).
@@ -100,7 +102,7 @@ class WholeStep:
         self._capture = capture.Capture(_whole, scope, self._check)
         self.graph: fx.GraphModule = self._capture.graph
         if isinstance(result := self._capture.dry_run(scope), str):
-            raise Unrecordable(result)
+            raise CannotCompile(result)
         self.passes = [Pass(rng.count, stream) for rng, stream in result[1]]
         # What the graph reads beside the state: the batch, and such as a teacher's weights.
         self.outside = self._capture.outside("trees")
@@ -142,13 +144,13 @@ class WholeStep:
         for node in graph.graph.nodes:  # An earlier update's result is no input of the graph.
             enters_a_pass = any(pass_of(user) not in (None, pass_of(node)) for user in node.users)
             if enters_a_pass and dynamo.traced_is_written(node):
-                raise Unrecordable("it writes to a parameter or to a tensor outside the state")
+                raise CannotCompile("it writes to a parameter or to a tensor outside the state")
         if not all(isinstance(x, Tensor) for x in inputs):
-            raise Unrecordable("it takes a Python number that changes")
+            raise CannotCompile("it takes a Python number that changes")
 
 
 def pass_of(node: fx.Node) -> int | None:
-    number: int | None = node.meta.get("custom", {}).get(trace.PASS)
+    number: int | None = node.meta.get("custom", {}).get(PASS)
     return number
 
 
@@ -158,7 +160,7 @@ class Seeds:
     def __init__(self, graph: fx.GraphModule, passes: Sequence[Pass]) -> None:
         numbers = [pass_of(node) for node in program.seed_lookups(graph)]
         if None in numbers or program.draws_by_generator(graph):
-            raise Unrecordable("it takes random numbers from torch's own generator")
+            raise CannotCompile("it takes random numbers from torch's own generator")
         self.draws = [(passes[n or 0], len(list(run))) for n, run in itertools.groupby(numbers)]
         self._generator = torch.Generator()
         if self.draws:
@@ -175,7 +177,7 @@ class Seeds:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-class Recording:
+class Recorded:
     plan: Plan
 
     def __init__(
@@ -195,7 +197,7 @@ class Recording:
         whole.forget_trace()
         self.plan, self._seeds = flat.plan, Seeds(graph, whole.passes)
         if len(graph.graph.output_node().args[0]) != flat.outputs:  # type: ignore[arg-type]
-            raise Unrecordable("it writes to its inputs")
+            raise CannotCompile("it writes to its inputs")
         self._kernels: program.Kernels = (
             program.kernels_for(graph, compiler.options)
             if compiler.name == "inductor"

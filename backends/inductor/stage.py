@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from stepfn._backend_api import (
+    CannotCompile,
     Stage,
     StageKind,
     fuse_heads,
@@ -24,7 +25,6 @@ from stepfn._backend_api import (
 )
 
 from . import dynamo
-from .dynamo import Unfit
 from .graph_trial import tried_alone
 from .guards import ends_with_call, is_tensor_table
 from .input_mutation import Compile, compile_without_writes
@@ -67,9 +67,11 @@ class CompiledStage:
 
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if dynamo.traced_python_random():
-            raise Unfit("it takes a number from Python's random module")
+            raise CannotCompile("it takes a number from Python's random module")
         if _writes_to_weight(graph, inputs):
-            raise Unfit("it writes to a parameter")  # which the uncompiled pass then refuses
+            raise CannotCompile(
+                "it writes to a parameter"
+            )  # which the uncompiled pass then refuses
         self.graphs += 1
         self._report.compiled(graph)
         if dynamo.is_whole(graph, self._name):
@@ -137,7 +139,7 @@ class CompiledStage:
 
 def _differentiable_outputs(graph: fx.GraphModule) -> list[fx.Node]:
     """In the order in which they are computed."""
-    return sorted(filter(dynamo.traced_needs_grad, graph.graph.output_node().all_input_nodes))
+    return sorted(filter(dynamo.carries_gradient, graph.graph.output_node().all_input_nodes))
 
 
 def _detach_outputs(graph: fx.GraphModule, nodes: list[fx.Node]) -> None:
@@ -163,7 +165,7 @@ def _writes_to_activation(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:
 
 # Forward, backward and the packing of gradients then run with no Python and no autograd engine in
 # between, which is a third of a small step on a CPU. Nothing audits such a pass as it runs, so the
-# graph must show that there is nothing to audit; otherwise the stage is `Unfit`.
+# graph must show that there is nothing to audit; otherwise the stage cannot be compiled so.
 
 
 class FusedStage:
@@ -187,18 +189,18 @@ class FusedStage:
 def check_plain(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
     """For the graph that Dynamo is compiling, which takes its own gradients."""
     if any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
-        raise Unfit("it reaches a tensor outside the state that requires grad")
+        raise CannotCompile("it reaches a tensor outside the state that requires grad")
     if dynamo.has_subgraphs(graph):
-        raise Unfit("it has a checkpoint or a backward pass of its own")
+        raise CannotCompile("it has a checkpoint or a backward pass of its own")
     if dynamo.writes_to_inputs(graph):
-        raise Unfit("it writes to a parameter or to a tensor outside the state")
+        raise CannotCompile("it writes to a parameter or to a tensor outside the state")
     if dynamo.traced_python_random():
-        raise Unfit("it takes a number from Python's random module")
+        raise CannotCompile("it takes a number from Python's random module")
     marked = [n.args[0] for n in graph.graph.find_nodes(op="call_method", target="requires_grad_")]
     if len(set(marked)) < len(marked):  # Dynamo records switching it off as switching it on.
-        raise Unfit("it freezes a parameter as it goes")
+        raise CannotCompile("it freezes a parameter as it goes")
     if effect := dynamo.side_effect(but=is_tensor_table):
-        raise Unfit(effect)
+        raise CannotCompile(effect)
 
 
 # One compiled graph is one node to autograd, which gives all its gradients at once.

@@ -5,11 +5,10 @@ A state becomes a short list of tensors (`state_form`), and the step a function 
 """
 
 from .flat_step import FlatStep, Plan, Result, next_packed, result_of, returned, try_recording
-from .signature import NoForm, PackedState, StateForm, describe_batch, fill_batch, pack
+from .signature import PackedState, StateForm, describe_batch, fill_batch, pack
 
 __all__ = [
     "FlatStep",
-    "NoForm",
     "PackedState",
     "Plan",
     "Result",

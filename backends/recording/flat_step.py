@@ -12,10 +12,10 @@ from stepfn._backend_api import (
     Attempt,
     Batch,
     CannotCompare,
+    CannotCompile,
     Metrics,
     MetricValue,
     Summary,
-    Unrecordable,
     Verdict,
     against_uncompiled,
     ops,
@@ -24,7 +24,7 @@ from stepfn._backend_api import (
     varied,
 )
 
-from .signature import Frozen, NoForm, PackedState, StateForm, form_of, pack
+from .signature import Frozen, PackedState, StateForm, form_of, pack
 
 
 class Result(NamedTuple):
@@ -80,8 +80,8 @@ class FlatStep:
         result = run(state, inputs[self._end_of_state :])
         try:
             form, after = form_of(result.state)
-        except NoForm as error:
-            raise Unrecordable(f"after it, {error}") from None
+        except CannotCompile as error:
+            raise CannotCompile(f"after it, {error}") from None
         outputs = _Outputs(inputs, self._apart)
         same_form, own = form is self._form, list(range(self._form.size))
         if same_form and all(a is b for a, b in zip(after, before, strict=True)):
@@ -98,7 +98,7 @@ class FlatStep:
         frozen = [outputs.add_unless_at(form.size + i, x) for i, x in enumerate(form.frozen(after))]
         values = result.metrics.items()
         if not all(isinstance(x, Tensor | MetricValue) for _, x in values):
-            raise Unrecordable("a metric is no tensor")
+            raise CannotCompile("a metric is no tensor")
         self.plan = Plan(
             form,
             [locate(index, tensor) for index, tensor in enumerate(tensors)],

@@ -14,6 +14,7 @@ from torch import Tensor
 from stepfn import Shared, TrainState
 from stepfn._backend_api import (
     Batch,
+    CannotCompile,
     Counters,
     FlatTree,
     Scaler,
@@ -27,10 +28,6 @@ from stepfn._backend_api import (
 )
 
 _SMALL = 4096  # elements
-
-
-class NoForm(Exception):
-    """Why this one call cannot be recorded."""
 
 
 class Place(enum.Enum):
@@ -176,7 +173,7 @@ class _Survey(NamedTuple):
     def describe(self, node: Tree, field: str, key: object) -> object:
         if isinstance(node, FlatTree):
             if node.marked():
-                raise NoForm("a tensor of the state requires grad")
+                raise CannotCompile("a tensor of the state requires grad", permanent=False)
             place = Place.TRAINED if field in ("params", "opt_state") else Place.LOOSE
             return node.layout, *[self._take(buffer, place) for buffer in node.buffers]
         if isinstance(node, Tensor):
@@ -189,18 +186,22 @@ class _Survey(NamedTuple):
 
     def _take(self, tensor: Tensor, place: Place) -> Hashable:
         if tensor.requires_grad:
-            raise NoForm("a tensor of the state requires grad")
+            raise CannotCompile("a tensor of the state requires grad", permanent=False)
         if not is_plain(tensor) or tensor.device != self.device:
-            raise NoForm(f"a tensor of the state is not a plain one on {self.device}")
+            raise CannotCompile(
+                f"a tensor of the state is not a plain one on {self.device}", permanent=False
+            )
         self.leaves.append((place, tensor))
         # The order of a graph's inputs goes by their places.
         return place, tensor.shape, tensor.dtype, place is Place.PACKET or tensor.stride()
 
 
 def pack(state: TrainState) -> PackedState:
-    """It raises `NoForm` for a call that needs the step's Python."""
+    """It raises `CannotCompile` for a call that needs the step's Python."""
     if not is_top_level(state):
-        raise NoForm("it is timed, may ask for more data, or is called from another layer")
+        raise CannotCompile(
+            "it is timed, may ask for more data, or is called from another layer", permanent=False
+        )
     if isinstance(state._packed, PackedState):
         return state._packed
     form, leaves = form_of(state)
@@ -228,11 +229,11 @@ def describe_batch(node: Any, device: torch.device, tensors: list[Tensor]) -> tu
     kind = type(node)
     if kind is Tensor:
         if node.requires_grad:
-            raise NoForm("a tensor of the batch requires grad")
+            raise CannotCompile("a tensor of the batch requires grad", permanent=False)
         if node.device != device:
-            raise NoForm(f"a tensor of the batch is on {node.device}")
+            raise CannotCompile(f"a tensor of the batch is on {node.device}", permanent=False)
         if node.layout is not torch.strided or node.is_nested or node.is_conj() or node.is_neg():
-            raise NoForm("a tensor of the batch is not a plain one")
+            raise CannotCompile("a tensor of the batch is not a plain one", permanent=False)
         tensors.append(node)
         return node.shape, node.stride(), node.dtype
     if kind is tuple or kind is list:
@@ -242,7 +243,7 @@ def describe_batch(node: Any, device: torch.device, tensors: list[Tensor]) -> tu
     if kind is Shared:
         return kind, describe_batch(node.value, device, tensors)
     if (items := pytree.children(node)) is None:
-        raise NoForm(f"the batch holds {pytree.summary(node)}")
+        raise CannotCompile(f"the batch holds {pytree.summary(node)}", permanent=False)
     return kind, *[(key, describe_batch(child, device, tensors)) for key, child in items]
 
 

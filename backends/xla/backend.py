@@ -21,7 +21,7 @@ from stepfn._backend_api import (
 )
 
 from . import runtime as xla
-from .device_ops import mended
+from .device_ops import Lazy, mended
 
 _ONE_DEVICE = (
     "The step runs on one of XLA's devices, because SPMD cannot be turned on once XLA tensors "
@@ -30,7 +30,7 @@ _ONE_DEVICE = (
 )
 
 
-class Xla(Backend):
+class Xla(Backend, Lazy):
     def __init__(self, device: torch.device, strict: bool) -> None:
         super().__init__(device, strict)
         self._mesh: Mesh | None = None

@@ -2,21 +2,48 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from stepfn._backend_api import DeviceOps, ops, pytree, torch_private
+from stepfn import Grads
+from stepfn._backend_api import (
+    DeviceOps,
+    Executor,
+    FlatTree,
+    TrainState,
+    ops,
+    pytree,
+    torch_private,
+)
 
 from .runtime import Generators, xla_model
 
 T = TypeVar("T")
 
 
+class Lazy(Executor):
+    """Operations only build a graph, which must be the same in each call."""
+
+    concrete = False
+
+    def add(self, sums: FlatTree | None, grads: Grads, state: TrainState) -> FlatTree:
+        return grads._times(grads._factor) if sums is None else super().add(sums, grads, state)
+
+    def unscaled(self, optimizer: Any, settings: Any, device: torch.device) -> Any:
+        """So that a first `lr_scale` gives the same graph."""
+        return optimizer.rescale_lr(settings, ops.number(1, torch.float64, device))
+
+    def fusing(self, head: object, report: Callable[[str], None]) -> Any:
+        report("the device compiles all of the step")
+        return nullcontext()
+
+
 class XlaOps(DeviceOps):
-    lazy = True
+    executor = Lazy
+    has_views = False
 
     def send(self, tensor: Tensor, device: torch.device) -> Tensor:
         """As data: XLA would take a 0 or a 1 for a constant of the graph."""

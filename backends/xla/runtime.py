@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepfn._backend_api import devices, prng, torch_private
+from stepfn._backend_api import prng, torch_private
 
 try:
     import torch_xla
@@ -90,9 +90,7 @@ def _has_had_tensors() -> bool:
 def barrier(spare: Sequence[Tensor] = (), kept: Sequence[Tensor] = ()) -> None:
     """Run what is pending. Results may take the memory of `spare` tensors that are not `kept`."""
     native = torch_xla._XLAC
-    needed = (
-        {native._xla_get_tensor_id(x) for x in kept if devices.is_lazy(x.device)} if spare else ()
-    )
+    needed = {native._xla_get_tensor_id(x) for x in kept if x.device.type == "xla"} if spare else ()
     for tensor in spare:
         if native._xla_get_tensor_id(tensor) not in needed:
             native._set_buffer_donation(tensor, True)

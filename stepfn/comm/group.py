@@ -29,6 +29,7 @@ from stepfn.tensors.pytree import Tree
 from stepfn.tensors.sharding import local_tensor
 
 T = TypeVar("T")
+Moment = tuple[Tensor, int]  # the count of steps, on the host, and a digest of the model
 
 
 _WIRE = {torch.bool: torch.uint8, torch.int16: torch.int32}  # dtypes that collectives lack
@@ -61,7 +62,8 @@ def dividing(order: str | None) -> Iterator[None]:
 def ranks_of(group: dist.ProcessGroup | None) -> "RankGroup | None":
     """The group's ranks, or `None` if this process is alone."""
     if dist.is_available() and dist.is_initialized():
-        return RankGroup(group) if dist.get_world_size(group) > 1 else None
+        kind = _InAGraph if torch.compiler.is_compiling() else RankGroup
+        return kind(group) if dist.get_world_size(group) > 1 else None
     if (size := os.environ.get("WORLD_SIZE", "1")) not in ("", "1"):
         raise RankError(
             f"This is one of {size} processes (WORLD_SIZE), but there is no process group, so each "
@@ -88,7 +90,7 @@ class RankGroup:
 
     # On the host. Collectives add whatever they are given, so the ranks first agree on what it is.
 
-    def meet(self, position: tuple[int, int], form: T) -> list[T]:
+    def meet(self, position: Moment, form: T) -> list[T]:
         """Check that all ranks are at this step of this model, and get each one's `form`."""
         order = zlib.crc32(unreduced.pop("order", "").encode())
         rows = self._at(position, Purpose.STEP, zlib.crc32(repr(form).encode()), order)
@@ -101,14 +103,12 @@ class RankGroup:
             )
         return [form] * self.size if len(set(forms)) == 1 else self._gather(form)
 
-    def ask(self, position: tuple[int, int], *request: int) -> list[tuple[int, ...]]:
+    def ask(self, position: Moment, *request: int) -> list[tuple[int, ...]]:
         """Every rank's request for sharded parameters, after the same check."""
         return self._at(position, Purpose.SHARDS, *request)
 
-    def _at(
-        self, position: tuple[int, int], purpose: Purpose, *values: int
-    ) -> list[tuple[int, ...]]:
-        rows = self._exchange(purpose, *position, *values)
+    def _at(self, position: Moment, purpose: Purpose, *values: int) -> list[tuple[int, ...]]:
+        rows = self._exchange(purpose, int(position[0]), position[1], *values)
         steps, models = [row[0] for row in rows], [row[1] for row in rows]
         if len(set(models)) > 1:
             raise SharedError(
@@ -234,7 +234,7 @@ class RankGroup:
 
     def sum_over(self, bucket: Tensor, member: Tensor) -> Tensor:
         """One tensor's sum, which may be written over it."""
-        if not torch.compiler.is_compiling() and torch_private.transforming():
+        if torch_private.transforming():
             apply: Callable[..., Tensor] = _SumOfEachMember.apply
             return apply(bucket, member, self.group)
         with talking():
@@ -248,6 +248,23 @@ class RankGroup:
             dist.broadcast(wire, group=self.group, group_src=0)
             if wire is not tensor:
                 tensor.copy_(wire)
+
+
+class _InAGraph(RankGroup):
+    """Under a user's `torch.compile`, Python cannot ask the others, and takes them for alike."""
+
+    def meet(self, position: Moment, form: T) -> list[T]:
+        return [form] * self.size
+
+    def gather(self, value: T, purpose: Purpose = Purpose.GATHER) -> list[T]:
+        return [value] * self.size
+
+    def reporting_failure(self) -> Any:
+        return contextlib.nullcontext()
+
+    def sum_over(self, bucket: Tensor, member: Tensor) -> Tensor:
+        dist.all_reduce(bucket, group=self.group)
+        return bucket
 
 
 class _SumOfEachMember(torch.autograd.Function):

@@ -32,17 +32,20 @@ def checked(spec: ShardSpec, total: Tensor, weight: Tensor, raw: FlatTree | None
     )
     dist.all_reduce(rows, group=group)
     agree = torch.isclose(rows, rows[0], rtol=1e-3, atol=1e-6).all(0) | ~rows.isfinite().all(0)
-    if ops.readable(agree) and not agree[:2].all():
-        raise RankError(
-            f"The ranks of the model axis have the losses {rows[:, 0].tolist()}. They hold one "
-            "model together, and need the same batch: split the data by the data axis alone."
-        )
-    if ops.readable(agree) and not agree[2]:
-        raise RankError(
+
+    def fault() -> RankError:
+        if not agree[:2].all():
+            return RankError(
+                f"The ranks of the model axis have the losses {rows[:, 0].tolist()}. They hold one "
+                "model together, and need the same batch: split the data by the data axis alone."
+            )
+        return RankError(
             "A parameter that is not sharded gets another gradient on each rank of the model "
             "axis, so it is applied to a sharded activation, as a norm for each head is. Put its "
             "module into the plan, as with SequenceParallel(), which sums that gradient."
         )
+
+    ops.require(agree.all(), fault)
     return torch.where(agree.all() & rows[:, 0].isfinite().all(), rows[0, 0], torch.nan)
 
 

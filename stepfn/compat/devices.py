@@ -18,15 +18,19 @@ BACKENDS = "stepfn.backends"  # the group of entry points
 class DeviceOps:
     """For devices that run each operation as it comes, as the CPU and CUDA do."""
 
-    # A lazy device computes only at a barrier. There each operation outside a step, even a view,
-    # compiles a graph, so whatever only reads a state or its metrics takes them to the host first.
-    lazy = False
+    executor: Any = None  # the class that runs a step there, if not the usual one
+    # Whether strides mean anything. A lazy view that was kept would be computed, as a copy.
+    has_views = True
 
     def send(self, tensor: Tensor, device: torch.device) -> Tensor:
         return tensor.to(device)
 
     def workplace(self, device: torch.device) -> torch.device:
-        """Where its tensors can be worked on outside a step."""
+        """Where its tensors can be worked on outside a step.
+
+        A lazy device computes only at a barrier. There each operation outside a step, even a view,
+        compiles a graph, so whatever only reads a state or its metrics takes them to the host.
+        """
         return device
 
     def clone(self, tensor: Tensor) -> Tensor:
@@ -93,7 +97,7 @@ def clone(tensor: Tensor) -> Tensor:
 
 
 def is_lazy(device: torch.device) -> bool:
-    return device_ops(device).lazy
+    return workplace(device) != device
 
 
 def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
@@ -103,16 +107,17 @@ def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-def trainable_results() -> AbstractContextManager[Any]:
-    """Keep out the caller's inference mode, whose tensors could never be trained on."""
-    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
-        return nullcontext()
-    return _outside_inference_mode()
+def in_inference_mode() -> bool:
+    return not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
 
 
 @contextmanager
-def _outside_inference_mode() -> Iterator[None]:
-    with torch.inference_mode(False), torch.no_grad():
+def trainable_results() -> Iterator[None]:
+    """Keep out the caller's inference mode, whose tensors could never be trained on."""
+    if in_inference_mode():
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    else:
         yield
 
 

@@ -37,8 +37,7 @@ def outside_transforms() -> Any:
 
 
 def graph_break() -> None:
-    if torch.compiler.is_compiling():
-        torch._dynamo.graph_break()
+    torch._dynamo.graph_break()
 
 
 def never_compiled_alone(function: T) -> T:
@@ -77,14 +76,16 @@ def _fill_from_graph(context: Any) -> None:
         frame.symbolic_locals["found"].call_method(frame, "append", [variable], {})
 
 
-def is_batched(tensor: Tensor) -> bool:
-    """Whether `vmap` hides several values behind it, under whatever other transforms."""
-    functorch = torch._C._functorch
-    while functorch.is_functorch_wrapped_tensor(tensor):
-        if functorch.is_batchedtensor(tensor):
-            return True
-        tensor = functorch.get_unwrapped(tensor)
-    return False
+def is_surely_false(flag: Tensor) -> bool:
+    """Even if that means waiting for the device. Under `vmap` or a compiler nothing is sure."""
+    if torch.compiler.is_compiling():
+        return False
+    functorch, inner = torch._C._functorch, flag
+    while functorch.is_functorch_wrapped_tensor(inner):
+        if functorch.is_batchedtensor(inner):
+            return False
+        inner = functorch.get_unwrapped(inner)
+    return not flag
 
 
 def unwrapped(tensor: Tensor) -> Tensor:

@@ -3,15 +3,16 @@
 import functools
 import itertools
 import types
-from collections.abc import Callable, Mapping
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
 from stepfn.core import Batch, Metrics, Step, TrainState
-from stepfn.core.stage_runner import Key, Stage, StageRunner
 from stepfn.errors import ArgumentError, BackendError, warn
-from stepfn.execution.staged import tried_first
+from stepfn.execution.executor import Executor, uncompiled_on
+from stepfn.execution.stage import Key, Stage
+from stepfn.execution.staged import Staged, tried_first
 
 Kind = Literal["graph", "recompilation", "break", "fallback", "staged"]
 
@@ -61,7 +62,7 @@ class CompileLog:
 
 T = TypeVar("T")
 
-_MOST_STAGES = 32
+MOST_STAGES = 32
 _serial = itertools.count()
 
 
@@ -117,15 +118,19 @@ def log_of(backend: Backend) -> CompileLog:
     return backend._compile_log  # noqa: SLF001  # A plug-in may use any other name.
 
 
-def runner_of(backend: Backend, verify: bool) -> StageRunner:
-    """Our own compilers are runners themselves. A plug-in has only `compile_stage`."""
-    compiles = type(backend).compile_stage is not Backend.compile_stage
-    plain = _PluginRunner(backend) if compiles else StageRunner()
-    runner = backend if isinstance(backend, StageRunner) else plain
-    vars(runner)["report"] = functools.partial(log_of(backend).note, "fallback")
-    vars(runner)["on_mismatch"] = log_of(backend).mismatch
-    runner.shortcuts = {} if verify and runner.compiles else None
-    return runner
+def executor_for(backend: Backend, verify: bool) -> Executor:
+    """Our own backends are executors themselves. A plug-in has only `compile_stage`."""
+    if isinstance(backend, Executor):
+        executor: Executor = backend
+    elif type(backend).compile_stage is not Backend.compile_stage:
+        executor = _PlugIn(backend)
+    else:
+        executor = type(uncompiled_on(backend.device))()
+    vars(executor)["report"] = functools.partial(log_of(backend).note, "fallback")
+    if isinstance(executor, Staged):
+        vars(executor)["on_mismatch"] = log_of(backend).mismatch
+        executor.shortcuts = {} if verify else None
+    return executor
 
 
 def check_result(backend: Backend, method: str, result: T, kind: Any) -> T:
@@ -137,27 +142,32 @@ def check_result(backend: Backend, method: str, result: T, kind: Any) -> T:
     return result
 
 
-class StageCache(Generic[T]):
-    """What has been made for each use of a stage. The one that was used least lately makes room."""
+class Cache(dict[Hashable, T]):
+    """What a backend has made, by key. The entry that was used least lately makes room."""
 
-    def __init__(self) -> None:
-        self._made: dict[tuple[Stage, Key], T] = {}
+    def __init__(self, most: int) -> None:
+        self._most = most
 
-    def get(self, stage: Stage, key: Key, make: Callable[[], T]) -> T:
-        made = self._made[stage, key] = self._made.pop((stage, key), None) or make()
-        if len(self._made) > _MOST_STAGES:
-            del self._made[next(iter(self._made))]
+    def use(self, key: Hashable, make: Callable[[], T]) -> T:
+        made = self[key] = self.pop(key) if key in self else make()
+        if len(self) > self._most:
+            del self[next(iter(self))]
         return made
 
 
-class _PluginRunner(StageRunner):
-    compiles = True
-
+class _PlugIn(Staged):
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._stages = backend, StageCache[Stage]()
+        self._backend, self._stages = backend, Cache[Stage](MOST_STAGES)
 
-    def run(self, stage: Stage, key: Key, work: Callable[[Stage], T], shapes: object = ()) -> T:
-        return work(self._stages.get(stage, key, lambda: self._compile(stage)))
+    def run(
+        self,
+        stage: Stage,
+        key: Key,
+        work: Callable[[Stage], T],
+        shapes: object = (),
+        bucket_bytes: int = 0,
+    ) -> T:
+        return work(self._stages.use((stage, key), lambda: self._compile(stage)))
 
     def _compile(self, stage: Stage) -> Stage:
         compiled = self._backend.compile_stage(twin_of(stage))

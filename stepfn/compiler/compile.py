@@ -10,15 +10,15 @@ import torch
 
 from stepfn.compat import devices, torch_private
 from stepfn.compat.devices import keep_freed_memory
-from stepfn.compiler.backend import Backend, check_result, log_of, runner_of
+from stepfn.compiler.backend import Backend, check_result, executor_for, log_of
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.batch import batch_tensors
 from stepfn.core.calling import call_layer
 from stepfn.core.donation import Handover, hold_interrupts
 from stepfn.core.layer import TRAITS_INSIDE, entry_point, sketch, stack_traits
-from stepfn.core.stage_runner import StageRunner
 from stepfn.core.state import donated_tensors
 from stepfn.errors import ArgumentError, BackendError, CompositionError, StateError, check_flag
+from stepfn.execution.executor import Executor
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import storage
 from stepfn.tensors.pytree import Tree
@@ -78,13 +78,13 @@ def compile(
 
 def with_barrier(step: Step, state: TrainState) -> Step:
     """For a loop: on a lazy device, steps that are not compiled would pile up in one graph."""
-    needed = devices.is_lazy(state.device) and not isinstance(step, Compiled)
+    needed = devices.workplace(state.device) != state.device and not isinstance(step, Compiled)
     return compile(step) if needed else step
 
 
 class Chosen(NamedTuple):
     backend: Backend
-    runner: StageRunner
+    executor: Executor
 
 
 @attrs.frozen
@@ -108,7 +108,9 @@ class Compiled(Step):
     @entry_point
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         call: Callable[..., tuple[TrainState, Metrics]] = call_layer
-        if not self.donate or torch_private.tracing():
+        if torch_private.tracing():  # The caller's compiler or transform is in charge.
+            return self.inner(state, batch)
+        if not self.donate:
             return call(Compiled._run, self, None, state, batch)
         handover = Handover(state)
         try:  # No frame of ours is around this one, in which an interrupt could strand the result.
@@ -121,17 +123,15 @@ class Compiled(Step):
         return result
 
     def _run(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        if torch_private.tracing():  # the caller's compiler or transform is in charge
-            return self.inner(state, batch)
-        backend, runner = self._for(state.device)
+        backend, executor = self._for(state.device)
         ready = state._packed is not None and not self.inside.loops
         if self.donate:
             hold_interrupts()
-        if ready and (result := runner.replay(state, batch, self.donate)):
+        if ready and (result := executor.replay(state, batch, self.donate)):
             if self.donate:
                 state._trained.spend(donated_tensors(state))
-            return result  # type: ignore[no-any-return]
-        given = state._within(runner=runner, donate=self.donate)
+            return result
+        given = state._within(executor=executor, donate=self.donate)
         if not self.donate:
             return self._call(backend, given, batch)
 
@@ -176,7 +176,7 @@ class Compiled(Step):
     def _for(self, device: torch.device) -> Chosen:
         if (chosen := self.chosen.get(device)) is None:
             backend = _choose(self.backend, device, self.options)
-            chosen = self.chosen[device] = Chosen(backend, runner_of(backend, self.verify))
+            chosen = self.chosen[device] = Chosen(backend, executor_for(backend, self.verify))
         return chosen
 
 
@@ -240,7 +240,7 @@ def _choose(name: str, device: torch.device, options: Mapping[str, Any] | None) 
             backend.configure(options)
         return backend
     problem = f"The {name} backend cannot run on {device}: {obstacle}"
-    if name == "xla" or devices.is_lazy(device):  # where there is nothing to fall back to
+    if "xla" in (name, device.type):  # where there is nothing to fall back to
         raise BackendError(f"{problem}.")
     if strict:
         raise BackendError(f"{problem}. Use backend='auto' or backend='eager'.")

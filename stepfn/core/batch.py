@@ -285,7 +285,7 @@ _sources = WeakIdKeyDictionary()
 
 def for_step(batch: Batch, device: torch.device) -> Batch:
     """The backend of a lazy device moves a batch itself, in a part for each device."""
-    if devices.is_lazy(device):
+    if devices.workplace(device) != device:
         return batch
     moved = to_device(batch, device)
     if device != devices.HOST:

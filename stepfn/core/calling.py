@@ -26,16 +26,12 @@ def call_layer(
     body: Body, layer: Any, wrt: tuple[str, ...] | None, state: TrainState, batch: Batch
 ) -> Any:
     check_state(state)
-    with devices.trainable_results():
-        return _call(body, layer, wrt, state, batch)
-
-
-def _call(
-    body: Body, layer: Any, wrt: tuple[str, ...] | None, state: TrainState, batch: Batch
-) -> Any:
+    if devices.in_inference_mode():
+        with devices.trainable_results():
+            return call_layer(body, layer, wrt, state, batch)
     if wrt is not None and wrt != state._skeleton.wrt:
         focus = Focus(state, wrt)
-        result = _call(body, layer, wrt, focus.state, batch)
+        result = call_layer(body, layer, wrt, focus.state, batch)
         if isinstance(result, tuple):
             return focus.whole_state(result[0]), result[1]
         return focus.whole_grads(result)

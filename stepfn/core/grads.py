@@ -257,7 +257,7 @@ class Grads:
 
     def _off_tape_unless(self, kept: Tensor) -> "Grads":
         """A part that is only multiplied away would give 0 * NaN to a meta-gradient."""
-        if not ops.needs_grad(self.total, self._raw) or ops.peek(kept) is not False:
+        if not ops.needs_grad(self.total, self._raw) or not torch_private.is_surely_false(kept):
             return self
         raw, total, factor = ops.map(Tensor.detach, (self._raw, self.total, self._factor))
         return self._evolve(raw=raw, total=total, factor=factor)
@@ -302,13 +302,12 @@ class Grads:
         return ops.global_norm(self._raw) * self._factor
 
     def _summed(self) -> FlatTree:
-        """The sums, in buffers to write to: in those of `raw`, if they are owned and will do."""
-        raw, factor = self._raw, self._factor
+        """Off the tape, the sums in buffers to write to: those of `raw`, if they will do."""
+        raw = self._raw
         assert raw is not None
-        in_place = self._owned and ops.is_concrete(factor) and not ops.needs_grad(raw, factor)
-        if in_place and all(buffer.dtype == ops.wide(buffer.dtype) for buffer in raw.buffers):
-            return ops.weigh_(raw, factor)
-        return self._times(factor)
+        if self._owned and all(buffer.dtype == ops.wide(buffer.dtype) for buffer in raw.buffers):
+            return ops.weigh_(raw, self._factor)
+        return self._times(self._factor)
 
     def _times(self, factor: Tensor) -> FlatTree:
         """`raw * factor`, in new buffers."""
@@ -354,7 +353,7 @@ def _pack_sums(layout: Layout, sums: Tree, device: torch.device) -> FlatTree:
 
 
 def _used_or_nonzero(used: FlatTree, sums: FlatTree) -> FlatTree:
-    if all(ops.readable(flags) and flags.all() for flags in used.buffers):
+    if False not in [bool(ops.known(flags.all())) for flags in used.buffers]:
         return used
     nonzero = torch.stack([leaf.ne(0).any() for leaf in sums.leaves()])
     if sums.layout.shard_spec is not None:

@@ -19,7 +19,7 @@ from stepfn.metrics.rules import (
     metrics_if,
     term_mean,
 )
-from stepfn.tensors import ops, pytree, trace
+from stepfn.tensors import ops, pytree
 from stepfn.tensors.pytree import Tree
 
 
@@ -268,12 +268,18 @@ def count_batch(count_fn: CountFn, batch: Any, device: torch.device) -> Counts:
     counts = {}
     for name, value in found.items():
         check_metric_name(name)
-        value = metric_tensor(name, value, device)
-        if value.numel() != 1 or (ops.readable(value) and not value >= 0):
-            raise LossError(f"The count {name!r} must be one number of at least 0, not {value}.")
-        counts[name] = value.reshape(())
-    trace.require(lambda: torch.stack([count >= 0 for count in counts.values()]))
+        counts[name] = _as_count(name, metric_tensor(name, value, device))
     return counts
+
+
+def _as_count(name: str, value: Tensor) -> Tensor:
+    def fault() -> LossError:
+        return LossError(f"The count {name!r} must be one number of at least 0, not {value}.")
+
+    if value.numel() != 1:
+        raise fault()
+    ops.require(value >= 0, fault)
+    return value.reshape(())
 
 
 def terms_as_loss(result: Terms, counts: Counts, totals: Counts) -> Loss:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from stepfn.comm.group import RankGroup
 from stepfn.core.loss import Totals
-from stepfn.core.stage_runner import StageRunner
 from stepfn.metrics.merge import Reported
 from stepfn.metrics.rules import Metrics
 from stepfn.tensors.flat import FlatTree
@@ -64,14 +63,10 @@ class Backprop(Protocol):
         """Whether each gradient leaves for the other ranks as it is made, and not in `Grads`."""
 
     def run(self, owner: object, inputs: Any, state: Any) -> Any:
-        """As `autodiff.autograd.run`."""
+        """As `Executor.run_pass`."""
 
     def into(self, sink: Any) -> "Backprop":
         """For a trial: the same, but that a gradient which would leave goes to this sink."""
-
-
-class VmapFrame(NamedTuple):
-    alone: bool = False  # no other transform is at work, so `rng` can be read
 
 
 class Call(NamedTuple):
@@ -83,15 +78,15 @@ class Call(NamedTuple):
 
 
 class Scope(NamedTuple):
-    runner: StageRunner = StageRunner()
+    executor: Any = None  # a backend's, for `execution.executor_of`; without one, uncompiled
     donate: bool = False  # the update may be written over the incoming state
     training: bool = True
-    taped: bool = False  # the caller differentiates the step
+    differentiated: bool = False  # by the caller, through the parameters or the rates
+    own_vmap: bool = False  # the one transform at work is stepfn's, so that `rng` can be read
     autocast: torch.dtype | None = None
     position: Position = Position()
     totals: Totals | None = None
     backprop: Backprop | None = None
-    vmap: VmapFrame = VmapFrame()
     guards: tuple[Guard, ...] = ()
     in_part: bool = False  # of a `sequence`, as `init` sets it up
     # If the call comes straight from a user's layer, the list of that layer's calls.

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 
 from stepfn.compat import torch_private
-from stepfn.core.stage_runner import StageRunner
 from stepfn.core.state import TrainState, check_state
 from stepfn.tensors import prng
 from stepfn.trial.compare import is_running
@@ -39,10 +38,8 @@ def seeded(state: TrainState, tag: str | int) -> AbstractContextManager[None]:
 
 
 def borrow_generators(state: TrainState, tag: prng.Tag = None) -> AbstractContextManager[None]:
-    """`seeded`, for our own layers. Under a user's transform `rng` cannot be read."""
-    if torch.compiler.is_compiling() or (
-        torch_private.transforming() and not state._scope.vmap.alone
-    ):
+    """`seeded`, for our own layers. In a graph or a user's transform, `rng` cannot be read."""
+    if torch_private.tracing() and (torch.compiler.is_compiling() or not state._scope.own_vmap):
         return nullcontext()
     return _borrow(state, tag)
 
@@ -65,10 +62,7 @@ def _borrow(state: TrainState, tag: prng.Tag) -> Iterator[None]:
     stream = stream_of(state, tag)
     seed = prng.derive(state.rng.tolist(), stream)
     # A backend that counts the draws of a call must not hear of a trial's.
-    runner = StageRunner() if is_running() else state._scope.runner
-    with (
-        prng.LOCK,
-        prng.host_generators(seed),
-        runner.seed_device(state.device, seed, stream),
-    ):
+    executor = None if is_running() else state._scope.executor
+    seed_device = prng.device_generator if executor is None else executor.seed_device
+    with prng.LOCK, prng.host_generators(seed), seed_device(state.device, seed, stream):
         yield

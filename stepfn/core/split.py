@@ -19,6 +19,7 @@ from stepfn.tensors import pytree
 
 Path = tuple[Any, ...]
 Rows = slice | list[int]
+Parts = list[tuple[Batch, int | None]]  # microbatches, each with its size if that is known
 
 _OR_PRESPLIT = "or split the batch yourself and pass Microbatches([...])"
 
@@ -83,7 +84,7 @@ def split(batch: Batch, parts: int) -> list[Batch]:
     return [part for part, _ in sized_parts(batch, int(parts))]
 
 
-def sized_parts(batch: Batch, count: int) -> list[tuple[Batch, int | None]]:
+def sized_parts(batch: Batch, count: int) -> Parts:
     """`split`, with the size of each part that it has cut."""
     if isinstance(batch, Microbatches):
         return [(part, None) for part in batch.parts or [None]]

@@ -12,7 +12,7 @@ TIMER: ContextVar[Callable[[str], Section] | None] = ContextVar("timer", default
 
 
 def timed() -> bool:
-    return not torch.compiler.is_compiling() and TIMER.get() is not None
+    return TIMER.get() is not None
 
 
 def section(name: str) -> Section:

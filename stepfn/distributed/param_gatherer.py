@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import saved_tensors_hooks
 
-from stepfn.comm.group import RankGroup
+from stepfn.comm.group import Moment, RankGroup
 from stepfn.compat import torch_private
 from stepfn.distributed.buckets import Bucket
 from stepfn.distributed.reducer import ScatterReducer
@@ -40,7 +40,7 @@ class ParamGatherer:
         buckets: Sequence[Bucket],
         scatter: ScatterReducer | None,
         ranks: RankGroup,
-        position: tuple[int, int],
+        position: Moment,
     ) -> None:
         self.scatter, self.device = scatter, parts.device
         self.anchor = torch.zeros((), device=parts.device, requires_grad=True)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepfn.comm.group import RankGroup
+from stepfn.comm.group import Moment, RankGroup
 from stepfn.comm.protocol import Purpose
 from stepfn.core import Grads, TrainState
 from stepfn.distributed.metric_exchange import MetricExchange, MetricForm, forms_of, promoted
@@ -43,10 +43,10 @@ def form_of(grads: Grads, ranks: RankGroup) -> Form:
     return Form(grads.total.dtype, grads.weight.dtype, metrics, grads._has_run, news)
 
 
-def moment(state: TrainState) -> tuple[int, int]:
+def moment(state: TrainState) -> Moment:
     """Which step and which model this is, from what the host knows without waiting."""
     steps = state.counters.steps if ops.readable(state.counters.steps) else state.rng[1]
-    return int(steps), state._skeleton.digest + state.training
+    return steps, state._skeleton.digest + state.training
 
 
 def finish(grads: Grads, raw: FlatTree | None, state: TrainState, ranks: RankGroup) -> Grads:

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from stepfn.compat import torch_private
 from stepfn.core import TrainState, timing
 from stepfn.core.seeding import borrow_generators
-from stepfn.core.stage_runner import StageKind
 from stepfn.distributed.blocks import blocks_of
 from stepfn.distributed.param_gatherer import ParamGatherer
 from stepfn.errors import ModelError
-from stepfn.execution.autograd import Sink
+from stepfn.execution.accumulation import Sink
 from stepfn.execution.backward import differentiate
 from stepfn.execution.checks import PassChecks, reaches_nothing
+from stepfn.execution.executor import executor_of
 from stepfn.execution.forward import LossInputs, LossOutputs, forward
 from stepfn.execution.passes import (
     Model,
@@ -32,7 +32,7 @@ from stepfn.execution.passes import (
     scratch_buffers,
     taped_if_need_be,
 )
-from stepfn.execution.staged import verified
+from stepfn.execution.stage import StageKind
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import pytree
 
@@ -49,20 +49,20 @@ class ShardedBackprop(NamedTuple):
 
     def run(self, owner: object, inputs: LossInputs, state: TrainState) -> PassResult:
         work = functools.partial(_run, self, owner, inputs)
-        return verified(StageKind.BLOCK, (owner, state.training), state, work, None)
+        return executor_of(state).blocks(work, (owner, state.training), state)
 
     def into(self, sink: Sink) -> "ShardedBackprop":
         return self._replace(sink=sink)
 
 
 def _run(
-    backprop: ShardedBackprop, owner: object, inputs: LossInputs, state: TrainState
+    backprop: ShardedBackprop, owner: object, inputs: LossInputs, state: TrainState, in_stages: bool
 ) -> PassResult:
     gatherer = backprop.gatherer
     model = Model(state._skeleton, state._params, state.buffers, state._scope.autocast)
-    checks = PassChecks(owner, state)
+    checks = PassChecks.of(owner, state)
     forwards: dict[str, Run] = {}
-    if state._scope.runner.compiles and hasattr(state._skeleton, "root"):
+    if in_stages and hasattr(state._skeleton, "root"):
         known = state._skeleton.fit_blocks.setdefault(owner, {})
         if state.training not in known:
             known[state.training] = _fit_to_compile(gatherer, inputs, model, state)
@@ -75,7 +75,7 @@ def _run(
         else:
             evaluate = functools.partial(_evaluate, gatherer, inputs, model, forwards)
             result = taped_if_need_be(checks, inputs, evaluate)
-    checks.came_through()
+    checks.is_first = False
 
     def again(model: Model) -> PassResult:
         buffers, taped = scratch_buffers(model), state.training or checks.differentiates_in_eval
@@ -203,7 +203,7 @@ def _as_stage(
             torch_private.set_own_parameters(module, dict(table.items()))
         key: Any = owner, type(model), state.training, tuple(p.shape for p in model.parameters())
         shapes = [tensor.shape for tensor in pytree.tensors((args, kwargs))]
-        return state._scope.runner.run(block, key, lambda stage: stage(model, args, kwargs), shapes)
+        return executor_of(state).stage(block, key, model, args, kwargs, shapes=shapes)
     finally:
         for module, table in tables:
             torch_private.set_own_parameters(module, table)

@@ -1,25 +1,63 @@
-"""Adding up the gradients of microbatches: `Grads.merge`, in one set of buffers."""
+"""Where the gradients of passes go: into one sum, or to a sink as they are made."""
 
 import functools
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from stepfn.compat import torch_private
-from stepfn.core.grads import Grads
-from stepfn.core.stage_runner import StageKind
-from stepfn.core.state import TrainState
-from stepfn.execution.staged import verified
+from stepfn.core import Batch, Grads, TrainState, Traits
+from stepfn.core.split import Parts
+from stepfn.execution.executor import Executor, executor_of
+from stepfn.execution.forward import LossInputs
+from stepfn.execution.passes import Pass, PassResult
 from stepfn.metrics.merge import merge_metrics
 from stepfn.metrics.rules import MetricValues
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, Layout
-from stepfn.trial.compare import Attempt
-from stepfn.trial.summary import Summary
+
+
+def pass_executor(state: TrainState, batch: Batch) -> Executor:
+    return executor_of(state, state._params, state.buffers, state.carry, batch)
+
+
+class Sink(Protocol):
+    def take(self, index: int, gradient: Tensor, factor: Tensor, last: bool) -> None:
+        """A parameter's gradient, times `factor`. `last` says that the step has no more of it."""
+
+
+class Overlapped(NamedTuple):
+    """The `Backprop` that gives each gradient to a sink while the next ones are computed."""
+
+    sink: Sink
+    bucket_bytes: int = 0
+    sends_gradients: bool = True
+
+    def run(self, owner: object, inputs: LossInputs, state: TrainState) -> PassResult:
+        send = functools.partial(self.sink.take, last=state._scope.position.last)
+        one = Pass(owner, inputs, state, send, self.bucket_bytes)
+        return pass_executor(state, inputs.batch).run_pass(one)
+
+    def into(self, sink: Sink) -> "Overlapped":
+        return self._replace(sink=sink)
+
+
+class Partial(NamedTuple):
+    """The `Backprop` for one of the passes that make one gradient. It may reach no parameter."""
+
+    backward: bool = True
+    sends_gradients: bool = False
+
+    def run(self, owner: object, inputs: LossInputs, state: TrainState) -> PassResult:
+        one = Pass(owner, inputs, state, partial=True, backward=self.backward)
+        return pass_executor(state, inputs.batch).run_pass(one)
+
+    def into(self, sink: Sink) -> "Partial":
+        return self
 
 
 class RunningSum:
-    """Gradients, added into one set of buffers a parameter at a time, as they are made."""
+    """The sink that adds gradients into one set of buffers, which are made as late as can be."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self.layout, self.device = layout, device
@@ -36,53 +74,65 @@ class RunningSum:
 
 
 class GradSum:
-    """`state` is that for the next microbatch, as the last one left it."""
+    """`Grads.merge` in one set of buffers. `state` is as the last part has left it."""
 
     def __init__(self, state: TrainState) -> None:
         self.state = state
+        self.reports: list[MetricValues] = []  # the metrics of each part
         self._sum: Grads | None = None
-        self._metrics: list[MetricValues] = []
 
     def add(self, grads: Grads) -> None:
-        if self._sum is None:
-            raw, one = grads._raw and grads._summed(), torch.ones_like(grads._factor)
-            self._sum = grads._to_merge()._evolve(raw=raw, factor=one, owned=True)
+        before, raw = self._sum, grads._raw
+        sums = None if before is None else before._raw
+        if before is None:
+            grads = grads._to_merge()
+        if raw is not None and (before is None or sums is not None):
+            sums = executor_of(self.state, sums, raw, grads._factor).add(sums, grads, self.state)
+        if before is None:
+            self._sum = grads._evolve(raw=sums, factor=torch.ones_like(grads._factor), owned=True)
         else:
-            self._sum = self._sum._joined(grads, self._added(self._sum._raw, grads))
-        self._metrics.append(grads._metrics)
+            self._sum = before._joined(grads, sums)
+        self.reports.append(grads._metrics)
         self.state = grads._left_in(self.state)
 
     def result(self) -> Grads:
         assert self._sum is not None
-        return self._sum._evolve(metrics=merge_metrics(self._metrics))
-
-    def _added(self, sums: FlatTree | None, grads: Grads) -> FlatTree | None:
-        if sums is None or grads._raw is None:
-            return sums
-        if torch_private.tracing() or ops.needs_grad(sums, grads._raw):
-            added: FlatTree = ops.map(torch.add, sums, grads._times(grads._factor))
-            return added
-        if ops.readable(grads._factor):
-            _add_all(sums, grads._raw, grads._factor)
-        else:  # a select for each element, which is worth compiling
-            _add_in_a_stage(self.state, sums, grads._raw, grads._factor.view(1))  # as in `Summed`
-        return sums
+        return self._sum._evolve(metrics=merge_metrics(self.reports))
 
 
-def _add_in_a_stage(state: TrainState, sums: FlatTree, raw: FlatTree, factor: Tensor) -> None:
-    def add(target: FlatTree, given: TrainState) -> None:
-        given._scope.runner.run(_add_all, (sums.layout,), lambda stage: stage(target, raw, factor))
+class Accumulation(GradSum):
+    """The sum over the microbatches of a step, each of which gets a position of its own.
 
-    def probe(given: TrainState, attempt: Attempt) -> Summary:
-        summary = Summary()
-        add(target := ops.clone(sums), given)
-        summary.add_tree("the sum of gradients", target)
-        return summary.of_all_ranks(sums.layout, sums.device)
+    `inside` are the traits of the gradient function. `parts` grows if `fit` replaces a dropped one.
+    """
 
-    verified(StageKind.UPDATE, _add_all, state, functools.partial(add, sums), probe)
+    def __init__(self, state: TrainState, batch: Batch, parts: Parts, inside: Traits) -> None:
+        self.parts, self._outer = parts, state._scope.position
+        self._only: Grads | None = None
+        self._running: RunningSum | None = None
+        if len(parts) > 1 and not inside.reads_grads and pass_executor(state, batch).streams(state):
+            self._running = RunningSum(state._skeleton.layout, state.device)
+            state = state._within(backprop=Overlapped(self._running))
+        super().__init__(state)
 
+    def state_for(self, index: int) -> TrainState:
+        outer, count, size = self._outer, len(self.parts), self.parts[index][1]
+        if count == 1 and size is None and outer.redraw is None:  # Nothing has been split.
+            return self.state
+        last = outer.last and index == count - 1
+        return self.state._at(microbatch=(*outer.microbatch, index), examples=size, last=last)
 
-@StageKind.UPDATE
-def _add_all(sums: FlatTree, raw: FlatTree, factor: Tensor) -> None:
-    for target, source in zip(sums.buffers, raw.buffers, strict=True):
-        ops.add_weighted_(target, source, factor)
+    def add(self, grads: Grads) -> None:
+        redraw = self._outer.redraw
+        if redraw and grads.metrics.get("dropped") and not grads.weight:
+            self.parts += [(spare, None) for spare in redraw()]
+        if len(self.parts) == 1:
+            self._only, self.reports = grads, [grads._metrics]
+        else:
+            super().add(grads)
+
+    def result(self) -> Grads:
+        if self._only is not None:
+            return self._only
+        grads = super().result()
+        return grads if self._running is None else grads._evolve(raw=self._running.sums)

@@ -5,9 +5,10 @@ cached losses in a hook. Their gradients arrive in `.grad`, and `torch.autograd.
 them at all.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,27 +32,47 @@ def differentiate(
                 found = iter(_by_grad(objective, live, attached))
         else:
             found = iter(_by_grad(objective, live, attached))
-    gradients = [next(found) if leaf.requires_grad else None for leaf in leaves]
+    gradients = (
+        found
+        if len(live) == len(leaves)
+        else [next(found) if leaf.requires_grad else None for leaf in leaves]
+    )
     return [g.to_dense() if g is not None and g.is_sparse else g for g in gradients]
 
 
 def graph_nodes(*outputs: Tensor) -> list[Any]:
     nodes: list[Any] = [output.grad_fn for output in outputs if output.grad_fn is not None]
-    seen = set(nodes)
+    seen = {None, *nodes}
     for node in nodes:
         for parent, _ in node.next_functions:
-            if parent is not None and parent not in seen:
+            if parent not in seen:
                 seen.add(parent)
                 nodes.append(parent)
     return nodes
 
 
-def may_reenter(objective: Tensor, leaves: list[Tensor]) -> bool:
-    """Whether the graph has a custom function, or a hook that `autograd.grad` would pass over."""
+class Graph(NamedTuple):
+    """What a look at an autograd graph has shown."""
+
+    may_reenter: bool  # It has a custom function, or a hook that `autograd.grad` would pass over.
+    may_count_labels: bool  # It may have a cross-entropy.
+
+
+def survey(objective: Tensor, leaves: list[Tensor]) -> Graph:
     nodes, own = graph_nodes(objective), set(map(id, leaves))
-    others = [x.variable for x in nodes if hasattr(x, "variable") and id(x.variable) not in own]
-    hooked = any(map(torch_private.gradient_hooks, others))
-    return hooked or any(map(torch_private.is_custom_function, nodes))
+    custom, entropy, leaf = zip(*map(_facts, set(map(type, nodes)) | {object}), strict=True)
+    others = [x.variable for x in nodes if type(x) in leaf and id(x.variable) not in own]
+    may_reenter = any(custom) or any(map(torch_private.gradient_hooks, others))
+    return Graph(may_reenter, any(entropy))
+
+
+@functools.lru_cache(1024)
+def _facts(kind: type) -> tuple[bool, bool, type | None]:
+    """Whether such a node runs a user's Python, may be a cross-entropy's, and is a leaf's."""
+    is_python = issubclass(kind, torch.autograd.function.BackwardCFunction)
+    is_entropy = is_python or any(part in kind.__name__ for part in ("Nll", "LogSoftmax"))
+    leaf = kind if hasattr(kind, "variable") else None
+    return torch_private.is_custom_function(kind), is_entropy, leaf
 
 
 def _by_grad(objective: Tensor, leaves: list[Tensor], attached: bool) -> Sequence[Tensor | None]:

@@ -20,6 +20,7 @@ from stepfn.core.focus import Focus
 from stepfn.core.loss_scale import fixed_scale, new_scaler
 from stepfn.core.split import count_elements, count_examples, take
 from stepfn.errors import BatchError, LossError
+from stepfn.execution.executor import executor_of
 from stepfn.execution.parts import compare_splits
 from stepfn.execution.staged import gathers
 from stepfn.model.skeleton import Buffers
@@ -102,11 +103,12 @@ class Guess(NamedTuple):
         return self._replace(contexts=(context, *self.contexts))
 
     def check(self) -> None:
+        executor_of(self.state).trial(self._check)
+
+    def _check(self) -> None:
         state = self.state
         # With a carry, each part is meant to depend on the one before.
-        if not ops.is_concrete(state.counters.steps) or state.carry is not None:
-            return
-        if is_suspended() or state._scope.runner.records_kernels or state._trained.spent:
+        if state.carry is not None or is_suspended() or state._trained.spent:
             return
         record, step = self._record(), state._rng_offset()
         news = record.padding.news(step, self.batch, may_wait=step == record.tried_at)

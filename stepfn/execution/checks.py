@@ -5,7 +5,6 @@ Those that cost time run once per loss function and model.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -15,60 +14,56 @@ from stepfn.compat import devices, torch_private
 from stepfn.core import TrainState
 from stepfn.errors import LossError, ModelError
 from stepfn.execution.backward import graph_nodes
-from stepfn.model.skeleton import Buffers
+from stepfn.model.skeleton import Buffers, Skeleton
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree
 
 
 class PassChecks:
-    def __init__(self, owner: object, state: TrainState) -> None:
-        self._skeleton = state._skeleton
-        self._passed = state._skeleton.audited.setdefault(owner, set())
-        self._mode = "training" if state.training else "eval"
+    """What is known of one gradient function with one model, in training or in evaluation."""
 
-    @property
-    def differentiates_in_eval(self) -> bool:
-        return "taped" in self._passed
+    def __init__(self, skeleton: Skeleton) -> None:
+        self._names = [*skeleton.layout.names, *skeleton.frozen]
+        self._frozen, self._lost = [*skeleton.frozen], skeleton.lost
+        self._originals = skeleton.originals
+        self._reached: set[tuple[bool, ...]] = set()  # the sets of parameters that passes have
+        self.is_first = True  # No pass has come through yet.
+        self.differentiates_in_eval = False
+        self.gives_weight = False  # The last pass has returned a `Loss`.
+        self.may_count_labels: bool | None = None  # by a cross-entropy, in any pass so far
+        self.has_own_dropout = False  # on each rank of a tensor-parallel model
 
-    @differentiates_in_eval.setter
-    def differentiates_in_eval(self, _: bool) -> None:
-        self._passed.add("taped")
-
-    @property
-    def is_first(self) -> bool:
-        """Whether no pass has come through yet."""
-        return self._mode not in self._passed
-
-    def came_through(self) -> None:
-        self._passed.add(self._mode)
+    @staticmethod
+    def of(owner: object, state: TrainState) -> "PassChecks":
+        skeleton = state._skeleton
+        known: dict[object, PassChecks] = skeleton.audited.setdefault(owner, {})
+        key = skeleton.layout, state.training
+        return known.get(key) or known.setdefault(key, PassChecks(skeleton))
 
     def protect(self, params: FlatTree) -> FlatTree:
         """The parameters for a pass: a copy, until one pass has shown that it leaves them alone."""
         # A plain clone leaves no mark in a lazy device's graph, which later calls then reuse.
-        return params if self._mode in self._passed else ops.map(torch.clone, params)
+        return ops.map(torch.clone, params) if self.is_first else params
 
     @contextmanager
     def watch(self, params: Sequence[Tensor], buffers: Buffers, compiled: bool) -> Iterator[None]:
         """Refuse a pass that writes to a parameter."""
-        skeleton, first = self._skeleton, self.is_first
-        weights = [*params, *(buffers[name] for name in skeleton.frozen)]
-        marks = thorough_marks if first else quick_marks
+        weights, names = [*params, *map(buffers.__getitem__, self._frozen)], self._names
+        marks = thorough_marks if self.is_first else quick_marks
         before = marks(weights)
-        names = [*skeleton.layout.names, *skeleton.frozen]
-        reads = nullcontext() if compiled or skeleton.lost is None else skeleton.lost.watching()
+        reads = nullcontext() if compiled or self._lost is None else self._lost.watching()
         with read_only(names, weights, compiled), reads:
             yield
         if (after := marks(weights)) != before:
             changed = zip(names, before, after, strict=True)
             # Parameters that share a buffer share a version, which so cannot tell which it was.
             raise written([name for name, old, new in changed if old[::2] != new[::2]])
-        if any(param.is_leaf and param.grad is not None for param in params):
+        if True in [param.is_leaf and param.grad is not None for param in params]:
             raise LossError(
                 "The loss function called backward(), whose gradient a step does not use. Add that "
                 "term to the loss that you return, or use torch.autograd.grad()."
             )
-        if first:
-            self.came_through()
+        self.is_first = False
 
     def check_graph(
         self, objective: Tensor, used: tuple[bool, ...] | None, from_originals: bool = False
@@ -77,9 +72,9 @@ class PassChecks:
 
         `from_originals` says that the state's own parameters may stem from the user's model.
         """
-        if used in self._passed:
+        if used in self._reached:
             return
-        originals = {id(tensor): name for name, tensor in self._skeleton.originals.items()}
+        originals = {id(tensor): name for name, tensor in self._originals.items()}
         for node in graph_nodes(objective):
             name = originals.get(id(getattr(node, "variable", None)))
             if name is not None and not from_originals:
@@ -88,8 +83,8 @@ class PassChecks:
                     "init(), which is not trained: the state has a copy. Use the loss function's "
                     "own `model` argument, or torch.no_grad() if you mean the initial values."
                 )
-        if used is not None and not from_originals and len(self._passed) < 256:
-            self._passed.add(used)
+        if used is not None and not from_originals and len(self._reached) < 256:
+            self._reached.add(used)
 
 
 def reaches_nothing() -> LossError:
@@ -101,7 +96,7 @@ def reaches_nothing() -> LossError:
 
 
 def quick_marks(tensors: list[Tensor]) -> list[Any]:
-    return list(zip(repeat(None), map(torch_private.version, tensors), map(_address, tensors)))
+    return [(None, torch_private.version(x), _address(x)) for x in tensors]
 
 
 def thorough_marks(tensors: list[Tensor]) -> list[Any]:
@@ -111,7 +106,7 @@ def thorough_marks(tensors: list[Tensor]) -> list[Any]:
         plain = type(tensor.detach()) is Tensor and tensor.layout == torch.strided
         if (
             not plain
-            or devices.is_lazy(tensor.device)
+            or devices.workplace(tensor.device) != tensor.device
             or not tensor.is_floating_point()
             or tensor.element_size() < 2
         ):

@@ -25,7 +25,10 @@ IN_PIECES: list[Tensor] = []
 
 
 class WatchAgain(Exception):
-    """The pass has run with the mode and should have without, or the other way round."""
+    """The pass has run with the mode and should have without, or the other way round.
+
+    Its argument is how to watch.
+    """
 
 
 class Denominators(TorchFunctionMode):
@@ -147,7 +150,6 @@ def _denominator(target: Tensor, weight: Tensor | None, ignore_index: int) -> Te
 def bare_weight(mean: Tensor, found: list[Tensor], examples: Tensor) -> Tensor:
     if len(found) != 1:
         return examples
-    count = found[0].to(examples.device)
+    count = found[0].to(examples.device, mean.dtype if found[0].is_floating_point() else None)
     # Without a label the mean is NaN. A loss that is something all the same has other terms.
-    value = full_tensor(mean).detach().reshape(()).to(examples.device)
-    return torch.where((count == 0) & (value.abs() > 0), examples, count)
+    return torch.where((count == 0) & (mean.detach().abs() > 0), examples, count)

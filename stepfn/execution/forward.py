@@ -8,8 +8,7 @@ from torch import Tensor
 
 from stepfn.core import Batch
 from stepfn.core.batch import map_batch
-from stepfn.core.loss import Context, Loss, Terms, as_loss, as_weight, check_scalar, terms_as_loss
-from stepfn.core.stage_runner import StageKind
+from stepfn.core.loss import Context, Terms, as_loss, as_weight, check_scalar, terms_as_loss
 from stepfn.errors import LossError
 from stepfn.execution.denominator import (
     IN_PIECES,
@@ -18,6 +17,7 @@ from stepfn.execution.denominator import (
     bare_weight,
     traced_denominators,
 )
+from stepfn.execution.stage import StageKind
 from stepfn.metrics.rules import Counts, MetricValue, MetricValues, part_metrics
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.pytree import Tree
@@ -36,22 +36,18 @@ class LossInputs(NamedTuple):
     totals: Counts  # and of the whole step
     attached: bool = False  # whether the caller may differentiate the results
     # Whether to watch for cross-entropies. The last two say what the loss is expected to be.
-    watch: Literal["always", "never", "bare", "explicit"] = "never"
+    watch: Literal["always", "never", "bare", "explicit"] = "always"
     alone: bool = False  # whether it is one example, which counts as one whatever its labels
 
     def private_copy(self) -> "LossInputs":
         """One whose tensors the loss function may write to, or mark as requiring grad."""
-
-        def copy(leaf: Tensor) -> Tensor:
-            return (leaf.detach() if leaf.requires_grad and not self.attached else leaf).clone()
-
-        context = self.context
+        copy, context = _copy if self.attached else _detached_copy, self.context
         if context is not None:
             updates, carry, totals = pytree.map_tensors(
                 copy, (context.updates, context.carry, context.totals)
             )
             context = Context(updates, context.training, carry, totals)
-        return self._replace(batch=map_batch(self.batch, copy), context=context)
+        return LossInputs(self.loss_fn, map_batch(self.batch, copy), context, *self[3:])
 
 
 class LossOutputs(NamedTuple):
@@ -75,46 +71,60 @@ def forward(model: Any, inputs: LossInputs) -> LossOutputs:
         traced_denominators()  # which are not this loss's
         result = loss_fn(model, batch) if context is None else loss_fn(model, batch, context)
         found = [] if watch in ("never", "explicit") else [*traced_denominators(), *IN_PIECES]
-    counted_by: Any = None
-    if isinstance(result, Terms):
-        result = terms_as_loss(result, counts, totals)
-    elif isinstance(result, Tensor):
+    if isinstance(result, Tensor):
         if watch == "explicit":
-            raise WatchAgain
+            raise WatchAgain("always")
         check_scalar("The loss", result)
-        weight = bare_weight(result, found, examples)
-        result = Loss.from_mean(result, (weight != 0).long() if alone else weight)
-        counted_by = "labels" if len(found) == 1 else "examples"
-    loss = as_loss(result)
-    if loss.total.is_meta:
+        mean = _as_scalar(result, examples)
+        weight = bare_weight(mean, found, examples)
+        weight = (weight != 0).long() if alone else weight
+        factor = weight.to(mean.dtype, copy=True)
+        total = ops.weigh(mean if attached else mean.detach(), factor)
+        objective, metrics, carry = mean.clone(), {}, None
+        counted_by: Any = "labels" if len(found) == 1 else "examples"
+    else:
+        loss = as_loss(
+            terms_as_loss(result, counts, totals) if isinstance(result, Terms) else result
+        )
+        total, counted_by = _as_scalar(loss.total, examples), None
+        weight = as_weight(loss.weight, total)
+        # The mean is differentiated, as in a plain loop: a sum would overflow in fp16, and hooks
+        # and custom backward passes would see gradients of another size.
+        objective, factor = ops.divide(total, weight), weight.to(total.dtype, copy=True)
+        # Detaching must happen in the stage. If a compiled graph returned these attached,
+        # parameters that only they reach would get gradients of zero and count as used.
+        total, carry = pytree.map_tensors(
+            _copy if attached else _detached_copy, (total, loss.carry)
+        )
+        if not (ops.known(weight) or 0) > 0:
+            # On a device a negative weight cannot raise without a wait, so it spoils the loss.
+            total = torch.where(weight < 0, torch.nan, torch.where(weight == 0, 0, total))
+        metrics = part_metrics(loss.metrics, weight)
+    if scale is not None:
+        objective, factor = objective * scale, factor / scale
+    for name, count in counts.items():
+        if name in metrics:
+            raise LossError(f"{name!r} names both a count and a metric or term. Rename one.")
+        metrics[name] = MetricValue("Sum", torch.where(weight == 0, 0, count), weight)
+    return LossOutputs(objective, factor, total, weight, metrics, carry, counted_by)
+
+
+def _as_scalar(loss: Tensor, beside: Tensor) -> Tensor:
+    if loss.is_meta:
         raise LossError(
             "The loss was computed from a tensor that the model derived from its parameters "
             "before step.init(). Compute that tensor in forward(), from the parameters."
         )
-    total = ops.widen(full_tensor(loss.total)).reshape(()).to(examples.device)
-    weight = as_weight(loss.weight, total)
+    loss = ops.widen(full_tensor(loss))
+    return (loss.reshape(()) if loss.ndim else loss).to(beside.device)
 
-    # The mean is differentiated, as in a plain loop: a sum would overflow in fp16, and hooks and
-    # custom backward passes would see gradients of another size.
-    objective, factor = ops.divide(total, weight), weight.to(total.dtype, copy=True)
-    if scale is not None:
-        objective, factor = objective * scale, factor / scale
 
-    # Detaching must happen in the stage. If a compiled graph returned these attached, parameters
-    # that only they reach would get gradients of zero and count as used.
-    def keep(tensor: Tensor) -> Tensor:
-        return (tensor if attached else tensor.detach()).clone()
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone()
 
-    empty = weight == 0
-    # A negative weight on a device cannot raise without a synchronisation, so it spoils the loss.
-    total = torch.where(weight < 0, torch.nan, torch.where(empty, 0, keep(total)))
-    metrics = part_metrics(loss.metrics, weight)
-    for name, count in counts.items():
-        if name in metrics:
-            raise LossError(f"{name!r} names both a count and a metric or term. Rename one.")
-        metrics[name] = MetricValue("Sum", torch.where(empty, 0, count), weight)
-    carry = pytree.map_tensors(keep, loss.carry)
-    return LossOutputs(objective, factor, total, weight, metrics, carry, counted_by)
+
+def _detached_copy(tensor: Tensor) -> Tensor:
+    return (tensor.detach() if tensor.requires_grad else tensor).clone()
 
 
 def _watched(model: Any, inputs: LossInputs) -> tuple[object, list[Tensor]]:
@@ -122,5 +132,5 @@ def _watched(model: Any, inputs: LossInputs) -> tuple[object, list[Tensor]]:
     with Denominators() as mode:
         result = loss_fn(model, batch) if context is None else loss_fn(model, batch, context)
     if inputs.watch == "bare" and mode.has_slowed_attention and not isinstance(result, Tensor):
-        raise WatchAgain
+        raise WatchAgain("never")
     return result, mode.found or IN_PIECES

@@ -1,7 +1,7 @@
 """Passes under `torch.func`, for a step that is mapped, or traced as a whole."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,21 +11,15 @@ from torch.overrides import TorchFunctionMode
 
 from stepfn.compat import torch_private
 from stepfn.core import Batch, TrainState
-from stepfn.core.batch import batch_shapes
-from stepfn.core.layer import Layer, rules_of
-from stepfn.core.seeding import borrow_generators
-from stepfn.core.stage_runner import StageKind
 from stepfn.errors import ModelError
 from stepfn.execution.checks import reaches_nothing
 from stepfn.execution.forward import LossInputs, LossOutputs, forward
 from stepfn.execution.passes import Model, PassResult, moved_buffers, pass_autocast, scratch_buffers
-from stepfn.execution.staged import varied, verified
+from stepfn.execution.stage import StageKind
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import ops
 from stepfn.tensors.flat import restock, storage
 from stepfn.tensors.pytree import Tree
-from stepfn.trial.compare import Attempt
-from stepfn.trial.summary import Summary
 
 
 def forward_only(inputs: LossInputs, model: Model) -> PassResult:
@@ -119,47 +113,15 @@ def vmap_tree(function: Callable[[Tree], Tree], inputs: Tree) -> Tree:
     return restock(results[0], outputs)
 
 
-def run_mapped(
-    owner: Layer[Any],
-    function: Mapped,
-    state: TrainState,
-    batch: Batch,
-    *,
-    instead: str,
-    compiled: bool = True,
-) -> Tree:
-    """`function(state, batch)`, which calls `vmap_tree`, as a stage. `instead` is the way out."""
-    if torch_private.tracing():
-        return function(state, batch)
-    state = state._within(vmap=state._scope.vmap._replace(alone=True))
-
-    def work(given: TrainState) -> Tree:
-        def run(stage: Callable[..., Tree]) -> Tree:
-            with borrow_generators(given):
-                return stage(function, given, batch)
-
-        key = owner, given._skeleton, given.training
-        return given._scope.runner.run(mapped, key, run, batch_shapes(batch))
-
-    def probe(given: TrainState, attempt: Attempt) -> Summary:
-        given = varied(given, attempt)
-        summary, result = Summary(), work(given)
-        # The fields of a new state are judged by their changes.
-        summary.add_tree(f"{rules_of(owner).name}()", result, (given._device_trees(),))
-        return summary
-
-    attached = ops.needs_grad(state._trees(), batch)
+@contextmanager
+def naming_the_way_out(combinator: str, instead: str) -> Iterator[None]:
     try:
-        with torch.set_grad_enabled(attached):
-            if attached or not compiled:
-                with borrow_generators(state):
-                    return mapped(function, state, batch)
-            return verified(StageKind.MAPPED, owner, state, work, probe)
+        yield
     except RuntimeError as error:
         if not any(sign in str(error) for sign in ("vmap", "Batching rule", "broadcast shape")):
             raise
         raise ModelError(
-            f"{rules_of(owner).name}() cannot map this model: {error}\nInstead, {instead}."
+            f"{combinator}() cannot map this model: {error}\nInstead, {instead}."
         ) from error
 
 

@@ -6,8 +6,8 @@ import attrs
 import torch
 
 from stepfn.core import Batch, Grads, TrainState
-from stepfn.core.stage_runner import StageRunner
-from stepfn.execution.autograd import STREAMED_BYTES, Overlapped
+from stepfn.execution.accumulation import Overlapped
+from stepfn.execution.executor import STREAMED_BYTES
 from stepfn.execution.staged import sandbox_for, varied
 from stepfn.trial.compare import Attempt, Verdict, Way, compare
 from stepfn.trial.sandbox import Sandbox
@@ -36,7 +36,7 @@ def compare_splits(
         state = state._evolve(
             scaler=attrs.evolve(scaler, scale=scaler.scale.clamp(max=_MOST_SCALE))
         )
-    state = state._within(runner=StageRunner(), taped=False)._at(examples=None, last=False)
+    state = state._within(executor=None, differentiated=False)._at(examples=None, last=False)
 
     def way(batches: Iterable[Batch], sandbox: Sandbox) -> Way:
         def summarise(attempt: Attempt) -> Summary:

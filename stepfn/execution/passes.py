@@ -1,7 +1,12 @@
-"""What every way to run one forward and backward pass has in common."""
+"""One forward and backward pass over a state's tensors.
+
+`torch.autograd.grad` takes every model, so it is the default. A backend may trace it into one graph
+with the forward pass. `functional` takes over where the caller is tracing the whole step.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,15 +15,21 @@ from torch import Tensor
 from stepfn.compat import devices, torch_private
 from stepfn.core import TrainState, timing
 from stepfn.core.seeding import borrow_generators
-from stepfn.core.stage_runner import StageRunner
-from stepfn.execution.checks import PassChecks
-from stepfn.execution.forward import LossInputs, LossOutputs
+from stepfn.errors import LossError
+from stepfn.execution.backward import differentiate, survey
+from stepfn.execution.checks import PassChecks, reaches_nothing
+from stepfn.execution.denominator import IN_PIECES, WatchAgain
+from stepfn.execution.forward import LossInputs, LossOutputs, forward
+from stepfn.execution.stage import Stage, StageKind
 from stepfn.model.skeleton import Buffers, Skeleton
-from stepfn.tensors import ops
+from stepfn.tensors import ops, prng
 from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.subclasses import is_subclass
 from stepfn.trial.compare import is_running
-from stepfn.trial.summary import GRADIENT, Summary
+
+_LARGE_BYTES = 2**26
+
+Send = Callable[[int, Tensor, Tensor], None]  # takes a parameter's index, gradient and factor
 
 
 class Model(NamedTuple):
@@ -30,6 +41,24 @@ class Model(NamedTuple):
     autocast: torch.dtype | None
 
 
+def model_of(state: TrainState) -> Model:
+    skeleton = state._skeleton
+    params = skeleton.layout.params(state._params)
+    return Model(skeleton, params, state.buffers, state._scope.autocast)
+
+
+class Pass(NamedTuple):
+    """What an executor is asked for: the loss and, in training, its gradient."""
+
+    owner: object  # the gradient function, by which all that is learnt of its loss is kept
+    inputs: LossInputs
+    state: TrainState
+    send: Send | None = None  # which takes each gradient as it is made, in place of the result
+    bucket_bytes: int = 0  # With `send`, a compiled loss is cut into parts with so many parameters.
+    partial: bool = False  # It is one of several that make one gradient, and may reach nothing.
+    backward: bool = True
+
+
 class PassResult(NamedTuple):
     outputs: LossOutputs
     buffers: Buffers
@@ -37,18 +66,171 @@ class PassResult(NamedTuple):
     used: FlatTree | None = None
 
 
-def summarised(summary: Summary, result: PassResult, state: TrainState) -> Summary:
-    """For a trial. Gradients that went to the summary as they were made are in it already."""
-    outputs, weight = result.outputs, result.outputs.weight.item()
-    summary.add_gradient(result.gradients, result.used, outputs.factor)
-    summary.add_number("the loss", outputs.total.item() / (weight or 1), rounding=1)
-    summary.add_number("the weight", weight)
-    summary.add_tree("metrics", {name: x.value for name, x in outputs.metrics.items()})
-    summary.add_tree("state.buffers", result.buffers, state.buffers)
-    summary.add_tree("state.carry", outputs.carry)
-    summary.void = not weight
-    summary.of_all_ranks(state._skeleton.layout, state.device)
-    return summary.judge(GRADIENT).judge("the loss", any_zero=False)
+def by_autograd(one: Pass, stage: Stage = forward) -> PassResult:
+    """`stage` is `forward`, or what a backend has made of it."""
+    owner, inputs, state = one[:3]
+    model, checks = model_of(state), PassChecks.of(owner, state)
+
+    def run(model: Model, stage: Stage = forward, send: Send | None = None) -> PassResult:
+        if state.training:
+            return _train(stage, one, send, model, checks)
+        return taped_if_need_be(checks, inputs, partial(_evaluate, stage, inputs, model, checks))
+
+    with prng.LOCK:
+        try:
+            with borrow_generators(state):
+                result = run(model, stage, one.send)
+        finally:
+            IN_PIECES.clear()
+        check_lost_state(owner, state, model, result, run, watched=stage is forward)
+    return result
+
+
+def _train(
+    stage: Stage, one: Pass, send: Send | None, model: Model, checks: PassChecks
+) -> PassResult:
+    skeleton, params, inputs = model.skeleton, model.params, one.inputs
+    attached, raw = inputs.attached, None
+    # To watch a loss for cross-entropies costs time. Its graph shows if it has begun to take one.
+    unwatched = inputs.watch == "bare" and checks.may_count_labels is False
+    if not attached and params.requires_grad:
+        params = ops.map(Tensor.detach, params)
+    leaves, buffers = skeleton.trainable(checks.protect(params).leaves()), scratch_buffers(model)
+    # The tensors stay bound through the backward pass, where checkpointed blocks run again.
+    with torch.enable_grad(), skeleton.bound(leaves, buffers, True) as bound:
+        watch, held = checks.watch(leaves, buffers, stage is not forward), _held_bytes(params)
+        with watch, pass_autocast(model), timing.section("forward"):
+            outputs = stage(
+                bound, (inputs._replace(watch="never") if unwatched else inputs).private_copy()
+            )
+        if not one.backward:
+            return PassResult(
+                outputs._replace(objective=outputs.total),  # which lets go of the tape
+                {**model.buffers, **moved_buffers(model, buffers, outputs, attached)},
+            )
+        reentrant, may_count_labels = survey(outputs.objective, leaves)
+        checks.may_count_labels = (
+            checks.may_count_labels or may_count_labels or outputs.counted_by == "labels"
+        )
+        if unwatched and may_count_labels:
+            raise WatchAgain("bare")
+        # Packing at the end holds the gradient twice, which is the peak if activations are few.
+        is_small = held and (_held_bytes(params) or 0) - held < skeleton.layout.bytes
+        if is_small and not (send or attached or reentrant or stage is not forward):
+            raw = skeleton.layout.zeros(params.device)
+            send = partial(_put, raw)
+        if send is not None and outputs.objective.requires_grad and not reentrant:
+            _send_as_made(send, leaves, outputs.factor)
+        try:
+            with backward_pass(model, buffers, outputs, attached) as moved:
+                gradients = differentiate(outputs.objective, leaves, attached, reentrant)
+        except RuntimeError:
+            checks.check_graph(outputs.objective, None)
+            raise
+    if not attached:
+        gradients = _with_nested(gradients, leaves, were_sent=send is not None and not reentrant)
+    if send is not None and reentrant:  # where only the end shows a gradient to be whole
+        for index, gradient in enumerate(gradients):
+            if gradient is not None:
+                send(index, gradient, outputs.factor)
+    used = tuple([gradient is not None for gradient in gradients])
+    checks.check_graph(outputs.objective, used, from_originals=params.requires_grad)
+    if send is None:
+        raw = skeleton.layout.pack(gradients, params.device)
+    return pass_result(model, outputs, moved, raw, used, may_miss=one.partial)
+
+
+def _evaluate(
+    stage: Stage, inputs: LossInputs, model: Model, checks: PassChecks, taped: bool
+) -> PassResult:
+    leaves = [x if x.requires_grad else x.detach() for x in checks.protect(model.params).leaves()]
+    if checks.differentiates_in_eval:
+        leaves = model.skeleton.trainable(leaves)
+    buffers = scratch_buffers(model)
+    with (
+        torch.set_grad_enabled(taped),
+        model.skeleton.bound(leaves, buffers, False) as bound,
+        checks.watch(leaves, buffers, stage is not forward),
+        pass_autocast(model),
+    ):
+        return PassResult(stage(bound, inputs.private_copy()), model.buffers)
+
+
+def _with_nested(
+    gradients: list[Tensor | None], leaves: list[Tensor], were_sent: bool
+) -> list[Tensor | None]:
+    """With what a `backward()` in a hook on an activation has added. No graph shows such a hook."""
+    nested = [leaf.grad if leaf.is_leaf else None for leaf in leaves]
+    if were_sent and any(x is not None for x in nested):
+        raise LossError(
+            "A hook calls backward() during the backward pass, when this step has passed some "
+            "gradients on already. For a loss in two passes use cached_grad(), or make that call "
+            "in the backward() of a torch.autograd.Function."
+        )
+    pairs = zip(gradients, nested, strict=True)
+    return [a if b is None else b.to_dense() if a is None else a + b for a, b in pairs]
+
+
+def _held_bytes(params: FlatTree) -> int | None:
+    if params.layout.bytes < _LARGE_BYTES:  # for which asking costs more than it can save
+        return None
+    return devices.device_ops(params.device).held_bytes(params.device)
+
+
+def _put(raw: FlatTree, index: int, gradient: Tensor, _: Tensor) -> None:
+    raw.leaves()[index].copy_(gradient)
+
+
+def _send_as_made(send: Send, leaves: list[Tensor], factor: Tensor) -> None:
+    def hook(index: int, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        send(index, gradient.to_dense(), factor)
+        # In its place, one without memory, since autograd holds it to the end.
+        return None if gradient.is_sparse else gradient.new_zeros(()).expand_as(gradient)
+
+    for index, leaf in enumerate(leaves):
+        if leaf.requires_grad:
+            leaf.register_hook(partial(hook, index))
+
+
+@StageKind.LOSS
+def forward_and_backward(inputs: LossInputs, model: Model) -> tuple[Any, ...]:
+    """The same pass as one stage, for a backend that can trace `torch.autograd.grad`."""
+    leaves = [leaf.detach().requires_grad_() for leaf in model.params.leaves()]
+    buffers = scratch_buffers(model, fused=True)
+    with model.skeleton.bound(leaves, buffers, True) as bound:
+        with pass_autocast(model):
+            outputs = forward(bound, inputs.private_copy())
+        moved = moved_buffers(model, buffers, outputs, False)
+    gradients = differentiate(outputs.objective, leaves, False)
+    packed = model.skeleton.layout.pack(gradients, model.params.device)
+    used = tuple(gradient is not None for gradient in gradients)
+    return (None, *outputs[1:]), moved, packed, used
+
+
+def fused(one: Pass, stage: Stage = forward_and_backward) -> PassResult:
+    model = model_of(one.state)
+    with borrow_generators(one.state), torch.enable_grad():
+        outputs, moved, gradients, used = stage(one.inputs, model)
+    return pass_result(model, LossOutputs(*outputs), {**model.buffers, **moved}, gradients, used)
+
+
+def pass_result(
+    model: Model,
+    outputs: LossOutputs,
+    buffers: Buffers,
+    gradients: FlatTree | None,
+    used: tuple[bool, ...],
+    may_miss: bool = False,
+) -> PassResult:
+    if not (may_miss or any(used)) and outputs.weight != 0:
+        raise reaches_nothing()
+    flags = model.skeleton.layout.flags(used, model.params.device)
+    return PassResult(outputs, buffers, gradients, flags)
+
+
+# What all ways to run a pass have in common
 
 
 @contextmanager
@@ -92,15 +274,14 @@ def check_lost_state(
 
     `watched` says that the pass ran uncompiled, under `PassChecks.watch`.
     """
-    lost = model.skeleton.lost
-    if torch.compiler.is_compiling() or lost is None or state._scope.runner.records_kernels:
-        return
-    if is_running():  # The real pass is checked.
+    lost, executor = model.skeleton.lost, state._scope.executor
+    # Of a trial, the real pass is checked. A capture must launch no other kernels.
+    if lost is None or is_running() or (executor is not None and executor.records_kernels):
         return
 
     def run(after: bool) -> object:
         given = model._replace(buffers=result.buffers) if after else model
-        with borrow_generators(state._within(runner=StageRunner())):
+        with borrow_generators(state._within(executor=None)):
             outputs, buffers, gradients, _ = again(given)
         moved = [x for name, x in buffers.items() if name not in model.skeleton.frozen]
         norms = gradients and [torch.linalg.vector_norm(ops.widen(x)) for x in gradients.buffers]

@@ -10,14 +10,13 @@ from stepfn.compat import devices, torch_private
 from stepfn.core import Batch, Step, TrainState
 from stepfn.core.batch import Microbatches, map_batch
 from stepfn.core.layer import layers, stack_traits
-from stepfn.core.stage_runner import StageRunner
 from stepfn.errors import LossError
 from stepfn.execution.bare_loss import Padding
+from stepfn.execution.executor import executor_of
 from stepfn.tensors import prng
 from stepfn.trial.compare import Verdict, is_suspended
 from stepfn.trial.shortcut import Schedule
 
-EXPLICIT = "its loss gives a weight"  # among what is known of a gradient function
 _MOST_BYTES = 2**25  # of parameters that are fetched from a lazy device
 
 
@@ -45,11 +44,12 @@ class Rehearsal:
 
     def run(self, step: Step, state: TrainState, batch: Batch) -> None:
         """Any error but the trial's is for the real call to raise, if it has that error too."""
-        is_lazy = devices.is_lazy(state.device)
         self._is_needed = not gives_weights(step, state, self._training)
-        if self._is_needed and not (is_lazy and state._skeleton.layout.bytes > _MOST_BYTES):
-            given = state._fetched()._within(runner=StageRunner(), donate=False)
-            batch = map_batch(batch, lambda x: x.cpu()) if is_lazy else batch
+        if self._is_needed and (
+            state._skeleton.layout.bytes <= _MOST_BYTES or executor_of(state).concrete
+        ):
+            given = state._fetched()._within(executor=None, donate=False)
+            batch = map_batch(batch, devices.fetch)
             try:
                 with prng.LOCK, prng.host_generators(0), prng.device_generator(given.device, 0):
                     step(given._at(merged=self._merged), batch)
@@ -71,7 +71,8 @@ class Rehearsal:
 def gives_weights(step: Step, state: TrainState, training: bool) -> bool:
     """Whether each loss of the step has been seen to return a `Loss`."""
     losses = [x for x in layers(step) if hasattr(x, "wants_context")]
-    return all((EXPLICIT, training) in state._skeleton.audited.get(x, ()) for x in losses)
+    known = [state._skeleton.audited.get(loss, {}).items() for loss in losses]
+    return all(any(x.gives_weight for key, x in own if key[1] == training) for own in known)
 
 
 def rehearsal_for(step: Step, state: TrainState, merged: bool = False) -> Rehearsal:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stepfn.compat import torch_private
 from stepfn.errors import LossError
-from stepfn.tensors import ops, pytree, trace
+from stepfn.tensors import ops, pytree
 from stepfn.tensors.sharding import full_tensor
 
 Metrics: TypeAlias = dict[str, Tensor]
@@ -213,8 +213,8 @@ def metrics_if(kept: Tensor, parts: MetricValues) -> MetricValues:
 def without_void_rows(parts: MetricValues) -> MetricValues:
     """Empty each Concat that has no data. That changes a shape, so the host has to look."""
     if torch_private.tracing():
-        if shares := [part.share for part in parts.values() if part.rule == "Concat"]:
-            trace.require(lambda: torch.stack([share != 0 for share in shares]))
+        for share in [part.share for part in parts.values() if part.rule == "Concat"]:
+            ops.require(share != 0)
         return parts
     return {
         name: part._replace(value=part.value[:0])

@@ -1,7 +1,7 @@
 """A model without its tensors, and how to put a state's tensors into it."""
 
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -72,7 +72,7 @@ class Skeleton:
         self.focuses: dict[tuple[str, ...], Any] = {}  # such skeletons of this one, by `wrt`
         self._whole = layout  # that of all the model's trained parameters
         # What has been checked already for each gradient function.
-        self.audited: WeakKeyDictionary[object, set[Hashable]] = WeakKeyDictionary()
+        self.audited: WeakKeyDictionary[object, dict[Any, Any]] = WeakKeyDictionary()
         self.trials: WeakKeyDictionary[object, dict[Any, Any]] = WeakKeyDictionary()
         self.fit_blocks: WeakKeyDictionary[object, dict[bool, Any]] = WeakKeyDictionary()
 

@@ -18,7 +18,7 @@ from stepfn.optim._descent import (
     per_tensor,
 )
 from stepfn.optim._schedules import Rate, check_rate
-from stepfn.optim._transform import Optimizer, Settings
+from stepfn.optim._transform import Optimizer, Settings, Updates
 from stepfn.printing import call_repr
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, layout_of
@@ -86,9 +86,7 @@ class Adafactor(Descent):
         columns = _first_variance(params, _column_means, lambda ndim: max(ndim - 2, 0))
         return {"step": ops.counts(params), "row_var": rows, "col_var": columns}
 
-    def compute(
-        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
-    ) -> tuple[Tree, Tree]:
+    def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
         lr = settings["lr"][0]
         grads = ops.map(ops.widen, penalized(grads, params, 0, self.maximize))
         step = ops.map(lambda n: n + 1, opt_state["step"])

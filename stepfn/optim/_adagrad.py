@@ -7,7 +7,7 @@ from torch import Tensor
 from stepfn.errors import check_flag, check_number
 from stepfn.optim._descent import Elementwise, by_parts, over_root, penalized
 from stepfn.optim._schedules import Rate, check_rate
-from stepfn.optim._transform import Optimizer, Settings
+from stepfn.optim._transform import Optimizer, Settings, Updates
 from stepfn.printing import call_repr
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, unpack
@@ -65,9 +65,7 @@ class Adagrad(Elementwise):
             total = zeros.refill(zeros.layout.flatten(total))
         return {"step": ops.counts(params), "sum": total}
 
-    def compute(
-        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
-    ) -> tuple[Tree, Tree]:
+    def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
         lr, step = settings["lr"][0], opt_state["step"]
         grads = penalized(grads, params, self.weight_decay, self.maximize)
         total = ops.map(by_parts(lambda s, g: torch.addcmul(s, g, g)), opt_state["sum"], grads)

@@ -13,6 +13,7 @@ from stepfn.optim._transform import (
     Optimizer,
     Settings,
     Ties,
+    Updates,
     as_mask,
     check_mask,
     decaying,
@@ -118,9 +119,7 @@ class Adam(Elementwise):
         decays = decaying(self.mask, ops.names(params), ties)
         return {"lr": rate_at(self.lr, count)[None], "decays": ops.flags(params, decays)}
 
-    def compute(
-        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
-    ) -> tuple[Tree, Tree]:
+    def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
         lr, (beta1, beta2) = settings["lr"][0], self.betas
         decay = ops.map(lambda flag: flag.to(lr.dtype) * self.weight_decay, settings["decays"])
         if self.maximize:

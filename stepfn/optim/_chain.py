@@ -5,19 +5,23 @@ from collections.abc import Sequence
 import attrs
 from torch import Tensor
 
+from stepfn.compat import torch_private
 from stepfn.errors import ArgumentError, CompositionError, check_number
 from stepfn.optim._descent import by_parts
 from stepfn.optim._transform import (
     Composite,
+    Facts,
+    Moves,
     Optimizer,
     Settings,
     Ties,
     Transform,
-    UpdateMask,
+    Updates,
     as_transform,
 )
 from stepfn.printing import call_repr
 from stepfn.tensors import ops
+from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.pytree import Tree
 
 
@@ -39,7 +43,7 @@ def chain(*optimizers: Optimizer) -> Optimizer:
     links = tuple(map(as_transform, optimizers))
     for link in links:
         link.check_part_of("chain")
-    if len(descents := [link for link in links if link.descends()]) > 1:
+    if len(descents := [link for link in links if link.facts.descends]) > 1:
         raise CompositionError(
             f"{descents[1]} would take the step of {descents[0]} for a gradient, and so climb the "
             "loss.\nKeep one of them, or give each its own parameters with groups()."
@@ -64,23 +68,18 @@ class Chain(Composite):
         return {"inner": [link.settings(params, count, ties) for link in self.links]}
 
     def apply(
-        self,
-        grads: Tree,
-        opt_state: Tree,
-        params: Tree,
-        count: Tensor,
-        settings: Settings,
-        moves: UpdateMask | None,
-    ) -> tuple[Tree, Tree]:
+        self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings, moves: Moves
+    ) -> Updates:
         states = []
         for link, state, own in zip(self.links, opt_state, settings["inner"], strict=True):
-            grads, state = link.apply(grads, state, params, count, own, moves)
+            grads, state = link.apply(grads, state, params, own, moves)
             states.append(state)
         return grads, tuple(states)
 
-    def bare_clip(self) -> Transform | None:
-        clips = [link.bare_clip() for link in self.links]
-        return clips[-1] if all(clips) else None
+    @property
+    def facts(self) -> Facts:
+        clips = [link.facts.bare_clip for link in self.links]
+        return super().facts._replace(bare_clip=clips[-1] if all(clips) else None)
 
 
 def clip_by_global_norm(max_norm: float) -> Optimizer:
@@ -114,14 +113,15 @@ def clip_by_value(limit: float) -> Optimizer:
 
 
 class Clip(Transform):
-    def only_clips(self) -> bool:
-        return True
+    @property
+    def facts(self) -> Facts:
+        by_value = isinstance(self, ClipByValue)
+        return Facts(only_clips=True, shardable=True, elementwise=by_value, bare_clip=self)
 
-    def is_shardable(self) -> bool:
-        return True
-
-    def bare_clip(self) -> Transform:
-        return self
+    def clip_(self, grads: FlatTree, norm: Tensor | None) -> None:
+        """In place. The `norm` may be known."""
+        clipped, _ = self.compute(grads, (), grads, {})
+        torch_private.copy_all([*grads.buffers], [*clipped.buffers])
 
 
 @attrs.frozen(repr=False, eq=False)
@@ -131,10 +131,11 @@ class ClipByGlobalNorm(Clip):
     def __repr__(self) -> str:
         return call_repr(clip_by_global_norm, self)
 
-    def compute(
-        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
-    ) -> tuple[Tree, Tree]:
+    def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
         return ops.scale(grads, self.factor(ops.global_norm(grads))), opt_state
+
+    def clip_(self, grads: FlatTree, norm: Tensor | None) -> None:
+        ops.scale_(grads, self.factor(ops.global_norm(grads) if norm is None else norm))
 
     def factor(self, norm: Tensor) -> Tensor:
         return ops.hoist((self.max_norm / (norm + 1e-6)).clamp(max=1))
@@ -147,10 +148,5 @@ class ClipByValue(Clip):
     def __repr__(self) -> str:
         return call_repr(clip_by_value, self)
 
-    def is_elementwise(self) -> bool:
-        return True
-
-    def compute(
-        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
-    ) -> tuple[Tree, Tree]:
+    def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
         return ops.map(by_parts(lambda g: g.clamp(-self.limit, self.limit)), grads), opt_state

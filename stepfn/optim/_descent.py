@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stepfn.errors import ArgumentError, check_number
 from stepfn.optim._schedules import Rate, rate_at
-from stepfn.optim._transform import Settings, Ties, Transform
+from stepfn.optim._transform import Facts, Settings, Ties, Transform
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.names import by_name
@@ -22,11 +22,9 @@ class Descent(Transform):
 
     lr: Rate
 
-    def descends(self) -> bool:
-        return True
-
-    def is_shardable(self) -> bool:
-        return True
+    @property
+    def facts(self) -> Facts:
+        return Facts(descends=True, shardable=True, elementwise=isinstance(self, Elementwise))
 
     def settings(self, params: Tree, count: Tensor, ties: Ties = ()) -> Settings:
         return {"lr": rate_at(self.lr, count)[None]}
@@ -34,9 +32,6 @@ class Descent(Transform):
 
 class Elementwise(Descent):
     __slots__ = ()
-
-    def is_elementwise(self) -> bool:
-        return True
 
 
 def check_length(name: str, values: object, length: int) -> None:

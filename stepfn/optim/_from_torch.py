@@ -18,7 +18,7 @@ from stepfn.compat import torch_private
 from stepfn.errors import ArgumentError, CompositionError
 from stepfn.optim._schedules import Rate, check_rate, rate_at
 from stepfn.optim._torch_state import Form, TorchState, Unfit, Value, changed, has_modes
-from stepfn.optim._transform import Optimizer, Settings, Ties, Transform, UpdateMask
+from stepfn.optim._transform import Facts, Moves, Optimizer, Settings, Ties, Transform, Updates
 from stepfn.printing import name_of, show
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.names import by_name, shaped_like
@@ -111,11 +111,9 @@ class FromTorch(Transform):
         arguments = [f", {name}={show(value)}" for name, value in self.given.items()]
         return f"from_torch({self.cls.__name__}{''.join(arguments)})"
 
-    def descends(self) -> bool:
-        return True
-
-    def host_work(self) -> str:
-        return f"{self} runs in Python"
+    @property
+    def facts(self) -> Facts:
+        return Facts(descends=True, host_work=f"{self} runs in Python")
 
     def init_state(self, params: Tree) -> Tree:
         return torch.compiler.disable(self._init_in_python)(params)
@@ -132,25 +130,14 @@ class FromTorch(Transform):
         return {} if self.lr is None else {"lr": rate_at(self.lr, count)[None]}
 
     def apply(
-        self,
-        grads: Tree,
-        opt_state: Tree,
-        params: Tree,
-        count: Tensor,
-        settings: Settings,
-        moves: UpdateMask | None,
-    ) -> tuple[Tree, Tree]:
+        self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings, moves: Moves
+    ) -> Updates:
         run: Callable[..., tuple[Tree, Tree]] = torch.compiler.disable(self._run)
         return run(grads, opt_state, params, settings, moves)
 
     def _run(
-        self,
-        grads: Tree,
-        opt_state: Tree,
-        params: Tree,
-        settings: Settings,
-        moves: UpdateMask | None,
-    ) -> tuple[Tree, Tree]:
+        self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings, moves: Moves
+    ) -> Updates:
         with self._in_python(grads, opt_state, params, settings):
             old, moving = by_name(params), by_name(grads)
             if moves is not None:

@@ -8,19 +8,21 @@ import attrs
 import torch
 from torch import Tensor
 
-from stepfn.compat import torch_private
 from stepfn.errors import ArgumentError
 from stepfn.optim._transform import (
     Composite,
+    Facts,
+    Moves,
     Optimizer,
     Settings,
     Ties,
     Transform,
     UpdateMask,
+    Updates,
     as_transform,
 )
 from stepfn.tensors import ops
-from stepfn.tensors.flat import FlatTree, Layout
+from stepfn.tensors.flat import FlatTree, Layout, remembered
 from stepfn.tensors.names import as_patterns, matching
 from stepfn.tensors.partition import FlatPartition, Partition
 from stepfn.tensors.pytree import Tree
@@ -100,14 +102,8 @@ class Groups(Composite):
         }
 
     def apply(
-        self,
-        grads: Tree,
-        opt_state: Tree,
-        params: Tree,
-        count: Tensor,
-        settings: Settings,
-        moves: UpdateMask | None,
-    ) -> tuple[Tree, Tree]:
+        self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings, moves: Moves
+    ) -> Updates:
         partition, updates, states = settings["partition"], [], {}
         grads_of, params_of = partition.split(grads), partition.split(params)
         moves_of: Sequence[UpdateMask | None] = [None] * len(self.groups)
@@ -115,7 +111,7 @@ class Groups(Composite):
             moves_of = [UpdateMask(each, moves.applied) for each in partition.split(moves.each)]
         for i, (group, own) in enumerate(zip(self.groups, settings["inner"], strict=False)):
             update, states[group.key] = group.optimizer.apply(
-                grads_of[i], opt_state[group.key], params_of[i], count, own, moves_of[i]
+                grads_of[i], opt_state[group.key], params_of[i], own, moves_of[i]
             )
             updates.append(update)
         return partition.join(updates, params), states
@@ -132,17 +128,18 @@ class Groups(Composite):
     def has_lr(self, settings: Settings) -> bool:
         return all(inner.has_lr(own) for inner, own in self._paired(settings))
 
-    def bare_clip(self) -> Transform | None:
-        return next(filter(None, (inner.bare_clip() for inner in self.children())), None)
+    @property
+    def facts(self) -> Facts:
+        return super().facts._replace(elementwise=False)  # Its groups have layouts of their own.
 
     def _partition(self, params: Tree) -> Partition:
         if not isinstance(params, FlatTree):
             return Partition(self._members(ops.names(params)))
-        if (partition := self._known.get((params.layout, params.device))) is None:
-            partition = FlatPartition(self._members(params.layout.names), params)
-            if not torch_private.tracing():
-                self._known[params.layout, params.device] = partition
-        return partition
+        return remembered(
+            self._known,
+            (params.layout, params.device),
+            lambda: FlatPartition(self._members(params.layout.names), params),
+        )
 
     def _members(self, names: list[str]) -> list[list[str]]:
         members, left = [], names

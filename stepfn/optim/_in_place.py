@@ -1,16 +1,18 @@
 """An uncompiled update in place, with few kernels and small temporaries.
 
-It computes what `Transform.apply` does, for Adam alone, after clips, or in groups.
+It computes what `Transform.apply` does. Adam on the CPU has torch's fused kernel. Any elementwise
+optimizer goes through a large model a slice of rows at a time.
 """
 
 import functools
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from stepfn.compat import torch_private
 from stepfn.optim._adam import MOMENTS, Adam
-from stepfn.optim._chain import Chain, ClipByGlobalNorm
+from stepfn.optim._chain import Chain, Clip
 from stepfn.optim._groups import Groups
 from stepfn.optim._transform import Settings, Transform, UpdateMask, choose
 from stepfn.tensors import ops, pytree
@@ -18,56 +20,71 @@ from stepfn.tensors.flat import FlatTree, storage
 from stepfn.tensors.pytree import Tree
 
 _DECAYS = 2**62  # a flag above any step count
+_LEAST_BYTES = 2**22  # of a slice; a smaller one would cost more in launches than it saves
+_MOST_SLICES = 32
+_WIDE = frozenset([torch.float32, torch.float64])
 
 
-def can_run_fused(optimizer: Transform, params: FlatTree) -> bool:
-    if isinstance(optimizer, Adam):
-        return optimizer.eps > 0 and set(params.layout.dtypes) <= {torch.float32, torch.float64}
+def works_in_place(optimizer: Transform, params: FlatTree) -> bool:
     if isinstance(optimizer, Chain):
         *clips, last = optimizer.links
-        return all(clip.only_clips() for clip in clips) and can_run_fused(last, params)
-    return isinstance(optimizer, Groups) and all(
-        can_run_fused(x, params) for x in optimizer.children()
+        if all(isinstance(clip, Clip) for clip in clips):
+            return works_in_place(last, params)
+    if isinstance(optimizer, Groups):
+        return all(works_in_place(inner, params) for inner in optimizer.children())
+    return _has_kernel(optimizer, params) or (
+        _count_slices(params) > 1 and optimizer.facts.elementwise
     )
 
 
-def run_fused(
+def apply_in_place(
     optimizer: Transform,
-    settings: Settings,
+    grads: FlatTree,
     opt_state: Tree,
     params: FlatTree,
-    grads: FlatTree,
-    used: FlatTree,
+    settings: Settings,
+    mask: UpdateMask,
     norm: Tensor | None = None,
 ) -> None:
-    """Update `params` and `opt_state`. It may write over `grads`, whose `norm` may be known."""
-    if isinstance(optimizer, Adam):
-        _adam(optimizer, settings, opt_state, params, grads, used)
-    elif isinstance(optimizer, Chain):
-        *clips, last = zip(optimizer.links, settings["inner"], opt_state, strict=True)
-        for clip, own, state in clips:
-            if isinstance(clip, ClipByGlobalNorm) and norm is not None:
-                grads = ops.scale_(grads, clip.factor(norm))
-            else:
-                grads, _ = clip.apply(grads, state, params, torch.zeros(()), own, None)
+    """`mask.each` says what was used. It writes over `grads` too, whose `norm` may be known."""
+    if isinstance(optimizer, Chain) and all(isinstance(x, Clip) for x in optimizer.links[:-1]):
+        *clips, (last, own, state) = zip(optimizer.links, settings["inner"], opt_state, strict=True)
+        for clip, _, _ in clips:
+            cast(Clip, clip).clip_(grads, norm)
             norm = None
-        run_fused(*last, params, grads, used, norm)
+        apply_in_place(last, grads, state, params, own, mask, norm)
     elif isinstance(optimizer, Groups):
         partition = settings["partition"]
-        parts = [partition.split(tree) for tree in (params, grads, used)]
+        parts = [partition.split(tree) for tree in (grads, params, mask.each)]
         for group, own, *trees in zip(optimizer.groups, settings["inner"], *parts, strict=False):
-            run_fused(group.optimizer, own, opt_state[group.key], *trees)
-        partition.write(parts[0], params)
+            used = UpdateMask(trees[2], mask.applied)
+            apply_in_place(group.optimizer, trees[0], opt_state[group.key], trees[1], own, used)
+        partition.write(parts[1], params)
+    elif not (isinstance(optimizer, Adam) and _has_kernel(optimizer, params)):
+        _by_slices(optimizer, grads, opt_state, params, settings, mask.merged())
+    elif mask.applied:
+        _adam(optimizer, grads, opt_state, params, settings, mask.each)
+
+
+def _has_kernel(optimizer: Transform, params: FlatTree) -> bool:
+    is_wide = _WIDE.issuperset(params.layout.dtypes)
+    return (
+        isinstance(optimizer, Adam)
+        and optimizer.eps > 0
+        and is_wide
+        and ops.readable(params.buffers[0])
+    )
 
 
 def _adam(
     adam: Adam,
-    settings: Settings,
+    grads: FlatTree,
     opt_state: Tree,
     params: FlatTree,
-    grads: FlatTree,
+    settings: Settings,
     used: FlatTree,
 ) -> None:
+    torch.autograd.graph.increment_version(params.buffers)  # which the kernel does not do
     trees = [params, grads, *(opt_state.get(name) for name in MOMENTS)]
     for group, steps in enumerate(opt_state["step"].buffers):
         moves, decays = used.buffers[group], settings["decays"].buffers[group]
@@ -92,37 +109,20 @@ def _adam(
                 )
 
 
-_LEAST_BYTES = 2**22  # of a slice; a smaller one would cost more in launches than it saves
-_MOST_SLICES = 32
-
-
-def can_run_sliced(optimizer: Transform, params: FlatTree) -> bool:
-    links = optimizer.links if isinstance(optimizer, Chain) else (optimizer,)
-    rest = links[1:] if isinstance(links[0], ClipByGlobalNorm) else links
-    return _count_slices(params) > 1 and all(link.is_elementwise() for link in rest)
-
-
-def run_sliced(
+def _by_slices(
     optimizer: Transform,
-    settings: Settings,
+    grads: FlatTree,
     opt_state: Tree,
     params: FlatTree,
-    grads: FlatTree,
-    count: Tensor,
+    settings: Settings,
     mask: UpdateMask,
-    norm: Tensor,
 ) -> None:
-    """Update `params` and `opt_state`. It may write over `grads`, whose `norm` is known."""
-    if isinstance(optimizer, Chain) and isinstance(clip := optimizer.links[0], ClipByGlobalNorm):
-        grads = ops.scale_(grads, clip.factor(norm))
-        optimizer, opt_state = Chain(optimizer.links[1:]), opt_state[1:]
-        settings = {"inner": settings["inner"][1:]}
-    slices = _count_slices(params)
+    slices = max(1, _count_slices(params))
     for index in range(slices):
         own_settings, own_state, own, own_grads, own_mask = pytree.map_leaves(
             functools.partial(_slice, index, slices), (settings, opt_state, params, grads, mask)
         )
-        updates, state = optimizer.apply(own_grads, own_state, own, count, own_settings, own_mask)
+        updates, state = optimizer.apply(own_grads, own_state, own, own_settings, own_mask)
         new = choose(optimizer.updated(own, updates), own, own_mask)
         for target, source in zip(storage((own, own_state)), storage((new, state)), strict=True):
             target.copy_(source)

@@ -11,7 +11,7 @@ from torch import Tensor
 from stepfn.errors import ArgumentError, CompositionError, check_count, check_flag, check_number
 from stepfn.optim._descent import Descent
 from stepfn.optim._schedules import Rate, check_rate
-from stepfn.optim._transform import Optimizer, Settings, UpdateMask
+from stepfn.optim._transform import Facts, Moves, Optimizer, Settings, Updates
 from stepfn.printing import call_repr
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, storage
@@ -107,11 +107,9 @@ class Lbfgs(Descent):
     def __repr__(self) -> str:
         return call_repr(lbfgs, self)
 
-    def is_shardable(self) -> bool:
-        return False
-
-    def host_work(self) -> str:
-        return "lbfgs() searches in Python"
+    @property
+    def facts(self) -> Facts:
+        return Facts(descends=True, host_work="lbfgs() searches in Python")
 
     def check_part_of(self, outer: str) -> None:
         raise CompositionError(
@@ -123,9 +121,7 @@ class Lbfgs(Descent):
     def init_state(self, params: Tree) -> Tree:
         return _from_torch({}, params, self.history_size)
 
-    def update(
-        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor
-    ) -> tuple[Tree, Tree]:
+    def update(self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor) -> Updates:
         raise CompositionError(
             "lbfgs() evaluates the loss several times for one update, but update() gets only one "
             "gradient.\nLet a step call it: optimize(grads, lbfgs())."
@@ -157,14 +153,8 @@ class Lbfgs(Descent):
         return Outcome(found, new_state, finite and _is_finite(new_state))
 
     def apply(
-        self,
-        grads: Tree,
-        opt_state: Tree,
-        params: Tree,
-        count: Tensor,
-        settings: Settings,
-        moves: UpdateMask | None,
-    ) -> tuple[Tree, Tree]:
+        self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings, moves: Moves
+    ) -> Updates:
         if moves is None or not moves.applied:
             return params, ops.clone(opt_state)
         return settings["outcome"].params, settings["outcome"].opt_state

@@ -7,7 +7,7 @@ from torch import Tensor
 from stepfn.errors import check_number
 from stepfn.optim._descent import Elementwise, average, by_parts, check_betas, decayed
 from stepfn.optim._schedules import Rate, check_rate
-from stepfn.optim._transform import Optimizer, Settings
+from stepfn.optim._transform import Optimizer, Settings, Updates
 from stepfn.printing import call_repr
 from stepfn.tensors import ops
 from stepfn.tensors.pytree import Tree
@@ -50,9 +50,7 @@ class Lion(Elementwise):
     def init_state(self, params: Tree) -> Tree:
         return {"exp_avg": ops.zeros(params)}
 
-    def compute(
-        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
-    ) -> tuple[Tree, Tree]:
+    def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
         lr, mean, (beta1, beta2) = settings["lr"][0], opt_state["exp_avg"], self.betas
         signs = ops.map(by_parts(_sign), average(mean, grads, beta1))
         updates = decayed(ops.scale(signs, -lr), params, lr, self.weight_decay)

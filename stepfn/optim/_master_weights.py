@@ -11,11 +11,13 @@ from stepfn.optim._groups import Group, Groups
 from stepfn.optim._lbfgs import Lbfgs
 from stepfn.optim._transform import (
     Composite,
+    Facts,
+    Moves,
     Optimizer,
     Settings,
     Ties,
     Transform,
-    UpdateMask,
+    Updates,
     as_transform,
     choose,
 )
@@ -46,7 +48,7 @@ def master_weights(optimizer: Optimizer) -> Optimizer:
     """
     inner = as_transform(optimizer)
     inner.check_part_of("master_weights")
-    if inner.only_clips():
+    if inner.facts.only_clips:
         raise CompositionError(
             f"{inner} makes no update for master_weights() to keep.\nLeave it out."
         )
@@ -63,14 +65,9 @@ class MasterWeights(Composite):
     def children(self) -> Sequence[Transform]:
         return (self.inner,)
 
-    def has_master_weights(self) -> bool:
-        return True
-
-    def is_elementwise(self) -> bool:
-        return self.inner.is_elementwise()
-
-    def bare_clip(self) -> Transform | None:
-        return self.inner.bare_clip()
+    @property
+    def facts(self) -> Facts:
+        return super().facts._replace(has_master_weights=True)
 
     def init_state(self, params: Tree) -> Tree:
         master = ops.map(lambda p: p.to(ops.wide(p.dtype), copy=True), params)
@@ -80,17 +77,11 @@ class MasterWeights(Composite):
         return {"inner": [self.inner.settings(params, count, ties)]}
 
     def apply(
-        self,
-        grads: Tree,
-        opt_state: Tree,
-        params: Tree,
-        count: Tensor,
-        settings: Settings,
-        moves: UpdateMask | None,
-    ) -> tuple[Tree, Tree]:
+        self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings, moves: Moves
+    ) -> Updates:
         old = ops.map(ops.master_of, opt_state["master"], params)
         updates, inner = self.inner.apply(
-            ops.map(ops.widen, grads), opt_state["inner"], old, count, settings["inner"][0], moves
+            ops.map(ops.widen, grads), opt_state["inner"], old, settings["inner"][0], moves
         )
         master = self.inner.updated(old, updates)
         # Added to a parameter, this gives the master, which is then rounded.
@@ -105,8 +96,12 @@ def with_masters(optimizer: Transform) -> Transform:
         return Groups(tuple(Group(key, with_masters(own)) for key, own in optimizer.groups))
     if isinstance(optimizer, Chain):
         *clips, last = optimizer.links
-        if all(clip.only_clips() for clip in clips):
+        if all(clip.facts.only_clips for clip in clips):
             return Chain((*clips, with_masters(last)))
-    if optimizer.has_master_weights() or optimizer.only_clips() or isinstance(optimizer, Lbfgs):
+    if (
+        optimizer.facts.has_master_weights
+        or optimizer.facts.only_clips
+        or isinstance(optimizer, Lbfgs)
+    ):
         return optimizer
     return MasterWeights(optimizer)

@@ -19,7 +19,7 @@ from stepfn.optim._descent import (
     per_tensor,
 )
 from stepfn.optim._schedules import Rate, check_rate
-from stepfn.optim._transform import Optimizer, Settings
+from stepfn.optim._transform import Optimizer, Settings, Updates
 from stepfn.printing import call_repr
 from stepfn.tensors import ops
 from stepfn.tensors.names import by_name
@@ -96,9 +96,7 @@ class Muon(Descent):
                 )
         return {"momentum_buffer": ops.zeros(params)}
 
-    def compute(
-        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
-    ) -> tuple[Tree, Tree]:
+    def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
         lr = settings["lr"][0]
         velocity = average(opt_state["momentum_buffer"], grads, self.momentum)
         ahead = average(velocity, grads, self.momentum) if self.nesterov else velocity

@@ -14,7 +14,7 @@ from stepfn.optim._descent import (
     penalized,
 )
 from stepfn.optim._schedules import Rate, check_rate
-from stepfn.optim._transform import Optimizer, Settings
+from stepfn.optim._transform import Optimizer, Settings, Updates
 from stepfn.printing import call_repr
 from stepfn.tensors import ops
 from stepfn.tensors.pytree import Tree
@@ -72,9 +72,7 @@ class RmsProp(Elementwise):
         kept = {"square_avg": True, "grad_avg": self.centered, "momentum_buffer": self.momentum > 0}
         return {name: ops.zeros(params) for name, keep in kept.items() if keep}
 
-    def compute(
-        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
-    ) -> tuple[Tree, Tree]:
+    def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
         grads = penalized(grads, params, self.weight_decay, self.maximize)
         square = average_square(opt_state["square_avg"], grads, self.alpha)
         new_state = {"square_avg": square}

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from stepfn.compat import devices, torch_private
+from stepfn.compat import devices
 from stepfn.errors import ArgumentError, check_count, check_number
 from stepfn.printing import call_repr
-from stepfn.tensors import ops, pytree, trace
+from stepfn.tensors import ops, pytree
+from stepfn.tensors.flat import remembered
 
 Schedule: TypeAlias = Callable[[Tensor], Tensor | float]
 """A function from the count of applied updates, which is a tensor that starts at 0, to a value."""
@@ -173,23 +174,23 @@ def rate_at(
 ) -> Tensor:
     """The rate for this update, as a new scalar tensor beside `count`."""
 
-    def check(value: float) -> None:
-        check_number(f"The value that {name} gives", value, below=below)
-        if value > at_most:
-            raise ArgumentError(f"The value that {name} gives must be at most {at_most}: {value}.")
+    def fault() -> ArgumentError:
+        upper = f"at most {at_most}" if at_most < below else f"below {below}"
+        return ArgumentError(
+            f"The value that {name} gives must be a finite number, at least 0 and {upper}, not "
+            f"{float(rate)}."
+        )
 
     rate = lr(count.clone()) if callable(lr) else lr
     dtype = ops.precise(count.device)
     if isinstance(rate, Tensor) and rate.numel() == 1:
-        if ops.readable(rate):
-            check(rate.item())
-            if count.device != rate.device and not rate.requires_grad:  # A copy would wait.
-                return ops.number(rate.item(), dtype, count.device)
-        trace.require(lambda: (rate >= 0) & (rate < below) & (rate <= at_most))
-        return devices.send(rate.reshape(()).to(dtype, copy=True), count.device)
+        if (value := ops.known(rate)) is None or rate.requires_grad:
+            ops.require((rate >= 0) & (rate < below) & (rate <= at_most), fault)
+            return devices.send(rate.reshape(()).to(dtype, copy=True), count.device)
+        rate = value  # whose copy to a device would wait
     if isinstance(rate, (int, float)):
-        if callable(lr) and (trace.current() or not torch.compiler.is_compiling()):
-            check(rate)
+        if not (0 <= rate < below and rate <= at_most):
+            raise fault()
         return ops.number(rate, dtype, count.device)
     raise ArgumentError(
         f"The schedule given as {name} returned {pytree.summary(rate)}, not a scalar."
@@ -275,12 +276,10 @@ class Table:
 
     def __call__(self, count: Tensor) -> Tensor:
         count = torch.as_tensor(count)
-        if (rates := self.rates.get(count.device)) is None:
-            rates = devices.send(
-                self.rates[devices.HOST].to(ops.precise(count.device)), count.device
-            )
-            if not torch_private.tracing():
-                self.rates[count.device] = rates
+        device, table = count.device, self.rates[devices.HOST]
+        rates = remembered(
+            self.rates, device, lambda: devices.send(table.to(ops.precise(device)), device)
+        )
         return rates.index_select(0, count.clamp(max=len(rates) - 1).view(1))[0]
 
     def __repr__(self) -> str:

@@ -7,7 +7,7 @@ from torch import Tensor
 from stepfn.errors import ArgumentError, check_flag, check_number
 from stepfn.optim._descent import Elementwise, penalized
 from stepfn.optim._schedules import Rate, check_rate
-from stepfn.optim._transform import Optimizer, Settings
+from stepfn.optim._transform import Optimizer, Settings, Updates
 from stepfn.printing import call_repr
 from stepfn.tensors import ops
 from stepfn.tensors.pytree import Tree
@@ -64,9 +64,7 @@ class Sgd(Elementwise):
             return {}
         return {"step": ops.counts(params), "momentum_buffer": ops.zeros(params)}
 
-    def compute(
-        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
-    ) -> tuple[Tree, Tree]:
+    def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
         grads = penalized(grads, params, self.weight_decay, self.maximize)
         if self.momentum:
             step = opt_state["step"]

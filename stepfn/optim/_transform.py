@@ -24,6 +24,7 @@ Ties: TypeAlias = tuple[tuple[str, str], ...]
 
 
 Settings = Any
+Updates = tuple[Tree, Tree]  # what to add to the parameters, and the next `opt_state`
 
 
 class Optimizer(Protocol):
@@ -53,6 +54,14 @@ class UpdateMask(NamedTuple):
     each: FlatTree  # a bool per parameter: whether it was used, in a step that is applied
     applied: Tensor
 
+    def merged(self) -> "UpdateMask":
+        """From one whose `each` says only whether a parameter was used."""
+        each = ops.map(lambda used: ops.hoist(used & self.applied), self.each)
+        return UpdateMask(each, self.applied)
+
+
+Moves = UpdateMask | None
+
 
 def choose(new: Tree, old: Tree, moves: UpdateMask) -> Tree:
     """A part shaped like the parameters stands still with them; any other only on a skip."""
@@ -72,9 +81,21 @@ def choose(new: Tree, old: Tree, moves: UpdateMask) -> Tree:
 
 def _choose_rows(new: Tensor, old: Tensor, moves: Tensor) -> Tensor:
     """Never `old` itself: two states that shared it could not be donated apart."""
-    if new is not old and ops.readable(moves) and moves.all():
+    if new is not old and ops.known(moves.all()):
         return new
     return torch.where(moves, new, old)
+
+
+class Facts(NamedTuple):
+    """What others must know of an optimizer."""
+
+    descends: bool = False  # Some of its updates are known to be steps, and no longer gradients.
+    only_clips: bool = False
+    has_master_weights: bool = False
+    shardable: bool = False  # It is right when each rank has a part of each parameter.
+    elementwise: bool = False  # No element's update depends on another, and all its state is flat.
+    bare_clip: "Transform | None" = None  # one whose result would be added to a parameter as it is
+    host_work: str | None = None  # why its update can be neither compiled nor captured
 
 
 class Transform:
@@ -82,18 +103,20 @@ class Transform:
 
     Only `init` and `update` are public. Its work has two parts. `settings` calls the user's
     schedules and masks, which may do anything that Python can. `compute` is arithmetic on tensors,
-    and is what a backend compiles. The rate passes between them with shape (1,), as in `Summed`.
+    and is what a backend compiles. The rate passes between them with shape (1,), as `boxed` says.
     """
+
+    @property
+    def facts(self) -> Facts:
+        return Facts()
 
     def init(self, params: Tree) -> Tree:
         self.check_names({name: name for name in ops.names(params)})
         return self.init_state(params)
 
-    def update(
-        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor
-    ) -> tuple[Tree, Tree]:
-        count = torch.as_tensor(count)
-        return self.apply(grads, opt_state, params, count, self.settings(params, count), None)
+    def update(self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor) -> Updates:
+        settings = self.settings(params, torch.as_tensor(count))
+        return self.apply(grads, opt_state, params, settings, None)
 
     def check_names(self, model: ModelNames) -> None:
         """Raise if it names a parameter that the whole model lacks. It may be given only some."""
@@ -107,22 +130,14 @@ class Transform:
     def settings(self, params: Tree, count: Tensor, ties: Ties = ()) -> Settings:
         return {}
 
-    def compute(
-        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
-    ) -> tuple[Tree, Tree]:
+    def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
         raise NotImplementedError
 
     def apply(
-        self,
-        grads: Tree,
-        opt_state: Tree,
-        params: Tree,
-        count: Tensor,
-        settings: Settings,
-        moves: UpdateMask | None,
-    ) -> tuple[Tree, Tree]:
+        self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings, moves: Moves
+    ) -> Updates:
         """`compute`, but what does not move keeps its state. Outside a step all of it moves."""
-        updates, new_state = self.compute(grads, opt_state, params, count, settings)
+        updates, new_state = self.compute(grads, opt_state, params, settings)
         return updates, new_state if moves is None else choose(new_state, opt_state, moves)
 
     def updated(self, params: Tree, updates: Tree) -> Tree:
@@ -150,32 +165,6 @@ class Transform:
     def user_code(self) -> list[Any]:
         rate = getattr(self, "lr", None)
         return [rate] if callable(rate) or isinstance(rate, Tensor) else []
-
-    def descends(self) -> bool:
-        """Whether some of its updates are known to be steps, and no longer gradients."""
-        return False
-
-    def only_clips(self) -> bool:
-        return False
-
-    def has_master_weights(self) -> bool:
-        return False
-
-    def is_shardable(self) -> bool:
-        """Whether it is known to be right when each rank has a part of each parameter."""
-        return False
-
-    def is_elementwise(self) -> bool:
-        """Whether each element's update depends on no other, and all its state is flat."""
-        return False
-
-    def bare_clip(self) -> "Transform | None":
-        """A clip whose result would be added to some parameter as it is."""
-        return None
-
-    def host_work(self) -> str | None:
-        """Why its update can be neither compiled nor captured, if that is so."""
-        return None
 
 
 class Composite(Transform):
@@ -209,21 +198,18 @@ class Composite(Transform):
     def user_code(self) -> list[Any]:
         return [code for inner in self.children() for code in inner.user_code()]
 
-    def descends(self) -> bool:
-        return any(inner.descends() for inner in self.children())
-
-    def only_clips(self) -> bool:
-        return all(inner.only_clips() for inner in self.children())
-
-    def has_master_weights(self) -> bool:
-        return any(inner.has_master_weights() for inner in self.children())
-
-    def is_shardable(self) -> bool:
-        return all(inner.is_shardable() for inner in self.children())
-
-    def host_work(self) -> str | None:
-        reasons = [inner.host_work() for inner in self.children()]
-        return next((reason for reason in reasons if reason is not None), None)
+    @property
+    def facts(self) -> Facts:
+        each = [inner.facts for inner in self.children()]
+        return Facts(
+            descends=any(own.descends for own in each),
+            only_clips=all(own.only_clips for own in each),
+            has_master_weights=any(own.has_master_weights for own in each),
+            shardable=all(own.shardable for own in each),
+            elementwise=all(own.elementwise for own in each),
+            bare_clip=next(filter(None, (own.bare_clip for own in each)), None),
+            host_work=next(filter(None, (own.host_work for own in each)), None),
+        )
 
 
 @attrs.frozen(repr=False, eq=False)
@@ -243,11 +229,12 @@ class Foreign(Transform):
         check_tensors(f"{self!r}.init()", opt_state)
         return () if opt_state is None else ops.clone(opt_state)
 
-    def compute(
-        self, grads: Tree, opt_state: Tree, params: Tree, count: Tensor, settings: Settings
-    ) -> tuple[Tree, Tree]:
+    def settings(self, params: Tree, count: Tensor, ties: Ties = ()) -> Settings:
+        return {"count": count}
+
+    def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
         grads = unpack(grads)
-        result = self.optimizer.update(grads, opt_state, unpack(params), count)
+        result = self.optimizer.update(grads, opt_state, unpack(params), settings["count"])
         if not isinstance(result, tuple) or len(result) != 2:
             raise ArgumentError(f"{self!r}.update() must return (updates, opt_state).")
         updates = self._conform("updates", result[0], grads)

@@ -6,7 +6,7 @@ therefore reads the same on a leaf and on a buffer, and costs the same for 10 te
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
@@ -68,7 +68,7 @@ class Layout:
             groups.setdefault(leaf.dtype, []).append(_slot(index, leaf))
         self.dtypes = list(groups)
         self.groups = list(groups.values())
-        self._constants: dict[Hashable, object] = {}
+        self._constants: dict[Hashable, Any] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         return layout_of, (self.like, self.shard_spec)
@@ -222,13 +222,18 @@ class Layout:
         return self._constant(device, lambda: device_ops(device).constants(pads, device))
 
     def _constant(self, key: Hashable, build: Callable[[], T]) -> T:
-        if torch_private.tracing():
-            return build()
-        if key not in self._constants:
-            if len(self._constants) >= _MOST_CONSTANTS:
-                return build()  # Nothing is evicted: a captured graph may point at it.
-            self._constants[key] = build()
-        return self._constants[key]  # type: ignore[return-value]
+        """A graph makes its own, so that they are not among its inputs."""
+        return build() if torch.compiler.is_compiling() else remembered(self._constants, key, build)
+
+
+def remembered(table: MutableMapping[Any, T], key: Any, build: Callable[[], T]) -> T:
+    """`table[key]`, which is built on first use. Tensors that a trace makes must not outlive it."""
+    if key not in table:
+        made = build()
+        if torch_private.tracing() or len(table) >= _MOST_CONSTANTS:
+            return made  # Nothing is evicted: a captured graph may point at it.
+        table[key] = made
+    return table[key]
 
 
 _layouts: WeakValueDictionary[Hashable, Layout] = WeakValueDictionary()
@@ -240,7 +245,7 @@ def layout_of(params: Tree, spec: ShardSpec | None = None) -> Layout:
 
 
 def _hollow(leaf: Tensor, with_strides: bool) -> Tensor:
-    if with_strides and not devices.is_lazy(leaf.device):
+    if with_strides and device_ops(leaf.device).has_views:
         return torch.empty_like(leaf, device="meta")
     return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
 
@@ -271,14 +276,17 @@ class FlatTree(pytree.Opaque):
     def scalars(self) -> bool:
         return self.buffers[0].shape[-1] == 1
 
+    @property
+    def requires_grad(self) -> bool:
+        return True in [buffer.requires_grad for buffer in self.buffers] or self.marked()
+
     def current(self) -> "FlatTree":
         """This tree, packed anew if someone has called `requires_grad_()` on one of its views."""
         return self.refill(self.leaves()) if self.marked() else self
 
     def marked(self) -> bool:
-        return not torch.compiler.is_compiling() and True in [
-            v.requires_grad for v in self._views or ()
-        ]
+        views = None if torch.compiler.is_compiling() else self._views
+        return views is not None and True in [view.requires_grad for view in views]
 
     def refill(self, leaves: Sequence[Tensor]) -> "FlatTree":
         """Other leaves, packed as these are."""
@@ -287,15 +295,12 @@ class FlatTree(pytree.Opaque):
         return self.layout.pack(leaves, leaves[0].device)
 
     def leaves(self) -> list[Tensor]:
-        # A lazy view that was kept would be computed, as a copy, at the next barrier.
-        if (
-            torch_private.tracing()
-            or devices.is_lazy(self.device)
-            or any(x.requires_grad for x in self.buffers)
-        ):
+        if torch_private.tracing() or True in [x.requires_grad for x in self.buffers]:
             return self._split()
         if self._views is None:
-            with torch.inference_mode(False):
+            if not device_ops(self.device).has_views:
+                return self._split()
+            with devices.trainable_results():
                 self._views = self._split()
         return self._views
 
@@ -379,4 +384,9 @@ def pack_like(form: Tree, tree: Tree) -> Tree:
         return MISFIT
     by_key = dict(found)
     parts = [pack_like(part, by_key[key]) if key in by_key else MISFIT for key, part in wanted]
-    return MISFIT if any(part is MISFIT for part in parts) else pytree.rebuild(form, parts)
+    if any(part is MISFIT for part in parts):
+        return MISFIT
+    is_same = type(tree) is type(form) and list(by_key) == [key for key, _ in wanted]
+    if is_same and all(part is old for part, (_, old) in zip(parts, found, strict=True)):
+        return tree
+    return pytree.rebuild(form, parts)

@@ -17,21 +17,43 @@ from stepfn.tensors.subclasses import is_subclass
 HOST_DEVICES = {"cpu"}
 
 
+class Ambient:
+    """While a backend traces a whole step, its executor, for code that is given no state."""
+
+    recording: Any = None  # It is set only inside the trace, where no other thread can see that.
+
+
+AMBIENT = Ambient()
+
+
 def readable(tensor: Tensor) -> bool:
-    """Whether branching on the value is free. Elsewhere code must select on the device."""
-    return not torch_private.tracing() and tensor.device.type in HOST_DEVICES
+    """Whether looking at its values is free."""
+    return not torch_private.tracing() and _kind(tensor) in HOST_DEVICES
 
 
-def is_concrete(tensor: Tensor) -> bool:
-    """Whether each operation runs as it comes, so that one in place saves memory."""
-    return not (torch_private.tracing() or devices.is_lazy(tensor.device))
+def _kind(tensor: Tensor) -> str:
+    return "cpu" if tensor.is_cpu else tensor.device.type  # The first is ten times as fast.
 
 
-def peek(flag: Tensor) -> bool | None:
-    """The value, even if that means waiting for the device; `None` under `vmap` or a compiler."""
-    if torch.compiler.is_compiling() or torch_private.is_batched(flag):
-        return None
-    return bool(flag)
+def known(scalar: Tensor) -> Any:
+    """Its value where reading it is free, and `None` where code must compute on the device."""
+    return scalar.item() if readable(scalar) else None
+
+
+def require(condition: Tensor, error: Callable[[], Exception] | None = None) -> None:
+    """Raise where the flag can be read. A recorded step gets it as a condition of its graph.
+
+    Elsewhere reading would stall the device, so the caller spoils its result, as with a NaN.
+    """
+    if AMBIENT.recording is not None:
+        AMBIENT.recording.conditions.append(condition)
+    elif error is not None and known(condition) is False:
+        raise error()
+
+
+def cond(flag: Tensor, compute: Callable[[], Tree], old: Tree) -> Tree:
+    """`old` where the flag is known to be false. Elsewhere `compute()`, which must select it."""
+    return old if known(flag) is False else compute()
 
 
 def map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
@@ -60,8 +82,8 @@ def _clone(tensor: Tensor) -> Tensor:
 
 def select(condition: Tensor, new: Tree, old: Tree) -> Tree:
     """`new` if the condition holds, else `old`, bit for bit. The result may share tensors."""
-    if readable(condition):
-        return new if condition else old
+    if (holds := known(condition)) is not None:
+        return new if holds else old
     return map(lambda a, b: a if a is b else torch.where(condition, a, b), new, old)
 
 
@@ -76,7 +98,11 @@ def select_copy(condition: Tensor, new: Tree, old: Tree) -> Tree:
 
 def needs_grad(*trees: Tree) -> bool:
     """Whether the caller may want to differentiate what is computed from these."""
-    return torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in storage(trees)]
+    if torch.is_grad_enabled():
+        for leaf in pytree.leaves(trees):
+            if isinstance(leaf, (Tensor, FlatTree)) and leaf.requires_grad:
+                return True
+    return False
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -162,7 +188,8 @@ def global_norm(tree: Tree) -> Tensor:
         tensor = widen(tensor)
         # In parts first, because one long fp32 sum on the CPU loses digits.
         if readable(tensor) and not (tensor.requires_grad or tensor.is_complex()):
-            parts = tensor.flatten().split(2**17)  # BLAS is several times faster than a norm
+            flat = tensor.flatten()  # BLAS is several times faster than a norm
+            parts = flat.split(2**17) if flat.numel() > 2**17 else [flat]
             norms += [torch.dot(part, part).sqrt() for part in parts]
         elif tensor.ndim == 2 and tensor.shape[1] == ROW:
             norms.append(torch.linalg.vector_norm(torch.linalg.vector_norm(tensor, dim=1)))
@@ -181,25 +208,22 @@ def hoist(factor: Tensor) -> Tensor:
 
 def scale(tree: Tree, factor: Tensor) -> Tree:
     """Each leaf times a scalar, in the leaf's dtype. The result may be the tree itself."""
-    if readable(factor) and not factor.requires_grad and factor.item() == 1:
+    if known(factor) == 1 and not factor.requires_grad:
         return tree
     return map(lambda leaf: leaf * factor.to(leaf.dtype), tree)
 
 
 def scale_(tree: FlatTree, factor: Tensor) -> FlatTree:
     """The same in place."""
-    if not readable(factor):
+    if (value := known(factor)) != 1:
         for buffer in tree.buffers:
-            buffer.mul_(factor.to(buffer.dtype))
-    elif (value := factor.item()) != 1:
-        for buffer in tree.buffers:
-            buffer.mul_(value)
+            buffer.mul_(factor.to(buffer.dtype) if value is None else value)
     return tree
 
 
 def weigh_(tree: FlatTree, weight: Tensor) -> FlatTree:
     """`weigh` in place."""
-    if not (readable(weight) and weight):
+    if not known(weight):
         for buffer in tree.buffers:
             buffer.masked_fill_(weight == 0, 0)
     return scale_(tree, weight)
@@ -212,22 +236,22 @@ def add_times(total: Tensor, tensor: Tensor, factor: Tensor) -> Tensor:
 
 def divide(total: Tensor, weight: Tensor) -> Tensor:
     """`total / weight` in the total's dtype, and `total` itself where the weight is zero."""
-    if not (weight.ndim or weight.requires_grad) and readable(weight) and total.is_floating_point():
-        return total / (weight.item() or 1)
+    is_number = not (weight.ndim or weight.requires_grad) and total.is_floating_point()
+    if is_number and (value := known(weight)) is not None:
+        return total / (value or 1)
     return total / (weight + (weight == 0)).to(total.dtype)
 
 
 def weigh(value: Tensor, weight: Tensor) -> Tensor:
     """`value * weight` in fp32 or wider, and zero for a zero weight even if the value is NaN."""
     value = widen(value)
-    if readable(weight):
-        return value * weight.to(value.dtype) if weight else torch.zeros_like(value)
-    return torch.where(weight == 0, 0, value * weight.to(value.dtype))
+    product = value * (weight if weight.dtype == value.dtype else weight.to(value.dtype))
+    return product if known(weight) else torch.where(weight == 0, 0, product)
 
 
 def add_weighted_(total: Tensor, value: Tensor, weight: Tensor) -> None:
     """`total += weigh(value, weight)`."""
-    if not readable(weight):
+    if (alpha := known(weight)) is None:
         total.add_(weigh(value, weight))
-    elif alpha := weight.item():
+    elif alpha:
         total.add_(value, alpha=alpha)

@@ -169,7 +169,7 @@ def host_generators(seed: int) -> Iterator[None]:
     if not _spare_numpy:
         _spare_numpy.append((bits := np.random.MT19937(), np.random.RandomState(bits)))
     bits, legacy = _spare_numpy.pop()
-    legacy.seed(seed >> 31)  # other bits than torch's, which runs the same algorithm
+    legacy.seed(_for_numpy(seed))
     # Each is seeded as soon as it is saved: another thread's draw in between would come again.
     of_torch, _ = torch.default_generator.get_state(), torch.default_generator.manual_seed(seed)
     of_python, _ = random.getstate(), random.seed(seed)
@@ -185,9 +185,14 @@ def host_generators(seed: int) -> Iterator[None]:
         _spare_numpy.append((bits, legacy))
 
 
+def _for_numpy(seed: int) -> int:
+    """Other bits than torch takes, since both run the same algorithm. Small seeds differ too."""
+    return seed >> 31 or seed + 2**31
+
+
 def _has_moved(after: HostGenerators, legacy: np.random.RandomState, seed: int) -> bool:
     following = legacy.random()
-    legacy.seed(seed >> 31)
+    legacy.seed(_for_numpy(seed))
     with torch_private.outside_transforms():
         unmoved = torch.equal(after.of_torch, torch.Generator().manual_seed(seed).get_state())
     return not (
@@ -204,7 +209,9 @@ def host_positions() -> object:
         return of_torch.numpy().tobytes(), of_python, pickle.dumps(of_numpy.state)
 
 
-def device_generator(device: torch.device, seed: int) -> AbstractContextManager[None]:
+def device_generator(
+    device: torch.device, seed: int, stream: Stream | None = None
+) -> AbstractContextManager[None]:
     return nullcontext() if device.type == "cpu" else _device_generator(device, seed)
 
 

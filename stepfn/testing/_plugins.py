@@ -72,7 +72,7 @@ def check_optimizer(optimizer: optim.Optimizer, model: nn.Module | None = None) 
         used = list(params.values())[: max(len(params) - 1, 1)]
         return torch.stack([(x[:, None] * p.flatten()).sin().abs().mean() for p in used]).sum()
 
-    if not as_transform(optimizer).descends():
+    if not as_transform(optimizer).facts.descends:
         optimizer = optim.chain(optimizer, optim.sgd(0.1))
     check_step(skip_nonfinite(optimize(grad(loss_fn), optimizer)), params, batches)
 

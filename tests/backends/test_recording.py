@@ -269,7 +269,9 @@ def test_a_torch_that_refuses_every_step_is_told_of(backend, monkeypatch, reques
 def test_a_torch_whose_private_parts_differ_gets_the_stages(backend, monkeypatch):
     monkeypatch.delattr("torch._dynamo.convert_frame.DynamoOutput.build_guards", raising=True)
     monkeypatch.setattr(Inductor, "fuse", lambda *args, otherwise: otherwise())
-    monkeypatch.setattr(Inductor, "run", lambda self, stage, key, work, shapes=(): work(stage))
+    monkeypatch.setattr(
+        Inductor, "run", lambda self, stage, key, work, shapes=(), bucket_bytes=0: work(stage)
+    )
     step = compiled()
     with pytest.warns(sf.StepfnWarning, match="build_guards"):
         assert run(step, step.init(weight()), [t(1)] * 2)[0].params["w"] == -2

@@ -179,7 +179,7 @@ def test_what_runs_in_python_gives_the_cpus_numbers(name):
 @pytest.mark.parametrize("microbatches", [1, 4])
 def test_uncompiled_adamw_takes_little_more_memory_than_the_plain_loop(microbatches, monkeypatch):
     monkeypatch.setattr("stepfn.optim._in_place._LEAST_BYTES", 2**16)  # as for a larger model
-    monkeypatch.setattr("stepfn.execution.autograd._LARGE_BYTES", 2**20)
+    monkeypatch.setattr("stepfn.execution.passes._LARGE_BYTES", 2**20)
     model = nn.Sequential(*[nn.Linear(512, 512) for _ in range(8)]).to(DEVICE)
     batch, size = to_device((torch.randn(8, 512), torch.randn(8, 512))), 8 * 2**20
     step = sf.make_step(mse, optim.adamw(eps=1e-4), microbatches=microbatches, clip=1.0)

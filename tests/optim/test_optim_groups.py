@@ -203,7 +203,7 @@ def test_rescaling_multiplies_every_rate():
     settings = optimizer.settings(params, count)
     rescaled = optimizer.rescale_lr(settings, torch.tensor(0.25))
     assert (optimizer.reported_lr(settings), optimizer.reported_lr(rescaled)) == (0.5, 0.125)
-    found = optimizer.apply(params, optimizer.init(params), params, count, rescaled, None)
+    found = optimizer.apply(params, optimizer.init(params), params, rescaled, None)
     assert_same(found, slower.update(params, slower.init(params), params, count))
 
 

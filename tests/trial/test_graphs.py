@@ -225,7 +225,7 @@ def test_a_sound_step_passes_and_the_trial_changes_nothing(backend, name):
 @on("aot_eager")
 @pytest.mark.parametrize("optimizer", [optim.adamw(0.1), optim.muon(0.1)])
 def test_a_large_state_is_tried_in_part_and_put_back(backend, optimizer, monkeypatch):
-    monkeypatch.setattr("stepfn.execution.update.LARGE_BYTES", 2000)
+    monkeypatch.setattr("stepfn.execution.staged.LARGE_BYTES", 2000)
     model = nn.Sequential(*[nn.Linear(*sizes, bias=False) for sizes in [(4, 8), (8, 90), (90, 1)]])
     plain, batches = (
         sf.make_step(lambda m, x: m(x).square().mean(), optimizer),

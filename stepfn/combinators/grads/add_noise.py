@@ -1,16 +1,14 @@
 """`add_noise`: Gaussian noise on the summed gradients."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
 
-from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
-from stepfn.core.seeding import borrow_generators, seed_of
 from stepfn.errors import check_number
+from stepfn.execution.executor import executor_of
 from stepfn.tensors import ops
 from stepfn.tensors.flat import Layout
 
@@ -52,11 +50,7 @@ class AddNoise(GradFn):
         if grads._raw is None:
             return grads
         sums = grads._times(grads._factor)
-        own = None
-        if state.device.type == "cpu" and not torch_private.tracing():
-            # Another thread's draw from the global one would give this rank other noise.
-            own = torch.Generator().manual_seed(seed_of(state, _TAG))
-        with borrow_generators(state, _TAG) if own is None else nullcontext():
+        with executor_of(state).generator(state, _TAG) as own:
             noise = sums.refill([_draw(sums.layout, *x, own) for x in enumerate(sums.leaves())])
         return grads._evolve(
             raw=ops.map(lambda total, draw: total.add(draw, alpha=self.std), sums, noise),

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from stepfn.comm import tensor_parallel
 from stepfn.comm.group import RankGroup, ranks_of
 from stepfn.comm.protocol import SharedError
-from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits, timing
 from stepfn.core.layer import TRAITS_INSIDE
 from stepfn.core.state import Start
@@ -17,7 +16,8 @@ from stepfn.distributed import reduce_stats
 from stepfn.distributed.buckets import Bucket, buckets_of
 from stepfn.distributed.reducer import Reducer
 from stepfn.errors import ArgumentError, LossError, RankError, check_number
-from stepfn.execution.autograd import Overlapped
+from stepfn.execution.accumulation import Overlapped, pass_executor
+from stepfn.execution.executor import executor_of
 from stepfn.model import frozen
 from stepfn.tensors import ops
 from stepfn.tensors.flat import Layout, storage
@@ -89,21 +89,14 @@ class AllReduce(GradFn):
     def _reduced(self, state: TrainState, batch: Batch, ranks: RankGroup) -> Grads:
         layout = state._skeleton.layout
         large = layout.bytes > min(self.bucket_mb, 1) * 2**20
-        if large and state.training and not torch_private.tracing():
+        if large and state.training and executor_of(state).concrete:
             buckets = self._buckets_of(layout)
             reducer = Reducer(layout, buckets, self.group, self._dtype, state.device)
             return self._in_buckets(reducer, state, batch, ranks)
-
-        if torch.compiler.is_compiling():  # where Python cannot talk to the other ranks
-            grads = self._on_this_rank(state, batch, ranks)
-            forms = [reduce_stats.form_of(grads, ranks)] * ranks.size
-        else:
-            with ranks.reporting_failure():
-                grads = self._own(state, batch, ranks)
+        with ranks.reporting_failure():
+            grads = self._own(state, batch, ranks)
         with timing.section("reduce"):
-            if not torch.compiler.is_compiling():
-                form = reduce_stats.form_of(grads, ranks)
-                forms = ranks.meet(reduce_stats.moment(state), form)
+            forms = ranks.meet(reduce_stats.moment(state), reduce_stats.form_of(grads, ranks))
 
             def summed(buffer: torch.Tensor) -> torch.Tensor:
                 own = ops.weigh(buffer, grads._factor)
@@ -117,9 +110,8 @@ class AllReduce(GradFn):
     ) -> Grads:
         """Buckets may leave before the ranks meet at the end, so they meet at the start too."""
         ranks.meet(reduce_stats.moment(state), None)
-        # One bucket leaves at the end anyway, and a loss is compiled best in one piece.
-        in_one = state._scope.runner.compiles and len(reducer.buckets) == 1
-        overlaps = not (self.inside.reads_grads or in_one or state._skeleton.layout.shard_spec)
+        is_free = not (self.inside.reads_grads or state._skeleton.layout.shard_spec)
+        overlaps = is_free and executor_of(state).overlaps(len(reducer.buckets))
         backprop = Overlapped(reducer, int(self.bucket_mb * 2**20))
         given = state._within(backprop=backprop) if overlaps else state
         with ranks.reporting_failure():
@@ -137,26 +129,22 @@ class AllReduce(GradFn):
             return reduce_stats.finish(grads, reducer.finish(), state, ranks)
 
     def _own(self, state: TrainState, batch: Batch, ranks: RankGroup) -> Grads:
-        """This rank's gradients, in a call that is not compiled as a whole."""
-        name, scope = self._rules.name, state._scope
-        scope.runner.on_host_work(f"{name}() exchanges messages with the other ranks")
-        foreign = torch_private.transforming() and not scope.vmap.alone
-        if foreign or scope.taped or ops.needs_grad(state._params, state.carry, batch):
-            raise RankError(
-                f"{name}() over several ranks cannot be differentiated, or run under torch.func. "
-                "If that is not meant, detach the batch and the state."
-            )
-        grads = self._on_this_rank(state, batch, ranks)
+        """This rank's gradients."""
+        name, executor = self._rules.name, pass_executor(state, batch)
+        executor.on_host(f"{name}() exchanges messages with the other ranks")
+        executor.refuse_gradients(
+            state,
+            RankError,
+            f"{name}() over several ranks cannot be differentiated, or run under torch.func. If "
+            "that is not meant, detach the batch and the state.",
+        )
+        grads = self.inner(state._at(rank=ranks.rank, ranks=ranks), batch)
+        grads._refuse_extras(name, "which would then differ between the ranks")
         try:
             return grads._to_merge()
         except LossError as error:  # for all to raise, unless no other rank has data
             ranks.shortcuts.append(reduce_stats.Objection(str(error)))
             return grads._evolve(guess=None)
-
-    def _on_this_rank(self, state: TrainState, batch: Batch, ranks: RankGroup) -> Grads:
-        grads = self.inner(state._at(rank=ranks.rank, ranks=ranks), batch)
-        grads._refuse_extras(self._rules.name, "which would then differ between the ranks")
-        return grads
 
     def _buckets_of(self, layout: Layout, ranks: int = 1) -> list[Bucket]:
         """`layout` may be that of one of so many ranks' parts."""

@@ -13,16 +13,14 @@ import torch
 from torch import Tensor
 
 from stepfn.combinators.grads.grad import Grad, check_pass, wants_context
-from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
 from stepfn.core.batch import check_devices, unmark
 from stepfn.core.grads import empty_grads
 from stepfn.core.split import count_examples, sized_parts
-from stepfn.core.stage_runner import StageRunner
 from stepfn.distributed.gather_rows import Span, gather_rows
 from stepfn.errors import CompositionError, LossError, check_count, check_function
-from stepfn.execution.accumulation import GradSum
-from stepfn.execution.autograd import Partial
+from stepfn.execution.accumulation import GradSum, Partial, pass_executor
+from stepfn.execution.executor import Differentiated
 from stepfn.execution.forward import LossInputs
 from stepfn.execution.passes import PassResult
 from stepfn.execution.rows import Embed, Head, Slopes, Whole, checked_rows
@@ -101,18 +99,16 @@ class CachedGrad(GradFn):
         return Embed(self.embed_fn)
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
-        scope, ranks = state._scope, state._scope.position.ranks
-        inputs = state._params, state.buffers, state.carry, batch
-        if torch_private.tracing() or scope.taped or ops.needs_grad(inputs):
+        ranks, executor = state._scope.position.ranks, pass_executor(state, batch)
+        if isinstance(executor, Differentiated):  # where random numbers cannot be had twice
             if ranks is not None:
                 raise CompositionError(
                     "cached_grad() cannot gather rows under vmap() or your own torch.compile.\n"
                     "Call the step directly, or through stepfn.compile()."
                 )
-            return self.uncached(state, batch)  # where random numbers cannot be had twice
+            return self.uncached(state, batch)
         if state.training:
-            scope.runner.on_host_work("cached_grad() seeds the device again for its second pass")
-
+            executor.on_host("cached_grad() seeds the device again for its second pass")
         first = FirstPass(state, [])
         rows, span = gather_rows(lambda: self._embed_all(first, batch), ranks, state)
         if not first.parts:
@@ -143,14 +139,14 @@ class CachedGrad(GradFn):
         check_devices(part := unmark(part), state.device)
         scale = state.scaler.scale if state.scaler is not None and state.training else None
         one = torch.ones_like(state.counters.steps)
-        inputs = LossInputs(self._embed, (part, slopes), None, one, scale, {}, {})
+        inputs = LossInputs(self._embed, (part, slopes), None, one, scale, {}, {}, watch="never")
         given = state._at(microbatch=(*state._scope.position.microbatch, index))
         return Partial(backward=slopes is not None).run(self, inputs, given)
 
     def _loss(self, state: TrainState, rows: Tree, examples: int) -> tuple[Grads, Slopes]:
         """The loss as each rank computes it alike, and the gradient of its mean for each leaf."""
         slopes: Slopes = [None] * len(pytree.leaves(rows))
-        given = state._within(runner=StageRunner(), backprop=Partial()).fold_in("rows")
+        given = state._within(executor=None, backprop=Partial()).fold_in("rows")
         head = self._head(given._at(rank=0, examples=examples), (rows, slopes.__setitem__))
         scale = 1 if state.scaler is None else state.scaler.scale
         return head, [None if x is None else ops.widen(x) / scale for x in slopes]
@@ -178,11 +174,7 @@ def _as_grads(result: PassResult, first: Tree, head: Grads) -> Grads:
     """A second pass. Its rows must be those of the first, for which the gradient was computed."""
     pairs = zip(pytree.tensors(first), pytree.tensors(result.outputs.carry), strict=True)
     differs = torch.stack([_differ(a, b) for a, b in pairs]).any()
-    if ops.readable(differs) and differs:
-        raise LossError(
-            "The embed_fn of cached_grad() gave other rows when it was run again. Take its random "
-            "numbers from the global generators, and keep what it changes in buffers."
-        )
+    ops.require(~differs, _other_rows)
     return Grads(
         raw=result.gradients,
         factor=result.outputs.factor * head.weight,
@@ -192,6 +184,13 @@ def _as_grads(result: PassResult, first: Tree, head: Grads) -> Grads:
         metrics={},
         buffers=result.buffers,
         carry=head.carry,
+    )
+
+
+def _other_rows() -> LossError:
+    return LossError(
+        "The embed_fn of cached_grad() gave other rows when it was run again. Take its random "
+        "numbers from the global generators, and keep what it changes in buffers."
     )
 
 

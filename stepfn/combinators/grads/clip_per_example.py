@@ -13,7 +13,8 @@ from stepfn.core.batch import Microbatches
 from stepfn.core.split import count_examples, split_evenly
 from stepfn.errors import BatchError, CompositionError, check_flag, check_number
 from stepfn.execution.accumulation import GradSum
-from stepfn.execution.functional import run_mapped, vmap_tree
+from stepfn.execution.executor import executor_of
+from stepfn.execution.functional import vmap_tree
 from stepfn.metrics.merge import merge_stacked
 from stepfn.metrics.rules import MetricValue, terms_in
 from stepfn.tensors import ops, pytree
@@ -67,8 +68,9 @@ class ClipPerExample(GradFn):
         if size == 0 or not state.training or isinstance(batch, Microbatches):
             return self.inner(state, batch)
         if self.vectorize:
-            _check_rows(batch, size)
-            raw, used, total, weight, parts = run_mapped(
+            executor = executor_of(state, state._trees(), batch)
+            executor.in_python(lambda: _check_rows(batch, size))
+            raw, used, total, weight, parts = executor.mapped(
                 self, self._summed, state, batch, instead="pass vectorize=False"
             )
             return Grads(
@@ -139,7 +141,7 @@ def _check_rows(batch: Batch, size: int) -> None:
         leaves = pytree.leaves(tree)
         return [x.shape[1:] if isinstance(x, Tensor) else id(x) for x in leaves]
 
-    if not torch.compiler.is_compiling() and shapes(split_evenly(batch, 2)[0][0]) != shapes(batch):
+    if shapes(split_evenly(batch, 2)[0][0]) != shapes(batch):
         raise BatchError(
             f"The batch holds a list or an array with an entry for each of its {size} examples, "
             "which cannot be vectorized. Use clip_per_example(..., vectorize=False)."

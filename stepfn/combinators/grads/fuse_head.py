@@ -5,10 +5,9 @@ import functools
 import attrs
 from torch import nn
 
-from stepfn.compat import devices, torch_private
 from stepfn.core import Batch, GradFn, Grads, Rules, TrainState, Traits
 from stepfn.errors import ArgumentError
-from stepfn.logits.head import deferring
+from stepfn.execution.executor import executor_of
 from stepfn.model.module import ModuleSkeleton
 from stepfn.model.skeleton import Skeleton
 
@@ -50,16 +49,12 @@ class FuseHead(GradFn):
     _traits = Traits(decides=True)
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
-        def report(reason: str) -> None:
-            runner.report(f"The logits of {self.head!r} are made whole, as {reason}.")
+        executor = executor_of(state)
 
-        if torch_private.tracing():
-            return self.inner(state, batch)
-        runner = state._scope.runner
-        if devices.is_lazy(state.device):
-            report("the device compiles all of the step")
-            return self.inner(state, batch)
-        fused = functools.partial(deferring, self._layer(state._skeleton), report, runner.compiles)
+        def report(reason: str) -> None:
+            executor.report(f"The logits of {self.head!r} are made whole, as {reason}.")
+
+        fused = functools.partial(executor.fusing, lambda: self._layer(state._skeleton), report)
         with fused():
             grads = self.inner(state, batch)
         # The trial of a bare loss comes later, and must not hold all logits either.

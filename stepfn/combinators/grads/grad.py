@@ -8,26 +8,22 @@ import attrs
 import torch
 
 from stepfn.comm import tensor_parallel
-from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, Rules, TrainState, Traits
 from stepfn.core.batch import Microbatches, check_devices, unmark
 from stepfn.core.grads import empty_grads
 from stepfn.core.layer import Layer, sketch
 from stepfn.core.loss import Context, count_batch, negative_weight, uncounted
-from stepfn.core.seeding import stream_of
 from stepfn.core.slots import INITIAL_CARRY
 from stepfn.core.split import count_examples
-from stepfn.core.stage_runner import StageRunner
 from stepfn.distributed.sharded_dropout import give_own_masks
 from stepfn.errors import ArgumentError, BatchError, CompositionError, LossError, StateError
-from stepfn.execution import autograd
+from stepfn.execution.accumulation import Partial, pass_executor
 from stepfn.execution.bare_loss import Guess
-from stepfn.execution.denominator import WatchAgain
+from stepfn.execution.checks import PassChecks
 from stepfn.execution.forward import LossInputs, LossOutputs
 from stepfn.execution.passes import PassResult
-from stepfn.execution.rehearsal import EXPLICIT
 from stepfn.model.module import ModuleSkeleton
-from stepfn.tensors import ops, pytree, trace
+from stepfn.tensors import ops, pytree
 from stepfn.tensors.names import as_patterns, show_patterns
 from stepfn.tensors.pytree import Tree
 
@@ -91,13 +87,14 @@ class Grad(GradFn):
             context = Context(state.counters.updates, state.training, state.carry, totals)
         examples = torch.full((), count, dtype=torch.int64, device=device)
         scale = state.scaler.scale if state.scaler is not None and state.training else None
-        inputs = LossInputs(self.loss_fn, batch, context, examples, scale, counts, totals)
-        position = state._scope.position
-        inputs = inputs._replace(watch="always", alone=position.alone)
+        position, executor = state._scope.position, pass_executor(state, batch)
+        inputs = LossInputs(
+            self.loss_fn, batch, context, examples, scale, counts, totals, alone=position.alone
+        )
         try:
             if state._skeleton.layout.shard_spec is not None and state.training:
-                self._prepare_dropout(inputs, state)
-            result = self._pass(inputs, state)
+                executor.trial(lambda: self._prepare_dropout(inputs, state))
+            result = executor.loss_and_grad(self, inputs, state)
         except RuntimeError as error:
             if "device" in str(error):
                 check_devices(batch, device, host_allowed=False)
@@ -108,7 +105,7 @@ class Grad(GradFn):
                 ) from error
             raise
         guess, counted_by = None, result.outputs.counted_by
-        if counted_by is not None and not position.alone and not torch_private.tracing():
+        if counted_by is not None and not position.alone:
             guess = Guess(self, state, marked, count, counted_by == "labels", result.buffers)
             if position.merged:
                 guess.check()
@@ -116,43 +113,19 @@ class Grad(GradFn):
 
     def _prepare_dropout(self, inputs: LossInputs, state: TrainState) -> None:
         """Before the first pass through a tensor-parallel model."""
-        skeleton, done = state._skeleton, state._skeleton.audited.setdefault(self, set())
-        if "dropout" in done or torch_private.tracing():
+        skeleton, checks = state._skeleton, PassChecks.of(self, state)
+        if checks.has_own_dropout:
             return
         spec = skeleton.layout.shard_spec
         assert isinstance(skeleton, ModuleSkeleton) and spec is not None
 
         def forward_pass() -> None:
-            given = state._within(runner=StageRunner())
-            outputs = autograd.Partial(backward=False).run(self, inputs, given).outputs
+            given = state._within(executor=None)
+            outputs = Partial(backward=False).run(self, inputs, given).outputs
             tensor_parallel.checked(spec, outputs.total, outputs.weight, None)  # the same batch?
 
         give_own_masks(skeleton, spec.groups[0], forward_pass)
-        done.add("dropout")
-
-    def _pass(self, inputs: LossInputs, state: TrainState) -> PassResult:
-        """Watching costs time unless it is compiled away, and only a bare loss needs it."""
-        run: Callable[..., PassResult] = (state._scope.backprop or autograd).run
-        if (whole := trace.current()) is not None:
-            with whole.new_pass((state.rng, stream_of(state))):
-                return run(self, inputs, state)
-        if torch.compiler.is_compiling():
-            return run(self, inputs, state)
-        if state._scope.position.by_examples:
-            return run(self, inputs._replace(watch="never"), state)
-        known, explicit = (
-            state._skeleton.audited.setdefault(self, set()),
-            (EXPLICIT, state.training),
-        )
-        try:
-            watch: Any = "explicit" if explicit in known else "bare"
-            own = inputs if state._scope.runner.compiles else inputs._replace(watch=watch)
-            result = run(self, own, state)
-        except WatchAgain:
-            watch = "always" if explicit in known else "never"
-            result = run(self, inputs._replace(watch=watch), state)
-        (known.discard if result.outputs.counted_by else known.add)(explicit)
-        return result
+        checks.has_own_dropout = True
 
 
 def _as_grads(state: TrainState, result: PassResult, guess: Guess | None) -> Grads:
@@ -162,15 +135,13 @@ def _as_grads(state: TrainState, result: PassResult, guess: Guess | None) -> Gra
         outputs = outputs._replace(
             total=tensor_parallel.checked(spec, outputs.total, weight, result.gradients)
         )
-    if outputs.counted_by is None:
-        trace.require(lambda: ~(weight < 0))
-    if ops.readable(weight):
-        if (value := weight.item()) < 0:
-            counted = state._scope.totals is not None
-            raise uncounted() if counted else negative_weight(value)
-        if used is not None and value == 0:
-            used = ops.map(torch.zeros_like, used)
-    elif used is not None:
+
+    def fault() -> LossError:
+        return negative_weight(weight.item()) if state._scope.totals is None else uncounted()
+
+    if not (known := ops.known(weight)) or known < 0:  # which spares the usual case these kernels
+        if outputs.counted_by is None or known:
+            ops.require(~(weight < 0), fault)
         used = ops.map(lambda flag: flag & (weight != 0), used)
     grads = Grads(
         raw=result.gradients,

@@ -10,7 +10,6 @@ import torch.distributed as dist
 
 from stepfn.combinators.grads.all_reduce import REDUCTION, AllReduce, check_wire
 from stepfn.comm.group import RankGroup, ranks_of
-from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, TrainState, Traits, timing
 from stepfn.core.layer import AT_INIT, layers, rebuilt, traits_of
 from stepfn.core.state import Start
@@ -22,7 +21,8 @@ from stepfn.distributed.param_gatherer import ParamGatherer
 from stepfn.distributed.reducer import ScatterReducer
 from stepfn.distributed.sharded_backprop import ShardedBackprop
 from stepfn.distributed.sharded_params import ShardedParams
-from stepfn.errors import ArgumentError, CompositionError, RankError, StateError, check_function
+from stepfn.errors import ArgumentError, RankError, StateError, check_function
+from stepfn.execution.executor import executor_of
 from stepfn.tensors.flat import FlatTree, Layout
 
 _BLOCK_BYTES = 2**20  # Smaller blocks are gathered with their neighbours.
@@ -161,11 +161,10 @@ class Shard(AllReduce):
                 f"The state is not from a step with shard(..., {self.what!r}). Make one with this "
                 "step's init(); to keep the values, save() it and load() it like that one."
             )
-        if torch_private.tracing():
-            raise CompositionError(
-                "shard() cannot run under vmap(), torch.func or your own torch.compile.\nUse "
-                "all_reduce()."
-            )
+        executor_of(state).refuse_transforms(
+            "shard() cannot run under vmap(), torch.func or your own torch.compile.\nUse "
+            "all_reduce()."
+        )
         return shards
 
     def _first_state(self, start: Start) -> TrainState:

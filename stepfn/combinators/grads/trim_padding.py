@@ -5,17 +5,17 @@ from typing import Any
 
 import attrs
 
-from stepfn.combinators.grads.accumulate import Accumulate, Parts
+from stepfn.combinators.grads.accumulate import Accumulate
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
 from stepfn.core.batch import Microbatches
 from stepfn.core.split import count_examples
 from stepfn.errors import CompositionError, check_count
-from stepfn.metrics.rules import MetricValues
+from stepfn.execution.accumulation import Accumulation
+from stepfn.execution.executor import executor_of
 from stepfn.padding import cuts
 from stepfn.padding.masks import Masks, PaddedBatch, Trimmed, as_masks
 from stepfn.padding.order import in_batch_order
-from stepfn.padding.trial import Trimming, trimming_for
-from stepfn.tensors import ops
+from stepfn.padding.trial import trimming_for
 
 
 def trim_padding(
@@ -73,29 +73,28 @@ class TrimPadding(Accumulate):
         padded = [PaddedBatch(part, self.masks) for part in given if count_examples(part)]
         if not padded:
             return self.inner(state, None)
-        if not ops.is_concrete(state.counters.steps):  # where shapes cannot follow values
-            even = [part for own in padded for part in own.untrimmed(self.max_tokens)]
-            return self._summed(state, [(part, len(part.rows)) for part in even], batch)
-
-        state._scope.runner.on_changing_shapes("trim_padding() gives each batch shapes of its own")
-        parts: Parts = []
-        start, trimming = 0, trimming_for(self, state)
-        places: list[list[int]] = []
+        executor = executor_of(state)
+        executor.on_changing_shapes("trim_padding() gives each batch shapes of its own")
+        parts: list[Trimmed] = []
+        start, places = 0, list[list[int]]()
         for own in padded:
-            for part in self._plan(trimming, state, own):
-                parts.append((part, len(part.rows)))
-                places.append([start + row for row in part.rows])
+            plan = self._plan(state, own) if executor.concrete else own.untrimmed(self.max_tokens)
+            parts += plan
+            places += [[start + row for row in part.rows] for part in plan]
             start += own.size
-        reports: list[MetricValues] = []
-        grads = self._summed(state, parts, batch, reports)
-        return grads._evolve(metrics=in_batch_order(grads._metrics, reports, places))
+        total = Accumulation(state, batch, [(part, len(part.rows)) for part in parts], self.inside)
+        for index, (part, _) in enumerate(total.parts):
+            total.add(self._one(total.state_for(index), part))
+        grads = total.result()
+        return grads._evolve(metrics=in_batch_order(grads._metrics, total.reports, places))
 
-    def _plan(self, trimming: Trimming, state: TrainState, batch: PaddedBatch) -> list[Trimmed]:
+    def _plan(self, state: TrainState, batch: PaddedBatch) -> list[Trimmed]:
         def cheapest(sort: bool) -> list[Trimmed]:
             plan = cuts.cheapest(batch.lengths, self.max_tokens, state.device, sort)
             return [batch.trimmed(rows) for rows in plan]
 
         batch.check_lengths(self.max_tokens)
+        trimming = trimming_for(self, state)
         plan = cheapest(sorts := trimming.sorts)
         most = max(len(part.rows) * sum(part.widths) for part in plan)
         if not trimming.allows(self.inner, state, batch, most):

@@ -22,7 +22,7 @@ from stepfn.metrics.rules import (
     over_totals,
     terms_in,
 )
-from stepfn.tensors import ops, trace
+from stepfn.tensors import ops
 
 
 def with_totals(grads: GradFn, count_fn: CountFn) -> GradFn:
@@ -91,13 +91,9 @@ class WithTotals(GradFn):
     def _count(self, state: TrainState, batch: Batch) -> Counts:
         if (ranks := self.inside.ranks()) is None:
             return {name: part.value for name, part in self._count_here(state, batch).items()}
-        if torch.compiler.is_compiling():
+        with ranks.reporting_failure():
             parts = self._count_here(state, batch)
-            forms = [forms_of(parts)] * ranks.size
-        else:
-            with ranks.reporting_failure():
-                parts = self._count_here(state, batch)
-            forms = ranks.meet(moment(state), forms_of(parts))
+        forms = ranks.meet(moment(state), forms_of(parts))
         exchange = MetricExchange(forms, ranks.rank, state.device)
         summed = ranks.sum(exchange.offer(parts), member=state.counters.steps)
         return {name: part.value for name, part in exchange.merged(summed).items()}
@@ -123,12 +119,14 @@ def _checked(grads: Grads, totals: Counts) -> Grads:
         seen, torch.stack(list(totals.values())).to(seen.dtype), rtol=1e-4, atol=0
     )
     agree = agree.all() | (grads.weight == 0)
-    trace.require(lambda: agree)
-    if ops.readable(agree) and not agree:
-        raise LossError(
+
+    def fault() -> LossError:
+        return LossError(
             f"The counts {list(totals)} are {[n.item() for n in totals.values()]} for the batch, "
             f"but add up to {seen.tolist()} over its microbatches. Each must be a sum over the "
             "examples, and a wrap() that changes the batch must go outside with_totals()."
         )
+
+    ops.require(agree, fault)
     total = torch.where(agree, grads.total, torch.nan)
     return grads._evolve(total=total, metrics=over_totals(grads._metrics, totals))

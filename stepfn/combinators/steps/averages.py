@@ -1,16 +1,18 @@
 """Moving averages of the weights: `ema` in a slot, and `track` in a frozen submodule."""
 
+from typing import Any
+
 import attrs
 import torch
 from torch import Tensor
 
-from stepfn.compat import torch_private
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
 from stepfn.core.layer import chain
 from stepfn.core.slots import EMA, MASKS, MASTER, RESERVED_SLOTS
-from stepfn.core.stage_runner import StageKind
 from stepfn.core.state import check_state
 from stepfn.errors import ArgumentError, CompositionError, check_count, check_flag, check_number
+from stepfn.execution.executor import executor_of
+from stepfn.execution.stage import StageKind
 from stepfn.model.module import ModuleSkeleton
 from stepfn.model.skeleton import Buffers, Skeleton
 from stepfn.optim._from_torch import eval_params
@@ -107,10 +109,7 @@ class Ema(Step):
         rate = 1 - rate_at(self.decay, state.counters.updates, "decay", at_most=1)[None]
         state, metrics = self.inner(state, batch)
         inputs = old, layout.params(state._params), rate, metrics["applied"]
-        if torch_private.tracing() or ops.needs_grad(inputs):
-            average = _move(*inputs)
-        else:
-            average = state._scope.runner.run(_move, (self, layout), lambda move: move(*inputs))
+        average = executor_of(state, inputs).stage(_move, (self, layout), *inputs)
         return state._with_slot(self.name, average), metrics
 
     def init_slots(self, state: TrainState) -> TrainState:
@@ -191,16 +190,14 @@ class Track(Step):
         before = state.counters.updates // self.every
         state, metrics = self.inner(state, batch)
         due = state.counters.updates // self.every > before
-        if ops.readable(due) and not due:
-            return state, metrics
-        params = skeleton.shards.gathered(skeleton.layout.params(state._params))
-        inputs = pairs, params, state.buffers, masters, rate, due
-        if torch_private.tracing() or ops.needs_grad(inputs):
-            moved, masters = _follow(*inputs)
-        else:
-            moved, masters = state._scope.runner.run(
-                _follow, (self, params.layout), lambda f: f(*inputs)
-            )
+        old = {name: state.buffers[name] for name in pairs}, masters
+
+        def follow() -> Any:
+            params = skeleton.shards.gathered(skeleton.layout.params(state._params))
+            inputs = pairs, params, state.buffers, masters, rate, due
+            return executor_of(state, inputs).stage(_follow, (self, params.layout), *inputs)
+
+        moved, masters = ops.cond(due, follow, old)
         if masters:
             state = state._with_slot(MASTER + self.target, masters)
         return state._evolve(buffers={**state.buffers, **moved}), metrics

@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 import torch
+from torch import Tensor
 
 from stepfn.core import Batch, Metrics, Step, TrainState, Traits
 from stepfn.core.layer import TRAITS_INSIDE
@@ -34,8 +35,11 @@ def undone_if_skipped(new: TrainState, old: TrainState) -> TrainState:
     """`new`, without what users' layers did to a skipped step. Our own see to that themselves."""
     now, before = new.counters, old.counters
     skipped = (now.skipped > before.skipped) & (now.updates == before.updates)
-    if ops.readable(skipped) and not skipped:
-        return new
+    undone: TrainState = ops.cond(skipped, lambda: _undone(skipped, new, old), new)
+    return undone
+
+
+def _undone(skipped: Tensor, new: TrainState, old: TrainState) -> TrainState:
     params, opt_state = ops.map(
         lambda a, b: torch.where(skipped, a, b),
         (old._params, old._opt_state),

@@ -130,15 +130,14 @@ class Prune(Step):
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         layout = state._skeleton.layout
-        masks = layout.alike("state.extras['masks']", state._slot(MASKS))
+        old = layout.alike("state.extras['masks']", state._slot(MASKS))
         sparsity = rate_at(self.sparsity, state.counters.updates, "sparsity", below=1)
         state, metrics = self.inner(state, batch)
         params, applied = layout.params(state._params), metrics["applied"]
 
         since = state.counters.updates - self.start
         due = applied & (since >= 0) & (since % self.every == 0)
-        if not ops.readable(due) or due:
-            masks = ops.select(due, self._choose(state, masks, sparsity), masks)
+        masks = ops.cond(due, lambda: ops.select(due, self._choose(state, old, sparsity), old), old)
         params = ops.map(lambda p, mask: torch.where(applied & ~mask, 0, p), params, masks)
         return state._evolve(params=params)._with_slot(MASKS, masks), metrics
 

@@ -6,9 +6,9 @@ import torch
 
 from stepfn.combinators.grads.add_noise import AddNoise
 from stepfn.combinators.grads.shard import Shard
-from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, TrainState
 from stepfn.errors import CompositionError
+from stepfn.execution.executor import executor_of
 from stepfn.optim._lbfgs import Evaluation, Lbfgs, Outcome
 from stepfn.optim._transform import Settings
 from stepfn.tensors import ops
@@ -22,15 +22,22 @@ CONFLICTS: dict[type, str] = {
 }
 
 
+_BRANCHES = (
+    "lbfgs() branches on the values of the loss, so its step cannot be differentiated or "
+    "vmapped.\nUse another optimizer, or detach the batch and the state. For a derivative "
+    "by an input, call requires_grad_() on it inside the loss."
+)
+
+
 def search(
     optimizer: Lbfgs, grad_fn: GradFn, state: TrainState, settings: Settings, batch: Batch
 ) -> tuple[Grads, Settings]:
     """The first evaluation, and the settings with which the update ends where the search did."""
-    _refuse_if(torch_private.transforming() or state._scope.taped)
-    state._scope.runner.on_host_work(optimizer.host_work())
+    executor_of(state).refuse_gradients(state, CompositionError, _BRANCHES)
+    executor_of(state).on_host(str(optimizer.facts.host_work))
     objective = Objective(grad_fn, state, batch)
     grads, params, opt_state = objective.first, state._params, state._opt_state
-    _refuse_if(ops.needs_grad(grads._raw, grads.total))
+    executor_of(state, grads._raw, grads.total).refuse_gradients(state, CompositionError, _BRANCHES)
     if not grads.weight:  # which is a skip
         return grads, settings
 
@@ -80,12 +87,3 @@ def _evaluation(grads: Grads) -> Evaluation:
 
 def _dropped(grads: Grads) -> int:
     return sum(int(grads.metrics.get(name, 0)) for name in ("dropped", "oom_dropped"))
-
-
-def _refuse_if(transformed: bool) -> None:
-    if transformed:
-        raise CompositionError(
-            "lbfgs() branches on the values of the loss, so its step cannot be differentiated or "
-            "vmapped.\nUse another optimizer, or detach the batch and the state. For a derivative "
-            "by an input, call requires_grad_() on it inside the loss."
-        )

@@ -1,16 +1,17 @@
 """`repeat` and `every`: a step that runs more often than once a call, or less."""
 
+import functools
+
 import attrs
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from stepfn.combinators.steps.composite import run_inner
-from stepfn.compat import torch_private
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.layer import TRAITS_INSIDE
 from stepfn.core.slots import CALLS
 from stepfn.errors import check_count
+from stepfn.execution.executor import executor_of
 from stepfn.metrics.rules import count_metric
 from stepfn.metrics.steps import merge_updates, only_if_run
 from stepfn.tensors import ops, prng
@@ -53,10 +54,6 @@ class Repeat(Step):
         return state._report({**merge_updates(reports), "skipped_repeats": skips})
 
 
-# The host's copy of each count of calls, so that it need not wait for the device to read one.
-_counts = WeakIdKeyDictionary()
-
-
 def every(step: Step, n: int) -> Step:
     """Run a step on every n-th call. The other calls are neither applied nor skipped.
 
@@ -87,19 +84,16 @@ class Every(Step):
     _traits = Traits(composite=True, decides=True)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        before = state._slot(CALLS)
-        calls = before + 1
-        if torch_private.tracing() or state._scope.runner.replays:
-            new, metrics = self._selected(calls % self.n == 0, state, batch)
-        else:
-            count = _counts[calls] = (_counts[before] if before in _counts else int(before)) + 1
-            new, metrics = self._idle(state) if count % self.n else self.inner(state, batch)
+        def branch(due: bool) -> tuple[TrainState, Metrics]:
+            return self.inner(state, batch) if due else self._idle(state)
+
+        select = functools.partial(self._selected, state, batch)
+        calls, (new, metrics) = executor_of(state).every(state._slot(CALLS), self.n, branch, select)
         return new._with_slot(CALLS, calls), metrics
 
     def init_slots(self, state: TrainState) -> TrainState:
         calls = torch.zeros_like(state.counters.steps)
-        if not torch_private.tracing():
-            _counts[calls] = 0
+        executor_of(state).start_count(calls)
         return state._with_slot(CALLS, calls)
 
     def _idle(self, state: TrainState) -> tuple[TrainState, Metrics]:
@@ -116,7 +110,7 @@ class Every(Step):
         counters = state.counters._replace(steps=steps + 1)
         return state._evolve(counters=counters, rng=prng.advance(state.rng))._report(metrics)
 
-    def _selected(self, due: Tensor, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+    def _selected(self, state: TrainState, batch: Batch, due: Tensor) -> tuple[TrainState, Metrics]:
         new, values = run_inner(self.inner, self.inside, state, batch)
         idle = state._evolve(counters=state.counters._replace(steps=state.counters.steps + 1))
         trees = ops.select_copy(due, new._device_trees(), idle._device_trees())

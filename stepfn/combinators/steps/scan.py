@@ -4,7 +4,6 @@ import functools
 
 import attrs
 import numpy as np
-import torch
 from torch import Tensor
 
 from stepfn.combinators.steps.composite import run_inner
@@ -13,6 +12,7 @@ from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.batch import Shared, batch_tensors
 from stepfn.core.layer import TRAITS_INSIDE, find
 from stepfn.errors import BatchError
+from stepfn.execution.executor import executor_of
 from stepfn.metrics.merge import Reported, fetched
 from stepfn.metrics.steps import stack_steps, unstack_steps
 from stepfn.tensors import pytree
@@ -58,7 +58,7 @@ class Scan(Step):
         if not state._scope.call_backend or self.inside.ranks() or not count_steps(batch):
             return in_python()
         first, given = row_of(batch, 0), state._within(call_backend=None)
-        return state._scope.runner.loop(self.inner, given, first, batch, in_python)
+        return executor_of(state).loop(self.inner, given, first, batch, in_python)
 
     def _in_python(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         # A backend takes one step at a time, so that what it compiles does not grow with the loop.
@@ -75,7 +75,7 @@ class Scan(Step):
 
     def _batches(self, batch: Batch) -> list[Batch]:
         """At least one, and as many as any other rank has. Those that are lacking are empty."""
-        if torch.compiler.is_compiling() or (ranks := self.inside.ranks()) is None:
+        if (ranks := self.inside.ranks()) is None:
             return unstack_batch(batch) or [None]
         with ranks.reporting_failure():
             batches = unstack_batch(batch)

@@ -7,17 +7,17 @@ import torch
 
 from stepfn.combinators.grads.shard import Shard
 from stepfn.combinators.steps.optimize import LineSearch
-from stepfn.compat import torch_private
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.ensemble import count_members
 from stepfn.core.layer import TRAITS_INSIDE
 from stepfn.core.state import Start
 from stepfn.errors import BatchError, CompositionError, check_flag
-from stepfn.execution.functional import run_mapped, vmap_tree
+from stepfn.execution.executor import executor_of
+from stepfn.execution.functional import vmap_tree
 from stepfn.execution.rehearsal import rehearsal_for
 from stepfn.metrics.merge import Derive
 from stepfn.metrics.rules import MetricValue
-from stepfn.tensors import ops, prng, pytree
+from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.pytree import Tree
 
@@ -66,15 +66,13 @@ class Vmap(Step):
         count = count_members(state, "vmap")
         if not self.shared_batch:
             _check_members(batch, count)
-        # The members draw side by side, from one stream that depends on all their seeds.
-        rng = state.rng[0] if torch_private.tracing() else prng.joined(state.rng)
+        executor = executor_of(state, state._trees(), batch)
+        rng = executor.joined_rng(state.rng)
         fields = pytree.map_leaves(_as_marked, {**state._trees(), "rng": rng})
         given = state._sharing(**fields)._within(donate=False)
-        if not torch_private.tracing():
-            self._rehearse(state, batch)
-        alone = self.inside.ranks() is None  # Ranks compare notes in Python.
-        fields, advance, metrics = run_mapped(
-            self, self._each, given, batch, compiled=alone, instead="loop over the states"
+        executor.in_python(lambda: self._rehearse(state, batch))
+        fields, advance, metrics = executor.mapped(
+            self, self._each, given, batch, "loop over the states"
         )
         new = state._evolve(**fields, rng=state.rng + advance)
         return new._report({name: _for_all(value) for name, value in metrics.items()})

@@ -11,7 +11,7 @@ from torch import Tensor
 from stepfn.combinators.steps.optimize import Optimize
 from stepfn.compat import torch_private
 from stepfn.core import Batch, TrainState
-from stepfn.core.stage_runner import StageRunner
+from stepfn.execution.executor import Executor
 from stepfn.tensors import prng
 from stepfn.testing._case import Case, for_each_part, is_random, own
 from stepfn.testing._compare import Broken, Leaves, differ, leaves, outcome
@@ -108,14 +108,14 @@ def _ends(case: Case, state: TrainState, batch: Batch) -> list[Leaves]:
     """Where the generators stand at the end of each block that borrows them."""
     ends = []
 
-    class Noting(StageRunner):
+    class Noting(Executor):
         @contextmanager
         def seed_device(self, *arguments: Any) -> Iterator[None]:
             with super().seed_device(*arguments):
                 yield
                 ends.append(generators(state))
 
-    case.plain(state._within(runner=Noting()), own(batch))
+    case.plain(state._within(executor=Noting()), own(batch))
     return ends
 
 
