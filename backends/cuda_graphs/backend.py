@@ -36,7 +36,8 @@ from stepfn._backend_api import (
 )
 
 from ..inductor import Inductor, dynamo
-from ..recording import PackedState, describe_batch, pack, try_recording
+from ..recording.flat_step import try_recording
+from ..recording.signature import PackedState, describe_batch, pack
 from .draws import Draws
 from .graph import Graph, GraphCache, Inbox, addresses
 from .python_guards import PythonGuards
@@ -67,7 +68,7 @@ class CudaGraphs(Inductor):
         self._has_stopped = False  # for a reason that is no fault of the step's
         self._guards: PythonGuards | None = None
         self._resets = 0
-        self._graphs = GraphCache[Captured]()
+        self._cache = GraphCache[Captured]()
         self._draws: Draws | None = None
         self._capturing = False
 
@@ -107,13 +108,13 @@ class CudaGraphs(Inductor):
 
     def replay(self, state: TrainState, batch: Batch, donate: bool) -> Result | None:
         packed, tensors = state._packed, list[Tensor]()
-        if type(packed) is not PackedState or not self._graphs or not is_top_level(state):
+        if type(packed) is not PackedState or not self._cache.graphs or not is_top_level(state):
             return None
         try:
             form = packed.form, describe_batch(batch, self.device, tensors), donate
         except CannotCompile:
             return None
-        captured = self._graphs.get((form, addresses(packed, donate)))
+        captured = self._cache.get((form, addresses(packed, donate)))
         if captured is None or self._refusal or self._guards is None or self._guards.change():
             return None
         if self._is_due(captured, state) or captured.rehearsal.is_due(state, batch):
@@ -147,17 +148,17 @@ class CudaGraphs(Inductor):
         packed, tensors, donate = pack(state), list[Tensor](), state._scope.donate
         form = packed.form, describe_batch(batch, self.device, tensors), donate
         key = form, addresses(packed, donate)
-        if (captured := self._graphs.get(key)) is None:
+        if (captured := self._cache.get(key)) is None:
             lost, training = state._skeleton.lost, not stack_traits(step).evaluates
-            if not self._graphs.has_met(form) or (lost and lost.is_untried(training)):
+            if not self._cache.has_met(form) or (lost and lost.is_untried(training)):
                 return self._in_stages(step, _own(step, state), batch, watch=True)
-            if form not in self._graphs.rehearsed:
+            if not self._cache.findings(form):
                 return self._rehearse(form, step, _own(step, state), batch)
-            self._graphs.make_room(lambda captured: captured.graph.is_usable())
+            self._cache.make_room(lambda captured: captured.graph.is_usable())
             graph = self._capture(step, state, packed, (batch, tensors))
             trials = Schedule([LATER]), rehearsal_for(step, state)
-            captured = Captured(graph, self._graphs.rehearsed[form], packed.form.key, *trials)
-            self._graphs.add(key, captured)
+            captured = Captured(graph, self._cache.findings(form)[0], packed.form.key, *trials)
+            self._cache.add(key, captured)
         is_large, schedule = state._skeleton.layout.bytes > LARGE_BYTES, captured.schedule
         if is_large and (self._is_due(captured, state) or captured.rehearsal.is_due(state, batch)):
             # No second state fits. The stages have the same kernels, and make their own trials.
@@ -215,7 +216,7 @@ class CudaGraphs(Inductor):
     def _check_guards(self) -> None:
         if self._guards is not None and (change := self._guards.change()):
             self._guards, self._resets = None, self._resets + 1
-            self._graphs.clear()  # The user's code may now compute something else.
+            self._cache.clear()  # The user's code may now compute something else.
             if self._resets == _MOST_RESETS:
                 raise self._stop(f"{change} between calls, again and again", warn=True)
 
@@ -241,7 +242,7 @@ class CudaGraphs(Inductor):
             self.on_host("it draws random numbers outside the loss")
         assert self._draws is not None
         self._guards = self._guards or guards
-        self._graphs.rehearsed[form] = self._draws.stream if self._draws.drew else None
+        self._cache.findings(form).append(self._draws.stream if self._draws.drew else None)
         return result
 
     @contextmanager
@@ -256,7 +257,9 @@ class CudaGraphs(Inductor):
         self, step: Step, state: TrainState, packed: PackedState, batch: tuple[Batch, list[Tensor]]
     ) -> Graph:
         assert self._recorder is not None
-        shared = (x.graph.inboxes for x in self._graphs.values() if x.model == packed.form.key)
+        shared = (
+            x.graph.inboxes for x in self._cache.graphs.values() if x.model == packed.form.key
+        )
         inboxes: dict[int, Inbox] = next(shared, {})
         given, donate = state._within(donate=not stack_traits(step).evaluates), state._scope.donate
         self._capturing = True
@@ -289,7 +292,7 @@ class CudaGraphs(Inductor):
         return CannotCompile(reason, permanent=False)  # which no later call will meet
 
     def _release(self) -> None:
-        self._graphs.clear()
+        self._cache.clear()
         if self._recorder is not None:
             self._recorder.release()
             self._recorder = None

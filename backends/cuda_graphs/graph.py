@@ -6,16 +6,17 @@ copied out: the next replay writes over the graph's own memory.
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from stepfn import Step, TrainState
-from stepfn._backend_api import Batch, CannotCompile, Metrics, torch_private
+from stepfn._backend_api import Batch, Cache, CannotCompile, Metrics, torch_private
 
-from ..recording import FlatStep, PackedState, Result, fill_batch, result_of
+from ..recording.flat_step import FlatStep, Result, result_of
+from ..recording.signature import PackedState, fill_batch
 from .recorder import Recorder
 
 _SMALL = 2**16  # elements; tensors up to this size travel together, in one copy per dtype
@@ -157,39 +158,30 @@ _MOST_NEW = 16  # forms in a row
 
 class GraphCache(Generic[T]):
     def __init__(self) -> None:
-        self._graphs: dict[Hashable, T] = {}
+        self.graphs: dict[Hashable, T] = {}
         self._last_used: dict[Hashable, int] = {}
-        self._met: dict[Hashable, None] = {}
-        self.rehearsed: dict[Hashable, Any] = {}  # what was found, for some of those
+        self._met = Cache[list[Any]](_MOST_FORMS)  # with what a rehearsal has found, after one
         self._calls = self._new_in_a_row = 0
-
-    def __len__(self) -> int:
-        return len(self._graphs)
-
-    def values(self) -> Iterable[T]:
-        return self._graphs.values()
 
     def get(self, key: Hashable) -> T | None:
         self._calls += 1
-        if (graph := self._graphs.get(key)) is not None:
+        if (graph := self.graphs.get(key)) is not None:
             self._last_used[id(graph)], self._new_in_a_row = self._calls, 0
         return graph
 
-    def add(self, key: Hashable, graph: T) -> T:
-        self._graphs[key], self._last_used[id(graph)] = graph, self._calls
-        return graph
+    def add(self, key: Hashable, graph: T) -> None:
+        self.graphs[key], self._last_used[id(graph)] = graph, self._calls
 
     def clear(self) -> None:
-        self._graphs.clear()
+        self.graphs.clear()
         self._met.clear()
-        self.rehearsed.clear()
+
+    def findings(self, form: Hashable) -> list[Any]:
+        return self._met.use(form, list)
 
     def has_met(self, form: Hashable) -> bool:
         known = form in self._met
-        self._met[form] = None
-        if len(self._met) > _MOST_FORMS:
-            del self._met[oldest := next(iter(self._met))]
-            self.rehearsed.pop(oldest, None)
+        self.findings(form)
         self._new_in_a_row = 0 if known else self._new_in_a_row + 1
         if self._new_in_a_row >= _MOST_NEW:
             raise CannotCompile(
@@ -198,12 +190,12 @@ class GraphCache(Generic[T]):
         return known
 
     def make_room(self, is_usable: Callable[[T], bool]) -> None:
-        self._graphs = {key: graph for key, graph in self._graphs.items() if is_usable(graph)}
-        self._last_used = {id(graph): self._last_used[id(graph)] for graph in self.values()}
-        if len(self._graphs) >= _MOST_GRAPHS:
-            oldest = min(self._graphs, key=lambda key: self._last_used[id(self._graphs[key])])
-            if self._calls - self._last_used[id(self._graphs[oldest])] < _IDLE_CALLS:
+        self.graphs = {key: graph for key, graph in self.graphs.items() if is_usable(graph)}
+        self._last_used = {id(graph): self._last_used[id(graph)] for graph in self.graphs.values()}
+        if len(self.graphs) >= _MOST_GRAPHS:
+            oldest = min(self.graphs, key=lambda key: self._last_used[id(self.graphs[key])])
+            if self._calls - self._last_used[id(self.graphs[oldest])] < _IDLE_CALLS:
                 raise CannotCompile(
                     f"{_MOST_GRAPHS} graphs for other shapes or states are in use", permanent=False
                 )
-            del self._graphs[oldest]
+            del self.graphs[oldest]

@@ -23,7 +23,7 @@ from stepfn._backend_api import (
 from . import dynamo
 from .lowering import Compiler, Reporter, first_line
 from .recorded_steps import RecordedSteps
-from .stage import CompiledStage, FusedStage
+from .stage import CompiledStage
 
 T = TypeVar("T")
 
@@ -43,18 +43,8 @@ class _Family:
     def __init__(self, key: Key, shapes: object) -> None:
         self.key = key
         self.first_shapes = shapes
-        self.forms: dict[bool, Any] = {}
+        self.forms: dict[bool, CompiledStage] = {}  # by whether they are for the first shapes
         self.given_up = False
-
-    def form(self, shapes: object, build: Callable[[], T]) -> T:
-        usual = shapes == self.first_shapes
-        if usual not in self.forms:
-            self.forms[usual] = build()
-        form: T = self.forms[usual]
-        return form
-
-    def forget(self, shapes: object) -> None:
-        del self.forms[shapes == self.first_shapes]
 
 
 class Inductor(Backend, Staged):
@@ -113,14 +103,7 @@ class Inductor(Backend, Staged):
         if not self.fuses or (family := self._family(stage, key, shapes)).given_up:
             return otherwise()
         try:
-            return work(
-                family.form(
-                    shapes,
-                    lambda: FusedStage(
-                        stage, self._compiler, Reporter(log_of(self), stage, bool(family.forms))
-                    ),
-                )
-            )
+            return work(self._form(family, stage, shapes, fused=True))
         except Exception as error:
             if not dynamo.is_compiler_error(error):
                 raise
@@ -140,20 +123,13 @@ class Inductor(Backend, Staged):
         if family.given_up:
             return work(stage)
         name = kind_of(stage).value
-        compiled = family.form(
-            shapes,
-            lambda: CompiledStage(
-                stage,
-                self._compiler,
-                Reporter(log_of(self), stage, bool(family.forms)),
-                bucket_bytes,
-            ),
-        )
+        compiled = self._form(family, stage, shapes, bucket_bytes)
         try:
             result = work(compiled)
         except Exception as error:
+            # Dynamo may have given up on it for good.
             if compiled.raised and not isinstance(error, torch.OutOfMemoryError):
-                family.forget(shapes)  # Dynamo may have given up on it for good.
+                del family.forms[shapes == family.first_shapes]
             if isinstance(cause := dynamo.compiler_cause(error), CannotCompile):
                 problem = f"{name} cannot be compiled, as {cause}"
             elif not dynamo.is_compiler_error(error):
@@ -173,6 +149,19 @@ class Inductor(Backend, Staged):
         family.given_up = True
         self.warn_once(f"{problem}. It runs uncompiled.{_REPEATED if repeats else ''}")
         return result
+
+    def _form(
+        self,
+        family: _Family,
+        stage: Stage,
+        shapes: object,
+        bucket_bytes: int = 0,
+        fused: bool = False,
+    ) -> CompiledStage:
+        if (usual := shapes == family.first_shapes) not in family.forms:
+            report = Reporter(log_of(self), stage, again=bool(family.forms))
+            family.forms[usual] = CompiledStage(stage, self._compiler, report, bucket_bytes, fused)
+        return family.forms[usual]
 
     def _family(self, stage: Stage, key: Key, shapes: object) -> _Family:
         key = (*key, torch_private.global_hook_counts())

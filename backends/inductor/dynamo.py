@@ -6,9 +6,11 @@ import itertools
 import logging
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -86,13 +88,18 @@ def _may_be_float(value: object) -> bool:
 def decompositions(rewrites: Rewrites) -> Iterator[dict[Any, Any]]:
     """Inductor's own table, changed for a block: passing in another would turn its cache off.
 
-    A rewrite replaces the decomposition of an operator wherever it returns a tensor.
+    A rewrite replaces the decomposition of an operator wherever it returns a tensor, and only in
+    this thread.
     """
     from torch._inductor.decomposition import select_decomp_table
 
+    thread = threading.get_ident()
+
     def rewritten(operator: Any) -> Callable[..., Any]:
         def decompose(*args: Any, **kwargs: Any) -> Any:
-            result = rewrites[operator](*args, **kwargs)
+            result = (
+                rewrites[operator](*args, **kwargs) if threading.get_ident() == thread else None
+            )
             return usual[operator](*args, **kwargs) if result is None else result
 
         return decompose
@@ -435,32 +442,41 @@ def tracing_faithfully() -> Iterator[None]:
 
     It would pass on `random.uniform()` in the wrong dtype, and never advance a `random.Random`.
     """
-    patches, restore = _random_patches(), _dynamo_settings()()
+    _teach_dynamo_to_leave_random()
+    token, restore = _leaves_random.set(True), _dynamo_settings()()
     try:
-        for owner, name, _, replacement in patches:
-            setattr(owner, name, replacement)
         yield
     finally:
-        for owner, name, original, _ in patches:
-            setattr(owner, name, original)
+        _leaves_random.reset(token)
         restore()
 
 
+_leaves_random = ContextVar("leaves_random", default=False)
+
+
 @functools.cache
-def _random_patches() -> list[tuple[Any, str, Any, Any]]:
+def _teach_dynamo_to_leave_random() -> None:
+    """There is no setting for it. Only a thread inside `tracing_faithfully` sees a change."""
     from torch._dynamo.variables import user_defined
     from torch._dynamo.variables.misc import RandomClassVariable, RandomVariable
 
     def break_graph(*_: object) -> None:
         raise torch._dynamo.exc.Unsupported("a number from Python's random module")
 
-    replacements: list[tuple[Any, str, Any]] = [
-        (user_defined, "call_random_fn", break_graph),
-        (RandomClassVariable, "call_function", break_graph),
-        (RandomVariable, "is_supported_random_obj", staticmethod(lambda _: False)),
-        (RandomVariable, "_supported_fn_names", set()),
-    ]
-    return [(c, name, vars(c)[name], new) for c, name, new in replacements if name in vars(c)]
+    def either(ours: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (ours if _leaves_random.get() else usual)(*args, **kwargs)
+
+    class Names(set[str]):
+        def __contains__(self, name: object) -> bool:
+            return not _leaves_random.get() and super().__contains__(name)
+
+    variable: Any = RandomVariable
+    for owner, name in (user_defined, "call_random_fn"), (RandomClassVariable, "call_function"):
+        if name in vars(owner):
+            setattr(owner, name, either(break_graph, vars(owner)[name]))
+    supported = either(lambda _: False, variable.is_supported_random_obj)
+    variable.is_supported_random_obj = staticmethod(supported)
+    variable._supported_fn_names = Names(variable._supported_fn_names)
 
 
 def traced_python_random() -> bool:

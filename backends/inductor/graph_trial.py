@@ -3,7 +3,7 @@
 The kernels are compared with the graph that they were made from, on copies of its real inputs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -23,8 +23,7 @@ from stepfn._backend_api import (
 )
 
 from . import dynamo
-
-Run = Callable[..., Any]
+from .input_mutation import Run
 
 
 def tried_alone(graph: fx.GraphModule, compiled: Run, repeatable: bool) -> Run:

@@ -19,7 +19,8 @@ from stepfn._backend_api import torch_private
 
 from . import dynamo
 
-Compile = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+Run = Callable[..., Any]  # a graph, compiled or not
+Compile = Callable[[fx.GraphModule, Sequence[Any]], Run]
 
 
 def compile_without_writes(

@@ -28,16 +28,8 @@ from stepfn._backend_api import (
     why_in_stages,
 )
 
-from ..recording import (
-    PackedState,
-    Plan,
-    describe_batch,
-    next_packed,
-    pack,
-    result_of,
-    returned,
-    try_recording,
-)
+from ..recording.flat_step import Plan, next_packed, result_of, returned, try_recording
+from ..recording.signature import PackedState, describe_batch, pack
 from . import dynamo
 from .capture import Scope
 from .lowering import Compiler

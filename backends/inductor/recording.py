@@ -32,7 +32,8 @@ from stepfn._backend_api import (
     torch_private,
 )
 
-from ..recording import FlatStep, PackedState, Plan, Result, StateForm
+from ..recording.flat_step import FlatStep, Plan, Result
+from ..recording.signature import PackedState, StateForm
 from . import capture, dynamo, guards, program
 from .lowering import Compiler
 from .stage import check_plain

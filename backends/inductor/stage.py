@@ -6,7 +6,7 @@ are.
 """
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -27,14 +27,20 @@ from stepfn._backend_api import (
 from . import dynamo
 from .graph_trial import tried_alone
 from .guards import ends_with_call, is_tensor_table
-from .input_mutation import Compile, compile_without_writes
+from .input_mutation import Compile, Run, compile_without_writes
 from .lowering import Compiler, Reporter, compile_anew, first_line
 from .pieces import Piece
 
 
 class CompiledStage:
+    """A `fused` one takes its own gradient, and is one graph or none.
+
+    Forward, backward and the packing of gradients then run with no Python and no autograd engine in
+    between, which is a third of a small step on a CPU.
+    """
+
     def __init__(
-        self, stage: Stage, compiler: Compiler, report: Reporter, bucket_bytes: int
+        self, stage: Stage, compiler: Compiler, report: Reporter, bucket_bytes: int, fused: bool
     ) -> None:
         self._bucket_bytes = bucket_bytes
         self.graphs = 0
@@ -44,13 +50,14 @@ class CompiledStage:
         self._first_break: str | None = None
         self._is_loss = kind_of(stage) is StageKind.LOSS
         self._is_block = kind_of(stage) is StageKind.BLOCK
-        self._compiled = compile_anew(stage, self._compile)
+        self._tracing = dynamo.tracing_autograd if fused else dynamo.tracing_faithfully
+        self._compiled = compile_anew(stage, self._compile_fused if fused else self._compile, fused)
         self._name = self._compiled.__name__
 
     def __call__(self, *args: Any) -> Any:
         self.left_over, self.raised = "Dynamo did not compile it", True
         limits_hit = dynamo.recompile_limits_hit()
-        with dynamo.tracing_faithfully():
+        with self._tracing():
             result = self._compiled(*args)
         if dynamo.recompile_limits_hit() > limits_hit:
             self._report.slower(
@@ -65,7 +72,14 @@ class CompiledStage:
         frames = traceback.walk_tb(error.__traceback__)
         return any(frame.f_code.co_name == self._name for frame, _ in frames)
 
-    def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def _compile_fused(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Run:
+        check_plain(graph, inputs)
+        self.graphs += 1
+        self._report.compiled(graph)
+        fuse_heads(graph)
+        return tried_first(self._compiler.lower(graph, inputs))
+
+    def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Run:
         if dynamo.traced_python_random():
             raise CannotCompile("it takes a number from Python's random module")
         if _writes_to_weight(graph, inputs):
@@ -94,9 +108,7 @@ class CompiledStage:
 
         return tried_first(run) if is_pure else run
 
-    def _compile_whole(
-        self, graph: fx.GraphModule, inputs: Sequence[Any], is_pure: bool
-    ) -> Callable[..., Any]:
+    def _compile_whole(self, graph: fx.GraphModule, inputs: Sequence[Any], is_pure: bool) -> Run:
         if len(outputs := _differentiable_outputs(graph)) > 1:
             if not self._is_loss:
                 return self._uncompiled(graph, "it has several outputs, which may go unused")
@@ -107,7 +119,7 @@ class CompiledStage:
             lower = partial(compile_in_buckets, lower, self._bucket_bytes)
         return compile_without_writes(lower, graph, inputs)
 
-    def _compile_piece(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def _compile_piece(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Run:
         fuse_heads(graph)
         if _writes_to_activation(graph, inputs):
             return self._uncompiled(graph, "it changes a result in place after a graph break")
@@ -116,7 +128,7 @@ class CompiledStage:
             return self._uncompiled(graph, "it has a graph break")
         return compile_without_writes(self._lower_piece, graph, inputs)
 
-    def _lower_piece(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def _lower_piece(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Run:
         differentiable = bool(_differentiable_outputs(graph))
         try:
             compiled = self._lower_tried(graph, inputs, repeatable=differentiable)
@@ -129,10 +141,10 @@ class CompiledStage:
 
     def _lower_tried(
         self, graph: fx.GraphModule, inputs: Sequence[Any], repeatable: bool = False
-    ) -> Callable[..., Any]:
+    ) -> Run:
         return tried_alone(graph, self._compiler.lower(graph, inputs, repeatable), repeatable)
 
-    def _uncompiled(self, graph: fx.GraphModule, reason: str) -> Callable[..., Any]:
+    def _uncompiled(self, graph: fx.GraphModule, reason: str) -> Run:
         self._report.slower(f"has a graph that runs uncompiled, as {reason}", warn=False)
         return graph.forward
 
@@ -163,31 +175,11 @@ def _writes_to_activation(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     )
 
 
-# Forward, backward and the packing of gradients then run with no Python and no autograd engine in
-# between, which is a third of a small step on a CPU. Nothing audits such a pass as it runs, so the
-# graph must show that there is nothing to audit; otherwise the stage cannot be compiled so.
-
-
-class FusedStage:
-    def __init__(self, stage: Stage, compiler: Compiler, report: Reporter) -> None:
-        self.graphs = 0
-        self._compiler, self._report = compiler, report
-        self._compiled = compile_anew(stage, self._compile, fullgraph=True)
-
-    def __call__(self, *args: Any) -> Any:
-        with dynamo.tracing_autograd():
-            return self._compiled(*args)
-
-    def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        check_plain(graph, inputs)
-        self.graphs += 1
-        self._report.compiled(graph)
-        fuse_heads(graph)
-        return tried_first(self._compiler.lower(graph, inputs))
-
-
 def check_plain(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
-    """For the graph that Dynamo is compiling, which takes its own gradients."""
+    """For the graph that Dynamo is compiling, which takes its own gradients.
+
+    Nothing audits such a pass as it runs, so the graph must show that there is nothing to audit.
+    """
     if any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
         raise CannotCompile("it reaches a tensor outside the state that requires grad")
     if dynamo.has_subgraphs(graph):
@@ -208,7 +200,7 @@ def check_plain(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
 
 def compile_in_buckets(
     compile: Compile, least_bytes: int, graph: fx.GraphModule, inputs: Sequence[Any]
-) -> Callable[..., Any]:
+) -> Run:
     _detach_dead_ends(graph)
     return dynamo.split_by_parameters(graph, inputs, least_bytes, compile)
 

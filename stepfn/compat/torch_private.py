@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -387,7 +388,12 @@ def gloo_twin(group: Any, name: str) -> "torch.distributed.ProcessGroup":
     """
     c10d = torch.distributed.distributed_c10d
     options = group._get_backend(group._device_types[0]).options
-    with mock.patch.object(c10d, "_hash_ranks_to_str", return_value=name):
+    thread, usual = threading.get_ident(), c10d._hash_ranks_to_str
+
+    def named(ranks: list[int]) -> str:
+        return name if threading.get_ident() == thread else usual(ranks)
+
+    with mock.patch.object(c10d, "_hash_ranks_to_str", named):
         twin: torch.distributed.ProcessGroup = c10d.new_group(
             c10d.get_process_group_ranks(group),
             getattr(options, "_timeout", None),

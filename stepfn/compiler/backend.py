@@ -126,6 +126,8 @@ def executor_for(backend: Backend, verify: bool) -> Executor:
         executor = _PlugIn(backend)
     else:
         executor = type(uncompiled_on(backend.device))()
+    if executor is not backend:
+        vars(executor)["call"] = backend.call
     vars(executor)["report"] = functools.partial(log_of(backend).note, "fallback")
     if isinstance(executor, Staged):
         vars(executor)["on_mismatch"] = log_of(backend).mismatch

@@ -155,7 +155,7 @@ class Compiled(Step):
         self, backend: Backend, state: TrainState, batch: Batch
     ) -> tuple[TrainState, Metrics]:
         if self.inside.loops:
-            return self.inner(state._within(call_backend=backend.call), batch)
+            return self.inner(state, batch)  # which gives the backend one step at a time
         return check_result(backend, "call()", backend.call(self.inner, state, batch), tuple)
 
     def init(

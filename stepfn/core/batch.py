@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stepfn.compat import devices, torch_private
+from stepfn.compat import devices, records, torch_private
 from stepfn.errors import ArgumentError, BatchError, check_function
 from stepfn.tensors import pytree
 
@@ -186,7 +186,7 @@ class Microbatches:
                 f"Microbatches takes a list of batches, not {pytree.summary(parts)}. To split "
                 "one batch into n, use accumulate(grads, n)."
             )
-        object.__setattr__(self, "parts", tuple(parts))
+        records.fill(self, parts=tuple(parts))
 
 
 torch_private.register_pytree(
@@ -211,7 +211,7 @@ class Shared:
     value: Any
 
     def __init__(self, value: Any) -> None:
-        object.__setattr__(self, "value", value)
+        records.fill(self, value=value)
 
 
 def unmark(batch: Batch) -> Batch:

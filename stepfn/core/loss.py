@@ -8,6 +8,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from stepfn.compat import records
 from stepfn.errors import LossError
 from stepfn.metrics.rules import (
     Counts,
@@ -23,7 +24,6 @@ from stepfn.tensors import ops, pytree
 from stepfn.tensors.pytree import Tree
 
 
-# Dynamo cannot trace the `__init__` that attrs writes for a frozen class, hence those by hand.
 @attrs.frozen(init=False, eq=False)
 class Loss:
     """A summed loss, and the weight that it sums over.
@@ -62,10 +62,9 @@ class Loss:
     ) -> None:
         check_scalar("Loss.total", total)
         _check_weight(weight)
-        object.__setattr__(self, "total", total)
-        object.__setattr__(self, "weight", weight)
-        object.__setattr__(self, "metrics", as_dict("Loss.metrics", metrics))
-        object.__setattr__(self, "carry", carry)
+        records.fill(
+            self, total=total, weight=weight, metrics=as_dict("Loss.metrics", metrics), carry=carry
+        )
 
     @classmethod
     def from_mean(
@@ -120,10 +119,13 @@ class Context:
         carry: Tree = None,
         totals: Mapping[str, Tensor] | None = None,
     ) -> None:
-        object.__setattr__(self, "totals", as_dict("Context.totals", totals))
-        object.__setattr__(self, "updates", updates)
-        object.__setattr__(self, "training", training)
-        object.__setattr__(self, "carry", carry)
+        records.fill(
+            self,
+            totals=as_dict("Context.totals", totals),
+            updates=updates,
+            training=training,
+            carry=carry,
+        )
 
 
 def as_loss(result: object) -> Loss:
@@ -207,9 +209,7 @@ class Term:
                 f"Term.per is {pytree.summary(per)}, but must be the name of a count that "
                 "with_totals() makes, such as 'tokens'."
             )
-        object.__setattr__(self, "total", total)
-        object.__setattr__(self, "per", per)
-        object.__setattr__(self, "coefficient", coefficient)
+        records.fill(self, total=total, per=per, coefficient=coefficient)
 
 
 @attrs.frozen(init=False, eq=False)
@@ -245,9 +245,7 @@ class Terms:
         terms = as_dict("Terms.terms", terms)
         if not terms or not all(isinstance(term, Term) for term in terms.values()):
             raise LossError("Terms takes a dict of at least one Term(total, per, coefficient).")
-        object.__setattr__(self, "terms", terms)
-        object.__setattr__(self, "metrics", as_dict("Terms.metrics", metrics))
-        object.__setattr__(self, "carry", carry)
+        records.fill(self, terms=terms, metrics=as_dict("Terms.metrics", metrics), carry=carry)
 
 
 class Totals(NamedTuple):

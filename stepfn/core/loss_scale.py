@@ -4,7 +4,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from stepfn.compat import torch_private
+from stepfn.compat import records, torch_private
 from stepfn.errors import ArgumentError, StateError, check_count, check_number
 
 
@@ -77,10 +77,7 @@ class Scaler:
     def __init__(
         self, rule: DynamicScale, scale: Tensor, clean_steps: Tensor, budget: Tensor
     ) -> None:
-        object.__setattr__(self, "rule", rule)
-        object.__setattr__(self, "scale", scale)
-        object.__setattr__(self, "clean_steps", clean_steps)
-        object.__setattr__(self, "budget", budget)
+        records.fill(self, rule=rule, scale=scale, clean_steps=clean_steps, budget=budget)
 
     def tensors(self) -> dict[str, Tensor]:
         return {"scale": self.scale, "clean_steps": self.clean_steps, "budget": self.budget}

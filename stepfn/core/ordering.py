@@ -74,7 +74,6 @@ class Traits(NamedTuple):
     has_parts: bool = False
     loops: bool = False
     decides: bool = False  # its Python saves work or memory that one graph of the step would not
-    autocasts: bool = False
     loss_scale: DynamicScale | None = None
     calls_per_update: int | None = None  # under `accumulate_calls`
     reduces: bool = False

@@ -91,4 +91,3 @@ class Scope(NamedTuple):
     in_part: bool = False  # of a `sequence`, as `init` sets it up
     # If the call comes straight from a user's layer, the list of that layer's calls.
     from_user: list[Call] | None = None
-    call_backend: Callable[..., Any] | None = None  # for a loop, which calls it for each step

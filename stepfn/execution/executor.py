@@ -222,7 +222,11 @@ class Executor:
     def report(self, fallback: str) -> None:
         """Hear that a combinator has taken a slower way. `compile` puts its log here."""
 
-    # What a backend that records whole steps has
+    # Whole steps
+
+    def call(self, step: Step, state: TrainState, batch: Batch) -> Result:
+        """One step of a loop. `compile` puts its backend's method here."""
+        return step(state, batch)
 
     def replay(self, state: TrainState, batch: Batch, donate: bool) -> Result | None:
         """The step's result, if a recording is ready that fits. It is asked before all else."""

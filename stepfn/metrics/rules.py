@@ -8,7 +8,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from stepfn.compat import torch_private
+from stepfn.compat import records, torch_private
 from stepfn.errors import LossError
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.sharding import full_tensor
@@ -37,7 +37,7 @@ class Sum:
     value: Tensor | float
 
     def __init__(self, value: Tensor | float) -> None:
-        object.__setattr__(self, "value", value)
+        records.fill(self, value=value)
 
 
 @attrs.frozen(init=False, eq=False)
@@ -59,8 +59,7 @@ class Mean:
     weight: Tensor | float
 
     def __init__(self, total: Tensor | float, weight: Tensor | float) -> None:
-        object.__setattr__(self, "total", total)
-        object.__setattr__(self, "weight", weight)
+        records.fill(self, total=total, weight=weight)
 
 
 @attrs.frozen(init=False, eq=False)
@@ -79,7 +78,7 @@ class Max:
     value: Tensor | float
 
     def __init__(self, value: Tensor | float) -> None:
-        object.__setattr__(self, "value", value)
+        records.fill(self, value=value)
 
 
 @attrs.frozen(init=False, eq=False)
@@ -100,8 +99,7 @@ class Concat:
     pad: float | None
 
     def __init__(self, rows: Tensor, pad: float | None = None) -> None:
-        object.__setattr__(self, "rows", rows)
-        object.__setattr__(self, "pad", pad)
+        records.fill(self, rows=rows, pad=pad)
 
 
 class MetricValue(NamedTuple):

@@ -150,9 +150,11 @@ class ModuleSkeleton(Skeleton):
         }
         if not training and self._evaluation.touches_tensors:
             tensors = {name: x if is_subclass(x) else x.clone() for name, x in tensors.items()}
-        undone = self._undone_in_a_trace if torch.compiler.is_compiling() else self._undone
+        undone, holders = self._undone, self._holders
+        if torch.compiler.is_compiling():
+            undone, holders = self._undone_in_a_trace, []
         sites = self._param_sites + self._buffer_sites
-        with self._holding(sites, lambda name: tensors[name]), undone(training):
+        with self._holding(sites, holders, lambda name: tensors[name]), undone(training):
             yield self.root
 
     @contextmanager
@@ -169,7 +171,7 @@ class ModuleSkeleton(Skeleton):
         def tensor(name: str) -> Tensor:
             return fetch(places[name]) if name in places else buffers[name]
 
-        with self._tables.restored(), self._holding(self._buffer_sites, tensor):
+        with self._tables.restored(), self._holding(self._buffer_sites, self._holders, tensor):
             tables = {}
             for prefix, module in self._modules.items():
                 if holes := torch_private.own_parameters(module):
@@ -188,9 +190,10 @@ class ModuleSkeleton(Skeleton):
         return lambda x: tensor(self._names[id(x)]) if id(x) in self._names else x
 
     @contextmanager
-    def _holding(self, sites: list[Site], tensor: Callable[[str], Tensor]) -> Iterator[None]:
+    def _holding(
+        self, sites: list[Site], holders: list[Any], tensor: Callable[[str], Tensor]
+    ) -> Iterator[None]:
         before = [site.table[site.key] for site in sites]
-        holders = [] if torch.compiler.is_compiling() else self._holders
         try:
             for table, key, name in sites:
                 table[key] = tensor(name)
@@ -334,10 +337,10 @@ def take_apart(model: Any, meta: bool, share_frozen: bool) -> tuple[Skeleton, Fl
         params, buffers = model, {}
         skeleton = Skeleton(layout_of(model))
         skeleton.originals.update(zip(skeleton.layout.names, pytree.leaves(model), strict=True))
-    if not torch_private.transforming():
+    if is_real := not torch_private.transforming():
         params = pytree.map_tensors(Tensor.detach, params)
     copies = frozen.copied(buffers, skeleton.constants(buffers), share_frozen, "init")
-    if isinstance(model, nn.Module) and not torch_private.transforming():
+    if isinstance(model, nn.Module) and is_real:
         skeleton.bases += [WeakValueDictionary(skeleton.constants(x)) for x in (copies, buffers)]
         names = torch_private.non_persistent_buffers(model)
         skeleton.non_persistent.update({name: copies[name] for name in copies if name in names})

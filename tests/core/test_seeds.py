@@ -13,6 +13,7 @@ from torch import nn
 
 import stepfn as sf
 from stepfn import optim
+from stepfn.tensors import prng
 from support import assert_same, dot, mse, t, weight
 from zoo import mlp, pairs
 
@@ -122,3 +123,11 @@ def test_a_process_that_is_forked_beside_a_step_can_step():
     code = process.exitcode
     process.kill(), thread.join()
     assert code == 0
+
+
+def test_small_seeds_give_numpy_other_numbers():
+    def draw(seed):
+        with prng.host_generators(seed):
+            return np.random.rand()
+
+    assert len({draw(seed) for seed in (0, 1, 2, 0, 1, 2)}) == 3

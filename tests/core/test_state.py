@@ -188,3 +188,38 @@ def test_an_interruption_after_the_write_consumes_the_state(monkeypatch):
         step(state, t(1))
     with pytest.raises(sf.DonatedStateError):
         sf.to_module(state)
+
+
+FIELDS = {"params", "opt_state", "extras", "buffers", "scaler", "rng", "carry", "counters"}
+
+
+def shown(value):
+    return {name for name in dir(value) if not name.startswith("_")}
+
+
+def test_tab_completion_shows_what_is_documented():
+    seen = []
+
+    def peek(inner, state, batch):
+        seen.append(state)
+        return inner(state, batch)
+
+    step = sf.wrap(sf.make_step(dot, optim.sgd()), peek)
+    state, _ = step(step.init(weight()), t(1))
+    methods = {"replace", "with_extra", "with_lr_scale", "fold_in", "clone"}
+    for value in (sf.TrainState, state, *seen):
+        assert shown(value) == FIELDS | methods | {"device", "training"}
+    fields = {"sums", "used", "total", "weight", "metrics", "buffers", "carry", "extras"}
+    assert shown(step.grads(state, t(1))) == fields | {"mean", "merge", "replace"}
+
+
+@on("eager", "recorded")
+def test_a_returned_state_has_nothing_of_its_call(backend):
+    step = sf.compile(sf.make_step(dot, optim.sgd(), microbatches=2), backend, donate=True)
+    first = step.init(weight())
+    form = pytree.tree_structure(first)
+    for given in (first, step.init(weight()).fold_in("tag")):
+        state, _ = step(given, t(1, 2))
+        assert type(state) is sf.TrainState and "_scope" not in vars(state)
+        assert pytree.tree_structure(state) == form
+    assert {field.name for field in attrs.fields(sf.TrainState)} == FIELDS | {"_skeleton"}

@@ -255,3 +255,33 @@ def test_a_count_that_a_wrap_turns_into_a_fraction_is_not_rounded():
 
     step = sf.wrap(sf.eval_step(sf.grad(detection)), share)
     assert sf.evaluate(step, step.init(weight()), UNEVEN)["images"] == 0.25
+
+
+def counting(name):
+    def loss_fn(w, x):
+        return sf.Loss(w * x.sum(), len(x), {name: sf.Sum(len(x)), "x": sf.Mean(x.sum(), 1)})
+
+    return sf.make_step(loss_fn, sf.optim.sgd(0.0))
+
+
+@pytest.mark.parametrize("copy", [torch.Tensor.detach, torch.Tensor.clone, torch.Tensor.item])
+def test_a_rule_goes_by_name_through_several_steps_and_edits_of_the_state(copy):
+    first, second, records = counting("rows"), counting("others"), []
+    state = first.init(torch.ones(()))
+    with sf.loop.Logger(records.append) as log:
+        for x in (torch.ones(1), torch.ones(3)):
+            state, one = first(state, x)
+            state, two = second(state, x)
+            own = {name: copy(value) for name, value in (one | two).items() if name not in two}
+            log(state.with_lr_scale(0.5), {**two, **own, "x": copy(two["x"])})
+    assert (records[0]["rows"], records[0]["others"], records[0]["x"]) == (4, 4, 2)
+
+
+def test_a_rule_outlasts_a_users_own_compile():
+    plain, records = counting("rows"), []
+    step, state = torch.compile(plain, backend="eager"), plain.init(torch.ones(()))
+    with sf.loop.Logger(records.append) as log:
+        for _ in range(2):
+            state, metrics = step(state, torch.ones(3))
+            log(state, metrics)
+    assert records[0]["rows"] == 6

@@ -54,7 +54,7 @@ class Precision(GradFn):
 
     @property
     def _traits(self) -> Traits:
-        return Traits(autocasts=self.policy != "fp32", loss_scale=self.loss_scale)
+        return Traits(loss_scale=self.loss_scale)
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
         if self.loss_scale is not None and state.training:

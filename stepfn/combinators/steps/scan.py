@@ -55,19 +55,13 @@ class Scan(Step):
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         in_python = functools.partial(self._in_python, state, batch)
-        if not state._scope.call_backend or self.inside.ranks() or not count_steps(batch):
+        if self.inside.ranks() or not count_steps(batch):
             return in_python()
-        first, given = row_of(batch, 0), state._within(call_backend=None)
-        return executor_of(state).loop(self.inner, given, first, batch, in_python)
+        return executor_of(state).loop(self.inner, state, row_of(batch, 0), batch, in_python)
 
     def _in_python(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         # A backend takes one step at a time, so that what it compiles does not grow with the loop.
-        step = (
-            functools.partial(state._scope.call_backend, self.inner)
-            if state._scope.call_backend
-            else self.inner
-        )
-        state, reports = state._within(call_backend=None), []
+        step, reports = functools.partial(executor_of(state).call, self.inner), []
         for own in self._batches(batch):
             state, values = run_inner(step, self.inside, state, own)
             reports.append(values)
