@@ -50,7 +50,7 @@ from stepfn.core.seeding import seeded
 from stepfn.core.split import split
 from stepfn.core.state import TrainState, to_module
 from stepfn.core.terms import Term, Terms
-from stepfn.debug.explain import explain
+from stepfn.debug import explain
 from stepfn.errors import (
     ArgumentError,
     BackendError,

@@ -1,7 +1,7 @@
 """Reading a checkpoint into a state of a known form, after checking every file that it needs."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,17 @@ from torch import Tensor
 from stepfn.checkpoint import state_dict
 from stepfn.checkpoint.files import Damaged, damaged, explained, sha256
 from stepfn.checkpoint.manifest import TENSOR_FILE, Manifest, read_manifest
-from stepfn.checkpoint.migration import Migration
 from stepfn.checkpoint.state_dict import Piece
 from stepfn.comm.group import RankGroup
 from stepfn.compat import devices
 from stepfn.core import TrainState
-from stepfn.core.slots import INITIAL_CARRY, LR_SCALE
+from stepfn.core.slots import COUNTERS, INITIAL_CARRY, LR_SCALE, MASTER, SPIKES
 from stepfn.errors import CheckpointError, warn
 from stepfn.model import frozen
-from stepfn.tensors import ops
+from stepfn.tensors import ops, pytree
+from stepfn.tensors.flat import unpack
+from stepfn.tensors.names import by_name
+from stepfn.tensors.pytree import Tree
 
 
 def read(
@@ -155,3 +157,156 @@ def _verify(path: Path, name: str, expected: Manifest, needed: bool) -> None:
             raise damaged(file, f"it has {size} bytes, not {expected['bytes']}")
         if needed and sha256(file) != expected["sha256"]:
             raise Damaged(f"{file} has been altered: its checksum does not match.")
+
+
+# Migration: reading a checkpoint of a state that has since gained leaves, or moved them.
+
+_HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class Migration:
+    """For a `blank` state, and the `leaves` of a manifest. A new leaf starts as another's copy."""
+
+    def __init__(self, state: TrainState, saved: Manifest) -> None:
+        self._copies: dict[str, tuple[Tensor, Tensor]] = {}  # the leaf to fill, and its source
+        self._params, self._saved = by_name(state._params), saved
+        self._new_masters: list[str] = []
+        opt_state = unpack(state._opt_state)
+        self._renamed = saved_names(opt_state, saved) or self._without_masters(opt_state)
+        for slot, tree in state._extras.items():
+            for name, pair in _slot_sources(state, slot, tree).items():
+                if f"extras/{slot}/{name}" not in saved:
+                    self._copies[f"extras/{slot}/{name}"] = pair
+
+    def _without_masters(self, opt_state: Tree) -> dict[str, str]:
+        """The saved names, if the optimizer's state fits but for masters that were not saved."""
+        nodes = dict(_with_masters(opt_state, "opt_state"))
+        saved, lacking = set(map(_unnumbered, self._saved)), []
+        for prefix, node in nodes.items():
+            first = "/".join(map(str, (prefix, "master", *next(pytree.walk(node["master"]))[0])))
+            lacking += [] if _unnumbered(first) in saved else [prefix]
+        renamed = saved_names(opt_state, self._saved, unwrapped=lacking)
+        for prefix in lacking:
+            for path, master in pytree.walk(nodes[prefix]["master"]):
+                source = self._params[".".join(map(str, path))]
+                self._copies["/".join(map(str, (prefix, "master", *path)))] = master, source
+        self._new_masters = lacking
+        return renamed
+
+    def as_saved(self, wanted: dict[str, Piece]) -> dict[str, Piece]:
+        """The pieces to read, by the names and in the dtypes that they were saved with."""
+        found, inside = {}, tuple(f"{prefix}/inner/" for prefix in self._new_masters)
+        for name, piece in wanted.items():
+            if name in self._copies:
+                continue
+            saved = self._renamed.get(name, name)
+            # A user's optimizer may have kept its state in the dtype of the weights.
+            half = _HALVES.get(self._saved.get(saved, {}).get("dtype"))
+            if half and name.startswith(inside) and piece.tensor.dtype == torch.float32:
+                self._copies[name] = piece.tensor, piece.tensor.to(half)
+                piece = piece._replace(tensor=self._copies[name][1])
+            found[saved] = piece
+        return found
+
+    def fill(self) -> None:
+        """Once the saved leaves have been read."""
+        for target, source in self._copies.values():
+            state_dict.put(target, source)
+
+
+def _unnumbered(name: str) -> tuple[str, ...]:
+    """Without the positions in chains, which shift when a clip comes or goes."""
+    return tuple(key for key in name.split("/") if not key.isdecimal())
+
+
+def _with_masters(tree: Tree, name: str) -> list[tuple[str, Tree]]:
+    if isinstance(tree, dict) and tree.keys() == {"master", "inner"}:
+        return [(name, tree)]
+    children = pytree.children(tree) or ()
+    return [x for key, child in children for x in _with_masters(child, f"{name}/{key}")]
+
+
+def _slot_sources(state: TrainState, slot: str, tree: Tree) -> dict[str, tuple[Tensor, Tensor]]:
+    kind = slot.rpartition("/")[0] + "/"  # after the names of the parts that it is in
+    if f"/{kind}".endswith(f"/{MASTER}") and isinstance(tree, dict):
+        return {name: (x, state.buffers[name]) for name, x in tree.items() if name in state.buffers}
+    if f"/{kind}".endswith(f"/{SPIKES}") and isinstance(tree, dict) and "skipped" in tree:
+        counters = state._extras.get(kind.removesuffix(SPIKES) + COUNTERS, state.counters)
+        return {"skipped": (tree["skipped"], counters.skipped)}
+    return {}
+
+
+# Leaf names as nested dicts. A position that is known to be one in a chain is an int.
+Trie = dict[Any, Any]
+_NAME = None  # the key under which a leaf has its whole name
+
+
+class _Differ(Exception):
+    pass
+
+
+def saved_names(
+    opt_state: Tree, saved: Iterable[str], unwrapped: Collection[str] = ()
+) -> dict[str, str]:
+    """The saved name for each leaf of `opt_state`; empty unless all of both can be paired.
+
+    A transform without state shifts the positions in a `chain`: with a clip in front,
+    `opt_state/exp_avg/w` becomes `opt_state/1/exp_avg/w`. So the links that have state are paired
+    in order, whatever their positions and nesting. All other keys must be equal.
+
+    `unwrapped` names the `master_weights` of which only the optimizer inside was saved.
+    """
+    wanted = _trie(_paths(unpack(opt_state), [], "opt_state", unwrapped))
+    found = _trie((n.split("/")[1:], n) for n in saved if n.split("/")[0] == "opt_state")
+    try:
+        return dict(_pairs(wanted, found))
+    except _Differ:
+        return {}
+
+
+def _paths(
+    tree: Tree, keys: list[Any], name: str, unwrapped: Collection[str]
+) -> Iterator[tuple[list[Any], str]]:
+    if name in unwrapped:
+        tree, name = tree["inner"], f"{name}/inner"
+    if isinstance(tree, Tensor):
+        yield keys, name
+    is_chain = type(tree) is tuple and all(link is not None for link in tree)
+    for key, child in pytree.children(tree) or ():
+        own = [key] if is_chain else str(key).split("/")
+        yield from _paths(child, keys + own, f"{name}/{key!s}", unwrapped)
+
+
+def _trie(paths: Iterable[tuple[list[Any], str]]) -> Trie:
+    root: Trie = {}
+    for keys, name in paths:
+        node = root
+        for key in keys:
+            node = node.setdefault(key, {})
+        node[_NAME] = name
+    return root
+
+
+def _links(node: Trie) -> list[Trie]:
+    """The links of a chain, and of those nested in it. Anything else is one link."""
+    if all(isinstance(key, int) for key in node):
+        return [link for child in node.values() for link in _links(child)]
+    return [node]
+
+
+def _pairs(wanted: Trie, found: Trie) -> Iterator[tuple[str, str]]:
+    left = [found]
+    for link in _links(wanted):
+        # In a saved name, a number is a position unless the link has it as a key.
+        while left and left[-1].keys() != link.keys():
+            node = left.pop()
+            if not all(key and key.isdecimal() for key in node):
+                raise _Differ
+            left += [node[key] for key in sorted(node, key=int, reverse=True)]
+        if not left:
+            raise _Differ
+        node = left.pop()
+        for key, child in link.items():
+            yield from [(child, node[key])] if key is _NAME else _pairs(child, node[key])
+    if any(left):
+        raise _Differ

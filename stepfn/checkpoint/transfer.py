@@ -1,13 +1,13 @@
 """`transfer`: going on with another model, other trained parameters or another optimizer."""
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stepfn.checkpoint import opt_entries, state_dict
+from stepfn.checkpoint import state_dict
 from stepfn.core import TrainState
 from stepfn.core.loss_scale import is_fixed
 from stepfn.core.slots import COUNTERS, INITIAL_CARRY, LR_SCALE, MASTER
@@ -17,6 +17,7 @@ from stepfn.model import frozen
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import unpack
 from stepfn.tensors.names import by_name
+from stepfn.tensors.pytree import Tree
 from stepfn.tensors.sharding import full_tensor
 from stepfn.tensors.subclasses import is_subclass
 
@@ -91,21 +92,21 @@ def _copy_of(like: TrainState) -> TrainState:
 
 
 def _from_state(old: TrainState, new: TrainState, lost: list[str]) -> TrainState:
-    weights, copies = _precise_weights(old), opt_entries.copies_of_weights(new)
+    weights, copies = _precise_weights(old), copies_of_weights(new)
     new = _with_weights(old, weights, new, lost)
     for name, leaf in [item for leaves in copies for item in leaves.items() if item[0] in weights]:
         state_dict.put(leaf, weights[name])
-    entries = opt_entries.of_state(old)
+    entries = of_state(old)
     trained = by_name(old._params).keys() & by_name(new._params).keys()
-    left = opt_entries.carry_over(entries, new)
+    left = carry_over(entries, new)
     _note(lost, "the optimizer state of", [name for name in left if name in trained])
-    _note(lost, "the optimizer's", opt_entries.carry_over_the_rest(old, new))
+    _note(lost, "the optimizer's", carry_over_the_rest(old, new))
 
     # If one step has become a sequence, the parts that go on with its work get its counters too.
-    parts = [] if opt_entries.parts_of(old) else opt_entries.parts_of(new)
+    parts = [] if parts_of(old) else parts_of(new)
     before = {entry.param for entry in entries} or trained
     for part in list(parts):
-        own = {entry.param for entry in opt_entries.of_state(new) if entry.part == part}
+        own = {entry.param for entry in of_state(new) if entry.part == part}
         if own and own.isdisjoint(before):
             parts.remove(part)
     if old.scaler and new.scaler and not is_fixed(new.scaler.rule):
@@ -124,7 +125,7 @@ def _from_state(old: TrainState, new: TrainState, lost: list[str]) -> TrainState
 def _precise_weights(state: TrainState) -> dict[str, Tensor]:
     """Parameters and buffers. One in half precision has more digits in its master, if any."""
     weights = {**by_name(state._params), **state.buffers}
-    for name, master in [item for found in opt_entries.masters(state) for item in found.items()]:
+    for name, master in [item for found in masters(state) for item in found.items()]:
         if ops.is_half(weights[name].dtype):
             weights[name] = ops.master_of(full_tensor(master), full_tensor(weights[name]))
     return weights
@@ -207,10 +208,10 @@ def _from_optimizer(optimizer: torch.optim.Optimizer, new: TrainState, lost: lis
                 "state now, with step.init(model)."
             )
     states = {names[id(p)]: own for p, own in optimizer.state.items() if id(p) in names and own}
-    left = opt_entries.carry_over(opt_entries.of_torch(states), new)
+    left = carry_over(of_torch(states), new)
     _note(lost, "the optimizer state of", left)
     updates = max((int(own.get("step", 0)) for own in states.values()), default=0)
-    parts = {entry.part for entry in opt_entries.of_state(new) if entry.param in states}
+    parts = {entry.part for entry in of_state(new) if entry.param in states}
     for counters in [new.counters, *[new._extras[f"{part}{COUNTERS}"] for part in parts if part]]:
         counters.steps.fill_(updates)
         counters.updates.fill_(updates)
@@ -225,3 +226,133 @@ def _note(lost: list[str], what: str, names: list[str]) -> None:
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     if names:
         lost.append(f"{what} {', '.join(map(repr, names[:_MOST_NAMED]))}{more}")
+
+
+# An optimizer's state, a parameter at a time, whatever chains and groups it is nested in. An entry
+# is all that one optimizer keeps for one parameter. It is carried over whole or not at all: half of
+# Adam's moments would make for a wrong update.
+
+
+_STEP, _STARTED = "step", "started"
+
+
+class Entry(NamedTuple):
+    part: str  # of a sequence; none fits any
+    param: str
+    tensors: dict[str, Tensor]  # such as exp_avg
+
+    @property
+    def kind(self) -> set[str]:
+        """Without the counts, which some of torch's optimizers lack and others do not need."""
+        return self.tensors.keys() - {_STEP, _STARTED}
+
+
+def parts_of(state: TrainState) -> list[str]:
+    """Those of its sequences, each as `"name/"`."""
+    return [name.removesuffix(COUNTERS) for name in state._extras if name.endswith(f"/{COUNTERS}")]
+
+
+def of_state(state: TrainState) -> list[Entry]:
+    names = set(state._skeleton.layout.names)
+    return list(_entries(unpack(state._opt_state), names, parts_of(state), ""))
+
+
+def of_torch(states: Mapping[str, Mapping[str, Any]]) -> list[Entry]:
+    def tensors(own: Mapping[str, Any]) -> dict[str, Tensor]:
+        values = {_STEP: 1, _STARTED: True, **own}
+        if "variance" in values:  # Adafactor's for a vector, which ours keeps as one factor
+            variance = values.pop("variance")
+            values |= {"row_var": variance, "col_var": variance.new_zeros(())}
+        return {key: torch.as_tensor(x) for key, x in values.items() if x is not None}
+
+    return [Entry("", name, tensors(own)) for name, own in states.items()]
+
+
+def _entries(tree: Tree, names: set[str], parts: list[str], part: str) -> Iterator[Entry]:
+    found: dict[str, dict[str, Tensor]] = {}
+    for key, child in pytree.children(tree) or ():
+        if f"{part}{key}/" in parts:
+            yield from _entries(child, names, parts, f"{part}{key}/")
+        elif key == "state" and _STARTED in tree:  # of `from_torch`
+            for name, own in child.items():
+                found.setdefault(name, {}).update(own)
+        elif (leaves := _by_param(child, names)) is not None:
+            for name, leaf in leaves.items():
+                found.setdefault(name, {})[str(key)] = leaf
+        else:
+            yield from _entries(child, names, parts, part)
+    yield from (Entry(part, name, tensors) for name, tensors in found.items())
+
+
+def _by_param(tree: Tree, names: set[str]) -> dict[str, Tensor] | None:
+    leaves = by_name(tree)
+    return leaves if leaves and leaves.keys() <= names else None
+
+
+def masters(state: TrainState) -> list[dict[str, Tensor]]:
+    """Those of the optimizers, and those of the targets of `track`."""
+    found = [{x.param: x.tensors["master"]} for x in of_state(state) if x.kind == {"master"}]
+    return found + [tree for slot, tree in state._extras.items() if f"/{MASTER}" in f"/{slot}"]
+
+
+def copies_of_weights(state: TrainState) -> list[dict[str, Tensor]]:
+    """The slots and optimizer state that start as the weights, as an average or a master does."""
+    params = by_name(state._params)
+
+    def is_copy(key: str, leaves: dict[str, Tensor]) -> bool:
+        if any(leaf.shape != params[name].shape for name, leaf in leaves.items()):
+            return False
+        pairs = ((full_tensor(x), full_tensor(params[name])) for name, x in leaves.items())
+        verdicts = [
+            (torch.equal(x, p.to(x.dtype)), x.any()) for x, p in pairs if x.dtype != torch.bool
+        ]
+        # If the weights are zero, only its name tells a copy from a sum that starts at zero.
+        named = any(f"/{key}".endswith(f"/{x}") for x in (*state._skeleton.averages, "eval_params"))
+        return all(equal for equal, _ in verdicts) and (named or any(x for _, x in verdicts))
+
+    trees = [unpack(state._extras), unpack(state._opt_state)]
+    found = [x for tree in trees for x in _trees_by_param(tree, set(params))]
+    return masters(state) + [leaves for key, leaves in found if is_copy(key, leaves)]
+
+
+def _trees_by_param(tree: Tree, names: set[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    for key, child in pytree.children(tree) or ():
+        leaves = _by_param(child, names)
+        yield from _trees_by_param(child, names) if leaves is None else [(str(key), leaves)]
+
+
+def carry_over(entries: list[Entry], new: TrainState) -> list[str]:
+    """Write those that fit into `new`. Returns the parameters with an entry that does not."""
+    left: dict[str, list[Entry]] = {}
+    for entry in entries:
+        left.setdefault(entry.param, []).append(entry)
+    for target in of_state(new):
+        sources = left.get(target.param, [])
+        index = next((i for i, source in enumerate(sources) if _fits(source, target)), None)
+        if index is not None:
+            source = sources.pop(index)
+            for key in target.tensors.keys() & source.tensors.keys():
+                state_dict.put(target.tensors[key], source.tensors[key])
+    # A master is no state of an optimizer's: its weight has been carried over.
+    return [name for name, rest in left.items() if any(x.kind != {"master"} for x in rest)]
+
+
+def carry_over_the_rest(old: TrainState, new: TrainState) -> list[str]:
+    """What belongs to no one parameter, as in L-BFGS. It fits only if all of the state does."""
+    trees = [unpack(state._opt_state) for state in (old, new)]
+    if pytree.mismatch("", *trees) is None:
+        sources = dict(pytree.walk(trees[0]))
+        for path, target in pytree.walk(trees[1]):
+            state_dict.put(target, sources[path])
+        return []
+    names = old._skeleton.layout.names
+    paths = [".".join(map(str, path)) for path, leaf in pytree.walk(trees[0]) if leaf is not None]
+    return [path for path in paths if not any(f".{name}." in f".{path}." for name in names)]
+
+
+def _fits(source: Entry, target: Entry) -> bool:
+    same_part = source.part == target.part or "" in (source.part, target.part)
+    same_kind = same_part and source.kind == target.kind
+    return same_kind and all(
+        source.tensors[k].shape == target.tensors[k].shape for k in target.kind
+    )

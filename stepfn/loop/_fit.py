@@ -1,30 +1,41 @@
-"""`fit`, and the checks of the step that it is given."""
+"""`fit`, and the order in which things happen in one call of it."""
 
-from collections.abc import Iterable
+import math
+import signal
+import time
+from collections.abc import Iterable, Iterator, Set
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from typing import Any
 
 import attrs
 
 from stepfn.checkpoint.files import PathLike
-from stepfn.combinators.grads.accumulate import Accumulate
-from stepfn.combinators.grads.cached_grad import CachedGrad
-from stepfn.combinators.grads.drop_nonfinite import DropNonfinite
-from stepfn.combinators.grads.trim_padding import TrimPadding
-from stepfn.combinators.grads.with_totals import WithTotals
+from stepfn.combinators.steps.accumulate_calls import has_open_window
+from stepfn.combinators.steps.every import Every
 from stepfn.combinators.steps.optimize import Optimize
-from stepfn.combinators.steps.vmap import Vmap
-from stepfn.compiler.compile import with_barrier
-from stepfn.core import Step, TrainState
-from stepfn.core.batch import check_batches
-from stepfn.core.layer import find, is_users, layers, rules_of, sketch, stack_traits
-from stepfn.core.state import check_state
-from stepfn.errors import CompositionError, check_count
-from stepfn.loop._history import History
-from stepfn.loop._hooks import Every, Hook
-from stepfn.loop._logger import Sink
-from stepfn.loop._options import Options
-from stepfn.loop._trainer import Trainer
-from stepfn.loop._validation import Validation
+from stepfn.combinators.steps.scan import count_steps, each_step, row_of
+from stepfn.comm.group import RankGroup
+from stepfn.comm.protocol import Purpose, can_talk_after, known_to_all
+from stepfn.compiler.compile import Compiled, with_barrier
+from stepfn.core import Batch, Metrics, Step, TrainState, timing
+from stepfn.core.batch import Microbatches, check_batches
+from stepfn.core.layer import layers, stack_traits
+from stepfn.core.slots import LR_SCALE
+from stepfn.core.split import count_examples
+from stepfn.core.state import check_state, own_copy, without_trained
+from stepfn.core.to_device import for_step
+from stepfn.distributed.division import check_division
+from stepfn.errors import ArgumentError, CheckpointError, SkipError, warn
+from stepfn.loop import _ranks
+from stepfn.loop._checkpointing import RunCheckpoints
+from stepfn.loop._feed import Feed, Position, Turn
+from stepfn.loop._history import History, RunLogger
+from stepfn.loop._logger import Sink, peaks
+from stepfn.loop._options import Hook, Hooks, Options, check_trainable
+from stepfn.loop._signals import Interrupts
+from stepfn.loop._update_counter import SkipReplay, UpdateCounter
+from stepfn.loop._validation import Validation, Validator
+from stepfn.metrics.aggregate import values_of
 
 
 def fit(
@@ -98,41 +109,372 @@ def fit(
     """
     arguments = locals()
     options = Options(**{name: arguments[name] for name in attrs.fields_dict(Options)})
-    _check_step(step, window, redraws)
+    check_trainable(step, window, redraws)
     check_state(state)
     check_batches("data", data)
     return Trainer(with_barrier(step, state), state, options).run(state, data)
 
 
-def _check_step(step: object, window: int, redraws: int) -> None:
-    if find(step, Optimize) is None:
-        raise CompositionError(
-            f"fit() takes a training step, but got {sketch(step)}.\n"
-            "Make one with make_step(loss_fn, optimizer), or optimize(grads, optimizer)."
+class Trainer:
+    def __init__(self, step: Step, state: TrainState, options: Options) -> None:
+        self.step, self.options, self.validation = step, options, options.validation
+        self.traits, self.replicas = stack_traits(step), _ranks.replicas_of(state)
+        self.group = (
+            RankGroup() if self.replicas > 1 else self.traits.ranks() or RankGroup(alone=True)
         )
-    check_count("window", window)
-    check_count("redraws", redraws, least=0)
-    traits = stack_traits(step)
-    if window > 1 and traits.loops:
-        raise CompositionError("scan() takes tensors, and no Microbatches.\nSet window=1.")
-    if redraws and traits.composite:
-        raise CompositionError(
-            "A replacement would reach only one of this step's updates.\nSet redraws=0."
+        _ranks.check_settings(self.group, step, state, options)
+        self.hooks = Hooks(options.hooks, self.group)
+        self.interrupts, self.turn = Interrupts(), Turn()
+        self.limits = {
+            "max_updates": options.max_updates,
+            "max_epochs": options.max_epochs,
+            "patience": self.validation.patience if self.validation else None,
+        }
+        timed = any(self.group.gather(options.max_seconds is not None, Purpose.START))
+        if not (timed or self.hooks.events) and set(self.limits.values()) == {None}:
+            raise ArgumentError(
+                "Nothing would stop fit(). Give max_updates, max_epochs or max_seconds."
+            )
+        budget = math.inf if options.max_seconds is None else options.max_seconds
+        self.deadline = time.monotonic() + budget
+        self.stopped: str | None = None  # The first reason stands, unless a signal follows.
+        # To the other parts of a sequence, a call that closes a window would be an empty batch.
+        optimizers = sum(isinstance(layer, Optimize) for layer in layers(step))
+        self.closes_windows = self.traits.calls_per_update and optimizers == 1
+        self.metrics: Metrics = {}
+        self.unsaved_skip = options.save_first_skip
+        saving = options.checkpoint_dir is not None
+        self.checkpoints = RunCheckpoints(options, self.group, step, state) if saving else None
+        self.saves, self.is_saving = saving and not options.only_evaluates, False
+
+    def run(self, state: TrainState, data: Any) -> tuple[TrainState, History]:
+        _ranks.check_reduction(self.step, state, data)
+        try:
+            with self.interrupts, ExitStack() as held:
+                if self.checkpoints and self.saves:
+                    held.enter_context(self.checkpoints.locked())
+                    held.callback(self._let_the_last_save_end)
+                with self.group.reporting_failure():
+                    self._set_up(state, data)
+                    with self.log, closing(self.feed):
+                        self._complete()
+                self._hear(bool(self.interrupts))
+        except BaseException as error:
+            if hasattr(self, "validator"):
+                self.counter.read()
+                self.stopped = "signal" if self.stopped == "signal" else "error"
+                found = _Attributes(vars(error), state=self.state, history=self._history())
+                object.__setattr__(error, "__dict__", found)
+            raise
+        return self.state, self._history()
+
+    def _set_up(self, state: TrainState, data: Any) -> None:
+        options, checkpoints = self.options, self.checkpoints
+        state = (checkpoints and checkpoints.resumed(state)) or self._own(state)
+        self.positions = checkpoints.positions if checkpoints else []
+        if self.validation and self.validation.lr_patience and LR_SCALE not in state._extras:
+            state = state.with_lr_scale(1.0)
+        self.state, self.counter = state, UpdateCounter(state, options.max_skips)
+        self.first_update = updates = self.counter.updates
+        periods = [
+            self.validation and self.validation.every,
+            checkpoints and options.checkpoint_every,
+        ]
+        self.periods = {
+            int(n) for n in (*periods, *self.hooks.events) if n and not isinstance(n, str)
+        }
+        self._finish_periods(updates)
+        with self.turn:
+            places = [position["data"] for position in self.positions] if checkpoints else None
+            self.feed = Feed(data, int(state.counters.steps.max()), self.group, places)
+        self.log = RunLogger(self.step, state, options, self.feed, updates, bool(self.positions))
+        self.validator = Validator(self.validation, self.step, self.group, checkpoints)
+        if checkpoints:
+            checkpoints.note_call(self.feed.identity)
+        if self.positions:
+            self.validator.resume(self.positions[0]["validation"])
+        self.saved = self._moment()
+
+    def _own(self, state: TrainState) -> TrainState:
+        return own_copy(state) if isinstance(self.step, Compiled) and self.step.donate else state
+
+    def _complete(self) -> None:
+        with self._excusing_errors(), self.group.reporting_failure(), self.turn:
+            self.validator.begin(self.state)
+            if not self._reached_limit():
+                self._resume_data()
+            elif (checkpoints := self.checkpoints) and self.positions and self.saves:
+                changes = [text for name, text in self.feed.changes().items() if name != "ranks"]
+                self.saves = self.group.each(lambda: checkpoints.check_finished(changes))[0]
+        if not self.stopped:  # After a signal up to here, the checkpoint stays as it is.
+            self._train()
+        if self.stopped != "signal":
+            with self._excusing_errors(), self.group.reporting_failure():
+                self._conclude()
+
+    def _history(self) -> History:
+        return self.log.history(self.validator.standing.best, self.counter, self.stopped or "error")
+
+    def _resume_data(self) -> None:
+        if self.checkpoints:
+            self.checkpoints.prepare()
+        if self.positions:
+            with self._excusing_errors():
+                self.feed.resume(self.interrupts.__bool__)
+            self._hear(*self.group.add(Purpose.START, bool(self.interrupts)))
+
+    def _train(self) -> None:
+        try:
+            with self._excusing_errors(), self.group.reporting_failure():
+                self._catch_up()
+                while not self._is_over():
+                    with self.turn, self.log.timer or nullcontext():
+                        stepped = self._step_on_next_batch()
+                    if stepped:
+                        self._after_step()
+                    elif not self.stopped:
+                        self._end_epoch()
+            self._save(wait=True)
+        except BaseException as error:
+            self._rescue(error)
+            raise
+
+    def _catch_up(self) -> None:
+        """Make up for a validation that an error or a signal cut short."""
+        validation, updates = self.validation, self.counter.updates
+        if self.positions and validation and updates and self.validator.standing.at != updates:
+            every, new_epoch = validation.every, self.feed.fresh and self.feed.epoch > 0
+            done = self.positions[0].get("periods_done", updates - 1)
+            if updates // every > done // every if every else new_epoch:
+                self.periods_done = done
+                self._validate()
+                self._finish_periods(updates)
+
+    # Stopping
+
+    def _is_over(self) -> bool:
+        if self.group.size == 1:  # Several ranks agree on this along with each batch.
+            self._hear(*self._wishes())
+        return self._reached_limit()
+
+    def _reached_limit(self) -> bool:
+        counts = self.counter.updates, self.feed.epoch, self.validator.standing.stale
+        for (name, limit), count in zip(self.limits.items(), counts, strict=True):
+            if limit is not None and count >= limit:
+                self.stopped = self.stopped or name
+        return self.stopped is not None
+
+    def _wishes(self) -> tuple[bool, bool]:
+        return bool(self.interrupts), time.monotonic() >= self.deadline
+
+    def _hear(self, signalled: int, late: int = 0) -> None:
+        """Take in how many ranks have had a signal, and how many are out of time."""
+        if signalled:
+            self.stopped = "signal"
+            if not self.interrupts:  # It came to another rank.
+                self.interrupts.receive(signal.SIGTERM)
+        elif late:
+            self.stopped = self.stopped or "max_seconds"
+
+    @contextmanager
+    def _excusing_errors(self) -> Iterator[None]:
+        """A signal may have ended the workers of any loader, so an error after it is expected."""
+        try:
+            yield
+        except Exception as error:
+            if not self.interrupts or isinstance(error, CheckpointError):
+                raise
+            self.stopped = "signal"
+
+    def _rescue(self, error: BaseException) -> None:
+        """Save what there is. Ranks can, if all of them hear of the error at the same step."""
+        has_failed = self.is_saving and isinstance(error, CheckpointError)
+        if self.checkpoints is None or has_failed or self.interrupts.insists:
+            return
+        self.interrupts.watch_children()
+        self.group.report(error)
+        if not can_talk_after(error):
+            return
+        try:
+            steps = None if self.state._trained.spent else self._moment()[0]
+            if set(self.group.gather(steps)) != {steps or 0}:
+                raise CheckpointError("The error came in the middle of an update.")
+            self._save(wait=True)
+        except Exception as failure:
+            if isinstance(error, SystemExit):  # whose status may say that all is well
+                raise
+            warn(f"After {type(error).__name__}, fit() could not save its state. {failure}")
+
+    # Steps
+
+    def _step_on_next_batch(self) -> bool:
+        fresh, first = self.feed.fresh, not self.metrics
+        try:
+            parts = self._take(self.options.window)
+            failed = self.feed.dry and bool(self.interrupts)  # which may have cut the data short
+            if fresh or first:  # A loader's first pass sets a handler.
+                self.interrupts.watch_children()
+            self.interrupts.raise_for_dead_child()
+        except Exception:
+            if not self.interrupts:  # or ended the loader's workers
+                raise
+            parts, failed = [], True
+        batches, examples, failures, *wishes = self._add_over_ranks(
+            len(parts), sum(map(self._count_examples, parts)), failed, *self._wishes()
         )
-    splits = [layer.microbatches for layer in layers(step) if isinstance(layer, Accumulate)]
-    takes_parts = splits or any(is_users(x) or isinstance(x, CachedGrad) for x in layers(step))
-    if window > 1 and not takes_parts:
-        raise CompositionError(
-            f"window={window} hands the step Microbatches, but it has no accumulate().\nAdd one."
-        )
-    if not redraws:
-        return
-    if not (splits and find(step, DropNonfinite) is not None) or (window == 1 and max(splits) > 1):
-        raise CompositionError(
-            "redraws replaces a dropped microbatch by the next batch of the data.\nUse "
-            "accumulate(drop_nonfinite(grads)), with window=k for k microbatches."
-        )
-    if layer := find(step, WithTotals) or find(step, Vmap) or find(step, TrimPadding):
-        raise CompositionError(
-            f"{rules_of(layer).name}() cannot take a replacement in mid-step.\nSet redraws=0."
-        )
+        if failures or (batches and self.group.size > 1):
+            self._hear(*wishes)
+        if failures or not batches:
+            if fresh and not failures:
+                raise known_to_all(self.feed.why_empty())
+            if self.log.timer:
+                self.log.timer.discard_block()
+            return False
+        if first and (ranks := self.traits.ranks()):
+            check_division(ranks, self.feed.data, parts, "training data")
+        batch = Microbatches(parts) if self.options.window > 1 else parts[0] if parts else None
+        self._step(batch, examples // self.replicas)
+        if first:
+            _ranks.check_first_rate(self.group, self.metrics)
+            if self.validation and parts and not self.traits.loops:
+                self.validator.rehearse(self.state, parts[0])
+        return True
+
+    def _add_over_ranks(self, *numbers: int) -> list[int]:
+        """The message before each step, on which the ranks' peak memory travels too."""
+        if self.group.size == 1:
+            return list(numbers)
+        own = peaks(self.state.device)
+        sums, self.log.peaks_of_ranks = self.group.add_and_share(Purpose.BATCH, numbers, own)
+        return sums
+
+    def _take(self, count: int) -> list[Batch]:
+        with timing.section("load"):
+            return [for_step(batch, self.state.device) for batch in self.feed.take(count)]
+
+    def _step(self, batch: Batch, examples: int) -> None:
+        state, self.spares = self.state, self.options.redraws
+        given = state._at(redraw=self._redraw) if self.spares else state
+        before = None
+        if self.traits.composite:  # which may have updated the state before or after its skip
+            before = self._own(state) if self.unsaved_skip else state
+        self.last_step = SkipReplay(without_trained(state), batch, before)
+        new, self.metrics = self.step(given, batch)
+        self.state = new._in(state._scope) if self.options.redraws else new
+        self.feed.commit()
+        steps = each_step(self.step, new, self.metrics) if self.traits.loops else [self.metrics]
+        for index, metrics in enumerate(steps):
+            self.counter.add(self.state, values_of(metrics))
+            self.log(self.state, metrics, (examples + index) // len(steps))
+
+    def _count_examples(self, batch: Batch) -> int:
+        if self.traits.loops:
+            return (steps := count_steps(batch)) and steps * count_examples(row_of(batch, 0))
+        return sum(map(count_examples, batch.parts if isinstance(batch, Microbatches) else [batch]))
+
+    def _redraw(self) -> list[Batch]:
+        self.spares -= 1
+        return self._take(1) if self.spares >= 0 else []
+
+    # What follows a count of updates, and an epoch
+
+    def _after_step(self) -> None:
+        if not (self.unsaved_skip or self.counter.may_have_reached(self.next_due)):
+            return
+        self.counter.read()
+        self.counter.warn_of_nonfinite()
+        if self.unsaved_skip and self.counter.causes_in_a_row() - {"overflow", "empty"}:
+            self.last_step.save(self.state, self.unsaved_skip, self.group)
+            self.unsaved_skip = None
+        if (problem := self.counter.too_many_skips()) is not None:
+            raise known_to_all(SkipError(problem + self.last_step.explained(self.step, self.state)))
+        # A period is due when the count reaches a multiple of it, or jumps over one.
+        updates = self.counter.updates
+        due = {n for n in self.periods if updates // n > self.periods_done // n}
+        self._call_hooks(due, self.metrics)
+        if self.validation and self.validation.every in due:
+            self._validate()
+        if self.options.checkpoint_every in due:
+            self._save()
+        if due:
+            self._finish_periods(updates)
+
+    def _finish_periods(self, updates: int) -> None:
+        end = math.inf if self.options.max_updates is None else self.options.max_updates
+        self.periods_done = updates
+        self.next_due = min([end, *((updates // n + 1) * n for n in self.periods)])
+
+    def _end_epoch(self) -> None:
+        while self.closes_windows and has_open_window(self.state):
+            if self._reached_limit():
+                return
+            self._step(None, 0)  # to close the short last window of `accumulate_calls`
+            self._after_step()
+        self.feed.next_epoch()
+        self.log.end_epoch()
+        self._call_hooks({"epoch"}, self.metrics)
+        if self.validation and not self.validation.every:
+            self.counter.read()
+            if self.validator.standing.at != self.counter.updates:
+                self._validate()
+
+    def _call_hooks(self, events: Set[int | str], metrics: dict[str, Any]) -> None:
+        if self.hooks.call(events, self.state, metrics):
+            self.stopped = self.stopped or "hook"
+
+    def _validate(self, last: bool = False) -> None:
+        self._call_hooks({"before_validation"}, self.metrics)
+        place = {"updates": self.counter.updates, "epoch": self.feed.epoch}
+        with self.turn:
+            self.state, scores, result = self.validator.validate(self.state, place, last)
+        self.log.validation(self.state, scores, result, self.validator.has_new_best)
+        self._call_hooks({"validation"}, result)
+        if self.validator.has_new_best:
+            self._save(wait=last)
+
+    # The end
+
+    def _save(self, wait: bool = False) -> None:
+        self.counter.read()
+        if not (self.checkpoints and self.saves):
+            self.validator.has_new_best = False
+            return
+        self.is_saving, moment = True, self._moment()
+        if any(self.group.gather(moment != self.saved)):
+            self.checkpoints.keep(self.state, self._position, self.validator.has_new_best)
+        if wait:
+            self.checkpoints.wait()
+        self.is_saving, self.saved, self.validator.has_new_best = False, moment, False
+
+    def _let_the_last_save_end(self) -> None:
+        """Before the lock is released, and with no error to hide the one that ends the run."""
+        with suppress(Exception):
+            assert self.checkpoints is not None
+            self.checkpoints.wait()
+
+    def _position(self) -> Position:
+        return {
+            "updates": self.counter.updates,
+            "periods_done": self.periods_done,
+            "data": self.feed.position(),
+            "validation": self.validator.standing._asdict(),
+        }
+
+    def _moment(self) -> tuple[Any, ...]:
+        return int(self.state.counters.steps.max()), self.feed.epoch, self.validator.standing
+
+    def _conclude(self) -> None:
+        updates, skips = self.counter.updates, self.counter.skips
+        self.counter.warn_of_nonfinite()
+        if skips and updates == self.first_update:
+            warn(f"fit() applied no update. Of the steps, {self.counter.explained(skips)}.")
+        if self.validation and not (self.validator.standing.at == updates and self.log.validations):
+            self._validate(last=True)
+        self.state = self.validator.best_or(self.state, updates)
+
+
+class _Attributes(dict[str, Any]):
+    """An error's. The state stays behind if the error is pickled, as it is in a process pool."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ({name: value for name, value in self.items() if name != "state"},)

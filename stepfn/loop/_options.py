@@ -1,15 +1,103 @@
-"""What `fit` is asked for, once it is checked."""
+"""What `fit` is asked for, once it is checked: its options, its step, and the user's hooks."""
 
+from collections.abc import Callable, Iterable, Set
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 from stepfn.checkpoint.files import as_path
-from stepfn.errors import check_count, check_flag, check_number
-from stepfn.loop._hooks import Every, as_hooks
+from stepfn.combinators.grads.accumulate import Accumulate
+from stepfn.combinators.grads.cached_grad import CachedGrad
+from stepfn.combinators.grads.drop_nonfinite import DropNonfinite
+from stepfn.combinators.grads.trim_padding import TrimPadding
+from stepfn.combinators.grads.with_totals import WithTotals
+from stepfn.combinators.steps.optimize import Optimize
+from stepfn.combinators.steps.vmap import Vmap
+from stepfn.comm.group import RankGroup
+from stepfn.comm.protocol import Purpose
+from stepfn.core import TrainState
+from stepfn.core.layer import find, is_users, layers, rules_of, sketch, stack_traits
+from stepfn.errors import (
+    ArgumentError,
+    CompositionError,
+    check_count,
+    check_flag,
+    check_function,
+    check_number,
+)
 from stepfn.loop._logger import Sink, as_sinks
 from stepfn.loop._validation import Validation
+
+Hook = Callable[[TrainState, dict[str, Any]], object]
+_EVENTS = ("epoch", "before_validation", "validation")
+
+
+@attrs.frozen
+class Every:
+    when: int | str
+    fn: Hook
+
+
+def every(when: int | str, fn: Hook) -> Every:
+    """A hook for `fit` that does not run after each update.
+
+    Args:
+        when: A count of updates, `"epoch"`, `"before_validation"` or `"validation"`.
+        fn: `fn(state, metrics)`, which after a validation gets its result. It runs on each rank
+            that has it. If it returns `True`, all ranks stop.
+
+    Examples:
+        >>> step, data = sf.make_step(torch.mul, optim.sgd(1.0)), [torch.tensor(1.0)]
+        >>> hook = loop.every(2, lambda state, metrics: print(state.params))
+        >>> state = step.init(torch.zeros(()))
+        >>> _ = sf.fit(step, state, data, max_epochs=3, hooks=hook, progress=False)
+        tensor(-2.)
+    """
+    if not isinstance(when, str):
+        check_count("when", when)
+        when = int(when)
+    elif when not in _EVENTS:
+        raise ArgumentError(
+            "when must be a count of updates, 'epoch', 'before_validation' or 'validation', not "
+            f"{when!r}."
+        )
+    check_function("every", "fn", fn)
+    return Every(when, fn)
+
+
+def as_hooks(hooks: Hook | Every | Iterable[Hook | Every]) -> tuple[Every, ...]:
+    """A plain function runs after every update."""
+    found: Any = hooks if isinstance(hooks, Iterable) else [hooks]
+    return tuple(hook if isinstance(hook, Every) else every(1, hook) for hook in found)
+
+
+class Hooks:
+    """This rank's hooks. The ranks vote on stopping whenever a hook is due on any of them."""
+
+    def __init__(self, own: tuple[Every, ...], group: RankGroup) -> None:
+        self._own, self._group = own, group
+        of_each = group.gather({hook.when for hook in own}, Purpose.START)
+        self.events: set[int | str] = set().union(*of_each)
+
+    def call(self, events: Set[int | str], state: TrainState, metrics: dict[str, Any]) -> bool:
+        """Whether a hook for these periods or events, on any rank, asks to stop."""
+        if self.events.isdisjoint(events):
+            return False
+        wishes = [_call(hook, state, metrics) for hook in self._own if hook.when in events]
+        return bool(self._group.add(Purpose.HOOKS, any(wishes))[0])
+
+
+def _call(hook: Every, state: TrainState, metrics: dict[str, Any]) -> bool:
+    """Whether the hook asks to stop."""
+    result = hook.fn(state, dict(metrics))
+    if isinstance(result, TrainState):
+        raise ArgumentError(
+            "A hook returned a state, which fit() would not go on with. To change the state, use "
+            "wrap(step, fn)."
+        )
+    is_flag = str(getattr(result, "dtype", "")).endswith("bool")  # a tensor's or NumPy's
+    return result is True or (is_flag and bool(result))
 
 
 def _as_validation(given: Any) -> Validation | None:
@@ -55,3 +143,37 @@ class Options:
     @property
     def only_evaluates(self) -> bool:
         return 0 in (self.max_updates, self.max_epochs)
+
+
+def check_trainable(step: object, window: int, redraws: int) -> None:
+    if find(step, Optimize) is None:
+        raise CompositionError(
+            f"fit() takes a training step, but got {sketch(step)}.\n"
+            "Make one with make_step(loss_fn, optimizer), or optimize(grads, optimizer)."
+        )
+    check_count("window", window)
+    check_count("redraws", redraws, least=0)
+    traits = stack_traits(step)
+    if window > 1 and traits.loops:
+        raise CompositionError("scan() takes tensors, and no Microbatches.\nSet window=1.")
+    if redraws and traits.composite:
+        raise CompositionError(
+            "A replacement would reach only one of this step's updates.\nSet redraws=0."
+        )
+    splits = [layer.microbatches for layer in layers(step) if isinstance(layer, Accumulate)]
+    takes_parts = splits or any(is_users(x) or isinstance(x, CachedGrad) for x in layers(step))
+    if window > 1 and not takes_parts:
+        raise CompositionError(
+            f"window={window} hands the step Microbatches, but it has no accumulate().\nAdd one."
+        )
+    if not redraws:
+        return
+    if not (splits and find(step, DropNonfinite) is not None) or (window == 1 and max(splits) > 1):
+        raise CompositionError(
+            "redraws replaces a dropped microbatch by the next batch of the data.\nUse "
+            "accumulate(drop_nonfinite(grads)), with window=k for k microbatches."
+        )
+    if layer := find(step, WithTotals) or find(step, Vmap) or find(step, TrimPadding):
+        raise CompositionError(
+            f"{rules_of(layer).name}() cannot take a replacement in mid-step.\nSet redraws=0."
+        )

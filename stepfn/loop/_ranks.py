@@ -20,7 +20,7 @@ from stepfn.core.layer import stack_traits
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.state import check_state
 from stepfn.errors import RankError, check_number
-from stepfn.loop._identity import describe, digests
+from stepfn.loop._checkpointing import describe, digests
 from stepfn.loop._options import Options
 from stepfn.loop._sampler import Sampler
 from stepfn.metrics.steps import prefixes

@@ -15,7 +15,7 @@ from stepfn.compat import devices
 from stepfn.core import Batch, Metrics, Step, TrainState
 from stepfn.core.layer import find
 from stepfn.core.state import without_trained
-from stepfn.debug.explain import explain
+from stepfn.debug import explain
 from stepfn.errors import CheckpointError, warn
 from stepfn.metrics.aggregate import fetched
 from stepfn.metrics.steps import innermost, of_part, prefixes

@@ -34,7 +34,7 @@ from stepfn.core.layer import (
     wrt_of,
 )
 from stepfn.core.verified import varied
-from stepfn.debug.explain import trains_one_model
+from stepfn.debug import trains_one_model
 from stepfn.errors import CompositionError, StateError, StepfnWarning
 from stepfn.model.deepcopy import copy_module
 from stepfn.optim import sgd

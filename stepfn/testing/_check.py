@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from stepfn.combinators.steps.scan import each_step
 from stepfn.core import Batch, GradFn, Metrics, Step
 from stepfn.core.layer import is_users, layers, rebuilt
-from stepfn.debug.explain import explain
+from stepfn.debug import explain
 from stepfn.errors import ArgumentError, StepfnWarning, check_count
 from stepfn.metrics.aggregate import values_of
 from stepfn.metrics.steps import innermost, of_part, prefixes

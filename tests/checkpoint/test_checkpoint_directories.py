@@ -80,7 +80,7 @@ from pathlib import Path
 for name in ("stepfn", "stepfn.checkpoint"):  # without their __init__, which takes seconds
     sys.modules[name] = types.ModuleType(name)
     sys.modules[name].__path__ = [str(Path(sys.argv[1], *name.split(".")))]
-from stepfn.checkpoint.lock import locked
+from stepfn.checkpoint.files import locked
 with locked(Path(sys.argv[2])):
     if not os.fork():  # a worker, which lives until stdin is closed
         print("locked", flush=True)

@@ -19,7 +19,7 @@ import test_metrics
 import test_terms
 from ranks import assert_agree, check, gather, main, mine, shared_folder
 from stepfn import optim
-from stepfn.checkpoint import lock, writer
+from stepfn.checkpoint import files, writer
 from stepfn.comm.protocol import MESSAGE_LENGTH
 from stepfn.compat.devices import DeviceOps
 from stepfn.distributed.reducer import Reducer
@@ -484,14 +484,14 @@ def buffers_that_are_no_statistics_are_the_first_ranks(rank, size):
 def the_first_rank_locks_the_directory_for_all(rank, size):
     def try_to_lock(*_):
         if rank == 1:
-            with pytest.raises(sf.CheckpointError, match="is in use"), lock.locked(folder):
+            with pytest.raises(sf.CheckpointError, match="is in use"), files.locked(folder):
                 pass
 
     folder = shared_folder("locked")
     options = {"checkpoint_dir": folder, "checkpoint_every": 1, "background": True}
     fit(max_updates=2, hooks=try_to_lock, **options)
     dist.barrier()
-    with lock.locked(folder) if rank == 1 else nullcontext():  # as another job would
+    with files.locked(folder) if rank == 1 else nullcontext():  # as another job would
         dist.barrier()
         with pytest.raises(sf.CheckpointError, match="is in use"):
             fit(max_updates=4, **options)

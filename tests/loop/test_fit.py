@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import stepfn as sf
 from stepfn import loop, optim
-from stepfn.loop import _data_rng, _trainer, _update_counter
+from stepfn.loop import _feed, _fit, _update_counter
 from support import assert_same, dot, mse, on, run, t, weight
 from zoo import mlp, pairs
 
@@ -56,7 +56,7 @@ def test_the_first_limit_stops_it_exactly(limits, w, stopped):
 def test_a_time_budget_and_no_batch_drawn_in_vain():
     data = iter([t(1)] * 9)
     clock = mock.Mock(monotonic=lambda: -data.__length_hint__())  # Each batch takes a second.
-    with mock.patch.object(_trainer, "time", clock):
+    with mock.patch.object(_fit, "time", clock):
         assert train(data, max_seconds=2.5)[0] == -3
     assert train(data, max_updates=2)[0] == -2 and len(list(data)) == 4
 
@@ -219,7 +219,7 @@ def test_data_may_wait_for_a_thread_that_runs_a_step_or_a_fit():
     def data(work):
         yield pool.submit(work).result()
 
-    with ThreadPoolExecutor(1) as pool, mock.patch.object(_data_rng, "_MOST_SECONDS", 0.1):
+    with ThreadPoolExecutor(1) as pool, mock.patch.object(_feed, "_MOST_SECONDS", 0.1):
         stepped = data(lambda: STEP(STEP.init(weight()), t(2))[0].params["w"][None])
         assert train(stepped, max_epochs=1)[0] == 2
         with pytest.warns(sf.StepfnWarning, match="stops waiting"):

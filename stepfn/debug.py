@@ -1,9 +1,14 @@
 """`explain`: why a step is skipped."""
 
-from typing import Any, cast
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, cast
+from weakref import WeakKeyDictionary
 
 import attrs
 import torch
+from torch import Tensor, UntypedStorage, nn
 
 from stepfn.combinators.grads.cached_grad import CachedGrad
 from stepfn.combinators.grads.clip_per_example import ClipPerExample
@@ -17,13 +22,15 @@ from stepfn.compiler.compile import Compiled
 from stepfn.core import Batch, GradFn, Grads, Metrics, Step, TrainState
 from stepfn.core.batch import map_batch, unmark
 from stepfn.core.layer import find, rebuilt, sketch, stack_traits
+from stepfn.core.loss import Loss
 from stepfn.core.loss_scale import Scaler
 from stepfn.core.state import check_state
-from stepfn.debug.module_tracker import ModuleTracker, Origin
-from stepfn.debug.value_tracker import ValueTracker
+from stepfn.core.terms import Terms
 from stepfn.errors import CompositionError
 from stepfn.metrics.aggregate import values_of
 from stepfn.metrics.steps import innermost, of_part, prefixes
+from stepfn.tensors import pytree
+from stepfn.tensors.sharding import local_tensor
 
 
 @attrs.frozen(repr=False)
@@ -110,6 +117,144 @@ def _about(part: str | None, why: Explanation) -> Explanation:
 
 def trains_one_model(step: object) -> bool:
     return find(step, Optimize) is not None and find(step, Vmap) is None
+
+
+# Where each value that is not finite comes from, followed kernel by kernel. Such values are often
+# harmless: masks hold -inf, and missing labels NaN. So only one that reaches the loss or the
+# gradient is to blame.
+
+
+class Source(NamedTuple):
+    kind: str  # "input", "state", "constant", "forward" or "backward"
+    level: int  # of `badness`
+    name: str | None  # of the leaf or the module
+    place: str
+
+    def rank(self) -> tuple[bool, int, bool]:
+        return self.kind != "constant", self.level, self.kind in ("forward", "backward")
+
+
+def badness(tree: Any) -> int:
+    """2 for NaN or infinity, 1 for nothing worse than -inf, and else 0."""
+    tensors = [local_tensor(x).detach().to_dense() for x in pytree.tensors(tree)]
+    spoilt = [x[~x.isfinite()] for x in tensors if x.is_floating_point() and not x.is_meta]
+    return max((int(len(x) > 0) + int((x != -torch.inf).any()) for x in spoilt), default=0)
+
+
+class ValueTracker:
+    """`place()` gives the name and a description of the module that is running."""
+
+    def __init__(self, place: Callable[[], tuple[str | None, str]]) -> None:
+        self._place = place
+        self._sources: WeakKeyDictionary[UntypedStorage, Source] = WeakKeyDictionary()
+
+    def given(self, kind: str, root: str, tree: Any) -> None:
+        for path, leaf in pytree.walk(tree):
+            if level := badness(leaf):
+                name = pytree.describe(root, path)
+                for memory in _memories(leaf):
+                    self._sources.setdefault(memory, Source(kind, level, name, name))
+
+    def source(self, tree: Any) -> Source | None:
+        found = [
+            self._sources[memory]
+            for tensor in pytree.tensors(tree)
+            for memory in _memories(tensor)
+            if memory in self._sources and badness(tensor)
+        ]
+        return max(found, key=Source.rank, default=None)
+
+    def note(self, operator: Any, arguments: Any, result: Any) -> None:
+        name = str(operator)
+        if not name.startswith("aten.") or "empty" in name or "resize" in name:
+            return  # Their results may not be written yet.
+        if operator.is_view and "lift" not in name:
+            return
+        for tensor in pytree.tensors(result):
+            if level := badness(tensor):
+                source = self._source_of(name, arguments, level)
+                self._sources.update(dict.fromkeys(_memories(tensor), source))
+
+    def _source_of(self, operator: str, arguments: Any, level: int) -> Source:
+        kind = "forward" if torch_private.backward_pass_id() < 0 else "backward"
+        if (source := self.source(arguments)) is None:
+            numbers = [x for x in pytree.leaves(arguments) if isinstance(x, float)]
+            written = "lift" in operator or not all(map(math.isfinite, numbers))
+            return Source("constant" if written else kind, level, *self._place())
+        is_mask = source.kind == "constant" or "softmax" in operator or "attention" in operator
+        if level > source.level and is_mask:
+            return Source(kind, level, *self._place())
+        return source
+
+
+def _memories(tree: Any) -> list[UntypedStorage]:
+    tensors = [local_tensor(x) for x in pytree.tensors(tree)]
+    return [x.untyped_storage() for x in tensors if x.layout == torch.strided]
+
+
+class Origin(NamedTuple):
+    module: str | None
+    what: str
+
+
+class ModuleTracker:
+    """Follows one pass through a model: which module runs, forward and backward."""
+
+    def __init__(self) -> None:
+        self.backward: Origin | None = None  # of the first gradient that is not finite
+        self._running: list[tuple[str, nn.Module]] = []
+        self._nodes: set[Any] = set()
+
+    def watching(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(model: Any, *rest: Any) -> Any:
+            hooks = []
+            for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
+                hooks.append(
+                    module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
+                )
+                hooks.append(module.register_forward_hook(self._leave))
+            try:
+                result = loss_fn(model, *rest)
+            finally:
+                for hook in hooks:
+                    hook.remove()
+            totals = (
+                [t.total for t in result.terms.values()] if isinstance(result, Terms) else result
+            )
+            self._claim(result.total if isinstance(result, Loss) else totals)
+            return result
+
+        return watched
+
+    def _enter(self, name: str, module: nn.Module, *inputs: Any) -> None:
+        self._claim(inputs)
+        self._running.append((name, module))
+
+    def _leave(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        self._claim(output)
+        self._running.pop()
+
+    def place(self) -> tuple[str | None, str]:
+        if not self._running:
+            return None, "the loss function's own code"
+        name, module = self._running[-1]
+        return name, f"{repr(name) if name else 'the model itself'} ({type(module).__name__})"
+
+    def _claim(self, tree: Any) -> None:
+        """Autograd nodes behind these tensors that have no owner are the running module's."""
+        waiting = [tensor.grad_fn for tensor in pytree.tensors(tree)]
+        for node in waiting:
+            if node is not None and node not in self._nodes and not hasattr(node, "variable"):
+                self._nodes.add(node)
+                node.register_hook(partial(self._passed, node.name(), *self.place()))
+                waiting += [parent for parent, _ in node.next_functions]
+
+    def _passed(
+        self, node: str, name: str | None, place: str, made: tuple[Tensor, ...], _: Any
+    ) -> None:
+        if self.backward is None and badness(made):
+            what = f"the first value that is not finite arose in the backward pass of {place}"
+            self.backward = Origin(name, f"{what}, in {node}")
 
 
 @attrs.frozen
