@@ -92,21 +92,21 @@ def _copy_of(like: TrainState) -> TrainState:
 
 
 def _from_state(old: TrainState, new: TrainState, lost: list[str]) -> TrainState:
-    weights, copies = _precise_weights(old), copies_of_weights(new)
+    weights, copies = _precise_weights(old), _copies_of_weights(new)
     new = _with_weights(old, weights, new, lost)
     for name, leaf in [item for leaves in copies for item in leaves.items() if item[0] in weights]:
         state_dict.put(leaf, weights[name])
-    entries = of_state(old)
+    entries = _opt_entries(old)
     trained = by_name(old._params).keys() & by_name(new._params).keys()
-    left = carry_over(entries, new)
+    left = _carry_over(entries, new)
     _note(lost, "the optimizer state of", [name for name in left if name in trained])
-    _note(lost, "the optimizer's", carry_over_the_rest(old, new))
+    _note(lost, "the optimizer's", _carry_over_the_rest(old, new))
 
     # If one step has become a sequence, the parts that go on with its work get its counters too.
-    parts = [] if parts_of(old) else parts_of(new)
+    parts = [] if _part_prefixes(old) else _part_prefixes(new)
     before = {entry.param for entry in entries} or trained
     for part in list(parts):
-        own = {entry.param for entry in of_state(new) if entry.part == part}
+        own = {entry.param for entry in _opt_entries(new) if entry.part == part}
         if own and own.isdisjoint(before):
             parts.remove(part)
     if old.scaler and new.scaler and not is_fixed(new.scaler.rule):
@@ -125,7 +125,7 @@ def _from_state(old: TrainState, new: TrainState, lost: list[str]) -> TrainState
 def _precise_weights(state: TrainState) -> dict[str, Tensor]:
     """Parameters and buffers. One in half precision has more digits in its master, if any."""
     weights = {**by_name(state._params), **state.buffers}
-    for name, master in [item for found in masters(state) for item in found.items()]:
+    for name, master in [item for found in _masters(state) for item in found.items()]:
         if ops.is_half(weights[name].dtype):
             weights[name] = ops.master_of(full_tensor(master), full_tensor(weights[name]))
     return weights
@@ -208,10 +208,10 @@ def _from_optimizer(optimizer: torch.optim.Optimizer, new: TrainState, lost: lis
                 "state now, with step.init(model)."
             )
     states = {names[id(p)]: own for p, own in optimizer.state.items() if id(p) in names and own}
-    left = carry_over(of_torch(states), new)
+    left = _carry_over(_torch_entries(states), new)
     _note(lost, "the optimizer state of", left)
     updates = max((int(own.get("step", 0)) for own in states.values()), default=0)
-    parts = {entry.part for entry in of_state(new) if entry.param in states}
+    parts = {entry.part for entry in _opt_entries(new) if entry.param in states}
     for counters in [new.counters, *[new._extras[f"{part}{COUNTERS}"] for part in parts if part]]:
         counters.steps.fill_(updates)
         counters.updates.fill_(updates)
@@ -236,7 +236,7 @@ def _note(lost: list[str], what: str, names: list[str]) -> None:
 _STEP, _STARTED = "step", "started"
 
 
-class Entry(NamedTuple):
+class _OptEntry(NamedTuple):
     part: str  # of a sequence; none fits any
     param: str
     tensors: dict[str, Tensor]  # such as exp_avg
@@ -247,17 +247,17 @@ class Entry(NamedTuple):
         return self.tensors.keys() - {_STEP, _STARTED}
 
 
-def parts_of(state: TrainState) -> list[str]:
+def _part_prefixes(state: TrainState) -> list[str]:
     """Those of its sequences, each as `"name/"`."""
     return [name.removesuffix(COUNTERS) for name in state._extras if name.endswith(f"/{COUNTERS}")]
 
 
-def of_state(state: TrainState) -> list[Entry]:
+def _opt_entries(state: TrainState) -> list[_OptEntry]:
     names = set(state._skeleton.layout.names)
-    return list(_entries(unpack(state._opt_state), names, parts_of(state), ""))
+    return list(_entries(unpack(state._opt_state), names, _part_prefixes(state), ""))
 
 
-def of_torch(states: Mapping[str, Mapping[str, Any]]) -> list[Entry]:
+def _torch_entries(states: Mapping[str, Mapping[str, Any]]) -> list[_OptEntry]:
     def tensors(own: Mapping[str, Any]) -> dict[str, Tensor]:
         values = {_STEP: 1, _STARTED: True, **own}
         if "variance" in values:  # Adafactor's for a vector, which ours keeps as one factor
@@ -265,10 +265,10 @@ def of_torch(states: Mapping[str, Mapping[str, Any]]) -> list[Entry]:
             values |= {"row_var": variance, "col_var": variance.new_zeros(())}
         return {key: torch.as_tensor(x) for key, x in values.items() if x is not None}
 
-    return [Entry("", name, tensors(own)) for name, own in states.items()]
+    return [_OptEntry("", name, tensors(own)) for name, own in states.items()]
 
 
-def _entries(tree: Tree, names: set[str], parts: list[str], part: str) -> Iterator[Entry]:
+def _entries(tree: Tree, names: set[str], parts: list[str], part: str) -> Iterator[_OptEntry]:
     found: dict[str, dict[str, Tensor]] = {}
     for key, child in pytree.children(tree) or ():
         if f"{part}{key}/" in parts:
@@ -281,7 +281,7 @@ def _entries(tree: Tree, names: set[str], parts: list[str], part: str) -> Iterat
                 found.setdefault(name, {})[str(key)] = leaf
         else:
             yield from _entries(child, names, parts, part)
-    yield from (Entry(part, name, tensors) for name, tensors in found.items())
+    yield from (_OptEntry(part, name, tensors) for name, tensors in found.items())
 
 
 def _by_param(tree: Tree, names: set[str]) -> dict[str, Tensor] | None:
@@ -289,13 +289,13 @@ def _by_param(tree: Tree, names: set[str]) -> dict[str, Tensor] | None:
     return leaves if leaves and leaves.keys() <= names else None
 
 
-def masters(state: TrainState) -> list[dict[str, Tensor]]:
+def _masters(state: TrainState) -> list[dict[str, Tensor]]:
     """Those of the optimizers, and those of the targets of `track`."""
-    found = [{x.param: x.tensors["master"]} for x in of_state(state) if x.kind == {"master"}]
+    found = [{x.param: x.tensors["master"]} for x in _opt_entries(state) if x.kind == {"master"}]
     return found + [tree for slot, tree in state._extras.items() if f"/{MASTER}" in f"/{slot}"]
 
 
-def copies_of_weights(state: TrainState) -> list[dict[str, Tensor]]:
+def _copies_of_weights(state: TrainState) -> list[dict[str, Tensor]]:
     """The slots and optimizer state that start as the weights, as an average or a master does."""
     params = by_name(state._params)
 
@@ -312,7 +312,7 @@ def copies_of_weights(state: TrainState) -> list[dict[str, Tensor]]:
 
     trees = [unpack(state._extras), unpack(state._opt_state)]
     found = [x for tree in trees for x in _trees_by_param(tree, set(params))]
-    return masters(state) + [leaves for key, leaves in found if is_copy(key, leaves)]
+    return _masters(state) + [leaves for key, leaves in found if is_copy(key, leaves)]
 
 
 def _trees_by_param(tree: Tree, names: set[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
@@ -321,12 +321,12 @@ def _trees_by_param(tree: Tree, names: set[str]) -> Iterator[tuple[str, dict[str
         yield from _trees_by_param(child, names) if leaves is None else [(str(key), leaves)]
 
 
-def carry_over(entries: list[Entry], new: TrainState) -> list[str]:
+def _carry_over(entries: list[_OptEntry], new: TrainState) -> list[str]:
     """Write those that fit into `new`. Returns the parameters with an entry that does not."""
-    left: dict[str, list[Entry]] = {}
+    left: dict[str, list[_OptEntry]] = {}
     for entry in entries:
         left.setdefault(entry.param, []).append(entry)
-    for target in of_state(new):
+    for target in _opt_entries(new):
         sources = left.get(target.param, [])
         index = next((i for i, source in enumerate(sources) if _fits(source, target)), None)
         if index is not None:
@@ -337,7 +337,7 @@ def carry_over(entries: list[Entry], new: TrainState) -> list[str]:
     return [name for name, rest in left.items() if any(x.kind != {"master"} for x in rest)]
 
 
-def carry_over_the_rest(old: TrainState, new: TrainState) -> list[str]:
+def _carry_over_the_rest(old: TrainState, new: TrainState) -> list[str]:
     """What belongs to no one parameter, as in L-BFGS. It fits only if all of the state does."""
     trees = [unpack(state._opt_state) for state in (old, new)]
     if pytree.mismatch("", *trees) is None:
@@ -350,7 +350,7 @@ def carry_over_the_rest(old: TrainState, new: TrainState) -> list[str]:
     return [path for path in paths if not any(f".{name}." in f".{path}." for name in names)]
 
 
-def _fits(source: Entry, target: Entry) -> bool:
+def _fits(source: _OptEntry, target: _OptEntry) -> bool:
     same_part = source.part == target.part or "" in (source.part, target.part)
     same_kind = same_part and source.kind == target.kind
     return same_kind and all(

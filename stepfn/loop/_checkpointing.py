@@ -29,7 +29,7 @@ from stepfn.core import Step, TrainState
 from stepfn.core.layer import Layer, children, layers, rules_of, user_code
 from stepfn.core.slots import LR_SCALE
 from stepfn.errors import CheckpointError, warn
-from stepfn.loop._feed import Position
+from stepfn.loop._feed import ResumePoint
 from stepfn.loop._options import Options
 from stepfn.model.module import ModuleSkeleton
 from stepfn.printing import field_arguments
@@ -46,7 +46,7 @@ class RunCheckpoints(Checkpoints):
             background=options.background,
             frozen=options.save_frozen,
         )
-        self.group, self.positions = group, list[Position]()  # one for each rank that saved
+        self.group, self.positions = group, list[ResumePoint]()  # one for each rank that saved
         self._nonfinite = _count_nonfinite(given)  # such as the -inf of a learned mask
         self._has_warned, self._limits = False, (options.max_updates, options.max_epochs)
         scale = given._extras[LR_SCALE].tolist() if LR_SCALE in given._extras else None
@@ -120,7 +120,7 @@ class RunCheckpoints(Checkpoints):
         with explained("write", self.directory):
             tempfile.TemporaryFile(dir=self.directory).close()
 
-    def keep(self, state: TrainState, position: Callable[[], Position], best: bool) -> None:
+    def keep(self, state: TrainState, position: Callable[[], ResumePoint], best: bool) -> None:
         """Save the state unless it has diverged. A stack has not, while one member is finite."""
         own = (_count_nonfinite(state) > self._nonfinite).tolist()
         if not all(map(any, zip(*self.group.gather(own), strict=True))):

@@ -23,7 +23,7 @@ from stepfn.loop._sampler import ON_PASS, Sampler
 from stepfn.tensors import prng
 from stepfn.tensors.prng import HostGenerators
 
-Position = dict[str, Any]
+ResumePoint = dict[str, Any]
 
 _LOST_GENERATORS = (
     "The data or its workers use random numbers that a checkpoint cannot hold. So the run goes on "
@@ -40,7 +40,7 @@ class Feed:
     """
 
     def __init__(
-        self, data: Any, steps: int, group: RankGroup, saved: list[Position] | None
+        self, data: Any, steps: int, group: RankGroup, saved: list[ResumePoint] | None
     ) -> None:
         """`saved` has the position of each rank that saved, and is `None` if nothing is saved."""
         saving = saved is not None
@@ -171,7 +171,7 @@ class Feed:
 
     # Saving
 
-    def position(self) -> Position:
+    def position(self) -> ResumePoint:
         if self._saved:
             return self._saved
         if self._torn or self.asked != self._committed[0]:
@@ -181,10 +181,10 @@ class Feed:
         self._anchor = position if self._anchored else None
         return position
 
-    def _exact_position(self, loader: Any) -> Position:
+    def _exact_position(self, loader: Any) -> ResumePoint:
         return {**self._counts(), "draws": self._draws.saved(), "loader": loader}
 
-    def _counts(self) -> Position:
+    def _counts(self) -> ResumePoint:
         asked, dry, last = self._committed
         return {
             "epoch": self.epoch,
@@ -255,7 +255,7 @@ class Feed:
             self.dry = bool(self.asked)
             self.commit()
 
-    def _go_on(self, saved: Position, positions: list[Position], same_split: bool) -> None:
+    def _go_on(self, saved: ResumePoint, positions: list[ResumePoint], same_split: bool) -> None:
         start = (same_split and self._anchored and saved.get("anchor")) or saved
         loses_draws = self._workers_lose_draws(start)
         if not self._seek(start, saved, positions, same_split):
@@ -270,7 +270,7 @@ class Feed:
             warn(_LOST_GENERATORS)
 
     def _seek(
-        self, start: Position, saved: Position, positions: list[Position], same_split: bool
+        self, start: ResumePoint, saved: ResumePoint, positions: list[ResumePoint], same_split: bool
     ) -> bool:
         """Whether the last batch, if it is loaded again, is the one that was trained on."""
         self._draws.restore(start["draws_at_start"])
@@ -296,7 +296,7 @@ class Feed:
         last = checksums.of_tensors(self._last)
         return self._interrupted() or last is None or saved["last_batch"] in (None, last)
 
-    def _by_state_dict(self, saved: Position) -> None:
+    def _by_state_dict(self, saved: ResumePoint) -> None:
         self._skipped, self.asked, self.dry = saved["skipped"], saved["asked"], saved["dry"]
         if self.fresh or self.dry:
             self.data.load_state_dict(copy.deepcopy(saved["loader"]))
@@ -308,7 +308,7 @@ class Feed:
             self.data.load_state_dict(copy.deepcopy(saved["loader"]))
             self._reopen(saved)
 
-    def _load_again(self, batches: int, saved: Position) -> None:
+    def _load_again(self, batches: int, saved: ResumePoint) -> None:
         for _ in range(batches):
             found = self.take(1)
             if self._interrupted():
@@ -316,7 +316,7 @@ class Feed:
             if not found and not saved["dry"]:
                 raise _cannot_go_on(saved, f"Now the data has only {self.asked - 1}")
 
-    def _reopen(self, saved: Position) -> None:
+    def _reopen(self, saved: ResumePoint) -> None:
         """Start a pass as it was started before, and let it draw on from where it was."""
         with self._draws.lent():
             self._open()
@@ -328,7 +328,7 @@ class Feed:
         with self._draws.lent():
             iter(self.data)
 
-    def _workers_lose_draws(self, saved: Position) -> bool:
+    def _workers_lose_draws(self, saved: ResumePoint) -> bool:
         """Start persistent workers, whose generators are lost, and see whether that matters."""
         persistent = saved["epoch"] and getattr(self.data, "persistent_workers", False)
         if self._stateful:
@@ -340,7 +340,7 @@ class Feed:
             self._warm_up()
         return bool(persistent) and not self._stride and self._varies(saved)
 
-    def _varies(self, saved: Position) -> bool:
+    def _varies(self, saved: ResumePoint) -> bool:
         """Whether the epoch's first batch depends on more than the checkpoint holds."""
 
         def first_batch() -> int:
@@ -351,13 +351,13 @@ class Feed:
         return first_batch() != first_batch()
 
 
-def _is_in_mid_epoch(saved: Position) -> bool:
+def _is_in_mid_epoch(saved: ResumePoint) -> bool:
     done = saved["examples"] or saved["asked"]
     whole = saved.get("identity", {}).get("length") if saved["examples"] else saved.get("batches")
     return bool(done) and not (saved["dry"] or (whole and done >= whole))
 
 
-def _cannot_go_on(saved: Position, cause: str) -> CheckpointError:
+def _cannot_go_on(saved: ResumePoint, cause: str) -> CheckpointError:
     return CheckpointError(
         f"The checkpoint follows {saved['asked']} batches of epoch {saved['epoch']}. {cause}. So "
         "examples would be lost or repeated. Resume with the data as it was, or begin a new epoch: "

@@ -28,9 +28,9 @@ from stepfn.distributed.division import check_division
 from stepfn.errors import ArgumentError, CheckpointError, SkipError, warn
 from stepfn.loop import _ranks
 from stepfn.loop._checkpointing import RunCheckpoints
-from stepfn.loop._feed import Feed, Position, Turn
+from stepfn.loop._feed import Feed, ResumePoint, Turn
 from stepfn.loop._history import History, RunLogger
-from stepfn.loop._logger import Sink, peaks
+from stepfn.loop._logger import RecordSink, peaks
 from stepfn.loop._options import Hook, Hooks, Options, check_trainable
 from stepfn.loop._signals import Interrupts
 from stepfn.loop._update_counter import SkipReplay, UpdateCounter
@@ -54,7 +54,7 @@ def fit(
     keep: int | None = 3,
     background: bool = False,
     save_frozen: bool = True,
-    log: Sink | Iterable[Sink] = (),
+    log: RecordSink | Iterable[RecordSink] = (),
     log_every: int = 50,
     progress: bool = True,
     timing: bool = False,
@@ -452,7 +452,7 @@ class Trainer:
             assert self.checkpoints is not None
             self.checkpoints.wait()
 
-    def _position(self) -> Position:
+    def _position(self) -> ResumePoint:
         return {
             "updates": self.counter.updates,
             "periods_done": self.periods_done,

@@ -37,14 +37,14 @@ from stepfn.printing import printable
 from stepfn.tensors import pytree
 
 Record = dict[str, Any]
-Sink = Callable[[Record], object]
+RecordSink = Callable[[Record], object]
 
 _FLAGS = ("finite", "applied", "skipped", "spike")
 _PREFIX = "validation/"
 _SMOOTHING = 0.6  # how much of the smoothed rate outlasts an interval
 
 
-def as_sinks(name: str, sinks: Sink | Iterable[Sink]) -> tuple[Sink, ...]:
+def as_sinks(name: str, sinks: RecordSink | Iterable[RecordSink]) -> tuple[RecordSink, ...]:
     found = (sinks,) if callable(sinks) or not isinstance(sinks, Iterable) else tuple(sinks)
     if not all(map(callable, found)):
         raise ArgumentError(
@@ -82,7 +82,7 @@ class Logger:
         2.0
     """
 
-    def __init__(self, sinks: Sink | Iterable[Sink], every: int = 50) -> None:
+    def __init__(self, sinks: RecordSink | Iterable[RecordSink], every: int = 50) -> None:
         check_count("every", every)
         self._sinks = as_sinks("sinks", sinks) if RankGroup().rank == 0 else ()
         self._every = every

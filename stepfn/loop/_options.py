@@ -26,7 +26,7 @@ from stepfn.errors import (
     check_function,
     check_number,
 )
-from stepfn.loop._logger import Sink, as_sinks
+from stepfn.loop._logger import RecordSink, as_sinks
 from stepfn.loop._validation import Validation
 
 Hook = Callable[[TrainState, dict[str, Any]], object]
@@ -117,7 +117,7 @@ class Options:
     keep: int | None
     background: bool
     save_frozen: bool
-    log: tuple[Sink, ...]
+    log: tuple[RecordSink, ...]
     log_every: int
     progress: bool
     timing: bool
