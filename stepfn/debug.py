@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
@@ -92,14 +93,11 @@ def explain(step: Step, state: TrainState, batch: Batch) -> Explanation:
     for own in map(values_of, each_step(step, *rebuilt(step, watching)(state, batch))):
         for prefix in innermost(prefixes(own)):
             if why := _without_a_pass(of_part(own, prefix)):
-                found.append(_about(prefix[:-1] or None, why))
+                found.append(_about(prefix[:-1], why))
     compiled = isinstance(step, Compiled) and step.backend != "eager"
     caveat = " Compiled code may round differently, and get other random numbers." * compiled
-    return (
-        found[0]
-        if found
-        else Explanation(None, f"All is finite, and the step is not skipped.{caveat}")
-    )
+    sound = Explanation(None, f"All is finite, and the step is not skipped.{caveat}")
+    return found[0] if found else sound
 
 
 def _in_part(name: str, step: Step) -> Step:
@@ -192,39 +190,29 @@ def _memories(tree: Any) -> list[UntypedStorage]:
     return [x.untyped_storage() for x in tensors if x.layout == torch.strided]
 
 
-class Origin(NamedTuple):
-    module: str | None
-    what: str
-
-
 class ModuleTracker:
     """Follows one pass through a model: which module runs, forward and backward."""
 
     def __init__(self) -> None:
-        self.backward: Origin | None = None  # of the first gradient that is not finite
+        self.backward: Explanation | None = None  # for the first gradient that is not finite
         self._running: list[tuple[str, nn.Module]] = []
         self._nodes: set[Any] = set()
 
-    def watching(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+    def watching(self, grad: Grad) -> Grad:
         def watched(model: Any, *rest: Any) -> Any:
-            hooks = []
-            for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
-                hooks.append(
-                    module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
-                )
-                hooks.append(module.register_forward_hook(self._leave))
-            try:
-                result = loss_fn(model, *rest)
-            finally:
-                for hook in hooks:
-                    hook.remove()
-            totals = (
-                [t.total for t in result.terms.values()] if isinstance(result, Terms) else result
-            )
-            self._claim(result.total if isinstance(result, Loss) else totals)
+            with ExitStack() as hooks:
+                for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
+                    enter = partial(self._enter, name)
+                    hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                    hooks.enter_context(module.register_forward_hook(self._leave))
+                result = grad.loss_fn(model, *rest)
+            if isinstance(result, Terms):
+                self._claim([term.total for term in result.terms.values()])
+            else:
+                self._claim(result.total if isinstance(result, Loss) else result)
             return result
 
-        return watched
+        return attrs.evolve(grad, loss_fn=watched)
 
     def _enter(self, name: str, module: nn.Module, *inputs: Any) -> None:
         self._claim(inputs)
@@ -254,7 +242,7 @@ class ModuleTracker:
     ) -> None:
         if self.backward is None and badness(made):
             what = f"the first value that is not finite arose in the backward pass of {place}"
-            self.backward = Origin(name, f"{what}, in {node}")
+            self.backward = Explanation("backward", f"{what}, in {node}", module=name)
 
 
 @attrs.frozen
@@ -270,72 +258,49 @@ class Watched(GradFn):
         lineage.given("state", "state.buffers", state.buffers)
         lineage.given("state", "state.carry", state.carry)
         lineage.given("state", "state.params", state.params)
-        watched = attrs.evolve(self.inner, loss_fn=tracker.watching(self.inner.loss_fn))
+        watched = tracker.watching(self.inner)
         with torch_private.watching_operators(lineage.note):
             grads = watched(state, batch)
-        bad = not grads.total.isfinite() or tracker.backward is not None or not _is_finite(grads)
+        finite = grads._raw is None or all(x.isfinite().all() for x in grads._raw.buffers)
+        bad = not grads.total.isfinite() or tracker.backward is not None or not finite
         if grads.weight and bad and not self.found:
-            cause, origin = self._cause(tracker, lineage, grads, state, batch)
-            position = state._scope.position  # A user's own split numbers its parts by `fold_in`.
-            microbatch = (
-                *position.microbatch,
-                *(x for x in position.tags if isinstance(x, int)),
-                0,
-            )[0]
-            message = f"In microbatch {microbatch}, {origin.what}."
-            self.found.append(
-                _about(self.part, Explanation(cause, message, microbatch, origin.module))
-            )
+            why = _cause(tracker, lineage, grads)
+            if why.cause == "backward" and grads.total.isfinite():
+                why = self._blame_loss_scale(why, state, batch)
+            position = state._scope.position
+            tags = [x for x in position.tags if isinstance(x, int)]  # a user's split, by `fold_in`
+            microbatch = [*position.microbatch, *tags, 0][0]
+            message = f"In microbatch {microbatch}, {why.message}."
+            why = attrs.evolve(why, message=message, microbatch=microbatch)
+            self.found.append(_about(self.part, why))
         return grads
 
-    def _cause(
-        self,
-        tracker: ModuleTracker,
-        lineage: ValueTracker,
-        grads: Grads,
-        state: TrainState,
-        batch: Batch,
-    ) -> tuple[str, Origin]:
-        in_loss = not grads.total.isfinite()
-        source = lineage.source(grads.total if in_loss else grads._raw and grads._raw.buffers)
-        if source is not None and source.kind in ("input", "state"):
-            what = f"the {source.kind} held a value that is not finite: {source.name}"
-            return source.kind, Origin(None, what)
-        if in_loss and source is not None and source.kind == "backward" and tracker.backward:
-            return "backward", tracker.backward  # one inside the loss, as for a gradient penalty
-        if in_loss:
-            name, place = tracker.place() if source is None else (source.name, source.place)
-            what = f"the first value that is not finite arose in the forward pass of {place}"
-            return "forward", Origin(name, what)
-        origin = tracker.backward or Origin(None, "the gradient is not finite")
-        if (
-            state.scaler is not None
-            and state.scaler.scale > 1
-            and self._is_finite_unscaled(state, batch)
-        ):
-            scale = state.scaler.scale.item()
-            return "loss_scale", origin._replace(
-                what=f"the loss scale of {scale:g} overflowed: {origin.what}"
-            )
-        return "backward", origin
-
-    def _is_finite_unscaled(self, state: TrainState, batch: Batch) -> bool:
-        assert state.scaler is not None
-        one = Scaler(
-            state.scaler.rule,
-            torch.ones_like(state.scaler.scale),
-            state.scaler.clean_steps,
-            state.scaler.budget,
-        )
+    def _blame_loss_scale(self, why: Explanation, state: TrainState, batch: Batch) -> Explanation:
+        """If the backward pass is finite with a scale of one."""
+        if (scaler := state.scaler) is None or not scaler.scale > 1:
+            return why
+        one = Scaler(scaler.rule, torch.ones_like(scaler.scale), scaler.clean_steps, scaler.budget)
         tracker = ModuleTracker()
-        attrs.evolve(self.inner, loss_fn=tracker.watching(self.inner.loss_fn))(
-            state._evolve(scaler=one), batch
-        )
-        return tracker.backward is None
+        tracker.watching(self.inner)(state._evolve(scaler=one), batch)
+        if tracker.backward is not None:
+            return why
+        message = f"the loss scale of {scaler.scale.item():g} overflowed: {why.message}"
+        return Explanation("loss_scale", message, module=why.module)
 
 
-def _is_finite(grads: Grads) -> bool:
-    return grads._raw is None or all(buffer.isfinite().all() for buffer in grads._raw.buffers)
+def _cause(tracker: ModuleTracker, lineage: ValueTracker, grads: Grads) -> Explanation:
+    in_loss = not grads.total.isfinite()
+    source = lineage.source(grads.total if in_loss else grads._raw and grads._raw.buffers)
+    if source is not None and source.kind in ("input", "state"):
+        what = f"the {source.kind} held a value that is not finite: {source.name}"
+        return Explanation(source.kind, what)
+    if not in_loss:
+        return tracker.backward or Explanation("backward", "the gradient is not finite")
+    if source is not None and source.kind == "backward" and tracker.backward:
+        return tracker.backward  # one inside the loss, as for a gradient penalty
+    name, place = tracker.place() if source is None else (source.name, source.place)
+    what = f"the first value that is not finite arose in the forward pass of {place}"
+    return Explanation("forward", what, module=name)
 
 
 def _without_a_pass(metrics: Metrics) -> Explanation | None:

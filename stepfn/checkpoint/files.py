@@ -136,9 +136,8 @@ def _acquire(file: Path) -> filelock.BaseFileLock:
     if file.is_symlink():  # from `cp -s` of a running job's directory
         file.unlink()
     # filelock's own fallback serves only ENOSYS, and in some releases it lets a second job in.
-    lock: filelock.BaseFileLock = filelock.FileLock(
-        file, thread_local=False, fallback_to_soft=False
-    )
+    lock: filelock.BaseFileLock
+    lock = filelock.FileLock(file, thread_local=False, fallback_to_soft=False)
     try:
         try:
             lock.acquire(blocking=False)

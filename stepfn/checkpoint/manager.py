@@ -127,14 +127,6 @@ def own_info(manifest: Manifest, group: RankGroup) -> Any:
     return decode(infos[group.rank if len(infos) == group.size else 0])
 
 
-def remove(path: Path) -> None:
-    """Delete what stepfn wrote into a checkpoint, and the directory if that was all."""
-    for file in (*tensor_files(path), path / MANIFEST_NAME):
-        file.unlink(missing_ok=True)
-    if not any(path.iterdir()):
-        path.rmdir()
-
-
 class Checkpoints:
     """A directory of checkpoints that keeps the last few and the best. `fit` uses one.
 
@@ -210,10 +202,9 @@ class Checkpoints:
         check_state(state)
         self.wait()
         path = self.directory / f"step-{int(state.counters.steps.max()):08}"
-        snapshot = writer.snapshot(
-            state, info, self.group, copy=self._background, frozen=self._frozen
-        )
-        if not self._background:
+        background = self._background
+        snapshot = writer.snapshot(state, info, self.group, copy=background, frozen=self._frozen)
+        if not background:
             self._write(snapshot, path, best, self.group)
             return path
         self._writers = self._writers or self.group.apart()
@@ -263,7 +254,7 @@ class Checkpoints:
         return None
 
     def _load(self, path: Path, like: TrainState) -> tuple[TrainState, Manifest]:
-        found = []
+        found = []  # A result of `read` would be sent to all ranks.
 
         def read() -> str | None:
             try:
@@ -318,8 +309,11 @@ class Checkpoints:
                 if found["best"] and not has_best:
                     has_best = True
                 elif newer > self._keep:
-                    with explained("delete", path):
-                        remove(path)
+                    with explained("delete", path):  # only what stepfn wrote there
+                        for file in (*tensor_files(path), path / MANIFEST_NAME):
+                            file.unlink(missing_ok=True)
+                        if not any(path.iterdir()):
+                            path.rmdir()
             except CheckpointError as error:
                 warn(f"An old checkpoint stays until a later save can delete it. {error}")
 

@@ -15,7 +15,6 @@ from stepfn.checkpoint.files import Damaged, damaged, explained, sha256
 from stepfn.checkpoint.manifest import TENSOR_FILE, Manifest, read_manifest
 from stepfn.checkpoint.state_dict import Piece
 from stepfn.comm.group import RankGroup
-from stepfn.compat import devices
 from stepfn.core import TrainState
 from stepfn.core.slots import COUNTERS, INITIAL_CARRY, LR_SCALE, MASTER, SPIKES
 from stepfn.errors import CheckpointError, warn
@@ -34,12 +33,11 @@ def read(
     unmoved: Collection[str] = (),
 ) -> TrainState:
     """Of the `unmoved` buffers, those that `like` does not hold as persistent ones are not read."""
-    if devices.is_lazy(like.device):
-        return read(path, manifest, like._fetched(), group, unmoved)._to(like.device)
+    if (fetched := like._fetched()) is not like:
+        return read(path, manifest, fetched, group, unmoved)._to(like.device)
     unread = {n for n in unmoved if n in like._skeleton.non_persistent or n not in like.buffers}
-    leaves = {
-        n: x for n, x in manifest["leaves"].items() if n.removeprefix("buffers/") not in unread
-    }
+    saved = manifest["leaves"]
+    leaves = {name: x for name, x in saved.items() if name.removeprefix("buffers/") not in unread}
     if f"extras/{LR_SCALE}" in leaves:  # which a step needs no layer to follow
         like = like.with_lr_scale(1.0)
     elif LR_SCALE in like._extras:
@@ -49,12 +47,12 @@ def read(
         _check_base(path, manifest.get("frozen", {}), like)
         left_out = {*manifest.get("frozen", {}), *unread}
         state = state_dict.blank(like, keep=left_out)
-        wanted = state_dict.pieces(state, group.rank if same_ranks else 0, without=left_out)
-        migration = Migration(state, leaves)
-        wanted = migration.as_saved(wanted)
-        _check_forms(path, leaves, wanted, f"carry@{group.rank if same_ranks else 0}")
+        rank = group.rank if same_ranks else 0
+        wanted, copies = _migrated(state, leaves, state_dict.pieces(state, rank, without=left_out))
+        _check_forms(path, leaves, wanted, f"carry@{rank}")
         _fill(path, manifest, wanted)
-        migration.fill()
+        for target, source in copies:
+            state_dict.put(target, source)
         state = state_dict.finished(state, like)
     if state.carry is None or same_ranks:
         return state
@@ -97,7 +95,7 @@ def _check_forms(path: Path, leaves: Manifest, wanted: dict[str, Piece], carry: 
             found, expected = ("{dtype} of shape {shape}".format(**x) for x in (form, piece.form))
             raise misfit(f"its leaf {name!r} is {found}, not {expected}")
     for name in leaves:
-        if name not in wanted and not (state_dict.is_carry(name) and name.split("/")[0] != carry):
+        if name not in wanted and not (name.startswith("carry@") and name.split("/")[0] != carry):
             raise misfit(f"the state has no place for its leaf {name!r}")
 
 
@@ -129,9 +127,8 @@ def _fill(path: Path, manifest: Manifest, wanted: dict[str, Piece]) -> None:
 def _overlap(start: list[int], shape: list[int], target: Piece) -> tuple[Any, Any, int]:
     """Where a stored box meets the target: as an index into each, and its count of elements."""
     source, into, sizes = [], [], []
-    for first, size, own, length in zip(
-        start, shape, target.start, target.tensor.shape, strict=True
-    ):
+    axes = zip(start, shape, target.start, target.tensor.shape, strict=True)
+    for first, size, own, length in axes:
         low, high = max(first, own), min(first + size, own + length)
         source.append(slice(low - first, high - first))
         into.append(slice(low - own, high - own))
@@ -164,54 +161,43 @@ def _verify(path: Path, name: str, expected: Manifest, needed: bool) -> None:
 _HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-class Migration:
-    """For a `blank` state, and the `leaves` of a manifest. A new leaf starts as another's copy."""
+def _migrated(
+    state: TrainState, saved: Manifest, wanted: dict[str, Piece]
+) -> tuple[dict[str, Piece], list[tuple[Tensor, Tensor]]]:
+    """For the pieces of a `blank` state, and the `leaves` of a manifest.
 
-    def __init__(self, state: TrainState, saved: Manifest) -> None:
-        self._copies: dict[str, tuple[Tensor, Tensor]] = {}  # the leaf to fill, and its source
-        self._params, self._saved = by_name(state._params), saved
-        self._new_masters: list[str] = []
-        opt_state = unpack(state._opt_state)
-        self._renamed = saved_names(opt_state, saved) or self._without_masters(opt_state)
-        for slot, tree in state._extras.items():
-            for name, pair in _slot_sources(state, slot, tree).items():
-                if f"extras/{slot}/{name}" not in saved:
-                    self._copies[f"extras/{slot}/{name}"] = pair
+    Returns the pieces to read, by the names and in the dtypes that they were saved with; and each
+    leaf to fill afterwards, with its source. A new leaf starts as another's copy.
+    """
+    copies: dict[str, tuple[Tensor, Tensor]] = {}
+    opt_state, lacking = unpack(state._opt_state), []
+    if not (renamed := _saved_names(opt_state, saved)):
+        # The optimizer's state may fit but for masters that were not saved.
+        params, known = by_name(state._params), set(map(_unnumbered, saved))
+        for prefix, node in _with_masters(opt_state, "opt_state"):
+            masters = [(list(map(str, path)), x) for path, x in pytree.walk(node["master"])]
+            if _unnumbered("/".join([prefix, "master", *masters[0][0]])) not in known:
+                lacking.append(prefix)
+                for keys, master in masters:
+                    copies["/".join([prefix, "master", *keys])] = master, params[".".join(keys)]
+        renamed = _saved_names(opt_state, saved, unwrapped=lacking)
+    for slot, tree in state._extras.items():
+        for name, pair in _slot_sources(state, slot, tree).items():
+            if f"extras/{slot}/{name}" not in saved:
+                copies[f"extras/{slot}/{name}"] = pair
 
-    def _without_masters(self, opt_state: Tree) -> dict[str, str]:
-        """The saved names, if the optimizer's state fits but for masters that were not saved."""
-        nodes = dict(_with_masters(opt_state, "opt_state"))
-        saved, lacking = set(map(_unnumbered, self._saved)), []
-        for prefix, node in nodes.items():
-            first = "/".join(map(str, (prefix, "master", *next(pytree.walk(node["master"]))[0])))
-            lacking += [] if _unnumbered(first) in saved else [prefix]
-        renamed = saved_names(opt_state, self._saved, unwrapped=lacking)
-        for prefix in lacking:
-            for path, master in pytree.walk(nodes[prefix]["master"]):
-                source = self._params[".".join(map(str, path))]
-                self._copies["/".join(map(str, (prefix, "master", *path)))] = master, source
-        self._new_masters = lacking
-        return renamed
-
-    def as_saved(self, wanted: dict[str, Piece]) -> dict[str, Piece]:
-        """The pieces to read, by the names and in the dtypes that they were saved with."""
-        found, inside = {}, tuple(f"{prefix}/inner/" for prefix in self._new_masters)
-        for name, piece in wanted.items():
-            if name in self._copies:
-                continue
-            saved = self._renamed.get(name, name)
-            # A user's optimizer may have kept its state in the dtype of the weights.
-            half = _HALVES.get(self._saved.get(saved, {}).get("dtype"))
-            if half and name.startswith(inside) and piece.tensor.dtype == torch.float32:
-                self._copies[name] = piece.tensor, piece.tensor.to(half)
-                piece = piece._replace(tensor=self._copies[name][1])
-            found[saved] = piece
-        return found
-
-    def fill(self) -> None:
-        """Once the saved leaves have been read."""
-        for target, source in self._copies.values():
-            state_dict.put(target, source)
+    found, inside = {}, tuple(f"{prefix}/inner/" for prefix in lacking)
+    for name, piece in wanted.items():
+        if name in copies:
+            continue
+        old_name = renamed.get(name, name)
+        # A user's optimizer may have kept its state in the dtype of the weights.
+        half = _HALVES.get(saved.get(old_name, {}).get("dtype"))
+        if half and name.startswith(inside) and piece.tensor.dtype == torch.float32:
+            copies[name] = piece.tensor, piece.tensor.to(half)
+            piece = piece._replace(tensor=copies[name][1])
+        found[old_name] = piece
+    return found, list(copies.values())
 
 
 def _unnumbered(name: str) -> tuple[str, ...]:
@@ -245,7 +231,7 @@ class _Differ(Exception):
     pass
 
 
-def saved_names(
+def _saved_names(
     opt_state: Tree, saved: Iterable[str], unwrapped: Collection[str] = ()
 ) -> dict[str, str]:
     """The saved name for each leaf of `opt_state`; empty unless all of both can be paired.

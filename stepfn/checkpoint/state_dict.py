@@ -1,6 +1,6 @@
 """A state's tensors under the names that a checkpoint gives them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,11 @@ class Piece(NamedTuple):
     @property
     def form(self) -> dict[str, object]:
         return {"dtype": str(self.tensor.dtype).removeprefix("torch."), "shape": list(self.whole)}
+
+    def on_host(self) -> Tensor:
+        """As safetensors takes it."""
+        dense = _dense(self.tensor).resolve_conj().cpu().contiguous()
+        return torch.view_as_real(dense) if dense.is_complex() else dense
 
 
 def pieces(state: TrainState, rank: int, without: Collection[str] = ()) -> dict[str, Piece]:
@@ -69,10 +74,6 @@ def put(target: Tensor | None, source: Tensor) -> bool:
     return True
 
 
-def is_carry(name: str) -> bool:
-    return name.startswith("carry@")
-
-
 def blank(like: TrainState, keep: Collection[str] = ()) -> TrainState:
     """A state of the same form in new, dense memory, packed where `like` is.
 
@@ -85,9 +86,8 @@ def blank(like: TrainState, keep: Collection[str] = ()) -> TrainState:
         return ops.map(lambda x: map_parts(_zeros, x), unpack(leaf))
 
     buffers = {name: x if name in keep else new(x) for name, x in like.buffers.items()}
-    return like._evolve(**pytree.map_leaves(new, {**like._trees(), "buffers": {}}))._evolve(
-        buffers=buffers
-    )
+    fields = pytree.map_leaves(new, {**like._trees(), "buffers": {}})
+    return like._evolve(**fields)._evolve(buffers=buffers)
 
 
 def _zeros(like: Tensor) -> Tensor:
@@ -116,17 +116,6 @@ def _pack_scalars(tree: Tree, like: FlatTree) -> FlatTree:
     is_stack = like.buffers[0].ndim > 2
     buffers = (torch.func.vmap(pack) if is_stack else pack)(like.layout.flatten(tree))
     return FlatTree(like.layout, [buffer.contiguous() for buffer in buffers])
-
-
-def on_host(piece: Piece, copy: bool) -> Callable[[], Tensor]:
-    """A way to get the piece as safetensors takes it: from a copy made now, or on demand."""
-    tensor = piece.tensor.to("cpu", copy=True) if copy else piece.tensor
-
-    def get() -> Tensor:
-        dense = _dense(tensor).resolve_conj().cpu().contiguous()
-        return torch.view_as_real(dense) if dense.is_complex() else dense
-
-    return get
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -105,10 +105,9 @@ def _from_state(old: TrainState, new: TrainState, lost: list[str]) -> TrainState
     # If one step has become a sequence, the parts that go on with its work get its counters too.
     parts = [] if _part_prefixes(old) else _part_prefixes(new)
     before = {entry.param for entry in entries} or trained
-    for part in list(parts):
-        own = {entry.param for entry in _opt_entries(new) if entry.part == part}
-        if own and own.isdisjoint(before):
-            parts.remove(part)
+    owners = _opt_entries(new) if parts else []
+    fresh = {x.part for x in owners} - {x.part for x in owners if x.param in before}
+    parts = [part for part in parts if part not in fresh]
     if old.scaler and new.scaler and not is_fixed(new.scaler.rule):
         ops.map(state_dict.put, new.scaler.tensors(), old.scaler.tensors())
     targets, missed = dict(_leaves(new)), []
@@ -149,7 +148,8 @@ def _with_weights(
     missed = [name for name in sources if name not in fitting]
     for name in fitting:
         source, target = sources[name], targets[name]
-        if name in constants and _are_equal(source, target):
+        whole = name in constants and frozen.is_whole(source) and frozen.is_whole(target)
+        if whole and frozen.checksum(source) == frozen.checksum(target):
             continue
         if is_subclass(source) or is_subclass(target):
             missed.append(name)
@@ -187,28 +187,24 @@ def _refuse_renamed(old: dict[str, Tensor], new: dict[str, Tensor]) -> None:
         )
 
 
-def _are_equal(one: Tensor, other: Tensor) -> bool:
-    whole = frozen.is_whole(one) and frozen.is_whole(other)
-    return whole and frozen.checksum(one) == frozen.checksum(other)
-
-
 def _from_optimizer(optimizer: torch.optim.Optimizer, new: TrainState, lost: list[str]) -> None:
     names = {id(param): name for name, param in new._skeleton.originals.items()}
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    if not any(id(param) in names for param in params):
+    shared = {names[id(param)]: param for param in params if id(param) in names}
+    if not shared:
         raise ArgumentError(
             "The optimizer has none of the parameters that `like` trains. Make that state with "
             "step.init(model), from the very model that the optimizer updates."
         )
     weights = by_name(new._params)
-    for name, param in [(names[id(param)], param) for param in params if id(param) in names]:
+    for name, param in shared.items():
         if not torch.equal(own := full_tensor(weights[name]), full_tensor(param).to(own)):
             raise ArgumentError(
                 f"The optimizer's parameter {name!r} has changed since `like` was made. Make that "
                 "state now, with step.init(model)."
             )
     states = {names[id(p)]: own for p, own in optimizer.state.items() if id(p) in names and own}
-    left = _carry_over(_torch_entries(states), new)
+    left = _carry_over([_torch_entry(name, own) for name, own in states.items()], new)
     _note(lost, "the optimizer state of", left)
     updates = max((int(own.get("step", 0)) for own in states.values()), default=0)
     parts = {entry.part for entry in _opt_entries(new) if entry.param in states}
@@ -257,15 +253,12 @@ def _opt_entries(state: TrainState) -> list[_OptEntry]:
     return list(_entries(unpack(state._opt_state), names, _part_prefixes(state), ""))
 
 
-def _torch_entries(states: Mapping[str, Mapping[str, Any]]) -> list[_OptEntry]:
-    def tensors(own: Mapping[str, Any]) -> dict[str, Tensor]:
-        values = {_STEP: 1, _STARTED: True, **own}
-        if "variance" in values:  # Adafactor's for a vector, which ours keeps as one factor
-            variance = values.pop("variance")
-            values |= {"row_var": variance, "col_var": variance.new_zeros(())}
-        return {key: torch.as_tensor(x) for key, x in values.items() if x is not None}
-
-    return [_OptEntry("", name, tensors(own)) for name, own in states.items()]
+def _torch_entry(param: str, own: Mapping[str, Any]) -> _OptEntry:
+    values = {_STEP: 1, _STARTED: True, **own}
+    if "variance" in values:  # Adafactor's for a vector, which ours keeps as one factor
+        variance = values.pop("variance")
+        values |= {"row_var": variance, "col_var": variance.new_zeros(())}
+    return _OptEntry("", param, {k: torch.as_tensor(x) for k, x in values.items() if x is not None})
 
 
 def _entries(tree: Tree, names: set[str], parts: list[str], part: str) -> Iterator[_OptEntry]:
@@ -302,10 +295,9 @@ def _copies_of_weights(state: TrainState) -> list[dict[str, Tensor]]:
     def is_copy(key: str, leaves: dict[str, Tensor]) -> bool:
         if any(leaf.shape != params[name].shape for name, leaf in leaves.items()):
             return False
-        pairs = ((full_tensor(x), full_tensor(params[name])) for name, x in leaves.items())
-        verdicts = [
-            (torch.equal(x, p.to(x.dtype)), x.any()) for x, p in pairs if x.dtype != torch.bool
-        ]
+        numeric = {name: x for name, x in leaves.items() if x.dtype != torch.bool}
+        pairs = ((full_tensor(x), full_tensor(params[name])) for name, x in numeric.items())
+        verdicts = [(torch.equal(x, p.to(x.dtype)), x.any()) for x, p in pairs]
         # If the weights are zero, only its name tells a copy from a sum that starts at zero.
         named = any(f"/{key}".endswith(f"/{x}") for x in (*state._skeleton.averages, "eval_params"))
         return all(equal for equal, _ in verdicts) and (named or any(x for _, x in verdicts))
@@ -328,11 +320,12 @@ def _carry_over(entries: list[_OptEntry], new: TrainState) -> list[str]:
         left.setdefault(entry.param, []).append(entry)
     for target in _opt_entries(new):
         sources = left.get(target.param, [])
-        index = next((i for i, source in enumerate(sources) if _fits(source, target)), None)
-        if index is not None:
-            source = sources.pop(index)
-            for key in target.tensors.keys() & source.tensors.keys():
-                state_dict.put(target.tensors[key], source.tensors[key])
+        for index, source in enumerate(sources):
+            if _fits(source, target):
+                for key in target.tensors.keys() & source.tensors.keys():
+                    state_dict.put(target.tensors[key], source.tensors[key])
+                del sources[index]
+                break
     # A master is no state of an optimizer's: its weight has been carried over.
     return [name for name, rest in left.items() if any(x.kind != {"master"} for x in rest)]
 
@@ -352,7 +345,5 @@ def _carry_over_the_rest(old: TrainState, new: TrainState) -> list[str]:
 
 def _fits(source: _OptEntry, target: _OptEntry) -> bool:
     same_part = source.part == target.part or "" in (source.part, target.part)
-    same_kind = same_part and source.kind == target.kind
-    return same_kind and all(
-        source.tensors[k].shape == target.tensors[k].shape for k in target.kind
-    )
+    same_shapes = (source.tensors[key].shape == target.tensors[key].shape for key in target.kind)
+    return same_part and source.kind == target.kind and all(same_shapes)

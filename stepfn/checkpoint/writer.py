@@ -1,7 +1,7 @@
 """Writing a checkpoint, or the weights alone, so that a crash leaves the old one or the new."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -45,19 +45,10 @@ FILE_BYTES = 2**26
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
 
-class Entry(NamedTuple):
-    name: str
-    form: dict[str, Any]
-    start: tuple[int, ...]
-    shape: tuple[int, ...]
-    size: int
-    get: Callable[[], Tensor]
-
-
 class Snapshot(NamedTuple):
     """This rank's part of a checkpoint."""
 
-    entries: list[Entry]
+    pieces: dict[str, Piece]
     info: Any
     fields: Manifest  # `frozen` and `unmoved`, if it has them
 
@@ -81,35 +72,24 @@ def snapshot(
     if names := unmoved(skeleton, state.buffers):
         fields["unmoved"] = names
 
+    # Both run under `each`, so that all ranks hear of an error on one. It would send a result to
+    # all, so the tensors are left in `pieces` and `taken`.
     def boxes() -> set[tuple[object, ...]]:
         pieces.update(state_dict.pieces(state._fetched(), group.rank, fields.get("frozen", ())))
         return {piece.key(name) for name, piece in pieces.items()}
 
     def take(earlier: list[set[tuple[object, ...]]]) -> None:
-        entries = [
-            Entry(
-                name,
-                piece.form,
-                piece.start,
-                tuple(piece.tensor.shape),
-                piece.size,
-                state_dict.on_host(piece, copy),
-            )
-            for name, piece in pieces.items()
-            if not any(piece.key(name) in held for held in earlier)
-        ]
-        taken.append(Snapshot(entries, _encoded(info), fields))
+        own = {n: x for n, x in pieces.items() if not any(x.key(n) in held for held in earlier)}
+        if copy:
+            own = {n: x._replace(tensor=x.tensor.to("cpu", copy=True)) for n, x in own.items()}
+        try:
+            taken.append(Snapshot(own, encode(info), fields))
+        except RecursionError:
+            raise CheckpointError("`info` is nested too deeply, or contains itself.") from None
 
     earlier = group.each(boxes)[: group.rank]
     group.each(lambda: take(earlier))
     return taken[0]
-
-
-def _encoded(info: Any) -> Any:
-    try:
-        return encode(info)
-    except RecursionError:
-        raise CheckpointError("`info` is nested too deeply, or contains itself.") from None
 
 
 def write(snapshot: Snapshot, path: Path, group: RankGroup, marks: Manifest) -> None:
@@ -127,8 +107,15 @@ def _begin(path: Path) -> tuple[Path, int]:
     """A directory to write into, and a number that no file of an earlier checkpoint has."""
     with explained("write", path):
         generation, home = 0, path.parent
-        if path.exists():
-            generation, home = _last_generation(path) + 1, path
+        if path.is_dir():
+            matches = [TENSOR_FILE.fullmatch(file.name) for file in path.iterdir()]
+            generation, home = max((int(x[1]) + 1 for x in matches if x), default=0), path
+            if not generation and any(not entry.name.startswith(".") for entry in path.iterdir()):
+                raise CheckpointError(
+                    f"{path} holds other files, and no checkpoint. Choose a new path."
+                )
+        elif path.exists():
+            raise CheckpointError(f"{path} is a file, and a checkpoint is a directory.")
         for stale in home.glob(".*.partial"):
             if stale.name.rsplit(".", 2)[0] == f".{path.name}":
                 shutil.rmtree(stale, ignore_errors=True)
@@ -137,51 +124,41 @@ def _begin(path: Path) -> tuple[Path, int]:
         return scratch, generation
 
 
-def _last_generation(path: Path) -> int:
-    if not path.is_dir():
-        raise CheckpointError(f"{path} is a file, and a checkpoint is a directory.")
-    matches = [TENSOR_FILE.fullmatch(file.name) for file in path.iterdir()]
-    generations = [int(match[1]) for match in matches if match]
-    if not generations and any(not entry.name.startswith(".") for entry in path.iterdir()):
-        raise CheckpointError(f"{path} holds other files, and no checkpoint. Choose a new path.")
-    return max(generations, default=-1)
-
-
 def _write_part(snapshot: Snapshot, scratch: Path, prefix: str, path: Path) -> Manifest:
     leaves, sealing = {}, {}
     with explained("write", path), ThreadPoolExecutor(2) as pool:
         if not scratch.is_dir():
             raise CheckpointError(f"{path.parent} is not on a file system that all ranks share.")
-        for index, entries in enumerate(_by_file(snapshot.entries)):
+        for index, pieces in enumerate(_by_file(snapshot.pieces)):
             file = scratch / f"{prefix}-{index:03}.safetensors"
-            save_file(_unshared(entries), file)
-            sealing[file.name] = pool.submit(sha256, file), pool.submit(sync, file), file
-            for entry in entries:
-                piece = {"file": file.name, "start": entry.start, "shape": entry.shape}
-                leaves[entry.name] = {**entry.form, "pieces": [piece]}
+            save_file(_unshared(pieces), file)
+            sealing[file] = pool.submit(sha256, file), pool.submit(sync, file)
+            for name, piece in pieces.items():
+                box = {"file": file.name, "start": piece.start, "shape": tuple(piece.tensor.shape)}
+                leaves[name] = {**piece.form, "pieces": [box]}
         files = {}
-        for name, (checksum, synced, file) in sealing.items():
+        for file, (checksum, synced) in sealing.items():
             synced.result()
-            files[name] = {"bytes": file.stat().st_size, "sha256": checksum.result()}
+            files[file.name] = {"bytes": file.stat().st_size, "sha256": checksum.result()}
     return {"files": files, "leaves": leaves, "info": snapshot.info}
 
 
-def _by_file(entries: list[Entry]) -> Iterator[list[Entry]]:
-    batch: list[Entry] = []
+def _by_file(pieces: dict[str, Piece]) -> Iterator[dict[str, Piece]]:
+    batch: dict[str, Piece] = {}
     size = 0
-    for entry in entries:
-        if batch and size + entry.size > FILE_BYTES:
+    for name, piece in pieces.items():
+        if batch and size + piece.size > FILE_BYTES:
             yield batch
-            batch, size = [], 0
-        batch.append(entry)
-        size += entry.size
+            batch, size = {}, 0
+        batch[name] = piece
+        size += piece.size
     if batch:
         yield batch
 
 
-def _unshared(entries: list[Entry]) -> dict[str, Tensor]:
+def _unshared(pieces: dict[str, Piece]) -> dict[str, Tensor]:
     """safetensors refuses tensors that overlap in memory."""
-    tensors, end = {entry.name: entry.get() for entry in entries}, 0
+    tensors, end = {name: piece.on_host() for name, piece in pieces.items()}, 0
     for name, tensor in sorted(tensors.items(), key=lambda item: item[1].data_ptr()):
         if tensor.data_ptr() < end or not tensor.numel():
             tensors[name] = tensor.clone()
@@ -245,26 +222,17 @@ def export_weights(state: TrainState, path: PathLike, *, frozen: bool = True) ->
     model = to_module(state, share_frozen=True)
     if isinstance(model, nn.Module):
         weights = model.state_dict()
-        for name in () if frozen else _constant_names(model, state):
-            weights.pop(name, None)
+        own = () if frozen else as_in_the_model(state._skeleton, state.buffers)
+        left_out = {id(model.get_parameter(name)) for name in own}
+        for name, param in model.named_parameters(remove_duplicate=False):  # all names of a tie
+            if id(param) in left_out:
+                weights.pop(name, None)
     else:
         weights = by_name(model)
     weights = {name: full_tensor(value) for name, value in weights.items()}
     group = RankGroup(alone=not state._skeleton.is_distributed)
-    if group.gather(path).index(path) == group.rank:
-        _write_weights(weights, path)
-
-
-def _constant_names(model: nn.Module, state: TrainState) -> list[str]:
-    """A tied parameter has several."""
-    constants = {
-        id(model.get_parameter(x)) for x in as_in_the_model(state._skeleton, state.buffers)
-    }
-    named = model.named_parameters(remove_duplicate=False)
-    return [name for name, param in named if id(param) in constants]
-
-
-def _write_weights(weights: dict[str, Tensor], path: Path) -> None:
+    if group.gather(path).index(path) != group.rank:
+        return
     scratch = path.with_name(partial_name(path.name))
     with explained("write", path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -272,17 +240,14 @@ def _write_weights(weights: dict[str, Tensor], path: Path) -> None:
             if path.suffix == ".safetensors":
                 save_file(_each_apart(weights), scratch, metadata={"format": "pt"})
             else:
+                on_host = {n: x.cpu() if isinstance(x, Tensor) else x for n, x in weights.items()}
                 with open(scratch, "wb") as file:
-                    torch.save({name: _on_host(value) for name, value in weights.items()}, file)
+                    torch.save(on_host, file)
             sync(scratch)
             scratch.replace(path)
         finally:
             scratch.unlink(missing_ok=True)
         sync(path.parent)
-
-
-def _on_host(value: object) -> object:
-    return value.cpu() if isinstance(value, Tensor) else value
 
 
 def _each_apart(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -46,12 +46,8 @@ def _parser() -> argparse.ArgumentParser:
     add = commands.add_parser("demo", help="train a small byte-level GPT").add_argument
     add("--text", type=Path, metavar="FILE", help="default: Python's own help topics")
     add("--updates", type=_positive, default=600, metavar="N", help="default: %(default)s")
-    add(
-        "--backend",
-        default="auto",
-        metavar="B",
-        help="auto (default), eager, inductor, cuda_graphs, xla",
-    )
+    backends = "auto (default), eager, inductor, cuda_graphs, xla"
+    add("--backend", default="auto", metavar="B", help=backends)
     add("--precision", default="fp32", choices=["fp32", "bf16", "fp16"], help="default: fp32")
     add("--out", type=Path, metavar="DIR", help="keep checkpoints and a log there, and resume")
     return parser

@@ -18,9 +18,8 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = (
-            self.qkv(self.attention_norm(x)).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        )
+        qkv = self.qkv(self.attention_norm(x))
+        q, k, v = qkv.unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         out: Tensor = x + self.down(F.gelu(self.up(self.mlp_norm(x))))
@@ -47,7 +46,6 @@ class GPT(nn.Module):
         written = torch.tensor([list(prompt)], device=self.head.weight.device)
         for _ in range(length):
             logits = self(written[:, -CONTEXT:])[:, -1]
-            written = torch.cat(
-                [written, torch.multinomial((logits / temperature).softmax(-1), 1)], 1
-            )
+            chosen = torch.multinomial((logits / temperature).softmax(-1), 1)
+            written = torch.cat([written, chosen], 1)
         return bytes(written[0].tolist())

@@ -47,6 +47,7 @@ class RunCheckpoints(Checkpoints):
             frozen=options.save_frozen,
         )
         self.group, self.positions = group, list[ResumePoint]()  # one for each rank that saved
+        self._saved: dict[str, Any] = {}  # the `_run` of the checkpoint that is resumed
         self._nonfinite = _count_nonfinite(given)  # such as the -inf of a learned mask
         self._has_warned, self._limits = False, (options.max_updates, options.max_epochs)
         scale = given._extras[LR_SCALE].tolist() if LR_SCALE in given._extras else None
@@ -63,7 +64,9 @@ class RunCheckpoints(Checkpoints):
         state, infos = found[0], decode(found[1]["info"])
         if all(isinstance(info, dict) and "fit" in info for info in infos):
             self.positions = [info["fit"] for info in infos]
-        saved, mark = self._saved(), self._run["first"]
+            rank = self.group.rank if len(infos) == self.group.size else 0
+            self._saved = self.positions[rank].get("run", {})
+        saved, mark = self._saved, self._run["first"]
         # Until runs recorded their first state, its count of steps was the shift of the data.
         began = self.positions[0]["data"]["shift"] if self.positions else 0
         self._run["first"] = saved.get("first", [began, mark[1]])
@@ -85,12 +88,12 @@ class RunCheckpoints(Checkpoints):
     def note_call(self, data: object) -> None:
         """A script may train in stages, and come to each of them again when it is restarted."""
         self._call = crc([self._run["step"], data, self._limits])
-        earlier = [call for call in self._saved().get("calls", []) if call != self._call]
+        earlier = [call for call in self._saved.get("calls", []) if call != self._call]
         self._run["calls"] = [*earlier, self._call]
 
     def check_finished(self, changes: list[str]) -> bool:
         """For a call with nothing to train. Whether it is the last one that the run has had."""
-        saved, own, (position, *_) = self._saved(), self._run["step"], self.positions
+        saved, own, (position, *_) = self._saved, self._run["step"], self.positions
         if self._call in saved.get("calls", ()):
             return bool(self._call == saved["calls"][-1])
         if self.group.rank and len(self.positions) != self.group.size:  # A loss may read its rank.
@@ -111,14 +114,15 @@ class RunCheckpoints(Checkpoints):
             )
         return True
 
-    def _saved(self) -> dict[str, Any]:
-        rank = self.group.rank if len(self.positions) == self.group.size else 0
-        return dict(self.positions[rank].get("run", {})) if self.positions else {}
-
     def prepare(self) -> None:
         """Find out before training that nothing can be saved."""
         with explained("write", self.directory):
             tempfile.TemporaryFile(dir=self.directory).close()
+
+    def let_the_last_save_end(self) -> None:
+        """Before the lock is released, and with no error to hide the one that ends the run."""
+        with suppress(Exception):
+            self.wait()
 
     def keep(self, state: TrainState, position: Callable[[], ResumePoint], best: bool) -> None:
         """Save the state unless it has diverged. A stack has not, while one member is finite."""
@@ -229,7 +233,7 @@ def digests(state: TrainState, rank: int) -> dict[tuple[object, ...], bytes]:
     """For each box of a leaf that this rank holds."""
     found = {}
     for name, piece in state_dict.pieces(state._fetched(), rank).items():
-        data = state_dict.on_host(piece, copy=False)().flatten()
+        data = piece.on_host().flatten()
         values = data.view(torch.uint8).numpy().data if len(data) else b""
         found[piece.key(name)] = hashlib.sha256(values).digest()
     return found

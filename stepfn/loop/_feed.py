@@ -98,6 +98,7 @@ class Feed:
         taken: list[Batch] = []
         if not self.dry:
             self._torn = True
+            # A list draws no random numbers, so swapping the generators would only cost time.
             with nullcontext() if type(self.data) in (list, tuple) else self._loading():
                 taken += itertools.islice(self._open(), count)
             self._torn, self.dry, self._last = False, len(taken) < count, taken[-1:] or self._last
@@ -133,15 +134,11 @@ class Feed:
         self._batches, self._last = None, []
         self.commit()
         if (sampler := self._sampler) is not None:
-            begun = (
-                bool(self._saved["asked"] or self._saved["skipped"])
-                if self._saved
-                else not self.fresh
-            )
+            saved = self._saved
+            begun = bool(saved["asked"] or saved["skipped"]) if saved else not self.fresh
             sampler.set_epoch(self._first_epoch)
-            sampler.passes = (
-                self._shift + self.epoch + begun if self.epoch or begun else self._passes
-            )
+            has_moved = self.epoch or begun
+            sampler.passes = self._shift + self.epoch + begun if has_moved else self._passes
             sampler.always_randperm = False
 
     def why_empty(self) -> BatchError:

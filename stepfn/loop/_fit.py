@@ -4,7 +4,7 @@ import math
 import signal
 import time
 from collections.abc import Iterable, Iterator, Set
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
 import attrs
@@ -31,7 +31,7 @@ from stepfn.loop._checkpointing import RunCheckpoints
 from stepfn.loop._feed import Feed, ResumePoint, Turn
 from stepfn.loop._history import History, RunLogger
 from stepfn.loop._logger import RecordSink, peaks
-from stepfn.loop._options import Hook, Hooks, Options, check_trainable
+from stepfn.loop._options import Hook, Options, call_hook, check_trainable
 from stepfn.loop._signals import Interrupts
 from stepfn.loop._update_counter import SkipReplay, UpdateCounter
 from stepfn.loop._validation import Validation, Validator
@@ -119,11 +119,12 @@ class Trainer:
     def __init__(self, step: Step, state: TrainState, options: Options) -> None:
         self.step, self.options, self.validation = step, options, options.validation
         self.traits, self.replicas = stack_traits(step), _ranks.replicas_of(state)
-        self.group = (
-            RankGroup() if self.replicas > 1 else self.traits.ranks() or RankGroup(alone=True)
-        )
+        # The ranks of a model axis share each batch, so they keep step even without a reduction.
+        reducing = self.traits.ranks() if self.replicas == 1 else RankGroup()
+        self.group = reducing or RankGroup(alone=True)
         _ranks.check_settings(self.group, step, state, options)
-        self.hooks = Hooks(options.hooks, self.group)
+        of_each = self.group.gather({hook.when for hook in options.hooks}, Purpose.START)
+        self.hook_events: set[int | str] = set().union(*of_each)  # of any rank
         self.interrupts, self.turn = Interrupts(), Turn()
         self.limits = {
             "max_updates": options.max_updates,
@@ -131,7 +132,7 @@ class Trainer:
             "patience": self.validation.patience if self.validation else None,
         }
         timed = any(self.group.gather(options.max_seconds is not None, Purpose.START))
-        if not (timed or self.hooks.events) and set(self.limits.values()) == {None}:
+        if not (timed or self.hook_events) and set(self.limits.values()) == {None}:
             raise ArgumentError(
                 "Nothing would stop fit(). Give max_updates, max_epochs or max_seconds."
             )
@@ -145,7 +146,9 @@ class Trainer:
         self.unsaved_skip = options.save_first_skip
         saving = options.checkpoint_dir is not None
         self.checkpoints = RunCheckpoints(options, self.group, step, state) if saving else None
-        self.saves, self.is_saving = saving and not options.only_evaluates, False
+        # A limit of zero only loads and validates.
+        self.saves = saving and 0 not in (options.max_updates, options.max_epochs)
+        self.is_saving = False
 
     def run(self, state: TrainState, data: Any) -> tuple[TrainState, History]:
         _ranks.check_reduction(self.step, state, data)
@@ -153,7 +156,7 @@ class Trainer:
             with self.interrupts, ExitStack() as held:
                 if self.checkpoints and self.saves:
                     held.enter_context(self.checkpoints.locked())
-                    held.callback(self._let_the_last_save_end)
+                    held.callback(self.checkpoints.let_the_last_save_end)
                 with self.group.reporting_failure():
                     self._set_up(state, data)
                     with self.log, closing(self.feed):
@@ -163,6 +166,7 @@ class Trainer:
             if hasattr(self, "validator"):
                 self.counter.read()
                 self.stopped = "signal" if self.stopped == "signal" else "error"
+                # Not by assignment, which a frozen exception would refuse.
                 found = _Attributes(vars(error), state=self.state, history=self._history())
                 object.__setattr__(error, "__dict__", found)
             raise
@@ -175,19 +179,17 @@ class Trainer:
         if self.validation and self.validation.lr_patience and LR_SCALE not in state._extras:
             state = state.with_lr_scale(1.0)
         self.state, self.counter = state, UpdateCounter(state, options.max_skips)
-        self.first_update = updates = self.counter.updates
-        periods = [
-            self.validation and self.validation.every,
-            checkpoints and options.checkpoint_every,
-        ]
-        self.periods = {
-            int(n) for n in (*periods, *self.hooks.events) if n and not isinstance(n, str)
-        }
-        self._finish_periods(updates)
+        self.first_update = self.counter.updates
+        self.periods = {when for when in self.hook_events if isinstance(when, int)}
+        if self.validation and self.validation.every:
+            self.periods.add(int(self.validation.every))
+        if checkpoints:
+            self.periods.add(int(options.checkpoint_every))
+        self._finish_periods(self.first_update)
         with self.turn:
             places = [position["data"] for position in self.positions] if checkpoints else None
             self.feed = Feed(data, int(state.counters.steps.max()), self.group, places)
-        self.log = RunLogger(self.step, state, options, self.feed, updates, bool(self.positions))
+        self.log = RunLogger(self.step, state, options, self.feed, bool(self.positions))
         self.validator = Validator(self.validation, self.step, self.group, checkpoints)
         if checkpoints:
             checkpoints.note_call(self.feed.identity)
@@ -419,7 +421,11 @@ class Trainer:
                 self._validate()
 
     def _call_hooks(self, events: Set[int | str], metrics: dict[str, Any]) -> None:
-        if self.hooks.call(events, self.state, metrics):
+        """The ranks vote on stopping whenever a hook is due on any of them."""
+        if self.hook_events.isdisjoint(events):
+            return
+        wishes = [call_hook(x, self.state, metrics) for x in self.options.hooks if x.when in events]
+        if self.group.add(Purpose.HOOKS, any(wishes))[0]:
             self.stopped = self.stopped or "hook"
 
     def _validate(self, last: bool = False) -> None:
@@ -445,12 +451,6 @@ class Trainer:
         if wait:
             self.checkpoints.wait()
         self.is_saving, self.saved, self.validator.has_new_best = False, moment, False
-
-    def _let_the_last_save_end(self) -> None:
-        """Before the lock is released, and with no error to hide the one that ends the run."""
-        with suppress(Exception):
-            assert self.checkpoints is not None
-            self.checkpoints.wait()
 
     def _position(self) -> ResumePoint:
         return {

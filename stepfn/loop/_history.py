@@ -8,6 +8,7 @@ import attrs
 from torch import nn
 
 from stepfn.comm.group import RankGroup
+from stepfn.compat import devices
 from stepfn.core import Step, TrainState
 from stepfn.core.layer import stack_traits
 from stepfn.loop._feed import Feed
@@ -80,46 +81,43 @@ class History:
 
         It needs matplotlib, which the extra `plot` installs. Save the figure with `savefig`.
         """
-        return _plot(self.records, self.validations)
+        try:
+            from matplotlib import pyplot
+        except ImportError as error:
+            raise ImportError("history.plot() needs matplotlib: pip install matplotlib") from error
+
+        logged, scores = _curves(self.records), _curves(list(map(scalars, self.validations)))
+        parts = prefixes(logged)
+        losses = [f"{part}loss" for part in innermost(parts)]
+        settings = [(name, name.removeprefix(owner(name, parts))) for name in logged]
+        rates = [name for name, own in settings if is_setting(own) and own != "loss_scale"]
+        others = [x for x in scores if x not in losses and x.split("/")[-1] != "weight"]
+        panels = {
+            "loss": {name: logged[name] for name in losses if name in logged}
+            | {f"validation/{name}": scores[name] for name in losses if name in scores},
+            "learning rate": {name: logged[name] for name in rates},
+            "validation": {name: scores[name] for name in others},
+        }
+        panels = {title: curves for title, curves in panels.items() if curves} or {"loss": {}}
+        figure: Figure = pyplot.figure(figsize=(7, 2.4 * len(panels)), layout="constrained")
+        all_axes = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+        for axes, (title, curves) in zip(all_axes, panels.items(), strict=True):
+            for name, (updates, values) in curves.items():
+                axes.plot(updates, values, ".-" if len(values) < 30 else "-", label=name)
+            axes.set_ylabel(title)
+            # matplotlib would read `$` as a formula, and hide a name that begins with `_`.
+            if curves:
+                texts = axes.legend(axes.lines, ["name"] * len(axes.lines)).get_texts()
+                for text, line in zip(texts, axes.lines, strict=True):
+                    text.set(text=printable(str(line.get_label())), parse_math=False)
+        all_axes[-1].set_xlabel("updates")
+        return figure
 
     def __repr__(self) -> str:
         return (
             f"History(stopped={self.stopped!r}, updates={self.updates}, epochs={self.epochs}, "
             f"skips={self.skips}, {len(self)} records, {len(self.validations)} validations)"
         )
-
-
-def _plot(records: list[Record], validations: list[Record]) -> "Figure":
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError("history.plot() needs matplotlib: pip install matplotlib") from error
-
-    logged, scores = _curves(records), _curves([scalars(result) for result in validations])
-    parts = prefixes(logged)
-    losses = [f"{part}loss" for part in innermost(parts)]
-    settings = [(name, name.removeprefix(owner(name, parts))) for name in logged]
-    rates = [name for name, own in settings if is_setting(own) and own != "loss_scale"]
-    others = [name for name in scores if name not in losses and name.split("/")[-1] != "weight"]
-    panels = {
-        "loss": {name: logged[name] for name in losses if name in logged}
-        | {f"validation/{name}": scores[name] for name in losses if name in scores},
-        "learning rate": {name: logged[name] for name in rates},
-        "validation": {name: scores[name] for name in others},
-    }
-    panels = {title: curves for title, curves in panels.items() if curves} or {"loss": {}}
-    figure: Figure = pyplot.figure(figsize=(7, 2.4 * len(panels)), layout="constrained")
-    all_axes = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
-    for axes, (title, curves) in zip(all_axes, panels.items(), strict=True):
-        for name, (updates, values) in curves.items():
-            axes.plot(updates, values, ".-" if len(values) < 30 else "-", label=name)
-        axes.set_ylabel(title)
-        if curves:  # matplotlib would read `$` as a formula, and hide a name that begins with `_`.
-            texts = axes.legend(axes.lines, ["name"] * len(axes.lines)).get_texts()
-            for text, line in zip(texts, axes.lines, strict=True):
-                text.set(text=printable(str(line.get_label())), parse_math=False)
-    all_axes[-1].set_xlabel("updates")
-    return figure
 
 
 def _curves(records: list[Record]) -> Curves:
@@ -134,13 +132,7 @@ def _curves(records: list[Record]) -> Curves:
 
 class RunLogger(Logger):
     def __init__(
-        self,
-        step: Step,
-        state: TrainState,
-        options: Options,
-        feed: Feed,
-        updates: int,
-        resumed: bool,
+        self, step: Step, state: TrainState, options: Options, feed: Feed, resumed: bool
     ) -> None:
         self.timer = Timer(state.device) if options.timing else None
         self.peaks_of_ranks: list[list[int]] = []  # before the latest step, if there are several
@@ -153,6 +145,7 @@ class RunLogger(Logger):
 
         sinks = options.log
         if options.progress:
+            updates = int(devices.fetch(state.counters.updates).max())
             total = _expected_updates(step, options, feed, updates, resumed)
             sinks += (Progress(total, initial=updates),)
             if RankGroup().rank == 0:
@@ -173,10 +166,8 @@ class RunLogger(Logger):
         self._whole = [*self._whole[: not is_best], len(self.validations)]
         self.validations.append(result)
         members = len(state.rng) if state.rng.ndim > 1 else None
-        place = {
-            "step": int(state.counters.steps.max()),
-            **{k: result[k] for k in ("updates", "epoch")},
-        }
+        step = int(state.counters.steps.max())
+        place = {"step": step, "updates": result["updates"], "epoch": result["epoch"]}
         self.write({**place, **{f"validation/{k}": x for k, x in scalars(scores, members).items()}})
 
     def history(self, best: Record | None, counter: UpdateCounter, stopped: str) -> History:
@@ -246,7 +237,12 @@ def outline(skeleton: Skeleton) -> list[str]:
     `repr(model)` has no limit, and runs the model's own code, which may read values that a
     skeleton lacks.
     """
-    parts = _parts(skeleton.unsharded or skeleton)
+    skeleton = skeleton.unsharded or skeleton
+    if isinstance(skeleton, ModuleSkeleton):
+        parts = _children(skeleton.root, frozenset())
+    else:
+        leaves = zip(skeleton.layout.names, pytree.leaves(skeleton.layout.like), strict=True)
+        parts = tuple((name, _Part(f"shape {tuple(x.shape)}")) for name, x in leaves if name)
     lines = list(_lines(parts, 1))
     for depth in range(2, _MOST_LINES + 1):
         if not len(lines) < len(deeper := list(_lines(parts, depth))) <= _MOST_LINES:
@@ -257,25 +253,15 @@ def outline(skeleton: Skeleton) -> list[str]:
     return lines
 
 
-def _parts(skeleton: Skeleton) -> _Parts:
-    if isinstance(skeleton, ModuleSkeleton):
-        return _children(skeleton.root, frozenset())
-    leaves = zip(skeleton.layout.names, pytree.leaves(skeleton.layout.like), strict=True)
-    return tuple((name, _Part(f"shape {tuple(x.shape)}")) for name, x in leaves if name)
-
-
 def _children(module: nn.Module, above: frozenset[int]) -> _Parts:
     above |= {id(module)}
-    return tuple(
-        (name, _Part(_describe(child), _children(child, above)))
-        for name, child in module.named_children()
-        if id(child) not in above
-    )
-
-
-def _describe(module: nn.Module) -> str:
-    count = sum(param.numel() for param in module.parameters())
-    return type(module).__name__ + (f", {count:,} parameters" if count else "")
+    parts = []
+    for name, child in module.named_children():
+        if id(child) not in above:  # A module may hold one of its owners.
+            count = sum(param.numel() for param in child.parameters())
+            text = type(child).__name__ + (f", {count:,} parameters" if count else "")
+            parts.append((name, _Part(text, _children(child, above))))
+    return tuple(parts)
 
 
 def _lines(parts: _Parts, depth: int, indent: str = "  ") -> Iterator[str]:

@@ -21,6 +21,7 @@ from stepfn.compat import devices
 from stepfn.core import Metrics, TrainState
 from stepfn.core.state import without_trained
 from stepfn.errors import ArgumentError, check_count
+from stepfn.loop._timer import recorded_event
 from stepfn.loop._update_counter import column, part_steps, skips_by_cause
 from stepfn.metrics.aggregate import (
     MetricAggregator,
@@ -88,6 +89,7 @@ class Logger:
         self._every = every
         self._steps: list[Reported] = []
         self._examples: int | None = None
+        # For each interval, an event, the tensors that reach the host by then, and other fields.
         self._in_flight: deque[tuple[Any, Record, Record]] = deque()
         self._start = self._last = time.perf_counter()
         self._event: Any = None  # at the end of the last interval
@@ -133,16 +135,12 @@ class Logger:
         counters = {"step": self._state.counters.steps, "updates": self._state.counters.updates}
         counts = {name: devices.fetch(count).max() for name, count in counters.items()}
         tensors = with_fields(_merged(steps), counts)
-        device, event = values_of(steps[0])["weight"].device, None
+        device = values_of(steps[0])["weight"].device
         tensors = {name: x.detach().to("cpu", non_blocking=True) for name, x in tensors.items()}
-        if device.type != "cpu":
-            event = torch.Event(device, enable_timing=True)
-            event.record(torch.accelerator.current_stream(device))
-        host = {
-            "now": time.perf_counter(),
-            "examples": self._examples,
-            "tokens": _counts_tokens(steps),
-        }
+        event = None if device.type == "cpu" else recorded_event(device)
+        tokens = next((metrics["tokens"] for metrics in steps if "tokens" in metrics), None)
+        is_sum = isinstance(tokens, MetricValue) and tokens.rule == "Sum"
+        host = {"now": time.perf_counter(), "examples": self._examples, "tokens": is_sum}
         self._examples = None
         self._in_flight.append((event, tensors, {**host, **memory, **self._extra_fields()}))
 
@@ -171,16 +169,15 @@ class Logger:
 
     def _pace(self, now: float, **amounts: float | None) -> Record:
         interval, self._last = max(now - self._last, 1e-9), now
-        record = {"seconds": now - self._start}
+        seconds = now - self._start
+        record = {"seconds": seconds}
         for name, amount in amounts.items():
             if amount is not None:
                 total, smoothed = self._rates.get(name, (0.0, amount / interval))
                 smoothed = _SMOOTHING * smoothed + (1 - _SMOOTHING) * amount / interval
                 self._rates[name] = total + amount, smoothed
                 record[f"{name}_per_second"] = smoothed
-                record[f"{name}_per_second_overall"] = (total + amount) / max(
-                    now - self._start, 1e-9
-                )
+                record[f"{name}_per_second_overall"] = (total + amount) / max(seconds, 1e-9)
         return record
 
 
@@ -190,11 +187,6 @@ def _without_idle(record: Record) -> Record:
     idle = [part for part in prefixes(record) if all(record.get(part + x) == 0 for x in signs)]
     unknown = {part + name for part in idle for name in ("loss", "grad_norm")}
     return {name: value for name, value in record.items() if name not in unknown}
-
-
-def _counts_tokens(steps: list[Reported]) -> bool:
-    part = next((metrics["tokens"] for metrics in steps if "tokens" in metrics), None)
-    return isinstance(part, MetricValue) and part.rule == "Sum"
 
 
 def peaks(device: torch.device) -> tuple[int, int]:

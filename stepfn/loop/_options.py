@@ -1,6 +1,6 @@
 """What `fit` is asked for, once it is checked: its options, its step, and the user's hooks."""
 
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,6 @@ from stepfn.combinators.grads.trim_padding import TrimPadding
 from stepfn.combinators.grads.with_totals import WithTotals
 from stepfn.combinators.steps.optimize import Optimize
 from stepfn.combinators.steps.vmap import Vmap
-from stepfn.comm.group import RankGroup
-from stepfn.comm.protocol import Purpose
 from stepfn.core import TrainState
 from stepfn.core.layer import find, is_users, layers, rules_of, sketch, stack_traits
 from stepfn.errors import (
@@ -66,30 +64,8 @@ def every(when: int | str, fn: Hook) -> Every:
     return Every(when, fn)
 
 
-def as_hooks(hooks: Hook | Every | Iterable[Hook | Every]) -> tuple[Every, ...]:
-    """A plain function runs after every update."""
-    found: Any = hooks if isinstance(hooks, Iterable) else [hooks]
-    return tuple(hook if isinstance(hook, Every) else every(1, hook) for hook in found)
-
-
-class Hooks:
-    """This rank's hooks. The ranks vote on stopping whenever a hook is due on any of them."""
-
-    def __init__(self, own: tuple[Every, ...], group: RankGroup) -> None:
-        self._own, self._group = own, group
-        of_each = group.gather({hook.when for hook in own}, Purpose.START)
-        self.events: set[int | str] = set().union(*of_each)
-
-    def call(self, events: Set[int | str], state: TrainState, metrics: dict[str, Any]) -> bool:
-        """Whether a hook for these periods or events, on any rank, asks to stop."""
-        if self.events.isdisjoint(events):
-            return False
-        wishes = [_call(hook, state, metrics) for hook in self._own if hook.when in events]
-        return bool(self._group.add(Purpose.HOOKS, any(wishes))[0])
-
-
-def _call(hook: Every, state: TrainState, metrics: dict[str, Any]) -> bool:
-    """Whether the hook asks to stop."""
+def call_hook(hook: Every, state: TrainState, metrics: dict[str, Any]) -> bool:
+    """Call the hook. Whether it asks to stop."""
     result = hook.fn(state, dict(metrics))
     if isinstance(result, TrainState):
         raise ArgumentError(
@@ -98,6 +74,12 @@ def _call(hook: Every, state: TrainState, metrics: dict[str, Any]) -> bool:
         )
     is_flag = str(getattr(result, "dtype", "")).endswith("bool")  # a tensor's or NumPy's
     return result is True or (is_flag and bool(result))
+
+
+def _as_hooks(hooks: Hook | Every | Iterable[Hook | Every]) -> tuple[Every, ...]:
+    """A plain function runs after every update."""
+    found: Any = hooks if isinstance(hooks, Iterable) else [hooks]
+    return tuple(hook if isinstance(hook, Every) else every(1, hook) for hook in found)
 
 
 def _as_validation(given: Any) -> Validation | None:
@@ -111,7 +93,7 @@ class Options:
     max_seconds: float | None
     window: int
     validation: Validation | None = attrs.field(converter=_as_validation)
-    hooks: tuple[Every, ...] = attrs.field(converter=as_hooks)
+    hooks: tuple[Every, ...] = attrs.field(converter=_as_hooks)
     checkpoint_dir: Path | None
     checkpoint_every: int
     keep: int | None
@@ -139,10 +121,6 @@ class Options:
             check_count(name, getattr(self, name))
         for name in ("progress", "timing", "save_frozen"):
             check_flag(name, getattr(self, name))
-
-    @property
-    def only_evaluates(self) -> bool:
-        return 0 in (self.max_updates, self.max_epochs)
 
 
 def check_trainable(step: object, window: int, redraws: int) -> None:

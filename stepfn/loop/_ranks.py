@@ -50,23 +50,17 @@ def join(device: torch.device | str | None = None, *, timeout: float = 600.0) ->
         World(rank=0, size=1, device=device(type='cpu'))
     """
     check_number("timeout", timeout, above=0)
-    device = _pick(device)
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    enough = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    device = torch.device(device or ("cuda" if enough else "cpu"))
     if device.type == "cuda":
+        if device.index is None:
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK") or 0))
         torch.cuda.set_device(device)
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE") or 1) > 1:
         _start(device, timedelta(seconds=timeout))
-    if not dist.is_initialized():
-        return World(0, 1, device)
-    return World(dist.get_rank(), dist.get_world_size(), device)
-
-
-def _pick(asked: torch.device | str | None) -> torch.device:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    enough = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    device = torch.device(asked or ("cuda" if enough else "cpu"))
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK") or 0))
-    return device
+    group = RankGroup()
+    return World(group.rank, group.size, device)
 
 
 def _start(device: torch.device, timeout: timedelta) -> None:
@@ -137,9 +131,8 @@ def check_settings(group: RankGroup, step: Step, state: TrainState, options: Opt
         settings["validation"] = "a function" if validation.is_function else "batches"
         for name, value in attrs.asdict(validation, recurse=False).items():
             if name != "data":
-                settings[f"validation.{name}"] = (
-                    describe(value) if isinstance(value, Step) else value
-                )
+                shown = describe(value) if isinstance(value, Step) else value
+                settings[f"validation.{name}"] = shown
     scale = state._extras.get(LR_SCALE)
     settings["the step"] = describe(step)
     settings["the loss scale"] = state.scaler and repr(state.scaler.rule)

@@ -157,7 +157,7 @@ def _seed_of(key: str) -> int:
     return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest(), "little")
 
 
-def _order_of(examples: int, seed: int | None, always_randperm: bool = False) -> Order:
+def _order_of(examples: int, seed: int | None, always_randperm: bool) -> Order:
     """Without a seed, the examples come as they are."""
     if seed is None:
         return lambda start, stop: list(range(start, stop))

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from stepfn.compat import devices
-from stepfn.compat.devices import device_ops
 from stepfn.core import timing
 from stepfn.errors import ArgumentError, check_count
 
@@ -40,6 +39,13 @@ def section(name: str) -> AbstractContextManager[object]:
     return timing.section(name)
 
 
+def recorded_event(device: torch.device) -> torch.Event:
+    """One that the device reaches after the work that it has been given so far."""
+    event = torch.Event(device, enable_timing=True)
+    event.record(torch.accelerator.current_stream(device))
+    return event
+
+
 class Timer:
     """Times the sections of a step that runs in `with timer:`.
 
@@ -61,6 +67,7 @@ class Timer:
     def __init__(self, device: torch.device | str = "cpu", warmup: int = 3) -> None:
         check_count("warmup", warmup, least=0)
         self._device, self._warmup = torch.device(device), warmup
+        self._lazy = devices.is_lazy(self._device)
         self._blocks = 0
         self._waiting: deque[list[tuple[str, Mark, Mark]]] = deque()
         self._seconds: dict[str, array[float]] = {}
@@ -68,6 +75,7 @@ class Timer:
 
     def __enter__(self) -> "Timer":
         self._spans: list[tuple[str, Mark, Mark]] = []
+        self._discarded = False
         self._token = timing.TIMER.set(self._section)
         self._whole = self._section("step")
         self._whole.__enter__()
@@ -76,16 +84,17 @@ class Timer:
     def __exit__(self, *error: Any) -> None:
         self._whole.__exit__(*error)
         timing.TIMER.reset(self._token)
-        self._waiting.append(self._spans)
+        if not self._discarded:
+            self._waiting.append(self._spans)
         self._read(wait=False)
 
     def summary(self) -> Summary:
         """For each name, `median`, `p90`, `p99` and `count`, and the total `warmup`, in seconds."""
         self._read(wait=True)
-        names = {**self._warm, **self._seconds}
         found = self.summary_since({})
         return {
-            n: {"count": 0, **found.get(n, {}), "warmup": self._warm.get(n, 0.0)} for n in names
+            name: {"count": 0, **found.get(name, {}), "warmup": self._warm.get(name, 0.0)}
+            for name in {**self._warm, **self._seconds}
         }
 
     def summary_since(self, counts: dict[str, int]) -> Summary:
@@ -100,12 +109,12 @@ class Timer:
 
     def discard_block(self) -> None:
         """Leave out the block that is running, which has turned out to hold no step."""
-        self._spans = _Ignored()
+        self._discarded = True
 
     @contextmanager
     def _section(self, name: str) -> Iterator[None]:
         with torch.profiler.record_function(name):
-            if name in _IN_THE_GRAPH and devices.is_lazy(self._device):
+            if self._lazy and name in _IN_THE_GRAPH:
                 yield
                 return
             start = self._mark(name)
@@ -115,24 +124,19 @@ class Timer:
                 self._spans.append((name, start, self._mark(name)))
 
     def _mark(self, name: str) -> Mark:
-        if devices.is_lazy(self._device) and name not in _ON_HOST:
-            device_ops(self._device).wait()
-        if self._device.type == "cpu" or devices.is_lazy(self._device) or name in _ON_HOST:
+        if self._lazy and name not in _ON_HOST:
+            devices.device_ops(self._device).wait()
+        if self._device.type == "cpu" or self._lazy or name in _ON_HOST:
             return time.perf_counter()
-        event = torch.Event(self._device, enable_timing=True)
-        event.record(torch.accelerator.current_stream(self._device))
-        return event
+        return recorded_event(self._device)
 
     def _read(self, wait: bool) -> None:
         while self._waiting:
-            spans = self._waiting[0]
-            if spans and not isinstance(last := spans[-1][2], float):
-                if not (wait or last.query()):
+            if not isinstance(end := self._waiting[0][-1][2], float):  # that of the whole block
+                if not (wait or end.query()):
                     return
-                last.synchronize()
-            self._waiting.popleft()
-            if spans:
-                self._add(spans)
+                end.synchronize()
+            self._add(self._waiting.popleft())
 
     def _add(self, spans: list[tuple[str, Mark, Mark]]) -> None:
         self._blocks += 1
@@ -142,8 +146,3 @@ class Timer:
             totals[name] = totals.get(name, 0.0) + seconds
         for name in totals if totals is not self._warm else ():
             self._seconds.setdefault(name, array("f")).append(totals[name])
-
-
-class _Ignored(list[Any]):
-    def append(self, _: object) -> None:
-        pass

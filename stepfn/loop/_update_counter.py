@@ -40,9 +40,8 @@ def column(steps: Sequence[Metrics], name: str) -> Tensor:
     if len(found) == len(steps):
         return torch.stack(found)
     if not found:
-        return torch.zeros(
-            (len(steps), *steps[0]["applied"].shape), device=steps[0]["applied"].device
-        )
+        applied = steps[0]["applied"]
+        return torch.zeros((len(steps), *applied.shape), device=applied.device)
     zero = torch.zeros_like(found[0])
     return torch.stack([metrics.get(name, zero) for metrics in steps])
 

@@ -172,9 +172,8 @@ class Validator:
     def _check_data(self, state: TrainState) -> None:
         data, own = self._settings.data, self._settings.step
         ranks = stack_traits(own or self._step).ranks()
-        wraps = (
-            [] if own else [x for x in layers(self._step) if isinstance(x, Step) and is_users(x)]
-        )
+        steps = [] if own else [layer for layer in layers(self._step) if isinstance(layer, Step)]
+        wraps = list(filter(is_users, steps))
         seed = torch.initial_seed() % 2**63  # Data that is drawn differs as the ranks' seeds do.
         with prng.host_generators(seed), prng.device_generator(state.device, seed):
             first = for_step(next(iter(data), None), state.device) if ranks or wraps else None
@@ -210,9 +209,8 @@ class Validator:
             return
         if not gives_weights(self._step, state, training=True):
             step = eval_step_for(self._step)
-            rehearsal_for(step, state, merged=True).run_if_due(
-                step, with_initial_carry(state), batch
-            )
+            rehearsal = rehearsal_for(step, state, merged=True)
+            rehearsal.run_if_due(step, with_initial_carry(state), batch)
 
     def validate(
         self, state: TrainState, place: Record, last: bool
@@ -277,9 +275,8 @@ class Validator:
         settings, at = self._settings, result["updates"]
         if not isinstance(score := settings.monitored(result), int | float):
             in_parts = settings.monitor == "loss" and any(x.endswith("/loss") for x in result)
-            needed = (
-                settings.restore_best or settings.lr_patience or (in_parts and settings.patience)
-            )
+            acts_on_best = settings.restore_best or settings.lr_patience
+            needed = acts_on_best or (in_parts and settings.patience)
             if (isinstance(score, list) or in_parts) and not needed:
                 return old._replace(at=at, stale=1)  # A stack or a sequence has no one best.
             numbers = list(scalars(result))
