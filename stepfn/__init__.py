@@ -42,7 +42,7 @@ from stepfn.core.loss_scale import DynamicScale
 from stepfn.core.seeding import seeded
 from stepfn.core.split import split
 from stepfn.core.state import TrainState, to_module
-from stepfn.debug.explain import explain
+from stepfn.debug import explain
 from stepfn.errors import (
     ArgumentError,
     BackendError,

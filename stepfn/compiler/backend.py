@@ -126,7 +126,7 @@ def executor_for(backend: Backend, verify: bool) -> Executor:
         executor = _PlugIn(backend)
     else:
         executor = type(uncompiled_on(backend.device))()
-    if executor is not backend:
+    if not isinstance(backend, Executor):
         vars(executor)["call"] = backend.call
     vars(executor)["report"] = functools.partial(log_of(backend).note, "fallback")
     if isinstance(executor, Staged):

@@ -2,10 +2,15 @@
 
 import copy
 import itertools
+import os
+import random
+import threading
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader
 
 from stepfn.comm.group import RankGroup
@@ -14,10 +19,11 @@ from stepfn.core import Batch
 from stepfn.core import data as checksums
 from stepfn.core.data import dataset_length, parts_of, sampler_of
 from stepfn.errors import ArgumentError, BatchError, CheckpointError, warn
-from stepfn.loop._data_rng import DataRng
 from stepfn.loop._sampler import ON_PASS, Sampler
+from stepfn.tensors import prng
+from stepfn.tensors.prng import HostGenerators
 
-Position = dict[str, Any]
+ResumePoint = dict[str, Any]
 
 _LOST_GENERATORS = (
     "The data or its workers use random numbers that a checkpoint cannot hold. So the run goes on "
@@ -34,7 +40,7 @@ class Feed:
     """
 
     def __init__(
-        self, data: Any, steps: int, group: RankGroup, saved: list[Position] | None
+        self, data: Any, steps: int, group: RankGroup, saved: list[ResumePoint] | None
     ) -> None:
         """`saved` has the position of each rank that saved, and is `None` if nothing is saved."""
         saving = saved is not None
@@ -92,6 +98,7 @@ class Feed:
         taken: list[Batch] = []
         if not self.dry:
             self._torn = True
+            # A list draws no random numbers, so swapping the generators would only cost time.
             with nullcontext() if type(self.data) in (list, tuple) else self._loading():
                 taken += itertools.islice(self._open(), count)
             self._torn, self.dry, self._last = False, len(taken) < count, taken[-1:] or self._last
@@ -127,15 +134,11 @@ class Feed:
         self._batches, self._last = None, []
         self.commit()
         if (sampler := self._sampler) is not None:
-            begun = (
-                bool(self._saved["asked"] or self._saved["skipped"])
-                if self._saved
-                else not self.fresh
-            )
+            saved = self._saved
+            begun = bool(saved["asked"] or saved["skipped"]) if saved else not self.fresh
             sampler.set_epoch(self._first_epoch)
-            sampler.passes = (
-                self._shift + self.epoch + begun if self.epoch or begun else self._passes
-            )
+            has_moved = self.epoch or begun
+            sampler.passes = self._shift + self.epoch + begun if has_moved else self._passes
             sampler.always_randperm = False
 
     def why_empty(self) -> BatchError:
@@ -165,7 +168,7 @@ class Feed:
 
     # Saving
 
-    def position(self) -> Position:
+    def position(self) -> ResumePoint:
         if self._saved:
             return self._saved
         if self._torn or self.asked != self._committed[0]:
@@ -175,10 +178,10 @@ class Feed:
         self._anchor = position if self._anchored else None
         return position
 
-    def _exact_position(self, loader: Any) -> Position:
+    def _exact_position(self, loader: Any) -> ResumePoint:
         return {**self._counts(), "draws": self._draws.saved(), "loader": loader}
 
-    def _counts(self) -> Position:
+    def _counts(self) -> ResumePoint:
         asked, dry, last = self._committed
         return {
             "epoch": self.epoch,
@@ -249,7 +252,7 @@ class Feed:
             self.dry = bool(self.asked)
             self.commit()
 
-    def _go_on(self, saved: Position, positions: list[Position], same_split: bool) -> None:
+    def _go_on(self, saved: ResumePoint, positions: list[ResumePoint], same_split: bool) -> None:
         start = (same_split and self._anchored and saved.get("anchor")) or saved
         loses_draws = self._workers_lose_draws(start)
         if not self._seek(start, saved, positions, same_split):
@@ -264,7 +267,7 @@ class Feed:
             warn(_LOST_GENERATORS)
 
     def _seek(
-        self, start: Position, saved: Position, positions: list[Position], same_split: bool
+        self, start: ResumePoint, saved: ResumePoint, positions: list[ResumePoint], same_split: bool
     ) -> bool:
         """Whether the last batch, if it is loaded again, is the one that was trained on."""
         self._draws.restore(start["draws_at_start"])
@@ -290,7 +293,7 @@ class Feed:
         last = checksums.of_tensors(self._last)
         return self._interrupted() or last is None or saved["last_batch"] in (None, last)
 
-    def _by_state_dict(self, saved: Position) -> None:
+    def _by_state_dict(self, saved: ResumePoint) -> None:
         self._skipped, self.asked, self.dry = saved["skipped"], saved["asked"], saved["dry"]
         if self.fresh or self.dry:
             self.data.load_state_dict(copy.deepcopy(saved["loader"]))
@@ -302,7 +305,7 @@ class Feed:
             self.data.load_state_dict(copy.deepcopy(saved["loader"]))
             self._reopen(saved)
 
-    def _load_again(self, batches: int, saved: Position) -> None:
+    def _load_again(self, batches: int, saved: ResumePoint) -> None:
         for _ in range(batches):
             found = self.take(1)
             if self._interrupted():
@@ -310,7 +313,7 @@ class Feed:
             if not found and not saved["dry"]:
                 raise _cannot_go_on(saved, f"Now the data has only {self.asked - 1}")
 
-    def _reopen(self, saved: Position) -> None:
+    def _reopen(self, saved: ResumePoint) -> None:
         """Start a pass as it was started before, and let it draw on from where it was."""
         with self._draws.lent():
             self._open()
@@ -322,7 +325,7 @@ class Feed:
         with self._draws.lent():
             iter(self.data)
 
-    def _workers_lose_draws(self, saved: Position) -> bool:
+    def _workers_lose_draws(self, saved: ResumePoint) -> bool:
         """Start persistent workers, whose generators are lost, and see whether that matters."""
         persistent = saved["epoch"] and getattr(self.data, "persistent_workers", False)
         if self._stateful:
@@ -334,7 +337,7 @@ class Feed:
             self._warm_up()
         return bool(persistent) and not self._stride and self._varies(saved)
 
-    def _varies(self, saved: Position) -> bool:
+    def _varies(self, saved: ResumePoint) -> bool:
         """Whether the epoch's first batch depends on more than the checkpoint holds."""
 
         def first_batch() -> int:
@@ -345,13 +348,13 @@ class Feed:
         return first_batch() != first_batch()
 
 
-def _is_in_mid_epoch(saved: Position) -> bool:
+def _is_in_mid_epoch(saved: ResumePoint) -> bool:
     done = saved["examples"] or saved["asked"]
     whole = saved.get("identity", {}).get("length") if saved["examples"] else saved.get("batches")
     return bool(done) and not (saved["dry"] or (whole and done >= whole))
 
 
-def _cannot_go_on(saved: Position, cause: str) -> CheckpointError:
+def _cannot_go_on(saved: ResumePoint, cause: str) -> CheckpointError:
     return CheckpointError(
         f"The checkpoint follows {saved['asked']} batches of epoch {saved['epoch']}. {cause}. So "
         "examples would be lost or repeated. Resume with the data as it was, or begin a new epoch: "
@@ -359,3 +362,86 @@ def _cannot_go_on(saved: Position, cause: str) -> CheckpointError:
         "A loop.Sampler goes on with any batch size and count of ranks, and data with an order of "
         "its own needs state_dict() and load_state_dict()."
     )
+
+
+# The random numbers that data draws: shuffling, and augmentation in this process. The data gets
+# copies of the global generators to itself. It so draws what it would in a plain loop, whatever
+# hooks and validation draw in between, and its position can be saved.
+
+
+_MOST_SECONDS = 120
+_turns: dict[int, Any] = {}  # by process, so that a fork's child finds its own free
+
+
+class Turn:
+    """Keeps the runs of other threads out while this one loads, steps or validates.
+
+    `prng.LOCK` cannot serve, since a loader may wait for a thread that runs a step of its own.
+    """
+
+    def __init__(self) -> None:
+        self._lock = _turns.setdefault(os.getpid(), threading.RLock())
+
+    def __enter__(self) -> None:
+        if not self._lock.acquire(timeout=_MOST_SECONDS):  # The other run may be waiting for this.
+            self._lock = threading.RLock()
+            self._lock.acquire()
+            warn(
+                f"A fit() in another thread has held the global generators for {_MOST_SECONDS} s. "
+                "This one stops waiting for it, so their random numbers may not repeat."
+            )
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
+class DataRng:
+    def __init__(self, parts: list[Any], steps: int) -> None:
+        """For a loader's parts. A state with `steps` behind it gets other draws."""
+        own = [getattr(part, "generator", None) for part in parts]
+        self._own = [generator for generator in own if isinstance(generator, torch.Generator)]
+        shared = HostGenerators.current()
+        self._generators = shared._replace(of_numpy=copy.deepcopy(shared.of_numpy))
+        if steps:
+            with self.lent():
+                _branch_off(steps)
+        # A thread that prefetches draws from the copies and from the originals, in turn. The
+        # code after a run gets the same numbers whether or not that run was resumed.
+        _branch_off(2**32 - 1)
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        with prng.LOCK:
+            theirs = HostGenerators.current()
+            self._generators.install()
+        try:
+            yield
+        finally:
+            with prng.LOCK:
+                self._generators = HostGenerators.current()
+                theirs.install()
+
+    def saved(self) -> dict[str, Any]:
+        of_torch, (version, words, spare), of_numpy = self._generators
+        return {
+            "torch": of_torch,
+            "python": (version, np.array(words, np.uint32), spare),
+            "numpy": of_numpy.state,
+            "own": [generator.get_state() for generator in self._own],
+        }
+
+    def restore(self, saved: dict[str, Any], *, own: bool = True) -> None:
+        version, words, spare = saved["python"]
+        of_numpy = getattr(np.random, saved["numpy"]["bit_generator"])()
+        of_numpy.state = saved["numpy"]
+        of_python = version, tuple(words.tolist()), spare
+        self._generators = HostGenerators(saved["torch"], of_python, of_numpy)
+        for generator, position in zip(self._own if own else (), saved["own"], strict=False):
+            generator.set_state(position)
+
+
+def _branch_off(branch: int) -> None:
+    """Seed each global generator from its own next number."""
+    torch.default_generator.manual_seed(int(torch.randint(2**62, (), device="cpu")) + branch)
+    random.seed(random.getrandbits(62) + branch)
+    np.random.seed((np.random.randint(2**31), branch))

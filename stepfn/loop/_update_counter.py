@@ -15,7 +15,7 @@ from stepfn.compat import devices
 from stepfn.core import Batch, Metrics, Step, TrainState
 from stepfn.core.layer import find
 from stepfn.core.state import without_trained
-from stepfn.debug.explain import explain
+from stepfn.debug import explain
 from stepfn.errors import CheckpointError, warn
 from stepfn.metrics.merge import fetched
 from stepfn.metrics.steps import innermost, of_part, prefixes
@@ -40,9 +40,8 @@ def column(steps: Sequence[Metrics], name: str) -> Tensor:
     if len(found) == len(steps):
         return torch.stack(found)
     if not found:
-        return torch.zeros(
-            (len(steps), *steps[0]["applied"].shape), device=steps[0]["applied"].device
-        )
+        applied = steps[0]["applied"]
+        return torch.zeros((len(steps), *applied.shape), device=applied.device)
     zero = torch.zeros_like(found[0])
     return torch.stack([metrics.get(name, zero) for metrics in steps])
 

@@ -33,7 +33,7 @@ from stepfn.core.layer import (
     stack_traits,
     wrt_of,
 )
-from stepfn.debug.explain import trains_one_model
+from stepfn.debug import trains_one_model
 from stepfn.errors import CompositionError, StateError, StepfnWarning
 from stepfn.execution.staged import varied
 from stepfn.model.deepcopy import copy_module
