@@ -23,7 +23,7 @@ import stepfn as sf
 from stepfn import optim
 from stepfn.autodiff import parts, rehearsal
 from stepfn.core import verified
-from stepfn.padding.trial import Trimming
+from stepfn.padding import Trimming
 from stepfn.tensors.flat import storage
 from stepfn.trial import compare
 

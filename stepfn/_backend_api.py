@@ -30,7 +30,7 @@ from stepfn.core.verified import (
     varied,
 )
 from stepfn.errors import users_line, warn
-from stepfn.logits.graph import fuse_heads
+from stepfn.logits.head import fuse_heads
 from stepfn.metrics.rules import RESERVED_METRICS, MetricValue
 from stepfn.model.module import ModuleSkeleton, Site
 from stepfn.model.skeleton import Skeleton

@@ -1,14 +1,21 @@
-"""Whether the ranks have divided the data between them."""
+"""Data that is divided between the ranks: checking that it is, and gathering the rows of all."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
+from stepfn.autodiff.rows import check_row_shapes, joined_rows
 from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose, SharedError
-from stepfn.core import Batch
+from stepfn.core import Batch, TrainState
 from stepfn.core import data as checksums
 from stepfn.core.data import dataset_length, parts_of, sampler_of
+from stepfn.errors import RankError
+from stepfn.tensors import pytree
+from stepfn.tensors.flat import restock
+from stepfn.tensors.pytree import Tree
 
 
 def check_division(ranks: RankGroup, data: Any, first: Batch, what: str) -> None:
@@ -45,3 +52,40 @@ def _share(data: Any, first: Batch) -> tuple[str | None, object]:
         if sample != backwards:  # or it draws at random, whatever the index
             return None, (len(sampler), checksums.of_dataset(data), sample)
     return None, checksums.of_dataset(data) if isinstance(data, list | tuple) else contents
+
+
+class Span(NamedTuple):
+    """Where this rank's rows lie among all."""
+
+    start: int
+    stop: int
+    total: int
+
+
+def gather_rows(
+    compute: Callable[[], list[Tree]], ranks: RankGroup | None, state: TrainState
+) -> tuple[Tree, Span]:
+    """All rows, in the order of the ranks. If `compute` raises on one rank, all raise."""
+    own: list[Tree] = []
+
+    def described() -> tuple[int, list[tuple[torch.Size, torch.dtype]]]:
+        parts = compute()
+        own.append(joined_rows(parts) if parts else None)
+        leaves = pytree.tensors(own)
+        return len(leaves[0]) if leaves else 0, [(x.shape[1:], x.dtype) for x in leaves]
+
+    if ranks is None:
+        count, _ = described()
+        return own[0], Span(0, count, count)
+    counts, forms = zip(*ranks.each(described, RankError, Purpose.ROWS), strict=True)
+    span = Span(sum(counts[: ranks.rank]), sum(counts[: ranks.rank + 1]), sum(counts))
+    known = [form for form in forms if form]
+    check_row_shapes(known)
+    # Each rank fills its own rows in tensors of zeros, so that a sum gathers them.
+    leaves = [
+        torch.zeros(span.total, *shape, dtype=dtype, device=state.device)
+        for shape, dtype in (known[0] if known else ())
+    ]
+    for leaf, rows in zip(leaves, pytree.tensors(own), strict=False):
+        leaf[span.start : span.stop] = rows
+    return restock(own[0], ranks.sum(leaves, state.counters.steps)), span

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from stepfn.compat import torch_private
 from stepfn.core import TrainState
 from stepfn.core.state import Start, new_state
-from stepfn.distributed.blocks import blocks_of
+from stepfn.distributed.buckets import blocks_of
 from stepfn.distributed.sharded_params import ShardedParams
 from stepfn.errors import ArgumentError, ModelError
 from stepfn.model.module import ModuleSkeleton

@@ -30,8 +30,8 @@ from stepfn.core import TrainState, timing
 from stepfn.core.seeding import borrow_generators
 from stepfn.core.stage_runner import StageKind
 from stepfn.core.verified import verified
-from stepfn.distributed.blocks import blocks_of
-from stepfn.distributed.param_gatherer import ParamGatherer
+from stepfn.distributed.buckets import blocks_of
+from stepfn.distributed.sharded_params import ParamGatherer
 from stepfn.errors import ModelError
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import pytree

@@ -13,11 +13,9 @@ from stepfn.compat import torch_private
 from stepfn.errors import ArgumentError, ModelError
 from stepfn.model import frozen
 from stepfn.model.attributes import Change, OnDemand, Tables
-from stepfn.model.deepcopy import copy_module, placeholder
-from stepfn.model.eval_mode import try_eval
-from stepfn.model.fingerprint import fingerprint
 from stepfn.model.lost_state import LostState
 from stepfn.model.skeleton import Buffers, Fetch, Forwards, Skeleton, digest
+from stepfn.model.structure import copy_module, fingerprint, placeholder, try_eval
 from stepfn.model.validate import check_module, check_pytree
 from stepfn.tensors import pytree
 from stepfn.tensors.flat import FlatTree, layout_of

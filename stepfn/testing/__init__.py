@@ -13,9 +13,8 @@ from stepfn.testing._check import (
     check_stable,
     check_step,
 )
-from stepfn.testing._compare import LawError
-from stepfn.testing._compilation import assert_no_compilation
-from stepfn.testing._plugins import check_backend, check_optimizer
+from stepfn.testing._compare import LawError, assert_no_compilation
+from stepfn.testing._machine import check_backend, check_optimizer
 from stepfn.testing._strategies import batches_like, masks, poisoned, splits
 
 __all__ = [

@@ -1,6 +1,7 @@
 """The step under test, and the variations of it that the laws need."""
 
 import copy
+import math
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -16,8 +17,11 @@ from stepfn.combinators.grads.clip_per_example import ClipPerExample
 from stepfn.combinators.grads.grad import Grad
 from stepfn.combinators.grads.precision import POLICIES, Precision
 from stepfn.combinators.grads.trim_padding import TrimPadding
+from stepfn.combinators.steps.accumulate_calls import AccumulateCalls
+from stepfn.combinators.steps.every import Every
 from stepfn.combinators.steps.optimize import Optimize, optimize
-from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
+from stepfn.combinators.steps.sequence import Sequence
+from stepfn.combinators.steps.skip_nonfinite import SkipNonfinite, skip_nonfinite
 from stepfn.combinators.wrap import wrap
 from stepfn.compat import torch_private
 from stepfn.compiler.compile import Compiled, compile
@@ -25,32 +29,32 @@ from stepfn.core import Batch, GradFn, Metrics, Step, TrainState
 from stepfn.core.focus import Focus
 from stepfn.core.layer import (
     Layer,
+    children,
     inner_of,
     is_users,
     layers,
     rebuilt,
     sketch,
     stack_traits,
+    with_children,
     wrt_of,
 )
 from stepfn.core.verified import varied
 from stepfn.debug.explain import trains_one_model
 from stepfn.errors import CompositionError, StateError, StepfnWarning
-from stepfn.model.deepcopy import copy_module
+from stepfn.model.structure import copy_module
 from stepfn.optim import sgd
 from stepfn.tensors import prng, pytree
 from stepfn.tensors.names import by_name
 from stepfn.tensors.pytree import Tree
-from stepfn.testing._compare import Broken, Exempt, differ, leaves, rounding
-from stepfn.testing._noise import Noise
-from stepfn.testing._parts import batches_of_parts, calls_for_all, isolated
+from stepfn.testing._compare import Broken, Exempt, rounding
 from stepfn.trial.compare import Attempt, Verdict, compare
 from stepfn.trial.sandbox import Sandbox
 from stepfn.trial.summary import Summary
 
 T = TypeVar("T")
+Change = Callable[[str, Step, bool], Step]
 
-DRAWS = "the step draws random numbers in eval mode too"
 LOSSES = Grad, CachedGrad
 
 
@@ -237,44 +241,6 @@ def for_each_part(law: Law) -> Law:
     return checked
 
 
-def beyond_chance(law: Law) -> Law:
-    """Count a difference only if other seeds give it too: `is_random` misses a rare branch."""
-
-    def finding(case: Case, batch: Batch, seed: int) -> str | None:
-        try:
-            case.seed = 100 * seed
-            with prng.host_generators(case.seed):
-                law(case, batch)
-        except (Broken, Exempt) as raised:
-            return str(raised.args[0]).partition(" differs by")[0]
-        finally:
-            case.seed = 0
-        return None
-
-    def checked(case: Case, batch: Batch) -> None:
-        try:
-            law(case, batch)
-        except Broken as broken:
-            first = broken.args[0].partition(" differs by")[0]
-            if all(finding(case, batch, seed) == first for seed in range(1, 5)):
-                raise
-            raise Exempt(DRAWS) from None
-
-    return checked
-
-
-def is_random(grads: GradFn, state: TrainState, batch: Batch, fixed: Noise | None = None) -> bool:
-    """Whether the result follows the seed, even with the `fixed` noise in place of its own."""
-
-    def drawn(seed: int) -> Any:
-        with (fixed or Noise()).replaying():
-            result = grads(state.replace(rng=state.rng + seed), own(batch))
-        return leaves("", (result.total, result.sums, result.metrics))
-
-    first = drawn(0)
-    return any(differ(drawn(seed), first, 1e-7) for seed in range(1, 6))
-
-
 def own(batch: Batch) -> Batch:
     try:
         return copy.deepcopy(batch)
@@ -301,3 +267,60 @@ def unsplit(layer: Any) -> Any:
     if isinstance(layer, Accumulate | CachedGrad):
         return attrs.evolve(layer, microbatches=1)
     return attrs.evolve(layer, policy="fp32") if isinstance(layer, Precision) else layer
+
+
+# Taking a step that is made of steps apart, for the laws about one loss or one update
+
+
+def isolated(step: Step) -> dict[str, Step]:
+    """By its name, each part as a step that makes one update a call, with the guard around it."""
+    found = {}
+
+    def note(name: str, part: Step, guarded: bool) -> Step:
+        found[name] = skip_nonfinite(part) if guarded else part
+        return part
+
+    with_parts(step, note)
+    return found
+
+
+def batches_of_parts(step: Step, state: TrainState, batch: Batch) -> dict[str, Batch]:
+    """The first batch that each part gets."""
+    seen: dict[str, Batch] = {}
+
+    def noting(name: str, part: Step, guarded: bool) -> Step:
+        def note(inner: Step, state: TrainState, given: Batch) -> tuple[TrainState, Metrics]:
+            seen.setdefault(name, given)
+            return inner(state, given)
+
+        return wrap(part, note)
+
+    def always(layer: Any) -> Any:
+        return attrs.evolve(layer, n=1) if isinstance(layer, Every) else layer
+
+    rebuilt(with_parts(step, noting), always)(state, batch)
+    return seen
+
+
+def with_parts(step: Step, change: Change, name: str = "", guarded: bool = False) -> Step:
+    """The step with `change(name, part, guarded)` in place of each of its simple steps."""
+    if not stack_traits(step).composite:
+        return change(name, step, guarded)
+    guarded = guarded or isinstance(step, SkipNonfinite)
+    changed = {}
+    for key, child in children(step).items():
+        path = f"{name}/{key}".lstrip("/") if isinstance(step, Sequence) else name
+        changed[key] = with_parts(cast(Step, child), change, path, guarded)
+    return cast(Step, with_children(step, changed))
+
+
+def calls_for_all(step: Layer[Any]) -> int:
+    """How many calls it takes until each part has made an update."""
+    own = (
+        step.n
+        if isinstance(step, Every)
+        else step.calls
+        if isinstance(step, AccumulateCalls)
+        else 1
+    )
+    return own * math.lcm(*map(calls_for_all, children(step).values()))

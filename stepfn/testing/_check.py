@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from stepfn.combinators.steps.scan import each_step
-from stepfn.core import Batch, GradFn, Metrics, Step
+from stepfn.core import Batch, GradFn, Metrics, Step, TrainState
 from stepfn.core.layer import is_users, layers, rebuilt
 from stepfn.debug.explain import explain
 from stepfn.errors import ArgumentError, StepfnWarning, check_count
@@ -16,15 +16,25 @@ from stepfn.metrics.steps import innermost, of_part, prefixes
 from stepfn.tensors import prng
 from stepfn.tensors.pytree import Tree
 from stepfn.testing._case import Case, own, unsplit
-from stepfn.testing._compare import Broken, Exempt, Inconclusive, LawError
-from stepfn.testing._extra import Needed
+from stepfn.testing._compare import Broken, Exempt, Inconclusive, LawError, differ
 from stepfn.testing._laws.agreement import backends_agree, faithful
-from stepfn.testing._laws.long_runs import LONG_RUNS
-from stepfn.testing._laws.purity import donation, pure, resumable, settings_kept, stable
-from stepfn.testing._laws.randomness import randomness
-from stepfn.testing._laws.skip import skip
-from stepfn.testing._laws.split_invariance import split_invariant
-from stepfn.testing._multiprocess import on_ranks
+from stepfn.testing._laws.purity import (
+    check_form,
+    check_resumes,
+    check_total,
+    donation,
+    form,
+    pure,
+    pure_call,
+    resumable,
+    settings_kept,
+    skip,
+    skips,
+    stable,
+)
+from stepfn.testing._laws.randomness import check_ignores_generators, randomness
+from stepfn.testing._laws.split_invariance import on_ranks, split_invariant
+from stepfn.testing._strategies import Needed
 from stepfn.trial.compare import suspended
 
 if TYPE_CHECKING:
@@ -322,3 +332,75 @@ def failure(name: str, broken: Broken, batch: Batch) -> LawError:
     error = LawError(f'The law "{LAWS[name][0]}" ({name}) is broken: {found}.\n{cause}{shown}')
     error.law, error.batch = name, batch
     return error
+
+
+_UPDATES = 6  # so that a layer meets a count of five both before an update and after one
+_TRIES = 4 * _UPDATES  # since some are skipped, as while a loss scale settles
+
+Advance = Callable[[TrainState], TrainState | None]
+
+
+# The laws over several updates, for a user's combinator that acts only on some of them
+
+
+def _walk(case: Case, advance: Advance) -> TrainState:
+    """From the first state until it has enough updates, or until `advance` gives `None`."""
+    state = case.start.clone()
+    for _ in range(_TRIES * case.calls):
+        count = int(state._fetched().counters.updates)
+        try:
+            if count >= _UPDATES or (new := advance(state)) is None:
+                break
+        except Broken as broken:
+            found, cause = broken.args
+            raise Broken(f"in update {count + 1}, {found}", cause) from None
+        state = new
+    return state
+
+
+def _pure(case: Case, batch: Batch) -> None:
+    def advance(state: TrainState) -> TrainState | None:
+        new = pure_call(case, state, batch, times=2)
+        return None if differ(form(new), form(state)) else new  # which is for `stable` to tell
+
+    _walk(case, advance)
+
+
+def _stable(case: Case, batch: Batch) -> None:
+    def advance(state: TrainState) -> TrainState:
+        check_form(case, new := case.step(state, own(batch))[0])
+        return new
+
+    _walk(case, advance)
+
+
+def _randomness(case: Case, batch: Batch) -> None:
+    def advance(state: TrainState) -> TrainState:
+        return check_ignores_generators(case, state, batch)
+
+    _walk(case, advance)
+
+
+def _skip(case: Case, batch: Batch) -> None:
+    def advance(state: TrainState) -> TrainState | None:
+        if (skipped := next(skips(case, state, batch), None)) is None:
+            return None
+        check_total(case, state, batch, *skipped)
+        return case.update(case.step, state, batch)[0]
+
+    _walk(case, advance)
+
+
+def _resumable(case: Case, batch: Batch) -> None:
+    """Saved late and resumed for long: what a layer hides is then set, and set again."""
+    state = _walk(case, lambda state: case.step(state, own(batch))[0])
+    check_resumes(case, state, batch, _UPDATES)
+
+
+LONG_RUNS: dict[str, Callable[[Case, Batch], None]] = {
+    "pure": _pure,
+    "stable": _stable,
+    "randomness": _randomness,
+    "skip": _skip,
+    "resumable": _resumable,
+}

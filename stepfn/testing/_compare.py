@@ -1,11 +1,14 @@
-"""Telling how two trees differ."""
+"""What the laws observe: how two trees differ, and whether anything is compiled."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stepfn.compat import devices
+from stepfn.compat import devices, torch_private
+from stepfn.compiler.log import LISTENERS, Event
 from stepfn.core import TrainState
 from stepfn.core.batch import Shared
 from stepfn.errors import StepfnError
@@ -121,3 +124,37 @@ def _how(value: Any, expected: Any, tolerance: float, scale: float) -> str | Non
 
 def _is_real(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and value.numel() > 0
+
+
+@contextmanager
+def compilations() -> Iterator[list[str]]:
+    """Afterwards the list tells what the block compiled, and why."""
+    found: list[str] = []
+    events: list[Event] = []
+    before = torch_private.graphs_compiled()
+    LISTENERS.append(events.append)
+    try:
+        yield found
+    finally:
+        LISTENERS.remove(events.append)
+    found += [event.what for event in events if event.kind != "fallback"]
+    if not found and torch_private.graphs_compiled() > before:
+        found.append("torch.compile compiled a graph outside the step")
+
+
+@contextmanager
+def assert_no_compilation() -> Iterator[None]:
+    """Fail if a `with` block compiles anything. Warm the step up before it.
+
+    Raises:
+        AssertionError: With the cause of each compilation.
+
+    Examples:
+        >>> step = sf.compile(sf.make_step(torch.mul, optim.sgd()), "eager")
+        >>> with testing.assert_no_compilation():
+        ...     _ = step(step.init(torch.ones(())), torch.tensor(2.0))
+    """
+    with compilations() as found:
+        yield
+    if found:
+        raise AssertionError("The block compiled:\n" + "\n".join(found))

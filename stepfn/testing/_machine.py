@@ -1,4 +1,4 @@
-"""`python -m stepfn check`: the laws, on this machine's device and with its versions."""
+"""The laws on a ready-made model: for an optimizer, a backend, or `python -m stepfn check`."""
 
 import copy
 import functools
@@ -6,22 +6,169 @@ import platform
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import stepfn as sf
-from stepfn.compiler.compile import obstacle_to
+from stepfn import optim
+from stepfn.combinators.grads.accumulate import accumulate
+from stepfn.combinators.grads.grad import grad
+from stepfn.combinators.grads.precision import precision
+from stepfn.combinators.steps.ema import ema
+from stepfn.combinators.steps.optimize import optimize
+from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
+from stepfn.compat import torch_private
+from stepfn.compiler.compile import compile, obstacle_to
+from stepfn.core import Batch, Step
+from stepfn.core.loss import Loss
+from stepfn.errors import StepfnWarning
 from stepfn.loop._ranks import World
-from stepfn.testing._check import LAWS, check_laws
-from stepfn.testing._compare import LawError, differ, leaves
-from stepfn.testing._plugins import (
-    Model,
-    backend_trial,
-    check_across_breaks,
-    masked_batch,
-    masked_loss,
-)
+from stepfn.metrics.rules import Sum
+from stepfn.optim._transform import as_transform
+from stepfn.tensors import prng, pytree
+from stepfn.testing._check import LAWS, check_laws, check_step, failure
+from stepfn.testing._compare import Broken, LawError, differ, leaves
+
+
+class Model(nn.Module):
+    """With tied, frozen and unused parameters. All that are trained are matrices."""
+
+    def __init__(self, *middle: nn.Module) -> None:
+        super().__init__()
+        self.first, self.unused = nn.Linear(3, 5), nn.Linear(2, 2, bias=False)
+        self.first.bias.requires_grad_(False)
+        tied = nn.Linear(5, 5, bias=False)
+        self.rest = nn.Sequential(tied, *middle, nn.Tanh(), tied, nn.Linear(5, 1, bias=False))
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.rest(self.first(x))
+        return out
+
+
+def masked_loss(model: nn.Module, batch: dict[str, Tensor]) -> Loss:
+    errors = (model(batch["x"])[:, 0] - 1).square() * batch["mask"]
+    return Loss(errors.sum(), batch["mask"].sum(), {"rows": Sum(len(errors))})
+
+
+def masked_batch(device: torch.device | str) -> dict[str, Tensor]:
+    return {"x": torch.randn(8, 3).to(device), "mask": (torch.arange(8) != 1).to(device)}
+
+
+def check_optimizer(optimizer: optim.Optimizer, model: nn.Module | None = None) -> None:
+    """Try the laws on an optimizer of your own, alone and inside a step.
+
+    Args:
+        optimizer: Any object with `init` and `update`.
+        model: Give one if the optimizer needs certain names or shapes. It is never run.
+
+    Raises:
+        LawError: For the first law that is broken.
+
+    Examples:
+        >>> testing.check_optimizer(optim.lion())
+    """
+    with prng.host_generators(0):
+        model = Model() if model is None else model
+        params = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
+        _check_alone(optimizer, params)
+        batches = [torch.randn(4), torch.zeros(2)]
+
+    def loss_fn(params: dict[str, Tensor], x: Tensor) -> Tensor:
+        used = list(params.values())[: max(len(params) - 1, 1)]
+        return torch.stack([(x[:, None] * p.flatten()).sin().abs().mean() for p in used]).sum()
+
+    if not as_transform(optimizer).descends():
+        optimizer = optim.chain(optimizer, optim.sgd(0.1))
+    check_step(skip_nonfinite(optimize(grad(loss_fn), optimizer)), params, batches)
+
+
+def _check_alone(optimizer: Any, params: dict[str, Tensor]) -> None:
+    opt_state = optimizer.init(params)
+    for count, size in enumerate([0.0, 1.0, 1e-3]):
+        grads = {name: size * torch.randn_like(param) for name, param in params.items()}
+        inputs = {
+            "grads": grads,
+            "opt_state": opt_state,
+            "params": params,
+            "count": torch.tensor(count),
+        }
+        before = leaves("the argument ", inputs)
+        updates, new_state = optimizer.update(*inputs.values())
+        if changed := differ(leaves("the argument ", inputs), before):
+            raise failure("pure", Broken(f"in update(), {changed}", "Make new tensors."), None)
+        fault = pytree.mismatch("updates", updates, params, dtypes=False)
+        if fault := fault or pytree.mismatch("opt_state", new_state, opt_state):
+            cause = "Let init() make every slot, in its final shape and dtype."
+            raise failure("stable", Broken(f"after update(), {fault}", cause), None)
+        for name, value in (leaves("updates", updates) | leaves("opt_state", new_state)).items():
+            if value.isnan().any():
+                found = f"for a gradient of size {size}, {name} is NaN, which no skip would catch"
+                raise failure("stable", Broken(found, "It divides 0 by 0. Add an eps."), None)
+        opt_state = new_state
+
+
+def check_backend(name: str, device: torch.device | str = "cpu") -> None:
+    """Try the laws on a backend, with a model and a step that are made for that.
+
+    Args:
+        name: The backend's name.
+        device: The model's device.
+
+    Raises:
+        LawError: For the first law that is broken.
+
+    Examples:
+        >>> testing.check_backend("eager")
+    """
+    check_step(*backend_trial(device), backend=name)
+    check_across_breaks(name, device)
+
+
+def backend_trial(device: torch.device | str) -> tuple[Step, nn.Module, list[Batch]]:
+    with prng.host_generators(0):
+        model = Model(nn.BatchNorm1d(5), nn.Dropout(0.3)).to(device)
+        batches = [masked_batch(device)]
+    optimizer = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(optim.linear(0.01, 0, 9)))
+    grads = accumulate(precision(grad(masked_loss), "fp32", loss_scale=4.0), 2)
+    return ema(skip_nonfinite(optimize(grads, optimizer)), 0.9), model, batches
+
+
+def check_across_breaks(name: str, device: torch.device | str) -> None:
+    for loss_fn in (_metric_across_a_break, _penalty_across_a_break):
+        _check_refused_or_right(name, loss_fn, device)
+
+
+def _metric_across_a_break(model: dict[str, Tensor], x: Tensor) -> Loss:
+    total, aside = (model["used"] * x).sum(), (model["other"] * x).sum()
+    torch_private.graph_break()
+    return Loss(total, len(x), {"aside": aside})
+
+
+def _penalty_across_a_break(model: dict[str, Tensor], x: Tensor) -> Tensor:
+    x = x.detach().requires_grad_()
+    out = (model["used"] * x).square().sum()
+    torch_private.graph_break()
+    return out + torch.autograd.grad(out, x, create_graph=True)[0].square().sum()
+
+
+def _check_refused_or_right(name: str, loss_fn: Any, device: torch.device | str) -> None:
+    """On a loss whose compiled pieces give a wrong gradient."""
+    model = {key: torch.ones(2, device=device) for key in ("used", "other")}
+    plain, x = optimize(grad(loss_fn), optim.sgd(0.1, weight_decay=0.5)), model["used"][None]
+    step = compile(plain, name)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", StepfnWarning)
+        try:
+            state, _ = step(step.init(model, 0), x)
+        except Exception:  # A backend may refuse it, in any way.
+            return
+    expected, _ = plain(plain.init(model, 0), x)
+    if changed := differ(leaves("state", state), leaves("state", expected), 1e-4):
+        cause = "Compile a stage as one graph (fullgraph=True), or run it as it is."
+        raise failure("backends_agree", Broken(f"across a graph break, {changed}", cause), None)
+
 
 Check = tuple[str, Callable[[], object]]
 

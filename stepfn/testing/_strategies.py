@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,24 @@ from stepfn.core.batch import Microbatches
 from stepfn.core.split import count_examples, take
 from stepfn.errors import ArgumentError, check_count
 from stepfn.tensors import pytree
-from stepfn.testing._extra import Needed
+
+
+class Needed:
+    """A module of the `testing` extra, imported on first use. Lists of batches need none."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_"):
+            raise AttributeError(attribute)
+        try:
+            return getattr(importlib.import_module(self._name), attribute)
+        except ImportError as error:
+            raise ImportError(
+                "This part of stepfn.testing needs its extra: pip install hypothesis cloudpickle"
+            ) from error
+
 
 if TYPE_CHECKING:
     from hypothesis import strategies as st

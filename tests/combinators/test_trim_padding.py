@@ -13,7 +13,7 @@ from torch import nn
 import stepfn as sf
 from padded import MASKS, Model, loss_fn, pretrained_kind, tokens
 from stepfn import optim, testing
-from stepfn.padding import cuts
+from stepfn.padding import cheapest
 from support import assert_holds, assert_near, assert_same, graphs_compiled, on, plain_loop, run
 
 LENGTHS = 9, 90, 3, 80, 10, 1
@@ -101,7 +101,7 @@ def test_the_cut_is_the_cheapest_of_all(max_tokens):
         lengths = torch.randint(1, 200, (6, 1)).numpy()
         labelings = itertools.product(*[range(row + 1) for row in range(6)])
         every = ([np.flatnonzero(np.array(x) == k) for k in set(x)] for x in labelings)
-        found = cuts.cheapest(lengths, max_tokens, torch.device("cpu"), sort=True)
+        found = cheapest(lengths, max_tokens, torch.device("cpu"), sort=True)
         assert cost(found) == min(map(cost, every))
 
 

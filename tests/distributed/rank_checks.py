@@ -22,7 +22,7 @@ from stepfn import optim
 from stepfn.checkpoint import lock, writer
 from stepfn.comm.protocol import MESSAGE_LENGTH
 from stepfn.compat.devices import DeviceOps
-from stepfn.distributed.reducer import Reducer
+from stepfn.distributed.buckets import Reducer
 from stepfn.loop import _logger, _timer
 from strategies import GRAD_LAYERS, STEP_LAYERS, Net, Stack, loss_fn, poisoned
 from support import assert_holds, assert_same, dot, mse, plain_loop, run, running_on, t, weight

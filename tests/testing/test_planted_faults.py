@@ -19,7 +19,7 @@ import stepfn as sf
 import test_terms
 from stepfn import optim, testing
 from stepfn.compiler import compile as compiling
-from stepfn.testing import _autocast_ops
+from stepfn.testing import _autocast
 from support import EXHAUSTIVE, mse, on, t
 from zoo import ZOO, mlp, pairs
 
@@ -579,10 +579,8 @@ def test_autocast_conforms(device, dtype):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_operators_for_cuda_take_their_arguments():
-    for name in itertools.chain(*_autocast_ops.CUDA_POLICIES.values()):
-        results = [
-            call(*_autocast_ops.ARGUMENTS[name]()) for call in _autocast_ops.forms(name).values()
-        ]
+    for name in itertools.chain(*_autocast.CUDA_POLICIES.values()):
+        results = [call(*_autocast.ARGUMENTS[name]()) for call in _autocast.forms(name).values()]
         assert results, name
 
 

@@ -15,8 +15,7 @@ from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits, 
 from stepfn.core.layer import TRAITS_INSIDE
 from stepfn.core.state import Start
 from stepfn.distributed import reduce_stats
-from stepfn.distributed.buckets import Bucket, buckets_of
-from stepfn.distributed.reducer import Reducer
+from stepfn.distributed.buckets import Bucket, Reducer, buckets_of
 from stepfn.errors import ArgumentError, LossError, RankError, check_number
 from stepfn.model import frozen
 from stepfn.tensors import ops

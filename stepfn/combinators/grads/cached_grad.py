@@ -24,7 +24,7 @@ from stepfn.core.grad_sum import GradSum
 from stepfn.core.grads import empty_grads
 from stepfn.core.split import count_examples, sized_parts
 from stepfn.core.stage_runner import StageRunner
-from stepfn.distributed.gather_rows import Span, gather_rows
+from stepfn.distributed.division import Span, gather_rows
 from stepfn.errors import CompositionError, LossError, check_count, check_function
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.names import as_patterns, show_patterns

@@ -15,13 +15,10 @@ from stepfn.core import Batch, GradFn, Grads, TrainState, Traits, timing
 from stepfn.core.layer import AT_INIT, layers, rebuilt, traits_of
 from stepfn.core.state import Start
 from stepfn.distributed import meta_init, reduce_stats
-from stepfn.distributed.blocks import block_names
-from stepfn.distributed.buckets import Bucket, buckets_of
+from stepfn.distributed.buckets import Bucket, block_names, buckets_of
 from stepfn.distributed.meta_init import Initialize
-from stepfn.distributed.param_gatherer import ParamGatherer
-from stepfn.distributed.reducer import ScatterReducer
 from stepfn.distributed.sharded_backprop import ShardedBackprop
-from stepfn.distributed.sharded_params import ShardedParams
+from stepfn.distributed.sharded_params import ParamGatherer, ScatterReducer, ShardedParams
 from stepfn.errors import ArgumentError, CompositionError, RankError, StateError, check_function
 from stepfn.tensors.flat import FlatTree, Layout
 

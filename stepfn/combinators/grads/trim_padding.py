@@ -5,16 +5,22 @@ from typing import Any
 
 import attrs
 
+from stepfn import padding
 from stepfn.combinators.grads.accumulate import Accumulate, Parts
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
 from stepfn.core.batch import Microbatches
 from stepfn.core.split import count_examples
 from stepfn.errors import CompositionError, check_count
 from stepfn.metrics.rules import MetricValues
-from stepfn.padding import cuts
-from stepfn.padding.masks import Masks, PaddedBatch, Trimmed, as_masks
-from stepfn.padding.order import in_batch_order
-from stepfn.padding.trial import Trimming, trimming_for
+from stepfn.padding import (
+    Masks,
+    PaddedBatch,
+    Trimmed,
+    Trimming,
+    as_masks,
+    in_batch_order,
+    trimming_for,
+)
 from stepfn.tensors import ops
 
 
@@ -92,7 +98,7 @@ class TrimPadding(Accumulate):
 
     def _plan(self, trimming: Trimming, state: TrainState, batch: PaddedBatch) -> list[Trimmed]:
         def cheapest(sort: bool) -> list[Trimmed]:
-            plan = cuts.cheapest(batch.lengths, self.max_tokens, state.device, sort)
+            plan = padding.cheapest(batch.lengths, self.max_tokens, state.device, sort)
             return [batch.trimmed(rows) for rows in plan]
 
         batch.check_lengths(self.max_tokens)

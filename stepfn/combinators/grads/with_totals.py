@@ -10,8 +10,7 @@ from stepfn.core.batch import Microbatches, unmark
 from stepfn.core.layer import TRAITS_INSIDE
 from stepfn.core.split import count_examples
 from stepfn.core.terms import CountFn, Totals, count_batch
-from stepfn.distributed.metric_exchange import MetricExchange, forms_of
-from stepfn.distributed.reduce_stats import moment
+from stepfn.distributed.reduce_stats import MetricExchange, forms_of, moment
 from stepfn.errors import LossError, check_function
 from stepfn.metrics.merge import merge_metrics
 from stepfn.metrics.rules import MetricValue, MetricValues, count_metric

@@ -20,20 +20,9 @@ from stepfn.core.terms import Terms, count_batch
 from stepfn.core.verified import step_summary
 from stepfn.tensors import pytree
 from stepfn.tensors.pytree import Tree
-from stepfn.testing._case import (
-    DRAWS,
-    LOSSES,
-    Case,
-    beyond_chance,
-    for_each_part,
-    is_random,
-    own,
-    unsplit,
-    without,
-)
-from stepfn.testing._compare import Broken, Exempt, differ, largest, leaves
-from stepfn.testing._compilation import compilations
-from stepfn.testing._noise import Noise
+from stepfn.testing._case import LOSSES, Case, for_each_part, own, unsplit, without
+from stepfn.testing._compare import Broken, Exempt, compilations, differ, largest, leaves
+from stepfn.testing._laws.randomness import DRAWS, Noise, beyond_chance, is_random
 
 _WARM_UP = 3  # calls, after which a CUDA graph is captured
 

@@ -1,39 +1,44 @@
-"""The law that a split changes nothing."""
+"""The law that a split changes nothing, whether into microbatches or over ranks."""
 
+import contextlib
+import datetime
+import os
+import subprocess
+import sys
+import tempfile
+import traceback
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
+import torch.distributed as dist
 
+from stepfn.combinators.grads.accumulate import Accumulate, accumulate
 from stepfn.combinators.grads.add_noise import AddNoise
+from stepfn.combinators.grads.all_reduce import AllReduce
+from stepfn.combinators.grads.cached_grad import CachedGrad
 from stepfn.combinators.grads.clip_per_example import ClipPerExample
+from stepfn.combinators.grads.grad import Grad
 from stepfn.combinators.grads.trim_padding import TrimPadding
 from stepfn.combinators.steps.optimize import Optimize
 from stepfn.combinators.wrap import wrap
 from stepfn.compat import torch_private
 from stepfn.core import Batch, GradFn, Grads, TrainState
-from stepfn.core.batch import Microbatches
-from stepfn.core.layer import find, inner_of, is_users, layers, rebuilt, with_children
-from stepfn.core.split import count_examples
-from stepfn.errors import BatchError, warn
+from stepfn.core.batch import Microbatches, batch_tensors
+from stepfn.core.layer import find, inner_of, is_users, layers, rebuilt, stack_traits, with_children
+from stepfn.core.split import count_examples, take
+from stepfn.errors import ArgumentError, BatchError, RankError, warn
+from stepfn.loop import check_replicas
 from stepfn.metrics.rules import RESERVED_METRICS
-from stepfn.padding.masks import PaddedBatch
+from stepfn.padding import PaddedBatch
 from stepfn.tensors import pytree
-from stepfn.testing._case import (
-    Case,
-    attempt,
-    beyond_chance,
-    for_each_part,
-    is_random,
-    own,
-    unsplit,
-    without,
-)
+from stepfn.testing._case import Case, attempt, for_each_part, own, unsplit, without
 from stepfn.testing._compare import Broken, Exempt, Inconclusive, Leaves, differ, largest, leaves
-from stepfn.testing._noise import Noise
-from stepfn.testing._splitter import Splitter
-from stepfn.testing._strategies import split_at
+from stepfn.testing._laws.randomness import Noise, beyond_chance, is_random
+from stepfn.testing._strategies import Needed, split_at
 from stepfn.trial.compare import Verdict
 from stepfn.trial.summary import Summary
 
@@ -251,3 +256,192 @@ def _metrics(grads: Grads) -> Leaves:
 
 def _results(grads: Grads) -> Leaves:
     return {**leaves("the gradient of params", grads.mean()), "the total": grads.total}
+
+
+class Splitter:
+    """Makes a stack cut its batch at chosen places, while each example keeps its random numbers.
+
+    `noisy` says that it calls torch's samplers.
+    """
+
+    def __init__(self, cuts: tuple[int, ...], noisy: bool, tolerance: float) -> None:
+        self._cuts, self._noisy, self._tolerance = cuts, noisy, tolerance
+        self.parts: list[Grads] = []
+        self.shares_noise = False  # whether all parts were given some of the same random numbers
+
+    def __call__(self, grads: GradFn, state: TrainState, batch: Batch) -> Grads:
+        if find(grads, CachedGrad) is not None:
+            cutting: GradFn = rebuilt(grads, self._for_cache)
+            return cutting(state, own(batch))
+        return _wrapped_where_it_splits(grads, self._cut)(state, own(batch))
+
+    def _for_cache(self, layer: Any) -> Any:
+        return wrap(layer, self._cut_for_cache) if isinstance(layer, CachedGrad) else layer
+
+    def _cut_for_cache(self, inner: GradFn, state: TrainState, batch: Batch) -> Grads:
+        if self._noisy:
+            raise Inconclusive("random numbers cannot be fixed for each example in cached_grad()")
+        return inner(state, split_at(batch, self._cuts))
+
+    def _cut(self, inner: GradFn, state: TrainState, batch: Batch) -> Grads:
+        noise, size, done = Noise(), count_examples(batch), 0
+        if self._noisy:
+            with noise.recording():
+                whole = inner(state, own(batch))
+
+        def on_part(inner: GradFn, state: TrainState, part: Batch) -> Grads:
+            nonlocal done
+            rows = range(done, done := done + count_examples(part))
+            with (noise if rows else Noise()).replaying(rows, size):
+                self.parts.append(inner(state, part))
+            return self.parts[-1]
+
+        result = accumulate(wrap(inner, on_part))(state, split_at(own(batch), self._cuts))
+        if noise and any(0 < cut < size for cut in self._cuts):
+            self._require_any_order(lambda given: inner(state, given), batch, noise, whole)
+            self.shares_noise |= not noise.is_per_example
+        return result
+
+    def _require_any_order(
+        self, run: Callable[[Batch], Grads], batch: Batch, noise: Noise, whole: Grads
+    ) -> None:
+        """A row of noise is an example's own only if the two can be moved together.
+
+        That is not so for stratified timesteps, or for a shuffle by `rand(n).argsort()`.
+        """
+        size = count_examples(batch)
+        moved = take(batch, order := [*range(1, size), 0])
+        if not differ(leaves("", batch_tensors(moved)), leaves("", batch_tensors(batch))):
+            raise Exempt("the loss has random numbers, and the examples are all alike")
+        with noise.replaying(order, size):
+            again = run(own(moved))
+        found, wanted = (leaves("", (x.total, x.sums)) for x in (again, whole))
+        if differ(found, wanted, self._tolerance / 10, largest(leaves("", whole.sums))):
+            raise Inconclusive("an example's random numbers depend on its place in the batch")
+
+
+def _wrapped_where_it_splits(
+    grads: GradFn, fn: Callable[[GradFn, TrainState, Batch], Grads]
+) -> GradFn:
+    """Where the stack can split a batch; or else, next to the loss."""
+
+    def change(layer: Any) -> Any:
+        if not isinstance(layer, place):
+            return layer
+        if place is Grad:
+            return wrap(layer, fn)
+        inner = wrap(layer.inner, fn)
+        return inner if place is Accumulate else attrs.evolve(layer, inner=inner)
+
+    place: Any = next(cls for cls in (Accumulate, AllReduce, Grad) if find(grads, cls))
+    if place is Grad and find(grads, ClipPerExample) is not None:
+        return grads
+    changed: GradFn = rebuilt(grads, change)
+    return changed
+
+
+# On real processes, which meet in a file and talk over loopback
+
+cloudpickle = Needed("cloudpickle")
+
+_TIMEOUT = 120
+_RANK = f"import sys; from {__name__} import main; main(*sys.argv[1:])"
+
+
+def on_ranks(case: Case, batches: list[Batch], size: int, compare: bool) -> None:
+    """The processes are new ones: autograd refuses to run in a fork where there is a GPU."""
+    if not stack_traits(case.plain).reduces:
+        raise ArgumentError(f"ranks={size} needs a step with all_reduce() or shard().")
+    if dist.is_initialized() or case.first.device.type != "cpu":
+        raise ArgumentError("ranks needs a model on the CPU, and no process group yet.")
+    pickled = cloudpickle.dumps
+    try:
+        task = pickled((case.plain, case.model, case.carry, batches, compare))
+    except Exception as error:
+        raise ArgumentError(
+            f"ranks sends the step and the model to other processes, but cannot: {error}"
+        ) from error
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": loopback}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "task").write_bytes(task)
+        command, ranks = [sys.executable, "-c", _RANK, folder, str(size)], []
+        try:
+            for rank in range(size):
+                ranks.append(subprocess.Popen([*command, str(rank)], env=env))
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                for process in ranks:
+                    process.wait(2 * _TIMEOUT)
+        finally:
+            for process in ranks:
+                process.kill()
+        codes = [process.wait() for process in ranks]
+        reports = {
+            path.name: path.read_text("utf-8") for path in sorted(Path(folder).glob("*.txt"))
+        }
+    for name, report in reports.items():
+        raise (
+            Broken(*report.split("\0"))
+            if "\0" in report
+            else RankError(f"On rank {name[:-4]}: {report}")
+        )
+    if any(codes):
+        raise RankError(f"The ranks ended with the codes {codes}.")
+
+
+def main(where: str, count: str, index: str) -> None:
+    folder, size, rank = Path(where), int(count), int(index)
+    torch.set_num_threads(1)
+    torch.manual_seed(rank)
+    try:
+        step, model, carry, batches, compare = cloudpickle.loads((folder / "task").read_bytes())
+        case = Case(step, model, carry, "eager")
+        trials = [(case, batch) for batch in batches]
+        trials += [(part, given) for x in batches for _, part, given in case.each_part(x)]
+        expected = [_alone(*trial) if compare else None for trial in trials]
+        timeout = datetime.timedelta(seconds=_TIMEOUT)
+        dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, size, rank)
+        for trial, gradient in zip(trials, expected, strict=True):
+            _together(*trial, gradient, rank, size)
+    except Broken as broken:
+        (folder / f"{rank}.txt").write_text("\0".join(broken.args), "utf-8")
+    except Exception:
+        (folder / f"{rank}.txt").write_text(traceback.format_exc(), "utf-8")
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def _gradient_function(case: Case) -> Any:
+    return rebuilt(rebuilt(case.plain.grads, without(AddNoise)), unsplit)
+
+
+def _alone(case: Case, batch: Batch) -> Any:
+    """The gradient that the ranks must come to, if one process can tell it."""
+    if case.parts or differ(leaves("", case.seen_by(Optimize, batch)), leaves("", batch)):
+        return None
+    grads, state = _gradient_function(case), case.init(case.calm(batch_norm=False))
+    whole = grads(state, own(batch))
+    exempt = exemption(state, whole) or is_random(grads, state, batch)
+    return None if exempt else leaves("the gradient of params", whole.mean())
+
+
+def _together(case: Case, batch: Batch, expected: Any, rank: int, size: int) -> None:
+    count = count_examples(batch)
+    part = split_at(batch, [count * (r + 1) // (size + 1) for r in range(size - 1)]).parts[rank]
+    part = batch if case.carry is not None else part
+    if expected is not None:
+        found = _gradient_function(case)(case.init(case.calm(batch_norm=False)), own(part)).mean()
+        tolerance, scale = 10 * case.tolerance(autocast=False), max(largest(expected), 1e-3)
+        if changed := differ(leaves("the gradient of params", found), expected, tolerance, scale):
+            raise Broken(
+                f"on {size} ranks, {changed}", "A wrap inside the reduction is not linear."
+            )
+        given = own(part)
+    else:  # BatchNorm may refuse a part of one example.
+        given = own(batch)
+    state, _ = case.update(case.plain, case.init(case.model), given)
+    try:
+        check_replicas(state)
+    except RankError as error:
+        raise Broken("the ranks do not decide alike", str(error)) from None
