@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepfn.errors import ArgumentError
 from stepfn.tensors import prng, pytree
-from stepfn.testing._compare import differ, leaves
+from stepfn.testing._compare import Leaves, differ, leaves
 
 Call = Callable[..., Any]
 Operator = str | tuple[Call, tuple[Any, ...]]
@@ -72,9 +72,7 @@ def _fault(
 ) -> str | None:
     given, target = _inputs(arguments, policy, low), low if policy == "lower" else torch.float32
     try:
-        expected = leaves(
-            "the result", _repeatably(next(iter(calls.values())), _cast(given, target))
-        )
+        expected = _result(next(iter(calls.values())), _cast(given, target))
     except RuntimeError as error:
         return f"it does not run in {target}: {error}"
     if policy == "lower" and any(_is_float(x) and x.dtype != low for x in expected.values()):
@@ -82,7 +80,7 @@ def _fault(
     for form, call in calls.items():
         try:
             with torch.autocast(kind, low):
-                found = leaves("the result", _repeatably(call, given))
+                found = _result(call, given)
         except RuntimeError as error:
             return f"as a {form}, it raises: {error}"
         if changed := differ(found, expected):
@@ -98,9 +96,9 @@ def _inputs(arguments: Any, policy: str, low: torch.dtype) -> Any:
     return pytree.map_tensors(lambda x: x if x is first else _cast(x, low), arguments)
 
 
-def _repeatably(call: Call, arguments: Any) -> Any:
+def _result(call: Call, arguments: Any) -> Leaves:
     with prng.host_generators(1):  # for fractional pooling, which draws
-        return call(*arguments)
+        return leaves("the result", call(*arguments))
 
 
 def _cast(tree: Any, dtype: torch.dtype) -> Any:
@@ -136,10 +134,8 @@ def _names(text: str) -> list[str]:
     return text.split()
 
 
-_TRANSFORMS = _names(
-    "fft ifft fft2 ifft2 fftn ifftn hfft ihfft rfft irfft rfft2 irfft2 rfftn irfftn"
-)
-_FFTS = [f"fft_{name}" for name in _TRANSFORMS]
+_TRANSFORMS = "fft ifft fft2 ifft2 fftn ifftn hfft ihfft rfft irfft rfft2 irfft2 rfftn irfftn"
+_FFTS = [f"fft_{name}" for name in _names(_TRANSFORMS)]
 _CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 _LOWER = [*_CONVOLUTIONS, *_names("addbmm addmm baddbmm bmm linear matmul mm prelu")]
 _LOSSES = _names("""

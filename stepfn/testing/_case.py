@@ -72,7 +72,8 @@ class Case:
         self.model, self.carry, self.backend = model, carry, backend
         self.step = self.compiled(self.plain)
         self.first = self.init(model)
-        self.start = self.placed(self.first)
+        # Where the backend wants it. References run on the model's own device.
+        self.start = self.step.placed(self.first)
         self.calls = calls_for_all(step)
         self.traits = stack_traits(step)
         # Of a step that is made of steps, the laws about one loss are tried on each part.
@@ -85,16 +86,15 @@ class Case:
     def compiled(self, step: Step, donate: bool = False) -> Compiled:
         return cast(Compiled, compile(step, self.backend, donate, verify=False))
 
-    def placed(self, state: TrainState) -> TrainState:
-        """Where the backend wants it. References run on the model's own device."""
-        return self.step.placed(state)
+    def unsplit_grads(self, *dropped: type) -> GradFn:
+        """The gradient function in one piece, without combinators of these classes."""
+        return cast(GradFn, rebuilt(rebuilt(self.plain.grads, without(*dropped)), unsplit))
 
     def once(self, key: str, make: Callable[[], T]) -> T:
         """What is made once for all batches, so that it compiles once."""
         if key not in self._made:
             self._made[key] = make()
-        made: T = self._made[key]
-        return made
+        return cast(T, self._made[key])
 
     def init(self, model: Any, seed: int = 0) -> TrainState:
         with warnings.catch_warnings():
@@ -123,11 +123,9 @@ class Case:
         def change(layer: Any) -> Any:
             if not isinstance(layer, cls):
                 return without(ClipPerExample)(unsplit(layer))
-            return (
-                wrap(layer, note)
-                if cls is LOSSES
-                else attrs.evolve(layer, inner=wrap(layer.inner, note))
-            )
+            if cls is LOSSES:
+                return wrap(layer, note)
+            return attrs.evolve(layer, inner=wrap(layer.inner, note))
 
         if not any(map(is_users, layers(self.plain))):
             return batch
@@ -159,9 +157,9 @@ class Case:
             tensors = pytree.tensors(result)
             self.dtypes.update(x.dtype for x in tensors if x.is_floating_point() and x.numel() > 1)
 
-        grads, given = rebuilt(self.plain.grads, unsplit), own(self.seen_by(Optimize, batch))
+        grads, given = self.unsplit_grads(), own(self.seen_by(Optimize, batch))
         with torch_private.watching_operators(note):
-            attempt(lambda: grads(self.first.clone(), given))
+            attempt(grads, self.first.clone(), given)
 
     def tolerance(self, autocast: bool = True) -> float:
         return rounding(*self._dtypes(autocast))
@@ -248,10 +246,10 @@ def own(batch: Batch) -> Batch:
         return pytree.map_tensors(lambda leaf: leaf.detach().clone(), batch)
 
 
-def attempt(work: Callable[[], T]) -> T | None:
+def attempt(work: Callable[..., T], *args: Any) -> T | None:
     """For input that a user's wrap or loss need not expect, such as `None` or a NaN."""
     try:
-        return work()
+        return work(*args)
     except Exception:
         return None
 
@@ -316,11 +314,7 @@ def with_parts(step: Step, change: Change, name: str = "", guarded: bool = False
 
 def calls_for_all(step: Layer[Any]) -> int:
     """How many calls it takes until each part has made an update."""
-    own = (
-        step.n
-        if isinstance(step, Every)
-        else step.calls
-        if isinstance(step, AccumulateCalls)
-        else 1
-    )
-    return own * math.lcm(*map(calls_for_all, children(step).values()))
+    inside = math.lcm(*map(calls_for_all, children(step).values()))
+    if isinstance(step, Every):
+        return step.n * inside
+    return step.calls * inside if isinstance(step, AccumulateCalls) else inside

@@ -16,21 +16,19 @@ from stepfn.metrics.steps import innermost, of_part, prefixes
 from stepfn.tensors import prng
 from stepfn.tensors.pytree import Tree
 from stepfn.testing._case import Case, own, unsplit
-from stepfn.testing._compare import Broken, Exempt, Inconclusive, LawError, differ
+from stepfn.testing._compare import Broken, Exempt, Inconclusive, LawError
 from stepfn.testing._laws.agreement import backends_agree, faithful
 from stepfn.testing._laws.purity import (
-    check_form,
     check_resumes,
-    check_total,
     donation,
-    form,
     pure,
-    pure_call,
+    pure_update,
     resumable,
     settings_kept,
     skip,
-    skips,
+    skipped_update,
     stable,
+    stable_update,
 )
 from stepfn.testing._laws.randomness import check_ignores_generators, randomness
 from stepfn.testing._laws.split_invariance import on_ranks, split_invariant
@@ -55,6 +53,17 @@ LAWS: dict[str, tuple[str, Callable[[Case, Batch], None]]] = {
     "donation": ("Donation is loud", donation),
     "faithful": ("Faithful", faithful),
 }
+
+# For a long run, each law's check of one call. It gives the next state, or `None` to end the run.
+_LONG_RUNS: dict[str, Callable[[Case, TrainState, Batch], TrainState | None]] = {
+    "pure": pure_update,
+    "stable": stable_update,
+    "randomness": check_ignores_generators,
+    "skip": skipped_update,
+    "resumable": lambda case, state, batch: case.step(state, own(batch))[0],
+}
+_UPDATES = 6  # so that a combinator meets a count of five both before an update and after one
+_TRIES = 4 * _UPDATES  # since some are skipped, as while a loss scale settles
 
 
 def check_step(
@@ -170,7 +179,9 @@ check_faithful = _alone("faithful")
 def _check(
     names: list[str], step: Any, model: Any, batches: Any, carry: Tree, backend: str, examples: int
 ) -> tuple[Case, list[Batch], dict[str, str]]:
-    if not (batches if isinstance(batches, list) else _is_strategy(batches)):
+    # By its name, since Hypothesis need not be installed.
+    is_strategy = any(cls.__name__ == "SearchStrategy" for cls in type(batches).__mro__)
+    if not (batches if isinstance(batches, list) else is_strategy):
         raise ArgumentError(
             "batches must be a Hypothesis strategy or a list of batches. For one example batch, "
             "pass batches_like(example)."
@@ -182,12 +193,7 @@ def _check(
         for name in names:
             if reason := _try(name, case, batches, gate, examples):
                 left_out[name] = reason
-            gate.require_some()
     return case, gate.taken, left_out
-
-
-def _is_strategy(batches: object) -> bool:
-    return any(cls.__name__ == "SearchStrategy" for cls in type(batches).__mro__)
 
 
 def check_laws(step: Step, model: Any, batches: list[Batch], backend: str) -> Callable[[str], None]:
@@ -196,9 +202,7 @@ def check_laws(step: Step, model: Any, batches: list[Batch], backend: str) -> Ca
 
     def check(name: str) -> None:
         with prng.host_generators(0), settings_kept(), suspended():
-            gate = _Gate(make_case())
-            _try(name, make_case(), batches, gate, 1)
-            gate.require_some()
+            _try(name, make_case(), batches, _Gate(make_case()), 1)
 
     return check
 
@@ -273,16 +277,16 @@ def _try(name: str, case: Case, batches: Any, gate: _Gate, examples: int) -> str
     failures: list[LawError] = []
     reasons: list[str | None] = []
     doubts: list[str] = []
-    long_run = LONG_RUNS.get(name) if any(map(is_users, layers(case.plain))) else None
+    runs_long = name in _LONG_RUNS and any(map(is_users, layers(case.plain)))
 
     def attempt(batch: Batch) -> None:
-        nonlocal long_run
+        nonlocal runs_long
         try:
             if gate.takes(batch):
                 LAWS[name][1](case, batch)
-                if long_run and gate.last_teaches:
-                    long_run(case, batch)
-                    long_run = None  # One batch is enough.
+                if runs_long and gate.last_teaches:
+                    _long_run(name, case, batch)
+                    runs_long = False  # One batch is enough.
                 reasons.append(None)
         except Inconclusive as doubt:
             doubts.append(str(doubt))
@@ -299,9 +303,27 @@ def _try(name: str, case: Case, batches: Any, gate: _Gate, examples: int) -> str
             raise
     if failures:
         raise failures[-1].with_traceback(None) from None
+    gate.require_some()
     if doubts:
         return doubts[0]
     return reasons[0] if reasons and all(reasons) else None
+
+
+def _long_run(name: str, case: Case, batch: Batch) -> None:
+    """A law over several updates, for a user's combinator that acts only on some of them."""
+    state = case.start.clone()
+    for _ in range(_TRIES * case.calls):
+        count = int(state._fetched().counters.updates)
+        try:
+            if count >= _UPDATES or (new := _LONG_RUNS[name](case, state, batch)) is None:
+                break
+        except Broken as broken:
+            found, cause = broken.args
+            raise Broken(f"in update {count + 1}, {found}", cause) from None
+        state = new
+    # Saved late and resumed for long: what a combinator hides is then set, and set again.
+    if name == "resumable":
+        check_resumes(case, state, batch, _UPDATES)
 
 
 def _for_all(batches: Any, attempt: Callable[[Batch], None], examples: int) -> None:
@@ -319,88 +341,14 @@ def _for_all(batches: Any, attempt: Callable[[Batch], None], examples: int) -> N
         verbosity=hypothesis.Verbosity.quiet,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    for_all: Any = hypothesis.given(batches)
-    search(for_all(attempt))()
+    search(hypothesis.given(batches)(attempt))()
 
 
 def failure(name: str, broken: Broken, batch: Batch) -> LawError:
     found, cause = broken.args
     text = repr(batch)
-    shown = (
-        "" if batch is None else f"\nThe batch: {text if len(text) < 1500 else text[:1500] + '...'}"
-    )
+    text = text if len(text) < 1500 else text[:1500] + "..."
+    shown = "" if batch is None else f"\nThe batch: {text}"
     error = LawError(f'The law "{LAWS[name][0]}" ({name}) is broken: {found}.\n{cause}{shown}')
     error.law, error.batch = name, batch
     return error
-
-
-_UPDATES = 6  # so that a layer meets a count of five both before an update and after one
-_TRIES = 4 * _UPDATES  # since some are skipped, as while a loss scale settles
-
-Advance = Callable[[TrainState], TrainState | None]
-
-
-# The laws over several updates, for a user's combinator that acts only on some of them
-
-
-def _walk(case: Case, advance: Advance) -> TrainState:
-    """From the first state until it has enough updates, or until `advance` gives `None`."""
-    state = case.start.clone()
-    for _ in range(_TRIES * case.calls):
-        count = int(state._fetched().counters.updates)
-        try:
-            if count >= _UPDATES or (new := advance(state)) is None:
-                break
-        except Broken as broken:
-            found, cause = broken.args
-            raise Broken(f"in update {count + 1}, {found}", cause) from None
-        state = new
-    return state
-
-
-def _pure(case: Case, batch: Batch) -> None:
-    def advance(state: TrainState) -> TrainState | None:
-        new = pure_call(case, state, batch, times=2)
-        return None if differ(form(new), form(state)) else new  # which is for `stable` to tell
-
-    _walk(case, advance)
-
-
-def _stable(case: Case, batch: Batch) -> None:
-    def advance(state: TrainState) -> TrainState:
-        check_form(case, new := case.step(state, own(batch))[0])
-        return new
-
-    _walk(case, advance)
-
-
-def _randomness(case: Case, batch: Batch) -> None:
-    def advance(state: TrainState) -> TrainState:
-        return check_ignores_generators(case, state, batch)
-
-    _walk(case, advance)
-
-
-def _skip(case: Case, batch: Batch) -> None:
-    def advance(state: TrainState) -> TrainState | None:
-        if (skipped := next(skips(case, state, batch), None)) is None:
-            return None
-        check_total(case, state, batch, *skipped)
-        return case.update(case.step, state, batch)[0]
-
-    _walk(case, advance)
-
-
-def _resumable(case: Case, batch: Batch) -> None:
-    """Saved late and resumed for long: what a layer hides is then set, and set again."""
-    state = _walk(case, lambda state: case.step(state, own(batch))[0])
-    check_resumes(case, state, batch, _UPDATES)
-
-
-LONG_RUNS: dict[str, Callable[[Case, Batch], None]] = {
-    "pure": _pure,
-    "stable": _stable,
-    "randomness": _randomness,
-    "skip": _skip,
-    "resumable": _resumable,
-}

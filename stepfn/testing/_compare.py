@@ -19,6 +19,7 @@ from stepfn.tensors.sharding import full_tensor
 
 Leaves = dict[str, Any]
 
+_OF_SCALER = "scale", "clean_steps", "budget"
 # By how much of the largest value two roundings of one computation may differ.
 _ROUNDING = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
@@ -52,27 +53,22 @@ class Difference(NamedTuple):
 
 def leaves(name: str, tree: Tree) -> Leaves:
     """A copy of each leaf, under the expression that reaches it."""
+    found: Leaves = {}
     if isinstance(tree, TrainState):
         fields = unpack((tree := tree._fetched())._trees())
         if tree.scaler is not None:
-            fields["scaler"] = {
-                k: getattr(tree.scaler, k) for k in ("scale", "clean_steps", "budget")
-            }
-        return {
-            k: x
-            for field, part in fields.items()
-            for k, x in leaves(f"{name}.{field}", part).items()
-        }
-    found = {}
+            fields["scaler"] = {key: getattr(tree.scaler, key) for key in _OF_SCALER}
+        for field, part in fields.items():
+            found |= leaves(f"{name}.{field}", part)
+        return found
     for path, leaf in pytree.walk(tree):
+        where = pytree.describe(name, path)
         if isinstance(leaf, Shared):
-            found.update(leaves(pytree.describe(name, path), leaf.value))
+            found |= leaves(where, leaf.value)
         elif isinstance(leaf, Tensor):
-            found[pytree.describe(name, path)] = (
-                devices.fetch(full_tensor(leaf)).detach().to_dense().clone()
-            )
+            found[where] = devices.fetch(full_tensor(leaf)).detach().to_dense().clone()
         elif isinstance(leaf, int | float | str):
-            found[pytree.describe(name, path)] = leaf
+            found[where] = leaf
     return found
 
 
@@ -111,9 +107,7 @@ def _how(value: Any, expected: Any, tolerance: float, scale: float) -> str | Non
     wide = torch.complex128 if value.is_complex() or expected.is_complex() else torch.float64
     a, b = value.cpu().to(wide), expected.cpu().to(wide)
     alike = ~a.isfinite() & ~b.isfinite() if tolerance else a.isnan() & b.isnan()
-    gaps = torch.where(
-        (a == b) | alike, 0, (a - b).abs().nan_to_num(torch.inf, torch.inf)
-    ).flatten()
+    gaps = torch.where((a == b) | alike, 0, (a - b).abs().nan_to_num(torch.inf, torch.inf))
     limit = tolerance * max(scale, largest({"": b.abs()})) if _is_real(expected) else 0
     if not gaps.numel() or gaps.max() <= limit:
         return None

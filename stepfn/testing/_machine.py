@@ -13,23 +13,19 @@ from torch import Tensor, nn
 
 import stepfn as sf
 from stepfn import optim
-from stepfn.combinators.grads.accumulate import accumulate
-from stepfn.combinators.grads.grad import grad
-from stepfn.combinators.grads.precision import precision
-from stepfn.combinators.steps.ema import ema
-from stepfn.combinators.steps.optimize import optimize
-from stepfn.combinators.steps.skip_nonfinite import skip_nonfinite
 from stepfn.compat import torch_private
-from stepfn.compiler.compile import compile, obstacle_to
-from stepfn.core import Batch, Step
-from stepfn.core.loss import Loss
-from stepfn.errors import StepfnWarning
+from stepfn.compiler.compile import obstacle_to
+from stepfn.core import Batch
 from stepfn.loop._ranks import World
-from stepfn.metrics.rules import Sum
 from stepfn.optim._transform import as_transform
 from stepfn.tensors import prng, pytree
 from stepfn.testing._check import LAWS, check_laws, check_step, failure
 from stepfn.testing._compare import Broken, LawError, differ, leaves
+
+Check = tuple[str, Callable[[], object]]
+
+
+_BACKENDS = ("eager", "inductor", "cuda_graphs")
 
 
 class Model(nn.Module):
@@ -47,12 +43,12 @@ class Model(nn.Module):
         return out
 
 
-def masked_loss(model: nn.Module, batch: dict[str, Tensor]) -> Loss:
+def _masked_loss(model: nn.Module, batch: dict[str, Tensor]) -> sf.Loss:
     errors = (model(batch["x"])[:, 0] - 1).square() * batch["mask"]
-    return Loss(errors.sum(), batch["mask"].sum(), {"rows": Sum(len(errors))})
+    return sf.Loss(errors.sum(), batch["mask"].sum(), {"rows": sf.Sum(len(errors))})
 
 
-def masked_batch(device: torch.device | str) -> dict[str, Tensor]:
+def _masked_batch(device: torch.device | str) -> dict[str, Tensor]:
     return {"x": torch.randn(8, 3).to(device), "mask": (torch.arange(8) != 1).to(device)}
 
 
@@ -81,19 +77,15 @@ def check_optimizer(optimizer: optim.Optimizer, model: nn.Module | None = None) 
 
     if not as_transform(optimizer).descends():
         optimizer = optim.chain(optimizer, optim.sgd(0.1))
-    check_step(skip_nonfinite(optimize(grad(loss_fn), optimizer)), params, batches)
+    check_step(sf.skip_nonfinite(sf.optimize(sf.grad(loss_fn), optimizer)), params, batches)
 
 
 def _check_alone(optimizer: Any, params: dict[str, Tensor]) -> None:
     opt_state = optimizer.init(params)
-    for count, size in enumerate([0.0, 1.0, 1e-3]):
+    for index, size in enumerate([0.0, 1.0, 1e-3]):
         grads = {name: size * torch.randn_like(param) for name, param in params.items()}
-        inputs = {
-            "grads": grads,
-            "opt_state": opt_state,
-            "params": params,
-            "count": torch.tensor(count),
-        }
+        count = torch.tensor(index)
+        inputs = {"grads": grads, "opt_state": opt_state, "params": params, "count": count}
         before = leaves("the argument ", inputs)
         updates, new_state = optimizer.update(*inputs.values())
         if changed := differ(leaves("the argument ", inputs), before):
@@ -122,28 +114,42 @@ def check_backend(name: str, device: torch.device | str = "cpu") -> None:
     Examples:
         >>> testing.check_backend("eager")
     """
-    check_step(*backend_trial(device), backend=name)
-    check_across_breaks(name, device)
+    check_step(*_backend_trial(device), backend=name)
+    _check_across_breaks(name, device)
 
 
-def backend_trial(device: torch.device | str) -> tuple[Step, nn.Module, list[Batch]]:
+def _backend_trial(device: torch.device | str) -> tuple[sf.Step, nn.Module, list[Batch]]:
     with prng.host_generators(0):
         model = Model(nn.BatchNorm1d(5), nn.Dropout(0.3)).to(device)
-        batches = [masked_batch(device)]
+        batches = [_masked_batch(device)]
     optimizer = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(optim.linear(0.01, 0, 9)))
-    grads = accumulate(precision(grad(masked_loss), "fp32", loss_scale=4.0), 2)
-    return ema(skip_nonfinite(optimize(grads, optimizer)), 0.9), model, batches
+    grads = sf.accumulate(sf.precision(sf.grad(_masked_loss), "fp32", loss_scale=4.0), 2)
+    return sf.ema(sf.skip_nonfinite(sf.optimize(grads, optimizer)), 0.9), model, batches
 
 
-def check_across_breaks(name: str, device: torch.device | str) -> None:
+def _check_across_breaks(name: str, device: torch.device | str) -> None:
+    """On losses whose compiled pieces give a wrong gradient."""
+    model = {key: torch.ones(2, device=device) for key in ("used", "other")}
+    x = model["used"][None]
     for loss_fn in (_metric_across_a_break, _penalty_across_a_break):
-        _check_refused_or_right(name, loss_fn, device)
+        plain = sf.optimize(sf.grad(loss_fn), optim.sgd(0.1, weight_decay=0.5))
+        step = sf.compile(plain, name)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", sf.StepfnWarning)
+            try:
+                state, _ = step(step.init(model, 0), x)
+            except Exception:  # A backend may refuse it, in any way.
+                continue
+        expected, _ = plain(plain.init(model, 0), x)
+        if changed := differ(leaves("state", state), leaves("state", expected), 1e-4):
+            cause = "Compile a stage as one graph (fullgraph=True), or run it as it is."
+            raise failure("backends_agree", Broken(f"across a graph break, {changed}", cause), None)
 
 
-def _metric_across_a_break(model: dict[str, Tensor], x: Tensor) -> Loss:
+def _metric_across_a_break(model: dict[str, Tensor], x: Tensor) -> sf.Loss:
     total, aside = (model["used"] * x).sum(), (model["other"] * x).sum()
     torch_private.graph_break()
-    return Loss(total, len(x), {"aside": aside})
+    return sf.Loss(total, len(x), {"aside": aside})
 
 
 def _penalty_across_a_break(model: dict[str, Tensor], x: Tensor) -> Tensor:
@@ -151,28 +157,6 @@ def _penalty_across_a_break(model: dict[str, Tensor], x: Tensor) -> Tensor:
     out = (model["used"] * x).square().sum()
     torch_private.graph_break()
     return out + torch.autograd.grad(out, x, create_graph=True)[0].square().sum()
-
-
-def _check_refused_or_right(name: str, loss_fn: Any, device: torch.device | str) -> None:
-    """On a loss whose compiled pieces give a wrong gradient."""
-    model = {key: torch.ones(2, device=device) for key in ("used", "other")}
-    plain, x = optimize(grad(loss_fn), optim.sgd(0.1, weight_decay=0.5)), model["used"][None]
-    step = compile(plain, name)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", StepfnWarning)
-        try:
-            state, _ = step(step.init(model, 0), x)
-        except Exception:  # A backend may refuse it, in any way.
-            return
-    expected, _ = plain(plain.init(model, 0), x)
-    if changed := differ(leaves("state", state), leaves("state", expected), 1e-4):
-        cause = "Compile a stage as one graph (fullgraph=True), or run it as it is."
-        raise failure("backends_agree", Broken(f"across a graph break, {changed}", cause), None)
-
-
-Check = tuple[str, Callable[[], object]]
-
-_BACKENDS = ("eager", "inductor", "cuda_graphs")
 
 
 def check_machine(device: str | None) -> bool:
@@ -186,7 +170,9 @@ def check_machine(device: str | None) -> bool:
             print(line, flush=True)
 
     tell(f"stepfn {sf.__version__}, torch {torch.__version__}, Python {platform.python_version()}")
-    tell(f"{_name(world.device)}, {world.size} rank{'s' * (world.size > 1)}")
+    on_gpu = world.device.type == "cuda"
+    kind = torch.cuda.get_device_name(world.device) if on_gpu else platform.machine()
+    tell(f"{world.device} ({kind}), {world.size} rank{'s' * (world.size > 1)}")
     checks = _of_ranks(world) if world.size > 1 else iter(())
     for name, check in [*_of_backends(world.device, tell), *checks]:
         start = time.perf_counter()
@@ -212,21 +198,16 @@ def _parsed(device: str | None) -> torch.device | None:
         raise sf.ArgumentError(f"torch cannot use the device {device!r}: {cause}") from None
 
 
-def _name(device: torch.device) -> str:
-    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-    return f"{device} ({kind})"
-
-
 def _of_backends(device: torch.device, tell: Callable[[str], object]) -> Iterator[Check]:
     for backend in _BACKENDS:
         if obstacle := obstacle_to(backend, device):
             tell(f"skipped {backend}: {obstacle}")
             continue
-        check = check_laws(*backend_trial(device), backend)
+        check = check_laws(*_backend_trial(device), backend)
         for law, (title, _) in LAWS.items():
             if law != "backends_agree" or backend != "eager":
                 yield f"{backend}: {title}", functools.partial(check, law)
-        breaks = functools.partial(check_across_breaks, backend, device)
+        breaks = functools.partial(_check_across_breaks, backend, device)
         yield f"{backend}: Right across a graph break", breaks
 
 
@@ -243,8 +224,8 @@ def _equals_one_process(world: World, what: str | None, backend: str) -> None:
     torch.manual_seed(0)
     model = Model(nn.Linear(5, 1024, bias=False), nn.Linear(1024, 512), nn.Linear(512, 5))
     model = model.to(world.device)  # It is large enough to travel in buckets.
-    steps = [[masked_batch(world.device) for _ in range(n)] for n in (world.size, world.size, 1)]
-    grads, optimizer = sf.accumulate(sf.grad(masked_loss)), sf.optim.sgd(0.1, momentum=0.9)
+    steps = [[_masked_batch(world.device) for _ in range(n)] for n in (world.size, world.size, 1)]
+    grads, optimizer = sf.accumulate(sf.grad(_masked_loss)), optim.sgd(0.1, momentum=0.9)
     alone = sf.optimize(grads, optimizer)
     grads = sf.all_reduce(grads, bucket_mb=1) if what is None else sf.shard(grads, what)
     step = sf.compile(sf.optimize(grads, optimizer), backend, donate=True)

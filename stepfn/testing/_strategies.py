@@ -66,24 +66,18 @@ def batches_like(
 
     def build(rows: list[int], seed: int) -> Batch:
         batch, generator = take(example, rows), torch.Generator().manual_seed(seed)
+        if seed % 3 == 0:  # A third of the batches have the example's own rows.
+            return batch
         whole = dict(pytree.walk(example))
-        leaves = [
-            _redrawn(leaf, whole.get(path, leaf), generator)
-            if seed % 3 and _has_rows(leaf)
-            else leaf
-            for path, leaf in pytree.walk(batch)
-        ]
-        remaining = iter(leaves)
-        return pytree.map_leaves(lambda _: next(remaining), batch)
+        leaves = (_redrawn(x, whole.get(path, x), generator) for path, x in pytree.walk(batch))
+        return pytree.map_leaves(lambda _: next(leaves), batch)
 
     return st.builds(build, rows, st.integers(0, 2**16))
 
 
-def _has_rows(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.ndim > 0 and leaf.numel() > 0 and not leaf.is_complex()
-
-
-def _redrawn(leaf: Tensor, source: Tensor, generator: torch.Generator) -> Tensor:
+def _redrawn(leaf: Any, source: Tensor, generator: torch.Generator) -> Any:
+    if not isinstance(leaf, Tensor) or not leaf.ndim or not leaf.numel() or leaf.is_complex():
+        return leaf
     values = (source if source.numel() else leaf).detach().cpu().flatten()
     drawn = values[torch.randint(len(values), leaf.shape, generator=generator)]
     if values.is_floating_point() and not values.equal(values.round()):
@@ -103,9 +97,8 @@ def splits(batch: Batch) -> st.SearchStrategy[Microbatches]:
         >>> uneven = testing.splits(torch.randn(6, 3))
     """
     size = count_examples(batch)
-    return st.lists(st.integers(0, size), max_size=4).map(
-        lambda cuts: split_at(batch, sorted(cuts))
-    )
+    cuts = st.lists(st.integers(0, size), max_size=4)
+    return cuts.map(lambda drawn: split_at(batch, sorted(drawn)))
 
 
 def split_at(batch: Batch, cuts: Sequence[int]) -> Microbatches:

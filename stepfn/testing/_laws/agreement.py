@@ -11,16 +11,16 @@ from stepfn.combinators.grads.precision import Precision
 from stepfn.combinators.grads.with_totals import WithTotals
 from stepfn.combinators.steps.optimize import Optimize
 from stepfn.compat import devices
-from stepfn.core import Batch, GradFn, Metrics, TrainState
+from stepfn.core import Batch, Metrics, TrainState
 from stepfn.core.batch import Microbatches, unmark
-from stepfn.core.layer import find, layers, rebuilt
+from stepfn.core.layer import find, layers
 from stepfn.core.loss import Context, Loss
 from stepfn.core.seeding import borrow_generators
 from stepfn.core.terms import Terms, count_batch
 from stepfn.core.verified import step_summary
 from stepfn.tensors import pytree
 from stepfn.tensors.pytree import Tree
-from stepfn.testing._case import LOSSES, Case, for_each_part, own, unsplit, without
+from stepfn.testing._case import LOSSES, Case, for_each_part, own
 from stepfn.testing._compare import Broken, Exempt, compilations, differ, largest, leaves
 from stepfn.testing._laws.randomness import DRAWS, Noise, beyond_chance, is_random
 
@@ -55,7 +55,7 @@ def _same_numbers(case: Case, batch: Batch) -> None:
         return case.plain(given, own(batch))
 
     def compiled(given: TrainState) -> tuple[TrainState, Metrics]:
-        new, metrics = case.step(case.placed(given), own(batch))
+        new, metrics = case.step(case.step.placed(given), own(batch))
         return new._to(given.device), pytree.map_tensors(devices.fetch, metrics)
 
     for _ in range(_WARM_UP + 2):
@@ -77,7 +77,7 @@ def _same_numbers(case: Case, batch: Batch) -> None:
 def faithful(case: Case, batch: Batch) -> None:
     """Two passes, since a model that keeps a value in Python shows it only in the second."""
     others = {type(x) for x in layers(case.plain.grads)} - {*LOSSES, Precision, WithTotals}
-    grads: GradFn = rebuilt(rebuilt(case.plain.grads, without(*others)), unsplit)
+    grads = case.unsplit_grads(*others)
     model, state = case.calm(batch_norm=True), case.calm_state(batch_norm=True)
     batch = case.seen_by(LOSSES, batch)
     if isinstance(batch, Microbatches):
@@ -99,15 +99,12 @@ def faithful(case: Case, batch: Batch) -> None:
         found = {"the loss": result.total / result.weight}
         wanted = {"the loss": loss}
         if isinstance(model, nn.Module):
-            wanted |= leaves("state.buffers", dict(model.named_buffers()))
-            found |= leaves(
-                "state.buffers", {n: result.buffers[n] for n, _ in model.named_buffers()}
-            )
-        tolerance = case.tolerance(autocast=False)
+            buffers = dict(model.named_buffers())
+            wanted |= leaves("state.buffers", buffers)
+            found |= leaves("state.buffers", {name: result.buffers[name] for name in buffers})
+        tolerance, scale = case.tolerance(autocast=False), max(largest(expected), 1e-4)
         changed = differ(found, wanted, tolerance, 1e-3)
-        if changed := changed or differ(
-            gradient, expected, tolerance, max(largest(expected), 1e-4)
-        ):
+        if changed := changed or differ(gradient, expected, tolerance, scale):
             raise Broken(
                 f"against plain PyTorch, {changed}",
                 "The model changes an attribute as it runs, which a step undoes. Make it a buffer. "

@@ -30,12 +30,17 @@ _HIDDEN = (
 
 def pure(case: Case, batch: Batch) -> None:
     times = 4  # enough for a graph to be captured and replayed
-    state = pure_call(case, case.start.clone(), batch, times)
-    if attempt(lambda: case.step(state.clone(), own(batch))) is not None:
-        pure_call(case, state, batch, times)
+    state = _pure_call(case, case.start.clone(), batch, times)
+    if attempt(case.step, state.clone(), own(batch)) is not None:
+        _pure_call(case, state, batch, times)
 
 
-def pure_call(case: Case, state: TrainState, batch: Batch, times: int) -> TrainState:
+def pure_update(case: Case, state: TrainState, batch: Batch) -> TrainState | None:
+    new = _pure_call(case, state, batch, times=2)
+    return None if differ(_signature(new), _signature(state)) else new  # which `stable` tells
+
+
+def _pure_call(case: Case, state: TrainState, batch: Batch, times: int) -> TrainState:
     """The next state, if so many calls change nothing and come out the same."""
     new, metrics = _harmless_call(case, state, batch, seed=1)
     first = outcome(new, metrics)
@@ -75,12 +80,7 @@ def _surroundings(case: Case, state: TrainState, batch: Batch) -> Leaves:
     if isinstance(model, nn.Module):
         gradients = {f"{name}.grad": param.grad for name, param in model.named_parameters()}
         modes = {f"{name}.training": module.training for name, module in model.named_modules()}
-        model = {
-            **dict(model.named_parameters()),
-            **dict(model.named_buffers()),
-            **gradients,
-            **modes,
-        }
+        model = dict(model.named_parameters()) | dict(model.named_buffers()) | gradients | modes
     return {**leaves("state", state), **leaves("batch", batch), **leaves("model", model)}
 
 
@@ -92,9 +92,8 @@ def generators(state: TrainState) -> Leaves:
         "NumPy's global generator": hash((numpy[1].tobytes(), numpy[2])),
     }
     if (device := state.device).type != "cpu":
-        found[f"the generator of {device}"] = (
-            device_ops(device).generators(device).get_rng_state(device)
-        )
+        module = device_ops(device).generators(device)
+        found[f"the generator of {device}"] = module.get_rng_state(device)
     return found
 
 
@@ -126,15 +125,19 @@ def settings_kept() -> Iterator[None]:
 
 
 def stable(case: Case, batch: Batch) -> None:
-    spoilt = pytree.map_tensors(lambda x: x * torch.nan if x.is_floating_point() else x, batch)
     state = case.start.clone()
-    for given in (batch, batch, None, spoilt, batch):
-        if result := attempt(lambda state=state, given=given: case.step(state, own(given))):  # type: ignore[misc]
-            check_form(case, state := result[0])
+    for given in (batch, batch, None, _spoilt(batch), batch):
+        if result := attempt(case.step, state, own(given)):
+            _check_signature(case, state := result[0])
 
 
-def check_form(case: Case, state: TrainState) -> None:
-    if changed := differ(form(state), case.once("form", lambda: form(case.start))):
+def stable_update(case: Case, state: TrainState, batch: Batch) -> TrainState:
+    _check_signature(case, new := case.step(state, own(batch))[0])
+    return new
+
+
+def _check_signature(case: Case, state: TrainState) -> None:
+    if changed := differ(_signature(state), case.once("signature", lambda: _signature(case.start))):
         raise Broken(
             f"after a step {changed}",
             "A wrap changes the state's form. Add slots in its `init`, and give each value "
@@ -142,7 +145,7 @@ def check_form(case: Case, state: TrainState) -> None:
         )
 
 
-def form(state: TrainState) -> Leaves:
+def _signature(state: TrainState) -> Leaves:
     return {
         pytree.describe(f"state.{path[0]}", path[1:]): (
             f"{pytree.summary(leaf)} on {leaf.device}" + " that requires grad" * leaf.requires_grad
@@ -165,7 +168,7 @@ def check_resumes(case: Case, state: TrainState, batch: Batch, updates: int) -> 
     with tempfile.TemporaryDirectory() as folder:
         save(state, folder, alone=True)
         unbroken = carried_on(state)
-        loaded = load(folder, like=case.placed(case.init(case.model, seed=1)), alone=True)
+        loaded = load(folder, like=case.step.placed(case.init(case.model, seed=1)), alone=True)
     if changed := differ(carried_on(loaded), unbroken, case.exactness):
         raise Broken(f"after save and load, {changed}", _HIDDEN)
 
@@ -220,21 +223,28 @@ def skip(case: Case, batch: Batch) -> None:
 
 def _skip(case: Case, batch: Batch) -> None:
     state = case.warm(batch)
-    for after, when in skips(case, state, batch):
-        check_total(case, state, batch, after, when)
+    for after, when in _skips(case, state, batch):
+        _check_total(case, state, batch, after, when)
 
 
-def skips(case: Case, state: TrainState, batch: Batch) -> Iterator[tuple[TrainState, str]]:
+def skipped_update(case: Case, state: TrainState, batch: Batch) -> TrainState | None:
+    """Check one kind of skip from this state, and then make the update."""
+    if (skipped := next(_skips(case, state, batch), None)) is None:
+        return None
+    _check_total(case, state, batch, *skipped)
+    return case.update(case.step, state, batch)[0]
+
+
+def _skips(case: Case, state: TrainState, batch: Batch) -> Iterator[tuple[TrainState, str]]:
     """The state after each kind of skip that the step can be brought to, and words for it."""
-    spoilt = pytree.map_tensors(lambda x: x * torch.nan if x.is_floating_point() else x, batch)
     spoiling = case.once("spoiling", lambda: case.compiled(rebuilt(case.plain, _spoiling)))
     ways: dict[str, tuple[Step, Batch]] = {
         "a gradient of NaN": (spoiling, batch),
-        "a batch of NaN": (case.step, spoilt),
+        "a batch of NaN": (case.step, _spoilt(batch)),
         "an empty batch": (case.step, None),
     }
     for cause, (step, bad) in ways.items():
-        result = attempt(lambda step=step, bad=bad: case.update(step, state, bad))  # type: ignore[misc]
+        result = attempt(case.update, step, state, bad)
         if result is not None and _is_skip(case, state, *result):
             yield result[0], f"on a skip for {cause}"
 
@@ -246,6 +256,10 @@ def _is_skip(case: Case, before: TrainState, after: TrainState, metrics: Metrics
     return bool(new.skipped > old.skipped and new.updates == old.updates)
 
 
+def _spoilt(batch: Batch) -> Batch:
+    return pytree.map_tensors(lambda x: x * torch.nan if x.is_floating_point() else x, batch)
+
+
 def _spoiling(layer: Any) -> Any:
     def spoil(inner: GradFn, state: TrainState, batch: Batch) -> Grads:
         grads = inner(state, batch)
@@ -254,26 +268,23 @@ def _spoiling(layer: Any) -> Any:
     return wrap(layer, spoil) if isinstance(layer, LOSSES) else layer
 
 
-def check_total(case: Case, before: TrainState, batch: Batch, after: TrainState, when: str) -> None:
+def _check_total(
+    case: Case, before: TrainState, batch: Batch, after: TrainState, when: str
+) -> None:
     if changed := differ(_fixed(after), _fixed(before)):
         raise Broken(f"{when}, {changed}", _SELECT)
     if changed := differ(_finite(after), _finite(before)):
         raise Broken(f"{when}, {changed.leaf} stops being finite", _SELECT)
     if case.parts:  # whose counters and schedules are their own
         return
-    if (after.counters.steps, after.counters.skipped) != (
-        before.counters.steps + case.calls,
-        before.counters.skipped + 1,
-    ):
+    old, new = before.counters, after.counters
+    if new.steps != old.steps + case.calls or new.skipped != old.skipped + 1:
         raise Broken(f"{when}, the counters do not count it", "A wrap hands back its old state.")
 
     def next_update(state: TrainState) -> Leaves:
         found = outcome(*case.update(case.step, state, batch))
-        return {
-            k: found[k]
-            for k in sorted(found)
-            if k == "metrics['lr']" or k.startswith("state.params")
-        }
+        names = [k for k in sorted(found) if k == "metrics['lr']" or k.startswith("state.params")]
+        return {name: found[name] for name in names}
 
     as_before = after.replace(rng=before.rng, scaler=before.scaler, carry=before.carry)
     if changed := differ(next_update(as_before), next_update(before), case.exactness):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -29,6 +29,7 @@ _OTHERS: dict[str, Callable[[TrainState, int], TrainState]] = {
     "microbatch": lambda state, n: state._at(microbatch=(n,)),
 }
 
+DRAWS = "the step draws random numbers in eval mode too"
 _RESEEDED = (
     "The loss or a wrap seeds a generator itself. Leave out manual_seed() and seed(): a step seeds "
     "the global generators."
@@ -62,14 +63,15 @@ def randomness(case: Case, batch: Batch) -> None:
 
 @for_each_part
 def _not_baked_in(case: Case, batch: Batch) -> None:
-    state = case.first
-    if is_random(case.plain.grads, state, case.seen_by(Optimize, batch)):
+    def trained(state: TrainState) -> Leaves:
+        state, metrics = case.step(state, own(batch))
+        state = state._fetched()
+        return leaves("", (state.params, state.extras, metrics))
+
+    if is_random(case.plain.grads, case.first, case.seen_by(Optimize, batch)):
         for name in ("seed", "step"):
-            results = (case.step(_OTHERS[name](case.start, n), own(batch)) for n in range(1, 9))
-            if not any(
-                differ(_trained(*result), _trained(*case.step(case.start, own(batch))))
-                for result in results
-            ):
+            others = (_OTHERS[name](case.start, n) for n in range(1, 9))
+            if not any(differ(trained(other), trained(case.start)) for other in others):
                 raise Broken(
                     f"on {case.backend!r}, the random numbers are the same for every {name}",
                     "It has baked them in.",
@@ -120,11 +122,6 @@ def _ends(case: Case, state: TrainState, batch: Batch) -> list[Leaves]:
     return ends
 
 
-def _trained(state: TrainState, metrics: Any) -> Any:
-    state = state._fetched()
-    return leaves("", (state.params, state.extras, metrics))
-
-
 class _Draw(NamedTuple):
     name: str
     settings: list[object]  # What it was asked for, apart from a shape.
@@ -154,8 +151,7 @@ class Noise:
             if draw := _as_draw(operator, arguments, result):
                 self._draws.append(draw._replace(sample=result.detach().clone()))
 
-        watch: AbstractContextManager[None] = torch_private.watching_operators(note)
-        return watch
+        return cast(AbstractContextManager[None], torch_private.watching_operators(note))
 
     @contextmanager
     def replaying(self, rows: Sequence[int] = (0,), size: int = 1) -> Iterator[None]:
@@ -243,6 +239,3 @@ def beyond_chance(law: Law) -> Law:
             raise Exempt(DRAWS) from None
 
     return checked
-
-
-DRAWS = "the step draws random numbers in eval mode too"

@@ -35,7 +35,7 @@ from stepfn.loop import check_replicas
 from stepfn.metrics.rules import RESERVED_METRICS
 from stepfn.padding import PaddedBatch
 from stepfn.tensors import pytree
-from stepfn.testing._case import Case, attempt, for_each_part, own, unsplit, without
+from stepfn.testing._case import Case, attempt, for_each_part, own
 from stepfn.testing._compare import Broken, Exempt, Inconclusive, Leaves, differ, largest, leaves
 from stepfn.testing._laws.randomness import Noise, beyond_chance, is_random
 from stepfn.testing._strategies import Needed, split_at
@@ -49,11 +49,11 @@ _OR_EXEMPT = " If examples are meant to affect each other, pass exempt=['split_i
 @beyond_chance
 def split_invariant(case: Case, batch: Batch) -> None:
     state = case.calm_state(batch_norm=False)
-    grads: GradFn = rebuilt(rebuilt(case.plain.grads, without(AddNoise)), unsplit)
+    grads = case.unsplit_grads(AddNoise)
     batch, noise = case.seen_by(Optimize, batch), Noise()
     with noise.recording():
         whole = grads(state, own(batch))
-    if reason := exemption(state, whole):
+    if reason := _exemption(state, whole):
         raise Exempt(reason)
     if is_random(grads, state, batch, noise):
         raise Exempt(
@@ -83,7 +83,7 @@ def split_invariant(case: Case, batch: Batch) -> None:
             continue
         try:
             how, again = f"in microbatches of {sizes}", Splitter(cuts, noisy, tolerance)
-            runs = partial(_run, grads, batch), partial(again, grads, batch=batch)
+            runs = lambda given: grads(given, own(batch)), partial(again, grads, batch=batch)
             verdict = case.trial(state, (whole, split), runs, _summary, autocast=False)
             if verdict.differing:
                 raise Broken(f"{how}, {verdict}", _cause(case, state, verdict, whole, size))
@@ -94,16 +94,15 @@ def split_invariant(case: Case, batch: Batch) -> None:
                     "a split changes the result, but some random numbers are the whole batch's"
                 ) from None
             raise
-    if found := attempt(lambda: Splitter((0,), noisy, tolerance)(grads, state, batch)):
-        changed = differ(_results(found), _results(whole), tolerance, _scale(whole))
-        if changed:
-            raise Broken(
-                f"beside an empty microbatch, {changed}",
-                "A wrap divides by a weight of zero, or multiplies a NaN by it. Use torch.where.",
-            )
+    found = attempt(Splitter((0,), noisy, tolerance), grads, state, batch)
+    if found and (changed := differ(_results(found), _results(whole), tolerance, _scale(whole))):
+        raise Broken(
+            f"beside an empty microbatch, {changed}",
+            "A wrap divides by a weight of zero, or multiplies a NaN by it. Use torch.where.",
+        )
 
 
-def exemption(state: TrainState, whole: Grads) -> str | None:
+def _exemption(state: TrainState, whole: Grads) -> str | None:
     root = getattr(state._skeleton, "root", None)
     if state.carry is not None:
         return "the state has a carry"
@@ -122,16 +121,25 @@ def _check_own_split(
     case: Case, grads: GradFn, state: TrainState, batch: Batch, found: Grads, noisy: bool
 ) -> None:
     """A wrap that calls the loss on the parts of a batch must add them up as `accumulate` does."""
-    if not any(map(is_users, layers(grads))) or find(grads, ClipPerExample) is not None:
+    if isinstance(batch, Microbatches) or find(grads, ClipPerExample) is not None:
         return
-    for depth, sizes in _own_splits(grads, state, batch).items():
+    calls: list[tuple[Any, int]] = []
+
+    def note(inner: GradFn, given: TrainState, part: Batch) -> Grads:
+        calls.append((given._params, count_examples(part)))
+        return inner(given, part)
+
+    for depth in [depth for depth, layer in enumerate(layers(grads)) if is_users(layer)]:
+        calls.clear()
+        _changed_at(depth + 1, grads, lambda inner: wrap(inner, note))(state, own(batch))
+        sizes, same = [size for _, size in calls], len({id(params) for params, _ in calls}) == 1
+        if not (len(calls) > 1 and same and sum(sizes) == count_examples(batch)):
+            continue  # It does not split the batch.
         if noisy:
             raise Inconclusive("random numbers cannot be fixed where a wrap splits the batch")
         whole = _changed_at(depth, grads, inner_of)(state, own(batch))
-        gradients = (leaves("the gradient of params", result.mean()) for result in (found, whole))
-        if changed := differ(
-            next(gradients), next(gradients), case.tolerance(False), _scale(whole)
-        ):
+        tolerance = case.tolerance(autocast=False)
+        if changed := differ(_gradient(found), _gradient(whole), tolerance, _scale(whole)):
             raise Broken(
                 f"split into {sizes} by a wrap, {changed}",
                 "It takes a mean of means. Add up the sums and the weights, as accumulate() does.",
@@ -166,39 +174,15 @@ def _check_trimming(
         )
 
 
-def _own_splits(grads: GradFn, state: TrainState, batch: Batch) -> dict[int, list[int]]:
-    """For each user's layer that splits the batch, its depth in the stack and the parts' sizes."""
-    found = {}
-    for depth, layer in enumerate(layers(grads)):
-        calls: list[tuple[Any, int]] = []
-
-        def note(inner: GradFn, given: TrainState, part: Batch, calls: Any = calls) -> Grads:
-            calls.append((given._params, count_examples(part)))
-            return inner(given, part)
-
-        if is_users(layer) and not isinstance(batch, Microbatches):
-            _changed_at(depth + 1, grads, lambda inner: wrap(inner, note))(state, own(batch))
-            sizes, same = [size for _, size in calls], len({id(params) for params, _ in calls}) == 1
-            if len(calls) > 1 and same and sum(sizes) == count_examples(batch):
-                found[depth] = sizes
-    return found
-
-
 def _changed_at(depth: int, grads: Any, change: Callable[[Any], Any]) -> Any:
     if depth == 0:
         return change(grads)
     return with_children(grads, {"inner": _changed_at(depth - 1, inner_of(grads), change)})
 
 
-def _run(grads: GradFn, batch: Batch, state: TrainState) -> Grads:
-    return grads(state, own(batch))
-
-
 def _summary(state: TrainState, grads: Grads) -> Summary:
-    summary, weight = (
-        Summary(None if grads._raw is None else grads._raw.layout),
-        grads.weight.item(),
-    )
+    summary = Summary(None if grads._raw is None else grads._raw.layout)
+    weight = grads.weight.item()
     summary.add_gradient(grads._raw, grads._used, grads._factor)
     summary.divide(weight)
     summary.add_number("the loss", grads.total.item() / (weight or 1), rounding=1)
@@ -208,15 +192,12 @@ def _summary(state: TrainState, grads: Grads) -> Summary:
 
 def _cause(case: Case, state: TrainState, verdict: Verdict, whole: Grads, size: int) -> str:
     root = getattr(state._skeleton, "root", torch.nn.Module())
-    has_hooks = (
-        any(map(torch_private.module_hooks, root.modules())) or not state._skeleton.traceable
-    )
+    has_hooks = any(map(torch_private.module_hooks, root.modules()))
+    has_users_code = not state._skeleton.traceable or any(map(is_users, layers(case.plain.grads)))
     penalty = " A penalty on the parameters is added times the weight."
     if "the weight" in verdict.differing:
         cause = "The weight is no sum over the examples. Return Loss(total, weight) with a count."
-    elif "the loss" not in verdict.differing and (
-        has_hooks or any(map(is_users, layers(case.plain.grads)))
-    ):
+    elif "the loss" not in verdict.differing and (has_hooks or has_users_code):
         cause = "A wrap or a hook clips or scales each microbatch. Move it outside accumulate()."
     elif whole.weight == size:
         cause = (
@@ -247,15 +228,19 @@ def _compare_metrics(
 
 
 def _scale(grads: Grads) -> float:
-    return max(largest(leaves("", grads.mean())), 1e-4)
+    return max(largest(_gradient(grads)), 1e-4)
 
 
 def _metrics(grads: Grads) -> Leaves:
     return leaves("metrics", {k: x for k, x in grads.metrics.items() if k not in RESERVED_METRICS})
 
 
+def _gradient(grads: Grads) -> Leaves:
+    return leaves("the gradient of params", grads.mean())
+
+
 def _results(grads: Grads) -> Leaves:
-    return {**leaves("the gradient of params", grads.mean()), "the total": grads.total}
+    return {**_gradient(grads), "the total": grads.total}
 
 
 class Splitter:
@@ -270,13 +255,21 @@ class Splitter:
         self.shares_noise = False  # whether all parts were given some of the same random numbers
 
     def __call__(self, grads: GradFn, state: TrainState, batch: Batch) -> Grads:
-        if find(grads, CachedGrad) is not None:
-            cutting: GradFn = rebuilt(grads, self._for_cache)
-            return cutting(state, own(batch))
-        return _wrapped_where_it_splits(grads, self._cut)(state, own(batch))
+        """It cuts where the stack can split a batch; or else, next to the loss."""
+        place: Any = next(x for x in (CachedGrad, Accumulate, AllReduce, Grad) if find(grads, x))
 
-    def _for_cache(self, layer: Any) -> Any:
-        return wrap(layer, self._cut_for_cache) if isinstance(layer, CachedGrad) else layer
+        def change(layer: Any) -> Any:
+            if not isinstance(layer, place):
+                return layer
+            if place is CachedGrad:
+                return wrap(layer, self._cut_for_cache)
+            if place is Grad:
+                return layer if find(grads, ClipPerExample) else wrap(layer, self._cut)
+            inner = wrap(layer.inner, self._cut)
+            return inner if place is Accumulate else attrs.evolve(layer, inner=inner)
+
+        cutting: GradFn = rebuilt(grads, change)
+        return cutting(state, own(batch))
 
     def _cut_for_cache(self, inner: GradFn, state: TrainState, batch: Batch) -> Grads:
         if self._noisy:
@@ -320,26 +313,6 @@ class Splitter:
             raise Inconclusive("an example's random numbers depend on its place in the batch")
 
 
-def _wrapped_where_it_splits(
-    grads: GradFn, fn: Callable[[GradFn, TrainState, Batch], Grads]
-) -> GradFn:
-    """Where the stack can split a batch; or else, next to the loss."""
-
-    def change(layer: Any) -> Any:
-        if not isinstance(layer, place):
-            return layer
-        if place is Grad:
-            return wrap(layer, fn)
-        inner = wrap(layer.inner, fn)
-        return inner if place is Accumulate else attrs.evolve(layer, inner=inner)
-
-    place: Any = next(cls for cls in (Accumulate, AllReduce, Grad) if find(grads, cls))
-    if place is Grad and find(grads, ClipPerExample) is not None:
-        return grads
-    changed: GradFn = rebuilt(grads, change)
-    return changed
-
-
 # On real processes, which meet in a file and talk over loopback
 
 cloudpickle = Needed("cloudpickle")
@@ -354,7 +327,7 @@ def on_ranks(case: Case, batches: list[Batch], size: int, compare: bool) -> None
         raise ArgumentError(f"ranks={size} needs a step with all_reduce() or shard().")
     if dist.is_initialized() or case.first.device.type != "cpu":
         raise ArgumentError("ranks needs a model on the CPU, and no process group yet.")
-    pickled = cloudpickle.dumps
+    pickled = cloudpickle.dumps  # outside the `try`, so that a missing extra is told as such
     try:
         task = pickled((case.plain, case.model, case.carry, batches, compare))
     except Exception as error:
@@ -376,15 +349,8 @@ def on_ranks(case: Case, batches: list[Batch], size: int, compare: bool) -> None
             for process in ranks:
                 process.kill()
         codes = [process.wait() for process in ranks]
-        reports = {
-            path.name: path.read_text("utf-8") for path in sorted(Path(folder).glob("*.txt"))
-        }
-    for name, report in reports.items():
-        raise (
-            Broken(*report.split("\0"))
-            if "\0" in report
-            else RankError(f"On rank {name[:-4]}: {report}")
-        )
+        if errors := sorted(Path(folder).glob("*.error")):
+            raise cloudpickle.loads(errors[0].read_bytes())
     if any(codes):
         raise RankError(f"The ranks ended with the codes {codes}.")
 
@@ -404,26 +370,23 @@ def main(where: str, count: str, index: str) -> None:
         for trial, gradient in zip(trials, expected, strict=True):
             _together(*trial, gradient, rank, size)
     except Broken as broken:
-        (folder / f"{rank}.txt").write_text("\0".join(broken.args), "utf-8")
+        (folder / f"{rank}.error").write_bytes(cloudpickle.dumps(broken))
     except Exception:
-        (folder / f"{rank}.txt").write_text(traceback.format_exc(), "utf-8")
+        error = RankError(f"On rank {rank}: {traceback.format_exc()}")
+        (folder / f"{rank}.error").write_bytes(cloudpickle.dumps(error))
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()
-
-
-def _gradient_function(case: Case) -> Any:
-    return rebuilt(rebuilt(case.plain.grads, without(AddNoise)), unsplit)
 
 
 def _alone(case: Case, batch: Batch) -> Any:
     """The gradient that the ranks must come to, if one process can tell it."""
     if case.parts or differ(leaves("", case.seen_by(Optimize, batch)), leaves("", batch)):
         return None
-    grads, state = _gradient_function(case), case.init(case.calm(batch_norm=False))
+    grads, state = case.unsplit_grads(AddNoise), case.init(case.calm(batch_norm=False))
     whole = grads(state, own(batch))
-    exempt = exemption(state, whole) or is_random(grads, state, batch)
-    return None if exempt else leaves("the gradient of params", whole.mean())
+    exempt = _exemption(state, whole) or is_random(grads, state, batch)
+    return None if exempt else _gradient(whole)
 
 
 def _together(case: Case, batch: Batch, expected: Any, rank: int, size: int) -> None:
@@ -431,16 +394,14 @@ def _together(case: Case, batch: Batch, expected: Any, rank: int, size: int) -> 
     part = split_at(batch, [count * (r + 1) // (size + 1) for r in range(size - 1)]).parts[rank]
     part = batch if case.carry is not None else part
     if expected is not None:
-        found = _gradient_function(case)(case.init(case.calm(batch_norm=False)), own(part)).mean()
+        found = case.unsplit_grads(AddNoise)(case.init(case.calm(batch_norm=False)), own(part))
         tolerance, scale = 10 * case.tolerance(autocast=False), max(largest(expected), 1e-3)
-        if changed := differ(leaves("the gradient of params", found), expected, tolerance, scale):
+        if changed := differ(_gradient(found), expected, tolerance, scale):
             raise Broken(
                 f"on {size} ranks, {changed}", "A wrap inside the reduction is not linear."
             )
-        given = own(part)
-    else:  # BatchNorm may refuse a part of one example.
-        given = own(batch)
-    state, _ = case.update(case.plain, case.init(case.model), given)
+    # BatchNorm may refuse a part of one example.
+    state, _ = case.update(case.plain, case.init(case.model), batch if expected is None else part)
     try:
         check_replicas(state)
     except RankError as error:
