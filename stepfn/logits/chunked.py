@@ -16,6 +16,7 @@ from stepfn.logits.deferred import Deferred
 from stepfn.tensors import ops
 
 _CHUNK_ELEMENTS, _LEAST_ROWS, _MOST_ROWS = 2**25, 64, 1024
+_SIGNATURE = inspect.signature(F.cross_entropy)
 
 
 def losses_and_gradients(
@@ -39,8 +40,9 @@ def losses_and_gradients(
     losses, d_hidden, d_weight, d_bias = results = _new_results(hidden, weight, wanted)
     torch_private.zero_all([losses, d_hidden, d_bias])
     counted = labels != ignored
-    # Elsewhere, to find the labelled rows would mean waiting for the device.
-    rows = counted.nonzero()[:, 0] if ops.readable(counted) else _all_rows(counted)
+    rows = torch.arange(len(labels), device=labels.device)
+    if ops.readable(counted):  # Elsewhere, to find the labelled rows would mean waiting.
+        rows = rows[counted]
     size = min(max(_CHUNK_ELEMENTS // len(weight), _LEAST_ROWS), _MOST_ROWS)
     with devices.no_autocast(hidden.device):
         for index, chunk in enumerate(rows.tensor_split(max(-(-len(rows) // size), 1))):
@@ -96,10 +98,6 @@ def _rows_loss(
     return losses, probs.scatter_add_(1, targets, -on_label)
 
 
-def _all_rows(flags: Tensor) -> Tensor:
-    return torch.arange(len(flags), device=flags.device)
-
-
 def _new_results(hidden: Tensor, weight: Tensor, wanted: list[bool]) -> list[Tensor]:
     """Sums over chunks are fp32 or wider."""
     wide = ops.wide(weight.dtype)
@@ -111,10 +109,6 @@ def _new_results(hidden: Tensor, weight: Tensor, wanted: list[bool]) -> list[Ten
     return [hidden.new_empty(hidden.shape[:1], dtype=wide), *gradients]
 
 
-def _without_values(hidden: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
-    return _new_results(hidden, weight, rest[-1])
-
-
 _NAME = "stepfn::head_cross_entropy"
 torch.library.define(
     _NAME,
@@ -123,10 +117,9 @@ torch.library.define(
     "-> (Tensor, Tensor, Tensor, Tensor)",
 )
 torch.library.impl(_NAME, "default", lambda *args: tuple(losses_and_gradients(*args)))
-torch.library.register_fake(_NAME, lambda *args: tuple(_without_values(*args)))
-
-
-_SIGNATURE = inspect.signature(F.cross_entropy)
+torch.library.register_fake(
+    _NAME, lambda hidden, weight, *rest: tuple(_new_results(hidden, weight, rest[-1]))
+)
 
 
 class CrossEntropy(NamedTuple):
@@ -192,7 +185,7 @@ class CrossEntropy(NamedTuple):
         )
 
     def in_chunks(self, logits: Deferred, upstream: Tensor, wanted: list[bool]) -> Any:
-        is_real = type(logits.hidden) is Tensor
+        is_real = type(logits.hidden) is Tensor  # A tracer's stand-in needs the operator.
         run: Any = losses_and_gradients if is_real else torch.ops.stepfn.head_cross_entropy
         settings = self.label_smoothing, self.ignore_index, logits.scale, logits.cap
         return run(*logits.operands, self.target, self.weight, upstream, *settings, wanted)
@@ -230,7 +223,7 @@ class _Fused(torch.autograd.Function):
             _, *gradients = loss.in_chunks(
                 logits, (upstream * share).expand(loss.target.shape), wanted
             )
-        elif not (type(upstream) is Tensor and ops.readable(upstream) and upstream == 1):
+        else:
             gradients = [gradient.mul_(upstream) for gradient in gradients]
         found = zip(gradients, wanted, strict=True)
         return None, None, None, *[x.to(logits.weight.dtype) if want else None for x, want in found]

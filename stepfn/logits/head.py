@@ -24,6 +24,7 @@ from stepfn.tensors import pytree
 from stepfn.trial.compare import is_running
 
 Report = Callable[[str], None]
+Call = tuple[str, Sequence[Any], dict[str, Any]]  # a tensor method's name and arguments
 
 _OF_FORM = {
     *("shape", "size", "dim", "ndim", "numel", "__len__", "__hash__", "dtype", "device", "layout"),
@@ -43,18 +44,14 @@ class LazyLogits(Tensor):
     _make: Callable[[], Tensor]
     _family: list[weakref.ref["LazyLogits"]]  # in the order in which they were made
     _report: Report
-    _taped: bool
+    _differentiable: bool
     _real: Tensor | None
 
-    @classmethod
-    def of_head(cls, recipe: Deferred, report: Report) -> Tensor:
-        return cls._new(recipe, lambda: F.linear(*recipe.operands), [], report)
-
     @staticmethod
-    def _new(recipe: Deferred, make: Callable[[], Tensor], family: Any, report: Report) -> Tensor:
+    def of(recipe: Deferred, make: Callable[[], Tensor], family: Any, report: Report) -> Tensor:
         lazy: Tensor = _Placeholder.apply(recipe, *recipe.operands)  # type: ignore[no-untyped-call]
         vars(lazy).update(_recipe=recipe, _make=make, _family=family, _report=report, _real=None)
-        vars(lazy)["_taped"] = torch.is_grad_enabled()
+        vars(lazy)["_differentiable"] = torch.is_grad_enabled()
         family.append(weakref.ref(lazy))
         return lazy
 
@@ -82,15 +79,14 @@ class LazyLogits(Tensor):
 
     def _without_values(self, func: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
         has_others = any(isinstance(x, LazyLogits) for x in pytree.leaves((args, kwargs)))
-        if has_others or self._taped != torch.is_grad_enabled() or torch_private.tracing():
+        if has_others or self._differentiable != torch.is_grad_enabled() or torch_private.tracing():
             return None
         if func is F.cross_entropy:
-            if (loss := CrossEntropy.of(self._recipe, args, kwargs)) is None:
-                return None
-            return loss(self._recipe)
+            loss = CrossEntropy.of(self._recipe, args, kwargs)
+            return None if loss is None else loss(self._recipe)
         if (recipe := self._recipe.after(name, args, kwargs)) is None:
             return None
-        return self._new(
+        return self.of(
             recipe, lambda: func(self._real, *args, **kwargs), self._family, self._report
         )
 
@@ -98,7 +94,7 @@ class LazyLogits(Tensor):
         if self._real is None:
             self._report(f"{reader} reads them{users_line()}")
             device = self._recipe.hidden.device
-            with torch_private.with_autograd(self._taped), devices.no_autocast(device):
+            with torch_private.with_autograd(self._differentiable), devices.no_autocast(device):
                 for member in self._family:
                     if (lazy := member()) is not None:
                         vars(lazy)["_real"] = vars(lazy)["_make"]()
@@ -181,7 +177,8 @@ def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
         report_whole("the head's input or weight is no plain tensor")
     else:
         hidden, weight, bias = _operands(input, weight, bias)
-        return LazyLogits.of_head(Deferred(hidden, weight, bias, weight.dtype), current.report)
+        recipe = Deferred(hidden, weight, bias, weight.dtype)
+        return LazyLogits.of(recipe, lambda: F.linear(*recipe.operands), [], current.report)
     return F.linear(input, weight, bias)
 
 
@@ -195,9 +192,6 @@ def _operands(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     )
 
 
-Call = tuple[str, Sequence[Any], dict[str, Any]]  # a tensor method's name and arguments
-
-
 class _NeedsValues(Exception):
     pass
 
@@ -205,8 +199,11 @@ class _NeedsValues(Exception):
 def fuse_heads(graph: fx.GraphModule) -> None:
     """Fuse each head with its cross-entropies, unless something else reads its output."""
     for head in [node for node in graph.graph.nodes if node.target is torch.ops.stepfn.head]:
+        hidden, weight, bias = _examples(head.args)
         try:
-            losses = _losses_of(head, _recipe(head), [])
+            if not all(map(torch_private.stands_for_plain_tensor, (hidden, weight))):
+                raise _NeedsValues("the head's input or weight is no plain tensor")
+            losses = _losses_of(head, Deferred(hidden, weight, bias, weight.dtype), [])
         except _NeedsValues as reason:
             report_whole(str(reason))
             continue
@@ -214,13 +211,6 @@ def fuse_heads(graph: fx.GraphModule) -> None:
             node.target, node.args, node.kwargs = _fused, (head.args, calls), {}
         _prune(head)
         graph.recompile()
-
-
-def _recipe(head: fx.Node) -> Deferred:
-    hidden, weight, bias = _examples(head.args)
-    if not all(map(torch_private.stands_for_plain_tensor, (hidden, weight))):
-        raise _NeedsValues("the head's input or weight is no plain tensor")
-    return Deferred(hidden, weight, bias, weight.dtype)
 
 
 def _losses_of(node: fx.Node, logits: Deferred, calls: list[Call]) -> list[tuple[fx.Node, Any]]:

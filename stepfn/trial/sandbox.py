@@ -147,4 +147,4 @@ def _fixed(sampler: str, given: dict[str, Any], drawn: Tensor, quantile: float) 
 
 def _is_dense(tensor: Tensor) -> bool:
     is_plain = isinstance(tensor, torch.nn.Parameter) or type(tensor) is Tensor
-    return is_plain and tensor.layout == torch.strided and not torch_private.transforming()
+    return is_plain and tensor.layout == torch.strided

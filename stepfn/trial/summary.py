@@ -112,9 +112,8 @@ def named(root: str, tree: Tree) -> Iterator[tuple[Name, Tensor]]:
 def _sketch(tensor: Tensor) -> Sketch:
     """A small tensor is kept as it is."""
     values = local_tensor(tensor.detach()).to_dense()
-    values = (
-        torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    ).flatten()
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    values = values.flatten()
     small = values if len(values) <= _LENGTH else values[len(values) // _COLUMNS * _COLUMNS :]
     sketch = np.zeros(_LENGTH)
     sketch[: len(small)] = _on_host(small)
