@@ -50,12 +50,11 @@ def as_masks(masks: Any) -> Masks:
 class PaddedBatch:
     def __init__(self, batch: Batch, masks: Masks) -> None:
         self.batch, self.size = batch, count_examples(batch)
-        leaves = dict(_keyed(batch))
+        self._leaves = dict(_keyed(batch))
         for mask, others in masks.items():
-            _check(leaves, mask, others, self.size)
-        self._leaves = leaves
-        self._masks = [leaves[mask] for mask in masks]
-        self._columns = {key: i for i, mask in enumerate(masks) for key in (mask, *masks[mask])}
+            _check(self._leaves, mask, others, self.size)
+        self._masks = [self._leaves[mask] for mask in masks]
+        self.columns = {key: i for i, mask in enumerate(masks) for key in (mask, *masks[mask])}
         self.widths = tuple(mask.shape[1] for mask in self._masks)
         self.width = sum(self.widths)
 
@@ -87,7 +86,7 @@ class PaddedBatch:
 
         Each comes with the matrix's key, and a row that has it.
         """
-        for key, column in self._columns.items():
+        for key, column in self.columns.items():
             if (leaf := self._leaves[key]).ndim == 2 and leaf.dtype in (torch.int32, torch.int64):
                 rows, places = np.nonzero(np.arange(leaf.shape[1]) >= self.lengths[:, [column]])
                 values = on_host(leaf).numpy()[rows, places]
@@ -98,23 +97,13 @@ class PaddedBatch:
         """The keys of tensors that are shaped like a mask, but keep their columns."""
         shapes = [mask.shape for mask in self._masks]
         alike = [k for k, x in self._leaves.items() if torch.is_tensor(x) and x.shape[:2] in shapes]
-        return [key for key in alike if key not in self._columns]
+        return [key for key in alike if key not in self.columns]
 
     def examples(self, rows: list[int]) -> Batch:
         return self.batch if rows == list(range(self.size)) else take(self.batch, rows)
 
     def trimmed(self, rows: list[int]) -> "Trimmed":
         return Trimmed(self, rows, tuple(self.lengths[rows].max(0).tolist()))
-
-    def cut(self, rows: list[int], widths: tuple[int, ...]) -> Batch:
-        part = self.examples(rows)
-        if widths == self.widths:
-            return part
-        leaves = iter(
-            leaf[:, : widths[self._columns[key]]].contiguous() if key in self._columns else leaf
-            for key, leaf in _keyed(part)
-        )
-        return pytree.map_leaves(lambda _: next(leaves), part)
 
     def untrimmed(self, max_tokens: int | None) -> list["Trimmed"]:
         """In as few even microbatches as can be."""
@@ -132,7 +121,14 @@ class Trimmed(NamedTuple):
     widths: tuple[int, ...]
 
     def batch(self) -> Batch:
-        return self.padded.cut(self.rows, self.widths)
+        part, columns = self.padded.examples(self.rows), self.padded.columns
+        if self.is_whole():
+            return part
+        leaves = (
+            leaf[:, : self.widths[columns[key]]].contiguous() if key in columns else leaf
+            for key, leaf in _keyed(part)
+        )
+        return pytree.map_leaves(lambda _: next(leaves), part)
 
     def is_whole(self) -> bool:
         return self.widths == self.padded.widths

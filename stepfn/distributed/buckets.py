@@ -75,10 +75,9 @@ def buckets_of(layout: Layout, least_bytes: float, keys: Sequence[Hashable] = ()
             taken += run
             rows = sum(slot.rows for slot in taken)
             if rows * row_bytes >= least_bytes or rows == stop:
-                starts = itertools.accumulate([0] + [slot.rows * ROW for slot in taken[::-1]])
-                places = {
-                    slot.leaf: (at, slot) for slot, at in zip(taken[::-1], starts, strict=False)
-                }
+                taken.reverse()
+                starts = itertools.accumulate([slot.rows * ROW for slot in taken], initial=0)
+                places = {slot.leaf: (at, slot) for slot, at in zip(taken, starts, strict=False)}
                 found.append(Bucket(buffer, slice(stop - rows, stop), places))
                 taken, stop = [], stop - rows
     return sorted(found, key=lambda bucket: -min(bucket.slots))
@@ -100,7 +99,7 @@ class Reducer(RunningSum):
         self._group, self._dtype = group, dtype
         self.bucket_of = {leaf: i for i, bucket in enumerate(buckets) for leaf in bucket.slots}
         self._missing = [len(bucket.slots) for bucket in buckets]
-        self._sent = 0
+        self._unsent = deque(range(len(buckets)))
         self._under_way: deque[tuple[collectives.Transfer, Callable[[Any], object]]] = deque()
 
     def add_all(self, grads: Grads) -> None:
@@ -115,12 +114,12 @@ class Reducer(RunningSum):
         self.add(index, gradient, factor)
         if last:
             self._missing[self.bucket_of[index]] -= 1
-            while self._sent < len(self.buckets) and not self._missing[self._sent]:
-                self._send_next()
+            while self._unsent and not self._missing[self._unsent[0]]:
+                self.send(self._unsent.popleft())
 
     def finish(self) -> FlatTree:
-        while self._sent < len(self.buckets):
-            self._send_next()
+        while self._unsent:
+            self.send(self._unsent.popleft())
         return self.received()
 
     def received(self, but: int = 0) -> FlatTree:
@@ -129,10 +128,6 @@ class Reducer(RunningSum):
             transfer, then = self._under_way.popleft()
             then(transfer.wait())
         return self.sums
-
-    def _send_next(self) -> None:
-        self._sent += 1
-        self.send(self._sent - 1)
 
     def send(self, number: int) -> None:
         rows = self._rows(number)

@@ -24,10 +24,9 @@ _meshes: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 def hollow(start: Start, device: torch.device) -> TrainState:
     """A state with the model's tensors, on the meta device if they are. The rest is on `device`."""
-    if isinstance(model := start.model, nn.Module) and any(
-        param.is_meta for param in model.parameters()
-    ):
-        real = [param.device for param in model.parameters() if not param.is_meta]
+    params = list(start.model.parameters()) if isinstance(start.model, nn.Module) else []
+    if any(param.is_meta for param in params):
+        real = [param.device for param in params if not param.is_meta]
         return new_state(start, [*real, torch.empty(0, device=device).device][0])
     return new_state(start)
 
@@ -36,7 +35,8 @@ def mesh_for(state: TrainState, given: Any) -> Any:
     from torch.distributed.device_mesh import DeviceMesh
 
     if (spec := state._skeleton.layout.shard_spec) is not None:
-        if given is None or given.ndim != 2 or _ranks(given.get_group(1)) != _ranks(spec.groups[0]):
+        ranks = dist.get_process_group_ranks
+        if given is None or given.ndim != 2 or ranks(given.get_group(1)) != ranks(spec.groups[0]):
             raise ArgumentError(
                 "The model is sharded over a model axis, so mesh must be the whole mesh: the data "
                 "axis first, and then that one."
@@ -70,9 +70,8 @@ def filled(state: TrainState, mesh: Any, what: str, initialize: Initialize | Non
                 "A model that is sharded over a model axis needs its values at init()."
             )
         places = {name: index for index, name in enumerate(skeleton.layout.names)}
-        known = {name for name, x in buffers.items() if not x.is_meta} | set(
-            () if hollow else places
-        )
+        known = {name for name, x in buffers.items() if not x.is_meta}
+        known.update(() if hollow else places)
         for name, value in _first_values(skeleton, known, initialize, int(state.rng[0])):
             if name not in places:
                 buffers[name] = value
@@ -85,11 +84,6 @@ def filled(state: TrainState, mesh: Any, what: str, initialize: Initialize | Non
     return state._evolve(skeleton=skeleton, params=params, buffers=buffers)
 
 
-def _ranks(group: Any) -> list[int]:
-    ranks: list[int] = dist.get_process_group_ranks(group)
-    return ranks
-
-
 def _first_values(
     skeleton: ModuleSkeleton, known: set[str], initialize: Initialize | None, seed: int
 ) -> Iterator[tuple[str, Tensor]]:
@@ -100,23 +94,18 @@ def _first_values(
     visited: set[nn.Module] = set()
     done: set[str] = set(known)
     for number, block in enumerate([*blocks_of(root).values(), root]):
-        modules = [module for module in _children_first(block) if module not in visited]
+        children_first: list[nn.Module] = []
+        block.apply(children_first.append)
+        modules = [module for module in dict.fromkeys(children_first) if module not in visited]
         visited.update(modules)
-        tables = [
-            t
-            for m in modules
-            for t in (torch_private.own_parameters(m), torch_private.own_buffers(m))
-        ]
+        kinds = torch_private.own_parameters, torch_private.own_buffers
+        tables = [table_of(module) for module in modules for table_of in kinds]
         sites = [(table, key, x) for table in tables for key, x in table.items() if x is not None]
         made = {id(hole): _unset(hole) for _, _, hole in sites}
         for table, key, hole in sites:
             table[key] = made[id(hole)]
-        with (
-            prng.host_generators(
-                prng.derive(prng.initial(seed).tolist(), prng.Stream(0, (number,), ("init",)))
-            ),
-            torch.no_grad(),
-        ):
+        own_seed = prng.derive(prng.initial(seed).tolist(), prng.Stream(0, (number,), ("init",)))
+        with prng.host_generators(own_seed), torch.no_grad():
             for module in modules:
                 _reset(module)
                 if initialize is not None:
@@ -127,12 +116,6 @@ def _first_values(
                 done.add(name)
                 yield name, _checked(name, value.detach())
     del holes
-
-
-def _children_first(module: nn.Module) -> list[nn.Module]:
-    order: dict[nn.Module, None] = {}
-    module.apply(lambda visited: order.setdefault(visited))
-    return list(order)
 
 
 def _reset(module: nn.Module) -> None:

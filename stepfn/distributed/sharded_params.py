@@ -6,7 +6,7 @@ On the wire, a bucket is every rank's rows of it, one after another.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
@@ -39,11 +39,8 @@ class ShardedParams(Unsharded):
     def __init__(self, parent: Layout, mesh: Any, what: str) -> None:
         self.parent, self.what, self._mesh = parent, what, mesh
         self.group, self.size, self.rank = mesh.get_group(0), mesh.size(0), mesh.get_local_rank(0)
-        others = (
-            parent.shard_spec.dims
-            if parent.shard_spec
-            else [(None,) * (mesh.ndim - 1)] * len(parent.names)
-        )
+        uncut = [(None,) * (mesh.ndim - 1)] * len(parent.names)
+        others = parent.shard_spec.dims if parent.shard_spec else uncut
         shapes = [leaf.shape for leaf in pytree.leaves(parent.like)]
         self.dims = [_best_dim(*pair, self.size) for pair in zip(shapes, others, strict=True)]
         dims = [(dim, *other) for dim, other in zip(self.dims, others, strict=True)]
@@ -70,10 +67,8 @@ class ShardedParams(Unsharded):
 
     def part(self, whole: FlatTree) -> FlatTree:
         """A copy of this rank's part."""
-        parts = self.layout.zeros(whole.device)
-        parts = FlatTree(
-            self.layout, [x.to(y.dtype) for x, y in zip(parts.buffers, whole.buffers, strict=True)]
-        )
+        pairs = zip(self.layout.zeros(whole.device).buffers, whole.buffers, strict=True)
+        parts = FlatTree(self.layout, [zeros.to(like.dtype) for zeros, like in pairs])
         for index, (part, leaf) in enumerate(zip(parts.leaves(), whole.leaves(), strict=True)):
             self.keep(index, leaf, part)
         return parts
@@ -100,9 +95,8 @@ class ShardedParams(Unsharded):
 
     def send(self, parts: FlatTree, bucket: Bucket) -> collectives.Transfer:
         """Start to gather a bucket."""
-        return collectives.gather(
-            parts.buffers[bucket.buffer][bucket.rows].detach().flatten(), self.group
-        )
+        rows = parts.buffers[bucket.buffer][bucket.rows]
+        return collectives.gather(rows.detach().flatten(), self.group)
 
     def unpack(self, wire: Tensor, bucket: Bucket, index: int, leaf: Tensor) -> Tensor:
         if self.dims[index] == REPLICATED:
@@ -230,12 +224,12 @@ class ParamGatherer:
         self._handed: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._lent: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
         self._to_send = _NOTHING
-        self.taped = False
+        self.differentiable = False
 
     @contextmanager
-    def one_pass(self, taped: bool) -> Iterator[None]:
+    def one_pass(self, differentiable: bool) -> Iterator[None]:
         """In place of a parameter, autograd keeps a note of where to get it again."""
-        self.taped = taped
+        self.differentiable = differentiable
         try:
             with saved_tensors_hooks(self._pack, self._unpack):
                 yield
@@ -264,11 +258,11 @@ class ParamGatherer:
         return self._handed[index]
 
     def _attached(self, number: int) -> Sequence[Tensor]:
-        # Taped even under the model's own no_grad, since the next reader may want a gradient.
-        with torch.set_grad_enabled(self.taped), saved_tensors_hooks(self._pack, self._view):
+        hooks = saved_tensors_hooks(self._pack, self._view)
+        # Even under the model's own no_grad, since the next reader may want a gradient.
+        with torch.set_grad_enabled(self.differentiable), hooks:
             if number in self.nodes:  # A node's saved outputs come back as those outputs.
-                saved: Sequence[Tensor] = self.nodes[number].saved_tensors
-                return saved
+                return cast(Sequence[Tensor], self.nodes[number].saved_tensors)
             apply: Callable[..., Sequence[Tensor]] = _Gather.apply
             return apply(self.anchor, self, number)
 
@@ -321,9 +315,8 @@ class ParamGatherer:
     def _request(self, gather: int = _NOTHING, done: bool = False) -> tuple[Tensor | None, bool]:
         """One round. Returns the wire that was asked for, and whether all ranks are done."""
         send, self._to_send = self._to_send, _NOTHING
-        gathers, sends, dones = zip(
-            *self._peers.ask(self._position, gather, send, done), strict=True
-        )
+        requests = self._peers.ask(self._position, gather, send, done)
+        gathers, sends, dones = zip(*requests, strict=True)
         wires = {
             number: self._shards.send(self._parts, self._buckets[number])
             for number in sorted(set(gathers) - {_NOTHING})
@@ -342,18 +335,14 @@ class ParamGatherer:
 
     def _view(self, saved: Any) -> Tensor:
         if not isinstance(saved, _View):
-            tensor: Tensor = saved[0]
-            return tensor
+            return cast(Tensor, saved[0])
         return self.hold(self._bucket_of[saved.leaf]).values[saved.leaf].as_strided(*saved[1:])
 
     def _unpack(self, saved: Any) -> Tensor:
         self.read_back |= self.receive is None
-        if isinstance(saved, _View):
-            return self._view(saved)
-        tensor: Tensor = saved[0]
-        if (
-            torch_private.version(tensor) != saved[1]
-        ):  # which autograd checks only without these hooks
+        tensor = self._view(saved)
+        # Autograd checks this only without these hooks.
+        if not isinstance(saved, _View) and torch_private.version(tensor) != saved[1]:
             raise LossError(
                 f"The model changed {pytree.summary(tensor)} in place, but the backward pass "
                 "needs it as it was. Use the operation's out-of-place form."
@@ -382,7 +371,7 @@ class _Gather(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.gatherer, ctx.number = gatherer, number
         leaves = tuple(value.detach() for value in gatherer.hold(number).values.values())
-        if gatherer.taped:
+        if gatherer.differentiable:
             ctx.save_for_backward(*leaves)
             gatherer.nodes[number] = ctx
         return leaves

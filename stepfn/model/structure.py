@@ -97,16 +97,13 @@ def _redirected(value: Any, memo: dict[int, Any], active: tuple[int, ...]) -> An
         return types.MethodType(value.__func__, memo[id(value.__self__)])
     if not isinstance(value, types.FunctionType) or id(value) in active:
         return memo.get(id(value), value)
-    try:
-        captured = [cell.cell_contents for cell in value.__closure__ or ()]
-    except ValueError:  # a cell that was never filled
-        return value
+    captured = [_contents(cell) for cell in value.__closure__ or ()]
     old = [*captured, *(value.__defaults__ or ())]
     new = [_redirected(item, memo, (*active, id(value))) for item in old]
     if all(a is b for a, b in zip(old, new, strict=True)):
         return value
     cells = tuple(
-        cell if item is cell.cell_contents else types.CellType(item)
+        cell if item is _contents(cell) else types.CellType(item)
         for cell, item in zip(value.__closure__ or (), new, strict=False)
     )
     defaults = tuple(new[len(captured) :]) or None
@@ -180,7 +177,7 @@ def _parts(value: Any) -> Any:
 def _contents(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
-    except ValueError:
+    except ValueError:  # a cell that was never filled
         return None
 
 
