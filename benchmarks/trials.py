@@ -22,7 +22,7 @@ import torch.nn.functional as F
 import stepfn as sf
 from stepfn import optim
 from stepfn.execution import parts, rehearsal, staged
-from stepfn.padding.trial import Trimming
+from stepfn.padding import Trimming
 from stepfn.tensors.flat import storage
 from stepfn.trial import compare
 

@@ -31,7 +31,7 @@ from stepfn.execution.staged import (
     tried_first,
     varied,
 )
-from stepfn.logits.graph import fuse_heads
+from stepfn.logits.head import fuse_heads
 from stepfn.metrics.rules import RESERVED_METRICS, MetricValue
 from stepfn.model.module import ModuleSkeleton, Site
 from stepfn.model.skeleton import Skeleton

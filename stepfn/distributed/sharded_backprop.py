@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from stepfn.compat import torch_private
 from stepfn.core import TrainState, timing
 from stepfn.core.seeding import borrow_generators
-from stepfn.distributed.blocks import blocks_of
-from stepfn.distributed.param_gatherer import ParamGatherer
+from stepfn.distributed.buckets import blocks_of
+from stepfn.distributed.sharded_params import ParamGatherer
 from stepfn.errors import ModelError
 from stepfn.execution.accumulation import Sink
 from stepfn.execution.backward import differentiate

@@ -1,11 +1,14 @@
-"""Telling how two trees differ."""
+"""What the laws observe: how two trees differ, and whether anything is compiled."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stepfn.compat import devices
+from stepfn.compat import devices, torch_private
+from stepfn.compiler.backend import LISTENERS, Event
 from stepfn.core import TrainState
 from stepfn.core.batch import Shared
 from stepfn.errors import StepfnError
@@ -16,6 +19,7 @@ from stepfn.tensors.sharding import full_tensor
 
 Leaves = dict[str, Any]
 
+_OF_SCALER = "scale", "clean_steps", "budget"
 # By how much of the largest value two roundings of one computation may differ.
 _ROUNDING = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
@@ -49,27 +53,22 @@ class Difference(NamedTuple):
 
 def leaves(name: str, tree: Tree) -> Leaves:
     """A copy of each leaf, under the expression that reaches it."""
+    found: Leaves = {}
     if isinstance(tree, TrainState):
         fields = unpack((tree := tree._fetched())._trees())
         if tree.scaler is not None:
-            fields["scaler"] = {
-                k: getattr(tree.scaler, k) for k in ("scale", "clean_steps", "budget")
-            }
-        return {
-            k: x
-            for field, part in fields.items()
-            for k, x in leaves(f"{name}.{field}", part).items()
-        }
-    found = {}
+            fields["scaler"] = {key: getattr(tree.scaler, key) for key in _OF_SCALER}
+        for field, part in fields.items():
+            found |= leaves(f"{name}.{field}", part)
+        return found
     for path, leaf in pytree.walk(tree):
+        where = pytree.describe(name, path)
         if isinstance(leaf, Shared):
-            found.update(leaves(pytree.describe(name, path), leaf.value))
+            found |= leaves(where, leaf.value)
         elif isinstance(leaf, Tensor):
-            found[pytree.describe(name, path)] = (
-                devices.fetch(full_tensor(leaf)).detach().to_dense().clone()
-            )
+            found[where] = devices.fetch(full_tensor(leaf)).detach().to_dense().clone()
         elif isinstance(leaf, int | float | str):
-            found[pytree.describe(name, path)] = leaf
+            found[where] = leaf
     return found
 
 
@@ -108,9 +107,7 @@ def _how(value: Any, expected: Any, tolerance: float, scale: float) -> str | Non
     wide = torch.complex128 if value.is_complex() or expected.is_complex() else torch.float64
     a, b = value.cpu().to(wide), expected.cpu().to(wide)
     alike = ~a.isfinite() & ~b.isfinite() if tolerance else a.isnan() & b.isnan()
-    gaps = torch.where(
-        (a == b) | alike, 0, (a - b).abs().nan_to_num(torch.inf, torch.inf)
-    ).flatten()
+    gaps = torch.where((a == b) | alike, 0, (a - b).abs().nan_to_num(torch.inf, torch.inf))
     limit = tolerance * max(scale, largest({"": b.abs()})) if _is_real(expected) else 0
     if not gaps.numel() or gaps.max() <= limit:
         return None
@@ -121,3 +118,37 @@ def _how(value: Any, expected: Any, tolerance: float, scale: float) -> str | Non
 
 def _is_real(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and value.numel() > 0
+
+
+@contextmanager
+def compilations() -> Iterator[list[str]]:
+    """Afterwards the list tells what the block compiled, and why."""
+    found: list[str] = []
+    events: list[Event] = []
+    before = torch_private.graphs_compiled()
+    LISTENERS.append(events.append)
+    try:
+        yield found
+    finally:
+        LISTENERS.remove(events.append)
+    found += [event.what for event in events if event.kind != "fallback"]
+    if not found and torch_private.graphs_compiled() > before:
+        found.append("torch.compile compiled a graph outside the step")
+
+
+@contextmanager
+def assert_no_compilation() -> Iterator[None]:
+    """Fail if a `with` block compiles anything. Warm the step up before it.
+
+    Raises:
+        AssertionError: With the cause of each compilation.
+
+    Examples:
+        >>> step = sf.compile(sf.make_step(torch.mul, optim.sgd()), "eager")
+        >>> with testing.assert_no_compilation():
+        ...     _ = step(step.init(torch.ones(())), torch.tensor(2.0))
+    """
+    with compilations() as found:
+        yield
+    if found:
+        raise AssertionError("The block compiled:\n" + "\n".join(found))

@@ -17,7 +17,7 @@ from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
 from stepfn.core.batch import check_devices, unmark
 from stepfn.core.grads import empty_grads
 from stepfn.core.split import count_examples, sized_parts
-from stepfn.distributed.gather_rows import Span, gather_rows
+from stepfn.distributed.division import Span, gather_rows
 from stepfn.errors import CompositionError, LossError, check_count, check_function
 from stepfn.execution.accumulation import GradSum, Partial, pass_executor
 from stepfn.execution.executor import Differentiated
