@@ -21,7 +21,7 @@ import torch.nn.functional as F
 
 import stepfn as sf
 from stepfn import optim
-from stepfn.execution import parts, rehearsal, staged
+from stepfn.execution import bare_loss, rehearsal, staged
 from stepfn.padding import Trimming
 from stepfn.tensors.flat import storage
 from stepfn.trial import compare
@@ -104,7 +104,7 @@ def timed(name: str, tried: bool, steps: int) -> Score:
         return run
 
     with ExitStack() as stack:
-        for owner, key in (staged, "compare"), (parts, "compare"), (rehearsal.Rehearsal, "run"):
+        for owner, key in (staged, "compare"), (bare_loss, "compare"), (rehearsal.Rehearsal, "run"):
             stack.enter_context(mock.patch.object(owner, key, clocked(getattr(owner, key))))
         train, _ = training(CASES[name], tried, stack)
         start = time.perf_counter()

@@ -5,27 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 from stepfn import optim
 from stepfn.checkpoint.transfer import transfer
-from stepfn.combinators.grads.accumulate import accumulate
-from stepfn.combinators.grads.add_noise import add_noise
-from stepfn.combinators.grads.all_reduce import all_reduce
+from stepfn.combinators.grads.accumulate import accumulate, trim_padding
 from stepfn.combinators.grads.cached_grad import cached_grad
-from stepfn.combinators.grads.clip_per_example import clip_per_example
-from stepfn.combinators.grads.drop_nonfinite import drop_nonfinite
 from stepfn.combinators.grads.fuse_head import fuse_head
 from stepfn.combinators.grads.grad import grad
 from stepfn.combinators.grads.precision import precision
-from stepfn.combinators.grads.shard import shard
-from stepfn.combinators.grads.split_on_oom import split_on_oom
-from stepfn.combinators.grads.trim_padding import trim_padding
+from stepfn.combinators.grads.privacy import add_noise, clip_per_example
+from stepfn.combinators.grads.ranks import all_reduce, shard
+from stepfn.combinators.grads.recovery import drop_nonfinite, split_on_oom
 from stepfn.combinators.grads.with_totals import with_totals
 from stepfn.combinators.steps.accumulate_calls import accumulate_calls
 from stepfn.combinators.steps.averages import averaged, ema, track
 from stepfn.combinators.steps.constraints import project, prune
-from stepfn.combinators.steps.derive import derive
 from stepfn.combinators.steps.evaluate import eval_step, evaluate
 from stepfn.combinators.steps.optimize import optimize
 from stepfn.combinators.steps.repeat import every, repeat
-from stepfn.combinators.steps.report_norms import report_norms
+from stepfn.combinators.steps.reports import derive, report_norms
 from stepfn.combinators.steps.scan import scan
 from stepfn.combinators.steps.sequence import sequence
 from stepfn.combinators.steps.skips import skip_if, skip_nonfinite, skip_spikes

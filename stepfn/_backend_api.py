@@ -39,9 +39,8 @@ from stepfn.optim import sgd
 from stepfn.tensors import ops, prng, pytree
 from stepfn.tensors.flat import FlatTree, Layout, restock, storage
 from stepfn.tensors.pytree import Tree
-from stepfn.trial.compare import Attempt, Verdict, compare
+from stepfn.trial.compare import Attempt, Schedule, Verdict, compare
 from stepfn.trial.sandbox import CannotCompare, Sandbox
-from stepfn.trial.shortcut import Schedule
 from stepfn.trial.summary import Summary
 
 _REST = slice(Scope._fields.index("training"), None)  # all but the executor and the donation

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from stepfn.combinators.grads.cached_grad import CachedGrad
-from stepfn.combinators.grads.clip_per_example import ClipPerExample
 from stepfn.combinators.grads.grad import Grad
+from stepfn.combinators.grads.privacy import ClipPerExample
 from stepfn.combinators.steps.optimize import Optimize
 from stepfn.combinators.steps.scan import each_step
 from stepfn.combinators.steps.sequence import Sequence

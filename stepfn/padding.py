@@ -19,11 +19,10 @@ from stepfn.core.batch import on_host
 from stepfn.core.layer import stack_traits
 from stepfn.core.split import count_examples, take
 from stepfn.errors import ArgumentError, BatchError, LossError, StepfnError, warn
-from stepfn.execution.parts import compare_splits
+from stepfn.execution.bare_loss import compare_splits
 from stepfn.metrics.rules import MetricValues
 from stepfn.tensors import pytree
-from stepfn.trial.compare import Verdict, is_running
-from stepfn.trial.shortcut import Schedule, Shortcut
+from stepfn.trial.compare import Schedule, Shortcut, Verdict, is_running
 
 Masks = dict[str, list[str]]
 Lengths = NDArray[np.int64]  # a row for each example, and a column for each mask

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from stepfn.combinators.grads.accumulate import accumulate
-from stepfn.combinators.grads.all_reduce import all_reduce
+from stepfn.combinators.grads.accumulate import accumulate, trim_padding
 from stepfn.combinators.grads.fuse_head import fuse_head
 from stepfn.combinators.grads.grad import grad
 from stepfn.combinators.grads.precision import precision as with_precision
-from stepfn.combinators.grads.trim_padding import trim_padding
+from stepfn.combinators.grads.ranks import all_reduce
 from stepfn.combinators.steps.optimize import optimize
 from stepfn.combinators.steps.skips import skip_nonfinite
 from stepfn.core import Step

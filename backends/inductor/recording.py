@@ -34,7 +34,7 @@ from stepfn._backend_api import (
 
 from ..recording.flat_step import FlatStep, Plan, Result
 from ..recording.signature import PackedState, StateForm
-from . import capture, dynamo, guards, program
+from . import capture, dynamo, guards
 from .lowering import Compiler
 from .stage import check_plain
 
@@ -159,13 +159,13 @@ class Seeds:
     """Those that the passes would draw in stages, so that both ways have the same dropout."""
 
     def __init__(self, graph: fx.GraphModule, passes: Sequence[Pass]) -> None:
-        numbers = [pass_of(node) for node in program.seed_lookups(graph)]
-        if None in numbers or program.draws_by_generator(graph):
+        numbers = [pass_of(node) for node in capture.seed_lookups(graph)]
+        if None in numbers or capture.draws_by_generator(graph):
             raise CannotCompile("it takes random numbers from torch's own generator")
         self.draws = [(passes[n or 0], len(list(run))) for n, run in itertools.groupby(numbers)]
         self._generator = torch.Generator()
         if self.draws:
-            program.take_seeds_as_input(graph)
+            capture.take_seeds_as_input(graph)
 
     def __call__(self, state: PackedState) -> Tensor:
         parts = []
@@ -194,13 +194,13 @@ class Recorded:
         def run(state: TrainState, outside: Sequence[Tensor]) -> Result:
             return whole.run(state, batch, outside)
 
-        graph = program.functional_graph(partial(flat, run), inputs, compiler.name == "inductor")
+        graph = capture.functional_graph(partial(flat, run), inputs, compiler.name == "inductor")
         whole.forget_trace()
         self.plan, self._seeds = flat.plan, Seeds(graph, whole.passes)
         if len(graph.graph.output_node().args[0]) != flat.outputs:  # type: ignore[arg-type]
             raise CannotCompile("it writes to its inputs")
-        self._kernels: program.Kernels = (
-            program.kernels_for(graph, compiler.options)
+        self._kernels: capture.Kernels = (
+            capture.kernels_for(graph, compiler.options)
             if compiler.name == "inductor"
             else lambda tensors: graph(*[x.data for x in tensors])  # which raises no version
         )

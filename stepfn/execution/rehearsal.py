@@ -14,8 +14,7 @@ from stepfn.errors import LossError
 from stepfn.execution.bare_loss import Padding
 from stepfn.execution.executor import executor_of
 from stepfn.tensors import prng
-from stepfn.trial.compare import Verdict, is_suspended
-from stepfn.trial.shortcut import Schedule
+from stepfn.trial.compare import Schedule, Verdict, is_suspended
 
 _MOST_BYTES = 2**25  # of parameters that are fetched from a lazy device
 

@@ -30,9 +30,16 @@ from stepfn.metrics.rules import Metrics
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree, Layout
 from stepfn.tensors.pytree import Tree
-from stepfn.trial.compare import Attempt, Verdict, compare, is_running, is_suspended
+from stepfn.trial.compare import (
+    Attempt,
+    Schedule,
+    Shortcut,
+    Verdict,
+    compare,
+    is_running,
+    is_suspended,
+)
 from stepfn.trial.sandbox import Sandbox
-from stepfn.trial.shortcut import Schedule, Shortcut
 from stepfn.trial.summary import GRADIENT, Name, Summary, named
 
 T = TypeVar("T")

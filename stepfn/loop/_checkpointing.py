@@ -20,8 +20,8 @@ from stepfn.checkpoint import state_dict
 from stepfn.checkpoint.files import Damaged, explained
 from stepfn.checkpoint.manager import Checkpoints
 from stepfn.checkpoint.manifest import decode
-from stepfn.combinators.grads.all_reduce import AllReduce
-from stepfn.combinators.steps.derive import Derived
+from stepfn.combinators.grads.ranks import AllReduce
+from stepfn.combinators.steps.reports import Derived
 from stepfn.comm.group import RankGroup
 from stepfn.compat import devices
 from stepfn.compiler.compile import Compiled

@@ -7,10 +7,9 @@ from typing import Any
 import attrs
 
 from stepfn.checkpoint.files import as_path
-from stepfn.combinators.grads.accumulate import Accumulate
+from stepfn.combinators.grads.accumulate import Accumulate, TrimPadding
 from stepfn.combinators.grads.cached_grad import CachedGrad
-from stepfn.combinators.grads.drop_nonfinite import DropNonfinite
-from stepfn.combinators.grads.trim_padding import TrimPadding
+from stepfn.combinators.grads.recovery import DropNonfinite
 from stepfn.combinators.grads.with_totals import WithTotals
 from stepfn.combinators.steps.optimize import Optimize
 from stepfn.combinators.steps.vmap import Vmap

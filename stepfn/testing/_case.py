@@ -11,12 +11,11 @@ import attrs
 import torch
 from torch import nn
 
-from stepfn.combinators.grads.accumulate import Accumulate
+from stepfn.combinators.grads.accumulate import Accumulate, TrimPadding
 from stepfn.combinators.grads.cached_grad import CachedGrad
-from stepfn.combinators.grads.clip_per_example import ClipPerExample
 from stepfn.combinators.grads.grad import Grad
 from stepfn.combinators.grads.precision import POLICIES, Precision
-from stepfn.combinators.grads.trim_padding import TrimPadding
+from stepfn.combinators.grads.privacy import ClipPerExample
 from stepfn.combinators.steps.accumulate_calls import AccumulateCalls
 from stepfn.combinators.steps.optimize import Optimize, optimize
 from stepfn.combinators.steps.repeat import Every

@@ -6,7 +6,8 @@ before a BatchNorm is. A difference counts only if it stands out from the noise 
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -184,3 +185,55 @@ def _is_apart(found: list[Sketch], wanted: list[Sketch], room: float) -> bool:
     # Under dropout the noise is as large as the gradient, but leaves its norm about the same.
     low, high = sorted([found_sizes, wanted_sizes], key=max)
     return gap > 3 * noise + room or min(high) > 1.5 * max(low) + room
+
+
+_MOST_RETRIES, _MOST_NEWS = 4, 16
+
+
+class Schedule:
+    """When a shortcut is tried: at once, and then after each of these many steps."""
+
+    def __init__(self, waits: Iterable[int] = (16, 256, 4096, 65536)) -> None:
+        self._waits = list(waits)
+        self._last, self.wait = 0, 0.0
+        self._retries = 0
+        self._seen: set[Hashable] = set()
+
+    def is_due(self, step: int, signs: Iterable[Hashable] = ()) -> bool:
+        """A sign that no trial has seen brings one on, the first few times."""
+        is_new = len(self._seen) < _MOST_NEWS and not self._seen.issuperset(signs)
+        return is_new or abs(step - self._last) >= self.wait
+
+    def note(self, step: int, verdict: Verdict, signs: Iterable[Hashable] = ()) -> None:
+        """First steps are often degenerate, so that such a trial is soon repeated."""
+        self._seen.update(signs)
+        if self.wait and abs(step - self._last) < self.wait:  # It was brought on.
+            return
+        self._last = step
+        if verdict.degenerate and self._retries < (_MOST_RETRIES if verdict.obstacle else 2):
+            self.wait, self._retries = 2**self._retries, self._retries + 1
+        else:
+            self.wait = self._waits.pop(0) if self._waits else math.inf
+
+
+class Shortcut:
+    """One that is given up for good if a trial refuses it, on all ranks."""
+
+    def __init__(self, name: str, tell: Callable[[str], None]) -> None:
+        self.name, self._tell = name, tell
+        self.refusal: str | None = None
+        self._is_news = False
+
+    def refuse(self, reason: str) -> None:
+        self.refusal, self._is_news = reason, True
+        self._tell(reason)
+
+    def offer(self) -> object:
+        """What the other ranks should hear, if anything."""
+        is_news, self._is_news = self._is_news, False
+        return self.refusal if is_news else None
+
+    def hear(self, rank: int, offer: object) -> None:
+        if self.refusal is None:
+            self.refusal = f"{offer}, on rank {rank}"
+            self._tell(self.refusal)

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 import stepfn as sf
 from stepfn import optim
-from stepfn_backends.inductor import dynamo, program
+from stepfn_backends.inductor import capture, dynamo
 from support import (
     assert_near,
     dot,
@@ -183,7 +183,7 @@ def test_a_compiler_failure_is_an_error_by_name_and_one_warning_under_auto(monke
         raise NotImplementedError("no such kernel")
 
     monkeypatch.setattr(dynamo, "compile_graph", fail)
-    monkeypatch.setattr(program, "kernels_for", fail)
+    monkeypatch.setattr(capture, "kernels_for", fail)
     plain = sf.make_step(dot, optim.sgd(1.0))
     state = plain.init(weight())
     with pytest.raises(sf.BackendError, match="no such kernel"):

@@ -1,12 +1,19 @@
-"""`accumulate`: gradients over microbatches."""
+"""`accumulate` and `trim_padding`: gradients over microbatches."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import attrs
 
+from stepfn import padding
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
+from stepfn.core.batch import Microbatches
 from stepfn.core.layer import TRAITS_INSIDE
-from stepfn.errors import check_count
+from stepfn.core.split import count_examples
+from stepfn.errors import CompositionError, check_count
 from stepfn.execution.accumulation import Accumulation
 from stepfn.execution.executor import executor_of
+from stepfn.padding import Masks, PaddedBatch, Trimmed, as_masks, in_batch_order, trimming_for
 
 
 def accumulate(grads: GradFn, microbatches: int = 1) -> GradFn:
@@ -49,3 +56,99 @@ class Accumulate(GradFn):
         for index, (part, _) in enumerate(total.parts):
             total.add(self.inner(total.state_for(index), part))
         return total.result()
+
+
+def trim_padding(
+    grads: GradFn, masks: Mapping[Any, Iterable[Any]], max_tokens: int | None = None
+) -> GradFn:
+    """Like `accumulate`, with the split that leaves the least work on padding.
+
+    The examples are sorted by length and cut into microbatches, and each loses the last columns
+    in which it has only padding. The gradient is that of the whole batch. At the start, and now
+    and then, a few examples are run both ways. If they differ, the padding stays, with a warning.
+
+    Args:
+        grads: The gradient function for one microbatch.
+        masks: For the key of each mask in the batch, the keys of the tensors that are trimmed with
+            it. A mask has the shape (examples, positions), and zeros for padding. A nested key is
+            written `"chosen.input_ids"`.
+        max_tokens: The most tokens in a microbatch, with the padding that is left.
+
+    Raises:
+        BatchError: If a key is missing, a shape does not fit its mask, or an example is longer
+            than `max_tokens`.
+
+    Examples:
+        >>> def loss_fn(w, batch):
+        ...     return sf.Loss((w * batch["x"] * batch["mask"]).sum(), batch["mask"].sum())
+        >>> grads = sf.trim_padding(sf.grad(loss_fn), {"mask": ["x"]})
+        >>> batch = {"x": torch.tensor([[2.0, 4, 0, 0]]), "mask": torch.tensor([[1, 1, 0, 0]])}
+        >>> grads(grads.init(torch.ones(())), batch).mean()
+        tensor(3.)
+    """
+    if max_tokens is not None:
+        check_count("max_tokens", max_tokens)
+    return TrimPadding(grads, as_masks(masks), max_tokens=max_tokens and int(max_tokens))
+
+
+@attrs.frozen
+class TrimPadding(Accumulate):
+    masks: Masks
+    max_tokens: int | None = attrs.field(default=None, kw_only=True)
+    microbatches: int = attrs.field(default=1, kw_only=True, repr=False)
+
+    _rules = Rules(
+        "trim_padding",
+        Level.RANK,
+        harm="run it once per microbatch",
+        once="each would sort the examples its own way.\nName all masks in one.",
+    )
+
+    @property
+    def _traits(self) -> Traits:
+        return Traits(decides=True, merges=True)
+
+    def __call__(self, state: TrainState, batch: Batch) -> Grads:
+        given = batch.parts if isinstance(batch, Microbatches) else [batch]
+        padded = [PaddedBatch(part, self.masks) for part in given if count_examples(part)]
+        if not padded:
+            return self.inner(state, None)
+        executor = executor_of(state)
+        executor.on_changing_shapes("trim_padding() gives each batch shapes of its own")
+        parts: list[Trimmed] = []
+        start, places = 0, list[list[int]]()
+        for own in padded:
+            plan = self._plan(state, own) if executor.concrete else own.untrimmed(self.max_tokens)
+            parts += plan
+            places += [[start + row for row in part.rows] for part in plan]
+            start += own.size
+        total = Accumulation(state, batch, [(part, len(part.rows)) for part in parts], self.inside)
+        for index, (part, _) in enumerate(total.parts):
+            total.add(self._one(total.state_for(index), part))
+        grads = total.result()
+        return grads._evolve(metrics=in_batch_order(grads._metrics, total.reports, places))
+
+    def _plan(self, state: TrainState, batch: PaddedBatch) -> list[Trimmed]:
+        def cheapest(sort: bool) -> list[Trimmed]:
+            plan = padding.cheapest(batch.lengths, self.max_tokens, state.device, sort)
+            return [batch.trimmed(rows) for rows in plan]
+
+        batch.check_lengths(self.max_tokens)
+        trimming = trimming_for(self, state)
+        plan = cheapest(sorts := trimming.sorts)
+        most = max(len(part.rows) * sum(part.widths) for part in plan)
+        if not trimming.allows(self.inner, state, batch, most):
+            return batch.untrimmed(self.max_tokens)
+        return plan if sorts == trimming.sorts else cheapest(trimming.sorts)
+
+    def _one(self, state: TrainState, part: Any) -> Grads:
+        if part.is_whole():
+            return self.inner(state, part.batch())
+        return trimming_for(self, state).widening.run(self.inner, state, part)
+
+    def init_slots(self, state: TrainState) -> TrainState:
+        if state.carry is not None:
+            raise CompositionError(
+                "trim_padding() would hand the carry of some examples to others.\nUse accumulate()."
+            )
+        return state

@@ -5,8 +5,8 @@ from typing import Any, cast
 import attrs
 import torch
 
-from stepfn.combinators.grads.add_noise import AddNoise
 from stepfn.combinators.grads.cached_grad import CachedGrad
+from stepfn.combinators.grads.privacy import AddNoise
 from stepfn.combinators.grads.with_totals import WithTotals
 from stepfn.combinators.steps.composite import IN_EACH_PART, IN_EACH_UPDATE
 from stepfn.combinators.steps.optimize import LineSearch, Optimize

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from stepfn.combinators.grads.add_noise import AddNoise
-from stepfn.combinators.grads.shard import Shard
+from stepfn.combinators.grads.privacy import AddNoise
+from stepfn.combinators.grads.ranks import Shard
 from stepfn.core import Batch, GradFn, Grads, TrainState
 from stepfn.errors import CompositionError
 from stepfn.execution.executor import executor_of

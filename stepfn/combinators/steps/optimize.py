@@ -5,7 +5,7 @@ from typing import NamedTuple
 import attrs
 import torch
 
-from stepfn.combinators.grads.shard import for_update
+from stepfn.combinators.grads.ranks import for_update
 from stepfn.combinators.steps import line_search
 from stepfn.comm.group import NO_REDUCTION, unreduced
 from stepfn.core import (

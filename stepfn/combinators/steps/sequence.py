@@ -6,7 +6,7 @@ import attrs
 import torch
 import torch.distributed as dist
 
-from stepfn.combinators.grads.all_reduce import AllReduce
+from stepfn.combinators.grads.ranks import AllReduce
 from stepfn.combinators.steps.composite import run_inner
 from stepfn.comm.group import RankGroup
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits

@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 import torch
 
-from stepfn.combinators.grads.shard import Shard
+from stepfn.combinators.grads.ranks import Shard
 from stepfn.combinators.steps.optimize import LineSearch
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.ensemble import count_members

@@ -16,13 +16,11 @@ import attrs
 import torch
 import torch.distributed as dist
 
-from stepfn.combinators.grads.accumulate import Accumulate, accumulate
-from stepfn.combinators.grads.add_noise import AddNoise
-from stepfn.combinators.grads.all_reduce import AllReduce
+from stepfn.combinators.grads.accumulate import Accumulate, TrimPadding, accumulate
 from stepfn.combinators.grads.cached_grad import CachedGrad
-from stepfn.combinators.grads.clip_per_example import ClipPerExample
 from stepfn.combinators.grads.grad import Grad
-from stepfn.combinators.grads.trim_padding import TrimPadding
+from stepfn.combinators.grads.privacy import AddNoise, ClipPerExample
+from stepfn.combinators.grads.ranks import AllReduce
 from stepfn.combinators.steps.optimize import Optimize
 from stepfn.combinators.wrap import wrap
 from stepfn.compat import torch_private

@@ -1,5 +1,7 @@
-"""`all_reduce`: gradients over ranks."""
+"""`all_reduce` and `shard`: gradients over ranks."""
 
+import contextlib
+import itertools
 from typing import Any
 
 import attrs
@@ -10,16 +12,26 @@ from stepfn.comm import tensor_parallel
 from stepfn.comm.group import RankGroup, ranks_of
 from stepfn.comm.protocol import SharedError
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits, timing
-from stepfn.core.layer import TRAITS_INSIDE
+from stepfn.core.layer import AT_INIT, TRAITS_INSIDE, layers, rebuilt, traits_of
 from stepfn.core.state import Start
-from stepfn.distributed import reduce_stats
-from stepfn.distributed.buckets import Bucket, Reducer, buckets_of
-from stepfn.errors import ArgumentError, LossError, RankError, check_number
+from stepfn.distributed import meta_init, reduce_stats
+from stepfn.distributed.buckets import Bucket, Reducer, block_names, buckets_of
+from stepfn.distributed.meta_init import Initialize
+from stepfn.distributed.sharded_backprop import ShardedBackprop
+from stepfn.distributed.sharded_params import ParamGatherer, ScatterReducer, ShardedParams
+from stepfn.errors import (
+    ArgumentError,
+    LossError,
+    RankError,
+    StateError,
+    check_function,
+    check_number,
+)
 from stepfn.execution.accumulation import Overlapped, pass_executor
 from stepfn.execution.executor import executor_of
 from stepfn.model import frozen
 from stepfn.tensors import ops
-from stepfn.tensors.flat import Layout, storage
+from stepfn.tensors.flat import FlatTree, Layout, storage
 
 REDUCTION = Rules(
     "all_reduce",
@@ -27,6 +39,7 @@ REDUCTION = Rules(
     harm="run it on each rank alone",
     once="would count each gradient twice.\nKeep one.",
 )
+_BLOCK_BYTES = 2**20  # Smaller blocks are gathered with their neighbours.
 _WIRES = {"fp32": None, "bf16": torch.bfloat16}
 
 
@@ -181,3 +194,155 @@ def _require_equal(checksums: list[dict[str, str]]) -> None:
                 f"The frozen parameter {names[0]!r} differs between ranks 0 and {rank}, and is "
                 "shared with the model, not copied. Load the same weights on every rank."
             )
+
+
+def shard(
+    grads: GradFn,
+    what: str,
+    mesh: Any = None,
+    *,
+    wire: str = "fp32",
+    bucket_mb: float = 25,
+    initialize: Initialize | None = None,
+) -> GradFn:
+    """Like `all_reduce`, with each rank keeping only a shard of the state, as DTensors.
+
+    It takes the place of `ZeroRedundancyOptimizer` and `fully_shard`. `init` also takes a module on
+    the meta device, and then makes its values one block at a time.
+
+    Args:
+        grads: The gradient function for one rank.
+        what: `"optimizer"` shards the optimizer's state, and `"params"` the parameters too.
+        mesh: A `DeviceMesh` of the data axis, or of data by model. By default, all ranks.
+        wire: With `"bf16"`, gradients are rounded to half the bytes before they are sent.
+        bucket_mb: Gradients are sent in buckets of about this many MiB.
+        initialize: For a module on the meta device, `initialize(submodule)` is called after each
+            submodule's `reset_parameters()`.
+
+    Raises:
+        CompositionError: From `init`, with an optimizer that may need whole parameters.
+        RankError: From a call, if the ranks disagree or another rank fails.
+
+    Examples:
+        >>> sf.optimize(sf.shard(sf.grad(torch.mul), "params"), optim.adamw(0.1))
+        optimize(shard(grad(mul), 'params'), adamw(0.1))
+    """
+    check_wire(wire, bucket_mb)
+    if what not in ("optimizer", "params"):
+        raise ArgumentError(f"what must be 'optimizer' or 'params', not {what!r}.")
+    if mesh is not None and not (hasattr(mesh, "get_group") and mesh.ndim <= 2):
+        raise ArgumentError(f"mesh must be a DeviceMesh of one or two axes, not {mesh!r}.")
+    if initialize is not None:
+        check_function("shard", "initialize", initialize)
+    group = None if mesh is None else mesh.get_group(0)
+    options: Any = {"group": group, "wire": wire, "bucket_mb": bucket_mb}
+    return Shard(grads, what, mesh=mesh, initialize=initialize, **options)
+
+
+def for_update(grads: GradFn) -> GradFn:
+    """The same stack for `optimize`, which needs only this rank's part of the gradient."""
+    outside = itertools.takewhile(lambda layer: not isinstance(layer, Shard), layers(grads))
+    if traits_of(*outside).reads_grads:
+        return grads
+    scattering: GradFn = rebuilt(
+        grads, lambda x: attrs.evolve(x, scatters=True) if isinstance(x, Shard) else x
+    )
+    return scattering
+
+
+def _show_mesh(mesh: Any) -> str:
+    return f"<{' by '.join(map(str, mesh.shape))} ranks>"
+
+
+@attrs.frozen
+class Shard(AllReduce):
+    what: str
+    mesh: Any = attrs.field(default=None, kw_only=True, repr=_show_mesh)
+    group: Any = attrs.field(default=None, kw_only=True, repr=False)
+    wire: str = attrs.field(default="fp32", kw_only=True)
+    bucket_mb: float = attrs.field(default=25, kw_only=True)
+    initialize: Initialize | None = attrs.field(default=None, kw_only=True, metadata=AT_INIT)
+    scatters: bool = attrs.field(default=False, kw_only=True, repr=False)  # for "optimizer" too
+    _blocks: dict[Layout, list[Bucket]] = attrs.field(init=False, factory=dict)
+    _wires: dict[Any, torch.Tensor] = attrs.field(init=False, factory=dict)
+
+    _rules = REDUCTION._replace(name="shard")
+
+    @property
+    def _traits(self) -> Traits:
+        return Traits(reduces=True, shards=True, group=self.group)
+
+    def __call__(self, state: TrainState, batch: Batch) -> Grads:
+        if (ranks := ranks_of(self.group)) is None:
+            return self.inner(state, batch)
+        shards = self._shards(state)
+        if self.what == "params":
+            state = state._evolve(
+                skeleton=state._skeleton.unsharded, params=shards.layout.params(state._params)
+            )
+            if not self.inside.reads_params and shards.parent.shard_spec is None:
+                return _with_own_flags(self._block_by_block(shards, state, batch, ranks), shards)
+            ranks.meet(reduce_stats.moment(state), None)
+            state = state._evolve(params=shards.whole(state._params))
+        if not (state.training and (self.scatters or self.what == "params")):
+            return self._reduced(state, batch, ranks)
+        pool = self._wires if self.what == "optimizer" and state.device.type == "cpu" else None
+        buckets = self._buckets_of(shards.layout, shards.size)
+        scatter = ScatterReducer(shards, buckets, self._dtype, state.device, pool)
+        return _with_own_flags(self._in_buckets(scatter, state, batch, ranks), shards)
+
+    def _block_by_block(
+        self, shards: ShardedParams, state: TrainState, batch: Batch, ranks: RankGroup
+    ) -> Grads:
+        if (layout := shards.layout) not in self._blocks:
+            least = min(_BLOCK_BYTES, self.bucket_mb * 2**20) / ranks.size
+            self._blocks[layout] = buckets_of(layout, least, block_names(state._skeleton))
+        blocks, moment = self._blocks[layout], reduce_stats.moment(state)
+        scatter = ScatterReducer(shards, blocks, self._dtype, state.device)
+        sink = None if self.inside.reads_grads else scatter
+        gatherer = ParamGatherer(shards, state._params, blocks, sink, ranks, moment)
+        given = state._within(backprop=ShardedBackprop(gatherer))
+        with ranks.reporting_failure():
+            try:
+                grads = self._own(given, batch, ranks)
+            except Exception:
+                with contextlib.suppress(RankError):
+                    scatter.received()  # A transfer that is dropped half way would break the group.
+                raise
+        with timing.section("reduce"):
+            try:
+                gatherer.finish()
+            finally:
+                scatter.received()
+            raw: FlatTree | None = None
+            if grads._raw is not None:
+                scatter.add_all(grads)
+                raw = scatter.finish()
+            elif state.training:
+                raw = scatter.received()
+            return reduce_stats.finish(grads, raw, state, ranks)
+
+    def _shards(self, state: TrainState) -> ShardedParams:
+        shards = state._skeleton.shards
+        if not isinstance(shards, ShardedParams) or shards.what != self.what:
+            raise StateError(
+                f"The state is not from a step with shard(..., {self.what!r}). Make one with this "
+                "step's init(); to keep the values, save() it and load() it like that one."
+            )
+        executor_of(state).refuse_transforms(
+            "shard() cannot run under vmap(), torch.func or your own torch.compile.\nUse "
+            "all_reduce()."
+        )
+        return shards
+
+    def _first_state(self, start: Start) -> TrainState:
+        device = torch.device("cpu") if self.mesh is None else torch.device(self.mesh.device_type)
+        if self.mesh is None and dist.is_initialized() and "nccl" in dist.get_backend_config():
+            device = torch.device("cuda")
+        state = self._aligned(meta_init.hollow(start, device), start)
+        mesh = None if ranks_of(self.group) is None else meta_init.mesh_for(state, self.mesh)
+        return meta_init.filled(state, mesh, self.what, self.initialize)
+
+
+def _with_own_flags(grads: Grads, shards: ShardedParams) -> Grads:
+    return grads if grads._used is None else grads._evolve(used=shards.own_flags(grads._used))
