@@ -19,9 +19,8 @@ from stepfn.combinators.steps.averages import averaged, ema, track
 from stepfn.combinators.steps.constraints import project, prune
 from stepfn.combinators.steps.evaluate import eval_step, evaluate
 from stepfn.combinators.steps.optimize import optimize
-from stepfn.combinators.steps.repeat import every, repeat
+from stepfn.combinators.steps.repeat import every, repeat, scan
 from stepfn.combinators.steps.reports import derive, report_norms
-from stepfn.combinators.steps.scan import scan
 from stepfn.combinators.steps.sequence import sequence
 from stepfn.combinators.steps.skips import skip_if, skip_nonfinite, skip_spikes
 from stepfn.combinators.steps.vmap import vmap

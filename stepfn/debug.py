@@ -15,7 +15,7 @@ from stepfn.combinators.grads.cached_grad import CachedGrad
 from stepfn.combinators.grads.grad import Grad
 from stepfn.combinators.grads.privacy import ClipPerExample
 from stepfn.combinators.steps.optimize import Optimize
-from stepfn.combinators.steps.scan import each_step
+from stepfn.combinators.steps.repeat import each_step
 from stepfn.combinators.steps.sequence import Sequence
 from stepfn.combinators.steps.vmap import Vmap
 from stepfn.compat import devices, torch_private

@@ -7,8 +7,7 @@ from stepfn.core.grads import Grads
 from stepfn.core.state import TrainState
 from stepfn.model.skeleton import Skeleton
 from stepfn.tensors.flat import FlatTree
-from stepfn.tensors.names import matching
-from stepfn.tensors.partition import Selection
+from stepfn.tensors.names import Selection, matching
 
 
 class Focus:

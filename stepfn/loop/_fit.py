@@ -12,8 +12,7 @@ import attrs
 from stepfn.checkpoint.files import PathLike
 from stepfn.combinators.steps.accumulate_calls import has_open_window
 from stepfn.combinators.steps.optimize import Optimize
-from stepfn.combinators.steps.repeat import Every
-from stepfn.combinators.steps.scan import count_steps, each_step, row_of
+from stepfn.combinators.steps.repeat import Every, count_steps, each_step, row_of
 from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose, can_talk_after, known_to_all
 from stepfn.compiler.compile import Compiled, with_barrier

@@ -1,13 +1,15 @@
-"""Parameters by name: choosing them by patterns, and a tree of them as a flat dict."""
+"""Parameters by name: choosing them by patterns, and taking them out of a tree."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
+import torch
 from torch import Tensor
 
 from stepfn.errors import ArgumentError
 from stepfn.tensors import ops, pytree
-from stepfn.tensors.flat import FlatTree, unpack
+from stepfn.tensors.flat import FlatTree, Layout, layout_of, unpack
 from stepfn.tensors.pytree import Tree
 
 
@@ -53,3 +55,158 @@ def shaped_like(tree: Tree, values: dict[str, Tensor]) -> Tree:
         return tree.refill(leaves)
     remaining = iter(leaves)
     return pytree.map_leaves(lambda _: next(remaining), tree)
+
+
+# A part is a flat dict by parameter name. That of a packed tree is packed too, and taken by one
+# gather of rows, so that it costs the same for 10 tensors or 1,000.
+
+
+class Partition(pytree.Opaque):
+    """For plain trees. `members` lists the names in each part."""
+
+    def __init__(self, members: Sequence[Sequence[str]]) -> None:
+        self.members = members
+
+    def split(self, tree: Tree) -> list[Tree]:
+        leaves = by_name(tree)
+        return [{name: leaves[name] for name in names} for names in self.members]
+
+    def outlines(self, tree: Tree) -> list[Tree]:
+        """The parts, for a caller that needs their names and device but none of their values."""
+        return self.split(tree)
+
+    def join(self, parts: Sequence[Tree], like: Tree) -> Tree:
+        return shaped_like(like, {name: leaf for part in parts for name, leaf in part.items()})
+
+
+class FlatPartition(Partition):
+    def __init__(self, members: Sequence[Sequence[str]], whole: FlatTree) -> None:
+        super().__init__(members)
+        self.parts = [_Part(names, whole.layout, whole.device) for names in members]
+        rows = self._by_buffer([part.rows for part in self.parts], whole)
+        self.orders = [torch.cat(pieces).argsort() for pieces in rows]
+
+    def split(self, tree: FlatTree) -> list[Tree]:
+        return [part.take(tree) for part in self.parts]
+
+    def outlines(self, tree: FlatTree) -> list[Tree]:
+        return [FlatTree(part.layout, [tree.buffers[0][:0]]) for part in self.parts]
+
+    def join(self, parts: Sequence[FlatTree], like: FlatTree) -> FlatTree:
+        found = zip(self._by_buffer([p.buffers for p in parts], like), self.orders, strict=True)
+        return FlatTree(like.layout, [torch.cat(pieces)[order] for pieces, order in found])
+
+    def write(self, parts: Sequence[FlatTree], whole: FlatTree) -> None:
+        """Like `join`, in the memory of `whole`."""
+        for part, values in zip(self.parts, parts, strict=True):
+            for source, rows, buffer in zip(part.sources, part.rows, values.buffers, strict=True):
+                whole.buffers[source].index_copy_(0, rows, buffer)
+
+    def _by_buffer(
+        self, tensors: Sequence[Sequence[Tensor]], whole: FlatTree
+    ) -> list[list[Tensor]]:
+        """From a tensor for each buffer of each part, those that belong to each of the whole's."""
+        found: list[list[Tensor]] = [[] for _ in whole.layout.dtypes]
+        for part, own in zip(self.parts, tensors, strict=True):
+            for source, tensor in zip(part.sources, own, strict=True):
+                found[source].append(tensor)
+        return found
+
+
+class _Part:
+    """For each of a part's buffers, which buffer of the whole it comes from, and which rows."""
+
+    def __init__(self, names: Sequence[str], whole: Layout, device: torch.device) -> None:
+        stand_ins, spans = (
+            by_name(whole.like if whole.shard_spec else _stand_in(whole)),
+            _spans(whole),
+        )
+        spec = whole.shard_spec and whole.shard_spec.subset(
+            [whole.names.index(name) for name in names]
+        )
+        self.layout = layout_of({name: stand_ins[name] for name in names}, spec)
+        self.sources = [whole.dtypes.index(dtype) for dtype in self.layout.dtypes]
+        self.rows = [
+            torch.cat([torch.arange(*spans[names[slot.leaf]], device=device) for slot in slots])
+            for slots in self.layout.groups
+        ]
+
+    def take(self, tree: FlatTree) -> FlatTree:
+        found = zip(self.sources, self.rows, strict=True)
+        return FlatTree(self.layout, [tree.buffers[i].index_select(0, rows) for i, rows in found])
+
+
+def _stand_in(layout: Layout) -> FlatTree:
+    """A tree with no memory, whose leaves have the strides of any other in this layout."""
+    return layout.zeros(torch.device("meta"))
+
+
+def _spans(layout: Layout) -> dict[str, tuple[int, int]]:
+    """Where each parameter's rows start and end."""
+    return {
+        layout.names[slot.leaf]: (end - slot.rows, end)
+        for slots in layout.groups
+        for slot, end in zip(slots, itertools.accumulate(slot.rows for slot in slots), strict=True)
+    }
+
+
+Run = tuple[int, int]  # a first row, and a count of rows
+
+
+class Selection:
+    """It goes by runs of rows, since the parameters of one submodule lie side by side."""
+
+    def __init__(self, whole: Layout, names: Collection[str]) -> None:
+        chosen = [index for index, name in enumerate(whole.names) if name in names]
+        self.others = {name: i for i, name in enumerate(whole.names) if name not in names}
+        spec = whole.shard_spec
+        like = by_name(whole.like if spec else whole.zeros(torch.device("meta")))
+        self.layout = layout_of(
+            {whole.names[index]: like[whole.names[index]] for index in chosen},
+            spec and spec.subset(chosen),
+        )
+        self._sources = [whole.dtypes.index(dtype) for dtype in self.layout.dtypes]
+        self._runs = [_runs(whole, source, set(chosen)) for source in self._sources]
+
+    def take(self, whole: FlatTree) -> FlatTree:
+        """A view, where one run is all."""
+        buffers = []
+        for source, runs in zip(self._sources, self._runs, strict=True):
+            pieces = [whole.buffers[source].narrow(0, *run) for run in runs]
+            buffers.append(pieces[0] if len(pieces) == 1 else torch.cat(pieces))
+        return FlatTree(self.layout, buffers)
+
+    def put(self, part: FlatTree, whole: FlatTree) -> FlatTree:
+        """`whole` with the values of `part`, in new memory."""
+        buffers = []
+        for source, old in enumerate(whole.buffers):
+            pieces, end = [], 0
+            for (start, rows), new in self._pieces(part, source):
+                pieces += [old[end:start], new]
+                end = start + rows
+            buffers.append(torch.cat([piece for piece in (*pieces, old[end:]) if len(piece)]))
+        return FlatTree(whole.layout, buffers)
+
+    def put_(self, part: FlatTree, whole: FlatTree) -> FlatTree:
+        """The same in place, for a part that `take` gave and that has been written over."""
+        for source, old in enumerate(whole.buffers):
+            if len(pieces := self._pieces(part, source)) > 1:
+                for run, new in pieces:
+                    old.narrow(0, *run).copy_(new)
+        return whole
+
+    def _pieces(self, part: FlatTree, source: int) -> list[tuple[Run, Tensor]]:
+        if source not in self._sources:
+            return []
+        index = self._sources.index(source)
+        runs = self._runs[index]
+        return list(zip(runs, part.buffers[index].split([rows for _, rows in runs]), strict=True))
+
+
+def _runs(layout: Layout, buffer: int, chosen: set[int]) -> list[Run]:
+    runs, start = [], 0
+    for wanted, slots in itertools.groupby(layout.groups[buffer], lambda s: s.leaf in chosen):
+        rows = sum(slot.rows for slot in slots)
+        runs += [(start, rows)] * wanted
+        start += rows
+    return runs

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-from stepfn.combinators.steps.scan import each_step
+from stepfn.combinators.steps.repeat import each_step
 from stepfn.core import Batch, GradFn, Metrics, Step, TrainState
 from stepfn.core.layer import is_users, layers, rebuilt
 from stepfn.debug import explain

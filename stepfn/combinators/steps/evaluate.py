@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from stepfn.combinators.steps.scan import each_step
+from stepfn.combinators.steps.repeat import each_step
 from stepfn.combinators.steps.sequence import Sequence, sequence
 from stepfn.combinators.steps.vmap import Vmap, vmap
 from stepfn.comm.group import RankGroup
