@@ -75,9 +75,8 @@ class CannotCompile(Exception):
     Unless it is `permanent`, it holds only for this call, and the next may be compiled.
     """
 
-    def __init__(self, reason: str, permanent: bool = True) -> None:
-        super().__init__(reason)
-        self.permanent = permanent
+    def __init__(self, reason: str, *, permanent: bool = True) -> None:
+        self.permanent = permanent  # `args` has the reason. Dynamo cannot trace `super().__init__`.
 
 
 class StepfnWarning(UserWarning):

@@ -96,10 +96,6 @@ def clone(tensor: Tensor) -> Tensor:
     return device_ops(tensor.device).clone(tensor)
 
 
-def is_lazy(device: torch.device) -> bool:
-    return workplace(device) != device
-
-
 def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """Keep out an autocast that the caller has entered."""
     if torch.is_autocast_enabled(device.type):

@@ -4,7 +4,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -34,7 +34,7 @@ def outside_any_trace() -> Any:
 
 def outside_transforms() -> Any:
     """A context in which no `torch.func` transform is at work. torch has no public one."""
-    return nullcontext() if torch.compiler.is_compiling() else torch._C._DisableFuncTorch()
+    return torch._C._DisableFuncTorch()
 
 
 def graph_break() -> None:

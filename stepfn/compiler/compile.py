@@ -190,7 +190,7 @@ def _detached(
     """
     attached = [x for x in storage(old._trees()) if x.requires_grad]
     if not all(isinstance(x, torch.nn.Parameter) for x in attached) or not (
-        attached or ops.needs_grad(batch_tensors(batch))
+        attached or any(x.requires_grad for x in batch_tensors(batch))
     ):
         raise StateError(
             "A rate or a tensor of the state requires grad, but no gradient flows through a step "

@@ -51,9 +51,8 @@ def call_layer(
         return result
     new, metrics = result
     new = new if new._scope is scope else new._in(scope)
-    if (
-        state._reported and scope is TrainState._scope
-    ):  # One record may hold several steps' metrics.
+    if scope is TrainState._scope and not torch.compiler.is_compiling():
+        # One record of a log may hold the metrics of several steps.
         records.fill(new, _reported={**state._reported, **new._reported})
     return new, metrics
 

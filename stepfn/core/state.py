@@ -66,15 +66,15 @@ class TrainState:
     _trained: Donatable
     _extras: dict[str, Tree]  # with the trees that are shaped like the parameters still flat
     _skeleton: Skeleton  # the model without its tensors
+    _reported: Reported  # by name, the last metrics that came with it, with their rules
 
     _scope: ClassVar[Scope] = Scope()  # Only an `InCall` has one of its own.
     _packed: ClassVar["Packed | None"] = None
-    _reported: ClassVar[Reported] = {}  # by name, the last metrics with their rules
 
     def __init__(self, *, skeleton: Skeleton, **fields: Tree) -> None:
         trained = Donatable(fields["params"], fields["opt_state"])
         trained.expose()
-        records.fill(self, _trained=trained, _skeleton=skeleton)
+        records.fill(self, _trained=trained, _skeleton=skeleton, _reported={})
         records.fill(self, **{name: fields[name] for name in ("scaler", "rng", "counters")})
         buffers, carry, extras = unshare([fields[x] for x in ("buffers", "carry", "extras")])
         records.fill(self, buffers=buffers, carry=carry, _extras=extras)

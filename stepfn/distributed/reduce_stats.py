@@ -195,6 +195,6 @@ def _reduce_buffers(
         value = ops.divide(total, count) if is_statistic(name) else total
         return torch.where((changed[name] > 0) & (count > 0), value.to(old[name].dtype), old[name])
 
-    offers = {name: offer(name) for name, n in changed.items() if not ops.readable(n) or n}
+    offers = {name: offer(name) for name, n in changed.items() if ops.known(n) != 0}
     totals = ranks.sum(offers, member=state.counters.steps)
     return {**old, **{name: settle(name, total) for name, total in totals.items()}}

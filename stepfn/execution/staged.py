@@ -173,7 +173,7 @@ class Staged(Executor):
 
         if training and skeleton.is_traceable() and not (one.send or one.partial or timing.timed()):
             return self.fuse(
-                forward_and_backward, key, functools.partial(fused, one), shapes, in_two
+                forward_and_backward, key, functools.partial(fused, one), shapes, otherwise=in_two
             )
         return in_two()
 

@@ -223,7 +223,7 @@ class _Fused(torch.autograd.Function):
             _, *gradients = loss.in_chunks(
                 logits, (upstream * share).expand(loss.target.shape), wanted
             )
-        else:
+        elif not (type(upstream) is Tensor and ops.known(upstream) == 1):
             gradients = [gradient.mul_(upstream) for gradient in gradients]
         found = zip(gradients, wanted, strict=True)
         return None, None, None, *[x.to(logits.weight.dtype) if want else None for x, want in found]

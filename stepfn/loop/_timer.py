@@ -67,7 +67,7 @@ class Timer:
     def __init__(self, device: torch.device | str = "cpu", warmup: int = 3) -> None:
         check_count("warmup", warmup, least=0)
         self._device, self._warmup = torch.device(device), warmup
-        self._lazy = devices.is_lazy(self._device)
+        self._lazy = devices.workplace(self._device) != self._device
         self._blocks = 0
         self._waiting: deque[list[tuple[str, Mark, Mark]]] = deque()
         self._seconds: dict[str, array[float]] = {}

@@ -197,7 +197,8 @@ class Layout:
             no, yes = (torch.full((), value, device=device) for value in (False, True))
             return self.pack_scalars([yes if value else no for value in values]).buffers
 
-        return self._constant(
+        return constant(
+            self._constants,
             (values, device, use),
             lambda: FlatTree(self, device_ops(device).constants(columns, device)),
         )
@@ -206,7 +207,8 @@ class Layout:
         """For each parameter, one over the count of ranks that hold the same part of it."""
         assert self.shard_spec is not None
         shares = self.shard_spec.shares
-        return self._constant(
+        return constant(
+            self._constants,
             (device, "shares"),
             lambda: self.pack_scalars([torch.full((), share, device=device) for share in shares]),
         )
@@ -219,11 +221,12 @@ class Layout:
                 for row, slots in zip(rows, self.groups, strict=True)
             ]
 
-        return self._constant(device, lambda: device_ops(device).constants(pads, device))
+        return constant(self._constants, device, lambda: device_ops(device).constants(pads, device))
 
-    def _constant(self, key: Hashable, build: Callable[[], T]) -> T:
-        """A graph makes its own, so that they are not among its inputs."""
-        return build() if torch.compiler.is_compiling() else remembered(self._constants, key, build)
+
+def constant(table: MutableMapping[Any, T], key: Any, build: Callable[[], T]) -> T:
+    """`remembered`, but a graph makes its own, which is then no input and needs no guard."""
+    return build() if torch.compiler.is_compiling() else remembered(table, key, build)
 
 
 def remembered(table: MutableMapping[Any, T], key: Any, build: Callable[[], T]) -> T:

@@ -158,7 +158,7 @@ def test_a_plain_step_is_fused(backend, make_model, monkeypatch):
     attached, compile_graph = [], dynamo.compile_graph
 
     def record(compiler, graph, *args):
-        attached.append(any(map(dynamo.traced_needs_grad, graph.graph.output_node().args[0])))
+        attached.append(any(map(dynamo.carries_gradient, graph.graph.output_node().args[0])))
         return compile_graph(compiler, graph, *args)
 
     monkeypatch.setattr(dynamo, "compile_graph", record)

@@ -31,7 +31,7 @@ from stepfn.optim._lbfgs import Evaluation, Lbfgs, Outcome
 from stepfn.optim._master_weights import with_masters
 from stepfn.optim._transform import Optimizer, Settings, Transform, as_transform
 from stepfn.tensors import ops, prng, pytree
-from stepfn.tensors.flat import MISFIT, FlatTree, Layout, pack_like, remembered, unpack
+from stepfn.tensors.flat import MISFIT, FlatTree, Layout, constant, pack_like, remembered, unpack
 from stepfn.tensors.pytree import Tree
 
 
@@ -183,12 +183,9 @@ class Optimize(Step):
         params = state._skeleton.layout.params(state._params)
         own = state._skeleton.shards.own(params)
         optimizer = self._optimizer_for(own)
-        if torch.compiler.is_compiling():  # A form from outside would be among the guards.
-            form = optimizer.init_state(own)
-        else:
-            form = remembered(
-                self._forms, own.layout, lambda: _on_meta(self._first_opt_state(state, own))
-            )
+        form = constant(
+            self._forms, own.layout, lambda: _on_meta(self._first_opt_state(state, own))
+        )
         if (opt_state := pack_like(form, state._opt_state)) is MISFIT:
             fault = pytree.mismatch("state.opt_state", unpack(state._opt_state), unpack(form))
             raise StateError(
