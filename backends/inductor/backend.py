@@ -58,7 +58,7 @@ class Inductor(Backend, Staged):
         # inductor recompute activations to save memory.
         self.fuses = device.type == "cpu" and dynamo.CAN_TRACE_AUTOGRAD
         self._compiler = Compiler(self.compiler, {})
-        self._recorded = RecordedSteps(log_of(self))
+        self._recorded = RecordedSteps(self._compiler, log_of(self))
 
     def configure(self, options: Mapping[str, Any]) -> None:
         if unknown := dynamo.unknown_options(options):
@@ -68,13 +68,13 @@ class Inductor(Backend, Staged):
             )
         if not 0 <= (budget := options.get(dynamo.MEMORY_BUDGET, 1)) <= 1:
             raise ArgumentError(f"{dynamo.MEMORY_BUDGET} must be from 0 to 1, not {budget!r}.")
-        self._compiler = Compiler(self.compiler, options)
+        self._compiler = self._recorded.compiler = Compiler(self.compiler, options)
         # Only a backward graph of its own can compute activations again.
         self.fuses = self.fuses and dynamo.MEMORY_BUDGET not in options
 
     def call(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         if self.fuses and self.records:
-            return self._recorded.call(self._compiler, step, state, batch)
+            return self._recorded.call(step, state, batch)
         return step(state, batch)
 
     def replay(self, state: TrainState, batch: Batch, donate: bool) -> Any:
@@ -84,7 +84,7 @@ class Inductor(Backend, Staged):
         self, step: Step, state: TrainState, first: Batch, batches: Batch, otherwise: Any
     ) -> Any:
         if self.fuses and self.records:
-            return self._recorded.loop(self._compiler, step, state, first, batches, otherwise)
+            return self._recorded.loop(step, state, first, batches, otherwise)
         return otherwise()
 
     def obstacle(self) -> str | None:

@@ -56,8 +56,8 @@ class _Mismatch(CannotCompile):
 
 
 class RecordedSteps:
-    def __init__(self, log: CompileLog) -> None:
-        self._log = log
+    def __init__(self, compiler: Compiler, log: CompileLog) -> None:
+        self.compiler, self._log = compiler, log
         self._recordings: list[tuple[Hashable, Recorded]] = []  # with what they need of a state
         self._bound = Cache[list[Bound]](_MOST_MODELS)  # by form and donation
         self._shapes: set[Hashable] = set()
@@ -77,10 +77,9 @@ class RecordedSteps:
                     return _run(bound, state, packed, scope)
         return None
 
-    def call(self, compiler: Compiler, step: Step, state: TrainState, batch: Batch) -> Result:
+    def call(self, step: Step, state: TrainState, batch: Batch) -> Result:
         def recorded() -> Result | None:
-            packed = pack(state)
-            bound = self._tried(compiler, step, state, packed, batch)
+            bound, packed = self._tried(step, state, batch)
             hold_interrupts()
             return _run(bound, state, packed, {**bound.scope, "batch": batch})
 
@@ -91,7 +90,6 @@ class RecordedSteps:
 
     def loop(
         self,
-        compiler: Compiler,
         step: Step,
         state: TrainState,
         first: Batch,
@@ -100,8 +98,7 @@ class RecordedSteps:
     ) -> Result:
         def recorded() -> Result | None:
             given = state._within(donate=not stack_traits(step).evaluates)  # on a copy of its own
-            packed = pack(given)
-            recording, plan, scope, _ = self._tried(compiler, step, given, packed, first)
+            (recording, plan, scope, _), packed = self._tried(step, given, first)
             outside = recording.whole.outside({**scope, "batch": first})
             return run_rows(recording, plan, state, packed, each_row(outside, first, batches))
 
@@ -137,11 +134,10 @@ class RecordedSteps:
             self._log.note("staged", f"{calls} in stages, as {reason}")
         return result
 
-    def _tried(
-        self, compiler: Compiler, step: Step, state: TrainState, packed: PackedState, batch: Batch
-    ) -> Bound:
+    def _tried(self, step: Step, state: TrainState, batch: Batch) -> tuple[Bound, PackedState]:
         """`_find`, and the trials that are due."""
-        bound = self._find(compiler, step, state, packed, batch)
+        packed = pack(state)
+        bound = self._find(step, state, packed, batch)
         bound.rehearsal.run_if_due(step, state, batch)
         schedule, scope = bound.recording.schedule, {**bound.scope, "batch": batch}
         if state._scope.executor.shortcuts is None:
@@ -152,11 +148,9 @@ class RecordedSteps:
             if verdict.differing:
                 raise _Mismatch(mismatch("The step", verdict))
             schedule.note(state._rng_offset(), verdict)
-        return bound
+        return bound, packed
 
-    def _find(
-        self, compiler: Compiler, step: Step, state: TrainState, packed: PackedState, batch: Batch
-    ) -> Bound:
+    def _find(self, step: Step, state: TrainState, packed: PackedState, batch: Batch) -> Bound:
         """A recording that is right for this call. It is made if need be."""
         form, donate, change = packed.form, state._scope.donate, None
         for bound in self._bound.get((form, donate), ()):
@@ -167,7 +161,7 @@ class RecordedSteps:
             if change is None:
                 break
         else:
-            recording = self._record(compiler, step, state, packed, batch, change)
+            recording = self._record(step, state, packed, batch, change)
         plan = recording.plan._replace(form=recording.plan.form.for_model(form.skeleton))
         bound = Bound(recording, plan, recording.whole.scope(form), rehearsal_for(step, state))
         self._bound.use((form, donate), list).append(bound)
@@ -175,7 +169,6 @@ class RecordedSteps:
 
     def _record(
         self,
-        compiler: Compiler,
         step: Step,
         state: TrainState,
         packed: PackedState,
@@ -193,7 +186,7 @@ class RecordedSteps:
         if len(self._recordings) == _MOST_RECORDINGS:
             raise CannotCompile(f"it has been compiled {_MOST_RECORDINGS} times", permanent=False)
         try:
-            recording = Recorded(compiler, step, state, packed, batch)
+            recording = Recorded(self.compiler, step, state, packed, batch)
         except Exception as error:
             if (fault := _fault_of_torch(error)) is not None:
                 self._log.warn_once(

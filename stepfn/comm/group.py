@@ -62,7 +62,7 @@ def dividing(order: str | None) -> Iterator[None]:
 def ranks_of(group: dist.ProcessGroup | None) -> "RankGroup | None":
     """The group's ranks, or `None` if this process is alone."""
     if dist.is_available() and dist.is_initialized():
-        kind = _InAGraph if torch.compiler.is_compiling() else RankGroup
+        kind = _InAGraph if torch_private.is_compiling() else RankGroup
         return kind(group) if dist.get_world_size(group) > 1 else None
     if (size := os.environ.get("WORLD_SIZE", "1")) not in ("", "1"):
         raise RankError(

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from stepfn.compat import torch_private
+
 T = TypeVar("T")
 
 HOST = torch.device("cpu")
@@ -98,13 +100,12 @@ def clone(tensor: Tensor) -> Tensor:
 
 def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """Keep out an autocast that the caller has entered."""
-    if torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return nullcontext()
+    kind = device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
 def in_inference_mode() -> bool:
-    return not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+    return not torch_private.is_compiling() and torch.is_inference_mode_enabled()
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-import torch
+from stepfn.compat import torch_private
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ def twin(
 ) -> T:
     """A copy with some changes. Dynamo sees no new object's `__dict__`, and goes by the `names`."""
     new = object.__new__(cls)
-    if torch.compiler.is_compiling():
+    if torch_private.is_compiling():
         kept = {name: getattr(like, name) for name in names if name != without}
         fill(new, **{**kept, **changes})
     else:

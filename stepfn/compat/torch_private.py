@@ -17,6 +17,10 @@ T = TypeVar("T", bound=Callable[..., Any])
 # Tracing
 
 
+# Not `torch.compiler.is_compiling`, which in torch 2.13 is true in all threads while one compiles.
+is_compiling = torch.compiler.is_dynamo_compiling
+
+
 def transforming() -> bool:
     """Whether a `torch.func` transform is active."""
     return bool(torch._C._are_functorch_transforms_active())
@@ -24,7 +28,7 @@ def transforming() -> bool:
 
 def tracing() -> bool:
     """Whether tensors may be stand-ins, with no memory or value to look at."""
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    return is_compiling() or torch._C._are_functorch_transforms_active()
 
 
 def outside_any_trace() -> Any:
@@ -58,7 +62,7 @@ def from_graph(pick: Callable[[torch.fx.Graph], list[Any]]) -> list[Any]:
     Nothing public shows traced code which operators it has called.
     """
     found: list[Any] = []
-    if torch.compiler.is_compiling():
+    if is_compiling():
         torch._dynamo.comptime.comptime(_fill_from_graph)
     return found
 
@@ -79,7 +83,7 @@ def _fill_from_graph(context: Any) -> None:
 
 def is_surely_false(flag: Tensor) -> bool:
     """Even if that means waiting for the device. Under `vmap` or a compiler nothing is sure."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return False
     functorch, inner = torch._C._functorch, flag
     while functorch.is_functorch_wrapped_tensor(inner):

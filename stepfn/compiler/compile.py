@@ -145,7 +145,7 @@ class Compiled(Step):
                 state._trained.spend(trained)
             raise
         hold_interrupts()
-        if new._packed is None and ops.needs_grad(new._trees()):
+        if new._packed is None and ops.needs_grad(_not_made_off_the_tape(new)):
             new, metrics = _detached(new, metrics, state, batch)
         state._trained.spend(trained)
         # A user's layer may hand the same tensors back.
@@ -178,6 +178,10 @@ class Compiled(Step):
             backend = _choose(self.backend, device, self.options)
             chosen = self.chosen[device] = Chosen(backend, executor_for(backend, self.verify))
         return chosen
+
+
+def _not_made_off_the_tape(state: TrainState) -> Tree:
+    return (state.buffers, state.carry, state._extras) if state._trained.maker else state._trees()
 
 
 def _detached(

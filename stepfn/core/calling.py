@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from stepfn.compat import devices, records
+from stepfn.compat import devices, records, torch_private
 from stepfn.core.batch import Batch
 from stepfn.core.focus import Focus
 from stepfn.core.grads import Grads
@@ -25,7 +25,8 @@ Body = Callable[[Any, TrainState, Batch], Any]
 def call_layer(
     body: Body, layer: Any, wrt: tuple[str, ...] | None, state: TrainState, batch: Batch
 ) -> Any:
-    check_state(state)
+    if not isinstance(state, TrainState) or state._trained.spent:
+        check_state(state)
     if devices.in_inference_mode():
         with devices.trainable_results():
             return call_layer(body, layer, wrt, state, batch)
@@ -51,7 +52,7 @@ def call_layer(
         return result
     new, metrics = result
     new = new if new._scope is scope else new._in(scope)
-    if scope is TrainState._scope and not torch.compiler.is_compiling():
+    if scope is TrainState._scope and not torch_private.is_compiling():
         # One record of a log may hold the metrics of several steps.
         records.fill(new, _reported={**state._reported, **new._reported})
     return new, metrics

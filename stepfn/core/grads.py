@@ -173,8 +173,8 @@ class Grads:
             changes["lent"] = []
         return records.twin(self, Grads, _ALL, {_STORED[k]: x for k, x in changes.items()})
 
-    def _joined(self, later: "Grads", raw: FlatTree | None) -> "Grads":
-        """`merge`, but for the metrics. `raw` holds the two sums, added up."""
+    def _joined(self, later: "Grads", raw: FlatTree | None, one: Tensor | None = None) -> "Grads":
+        """`merge`, but for the metrics. `raw` holds the two sums, added up, and `one` is a 1."""
         for part in (self, later):
             if part._guess is not None:
                 part._guess.check()
@@ -183,7 +183,7 @@ class Grads:
             used = ops.map(torch.logical_or, used, later._used)
         return later._evolve(
             raw=raw,
-            factor=torch.ones_like(total),
+            factor=torch.ones_like(total) if one is None else one,
             used=used,
             total=total,
             weight=self.weight + later.weight,

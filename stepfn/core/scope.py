@@ -24,15 +24,15 @@ class Guard:
     """
 
     flag: str | None = None  # the metric that says it has rejected an update that was finite
-    reads_own_metrics = False  # whether `rejects` needs the loss's metrics beside the step's
+    reads_own_metrics = False  # whether `allows` needs the loss's metrics beside the step's
     rejects_nonfinite = False  # which a dynamic loss scale needs
 
-    def rejects(self, metrics: Metrics, has_run: bool) -> Tensor:
+    def allows(self, metrics: Metrics, has_run: bool) -> Tensor:
         """A bool tensor. This is compiled with the update, and must not branch on a value.
 
         `has_run` is false if the batch was empty, so that the loss has reported no metrics.
         """
-        return torch.zeros_like(metrics["finite"])
+        return torch.ones_like(metrics["finite"])
 
     def report(self, gradient: Callable[[], FlatTree]) -> Metrics:
         """More metrics, from the mean gradient as the optimizer is about to get it."""

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-import torch
-
 from stepfn.compat import torch_private
 from stepfn.core.state import TrainState, check_state
 from stepfn.tensors import prng
@@ -39,7 +37,7 @@ def seeded(state: TrainState, tag: str | int) -> AbstractContextManager[None]:
 
 def borrow_generators(state: TrainState, tag: prng.Tag = None) -> AbstractContextManager[None]:
     """`seeded`, for our own layers. In a graph or a user's transform, `rng` cannot be read."""
-    if torch_private.tracing() and (torch.compiler.is_compiling() or not state._scope.own_vmap):
+    if torch_private.tracing() and (torch_private.is_compiling() or not state._scope.own_vmap):
         return nullcontext()
     return _borrow(state, tag)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 
-import torch
+from stepfn.compat import torch_private
 
 Section = AbstractContextManager[object]
 
@@ -16,6 +16,6 @@ def timed() -> bool:
 
 
 def section(name: str) -> Section:
-    if torch.compiler.is_compiling() or (timer := TIMER.get()) is None:
+    if torch_private.is_compiling() or (timer := TIMER.get()) is None:
         return nullcontext()
     return timer(name)

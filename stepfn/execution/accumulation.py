@@ -91,7 +91,7 @@ class GradSum:
         if before is None:
             self._sum = grads._evolve(raw=sums, factor=torch.ones_like(grads._factor), owned=True)
         else:
-            self._sum = before._joined(grads, sums)
+            self._sum = before._joined(grads, sums, before._factor)
         self.reports.append(grads._metrics)
         self.state = grads._left_in(self.state)
 

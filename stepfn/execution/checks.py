@@ -18,6 +18,8 @@ from stepfn.model.skeleton import Buffers, Skeleton
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree
 
+_PLAIN, _NOTHING = (Tensor, nn.Parameter), nullcontext()
+
 
 class PassChecks:
     """What is known of one gradient function with one model, in training or in evaluation."""
@@ -51,9 +53,24 @@ class PassChecks:
         weights, names = [*params, *map(buffers.__getitem__, self._frozen)], self._names
         marks = thorough_marks if self.is_first else quick_marks
         before = marks(weights)
-        reads = nullcontext() if compiled or self._lost is None else self._lost.watching()
-        with read_only(names, weights, compiled), reads:
-            yield
+        # A compiler cannot trace the guard, so its backend asks `is_weight` of what a graph writes.
+        plain = [] if compiled else [x for x in weights if type(x) in _PLAIN and x.is_leaf]
+        classes = list(map(type, plain))
+        _passes.append(own := _Pass(names, weights, []))
+        try:
+            for weight in plain:
+                weight.__class__ = Parameter
+            with _NOTHING if compiled or self._lost is None else self._lost.watching():
+                yield
+        finally:
+            for weight, cls in zip(plain, classes, strict=True):
+                weight.__class__ = cls
+            _passes.pop()
+        for weight, copy in own.lent:
+            # A write through NumPy raises no version.
+            differs = copy.is_cpu and not (torch.equal(copy, weight) or copy.isnan().any())
+            if torch_private.version(copy) or differs:
+                raise own.refusal(weight)
         if (after := marks(weights)) != before:
             changed = zip(names, before, after, strict=True)
             # Parameters that share a buffer share a version, which so cannot tell which it was.
@@ -96,7 +113,9 @@ def reaches_nothing() -> LossError:
 
 
 def quick_marks(tensors: list[Tensor]) -> list[Any]:
-    return [(None, torch_private.version(x), _address(x)) for x in tensors]
+    """With the address, which an assignment to `.data` changes."""
+    version, strided = torch_private.version, torch.strided
+    return [(None, version(x), x.layout is strided and x.data_ptr()) for x in tensors]
 
 
 def thorough_marks(tensors: list[Tensor]) -> list[Any]:
@@ -113,14 +132,8 @@ def thorough_marks(tensors: list[Tensor]) -> list[Any]:
             return ""
         return repr(torch.linalg.vector_norm(tensor.detach(), dtype=ops.wide(tensor.dtype)).item())
 
-    return [
-        (checksum(tensor), torch_private.version(tensor), _address(tensor)) for tensor in tensors
-    ]
-
-
-def _address(tensor: Tensor) -> int:
-    """Which an assignment to `.data` changes."""
-    return tensor.data_ptr() if tensor.layout == torch.strided else 0
+    pairs = zip(tensors, quick_marks(tensors), strict=True)
+    return [(checksum(tensor), *marks[1:]) for tensor, marks in pairs]
 
 
 class _Pass(NamedTuple):
@@ -135,27 +148,6 @@ class _Pass(NamedTuple):
 
 
 _passes: list[_Pass] = []  # A loss may run a step of its own. `prng.LOCK` keeps other threads out.
-
-
-@contextmanager
-def read_only(names: list[str], weights: list[Tensor], compiled: bool) -> Iterator[None]:
-    """A compiler cannot trace the guard, so its backend asks `is_weight` of what a graph writes."""
-    plain = [] if compiled else [x for x in weights if type(x) in (Tensor, nn.Parameter)]
-    classes = [(x, type(x)) for x in plain if x.is_leaf]
-    _passes.append(own := _Pass(names, weights, []))
-    for weight, _ in classes:
-        weight.__class__ = Parameter
-    try:
-        yield
-    finally:
-        for weight, cls in classes:
-            weight.__class__ = cls
-        _passes.pop()
-    for weight, copy in own.lent:
-        # A write through NumPy raises no version.
-        differs = copy.is_cpu and not (torch.equal(copy, weight) or copy.isnan().any())
-        if torch_private.version(copy) or differs:
-            raise own.refusal(weight)
 
 
 def is_weight(tensor: object) -> bool:

@@ -58,7 +58,7 @@ _counts = WeakIdKeyDictionary()
 
 def executor_of(state: TrainState, *inputs: Tree) -> "Executor":
     """For work on the state and on these trees, any of which the caller may differentiate."""
-    if torch.compiler.is_compiling():
+    if torch_private.is_compiling():
         recording: Executor | None = ops.AMBIENT.recording
         return recording or _COMPILING
     if torch_private.transforming():

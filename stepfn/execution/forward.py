@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from stepfn.compat import torch_private
 from stepfn.core import Batch
 from stepfn.core.batch import map_batch
 from stepfn.core.loss import Context, Terms, as_loss, as_weight, check_scalar, terms_as_loss
@@ -65,7 +66,7 @@ class LossOutputs(NamedTuple):
 @StageKind.LOSS
 def forward(model: Any, inputs: LossInputs) -> LossOutputs:
     loss_fn, batch, context, examples, scale, counts, totals, attached, watch, alone = inputs
-    if watch in ("always", "bare") and not torch.compiler.is_compiling():
+    if watch in ("always", "bare") and not torch_private.is_compiling():
         result, found = _watched(model, inputs)
     else:
         traced_denominators()  # which are not this loss's

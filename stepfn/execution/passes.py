@@ -93,7 +93,7 @@ def _train(
     attached, raw = inputs.attached, None
     # To watch a loss for cross-entropies costs time. Its graph shows if it has begun to take one.
     unwatched = inputs.watch == "bare" and checks.may_count_labels is False
-    if not attached and params.requires_grad:
+    if (on_tape := params.requires_grad) and not attached:
         params = ops.map(Tensor.detach, params)
     leaves, buffers = skeleton.trainable(checks.protect(params).leaves()), scratch_buffers(model)
     # The tensors stay bound through the backward pass, where checkpointed blocks run again.
@@ -134,7 +134,7 @@ def _train(
             if gradient is not None:
                 send(index, gradient, outputs.factor)
     used = tuple([gradient is not None for gradient in gradients])
-    checks.check_graph(outputs.objective, used, from_originals=params.requires_grad)
+    checks.check_graph(outputs.objective, used, from_originals=on_tape and attached)
     if send is None:
         raw = skeleton.layout.pack(gradients, params.device)
     return pass_result(model, outputs, moved, raw, used, may_miss=one.partial)
@@ -161,7 +161,9 @@ def _with_nested(
 ) -> list[Tensor | None]:
     """With what a `backward()` in a hook on an activation has added. No graph shows such a hook."""
     nested = [leaf.grad if leaf.is_leaf else None for leaf in leaves]
-    if were_sent and any(x is not None for x in nested):
+    if all(x is None for x in nested):
+        return gradients
+    if were_sent:
         raise LossError(
             "A hook calls backward() during the backward pass, when this step has passed some "
             "gradients on already. For a loss in two passes use cached_grad(), or make that call "

@@ -1,6 +1,7 @@
 """The update: from summed gradients to the next state."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -81,54 +82,56 @@ def update(job: Update, by_kernels: bool = False) -> tuple[Trained, Metrics]:
     """`by_kernels` asks for the optimizer's arithmetic in place, which no trace can follow."""
     optimizer, settings, guards, summed, old, donate = job
     factor, total, weight = [x[0] if x.ndim else x for x in summed[2:5]]
-    has_data = weight != 0
-    due = has_data if summed.forced is None else has_data | summed.forced
-    factor = ops.hoist(ops.divide(factor, weight))
+    # Uncompiled on the host, the scalars from here on are Python's.
+    has_data = ops.as_number(weight) != 0
+    due = has_data if summed.forced is None else has_data | ops.as_number(summed.forced)
     grads = ops.map(ops.widen, summed.raw)
     if by_kernels:
+        factor = ops.as_number(factor) / (ops.as_number(weight) + (has_data ^ True))
         grads = ops.scale_(grads if summed.owned else ops.clone(grads), factor)
     else:
-        grads = ops.scale(grads, factor)
-    loss = ops.divide(total, weight)
-    norm = torch.where(due, ops.global_norm(grads), 0)
-    finite = loss.isfinite() & norm.isfinite()
-    metrics = {"loss": loss, "weight": weight.clone(), "grad_norm": norm, "finite": finite}
+        grads = ops.scale(grads, ops.hoist(ops.divide(factor, weight)))
+    loss, norm = ops.divide(total, weight), ops.global_norm(grads)
+    norm = norm if due is True else torch.where(ops.as_flag(due, norm), norm, 0)
+    finite = (abs(ops.as_number(loss)) < math.inf) & (ops.as_number(norm) < math.inf)
+    metrics = {"loss": loss, "weight": weight.clone(), "grad_norm": norm}
+    metrics["finite"] = ops.as_flag(finite, loss)
     applied, flags = _verdict(guards, due, metrics, summed)
+    skipped = applied ^ True
+    metrics.update(flags, applied=ops.as_flag(applied, loss), skipped=ops.as_flag(skipped, loss))
+    mask = UpdateMask(summed.used, metrics["applied"])
     if by_kernels:
         params, opt_state = old[:2] if donate else ops.clone(old[:2])
-        mask = UpdateMask(summed.used, applied)
         apply_in_place(optimizer, grads, opt_state, params, settings, mask, norm)
     else:  # A skip is a select at the very end, where it fuses with the arithmetic.
-        mask = UpdateMask(summed.used, applied).merged()
+        mask = mask.merged()
         updates, opt_state = optimizer.apply(grads, old.opt_state, old.params, settings, mask)
         params = choose(optimizer.updated(old.params, updates), old.params, mask)
         if donate:
             params, opt_state = _write(old.params, params), _write(old.opt_state, opt_state)
-    skipped = ~applied
-    metrics.update({**flags, "applied": applied.clone(), "skipped": skipped})
     if (scaler := old.scaler) is not None:
         metrics["loss_scale"] = scaler.scale.clone()
-        overflow = has_data & ~finite
+        overflow = ~metrics["finite"] & has_data
         if summed.overflows is not None:
             overflow = overflow | (summed.overflows > 0)
-        scaler = adjust_scale(scaler, clean=has_data & ~overflow, overflow=overflow)
+        scaler = adjust_scale(scaler, clean=~overflow & has_data, overflow=overflow)
     before = old.counters
     counters = Counters(before.steps + 1, before.updates + applied, before.skipped + skipped)
     return Trained(params, opt_state, counters, scaler), metrics
 
 
 def _verdict(
-    guards: tuple[Guard, ...], due: Tensor, metrics: Metrics, summed: Summed
-) -> tuple[Tensor, Metrics]:
+    guards: tuple[Guard, ...], due: Any, metrics: Metrics, summed: Summed
+) -> tuple[Any, Metrics]:
     """Whether to apply the update, and the metrics that say which guard has rejected it."""
     seen = {**{name: value[0] for name, value in summed.metrics.items()}, **metrics}
     applied = due
     flags: Metrics = {}
     for guard in guards:
-        rejected = guard.rejects(seen, summed.has_run)
-        applied = applied & ~rejected
+        allowed = guard.allows(seen, summed.has_run)
+        applied = applied & ops.as_number(allowed)
         if guard.flag is not None:
-            flagged = due & metrics["finite"] & rejected
+            flagged = metrics["finite"] & ~allowed & due
             flags[guard.flag] = flags[guard.flag] | flagged if guard.flag in flags else flagged
     return applied, flags
 

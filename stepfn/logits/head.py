@@ -164,7 +164,7 @@ def report_whole(reason: str) -> None:
 
 def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
     weight, bias = layer.weight, layer.bias
-    if torch.compiler.is_compiling():
+    if torch_private.is_compiling():
         logits: Tensor = torch.ops.stepfn.head(*_operands(input, weight, bias))
         return logits
     current = _current.get()

@@ -87,7 +87,7 @@ class Tables:
     @contextmanager
     def restored(self) -> Iterator[list[Change]]:
         """After the block, the list holds what had to be undone."""
-        before = [(name, table, table.copy()) for name, table in (*self._named, *self._filled())]
+        before = [(name, table, table.copy()) for name, table in self._named + self._filled()]
         changes: list[Change] = []
         try:
             yield changes
@@ -156,11 +156,11 @@ def _is_equal(a: Tensor, b: Tensor) -> bool:
 
 
 def _is_same(table: Any, saved: Any) -> bool:
-    if isinstance(table, set) or len(table) != len(saved):
-        return isinstance(table, set) and table == saved
+    if len(table) != len(saved):
+        return False
     if isinstance(table, dict):
         return all(map(operator.is_, table.values(), saved.values()))
-    return all(map(operator.is_, table, saved))
+    return table == saved if isinstance(table, set) else all(map(operator.is_, table, saved))
 
 
 def _changes(name: str, saved: Any, table: Any, whole: bool) -> list[Change]:

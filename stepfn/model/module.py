@@ -6,7 +6,6 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-import torch
 from torch import Tensor, nn
 
 from stepfn.compat import torch_private
@@ -135,7 +134,7 @@ class ModuleSkeleton(Skeleton):
 
     def hook(self, index: int, alias: Tensor, first: bool = True) -> None:
         name = self.layout.names[index]
-        if not torch.compiler.is_compiling():
+        if not torch_private.is_compiling():
             vars(alias).update(vars(self._holes[name]))
         for hook in self._hooks[name] if first else ():
             alias.register_hook(hook)
@@ -149,7 +148,7 @@ class ModuleSkeleton(Skeleton):
         if not training and self._evaluation.touches_tensors:
             tensors = {name: x if is_subclass(x) else x.clone() for name, x in tensors.items()}
         undone, holders = self._undone, self._holders
-        if torch.compiler.is_compiling():
+        if torch_private.is_compiling():
             undone, holders = self._undone_in_a_trace, []
         sites = self._param_sites + self._buffer_sites
         with self._holding(sites, holders, lambda name: tensors[name]), undone(training):

@@ -140,10 +140,13 @@ class ClipByGlobalNorm(Clip):
         return ops.scale(grads, self.factor(ops.global_norm(grads))), opt_state
 
     def clip_(self, grads: FlatTree, norm: Tensor | None) -> None:
-        ops.scale_(grads, self.factor(ops.global_norm(grads) if norm is None else norm))
+        size = ops.as_number(ops.global_norm(grads) if norm is None else norm)
+        ops.scale_(grads, self.factor(size))
 
-    def factor(self, norm: Tensor) -> Tensor:
-        return ops.hoist((self.max_norm / (norm + 1e-6)).clamp(max=1))
+    def factor(self, norm: Any) -> Any:
+        """A tensor for a tensor, and a number for a number."""
+        factor = self.max_norm / (norm + 1e-6)
+        return ops.hoist(factor.clamp(max=1)) if isinstance(norm, Tensor) else min(factor, 1)
 
 
 @attrs.frozen(repr=False, eq=False)

@@ -5,6 +5,7 @@ optimizer goes through a large model a slice of rows at a time.
 """
 
 import functools
+import itertools
 from typing import cast
 
 import torch
@@ -18,7 +19,6 @@ from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree, storage
 from stepfn.tensors.pytree import Tree
 
-_DECAYS = 2**62  # a flag above any step count
 _LEAST_BYTES = 2**22  # of a slice; a smaller one would cost more in launches than it saves
 _MOST_SLICES = 32
 _WIDE = frozenset([torch.float32, torch.float64])
@@ -85,23 +85,27 @@ def _adam(
 ) -> None:
     torch.autograd.graph.increment_version(params.buffers)  # which the kernel does not do
     trees = [params, grads, *(opt_state.get(name) for name in MOMENTS)]
-    for group, steps in enumerate(opt_state["step"].buffers):
-        moves, decays = used.buffers[group], settings["decays"].buffers[group]
+    for group, slots in enumerate(params.layout.groups):
+        steps, moves = opt_state["step"].buffers[group], used.buffers[group]
         steps += moves
         # The kernel takes one step count and one decay, so it gets runs of rows that agree.
-        kinds, lengths = (steps * moves).add(decays, alpha=_DECAYS).unique_consecutive(False, True)
-        start = 0
-        for kind, length in zip(kinds.tolist(), lengths.tolist(), strict=True):
-            rows, start = slice(start, start + length), start + length
-            if step := kind % _DECAYS:
-                tensors = [[tree.buffers[group][rows]] if tree else [] for tree in trees]
+        columns = [x.numpy() for x in (steps, moves, settings["decays"].buffers[group])]
+        starts = list(itertools.accumulate([slot.rows for slot in slots], initial=0))
+        kinds = {start: [x.item(start) for x in columns] for start in starts[:-1]}
+        runs = [next(run) for _, run in itertools.groupby(kinds, kinds.get)]
+        for start, stop in itertools.pairwise([*runs, starts[-1]]):
+            (step, is_used, decays), rows = kinds[start], slice(start, stop)
+            if is_used:
+                tensors = [[] if tree is None else [tree.buffers[group]] for tree in trees]
+                if len(runs) > 1:
+                    tensors = [[buffer[rows] for buffer in own] for own in tensors]
                 torch_private.fused_adam(
                     adam.decoupled,
                     [*tensors, [torch.full((), step, dtype=torch.float32, device="cpu")]],
                     lr=settings["lr"].item(),
                     beta1=adam.betas[0],
                     beta2=adam.betas[1],
-                    weight_decay=adam.weight_decay * (kind // _DECAYS),
+                    weight_decay=adam.weight_decay * decays,
                     eps=adam.eps,
                     amsgrad=adam.amsgrad,
                     maximize=adam.maximize,

@@ -149,7 +149,8 @@ class Layout:
                 if leaf is None:
                     pieces.append(pad.new_zeros(slot.size))
                 else:
-                    pieces.append((leaf.permute(slot.order) if slot.order else leaf).flatten())
+                    leaf = leaf.permute(slot.order) if slot.order else leaf
+                    pieces.append(leaf if leaf.ndim == 1 else leaf.flatten())
                 if slot.size < slot.rows * ROW:
                     pieces.append(pad)
             buffers.append(torch.cat(pieces).view(-1, ROW))
@@ -224,9 +225,9 @@ class Layout:
         return constant(self._constants, device, lambda: device_ops(device).constants(pads, device))
 
 
-def constant(table: MutableMapping[Any, T], key: Any, build: Callable[[], T]) -> T:
+def constant(table: MutableMapping[Any, Any], key: Any, build: Callable[[], T]) -> T:
     """`remembered`, but a graph makes its own, which is then no input and needs no guard."""
-    return build() if torch.compiler.is_compiling() else remembered(table, key, build)
+    return build() if torch_private.is_compiling() else remembered(table, key, build)
 
 
 def remembered(table: MutableMapping[Any, T], key: Any, build: Callable[[], T]) -> T:
@@ -281,15 +282,16 @@ class FlatTree(pytree.Opaque):
 
     @property
     def requires_grad(self) -> bool:
-        return True in [buffer.requires_grad for buffer in self.buffers] or self.marked()
+        """Of a buffer, or of a view that someone has marked."""
+        views = None if torch_private.is_compiling() else self._views
+        return True in [x.requires_grad for x in (*self.buffers, *(views or ()))]
 
     def current(self) -> "FlatTree":
         """This tree, packed anew if someone has called `requires_grad_()` on one of its views."""
         return self.refill(self.leaves()) if self.marked() else self
 
     def marked(self) -> bool:
-        views = None if torch.compiler.is_compiling() else self._views
-        return views is not None and True in [view.requires_grad for view in views]
+        return self.requires_grad and True not in [x.requires_grad for x in self.buffers]
 
     def refill(self, leaves: Sequence[Tensor]) -> "FlatTree":
         """Other leaves, packed as these are."""
@@ -327,7 +329,9 @@ class FlatTree(pytree.Opaque):
 
 
 def _view(flat: Tensor, start: int, slot: Slot) -> Tensor:
-    view = flat.narrow(-1, start, slot.size).view((*flat.shape[:-1], *slot.shape))
+    view = flat.narrow(-1, start, slot.size)
+    if len(slot.shape) != 1:
+        view = view.view((*flat.shape[:-1], *slot.shape))
     if slot.order is None:
         return view
     front = flat.ndim - 1

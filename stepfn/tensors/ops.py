@@ -28,16 +28,26 @@ AMBIENT = Ambient()
 
 def readable(tensor: Tensor) -> bool:
     """Whether looking at its values is free."""
-    return not torch_private.tracing() and _kind(tensor) in HOST_DEVICES
-
-
-def _kind(tensor: Tensor) -> str:
-    return "cpu" if tensor.is_cpu else tensor.device.type  # The first is ten times as fast.
+    return not torch_private.tracing() and tensor.is_cpu and "cpu" in HOST_DEVICES
 
 
 def known(scalar: Tensor) -> Any:
     """Its value where reading it is free, and `None` where code must compute on the device."""
     return scalar.item() if readable(scalar) else None
+
+
+def as_number(scalar: Tensor) -> Any:
+    """A Python number where that is free, for arithmetic that reads the same on a tensor.
+
+    On the host, each operator on a scalar tensor costs as much as a small model's matrix product.
+    """
+    value = None if scalar.requires_grad else known(scalar)
+    return scalar if value is None else value
+
+
+def as_flag(flag: Tensor | bool, beside: Tensor) -> Tensor:
+    """A new tensor."""
+    return flag.clone() if isinstance(flag, Tensor) else beside.new_full((), flag, dtype=torch.bool)
 
 
 def require(condition: Tensor, error: Callable[[], Exception] | None = None) -> None:
@@ -98,11 +108,8 @@ def select_copy(condition: Tensor, new: Tree, old: Tree) -> Tree:
 
 def needs_grad(*trees: Tree) -> bool:
     """Whether the caller may want to differentiate what is computed from these."""
-    if torch.is_grad_enabled():
-        for leaf in pytree.leaves(trees):
-            if isinstance(leaf, (Tensor, FlatTree)) and leaf.requires_grad:
-                return True
-    return False
+    found = pytree.leaves(trees) if torch.is_grad_enabled() else []
+    return True in [leaf.requires_grad for leaf in found if isinstance(leaf, (Tensor, FlatTree))]
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -111,8 +118,9 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 def widen(tensor: Tensor) -> Tensor:
     """The tensor in fp32 or wider."""
-    dtype = wide(tensor.dtype)
-    return tensor if dtype == tensor.dtype else tensor.to(dtype)
+    return (
+        tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.to(wide(tensor.dtype))
+    )
 
 
 def is_half(dtype: torch.dtype) -> bool:
@@ -126,7 +134,7 @@ def master_of(master: Tensor, weight: Tensor) -> Tensor:
     to another value does not: the remainder of 100 would be a large part of 0.
     """
     rounded = master.detach().to(weight.dtype)
-    if torch.compiler.is_compiling() and weight.element_size() == 2:
+    if torch_private.is_compiling() and weight.element_size() == 2:
         # A compiler leaves out a cast down and up again, unless the bits are put to use between.
         bits, now = rounded.view(torch.int16), weight.detach().view(torch.int16)
         rounded = torch.where(bits == now, now, bits).view(weight.dtype)
@@ -184,7 +192,7 @@ def global_norm(tree: Tree) -> Tensor:
         rows = [torch.linalg.vector_norm(widen(x), dim=1, keepdim=True) ** 2 * s for x, s in pairs]
         return tree.layout.shard_spec.summed(torch.cat(rows).sum(0))[0].sqrt()
     norms = []
-    for tensor in storage(tree):
+    for tensor in tree.buffers if isinstance(tree, FlatTree) else storage(tree):
         tensor = widen(tensor)
         # In parts first, because one long fp32 sum on the CPU loses digits.
         if readable(tensor) and not (tensor.requires_grad or tensor.is_complex()):
@@ -201,7 +209,7 @@ def global_norm(tree: Tree) -> Tensor:
 
 def hoist(factor: Tensor) -> Tensor:
     """Make a compiler compute a small factor once, not for each element that it multiplies."""
-    if torch.compiler.is_compiling() and not torch_private.transforming():
+    if torch_private.is_compiling() and not torch_private.transforming():
         return factor.as_strided(factor.shape, factor.stride())
     return factor
 
@@ -213,11 +221,12 @@ def scale(tree: Tree, factor: Tensor) -> Tree:
     return map(lambda leaf: leaf * factor.to(leaf.dtype), tree)
 
 
-def scale_(tree: FlatTree, factor: Tensor) -> FlatTree:
+def scale_(tree: FlatTree, factor: Tensor | float) -> FlatTree:
     """The same in place."""
-    if (value := known(factor)) != 1:
+    factor = as_number(factor) if isinstance(factor, Tensor) else factor
+    if isinstance(factor, Tensor) or factor != 1:
         for buffer in tree.buffers:
-            buffer.mul_(factor.to(buffer.dtype) if value is None else value)
+            buffer.mul_(factor.to(buffer.dtype) if isinstance(factor, Tensor) else factor)
     return tree
 
 

@@ -48,7 +48,7 @@ def rebuild(node: Tree, values: Sequence[Tree]) -> Tree:
         return kind(*values) if hasattr(node, "_fields") else kind(values)
     if isinstance(node, (dict, UserDict)):
         items = dict(zip(node, values, strict=True))
-        if torch.compiler.is_compiling():
+        if torch_private.is_compiling():
             return kind(items)
         twin = copy.copy(node)
         for key, value in items.items():
@@ -82,11 +82,10 @@ def leaves(tree: Tree) -> list[Any]:
 def _collect(nodes: Iterable[Tree], found: list[Any]) -> None:
     for node in nodes:
         kind = type(node)
-        if kind is Tensor:
-            found.append(node)
-        elif kind is tuple or kind is list or kind is dict:
-            _collect(node.values() if kind is dict else node, found)
-        elif (items := children(node)) is None:
+        if kind is tuple or kind is list or kind is dict:
+            if node:
+                _collect(node.values() if kind is dict else node, found)
+        elif kind is Tensor or isinstance(node, _LEAVES) or (items := children(node)) is None:
             found.append(node)
         else:
             _collect([child for _, child in items], found)

@@ -12,7 +12,7 @@ from torch import nn
 
 import stepfn as sf
 from stepfn import optim
-from support import mse, on
+from support import assert_same, mse, on
 from zoo import mlp, pairs
 
 ASKS = re.compile(
@@ -87,3 +87,15 @@ def test_another_thread_compiles_as_ever_while_a_stage_runs(backend):
     step = sf.compile(sf.make_step(loss_fn, optim.sgd(0.1)), backend, verify=False)
     step(step.init(mlp()), pairs())
     assert seen and all(isinstance(x, float) and 2 <= x <= 3 for x in seen), seen
+
+
+def test_a_step_is_uncompiled_while_another_thread_compiles():
+    step, batch = sf.make_step(mse, optim.sgd(0.1)), pairs()
+    state, found = step.init(mlp(nn.Dropout(0.5))), []
+
+    def compiler(graph, inputs):
+        found.extend(in_a_thread(lambda: step(state, batch)) for _ in range(2))
+        return graph.forward
+
+    torch.compile(lambda x: x + 1, backend=compiler)(torch.ones(1))
+    assert_same(found, [step(state, batch)] * 2)

@@ -164,7 +164,8 @@ class Optimize(Step):
             carry=grads.carry,
             extras={**state._extras, **extras},
         )
-        metrics = {name: x for part in (metrics, *reports) for name, x in part.items()}
+        for report in reports:
+            metrics.update(report)
         if (lr := optimizer.reported_lr(settings)) is not None:
             metrics["lr"] = lr
             metrics.update({f"lr/{k}": x for k, x in optimizer.group_rates(settings).items()})

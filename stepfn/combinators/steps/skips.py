@@ -38,8 +38,8 @@ def skip_nonfinite(step: Step) -> Step:
 class Finite(Guard):
     rejects_nonfinite = True
 
-    def rejects(self, metrics: Metrics, has_run: bool) -> Tensor:
-        return ~metrics["finite"]
+    def allows(self, metrics: Metrics, has_run: bool) -> Tensor:
+        return metrics["finite"]
 
 
 _FINITE = Finite()
@@ -88,12 +88,12 @@ class Unless(Guard):
     def __init__(self, predicate: Predicate) -> None:
         self.predicate = predicate
 
-    def rejects(self, metrics: Metrics, has_run: bool) -> Tensor:
+    def allows(self, metrics: Metrics, has_run: bool) -> Tensor:
         try:
             verdict = self.predicate({name: value.clone() for name, value in metrics.items()})
         except KeyError as error:
             if not has_run:
-                return super().rejects(metrics, has_run)
+                return super().allows(metrics, has_run)
             fix = "If some steps lack it, use metrics.get()."
             raise self._fault(f"reads {error}, but its metrics are {list(metrics)}", fix) from error
         if not (
@@ -101,7 +101,7 @@ class Unless(Guard):
         ):
             fix = "Return one bool as a tensor, and join conditions with & and |."
             raise self._fault(f"returned {pytree.summary(verdict)}", fix)
-        return verdict.reshape(())
+        return ~verdict.reshape(())
 
     def _fault(self, what: str, fix: str) -> CompositionError:
         return CompositionError(f"{name_of(self.predicate)}(), given to skip_if(), {what}.\n{fix}")
@@ -165,10 +165,10 @@ class AtMost(Guard):
     flag = "spike"
 
     def __init__(self, metric: str, limit: Tensor) -> None:
-        self.metric, self.limit = metric, limit.view(1)  # See `Summed` for the shape.
+        self.metric, self.limit = metric, limit.view(1)  # See `boxed` for the shape.
 
-    def rejects(self, metrics: Metrics, has_run: bool) -> Tensor:
-        return ~(metrics[self.metric] <= self.limit)[0]
+    def allows(self, metrics: Metrics, has_run: bool) -> Tensor:
+        return (metrics[self.metric] <= self.limit)[0]
 
 
 @attrs.frozen
