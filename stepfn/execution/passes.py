@@ -113,7 +113,7 @@ def _train(
             checks.may_count_labels or may_count_labels or outputs.counted_by == "labels"
         )
         if unwatched and may_count_labels:
-            raise WatchAgain("bare")
+            raise WatchAgain("always")
         # Packing at the end holds the gradient twice, which is the peak if activations are few.
         is_small = held and (_held_bytes(params) or 0) - held < skeleton.layout.bytes
         if is_small and not (send or attached or reentrant or stage is not forward):
