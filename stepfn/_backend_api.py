@@ -17,7 +17,7 @@ from stepfn.errors import CannotCompile, users_line, warn
 from stepfn.execution.backward import graph_nodes
 from stepfn.execution.checks import is_weight
 from stepfn.execution.denominator import handing_on_denominators
-from stepfn.execution.executor import PASS, Executor, Recording, selecting
+from stepfn.execution.executor import PASS, Executor, Recording, Result, selecting
 from stepfn.execution.rehearsal import Rehearsal, rehearsal_for
 from stepfn.execution.stage import Key, Stage, StageKind, kind_of
 from stepfn.execution.staged import (

@@ -29,6 +29,11 @@ def call_repr(builder: Callable[..., Any], value: object) -> str:
     return f"{builder.__name__}({', '.join(parts)})"
 
 
+def printed_as(builder: Callable[..., Any]) -> Callable[[Any], str]:
+    """A `__repr__` for the class whose objects this function builds."""
+    return lambda value: call_repr(builder, value)
+
+
 def fields_of(instance: Any) -> tuple[Any, ...]:
     return attrs.fields(type(instance)) if attrs.has(type(instance)) else ()
 

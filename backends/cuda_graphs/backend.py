@@ -19,8 +19,8 @@ from stepfn._backend_api import (
     LATER,
     Batch,
     CannotCompile,
-    Metrics,
     Rehearsal,
+    Result,
     Schedule,
     Verdict,
     hold_interrupts,
@@ -44,7 +44,6 @@ from .python_guards import PythonGuards
 from .recorder import Recorder
 
 T = TypeVar("T")
-Result = tuple[TrainState, Metrics]
 
 _MOST_RESETS = 8  # in a row, with no replay in between
 

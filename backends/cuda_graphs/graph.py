@@ -15,7 +15,7 @@ from torch import Tensor
 from stepfn import Step, TrainState
 from stepfn._backend_api import Batch, Cache, CannotCompile, Metrics, torch_private
 
-from ..recording.flat_step import FlatStep, Result, result_of
+from ..recording.flat_step import FlatStep, StepRun, result_of
 from ..recording.signature import PackedState, fill_batch
 from .recorder import Recorder
 
@@ -74,12 +74,12 @@ class Graph:
         def apart(tensor: Tensor) -> Tensor:
             return tensor.clone() if tensor.untyped_storage().data_ptr() in homes else tensor
 
-        def run(given: TrainState, tensors: Sequence[Tensor]) -> Result:
+        def run(given: TrainState, tensors: Sequence[Tensor]) -> StepRun:
             new, metrics = step(given, fill_batch(batch[0], tensors))
             moves = (new.rng - given.rng).view(-1, 2).tolist()
             if moves != [[0, draws := moves[0][1]]] * len(moves):
                 raise CannotCompile("it changes the seed in state.rng")
-            return Result(new, new._recall(metrics), draws, in_place=given._scope.donate)
+            return StepRun(new, new._recall(metrics), draws, in_place=given._scope.donate)
 
         flat = FlatStep(state, packed, apart)
         self._launch, self._outbox = recorder.record(lambda: Outbox(flat(run, inputs)))

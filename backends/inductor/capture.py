@@ -17,16 +17,16 @@ from stepfn._backend_api import CannotCompile, twin_of
 from . import dynamo
 from .lowering import OPTIONS, REWRITES
 
-Scope = dict[str, Any]  # a function's arguments, by name
+Arguments = dict[str, Any]  # a function's arguments, by name
 
 
 class Guards:
     def __init__(self, manager: Any, values: list[object]) -> None:
         self._manager = manager
-        self.hold: Callable[[Scope], bool] = manager.root.check
+        self.hold: Callable[[Arguments], bool] = manager.root.check
         self._values = values  # Some are matched by address, which must not be used again.
 
-    def failure(self, scope: Scope) -> str | None:
+    def failure(self, scope: Arguments) -> str | None:
         if self.hold(scope):
             return None
         parts = self._manager.check_verbose(scope).verbose_code_parts or ["a guard failed"]
@@ -37,7 +37,7 @@ class Capture:
     def __init__(
         self,
         function: Callable[..., Any],
-        scope: Scope,
+        scope: Arguments,
         check: Callable[[fx.GraphModule, Sequence[Any]], None],
     ) -> None:
         """`check` sees the graph and its inputs while Dynamo still knows its side effects."""
@@ -75,13 +75,13 @@ class Capture:
         self._function = types.FunctionType(self._output.bytecode, self._globals)
         self._inside: list[bool] = []
 
-    def dry_run(self, scope: Scope) -> Any:
+    def dry_run(self, scope: Arguments) -> Any:
         """The function's result, with empty tensors in it."""
         count = sum(len(node.args[0]) for node in self.graph.graph.find_nodes(op="output"))
         self._in_its_place = lambda *_: [torch.empty(0) for _ in range(count)]
         return self._function(**scope)
 
-    def outside(self, argument: str) -> Callable[[Scope], list[Tensor]]:
+    def outside(self, argument: str) -> Callable[[Arguments], list[Tensor]]:
         """A function that fetches the graph's inputs, but for those in this argument."""
         from torch._dynamo.guards import _get_closure_vars
         from torch._dynamo.source import get_local_source_name
@@ -90,12 +90,12 @@ class Capture:
         names = [
             x.name for x, inside in zip(self._sources, self._inside, strict=True) if not inside
         ]
-        fetch: Callable[[Scope], list[Tensor]] = eval(
+        fetch: Callable[[Arguments], list[Tensor]] = eval(
             f"lambda L: [{', '.join(names)}]", {**_get_closure_vars(), "G": self._globals}
         )
         return fetch
 
-    def run(self, scope: Scope, outside: Sequence[Tensor]) -> Any:
+    def run(self, scope: Arguments, outside: Sequence[Tensor]) -> Any:
         """The function's result, by its graph, with these for the tensors that `outside` lists."""
 
         def interpret(*inputs: Tensor) -> Any:

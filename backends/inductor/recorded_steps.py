@@ -18,6 +18,7 @@ from stepfn._backend_api import (
     CompileLog,
     Metrics,
     Rehearsal,
+    Result,
     hold_interrupts,
     is_top_level,
     mismatch,
@@ -31,11 +32,9 @@ from stepfn._backend_api import (
 from ..recording.flat_step import Plan, next_packed, result_of, returned, try_recording
 from ..recording.signature import PackedState, describe_batch, pack
 from . import dynamo
-from .capture import Scope
+from .capture import Arguments
 from .lowering import Compiler
 from .recording import Recorded, WholeStep
-
-Result = tuple[TrainState, Metrics]
 
 _MOST_SHAPES = 2  # the usual batch, and a short last one
 _MOST_RECORDINGS = 6
@@ -47,7 +46,7 @@ class Bound(NamedTuple):
 
     recording: Recorded
     plan: Plan
-    scope: Scope
+    scope: Arguments
     rehearsal: Rehearsal
 
 
@@ -226,7 +225,7 @@ def _why_none_is_traced() -> str | None:
     return None
 
 
-def _run(bound: Bound, state: TrainState, packed: PackedState, scope: Scope) -> Result | None:
+def _run(bound: Bound, state: TrainState, packed: PackedState, scope: Arguments) -> Result | None:
     recording, plan, *_ = bound
     try:
         found = recording.run(packed, recording.whole.outside(scope))

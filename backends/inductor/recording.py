@@ -32,7 +32,7 @@ from stepfn._backend_api import (
     torch_private,
 )
 
-from ..recording.flat_step import FlatStep, Plan, Result
+from ..recording.flat_step import FlatStep, Plan, StepRun
 from ..recording.signature import PackedState, StateForm
 from . import capture, dynamo, guards
 from .lowering import Compiler
@@ -74,7 +74,7 @@ def _whole(
     return new._device_trees(), own.passes, (values, rng.count, own.in_place, sound)
 
 
-class Pass(NamedTuple):
+class PassSeed(NamedTuple):
     """The seed of a pass through the model is that of this stream, so many draws into the call."""
 
     draws: int
@@ -104,13 +104,13 @@ class WholeStep:
         self.graph: fx.GraphModule = self._capture.graph
         if isinstance(result := self._capture.dry_run(scope), str):
             raise CannotCompile(result)
-        self.passes = [Pass(rng.count, stream) for rng, stream in result[1]]
+        self.passes = [PassSeed(rng.count, stream) for rng, stream in result[1]]
         # What the graph reads beside the state: the batch, and such as a teacher's weights.
         self.outside = self._capture.outside("trees")
         self._all_guards = self._capture.guards(guards.may_differ_by_model)
         self._quick_guards = self._capture.guards(guards.may_differ_by_call)
 
-    def scope(self, form: StateForm) -> capture.Scope:
+    def scope(self, form: StateForm) -> capture.Arguments:
         """What the guards look at, but for the batch."""
         return {**self._constants, "skeleton": form.skeleton, "trees": form.hollow}
 
@@ -119,20 +119,20 @@ class WholeStep:
         trees = restock(trees, [x[None] if i in self._boxed else x for i, x in tensors])
         return {**self._constants, "skeleton": state._skeleton, "trees": trees, "batch": batch}
 
-    def holds(self, scope: capture.Scope) -> bool:
+    def holds(self, scope: capture.Arguments) -> bool:
         """For a model in which `change` has once found none."""
         return torch_private.global_hook_counts() == self._hooks and self._quick_guards.hold(scope)
 
-    def change(self, scope: capture.Scope) -> str | None:
+    def change(self, scope: capture.Arguments) -> str | None:
         """What is not as it was traced, if anything."""
         if torch_private.global_hook_counts() != self._hooks:
             return "a hook for all modules was added or removed"
         return self._all_guards.failure(scope)
 
-    def run(self, state: TrainState, batch: Batch, outside: Sequence[Tensor]) -> Result:
+    def run(self, state: TrainState, batch: Batch, outside: Sequence[Tensor]) -> StepRun:
         """Run the graph, uncompiled, on tensors that may be stand-ins."""
         trees, _, rest = self._capture.run(self._scope(state, batch), outside)
-        return Result(state._evolve(**trees), *rest)
+        return StepRun(state._evolve(**trees), *rest)
 
     def forget_trace(self) -> None:
         """Let go of the tensors that it was traced with."""
@@ -158,7 +158,7 @@ def pass_of(node: fx.Node) -> int | None:
 class Seeds:
     """Those that the passes would draw in stages, so that both ways have the same dropout."""
 
-    def __init__(self, graph: fx.GraphModule, passes: Sequence[Pass]) -> None:
+    def __init__(self, graph: fx.GraphModule, passes: Sequence[PassSeed]) -> None:
         numbers = [pass_of(node) for node in capture.seed_lookups(graph)]
         if None in numbers or capture.draws_by_generator(graph):
             raise CannotCompile("it takes random numbers from torch's own generator")
@@ -191,7 +191,7 @@ class Recorded:
         self.whole = whole = WholeStep(step, flat.unpacked(inputs)[0], batch)
         inputs += map(Tensor.detach, whole.outside({**whole.scope(packed.form), "batch": batch}))
 
-        def run(state: TrainState, outside: Sequence[Tensor]) -> Result:
+        def run(state: TrainState, outside: Sequence[Tensor]) -> StepRun:
             return whole.run(state, batch, outside)
 
         graph = capture.functional_graph(partial(flat, run), inputs, compiler.name == "inductor")

@@ -27,7 +27,7 @@ from stepfn._backend_api import (
 from .signature import Frozen, PackedState, StateForm, form_of, pack
 
 
-class Result(NamedTuple):
+class StepRun(NamedTuple):
     """What one run of the step's Python has given."""
 
     state: TrainState
@@ -74,7 +74,7 @@ class FlatStep:
         return self._state._evolve(**form.fill(leaves)), leaves
 
     def __call__(
-        self, run: Callable[[TrainState, Sequence[Tensor]], Result], inputs: Sequence[Tensor]
+        self, run: Callable[[TrainState, Sequence[Tensor]], StepRun], inputs: Sequence[Tensor]
     ) -> list[Tensor]:
         state, before = self.unpacked(inputs)
         result = run(state, inputs[self._end_of_state :])

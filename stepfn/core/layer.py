@@ -22,14 +22,14 @@ from stepfn.metrics.rules import Metrics
 from stepfn.printing import field_arguments, fields_of, name_of
 from stepfn.tensors.pytree import Tree
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 L = TypeVar("L")
 
 AT_INIT = {"at_init": True}  # the metadata of a field whose function only `init` calls
 _WIDTH = 88
 
 
-class Layer(Generic[Result]):
+class Layer(Generic[Returned]):
     """One combinator: a frozen attrs class around the layer in its `inner` field.
 
     Ours declare their `_rules` and `_traits`. A class without rules is a user's, of which nothing
@@ -80,7 +80,7 @@ class Layer(Generic[Result]):
         """
         return state
 
-    def __call__(self, state: TrainState, batch: Batch) -> Result:
+    def __call__(self, state: TrainState, batch: Batch) -> Returned:
         raise CompositionError(
             f"{type(self).__name__} has no __call__.\nDefine __call__(self, state, batch)."
         )

@@ -51,19 +51,19 @@ def graph_nodes(*outputs: Tensor) -> list[Any]:
     return nodes
 
 
-class Graph(NamedTuple):
+class Survey(NamedTuple):
     """What a look at an autograd graph has shown."""
 
     may_reenter: bool  # It has a custom function, or a hook that `autograd.grad` would pass over.
     may_count_labels: bool  # It may have a cross-entropy.
 
 
-def survey(objective: Tensor, leaves: list[Tensor]) -> Graph:
+def survey(objective: Tensor, leaves: list[Tensor]) -> Survey:
     nodes, own = graph_nodes(objective), set(map(id, leaves))
     custom, entropy, leaf = zip(*map(_facts, set(map(type, nodes)) | {object}), strict=True)
     others = [x.variable for x in nodes if type(x) in leaf and id(x.variable) not in own]
     may_reenter = any(custom) or any(map(torch_private.gradient_hooks, others))
-    return Graph(may_reenter, any(entropy))
+    return Survey(may_reenter, any(entropy))
 
 
 @functools.lru_cache(1024)

@@ -23,7 +23,7 @@ from stepfn.optim._transform import (
     Updates,
     as_transform,
 )
-from stepfn.printing import call_repr
+from stepfn.printing import printed_as
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, Layout, remembered
 from stepfn.tensors.names import FlatPartition, Partition, as_patterns, matching
@@ -133,8 +133,7 @@ class Clip(Transform):
 class ClipByGlobalNorm(Clip):
     max_norm: float
 
-    def __repr__(self) -> str:
-        return call_repr(clip_by_global_norm, self)
+    __repr__ = printed_as(clip_by_global_norm)
 
     def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
         return ops.scale(grads, self.factor(ops.global_norm(grads))), opt_state
@@ -153,8 +152,7 @@ class ClipByGlobalNorm(Clip):
 class ClipByValue(Clip):
     limit: float
 
-    def __repr__(self) -> str:
-        return call_repr(clip_by_value, self)
+    __repr__ = printed_as(clip_by_value)
 
     def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
         return ops.map(by_parts(lambda g: g.clamp(-self.limit, self.limit)), grads), opt_state

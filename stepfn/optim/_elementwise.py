@@ -17,7 +17,7 @@ from stepfn.optim._descent import (
 )
 from stepfn.optim._schedules import Rate, check_rate
 from stepfn.optim._transform import Optimizer, Settings, Updates
-from stepfn.printing import call_repr
+from stepfn.printing import printed_as
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, unpack
 from stepfn.tensors.pytree import Tree
@@ -66,8 +66,7 @@ class Sgd(Elementwise):
     nesterov: bool
     maximize: bool
 
-    def __repr__(self) -> str:
-        return call_repr(sgd, self)
+    __repr__ = printed_as(sgd)
 
     def init_state(self, params: Tree) -> Tree:
         if not self.momentum:
@@ -133,8 +132,7 @@ class Adagrad(Elementwise):
     eps: float
     maximize: bool
 
-    def __repr__(self) -> str:
-        return call_repr(adagrad, self)
+    __repr__ = printed_as(adagrad)
 
     def init_state(self, params: Tree) -> Tree:
         fill = by_parts(lambda zero: zero + self.initial_accumulator_value)
@@ -201,8 +199,7 @@ class RmsProp(Elementwise):
     centered: bool
     maximize: bool
 
-    def __repr__(self) -> str:
-        return call_repr(rmsprop, self)
+    __repr__ = printed_as(rmsprop)
 
     def init_state(self, params: Tree) -> Tree:
         kept = {"square_avg": True, "grad_avg": self.centered, "momentum_buffer": self.momentum > 0}
@@ -259,8 +256,7 @@ class Lion(Elementwise):
     betas: tuple[float, float]
     weight_decay: float
 
-    def __repr__(self) -> str:
-        return call_repr(lion, self)
+    __repr__ = printed_as(lion)
 
     def init_state(self, params: Tree) -> Tree:
         return {"exp_avg": ops.zeros(params)}

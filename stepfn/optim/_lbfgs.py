@@ -12,7 +12,7 @@ from stepfn.errors import ArgumentError, CompositionError, check_count, check_fl
 from stepfn.optim._descent import Descent
 from stepfn.optim._schedules import Rate, check_rate
 from stepfn.optim._transform import Facts, Moves, Optimizer, Settings, Updates
-from stepfn.printing import call_repr
+from stepfn.printing import printed_as
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, storage
 from stepfn.tensors.names import by_name
@@ -104,8 +104,7 @@ class Lbfgs(Descent):
     line_search_fn: str | None
     maximize: bool
 
-    def __repr__(self) -> str:
-        return call_repr(lbfgs, self)
+    __repr__ = printed_as(lbfgs)
 
     @property
     def facts(self) -> Facts:

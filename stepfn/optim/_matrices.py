@@ -22,7 +22,7 @@ from stepfn.optim._descent import (
 )
 from stepfn.optim._schedules import Rate, check_rate
 from stepfn.optim._transform import Optimizer, Settings, Updates
-from stepfn.printing import call_repr
+from stepfn.printing import printed_as
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, layout_of
 from stepfn.tensors.names import by_name
@@ -81,8 +81,7 @@ class Adafactor(Descent):
     weight_decay: float
     maximize: bool
 
-    def __repr__(self) -> str:
-        return call_repr(adafactor, self)
+    __repr__ = printed_as(adafactor)
 
     def init_state(self, params: Tree) -> Tree:
         check_real("adafactor", params)
@@ -204,8 +203,7 @@ class Muon(Descent):
     ns_steps: int
     adjust_lr_fn: str | None
 
-    def __repr__(self) -> str:
-        return call_repr(muon, self)
+    __repr__ = printed_as(muon)
 
     def init_state(self, params: Tree) -> Tree:
         check_real("muon", params)

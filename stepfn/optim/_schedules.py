@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from stepfn.compat import devices
 from stepfn.errors import ArgumentError, check_count, check_number
-from stepfn.printing import call_repr
+from stepfn.printing import printed_as
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import remembered
 
@@ -104,8 +104,7 @@ class Linear:
         done = _progress(count, self.updates)
         return self.start * (1 - done) + self.end * done
 
-    def __repr__(self) -> str:
-        return call_repr(linear, self)
+    __repr__ = printed_as(linear)
 
 
 @attrs.frozen(repr=False)
@@ -118,8 +117,7 @@ class Cosine:
         wave = torch.cos(math.pi * _progress(count, self.updates))
         return self.end + (self.start - self.end) / 2 * (1 + wave)
 
-    def __repr__(self) -> str:
-        return call_repr(cosine, self)
+    __repr__ = printed_as(cosine)
 
 
 @attrs.frozen(repr=False)
@@ -132,8 +130,7 @@ class StepDecay:
         rate: Tensor = self.start * self.gamma ** _as_float(count // self.every)
         return rate
 
-    def __repr__(self) -> str:
-        return call_repr(step_decay, self)
+    __repr__ = printed_as(step_decay)
 
 
 @attrs.frozen(repr=False, eq=False)
@@ -146,8 +143,7 @@ class Warmup:
         rate = rate_at(self.lr, (count - self.updates).clamp(min=0))
         return rate * _progress(count + 1, max(self.updates, 1))
 
-    def __repr__(self) -> str:
-        return call_repr(warmup, self)
+    __repr__ = printed_as(warmup)
 
 
 def _as_float(count: Tensor) -> Tensor:

@@ -176,7 +176,8 @@ class Optimize(Step):
         return self._for_halves if has_halves else self.optimizer
 
     def _first_opt_state(self, state: TrainState, own: FlatTree) -> Tree:
-        self.optimizer.check_names(state._skeleton.trained_names())
+        names = state._skeleton.trained_names
+        executor_of(state).in_python(lambda: self.optimizer.check_names(names()))
         return self._optimizer_for(own).init_state(own)
 
     def _flat(self, state: TrainState) -> TrainState:
