@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from stepfn.compat import devices, records, torch_private
+from stepfn.compat import devices, torch_private
 from stepfn.core.batch import Batch
 from stepfn.core.focus import Focus
 from stepfn.core.grads import Grads
@@ -13,7 +13,7 @@ from stepfn.core.scope import Call
 from stepfn.core.seeding import borrow_generators
 from stepfn.core.state import TrainState, check_state, missing_slot
 from stepfn.errors import CompositionError
-from stepfn.metrics.merge import recall
+from stepfn.metrics.merge import attach_rules, recall
 from stepfn.metrics.rules import Concat, Max, Mean, Metrics, Sum, as_metric_values
 from stepfn.tensors import pytree
 from stepfn.tensors.flat import storage
@@ -53,8 +53,7 @@ def call_layer(
     new, metrics = result
     new = new if new._scope is scope else new._in(scope)
     if scope is TrainState._scope and not torch_private.is_compiling():
-        # One record of a log may hold the metrics of several steps.
-        records.fill(new, _reported={**state._reported, **new._reported})
+        attach_rules(new._reported)
     return new, metrics
 
 

@@ -117,8 +117,7 @@ class TrainState:
             check_tensors(name, value)
         # New containers, so that changing the caller's own cannot change the state.
         changes = {name: ops.map(lambda leaf: leaf, value) for name, value in changes.items()}
-        new = _restore({**self._trees(), **changes}, self._skeleton, self._scope)
-        return new._evolve(reported=self._reported) if self._reported else new
+        return _restore({**self._trees(), **changes}, self._skeleton, self._scope)
 
     def with_extra(self, name: str, value: Tree) -> "TrainState":
         """A state with `extras[name]` set to a pytree of tensors."""
@@ -270,7 +269,7 @@ class InCall(TrainState):
     """A state on its way through a stack, with what the layers must know of the call.
 
     A user's layer hands on nothing but a state and a batch, so the `Scope` has to travel this way.
-    The caller of a step never sees one.
+    A step never returns one to its caller.
     """
 
 

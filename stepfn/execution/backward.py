@@ -5,10 +5,9 @@ cached losses in a hook. Their gradients arrive in `.grad`, and `torch.autograd.
 them at all.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,28 +50,13 @@ def graph_nodes(*outputs: Tensor) -> list[Any]:
     return nodes
 
 
-class Survey(NamedTuple):
-    """What a look at an autograd graph has shown."""
-
-    may_reenter: bool  # It has a custom function, or a hook that `autograd.grad` would pass over.
-    may_count_labels: bool  # It may have a cross-entropy.
-
-
-def survey(objective: Tensor, leaves: list[Tensor]) -> Survey:
+def may_reenter(objective: Tensor, leaves: list[Tensor]) -> bool:
+    """Whether the graph has a custom function, or a hook that `autograd.grad` would pass over."""
     nodes, own = graph_nodes(objective), set(map(id, leaves))
-    custom, entropy, leaf = zip(*map(_facts, set(map(type, nodes)) | {object}), strict=True)
-    others = [x.variable for x in nodes if type(x) in leaf and id(x.variable) not in own]
-    may_reenter = any(custom) or any(map(torch_private.gradient_hooks, others))
-    return Survey(may_reenter, any(entropy))
-
-
-@functools.lru_cache(1024)
-def _facts(kind: type) -> tuple[bool, bool, type | None]:
-    """Whether such a node runs a user's Python, may be a cross-entropy's, and is a leaf's."""
-    is_python = issubclass(kind, torch.autograd.function.BackwardCFunction)
-    is_entropy = is_python or any(part in kind.__name__ for part in ("Nll", "LogSoftmax"))
-    leaf = kind if hasattr(kind, "variable") else None
-    return torch_private.is_custom_function(kind), is_entropy, leaf
+    others = [x.variable for x in nodes if hasattr(x, "variable") and id(x.variable) not in own]
+    custom = [x for x in nodes if isinstance(x, torch.autograd.function.BackwardCFunction)]
+    hooked = any(map(torch_private.gradient_hooks, others))
+    return hooked or any(map(torch_private.is_custom_function, custom))
 
 
 def _by_grad(objective: Tensor, leaves: list[Tensor], attached: bool) -> Sequence[Tensor | None]:

@@ -32,7 +32,6 @@ class PassChecks:
         self.is_first = True  # No pass has come through yet.
         self.differentiates_in_eval = False
         self.gives_weight = False  # The last pass has returned a `Loss`.
-        self.may_count_labels: bool | None = None  # by a cross-entropy, in any pass so far
         self.has_own_dropout = False  # on each rank of a tensor-parallel model
 
     @staticmethod

@@ -80,7 +80,7 @@ def forward(model: Any, inputs: LossInputs) -> LossOutputs:
         weight = bare_weight(mean, found, examples)
         weight = (weight != 0).long() if alone else weight
         factor = weight.to(mean.dtype, copy=True)
-        total = ops.weigh(mean if attached else mean.detach(), factor)
+        total = (mean if attached else mean.detach()) * factor
         objective, metrics, carry = mean.clone(), {}, None
         counted_by: Any = "labels" if len(found) == 1 else "examples"
     else:
@@ -97,10 +97,10 @@ def forward(model: Any, inputs: LossInputs) -> LossOutputs:
         total, carry = pytree.map_tensors(
             _copy if attached else _detached_copy, (total, loss.carry)
         )
-        if not (ops.known(weight) or 0) > 0:
-            # On a device a negative weight cannot raise without a wait, so it spoils the loss.
-            total = torch.where(weight < 0, torch.nan, torch.where(weight == 0, 0, total))
         metrics = part_metrics(loss.metrics, weight)
+    if not (ops.known(weight) or 0) > 0:
+        # On a device a negative weight cannot raise without a wait, so it spoils the loss.
+        total = torch.where(weight < 0, torch.nan, torch.where(weight == 0, 0, total))
     if scale is not None:
         objective, factor = objective * scale, factor / scale
     for name, count in counts.items():

@@ -16,9 +16,9 @@ from stepfn.compat import devices, torch_private
 from stepfn.core import TrainState, timing
 from stepfn.core.seeding import borrow_generators
 from stepfn.errors import LossError
-from stepfn.execution.backward import differentiate, survey
+from stepfn.execution.backward import differentiate, may_reenter
 from stepfn.execution.checks import PassChecks, reaches_nothing
-from stepfn.execution.denominator import IN_PIECES, WatchAgain
+from stepfn.execution.denominator import IN_PIECES
 from stepfn.execution.forward import LossInputs, LossOutputs, forward
 from stepfn.execution.stage import Stage, StageKind
 from stepfn.model.skeleton import Buffers, Skeleton
@@ -91,8 +91,6 @@ def _train(
 ) -> PassResult:
     skeleton, params, inputs = model.skeleton, model.params, one.inputs
     attached, raw = inputs.attached, None
-    # To watch a loss for cross-entropies costs time. Its graph shows if it has begun to take one.
-    unwatched = inputs.watch == "bare" and checks.may_count_labels is False
     if (on_tape := params.requires_grad) and not attached:
         params = ops.map(Tensor.detach, params)
     leaves, buffers = skeleton.trainable(checks.protect(params).leaves()), scratch_buffers(model)
@@ -100,20 +98,13 @@ def _train(
     with torch.enable_grad(), skeleton.bound(leaves, buffers, True) as bound:
         watch, held = checks.watch(leaves, buffers, stage is not forward), _held_bytes(params)
         with watch, pass_autocast(model), timing.section("forward"):
-            outputs = stage(
-                bound, (inputs._replace(watch="never") if unwatched else inputs).private_copy()
-            )
+            outputs = stage(bound, inputs.private_copy())
         if not one.backward:
             return PassResult(
                 outputs._replace(objective=outputs.total),  # which lets go of the tape
                 {**model.buffers, **moved_buffers(model, buffers, outputs, attached)},
             )
-        reentrant, may_count_labels = survey(outputs.objective, leaves)
-        checks.may_count_labels = (
-            checks.may_count_labels or may_count_labels or outputs.counted_by == "labels"
-        )
-        if unwatched and may_count_labels:
-            raise WatchAgain("always")
+        reentrant = may_reenter(outputs.objective, leaves)
         # Packing at the end holds the gradient twice, which is the peak if activations are few.
         is_small = held and (_held_bytes(params) or 0) - held < skeleton.layout.bytes
         if is_small and not (send or attached or reentrant or stage is not forward):

@@ -1,5 +1,6 @@
 """Merging metrics, over microbatches, ranks, steps or a whole pass."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -100,8 +101,9 @@ def pad_rows(rows: Tensor, shape: Shape, pad: float | None) -> Tensor:
     return torch.nn.functional.pad(rows, [n for gap in gaps[::-1] for n in (0, gap)], value=pad)
 
 
-# A step returns a flat dict of plain tensors. The state that it returns with them has their rules
-# by name, so a rule outlasts `detach()` or `cpu()`.
+# A step returns a flat dict of plain tensors. Their rules go by name, in the state that it returns
+# with them, so that a rule outlasts `detach()`, `cpu()` and any trace. A name cannot follow a metric
+# that is renamed, or logged beside another state. For those, its tensor carries the rule as well.
 
 
 Derive = Callable[[dict[str, Tensor]], Mapping[str, Any]]
@@ -115,20 +117,38 @@ def values_of(metrics: Reported) -> Metrics:
     return {name: x.value if type(x) is MetricValue else x for name, x in metrics.items()}  # type: ignore[misc]
 
 
+class _Rule:
+    """What a metric's tensor carries to the caller, who may put it under any name in any dict."""
+
+    def __init__(self, metric: MetricValue) -> None:
+        self.rule, _, self.share, self.detail = metric
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, ()  # It is not saved, and `torch.load` takes this as safe.
+
+
+def attach_rules(metrics: Reported) -> None:
+    for metric in metrics.values():
+        if type(metric) is MetricValue:
+            vars(metric.value)["_stepfn_rule"] = _Rule(metric)
+
+
 def recall(metrics: Mapping[str, Any], reports: Sequence[Reported]) -> dict[str, Any]:
-    """The metrics with their rules, after a user may have renamed or replaced some of these."""
+    """The metrics with their rules, after a user may have renamed, copied or added some."""
     known = {name: x for report in reports for name, x in report.items()}
-    ruled = [x for report in reports for x in report.values() if type(x) is MetricValue]
 
     def with_rule(name: str, value: Any) -> Any:
         old = known.get(name)
         if value is (old.value if isinstance(old, MetricValue) else old):
             return old
+        ruled = [x for report in reports for x in report.values() if type(x) is MetricValue]
         if renamed := [x for x in ruled if x.value is value]:
             return renamed[-1]
+        if isinstance(own := getattr(value, "_stepfn_rule", None), _Rule):  # from another call
+            return MetricValue(own.rule, value, own.share, own.detail)
         return _in_place_of(old, value) if isinstance(old, MetricValue) else value
 
-    return {name: with_rule(name, x) for name, x in metrics.items()} if ruled else dict(metrics)
+    return {name: with_rule(name, value) for name, value in metrics.items()}
 
 
 def _in_place_of(old: MetricValue, given: Any) -> Any:
@@ -232,7 +252,9 @@ def with_rules(metrics: Reported) -> MetricValues:
                     f"The metric {name!r} is a {type(value).__name__}, but only numbers can be "
                     "merged and logged.\nLeave it out of the metrics, and print it from a hook."
                 ) from error
-        return MetricValue("Sum" if name == "weight" else "Mean", value, weight)
+        if name == "weight":  # with a share apart from it, or its rule would keep it alive
+            return MetricValue("Sum", value, weight.clone())
+        return MetricValue("Mean", value, weight)
 
     return {
         name: x if isinstance(x, MetricValue) else plain(name, x) for name, x in metrics.items()

@@ -46,6 +46,16 @@ def test_a_loss_that_begins_to_take_a_cross_entropy_counts_by_its_labels(microba
         torch.testing.assert_close(found.mean()["weight"], expected)
 
 
+@on("blind")
+def test_class_weights_with_a_negative_sum_are_a_skip_where_they_cannot_raise(backend):
+    def loss_fn(model, x):
+        return F.cross_entropy(model(x), torch.tensor([0, 1]), torch.tensor([-3.0, 1.0]))
+
+    step = sf.make_step(loss_fn, optim.sgd(0.1))
+    _, metrics = step(step.init(nn.Linear(2, 2)), torch.ones(2, 2))
+    assert metrics["skipped"] and metrics["loss"].isnan()
+
+
 def in_a_thread(work):
     results = []
     thread = threading.Thread(target=lambda: results.append(work()))

@@ -265,16 +265,36 @@ def counting(name):
 
 
 @pytest.mark.parametrize("copy", [torch.Tensor.detach, torch.Tensor.clone, torch.Tensor.item])
-def test_a_rule_goes_by_name_through_several_steps_and_edits_of_the_state(copy):
-    first, second, records = counting("rows"), counting("others"), []
-    state = first.init(torch.ones(()))
+def test_a_copy_of_a_metric_has_the_rule_of_its_name(copy):
+    step, records = counting("rows"), []
+    state = step.init(torch.ones(()))
     with sf.loop.Logger(records.append) as log:
         for x in (torch.ones(1), torch.ones(3)):
-            state, one = first(state, x)
-            state, two = second(state, x)
-            own = {name: copy(value) for name, value in (one | two).items() if name not in two}
-            log(state.with_lr_scale(0.5), {**two, **own, "x": copy(two["x"])})
-    assert (records[0]["rows"], records[0]["others"], records[0]["x"]) == (4, 4, 2)
+            state, metrics = step(state, x)
+            log(state, {**metrics, "rows": copy(metrics["rows"]), "x": copy(metrics["x"])})
+    assert (records[0]["rows"], records[0]["x"]) == (4, 2)
+
+
+def test_a_metric_keeps_its_rule_and_its_weight_beside_any_state():
+    def loss_fn(w, x):
+        return sf.Loss(w * x.sum(), len(x), {"rows": sf.Sum(len(x)), "x": x.mean()})
+
+    step, records = sf.make_step(loss_fn, sf.optim.sgd(0.0)), []
+    evaluation, state = sf.eval_step(step.grads), step.init(torch.ones(()))
+    with sf.loop.Logger(records.append) as log:
+        for x in (torch.ones(1), torch.zeros(3)):
+            state, metrics = step(state, x)
+            state, _ = evaluation(state, torch.ones(100))
+            other = evaluation(step.init(torch.ones(())), torch.ones(5))[1]
+            log(state, {**metrics, "other/rows": other["rows"]})
+    assert (records[0]["rows"], records[0]["x"], records[0]["other/rows"]) == (4, 0.25, 10)
+
+
+def test_metrics_are_saved_as_plain_tensors(tmp_path):
+    step = sf.derive(counting("rows"), lambda metrics: {"twice": 2 * metrics["rows"]})
+    _, metrics = step(step.init(torch.ones(())), torch.ones(3))
+    torch.save(metrics, tmp_path / "metrics.pt")
+    torch.testing.assert_close(torch.load(tmp_path / "metrics.pt", weights_only=True), metrics)
 
 
 def test_a_rule_outlasts_a_users_own_compile():
