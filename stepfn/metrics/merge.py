@@ -102,8 +102,8 @@ def pad_rows(rows: Tensor, shape: Shape, pad: float | None) -> Tensor:
 
 
 # A step returns a flat dict of plain tensors. Their rules go by name, in the state that it returns
-# with them, so that a rule outlasts `detach()`, `cpu()` and any trace. A name cannot follow a metric
-# that is renamed, or logged beside another state. For those, its tensor carries the rule as well.
+# with them, so that a rule outlasts `detach()`, `cpu()` and any trace. A name cannot follow a
+# metric that is renamed, or logged beside another state. For those its tensor carries the rule too.
 
 
 Derive = Callable[[dict[str, Tensor]], Mapping[str, Any]]
