@@ -102,7 +102,7 @@ def test_the_cache_of_graphs_is_bounded(monkeypatch):
     state, _ = run(step, step.init(weight()), [t(*[1] * n) for n in (2, 3, 4)] * 4)
     assert REPLAYS == [2, 2]
     state, _ = run(step, state, [t(1, 1, 1, 1)] * 6)  # until an idle graph makes room
-    assert len(REPLAYS) == 3 and len(step.chosen[DEVICE].backend._graphs) == 2
+    assert len(REPLAYS) == 3 and len(step.chosen[DEVICE].backend._cache.graphs) == 2
     assert "2 graphs for other shapes" in sf.compile_report(step).staged[0]
     assert state.params["w"] == -18
 

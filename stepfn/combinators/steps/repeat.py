@@ -88,9 +88,7 @@ class Every(Step):
     _traits = Traits(composite=True, decides=True)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        def branch(due: bool) -> tuple[TrainState, Metrics]:
-            return self.inner(state, batch) if due else self._idle(state)
-
+        branch = functools.partial(self._branched, state, batch)
         select = functools.partial(self._selected, state, batch)
         calls, (new, metrics) = executor_of(state).every(state._slot(CALLS), self.n, branch, select)
         return new._with_slot(CALLS, calls), metrics
@@ -99,6 +97,9 @@ class Every(Step):
         calls = torch.zeros_like(state.counters.steps)
         executor_of(state).start_count(calls)
         return state._with_slot(CALLS, calls)
+
+    def _branched(self, state: TrainState, batch: Batch, due: bool) -> tuple[TrainState, Metrics]:
+        return self.inner(state, batch) if due else self._idle(state)
 
     def _idle(self, state: TrainState) -> tuple[TrainState, Metrics]:
         if not state._scope.donate:  # Two states that shared them could not be donated apart.
