@@ -57,9 +57,19 @@ def save_file(
     """Write a new file with the mode that the umask gives. safetensors alone makes it 0600."""
     path.touch(exist_ok=False)
     mode = path.stat().st_mode
-    safetensors.torch.save_file(tensors, path, metadata)
+    safetensors.torch.save_file(_unshared(tensors), path, metadata)
     with suppress(OSError):  # on a file system without modes
         path.chmod(mode)
+
+
+def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that overlap in memory."""
+    apart, end = dict(tensors), 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: item[1].data_ptr()):
+        if tensor.data_ptr() < end or not tensor.numel():
+            apart[name] = tensor.clone()
+        end = max(end, tensor.data_ptr() + tensor.nbytes)
+    return apart
 
 
 def sync(path: Path) -> None:

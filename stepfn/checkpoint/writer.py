@@ -131,7 +131,7 @@ def _write_part(snapshot: Snapshot, scratch: Path, prefix: str, path: Path) -> M
             raise CheckpointError(f"{path.parent} is not on a file system that all ranks share.")
         for index, pieces in enumerate(_by_file(snapshot.pieces)):
             file = scratch / f"{prefix}-{index:03}.safetensors"
-            save_file(_unshared(pieces), file)
+            save_file({name: piece.on_host() for name, piece in pieces.items()}, file)
             sealing[file] = pool.submit(sha256, file), pool.submit(sync, file)
             for name, piece in pieces.items():
                 box = {"file": file.name, "start": piece.start, "shape": tuple(piece.tensor.shape)}
@@ -154,16 +154,6 @@ def _by_file(pieces: dict[str, Piece]) -> Iterator[dict[str, Piece]]:
         size += piece.size
     if batch:
         yield batch
-
-
-def _unshared(pieces: dict[str, Piece]) -> dict[str, Tensor]:
-    """safetensors refuses tensors that overlap in memory."""
-    tensors, end = {name: piece.on_host() for name, piece in pieces.items()}, 0
-    for name, tensor in sorted(tensors.items(), key=lambda item: item[1].data_ptr()):
-        if tensor.data_ptr() < end or not tensor.numel():
-            tensors[name] = tensor.clone()
-        end = max(end, tensor.data_ptr() + tensor.nbytes)
-    return tensors
 
 
 def _joined(parts: list[Manifest]) -> Manifest:
@@ -238,7 +228,9 @@ def export_weights(state: TrainState, path: PathLike, *, frozen: bool = True) ->
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             if path.suffix == ".safetensors":
-                save_file(_each_apart(weights), scratch, metadata={"format": "pt"})
+                # A tied weight goes under each of its names, as `load_state_dict` wants them all.
+                on_host = {name: _for_safetensors(name, x) for name, x in weights.items()}
+                save_file(on_host, scratch, metadata={"format": "pt"})
             else:
                 on_host = {n: x.cpu() if isinstance(x, Tensor) else x for n, x in weights.items()}
                 with open(scratch, "wb") as file:
@@ -250,15 +242,8 @@ def export_weights(state: TrainState, path: PathLike, *, frozen: bool = True) ->
         sync(path.parent)
 
 
-def _each_apart(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A tied weight goes under each of its names, since `load_state_dict` wants them all."""
-    seen: set[int] = set()
-    apart = {}
-    for name, tensor in weights.items():
-        plain = isinstance(tensor, Tensor) and tensor.layout == torch.strided
-        if not plain or is_subclass(tensor) or not is_storable(tensor.dtype):
-            raise ArgumentError(f"safetensors cannot hold {name!r}. Let the path end in .pt.")
-        memory = tensor.untyped_storage().data_ptr()
-        apart[name] = tensor.to("cpu", copy=memory in seen).contiguous()
-        seen.add(memory)
-    return apart
+def _for_safetensors(name: str, tensor: Tensor) -> Tensor:
+    plain = isinstance(tensor, Tensor) and tensor.layout == torch.strided
+    if not plain or is_subclass(tensor) or not is_storable(tensor.dtype):
+        raise ArgumentError(f"safetensors cannot hold {name!r}. Let the path end in .pt.")
+    return tensor.cpu().contiguous()
