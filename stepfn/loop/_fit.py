@@ -12,7 +12,7 @@ import attrs
 from stepfn.checkpoint.files import PathLike
 from stepfn.combinators.steps.accumulate_calls import has_open_window
 from stepfn.combinators.steps.optimize import Optimize
-from stepfn.combinators.steps.repeat import Every, count_steps, each_step, row_of
+from stepfn.combinators.steps.repeat import count_steps, each_step, row_of
 from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import Purpose, can_talk_after, known_to_all
 from stepfn.compiler.compile import Compiled, with_barrier
@@ -29,7 +29,7 @@ from stepfn.loop._checkpointing import RunCheckpoints
 from stepfn.loop._feed import Feed, ResumePoint, Turn
 from stepfn.loop._history import History, RunLogger
 from stepfn.loop._logger import RecordSink, peaks
-from stepfn.loop._options import Hook, Options, call_hook, check_trainable
+from stepfn.loop._options import Every, Hook, Options, call_hook, check_trainable
 from stepfn.loop._signals import Interrupts
 from stepfn.loop._update_counter import SkipReplay, UpdateCounter
 from stepfn.loop._validation import Validation, Validator
