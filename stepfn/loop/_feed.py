@@ -5,7 +5,7 @@ import itertools
 import os
 import random
 import threading
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -89,8 +89,8 @@ class Feed:
 
     def length(self) -> int | None:
         try:
-            return len(self.data) if isinstance(self.data, Sized) else None
-        except (TypeError, NotImplementedError):  # a DataLoader over a dataset without one
+            return len(self.data)
+        except (TypeError, NotImplementedError):  # A DataLoader's dataset, too, may have none.
             return None
 
     def take(self, count: int) -> list[Batch]:
@@ -241,7 +241,7 @@ class Feed:
             if changes or not (skips or same_split):
                 causes = "; ".join(changes.values()) or "the sampler"
                 raise _cannot_go_on(saved, f"Since then this has changed: {causes}")
-            self._go_on(saved, positions, same_split)
+            self._go_on(saved, same_split)
         except CheckpointError:
             if any(map(_is_in_mid_epoch, positions)):
                 raise
@@ -252,23 +252,21 @@ class Feed:
             self.dry = bool(self.asked)
             self.commit()
 
-    def _go_on(self, saved: ResumePoint, positions: list[ResumePoint], same_split: bool) -> None:
+    def _go_on(self, saved: ResumePoint, same_split: bool) -> None:
         start = (same_split and self._anchored and saved.get("anchor")) or saved
         loses_draws = self._workers_lose_draws(start)
-        if not self._seek(start, saved, positions, same_split):
+        if not self._seek(start, saved, same_split):
             # Where the order is known, a batch that differs each time is only augmented anew.
             order = getattr(order := sampler_of(self.data), "sampler", order)
             known = isinstance(order, Sampler) or type(order).__module__.startswith("torch")
             if not (known and dataset_length(self.data) and self._varies(start)):
                 raise _cannot_go_on(saved, "Loaded again, the last of them is another batch")
-            self._seek(start, saved, positions, same_split)
+            self._seek(start, saved, same_split)
             loses_draws = True
         if loses_draws:
             warn(_LOST_GENERATORS)
 
-    def _seek(
-        self, start: ResumePoint, saved: ResumePoint, positions: list[ResumePoint], same_split: bool
-    ) -> bool:
+    def _seek(self, start: ResumePoint, saved: ResumePoint, same_split: bool) -> bool:
         """Whether the last batch, if it is loaded again, is the one that was trained on."""
         self._draws.restore(start["draws_at_start"])
         self._begin(start["epoch"])
@@ -276,7 +274,8 @@ class Feed:
         if loader is not None:
             self._by_state_dict(start)
         elif self._stride and start["examples"] is not None:
-            places = {position["examples"] for position in ([start] if same_split else positions)}
+            positions = [start] if same_split else self._positions
+            places = {position["examples"] for position in positions}
             if len(places) > 1:
                 warn("The ranks had drawn replacements for bad batches, so a few come again.")
             self._skipped = min(places)
