@@ -57,12 +57,79 @@ def shaped_like(tree: Tree, values: dict[str, Tensor]) -> Tree:
     return pytree.map_leaves(lambda _: next(remaining), tree)
 
 
+Run = tuple[int, int]  # a first row, and a count of rows
+
+
+class Selection:
+    """Some parameters of a flat tree.
+
+    It goes by runs of rows, since the parameters of one submodule lie side by side. For each of its
+    buffers, `sources` says which buffer of the whole it comes from, and `runs` which rows.
+    """
+
+    def __init__(self, whole: Layout, names: Collection[str]) -> None:
+        chosen = [index for index, name in enumerate(whole.names) if name in names]
+        self.others = {name: i for i, name in enumerate(whole.names) if name not in names}
+        spec = whole.shard_spec
+        # These have no memory, but the strides of any other tree in that layout.
+        like = by_name(whole.like if spec else whole.zeros(torch.device("meta")))
+        self.layout = layout_of(
+            {whole.names[index]: like[whole.names[index]] for index in chosen},
+            spec and spec.subset(chosen),
+        )
+        self.sources = [whole.dtypes.index(dtype) for dtype in self.layout.dtypes]
+        self.runs = [_runs(whole, source, set(chosen)) for source in self.sources]
+
+    def take(self, whole: FlatTree) -> FlatTree:
+        """A view, where one run is all."""
+        buffers = []
+        for source, runs in zip(self.sources, self.runs, strict=True):
+            pieces = [whole.buffers[source].narrow(0, *run) for run in runs]
+            buffers.append(pieces[0] if len(pieces) == 1 else torch.cat(pieces))
+        return FlatTree(self.layout, buffers)
+
+    def put(self, part: FlatTree, whole: FlatTree) -> FlatTree:
+        """`whole` with the values of `part`, in new memory."""
+        buffers = []
+        for source, old in enumerate(whole.buffers):
+            pieces, end = [], 0
+            for (start, rows), new in self._pieces(part, source):
+                pieces += [old[end:start], new]
+                end = start + rows
+            buffers.append(torch.cat([piece for piece in (*pieces, old[end:]) if len(piece)]))
+        return FlatTree(whole.layout, buffers)
+
+    def put_(self, part: FlatTree, whole: FlatTree) -> FlatTree:
+        """The same in place, for a part that `take` gave and that has been written over."""
+        for source, old in enumerate(whole.buffers):
+            if len(pieces := self._pieces(part, source)) > 1:
+                for run, new in pieces:
+                    old.narrow(0, *run).copy_(new)
+        return whole
+
+    def _pieces(self, part: FlatTree, source: int) -> list[tuple[Run, Tensor]]:
+        if source not in self.sources:
+            return []
+        index = self.sources.index(source)
+        runs = self.runs[index]
+        return list(zip(runs, part.buffers[index].split([rows for _, rows in runs]), strict=True))
+
+
+def _runs(layout: Layout, buffer: int, chosen: set[int]) -> list[Run]:
+    runs, start = [], 0
+    for wanted, slots in itertools.groupby(layout.groups[buffer], lambda s: s.leaf in chosen):
+        rows = sum(slot.rows for slot in slots)
+        runs += [(start, rows)] * wanted
+        start += rows
+    return runs
+
+
 # A part is a flat dict by parameter name. That of a packed tree is packed too, and taken by one
 # gather of rows, so that it costs the same for 10 tensors or 1,000.
 
 
 class Partition(pytree.Opaque):
-    """For plain trees. `members` lists the names in each part."""
+    """For plain trees. `members` lists the names in each part, in the tree's order."""
 
     def __init__(self, members: Sequence[Sequence[str]]) -> None:
         self.members = members
@@ -82,7 +149,7 @@ class Partition(pytree.Opaque):
 class FlatPartition(Partition):
     def __init__(self, members: Sequence[Sequence[str]], whole: FlatTree) -> None:
         super().__init__(members)
-        self.parts = [_Part(names, whole.layout, whole.device) for names in members]
+        self.parts = [_Part(Selection(whole.layout, set(own)), whole.device) for own in members]
         rows = self._by_buffer([part.rows for part in self.parts], whole)
         self.orders = [torch.cat(pieces).argsort() for pieces in rows]
 
@@ -114,99 +181,15 @@ class FlatPartition(Partition):
 
 
 class _Part:
-    """For each of a part's buffers, which buffer of the whole it comes from, and which rows."""
+    """A selection with an index of its rows in each buffer, for one gather however many runs."""
 
-    def __init__(self, names: Sequence[str], whole: Layout, device: torch.device) -> None:
-        stand_ins, spans = (
-            by_name(whole.like if whole.shard_spec else _stand_in(whole)),
-            _spans(whole),
-        )
-        spec = whole.shard_spec and whole.shard_spec.subset(
-            [whole.names.index(name) for name in names]
-        )
-        self.layout = layout_of({name: stand_ins[name] for name in names}, spec)
-        self.sources = [whole.dtypes.index(dtype) for dtype in self.layout.dtypes]
+    def __init__(self, selection: Selection, device: torch.device) -> None:
+        self.layout, self.sources = selection.layout, selection.sources
         self.rows = [
-            torch.cat([torch.arange(*spans[names[slot.leaf]], device=device) for slot in slots])
-            for slots in self.layout.groups
+            torch.cat([torch.arange(start, start + rows, device=device) for start, rows in runs])
+            for runs in selection.runs
         ]
 
     def take(self, tree: FlatTree) -> FlatTree:
         found = zip(self.sources, self.rows, strict=True)
         return FlatTree(self.layout, [tree.buffers[i].index_select(0, rows) for i, rows in found])
-
-
-def _stand_in(layout: Layout) -> FlatTree:
-    """A tree with no memory, whose leaves have the strides of any other in this layout."""
-    return layout.zeros(torch.device("meta"))
-
-
-def _spans(layout: Layout) -> dict[str, tuple[int, int]]:
-    """Where each parameter's rows start and end."""
-    return {
-        layout.names[slot.leaf]: (end - slot.rows, end)
-        for slots in layout.groups
-        for slot, end in zip(slots, itertools.accumulate(slot.rows for slot in slots), strict=True)
-    }
-
-
-Run = tuple[int, int]  # a first row, and a count of rows
-
-
-class Selection:
-    """It goes by runs of rows, since the parameters of one submodule lie side by side."""
-
-    def __init__(self, whole: Layout, names: Collection[str]) -> None:
-        chosen = [index for index, name in enumerate(whole.names) if name in names]
-        self.others = {name: i for i, name in enumerate(whole.names) if name not in names}
-        spec = whole.shard_spec
-        like = by_name(whole.like if spec else whole.zeros(torch.device("meta")))
-        self.layout = layout_of(
-            {whole.names[index]: like[whole.names[index]] for index in chosen},
-            spec and spec.subset(chosen),
-        )
-        self._sources = [whole.dtypes.index(dtype) for dtype in self.layout.dtypes]
-        self._runs = [_runs(whole, source, set(chosen)) for source in self._sources]
-
-    def take(self, whole: FlatTree) -> FlatTree:
-        """A view, where one run is all."""
-        buffers = []
-        for source, runs in zip(self._sources, self._runs, strict=True):
-            pieces = [whole.buffers[source].narrow(0, *run) for run in runs]
-            buffers.append(pieces[0] if len(pieces) == 1 else torch.cat(pieces))
-        return FlatTree(self.layout, buffers)
-
-    def put(self, part: FlatTree, whole: FlatTree) -> FlatTree:
-        """`whole` with the values of `part`, in new memory."""
-        buffers = []
-        for source, old in enumerate(whole.buffers):
-            pieces, end = [], 0
-            for (start, rows), new in self._pieces(part, source):
-                pieces += [old[end:start], new]
-                end = start + rows
-            buffers.append(torch.cat([piece for piece in (*pieces, old[end:]) if len(piece)]))
-        return FlatTree(whole.layout, buffers)
-
-    def put_(self, part: FlatTree, whole: FlatTree) -> FlatTree:
-        """The same in place, for a part that `take` gave and that has been written over."""
-        for source, old in enumerate(whole.buffers):
-            if len(pieces := self._pieces(part, source)) > 1:
-                for run, new in pieces:
-                    old.narrow(0, *run).copy_(new)
-        return whole
-
-    def _pieces(self, part: FlatTree, source: int) -> list[tuple[Run, Tensor]]:
-        if source not in self._sources:
-            return []
-        index = self._sources.index(source)
-        runs = self._runs[index]
-        return list(zip(runs, part.buffers[index].split([rows for _, rows in runs]), strict=True))
-
-
-def _runs(layout: Layout, buffer: int, chosen: set[int]) -> list[Run]:
-    runs, start = [], 0
-    for wanted, slots in itertools.groupby(layout.groups[buffer], lambda s: s.leaf in chosen):
-        rows = sum(slot.rows for slot in slots)
-        runs += [(start, rows)] * wanted
-        start += rows
-    return runs
