@@ -26,7 +26,7 @@ from stepfn.optim._transform import (
 from stepfn.printing import printed_as
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, Layout, remembered
-from stepfn.tensors.names import FlatPartition, Partition, as_patterns, matching
+from stepfn.tensors.names import FlatPartition, Partition, as_patterns, matching, show_patterns
 from stepfn.tensors.pytree import Tree
 
 
@@ -212,7 +212,7 @@ class Groups(Composite):
     _known: dict[tuple[Layout, torch.device], Partition] = attrs.field(init=False, factory=dict)
 
     def __repr__(self) -> str:
-        items = [f"{p[0] if len(p) == 1 else p!r}: {inner}" for p, inner in self.groups if p]
+        items = [f"{show_patterns(own)}: {inner}" for own, inner in self.groups if own]
         default = [f", default={inner}" for patterns, inner in self.groups if not patterns]
         return f"groups({{{', '.join(items)}}}{''.join(default)})"
 

@@ -106,6 +106,14 @@ def by_parts(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return apply
 
 
+def wide_copy(param: Tensor) -> Tensor:
+    """A parameter for a torch optimizer to write to, in fp32 or wider.
+
+    It is contiguous, as the restored state is: fused kernels take the two to have the same strides.
+    """
+    return param.new_empty(param.shape, dtype=ops.wide(param.dtype)).copy_(param.detach())
+
+
 def per_tensor(fn: Callable[..., Tensor], tree: Tree, *rest: Tree) -> Tree:
     """`fn(leaf, info, *other_leaves)` for each parameter, as a plain tree.
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from stepfn.compat import torch_private
 from stepfn.errors import ArgumentError, CompositionError
+from stepfn.optim._descent import wide_copy
 from stepfn.optim._schedules import Rate, check_rate, rate_at
 from stepfn.optim._transform import Facts, Moves, Optimizer, Settings, Ties, Transform, Updates
 from stepfn.printing import name_of, show
@@ -104,7 +105,7 @@ class TorchState:
     def __init__(
         self, cls: type[torch.optim.Optimizer], kwargs: dict[str, Any], params: dict[str, Tensor]
     ) -> None:
-        self.params = {name: _copy(param).requires_grad_() for name, param in params.items()}
+        self.params = {name: wide_copy(param).requires_grad_() for name, param in params.items()}
         build: Any = cls
         self.optimizer = build(list(self.params.values()), **kwargs)
         if has_modes(cls):
@@ -118,7 +119,7 @@ class TorchState:
 
     def eval_params(self) -> dict[str, Tensor]:
         """The weights that `optimizer.eval()` gives. `params` stay, but no step may follow."""
-        live, self.params = self.params, {name: _copy(p) for name, p in self.params.items()}
+        live, self.params = self.params, {name: wide_copy(p) for name, p in self.params.items()}
         self.optimizer.eval()
         return {name: param.detach() for name, param in live.items()}
 
@@ -159,11 +160,6 @@ class TorchState:
 def has_modes(cls: type[torch.optim.Optimizer]) -> bool:
     """Whether it has `train()` and `eval()`, which swap the weights, as Schedule-Free ones do."""
     return all(callable(getattr(cls, mode, None)) for mode in ("train", "eval"))
-
-
-def _copy(param: Tensor) -> Tensor:
-    """Contiguous, as the restored state is: fused kernels take them to have the same strides."""
-    return param.new_empty(param.shape, dtype=ops.wide(param.dtype)).copy_(param.detach())
 
 
 def _is_note(key: str, value: Value) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stepfn.errors import ArgumentError, CompositionError, check_count, check_flag, check_number
-from stepfn.optim._descent import Descent
+from stepfn.optim._descent import Descent, wide_copy
 from stepfn.optim._schedules import Rate, check_rate
 from stepfn.optim._transform import Facts, Moves, Optimizer, Settings, Updates
 from stepfn.printing import printed_as
@@ -172,7 +172,7 @@ class _Closure:
 
     def __init__(self, evaluate: Evaluate, first: Evaluation, start: FlatTree, climb: bool) -> None:
         self._evaluate, self._known, self._start, self._climb = evaluate, [first], start, climb
-        self.live = [_dense_copy(leaf) for leaf in start.leaves()]
+        self.live = [wide_copy(leaf) for leaf in start.leaves()]
         self.all_finite = True
 
     def __call__(self) -> Any:
@@ -191,10 +191,6 @@ class _Closure:
         evaluation = self._evaluate(params)
         self.all_finite &= evaluation.is_finite()
         return evaluation
-
-
-def _dense_copy(leaf: Tensor) -> Tensor:
-    return leaf.detach().to(ops.wide(leaf.dtype), copy=True, memory_format=torch.contiguous_format)
 
 
 def _is_finite(*trees: Tree) -> bool:

@@ -97,10 +97,7 @@ def with_masters(optimizer: Transform) -> Transform:
         *clips, last = optimizer.links
         if all(clip.facts.only_clips for clip in clips):
             return Chain((*clips, with_masters(last)))
-    if (
-        optimizer.facts.has_master_weights
-        or optimizer.facts.only_clips
-        or isinstance(optimizer, Lbfgs)
-    ):
+    facts = optimizer.facts
+    if facts.has_master_weights or facts.only_clips or isinstance(optimizer, Lbfgs):
         return optimizer
     return MasterWeights(optimizer)
