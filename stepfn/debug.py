@@ -24,7 +24,6 @@ from stepfn.core import Batch, GradFn, Grads, Metrics, Step, TrainState
 from stepfn.core.batch import map_batch, unmark
 from stepfn.core.layer import find, rebuilt, sketch, stack_traits
 from stepfn.core.loss import Loss, Terms
-from stepfn.core.loss_scale import Scaler
 from stepfn.core.state import check_state
 from stepfn.errors import CompositionError
 from stepfn.metrics.merge import values_of
@@ -278,7 +277,7 @@ class Watched(GradFn):
         """If the backward pass is finite with a scale of one."""
         if (scaler := state.scaler) is None or not scaler.scale > 1:
             return why
-        one = Scaler(scaler.rule, torch.ones_like(scaler.scale), scaler.clean_steps, scaler.budget)
+        one = attrs.evolve(scaler, scale=torch.ones_like(scaler.scale))
         tracker = ModuleTracker()
         tracker.watching(self.inner)(state._evolve(scaler=one), batch)
         if tracker.backward is not None:

@@ -19,7 +19,6 @@ from stepfn.tensors.sharding import full_tensor
 
 Leaves = dict[str, Any]
 
-_OF_SCALER = "scale", "clean_steps", "budget"
 # By how much of the largest value two roundings of one computation may differ.
 _ROUNDING = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
@@ -57,7 +56,7 @@ def leaves(name: str, tree: Tree) -> Leaves:
     if isinstance(tree, TrainState):
         fields = unpack((tree := tree._fetched())._trees())
         if tree.scaler is not None:
-            fields["scaler"] = {key: getattr(tree.scaler, key) for key in _OF_SCALER}
+            fields["scaler"] = tree.scaler.tensors()
         for field, part in fields.items():
             found |= leaves(f"{name}.{field}", part)
         return found
@@ -76,8 +75,8 @@ def outcome(state: TrainState, metrics: Tree) -> Leaves:
     return {**leaves("state", state), **leaves("metrics", metrics)}
 
 
-def rounding(*dtypes: torch.dtype | None) -> float:
-    return max(_ROUNDING.get(dtype.to_real(), 0.0) for dtype in dtypes if dtype is not None)
+def rounding(*dtypes: torch.dtype) -> float:
+    return max(_ROUNDING.get(dtype.to_real(), 0.0) for dtype in dtypes)
 
 
 def largest(found: Leaves) -> float:

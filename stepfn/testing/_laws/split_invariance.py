@@ -367,10 +367,9 @@ def main(where: str, count: str, index: str) -> None:
         dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, size, rank)
         for trial, gradient in zip(trials, expected, strict=True):
             _together(*trial, gradient, rank, size)
-    except Broken as broken:
-        (folder / f"{rank}.error").write_bytes(cloudpickle.dumps(broken))
-    except Exception:
-        error = RankError(f"On rank {rank}: {traceback.format_exc()}")
+    except Exception as error:
+        if not isinstance(error, Broken):
+            error = RankError(f"On rank {rank}: {traceback.format_exc()}")
         (folder / f"{rank}.error").write_bytes(cloudpickle.dumps(error))
     finally:
         if dist.is_initialized():
