@@ -56,7 +56,8 @@ def test_auto_gives_the_uncompiled_result_and_names_the_tensors(backend, loss_fn
     with mismatch(r"params\['0\.") as caught:
         state, _ = run(step, step.init(model), batches)
     assert_holds(state, plain_loop(model, loss_fn, batches, sgd)[0])
-    assert len(caught) == 1 and "uncompiled" in sf.compile_report(step).fallbacks[0]
+    ours = [x for x in caught if x.category is sf.StepfnWarning]  # torch warns as it is imported
+    assert len(ours) == 1 and "uncompiled" in sf.compile_report(step).fallbacks[0]
 
 
 @COMPILED
