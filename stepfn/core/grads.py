@@ -106,7 +106,9 @@ class Grads:
 
     def mean(self) -> Tree:
         """The gradient of `total / weight`, and zeros if the weight is zero."""
-        return {} if self._raw is None else self._flat_mean().tree()
+        if self._raw is None:
+            return {}
+        return self._times(ops.divide(self._factor, self.weight) * (self.weight != 0)).tree()
 
     def merge(self, later: "Grads") -> "Grads":
         """These gradients and those of a later part of the batch, as one.
@@ -289,9 +291,6 @@ class Grads:
     def _due(self) -> Tensor:
         """Whether there is anything to apply."""
         return self.weight != 0 if self._forced is None else (self.weight != 0) | self._forced
-
-    def _flat_mean(self) -> FlatTree:
-        return self._times(ops.divide(self._factor, self.weight) * (self.weight != 0))
 
     def _to_apply(self) -> FlatTree:
         """The gradient that the optimizer gets."""

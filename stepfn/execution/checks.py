@@ -122,12 +122,8 @@ def thorough_marks(tensors: list[Tensor]) -> list[Any]:
 
     def checksum(tensor: Tensor) -> str:
         plain = type(tensor.detach()) is Tensor and tensor.layout == torch.strided
-        if (
-            not plain
-            or devices.workplace(tensor.device) != tensor.device
-            or not tensor.is_floating_point()
-            or tensor.element_size() < 2
-        ):
+        has_norm = tensor.is_floating_point() and tensor.element_size() >= 2
+        if not (plain and has_norm) or devices.workplace(tensor.device) != tensor.device:
             return ""
         return repr(torch.linalg.vector_norm(tensor.detach(), dtype=ops.wide(tensor.dtype)).item())
 

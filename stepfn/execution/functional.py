@@ -78,11 +78,8 @@ def with_gradients(inputs: LossInputs, model: Model) -> PassResult:
 
 
 def _mixed_norms(model: Model) -> AbstractContextManager[Any]:
-    return (
-        _WideNorms()
-        if model.autocast is not None and torch_private.transforming()
-        else nullcontext()
-    )
+    is_needed = model.autocast is not None and torch_private.transforming()
+    return _WideNorms() if is_needed else nullcontext()
 
 
 class _WideNorms(TorchFunctionMode):

@@ -136,9 +136,8 @@ class Staged(Executor):
         return False  # A graph gives all its gradients at once.
 
     def overlaps(self, buckets: int) -> bool:
-        return (
-            buckets > 1
-        )  # One leaves at the end anyway, and a loss is compiled best in one piece.
+        """One bucket leaves at the end anyway, and a loss is compiled best in one piece."""
+        return buckets > 1
 
     def fusing(self, head: Callable[[], nn.Linear], report: Callable[[str], None]) -> Any:
         return deferring(head(), report, True)
@@ -202,11 +201,9 @@ class Staged(Executor):
             return plain(owner, job, state)
 
         def work(given: TrainState, job: Update = job) -> Any:
-            return (
-                self.stage(update, (owner, layout), job)
-                if self._has(given)
-                else plain(owner, job, given)
-            )
+            if self._has(given):
+                return self.stage(update, (owner, layout), job)
+            return plain(owner, job, given)
 
         def probe(given: TrainState, attempt: Attempt) -> Summary:
             return _tried_update(functools.partial(work, given), job, attempt)

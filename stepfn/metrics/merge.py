@@ -47,11 +47,8 @@ def merge_stacked(stacked: MetricValue, precise: bool = False) -> MetricValue:
         stacked = stacked._replace(value=value, share=share)
     values, share = stacked.value, stacked.share.sum(0)
     shares = spread(stacked.share, values)
-    spare = (
-        values.nan_to_num(0, 0, 0)
-        if isinstance(stacked.detail, Ratio)
-        else torch.zeros_like(values)
-    )
+    keeps_total = isinstance(stacked.detail, Ratio)  # even where its share is zero
+    spare = values.nan_to_num(0, 0, 0) if keeps_total else torch.zeros_like(values)
     values = torch.where(shares == 0, spare, values)
     if stacked.rule == "Sum":
         value = values.sum(0)
@@ -240,11 +237,8 @@ def with_rules(metrics: Reported) -> MetricValues:
         )
 
     def plain(name: str, value: Tensor) -> MetricValue:
-        if (
-            not isinstance(value, Tensor)
-            or value.device != weight.device
-            or value.ndim < weight.ndim
-        ):
+        is_beside = isinstance(value, Tensor) and value.device == weight.device
+        if not is_beside or value.ndim < weight.ndim:
             try:
                 value = torch.as_tensor(value, device=weight.device) + torch.zeros_like(weight)
             except (TypeError, ValueError, RuntimeError) as error:

@@ -374,11 +374,8 @@ MISFIT = object()
 
 def pack_like(form: Tree, tree: Tree) -> Tree:
     if isinstance(form, FlatTree):
-        if (
-            isinstance(tree, FlatTree)
-            and tree.layout is form.layout
-            and tree.scalars == form.scalars
-        ):
+        is_packed = isinstance(tree, FlatTree) and tree.layout is form.layout
+        if is_packed and tree.scalars == form.scalars:
             return tree.current()
         if pytree.mismatch("", unpack(tree), form.tree()):
             return MISFIT
