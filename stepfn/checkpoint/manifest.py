@@ -163,9 +163,12 @@ def _check_type(value: Any, schema: Any, field: str) -> None:
 # lacks is written as an object with one key, which begins with `$`.
 
 
-_KINDS: dict[str, Any] = {
+_KINDS: dict[str, Any] = {  # for each tag, what makes the value from its decoded content
+    "$float": float,
     "$tuple": tuple,
     "$set": set,
+    "$dict": dict,
+    "$deque": lambda content: deque(*content),
     "$counter": Counter,
     "$microbatches": Microbatches,
     "$shared": Shared,
@@ -193,9 +196,8 @@ def encode(value: Any) -> Any:
         if all(isinstance(key, str) and not key.startswith("$") for key in value):
             return {key: encode(item) for key, item in value.items()}
         return {"$dict": [[encode(key), encode(item)] for key, item in value.items()]}
-    for tag, kind in _KINDS.items():
-        if type(value) is kind:
-            return {tag: list(map(encode, value))}
+    if type(value) in (tuple, set):
+        return {f"${type(value).__name__}": list(map(encode, value))}
     if isinstance(value, bytes):
         return {"$bytes": _text(value)}
     if isinstance(value, torch.Tensor) and is_storable(value.dtype):
@@ -216,12 +218,6 @@ def decode(value: Any) -> Any:
     tag, content = next(iter(value.items()), ("", ""))
     if not tag.startswith("$"):
         return {key: decode(item) for key, item in value.items()}
-    if tag == "$float":
-        return float(content)
-    if tag == "$dict":
-        return dict(decode(content))
-    if tag == "$deque":
-        return deque(*decode(content))
     if tag in _KINDS:
         return _KINDS[tag](decode(content))
     data = base64.b64decode(content)
