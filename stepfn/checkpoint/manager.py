@@ -12,14 +12,7 @@ from typing import Any
 
 from stepfn.checkpoint import reader, writer
 from stepfn.checkpoint.files import Damaged, PathLike, as_path, explained, locked
-from stepfn.checkpoint.manifest import (
-    MANIFEST_NAME,
-    Manifest,
-    decode,
-    marks,
-    read_manifest,
-    tensor_files,
-)
+from stepfn.checkpoint.manifest import MANIFEST_NAME, decode, marks, read_manifest, tensor_files
 from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import known_to_all
 from stepfn.core import TrainState
@@ -119,12 +112,13 @@ def read_info(path: PathLike) -> Any:
         >>> loop.read_info("checkpoint")
         {'epoch': 4}
     """
-    return own_info(read_manifest(as_path("path", path)), RankGroup())
+    manifest = read_manifest(as_path("path", path))
+    return decode(own_info(manifest["info"], RankGroup()))
 
 
-def own_info(manifest: Manifest, group: RankGroup) -> Any:
-    infos = manifest["info"]
-    return decode(infos[group.rank if len(infos) == group.size else 0])
+def own_info(infos: list[Any], group: RankGroup) -> Any:
+    """Of one for each rank that saved, this rank's; or the first if the ranks have changed."""
+    return infos[group.rank if len(infos) == group.size else 0]
 
 
 class Checkpoints:
@@ -224,7 +218,7 @@ class Checkpoints:
 
         Later ones are passed over, with a warning. If all are damaged, this raises.
         """
-        found = self.newest_with_manifest(like)
+        found = self._newest(like)
         return found and (found[0], own_info(found[1], self.group))
 
     def best(self, like: TrainState) -> TrainState | None:
@@ -233,7 +227,8 @@ class Checkpoints:
         path = self.group.first(lambda: next(filter(_is_best, self._all()[::-1]), None))
         return None if path is None else self._load(path, like)[0]
 
-    def newest_with_manifest(self, like: TrainState) -> tuple[TrainState, Manifest] | None:
+    def _newest(self, like: TrainState) -> tuple[TrainState, list[Any]] | None:
+        """As `resume`, but with the `info` of each rank that saved."""
         check_state(like)
         self.wait()
         failures: list[Damaged] = []
@@ -253,13 +248,14 @@ class Checkpoints:
             )
         return None
 
-    def _load(self, path: Path, like: TrainState) -> tuple[TrainState, Manifest]:
+    def _load(self, path: Path, like: TrainState) -> tuple[TrainState, list[Any]]:
         found = []  # A result of `read` would be sent to all ranks.
 
         def read() -> str | None:
             try:
                 manifest = read_manifest(path)
-                found.append((reader.read(path, manifest, like, self.group), manifest))
+                state = reader.read(path, manifest, like, self.group)
+                found.append((state, decode(manifest["info"])))
             except Damaged as error:
                 return str(error)
             return None
@@ -278,7 +274,7 @@ class Checkpoints:
 
     def _make_room(self, path: Path) -> bool:
         """Whether the checkpoint that is about to be replaced is marked as the best."""
-        later = list(filter(_has_files, self._all(after=_steps(path))))
+        later = [x for x in self._all() if _steps(x) > _steps(path) and _has_files(x)]
         for other in later[::-1]:
             with suppress(Damaged):
                 reader.verify(other)
@@ -317,12 +313,12 @@ class Checkpoints:
             except CheckpointError as error:
                 warn(f"An old checkpoint stays until a later save can delete it. {error}")
 
-    def _all(self, after: int = -1) -> list[Path]:
+    def _all(self) -> list[Path]:
         """From the oldest to the newest, by their names alone."""
         with explained("read", self.directory):
             names = os.listdir(self.directory) if self.directory.exists() else ()
-        found = [name for name in names if _NAME.fullmatch(name) and int(name[5:]) > after]
-        return sorted((self.directory / name for name in found), key=_steps)
+        found = [self.directory / name for name in names if _NAME.fullmatch(name)]
+        return sorted(found, key=_steps)
 
 
 def _steps(path: Path) -> int:

@@ -242,7 +242,7 @@ def _saved_names(
 
     `unwrapped` names the `master_weights` of which only the optimizer inside was saved.
     """
-    wanted = _trie(_paths(unpack(opt_state), [], "opt_state", unwrapped))
+    wanted = _trie(_paths(opt_state, [], "opt_state", unwrapped))
     found = _trie((n.split("/")[1:], n) for n in saved if n.split("/")[0] == "opt_state")
     try:
         return dict(_pairs(wanted, found))

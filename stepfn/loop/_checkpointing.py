@@ -18,8 +18,7 @@ from torch import Tensor, nn
 
 from stepfn.checkpoint import state_dict
 from stepfn.checkpoint.files import Damaged, explained
-from stepfn.checkpoint.manager import Checkpoints
-from stepfn.checkpoint.manifest import decode
+from stepfn.checkpoint.manager import Checkpoints, own_info
 from stepfn.combinators.grads.ranks import AllReduce
 from stepfn.combinators.steps.reports import Derived
 from stepfn.comm.group import RankGroup
@@ -59,13 +58,12 @@ class RunCheckpoints(Checkpoints):
 
     def resumed(self, given: TrainState) -> TrainState | None:
         """The newest state, unless it would take the place of one that the user has worked on."""
-        if (found := self.newest_with_manifest(given)) is None:
+        if (found := self._newest(given)) is None:
             return None
-        state, infos = found[0], decode(found[1]["info"])
+        state, infos = found
         if all(isinstance(info, dict) and "fit" in info for info in infos):
             self.positions = [info["fit"] for info in infos]
-            rank = self.group.rank if len(infos) == self.group.size else 0
-            self._saved = self.positions[rank].get("run", {})
+            self._saved = own_info(self.positions, self.group).get("run", {})
         saved, mark = self._saved, self._run["first"]
         # Until runs recorded their first state, its count of steps was the shift of the data.
         began = self.positions[0]["data"]["shift"] if self.positions else 0
