@@ -7,12 +7,12 @@ from stepfn.compat import devices, torch_private
 from stepfn.compat.devices import DeviceOps, register_device_ops
 from stepfn.compiler.backend import MOST_STAGES, Cache, CompileLog, log_of, twin_of
 from stepfn.core import Batch, Metrics, Step, TrainState, timing
-from stepfn.core.batch import check_devices, map_batch
+from stepfn.core.batch import map_batch
 from stepfn.core.donation import hold_interrupts
 from stepfn.core.layer import children, layers, rules_of, stack_traits, traits_of, user_code
 from stepfn.core.loss_scale import Scaler
 from stepfn.core.scope import Scope
-from stepfn.core.state import Counters, packed_state
+from stepfn.core.state import Counters, own_copy, packed_state
 from stepfn.errors import CannotCompile, users_line, warn
 from stepfn.execution.backward import graph_nodes
 from stepfn.execution.checks import is_weight

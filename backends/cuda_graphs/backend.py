@@ -8,7 +8,7 @@ kernels. Only a step that passes is captured.
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -19,7 +19,6 @@ from stepfn._backend_api import (
     LATER,
     Batch,
     CannotCompile,
-    Rehearsal,
     Result,
     Schedule,
     Verdict,
@@ -27,7 +26,7 @@ from stepfn._backend_api import (
     is_top_level,
     log_of,
     mismatch,
-    ops,
+    own_copy,
     prng,
     rehearsal_for,
     selecting,
@@ -39,21 +38,13 @@ from ..inductor import Inductor, dynamo
 from ..recording.flat_step import try_recording
 from ..recording.signature import PackedState, describe_batch, pack
 from .draws import Draws
-from .graph import Graph, GraphCache, Inbox, addresses
+from .graph import Captured, Graph, GraphCache, addresses
 from .python_guards import PythonGuards
 from .recorder import Recorder
 
 T = TypeVar("T")
 
 _MOST_RESETS = 8  # in a row, with no replay in between
-
-
-class Captured(NamedTuple):
-    graph: Graph
-    stream: prng.Stream | None  # that seeds it, if it draws random numbers
-    model: Hashable  # which is equal for the graphs that can share inboxes
-    schedule: Schedule  # of its trials
-    rehearsal: Rehearsal
 
 
 class CudaGraphs(Inductor):
@@ -67,7 +58,7 @@ class CudaGraphs(Inductor):
         self._has_stopped = False  # for a reason that is no fault of the step's
         self._guards: PythonGuards | None = None
         self._resets = 0
-        self._cache = GraphCache[Captured]()
+        self._cache = GraphCache()
         self._draws: Draws | None = None
         self._capturing = False
 
@@ -90,11 +81,9 @@ class CudaGraphs(Inductor):
     def every(
         self, before: Tensor, n: int, branch: Callable[[bool], T], select: Callable[[Tensor], T]
     ) -> tuple[Tensor, T]:
-        return (
-            selecting(before, n, select)
-            if self.replays
-            else super().every(before, n, branch, select)
-        )
+        if self.replays:
+            return selecting(before, n, select)
+        return super().every(before, n, branch, select)
 
     def seed_device(
         self, device: torch.device, seed: int, stream: prng.Stream
@@ -153,7 +142,7 @@ class CudaGraphs(Inductor):
                 return self._in_stages(step, _own(step, state), batch, watch=True)
             if not self._cache.findings(form):
                 return self._rehearse(form, step, _own(step, state), batch)
-            self._cache.make_room(lambda captured: captured.graph.is_usable())
+            self._cache.make_room()
             graph = self._capture(step, state, packed, (batch, tensors))
             trials = Schedule([LATER]), rehearsal_for(step, state)
             captured = Captured(graph, self._cache.findings(form)[0], packed.form.key, *trials)
@@ -256,14 +245,11 @@ class CudaGraphs(Inductor):
         self, step: Step, state: TrainState, packed: PackedState, batch: tuple[Batch, list[Tensor]]
     ) -> Graph:
         assert self._recorder is not None
-        shared = (
-            x.graph.inboxes for x in self._cache.graphs.values() if x.model == packed.form.key
-        )
-        inboxes: dict[int, Inbox] = next(shared, {})
+        inboxes = self._cache.inboxes_for(packed.form.key)
         given, donate = state._within(donate=not stack_traits(step).evaluates), state._scope.donate
         self._capturing = True
         try:  # No kernel runs, so after an error the state is as it was.
-            with prng.LOCK, dynamo.forbidding_compilation(), self._recording():
+            with prng.LOCK, torch.compiler.set_stance("fail_on_recompile"), self._recording():
                 graph = Graph(self._recorder, step, given, packed, batch, donate, inboxes)
         except torch.OutOfMemoryError:
             graph = None
@@ -301,5 +287,4 @@ def _own(step: Step, state: TrainState) -> TrainState:
     """A state that may be updated in place, as a graph updates its own copy of one."""
     if state._scope.donate or stack_traits(step).evaluates:
         return state
-    params, opt_state = ops.clone((state._params, state._opt_state))
-    return state._evolve(params=params, opt_state=opt_state)._within(donate=True)
+    return own_copy(state)._within(donate=True)

@@ -7,16 +7,25 @@ copied out: the next replay writes over the graph's own memory.
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, TypeVar
 
+import attrs
 import torch
 from torch import Tensor
 
 from stepfn import Step, TrainState
-from stepfn._backend_api import Batch, Cache, CannotCompile, Metrics, torch_private
+from stepfn._backend_api import (
+    Batch,
+    Cache,
+    CannotCompile,
+    Rehearsal,
+    Result,
+    Schedule,
+    prng,
+    torch_private,
+)
 
 from ..recording.flat_step import FlatStep, StepRun, result_of
-from ..recording.signature import PackedState, fill_batch
+from ..recording.signature import PackedState, by_dtype, fill_batch
 from .recorder import Recorder
 
 _SMALL = 2**16  # elements; tensors up to this size travel together, in one copy per dtype
@@ -68,7 +77,7 @@ class Graph:
         inputs = [*own, *[tensor.clone() for tensor in batch[1]]]
         self._large = [i for i in inboxes if inputs[i].numel() > _SMALL]
         copied = [*(inboxes.keys() - self._large), *range(len(own), len(inputs))]
-        self._copies = [(group, [inputs[i] for i in group]) for group in _by_dtype(inputs, copied)]
+        self._copies = [(group, [inputs[i] for i in group]) for group in by_dtype(inputs, copied)]
         homes = {tensor.untyped_storage().data_ptr() for tensor in own[: packed.form.trained]}
 
         def apart(tensor: Tensor) -> Tensor:
@@ -90,9 +99,7 @@ class Graph:
     def is_usable(self) -> bool:
         return all(memory() is not None for memory in self._pinned)
 
-    def __call__(
-        self, state: TrainState, packed: PackedState, batch: list[Tensor]
-    ) -> tuple[TrainState, Metrics]:
+    def __call__(self, state: TrainState, packed: PackedState, batch: list[Tensor]) -> Result:
         found = [*packed.tensors, *packed.frozen.tensors, *batch]
         for index in self._large:
             self.inboxes[index].fill(found[index])
@@ -116,7 +123,7 @@ class Outbox:
     def __init__(self, outputs: Sequence[Tensor]) -> None:
         alone = [i for i, x in enumerate(outputs) if x.numel() > _SMALL or x.ndim > 1]
         self._alone = [outputs[index] for index in alone]
-        groups = _by_dtype(outputs, [i for i in range(len(outputs)) if i not in alone])
+        groups = by_dtype(outputs, [i for i in range(len(outputs)) if i not in alone])
         self._packets = [
             (torch.cat([outputs[i].flatten() for i in group]), _cutter([outputs[i] for i in group]))
             for group in groups
@@ -131,13 +138,6 @@ class Outbox:
         return [copies[index] for index in self._order]
 
 
-def _by_dtype(tensors: Sequence[Tensor], indices: Sequence[int]) -> list[list[int]]:
-    groups: dict[torch.dtype, list[int]] = {}
-    for index in indices:
-        groups.setdefault(tensors[index].dtype, []).append(index)
-    return list(groups.values())
-
-
 def _cutter(parts: Sequence[Tensor]) -> Callable[[Tensor], Sequence[Tensor]]:
     shapes, sizes = [part.shape for part in parts], [part.numel() for part in parts]
     if not any(shapes):
@@ -148,35 +148,46 @@ def _cutter(parts: Sequence[Tensor]) -> Callable[[Tensor], Sequence[Tensor]]:
     ]
 
 
-T = TypeVar("T")
-
 _MOST_GRAPHS = 8
 _MOST_FORMS = 256
 _IDLE_CALLS = 200  # before a graph makes room; evicting sooner would capture over and over
 _MOST_NEW = 16  # forms in a row
 
 
-class GraphCache(Generic[T]):
+@attrs.define
+class Captured:
+    graph: Graph
+    stream: prng.Stream | None  # that seeds it, if it draws random numbers
+    model: Hashable  # which is equal for the graphs that can share inboxes
+    schedule: Schedule  # of its trials
+    rehearsal: Rehearsal
+    last_used: int = 0  # by the cache's count of calls
+
+
+class GraphCache:
     def __init__(self) -> None:
-        self.graphs: dict[Hashable, T] = {}
-        self._last_used: dict[Hashable, int] = {}
-        self._met = Cache[list[Any]](_MOST_FORMS)  # with what a rehearsal has found, after one
+        self.graphs: dict[Hashable, Captured] = {}
+        # With what a rehearsal has found, after one.
+        self._met = Cache[list[prng.Stream | None]](_MOST_FORMS)
         self._calls = self._new_in_a_row = 0
 
-    def get(self, key: Hashable) -> T | None:
+    def get(self, key: Hashable) -> Captured | None:
         self._calls += 1
-        if (graph := self.graphs.get(key)) is not None:
-            self._last_used[id(graph)], self._new_in_a_row = self._calls, 0
-        return graph
+        if (captured := self.graphs.get(key)) is not None:
+            captured.last_used, self._new_in_a_row = self._calls, 0
+        return captured
 
-    def add(self, key: Hashable, graph: T) -> None:
-        self.graphs[key], self._last_used[id(graph)] = graph, self._calls
+    def add(self, key: Hashable, captured: Captured) -> None:
+        self.graphs[key], captured.last_used = captured, self._calls
+
+    def inboxes_for(self, model: Hashable) -> dict[int, Inbox]:
+        return next((x.graph.inboxes for x in self.graphs.values() if x.model == model), {})
 
     def clear(self) -> None:
         self.graphs.clear()
         self._met.clear()
 
-    def findings(self, form: Hashable) -> list[Any]:
+    def findings(self, form: Hashable) -> list[prng.Stream | None]:
         return self._met.use(form, list)
 
     def has_met(self, form: Hashable) -> bool:
@@ -189,12 +200,11 @@ class GraphCache(Generic[T]):
             )
         return known
 
-    def make_room(self, is_usable: Callable[[T], bool]) -> None:
-        self.graphs = {key: graph for key, graph in self.graphs.items() if is_usable(graph)}
-        self._last_used = {id(graph): self._last_used[id(graph)] for graph in self.graphs.values()}
+    def make_room(self) -> None:
+        self.graphs = {key: x for key, x in self.graphs.items() if x.graph.is_usable()}
         if len(self.graphs) >= _MOST_GRAPHS:
-            oldest = min(self.graphs, key=lambda key: self._last_used[id(self.graphs[key])])
-            if self._calls - self._last_used[id(self.graphs[oldest])] < _IDLE_CALLS:
+            oldest = min(self.graphs, key=lambda key: self.graphs[key].last_used)
+            if self._calls - self.graphs[oldest].last_used < _IDLE_CALLS:
                 raise CannotCompile(
                     f"{_MOST_GRAPHS} graphs for other shapes or states are in use", permanent=False
                 )

@@ -94,9 +94,7 @@ class PythonGuards:
             self._note_output(name)
         for name in _globals_read(code) & scope.keys():
             self._follow(name, functools.partial(scope.get, name, _GONE), names, depth)
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._follow(name, functools.partial(_contents, cell), names, depth)
         self._visit("a default argument", function.__defaults__, names, depth)
         self._place = outer

@@ -13,12 +13,12 @@ from stepfn._backend_api import (
     Batch,
     CannotCompare,
     CannotCompile,
-    Metrics,
     MetricValue,
+    Result,
     Summary,
     Verdict,
     against_uncompiled,
-    ops,
+    own_copy,
     packed_state,
     step_summary,
     varied,
@@ -146,9 +146,7 @@ def next_packed(plan: Plan, old: PackedState, found: Sequence[Tensor]) -> Packed
     return PackedState(plan.form, tensors, frozen, old.first_rng, old.draws + plan.draws)
 
 
-def result_of(
-    plan: Plan, state: TrainState, old: PackedState, found: Sequence[Tensor]
-) -> tuple[TrainState, Metrics]:
+def result_of(plan: Plan, state: TrainState, old: PackedState, found: Sequence[Tensor]) -> Result:
     if plan.written:
         increment_version(found[: plan.written])
     return returned(plan, state, next_packed(plan, old, found), found)
@@ -156,7 +154,7 @@ def result_of(
 
 def returned(
     plan: Plan, state: TrainState, new: PackedState, found: Sequence[Tensor] | Mapping[int, Tensor]
-) -> tuple[TrainState, Metrics]:
+) -> Result:
     metrics = {name: found[index] for name, index in plan.metrics.items()}
     reported: dict[str, Any] = dict(metrics)
     for name, (rule, share, detail) in plan.rules.items():
@@ -168,7 +166,7 @@ def try_recording(
     step: Step,
     state: TrainState,
     batch: Batch,
-    replay: Callable[[TrainState, PackedState], tuple[TrainState, Metrics] | None],
+    replay: Callable[[TrainState, PackedState], Result | None],
 ) -> Verdict:
     """`replay` gets a copy of the state, which it may write over."""
     state = state._within(donate=False)  # a twin, so that the caller's stays packed
@@ -180,8 +178,7 @@ def try_recording(
 
     def recorded(given: TrainState, attempt: Attempt) -> Summary:
         old = varied(given, attempt)
-        params, opt_state = ops.clone((old._params, old._opt_state))
-        packed = pack(own := old._evolve(params=params, opt_state=opt_state))
+        packed = pack(own := own_copy(old))
         if packed.form.key != form.key or (result := replay(own, packed)) is None:
             raise CannotCompare("the recording does not serve this call")
         return step_summary(old, *result)

@@ -98,10 +98,7 @@ class StateForm:
         places = {p: [i for i, (own, _) in enumerate(leaves) if own is p] for p in Place}
         self._alone = places[Place.TRAINED] + places[Place.LOOSE]
         self._frozen = places[Place.FROZEN]
-        packets: dict[torch.dtype, list[int]] = {}
-        for index in places[Place.PACKET]:
-            packets.setdefault(leaves[index][1].dtype, []).append(index)
-        self._packets = list(packets.values())
+        self._packets = by_dtype([x for _, x in leaves], places[Place.PACKET])
         self._spots = {  # for a leaf in a packet: which tensor that is, and where in it
             index: (len(self._alone) + number, start)
             for number, packet in enumerate(self._packets)
@@ -213,6 +210,14 @@ def is_plain(tensor: Tensor) -> bool:
     """The stand-ins of a trace are subclasses too, but come from torch itself."""
     ours = type(tensor) is Tensor or type(tensor).__module__.startswith("torch._subclasses")
     return ours and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_conj())
+
+
+def by_dtype(tensors: Sequence[Tensor], indices: Iterable[int]) -> list[list[int]]:
+    """The indices, grouped by the dtypes of their tensors."""
+    groups: dict[torch.dtype, list[int]] = {}
+    for index in indices:
+        groups.setdefault(tensors[index].dtype, []).append(index)
+    return list(groups.values())
 
 
 def _hollow(tensor: Tensor) -> Tensor:
