@@ -12,7 +12,7 @@ from stepfn._backend_api import (
     Cache,
     CannotCompile,
     Key,
-    Metrics,
+    Result,
     Stage,
     Staged,
     kind_of,
@@ -72,7 +72,7 @@ class Inductor(Backend, Staged):
         # Only a backward graph of its own can compute activations again.
         self.fuses = self.fuses and dynamo.MEMORY_BUDGET not in options
 
-    def call(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+    def call(self, step: Step, state: TrainState, batch: Batch) -> Result:
         if self.fuses and self.records:
             return self._recorded.call(step, state, batch)
         return step(state, batch)

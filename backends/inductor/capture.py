@@ -125,9 +125,6 @@ class Capture:
         return Guards(built.guard_manager, [x for x in values if not isinstance(x, Tensor)])
 
 
-# This uses private parts of torch 2.13, as `capture` does.
-
-
 Kernels = Callable[[list[Tensor]], Sequence[Tensor]]
 
 

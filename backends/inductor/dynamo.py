@@ -95,18 +95,13 @@ def decompositions(rewrites: Rewrites) -> Iterator[dict[Any, Any]]:
 
     thread = threading.get_ident()
 
-    def rewritten(operator: Any) -> Callable[..., Any]:
-        def decompose(*args: Any, **kwargs: Any) -> Any:
-            result = (
-                rewrites[operator](*args, **kwargs) if threading.get_ident() == thread else None
-            )
-            return usual[operator](*args, **kwargs) if result is None else result
-
-        return decompose
+    def decompose(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = rewrites[operator](*args, **kwargs) if threading.get_ident() == thread else None
+        return usual[operator](*args, **kwargs) if result is None else result
 
     table = select_decomp_table()
     usual = {operator: table[operator] for operator in rewrites}
-    table.update({operator: rewritten(operator) for operator in rewrites})
+    table.update({operator: functools.partial(decompose, operator) for operator in rewrites})
     try:
         yield table
     finally:
@@ -150,11 +145,6 @@ def first_line_and_place(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] + users_line(stack)
 
 
-def forbidding_compilation() -> Any:
-    """A context in which a compiled function raises rather than compile again."""
-    return torch.compiler.set_stance("fail_on_recompile")
-
-
 def is_compiler_error(error: BaseException) -> bool:
     exceptions = sys.modules.get("torch._dynamo.exc")
     return exceptions is not None and isinstance(
@@ -194,12 +184,15 @@ def carries_gradient(node: torch.fx.Node) -> bool:
     return any(isinstance(value, Tensor) and value.requires_grad for value in values)
 
 
+def _traced_frame() -> Any:
+    """The frame that Dynamo is compiling."""
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+
+
 def is_whole(graph: torch.fx.GraphModule, function: str) -> bool:
     """Whether the graph that Dynamo is compiling covers all of `function`, with no break."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
     reason: Any = graph.compile_subgraph_reason
-    return not reason.graph_break and InstructionTranslator.current_tx().f_code.co_name == function
+    return not reason.graph_break and _traced_frame().f_code.co_name == function
 
 
 def graph_break_cause(graph: torch.fx.GraphModule) -> str | None:
@@ -219,16 +212,10 @@ def _described(reason: Any) -> str:
 
 def recompilation_cause() -> str | None:
     """The guard that failed, if Dynamo is compiling a function for a second time."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    failures = torch._dynamo.utils.guard_failures.get(InstructionTranslator.current_tx().f_code)
-    return (
-        re.sub(r"^[\d/]+: ", "", str(getattr(failures[-1], "reason", failures[-1]))).partition(
-            "\n"
-        )[0][:300]
-        if failures
-        else None
-    )
+    if not (failures := torch._dynamo.utils.guard_failures.get(_traced_frame().f_code)):
+        return None
+    reason = str(getattr(failures[-1], "reason", failures[-1]))
+    return re.sub(r"^[\d/]+: ", "", reason).partition("\n")[0][:300]
 
 
 class Access(NamedTuple):
@@ -354,11 +341,10 @@ def compile_with_guards(
 
 def side_effect(but: Callable[[Access], bool]) -> str | None:
     """A change to a Python object in the function that Dynamo is compiling, if there is one."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
     from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
 
-    frame = InstructionTranslator.current_tx()
+    frame = _traced_frame()
     scope = {"L": frame.f_locals, "G": frame.f_globals}
     for variable in frame.output.side_effects._get_modified_vars():
         if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
@@ -481,9 +467,7 @@ def _teach_dynamo_to_leave_random() -> None:
 
 def traced_python_random() -> bool:
     """Whether the graph that Dynamo is compiling takes a number from Python's `random`."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return bool(InstructionTranslator.current_tx().output.random_calls)
+    return bool(_traced_frame().output.random_calls)
 
 
 def recompile_limits_hit() -> int:

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from stepfn._backend_api import CompileLog, Stage, kind_of, twin_of
+from stepfn._backend_api import CompileLog, Stage, kind_of
 
 from . import dynamo
-from .guards import needs_guard
 
 OPTIONS = {
     # Dynamo's guards have checked the inputs already; these would check every buffer on every call.
@@ -20,10 +19,6 @@ OPTIONS = {
     # It would put off all weight gradients to the end, and keep every activation until then.
     "reorder_for_locality": False,
 }
-
-
-def compile_anew(stage: Stage, backend: Callable[..., Any], fullgraph: bool = False) -> Any:
-    return dynamo.compile_with_guards(twin_of(stage), backend, fullgraph, needs_guard)
 
 
 class Compiler(NamedTuple):

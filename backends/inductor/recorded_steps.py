@@ -16,7 +16,6 @@ from stepfn._backend_api import (
     Cache,
     CannotCompile,
     CompileLog,
-    Metrics,
     Rehearsal,
     Result,
     hold_interrupts,
@@ -258,7 +257,7 @@ def run_rows(
     state: TrainState,
     packed: PackedState,
     rows: Iterable[Sequence[Tensor]],
-) -> tuple[TrainState, Metrics] | None:
+) -> Result | None:
     """`None` if a check has failed. The state is never written over, so an error loses nothing."""
     if plan.form is not packed.form or any(rule == "Concat" for rule, *_ in plan.rules.values()):
         raise CannotCompile("its state or its metrics change their form", permanent=False)

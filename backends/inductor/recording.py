@@ -101,7 +101,6 @@ class WholeStep:
         self._hooks = torch_private.global_hook_counts()
         scope = self._scope(state, batch)
         self._capture = capture.Capture(_whole, scope, self._check)
-        self.graph: fx.GraphModule = self._capture.graph
         if isinstance(result := self._capture.dry_run(scope), str):
             raise CannotCompile(result)
         self.passes = [PassSeed(rng.count, stream) for rng, stream in result[1]]
@@ -129,7 +128,7 @@ class WholeStep:
             return "a hook for all modules was added or removed"
         return self._all_guards.failure(scope)
 
-    def run(self, state: TrainState, batch: Batch, outside: Sequence[Tensor]) -> StepRun:
+    def run(self, batch: Batch, state: TrainState, outside: Sequence[Tensor]) -> StepRun:
         """Run the graph, uncompiled, on tensors that may be stand-ins."""
         trees, _, rest = self._capture.run(self._scope(state, batch), outside)
         return StepRun(state._evolve(**trees), *rest)
@@ -137,7 +136,7 @@ class WholeStep:
     def forget_trace(self) -> None:
         """Let go of the tensors that it was traced with."""
         vars(self._capture).clear()  # Dynamo's finalizers would keep it alive, through the guards.
-        del self._capture, self.graph
+        del self._capture
 
     @staticmethod
     def _check(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
@@ -190,10 +189,7 @@ class Recorded:
         flat = FlatStep(state, packed, apart=Tensor.clone)
         self.whole = whole = WholeStep(step, flat.unpacked(inputs)[0], batch)
         inputs += map(Tensor.detach, whole.outside({**whole.scope(packed.form), "batch": batch}))
-
-        def run(state: TrainState, outside: Sequence[Tensor]) -> StepRun:
-            return whole.run(state, batch, outside)
-
+        run = partial(whole.run, batch)
         graph = capture.functional_graph(partial(flat, run), inputs, compiler.name == "inductor")
         whole.forget_trace()
         self.plan, self._seeds = flat.plan, Seeds(graph, whole.passes)

@@ -22,13 +22,14 @@ from stepfn._backend_api import (
     is_weight,
     kind_of,
     tried_first,
+    twin_of,
 )
 
 from . import dynamo
 from .graph_trial import tried_alone
-from .guards import ends_with_call, is_tensor_table
+from .guards import ends_with_call, is_tensor_table, needs_guard
 from .input_mutation import Compile, Run, compile_without_writes
-from .lowering import Compiler, Reporter, compile_anew, first_line
+from .lowering import Compiler, Reporter, first_line
 from .pieces import Piece
 
 
@@ -51,7 +52,8 @@ class CompiledStage:
         self._is_loss = kind_of(stage) is StageKind.LOSS
         self._is_block = kind_of(stage) is StageKind.BLOCK
         self._tracing = dynamo.tracing_autograd if fused else dynamo.tracing_faithfully
-        self._compiled = compile_anew(stage, self._compile_fused if fused else self._compile, fused)
+        backend = self._compile_fused if fused else self._compile
+        self._compiled = dynamo.compile_with_guards(twin_of(stage), backend, fused, needs_guard)
         self._name = self._compiled.__name__
 
     def __call__(self, *args: Any) -> Any:
@@ -82,10 +84,8 @@ class CompiledStage:
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Run:
         if dynamo.traced_python_random():
             raise CannotCompile("it takes a number from Python's random module")
-        if _writes_to_weight(graph, inputs):
-            raise CannotCompile(
-                "it writes to a parameter"
-            )  # which the uncompiled pass then refuses
+        if _writes_to_weight(graph, inputs):  # which the uncompiled pass then refuses
+            raise CannotCompile("it writes to a parameter")
         self.graphs += 1
         self._report.compiled(graph)
         if dynamo.is_whole(graph, self._name):
