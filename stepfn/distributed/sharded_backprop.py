@@ -58,139 +58,123 @@ class ShardedBackprop(NamedTuple):
 def _run(
     backprop: ShardedBackprop, owner: object, inputs: LossInputs, state: TrainState, in_stages: bool
 ) -> PassResult:
-    gatherer = backprop.gatherer
     model = Model(state._skeleton, state._params, state.buffers, state._scope.autocast)
-    checks = PassChecks.of(owner, state)
+    one, checks = _Pass(backprop.gatherer, inputs, model), PassChecks.of(owner, state)
     forwards: dict[str, Run] = {}
     if in_stages and hasattr(state._skeleton, "root"):
         known = state._skeleton.fit_blocks.setdefault(owner, {})
         if state.training not in known:
-            known[state.training] = _fit_to_compile(gatherer, inputs, model, state)
+            known[state.training] = one.blocks_fit_to_compile(state)
         stage = functools.partial(_as_stage, owner, state)
         forwards = {name: functools.partial(stage, m) for name, m in known[state.training].items()}
-    gatherer.careful = checks.is_first
+    backprop.gatherer.careful = checks.is_first
     with borrow_generators(state):
         if state.training:
-            result = _train(backprop, inputs, model, checks, forwards)
+            result = one.train(backprop.sink, checks, forwards)
         else:
-            evaluate = functools.partial(_evaluate, gatherer, inputs, model, forwards)
-            result = taped_if_need_be(checks, inputs, evaluate)
+            result = taped_if_need_be(checks, inputs, functools.partial(one.evaluate, forwards))
     checks.is_first = False
 
     def again(model: Model) -> PassResult:
         buffers, taped = scratch_buffers(model), state.training or checks.differentiates_in_eval
-        with _bound(gatherer, model, buffers, state.training, taped, {}) as bound:
-            outputs = _forward(bound, inputs, model)
+        other = one._replace(model=model)
+        with other.bound(buffers, state.training, taped, {}) as bound:
+            outputs = other.forward(bound)
             return PassResult(outputs, moved_buffers(model, buffers, outputs, False))
 
     check_lost_state(owner, state, model, result, again)
     return result
 
 
-def _train(
-    backprop: ShardedBackprop,
-    inputs: LossInputs,
-    model: Model,
-    checks: PassChecks,
-    forwards: dict[str, Run],
-) -> PassResult:
-    (gatherer, sink), layout, buffers = backprop, model.skeleton.layout, scratch_buffers(model)
-    gradients: list[Tensor | None] = [None] * len(layout.names)
-    used = [False] * len(layout.names)
+class _Pass(NamedTuple):
+    """One microbatch. `forwards` stand in for the `forward` of the blocks that they name."""
 
-    def receive(index: int, gradient: Tensor) -> None:
-        used[index] = True
-        if gatherer.scatter is not None and sink is not None:
-            sink.take(index, gradient, outputs.factor, False)
-        elif gatherer.scatter is not None:
-            gatherer.scatter.add(index, gradient, outputs.factor)
-        else:
-            earlier = gradients[index]
-            gradients[index] = gradient if earlier is None else earlier + gradient
+    gatherer: ParamGatherer
+    inputs: LossInputs
+    model: Model
 
-    with _bound(gatherer, model, buffers, True, True, forwards) as bound:
-        with timing.section("forward"):
-            outputs = _forward(bound, inputs, model)
-        checks.check_graph(outputs.objective, ())
-        gatherer.receive = receive
-        with backward_pass(model, buffers, outputs, False) as moved:
-            differentiate(outputs.objective, [gatherer.anchor], False, reentrant=True)
-    if not any(used) and outputs.weight != 0:
-        raise reaches_nothing()
-    raw = layout.pack(gradients, gatherer.device) if gatherer.scatter is None else None
-    return PassResult(outputs, moved, raw, layout.flags(tuple(used), gatherer.device))
+    def train(self, sink: Sink | None, checks: PassChecks, forwards: dict[str, Run]) -> PassResult:
+        gatherer = self.gatherer
+        layout, buffers = self.model.skeleton.layout, scratch_buffers(self.model)
+        gradients: list[Tensor | None] = [None] * len(layout.names)
+        used = [False] * len(layout.names)
 
+        def receive(index: int, gradient: Tensor) -> None:
+            used[index] = True
+            if gatherer.scatter is not None:
+                (sink or gatherer.scatter).take(index, gradient, outputs.factor, False)
+            else:
+                earlier = gradients[index]
+                gradients[index] = gradient if earlier is None else earlier + gradient
 
-def _evaluate(
-    gatherer: ParamGatherer, inputs: LossInputs, model: Model, forwards: dict[str, Run], taped: bool
-) -> PassResult:
-    with _bound(gatherer, model, scratch_buffers(model), False, taped, forwards) as bound:
-        return PassResult(_forward(bound, inputs, model), model.buffers)
+        with self.bound(buffers, True, True, forwards) as bound:
+            with timing.section("forward"):
+                outputs = self.forward(bound)
+            checks.check_graph(outputs.objective, ())
+            gatherer.receive = receive
+            with backward_pass(self.model, buffers, outputs, False) as moved:
+                differentiate(outputs.objective, [gatherer.anchor], False, reentrant=True)
+        if not any(used) and outputs.weight != 0:
+            raise reaches_nothing()
+        raw = layout.pack(gradients, gatherer.device) if gatherer.scatter is None else None
+        return PassResult(outputs, moved, raw, layout.flags(tuple(used), gatherer.device))
 
+    def evaluate(self, forwards: dict[str, Run], taped: bool) -> PassResult:
+        with self.bound(scratch_buffers(self.model), False, taped, forwards) as bound:
+            return PassResult(self.forward(bound), self.model.buffers)
 
-def _forward(bound: Any, inputs: LossInputs, model: Model) -> LossOutputs:
-    try:
-        with pass_autocast(model):
-            return forward(bound, inputs.private_copy())
-    except RuntimeError as error:
-        if "functorch" in str(error) or "torch.func" in str(error):
+    def forward(self, bound: Any) -> LossOutputs:
+        try:
+            with pass_autocast(self.model):
+                return forward(bound, self.inputs.private_copy())
+        except RuntimeError as error:
+            if "functorch" in str(error) or "torch.func" in str(error):
+                raise ModelError(
+                    "The loss uses torch.func, which cannot reach parameters that shard(grads, "
+                    "'params') gathers as they are read. Use shard(grads, 'optimizer')."
+                ) from error
+            if "requires_grad flags of leaf" not in str(error):
+                raise
             raise ModelError(
-                "The loss uses torch.func, which cannot reach parameters that shard(grads, "
-                "'params') gathers as they are read. Use shard(grads, 'optimizer')."
+                "The loss sets requires_grad on a parameter, which shard(grads, 'params') has only "
+                "lent to it. Use detach() or torch.no_grad(), or shard(grads, 'optimizer')."
             ) from error
-        if "requires_grad flags of leaf" not in str(error):
-            raise
-        raise ModelError(
-            "The loss sets requires_grad on a parameter, which shard(grads, 'params') has only "
-            "lent to it. Use detach() or torch.no_grad(), or shard(grads, 'optimizer')."
-        ) from error
 
+    @contextmanager
+    def bound(
+        self, buffers: Buffers, training: bool, taped: bool, forwards: dict[str, Run]
+    ) -> Iterator[Any]:
+        skeleton = self.model.skeleton
+        fetch = functools.partial(self.gatherer.fetch, prepare=skeleton.hook if taped else None)
+        with (
+            torch.set_grad_enabled(taped),
+            self.gatherer.one_pass(taped),
+            skeleton.lent(fetch, buffers, training, forwards) as bound,
+        ):
+            yield bound
 
-@contextmanager
-def _bound(
-    gatherer: ParamGatherer,
-    model: Model,
-    buffers: Buffers,
-    training: bool,
-    taped: bool,
-    forwards: dict[str, Run],
-) -> Iterator[Any]:
-    fetch = functools.partial(gatherer.fetch, prepare=model.skeleton.hook if taped else None)
-    with (
-        torch.set_grad_enabled(taped),
-        gatherer.one_pass(taped),
-        model.skeleton.lent(fetch, buffers, training, forwards) as bound,
-    ):
-        yield bound
+    def blocks_fit_to_compile(self, state: TrainState) -> dict[str, nn.Module]:
+        """Try a forward pass. A compiled block is one node to autograd, which cannot be
+        differentiated twice, and would pass zeros back from an output that the loss ignores.
+        """
+        root: nn.Module = vars(self.model.skeleton)["root"]
+        blocks = {
+            name: module
+            for name, module in blocks_of(root).items()
+            if next(module.children(), None) is not None and "forward" not in vars(module)
+        }
 
+        def watched(name: str, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            result = type(module).forward(module, *args, **kwargs)
+            if sum(tensor.requires_grad for tensor in pytree.tensors(result)) > 1:
+                blocks.pop(name, None)
+            return result
 
-def _fit_to_compile(
-    gatherer: ParamGatherer, inputs: LossInputs, model: Model, state: TrainState
-) -> dict[str, nn.Module]:
-    """Try a forward pass. A compiled block is one node to autograd, which cannot be differentiated
-    twice, and would pass zeros back from an output that the loss ignores.
-    """
-    root: nn.Module = vars(model.skeleton)["root"]
-    blocks = {
-        name: module
-        for name, module in blocks_of(root).items()
-        if next(module.children(), None) is not None and "forward" not in vars(module)
-    }
-
-    def watched(name: str, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        result = type(module).forward(module, *args, **kwargs)
-        if sum(tensor.requires_grad for tensor in pytree.tensors(result)) > 1:
-            blocks.pop(name, None)
-        return result
-
-    forwards: dict[str, Run] = {n: functools.partial(watched, n, m) for n, m in blocks.items()}
-    buffers = scratch_buffers(model)
-    with (
-        borrow_generators(state),
-        _bound(gatherer, model, buffers, state.training, True, forwards) as bound,
-    ):
-        _forward(bound, inputs, model)
-    return {} if gatherer.read_back else blocks
+        forwards: dict[str, Run] = {n: functools.partial(watched, n, m) for n, m in blocks.items()}
+        buffers = scratch_buffers(self.model)
+        with borrow_generators(state), self.bound(buffers, state.training, True, forwards) as bound:
+            self.forward(bound)
+        return {} if self.gatherer.read_back else blocks
 
 
 def _as_stage(
