@@ -61,11 +61,8 @@ class ClipPerExample(GradFn):
     _traits = Traits(reads_grads=True, reads_params=True, decides=True)
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
-        size = (
-            count_examples(batch)
-            if state._scope.position.examples is None
-            else state._scope.position.examples
-        )
+        position = state._scope.position
+        size = count_examples(batch) if position.examples is None else position.examples
         if size == 0 or not state.training or isinstance(batch, Microbatches):
             return self.inner(state, batch)
         if self.vectorize:
@@ -86,7 +83,7 @@ class ClipPerExample(GradFn):
             )
         running = GradSum(state)
         for index, (example, _) in enumerate(split_evenly(batch, size)):
-            given = state._at(microbatch=(*state._scope.position.microbatch, index))
+            given = state._at(microbatch=(*position.microbatch, index))
             running.add(self._clipped(given, example)._evolve(buffers=state.buffers))
         return running.result()
 
@@ -106,13 +103,8 @@ class ClipPerExample(GradFn):
     def _summed(self, state: TrainState, batch: Batch) -> tuple[Any, ...]:
         def one(example: Batch) -> tuple[Any, ...]:
             grads = self._clipped(state, example)
-            return (
-                grads._times(grads._factor),
-                grads._used,
-                grads.total,
-                grads.weight,
-                grads._metrics,
-            )
+            sums = grads._times(grads._factor)
+            return sums, grads._used, grads.total, grads.weight, grads._metrics
 
         raw, used, total, weight, parts = vmap_tree(one, pytree.map_tensors(_singly, batch))
         raw, used = ops.map(lambda x: x.sum(0), raw), ops.map(lambda x: x.any(0), used)

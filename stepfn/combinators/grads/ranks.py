@@ -272,9 +272,7 @@ class Shard(AllReduce):
     def _traits(self) -> Traits:
         return Traits(reduces=True, shards=True, group=self.group)
 
-    def __call__(self, state: TrainState, batch: Batch) -> Grads:
-        if (ranks := ranks_of(self.group)) is None:
-            return self.inner(state, batch)
+    def _reduced(self, state: TrainState, batch: Batch, ranks: RankGroup) -> Grads:
         shards = self._shards(state)
         if self.what == "params":
             state = state._evolve(
@@ -285,7 +283,7 @@ class Shard(AllReduce):
             ranks.meet(reduce_stats.moment(state), None)
             state = state._evolve(params=shards.whole(state._params))
         if not (state.training and (self.scatters or self.what == "params")):
-            return self._reduced(state, batch, ranks)
+            return super()._reduced(state, batch, ranks)
         pool = self._wires if self.what == "optimizer" and state.device.type == "cpu" else None
         buckets = self._buckets_of(shards.layout, shards.size)
         scatter = ScatterReducer(shards, buckets, self._dtype, state.device, pool)

@@ -3,28 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-import attrs
 import torch
 from torch import Tensor
 
-from stepfn.core import Batch, Metrics, Step, TrainState, Traits
-from stepfn.core.layer import TRAITS_INSIDE
+from stepfn.core import Batch, TrainState, Traits
 from stepfn.core.scope import Guard
 from stepfn.core.slots import moves_on_a_skip
 from stepfn.metrics.merge import with_rules
 from stepfn.metrics.rules import MetricValues
 from stepfn.tensors import ops
-
-
-@attrs.frozen
-class Guarded(Step):
-    inner: Step
-    inside: Traits = attrs.field(init=False, default=TRAITS_INSIDE)
-
-    def under(self, guard: Guard, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        """Run the step inside, whose update obeys the guard."""
-        new, metrics = self.inner(with_guard(state, guard), batch)
-        return undone_if_skipped(new, state) if self.inside.runs_user_step else new, metrics
 
 
 def with_guard(state: TrainState, guard: Guard) -> TrainState:

@@ -13,6 +13,7 @@ from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.batch import Shared, batch_tensors
 from stepfn.core.layer import TRAITS_INSIDE, find
 from stepfn.core.slots import CALLS
+from stepfn.core.state import own_copy
 from stepfn.errors import BatchError, check_count
 from stepfn.execution.executor import executor_of
 from stepfn.metrics.merge import Reported, fetched
@@ -103,15 +104,13 @@ class Every(Step):
 
     def _idle(self, state: TrainState) -> tuple[TrainState, Metrics]:
         if not state._scope.donate:  # Two states that shared them could not be donated apart.
-            params, opt_state = ops.clone((state._params, state._opt_state))
-            state = state._evolve(params=params, opt_state=opt_state)
+            state = own_copy(state)
         steps = state.counters.steps
         metrics = {"weight": torch.zeros_like(steps), "finite": steps >= 0}
         metrics.update(applied=steps < 0, skipped=steps < 0)
         if not self.inside.has_parts:
-            metrics.update(
-                {n: torch.zeros_like(steps, dtype=torch.float32) for n in ("loss", "grad_norm")}
-            )
+            for name in ("loss", "grad_norm"):
+                metrics[name] = torch.zeros_like(steps, dtype=torch.float32)
         counters = state.counters._replace(steps=steps + 1)
         return state._evolve(counters=counters, rng=prng.advance(state.rng))._report(metrics)
 

@@ -51,10 +51,8 @@ class Derived(Step):
         idle = (batch is None or self.inside.calls_per_update is not None) and not _has_own(metrics)
         more = self._derive(metrics, idle)
         for name in more.keys() & metrics.keys():
-            raise CompositionError(
-                f"{name_of(self.fn)}(), given to derive(), returns {name!r}, which is a metric "
-                "already.\nGive the new one a name of its own."
-            )
+            fix = "Give the new one a name of its own."
+            raise self._fault(f"returns {name!r}, which is a metric already", fix)
         derived = {name: derived_metric(self._derive, value) for name, value in more.items()}
         return new._report({**new._recall(metrics), **derived})
 
@@ -64,20 +62,19 @@ class Derived(Step):
         except KeyError as error:
             if idle or not metrics["weight"].any():
                 return {}
-            raise CompositionError(
-                f"{name_of(self.fn)}(), given to derive(), reads {error}, but this step's metrics "
-                f"are {list(metrics)}.\nIf some steps lack it, return {{}} for those."
-            ) from error
+            what = f"reads {error}, but this step's metrics are {list(metrics)}"
+            raise self._fault(what, "If some steps lack it, return {} for those.") from error
         if not isinstance(more, Mapping):
-            raise CompositionError(
-                f"{name_of(self.fn)}(), given to derive(), returned {pytree.summary(more)}.\n"
-                "Return a dict of the new metrics."
-            )
+            fix = "Return a dict of the new metrics."
+            raise self._fault(f"returned {pytree.summary(more)}", fix)
         fresh = {name: value for name, value in more.items() if value is not metrics.get(name)}
         for name in fresh:
             check_metric_name(name)
         device = metrics["weight"].device
         return {name: metric_tensor(name, value, device) for name, value in fresh.items()}
+
+    def _fault(self, what: str, fix: str) -> CompositionError:
+        return CompositionError(f"{name_of(self.fn)}(), given to derive(), {what}.\n{fix}")
 
 
 def _has_own(metrics: Metrics) -> bool:

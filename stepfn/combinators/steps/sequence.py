@@ -61,6 +61,7 @@ class Sequence(Step):
     inside: dict[str, Traits] = attrs.field(init=False)
 
     _rules = Rules("sequence", holds=Level.EVALUATION)
+    _traits = Traits(composite=True, has_parts=True)
 
     @inside.default
     def _traits_of_parts(self) -> dict[str, Traits]:
@@ -73,19 +74,14 @@ class Sequence(Step):
                 "sequence() got both training and evaluation steps.\nMake a sequence of each kind."
             )
 
-    @property
-    def _traits(self) -> Traits:
-        return Traits(composite=True, has_parts=True)
-
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         reports: dict[str, MetricValues] = {}
+        values: MetricValues = {}
         for name, step in self.parts.items():
             traits = self.inside[name]
             new, reports[name] = run_inner(step, traits, self._enter(name, state), batch)
+            values.update(prefixed(f"{name}/", reports[name]))
             state = self._leave(name, new, state)
-        values = {
-            k: x for name, own in reports.items() for k, x in prefixed(f"{name}/", own).items()
-        }
         weight = torch.stack([own["weight"].value for own in reports.values()]).amax(0)
         metrics: Reported = {**values, "weight": weight}
         if self._evaluates:
@@ -143,12 +139,8 @@ class Sequence(Step):
         return Sequence(children)
 
     def _first_state(self, start: Start) -> TrainState:
-        reductions = {name: _reduction(step) for name, step in self.parts.items()}
-        if RankGroup().size > 1 and len(set(reductions.values())) > 1:
-            raise CompositionError(
-                f"The parts of sequence() differ in how they reduce over the ranks: {reductions}.\n"
-                "Give each the same all_reduce() or shard()."
-            )
+        if RankGroup().size > 1:
+            _require_one_reduction(self.parts)
         step = max(self.parts.values(), key=lambda step: stack_traits(step).shards)
         return first_state(step, start)
 
@@ -167,12 +159,17 @@ class Sequence(Step):
         return state
 
 
+def _require_one_reduction(parts: dict[str, Step]) -> None:
+    reductions = {name: _reduction(step) for name, step in parts.items()}
+    if len(set(reductions.values())) > 1:
+        raise CompositionError(
+            f"The parts of sequence() differ in how they reduce over the ranks: {reductions}.\n"
+            "Give each the same all_reduce() or shard()."
+        )
+
+
 def _reduction(step: Step) -> str | None:
     if (layer := find(step, AllReduce)) is None:
         return None
-    ranks = (
-        dist.get_process_group_ranks(layer.group or dist.group.WORLD)
-        if dist.is_initialized()
-        else []
-    )
+    ranks = dist.get_process_group_ranks(layer.group or dist.group.WORLD)
     return f"{getattr(layer, 'what', 'all_reduce')} over {ranks}"

@@ -6,15 +6,26 @@ import attrs
 import torch
 from torch import Tensor
 
-from stepfn.combinators.steps.composite import IN_EACH_PART, Guarded, with_guard
+from stepfn.combinators.steps.composite import IN_EACH_PART, undone_if_skipped, with_guard
 from stepfn.combinators.steps.sequence import Sequence
-from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
-from stepfn.core.layer import chain, set_up
+from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
+from stepfn.core.layer import TRAITS_INSIDE, chain, set_up
 from stepfn.core.scope import Guard
 from stepfn.core.slots import SPIKES
 from stepfn.errors import ArgumentError, CompositionError, check_count, check_function, check_number
 from stepfn.printing import name_of
 from stepfn.tensors import ops, pytree
+
+
+@attrs.frozen
+class Guarded(Step):
+    inner: Step
+    inside: Traits = attrs.field(init=False, default=TRAITS_INSIDE)
+
+    def under(self, guard: Guard, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        """Run the step inside, whose update obeys the guard."""
+        new, metrics = self.inner(with_guard(state, guard), batch)
+        return undone_if_skipped(new, state) if self.inside.runs_user_step else new, metrics
 
 
 def skip_nonfinite(step: Step) -> Step:
