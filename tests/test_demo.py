@@ -53,6 +53,15 @@ def test_out_keeps_a_log_and_resumes(tmp_path, capsys):
     assert (tmp_path / "log.jsonl").read_text().count('"loss"') == 1
 
 
+def test_a_run_does_not_go_on_with_another_text_of_the_same_length(tmp_path, capsys):
+    command = [*QUICK, "--text", str(path := tmp_path / "text"), "--out", str(tmp_path)]
+    path.write_bytes(b"one text" * 500)
+    assert main(command) == 0
+    path.write_bytes(b"the next" * 400 + b"one text" * 100)  # with the same held-out part
+    assert main([*command, "--updates", "10"]) != 0
+    assert "the examples" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_any_bytes_will_do(precision, tmp_path, capsys):
     (tmp_path / "data").write_bytes(bytes(range(250)) * 4)

@@ -6,7 +6,6 @@ from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 
 SHORTEST = 1000  # bytes, so that the held-out tenth has a full window
 
@@ -38,19 +37,6 @@ def hold_out(text: bytearray) -> tuple[Tensor, Tensor]:
     """The first nine tenths, and the last."""
     data = torch.frombuffer(text, dtype=torch.uint8)
     return data[: len(data) * 9 // 10], data[len(data) * 9 // 10 :]
-
-
-class Windows(Dataset[Tensor]):
-    """Every run of `length` bytes."""
-
-    def __init__(self, text: Tensor, length: int) -> None:
-        self.windows = text.unfold(0, length, 1)
-
-    def __len__(self) -> int:
-        return len(self.windows)
-
-    def __getitem__(self, index: int) -> Tensor:
-        return self.windows[index]
 
 
 def every_window(text: Tensor, length: int, batch_size: int) -> Iterator[Tensor]:

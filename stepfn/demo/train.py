@@ -1,6 +1,7 @@
 """Train a byte-level GPT. The same code runs in one process and under `torchrun`."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from torch.utils.data import DataLoader
 import stepfn as sf
 from stepfn import loop, optim
 from stepfn.demo.model import CONTEXT, GPT
-from stepfn.demo.text import Windows, every_window
+from stepfn.demo.text import every_window
 
 BATCH_SIZE = 32  # windows per update, over all ranks
 MOST_VALIDATED = 2**17  # bytes of the held-out text, so that a large file validates in seconds
@@ -38,7 +39,7 @@ def train(
     step = sf.skip_nonfinite(step)
     step = sf.compile(step, backend, donate=True)
 
-    windows = Windows(text, CONTEXT + 1)
+    windows: Any = text.unfold(0, CONTEXT + 1, 1)  # every run of that many bytes, as a view
     sampler = loop.Sampler(windows, BATCH_SIZE, drop_last=True)
     batches = list(every_window(held_out[:MOST_VALIDATED], CONTEXT + 1, BATCH_SIZE))
 
