@@ -230,10 +230,10 @@ def stacked_if_plain(steps: Sequence[Mapping[str, Any]]) -> dict[str, Tensor] | 
 
 def with_rules(metrics: Reported) -> MetricValues:
     """A step's metrics with their rules. One without a rule is a mean by the step's weight."""
-    if (weight := values_of(metrics).get("weight")) is None:
+    if not isinstance(weight := values_of(metrics).get("weight"), Tensor):
         raise CompositionError(
-            "The step's metrics lack 'weight', by which they are merged.\nLet each wrap() keep the "
-            "step's own metrics under their names."
+            "The step's metrics lack the tensor 'weight', by which they are merged.\nKeep the "
+            "step's own metrics as tensors under their names, in each wrap() and for a Logger."
         )
 
     def plain(name: str, value: Tensor) -> MetricValue:

@@ -104,6 +104,13 @@ def test_a_text_metric_is_named_at_the_first_step():
     assert caught.value.history.updates == 1
 
 
+def test_a_logger_says_that_it_needs_the_weight_as_a_tensor():
+    step = sf.make_step(torch.mul, optim.sgd())
+    state, metrics = step(step.init(torch.ones(())), torch.ones(()))
+    with pytest.raises(sf.CompositionError, match="the tensor 'weight'"):
+        loop.Logger(print)(state, {name: value.item() for name, value in metrics.items()})
+
+
 def test_metric_names_stay_text(capsys):
     names, step = ["cost_$_per_$", "_aux", "\x1b[2Jx", "é{x}"], sf.make_step(dot, optim.sgd())
     validation = loop.Validation(lambda state: dict.fromkeys(["loss", *names], 1.0))
