@@ -82,7 +82,7 @@ def host_cost(tensors: int) -> Callable[[], float]:
     step = sf.compile(sf.make_step(loss_fn, sf.optim.adamw(), clip=1.0), donate=True)
     backend = CudaGraphs(HOST, strict=True)
     backend.recorder_type = Recorder
-    backend.run_in_buckets = lambda stage, key, work, *_: work(stage)  # Nothing need be compiled.
+    backend.run = lambda stage, key, work, *_: work(stage)  # Nothing need be compiled.
     step.chosen[HOST] = backend, backend  # type: ignore[attr-defined]
     state, x = step.init(nn.ParameterList(torch.zeros(4) for _ in range(tensors))), torch.ones(8)
 
