@@ -201,7 +201,8 @@ def encode(value: Any) -> Any:
     if isinstance(value, bytes):
         return {"$bytes": _text(value)}
     if isinstance(value, torch.Tensor) and is_storable(value.dtype):
-        return {"$tensor": _text(safetensors.torch.save({"": value.detach().cpu().contiguous()}))}
+        values = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        return {"$tensor": _text(safetensors.torch.save({"": values}))}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {"$array": _text(safetensors.numpy.save({"": value.copy()}))}
     raise CheckpointError(

@@ -36,7 +36,7 @@ class Piece(NamedTuple):
 
     def on_host(self) -> Tensor:
         """As safetensors takes it."""
-        dense = _dense(self.tensor).resolve_conj().cpu().contiguous()
+        dense = _dense(self.tensor).resolve_conj().resolve_neg().cpu().contiguous()
         return torch.view_as_real(dense) if dense.is_complex() else dense
 
 

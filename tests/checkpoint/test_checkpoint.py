@@ -47,9 +47,10 @@ def test_every_model_comes_back_whole(name, tmp_path):
 def test_odd_tensors_and_info(tmp_path):
     row = torch.arange(4.0)
     odd = [row, row, row[1:], row.expand(2, 4), row[:0], row.bfloat16(), row > 1, (row * 1j).conj()]
+    odd.append((row[1] * 1j).conj().imag)  # whose sign is only a flag
     state = after(1).with_extra("odd", odd).with_lr_scale(0.5).with_extra("sparse", row.to_sparse())
     info = {"a": (1, [2.5, None]), 3: b"x", "$": {float("inf")}, "t": row, "n": np.arange(2)}
-    info.update(recent=deque([1], 2), seen=Counter("aab"))
+    info.update(recent=deque([1], 2), seen=Counter("aab"), lazy=(row * 1j + 1).conj())
     sf.save(state, tmp_path, info=info)
     like = after(0).with_extra("odd", [x * 0 if x.dtype != torch.bool else ~x for x in odd])
     assert_same(sf.load(tmp_path, like.with_extra("sparse", row.to_sparse() * 0)), state)
