@@ -9,6 +9,7 @@ import _signal  # type: ignore[import-not-found]  # The wrappers in `signal` wou
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -113,7 +114,9 @@ class Handover:
 
         # Python may raise the interrupt after the return, and before the result is assigned. The
         # result then dies while the caller is still at the call.
-        def lost(_: object) -> None:
+        def lost(_: object, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+            if is_exiting():  # when this module's names may be gone
+                return
             Handover._last, state = None, old()
             if state and _place(sys._getframe().f_back) == place and not result["_trained"].spent:  # noqa: SLF001
                 _become(state, result)

@@ -9,6 +9,7 @@ import torch
 
 import stepfn as sf
 from stepfn import optim
+from processes import python
 from support import assert_same, dot, on, run, t, weight
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="has no timers that signal")
@@ -74,3 +75,17 @@ def test_a_result_that_is_thrown_away_still_consumes_the_state():
     for state in states:
         with pytest.raises(sf.DonatedStateError):
             step(state, torch.ones(()))
+
+
+AT_EXIT = """
+import sys, torch, stepfn as sf
+sys.unraisablehook = lambda error, say=print: say(error.exc_value, flush=True)
+step = sf.compile(sf.make_step(torch.mul, sf.optim.sgd()), "eager", donate=True)
+state, _ = step(step.init(torch.ones(())), torch.ones(()))
+sys.kept = list(sys.modules.values())  # Python then empties them, and frees the state late.
+"""
+
+
+@pytest.mark.slow
+def test_a_donated_state_that_lives_until_the_exit_ends_in_silence():
+    assert python("-c", AT_EXIT) == ""
