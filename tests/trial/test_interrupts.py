@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import stepfn as sf
-from stepfn import optim
 from processes import python
+from stepfn import optim
 from support import assert_same, dot, on, run, t, weight
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="has no timers that signal")
