@@ -9,7 +9,6 @@ import _signal  # type: ignore[import-not-found]  # The wrappers in `signal` wou
 import sys
 import threading
 import weakref
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -114,7 +113,7 @@ class Handover:
 
         # Python may raise the interrupt after the return, and before the result is assigned. The
         # result then dies while the caller is still at the call.
-        def lost(_: object, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        def lost(_: object, is_exiting: Any = sys.is_finalizing) -> None:
             if is_exiting():  # when this module's names may be gone
                 return
             Handover._last, state = None, old()
