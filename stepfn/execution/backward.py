@@ -5,13 +5,12 @@ cached losses in a hook. Their gradients arrive in `.grad`, and `torch.autograd.
 them at all.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from stepfn.compat import devices, torch_private
 from stepfn.errors import ModelError
@@ -27,12 +26,16 @@ def differentiate(
     with devices.no_autocast(objective.device):
         if reentrant and not attached:
             found = iter(_by_backward(objective, live))
+        elif reentrant:
+            with _refusing_backward(live):
+                found = iter(_by_grad(objective, live, attached))
         else:
-            with _refusing_backward(live) if reentrant else nullcontext():
-                found = iter(
-                    torch.autograd.grad(objective, live, allow_unused=True, create_graph=attached)
-                )
-    gradients = [next(found) if leaf.requires_grad else None for leaf in leaves]
+            found = iter(_by_grad(objective, live, attached))
+    gradients = (
+        found
+        if len(live) == len(leaves)
+        else [next(found) if leaf.requires_grad else None for leaf in leaves]
+    )
     return [g.to_dense() if g is not None and g.is_sparse else g for g in gradients]
 
 
@@ -49,14 +52,15 @@ def graph_nodes(*outputs: Tensor) -> list[Any]:
 
 def may_reenter(objective: Tensor, leaves: list[Tensor]) -> bool:
     """Whether the graph has a custom function, or a hook that `autograd.grad` would pass over."""
-    own = set(map(id, leaves))
-    for node in graph_nodes(objective):
-        if (leaf := getattr(node, "variable", None)) is not None:
-            if id(leaf) not in own and torch_private.gradient_hooks(leaf):
-                return True
-        elif isinstance(node, BackwardCFunction) and torch_private.is_custom_function(node):
-            return True
-    return False
+    nodes, own = graph_nodes(objective), set(map(id, leaves))
+    others = [x.variable for x in nodes if hasattr(x, "variable") and id(x.variable) not in own]
+    custom = [x for x in nodes if isinstance(x, torch.autograd.function.BackwardCFunction)]
+    hooked = any(map(torch_private.gradient_hooks, others))
+    return hooked or any(map(torch_private.is_custom_function, custom))
+
+
+def _by_grad(objective: Tensor, leaves: list[Tensor], attached: bool) -> Sequence[Tensor | None]:
+    return torch.autograd.grad(objective, leaves, allow_unused=True, create_graph=attached)
 
 
 def _by_backward(objective: Tensor, leaves: list[Tensor]) -> list[Tensor | None]:

@@ -147,3 +147,18 @@ def test_it_is_refused_where_gradients_leave_as_they_are_made():
     grads = sf.accumulate(sf.grad(hook_on_an_activation), 2)
     with pytest.raises(sf.LossError, match="cached_grad"):
         grads(grads.init(model), pairs())
+
+
+def test_a_parameter_that_is_frozen_during_the_backward_pass_keeps_its_gradient():
+    def loss_fn(model, batch):
+        def freeze(_):
+            model[-1].weight.requires_grad_(False)
+
+        hidden = model[:-1](batch[0])
+        hidden.register_hook(freeze)
+        return sf.Loss(model[-1](hidden).sum(), 1)
+
+    model, batch, grads = mlp(), pairs(), sf.grad(loss_fn)
+    found = grads(grads.init(model), batch).mean()
+    model(batch[0]).sum().backward()
+    assert_near(found, {name: param.grad for name, param in model.named_parameters()})
