@@ -51,6 +51,11 @@ def is_storable(dtype: torch.dtype) -> bool:
     return False
 
 
+def as_stored(tensor: Tensor) -> Tensor:
+    """safetensors writes a tensor's memory, and knows nothing of strides or of a lazy sign."""
+    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+
+
 def save_file(
     tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None
 ) -> None:

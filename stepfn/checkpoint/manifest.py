@@ -17,7 +17,7 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from stepfn.checkpoint.files import Damaged, damaged, explained, is_storable, sync
+from stepfn.checkpoint.files import Damaged, as_stored, damaged, explained, is_storable, sync
 from stepfn.core.batch import Microbatches, Shared
 from stepfn.errors import CheckpointError
 from stepfn.tensors import pytree
@@ -201,8 +201,7 @@ def encode(value: Any) -> Any:
     if isinstance(value, bytes):
         return {"$bytes": _text(value)}
     if isinstance(value, torch.Tensor) and is_storable(value.dtype):
-        values = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        return {"$tensor": _text(safetensors.torch.save({"": values}))}
+        return {"$tensor": _text(safetensors.torch.save({"": as_stored(value)}))}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {"$array": _text(safetensors.numpy.save({"": value.copy()}))}
     raise CheckpointError(

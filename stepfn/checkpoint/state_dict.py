@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stepfn.checkpoint.files import as_stored
 from stepfn.core import TrainState
 from stepfn.errors import CheckpointError
 from stepfn.tensors import ops, pytree
@@ -36,7 +37,7 @@ class Piece(NamedTuple):
 
     def on_host(self) -> Tensor:
         """As safetensors takes it."""
-        dense = _dense(self.tensor).resolve_conj().resolve_neg().cpu().contiguous()
+        dense = as_stored(_dense(self.tensor))
         return torch.view_as_real(dense) if dense.is_complex() else dense
 
 

@@ -14,6 +14,7 @@ from stepfn.checkpoint import state_dict
 from stepfn.checkpoint.files import (
     PathLike,
     as_path,
+    as_stored,
     explained,
     is_storable,
     partial_name,
@@ -246,4 +247,4 @@ def _for_safetensors(name: str, tensor: Tensor) -> Tensor:
     plain = isinstance(tensor, Tensor) and tensor.layout == torch.strided
     if not plain or is_subclass(tensor) or not is_storable(tensor.dtype):
         raise ArgumentError(f"safetensors cannot hold {name!r}. Let the path end in .pt.")
-    return tensor.cpu().contiguous()
+    return as_stored(tensor)

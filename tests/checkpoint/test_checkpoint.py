@@ -333,3 +333,12 @@ def test_state_is_never_dropped_made_up_or_misplaced(pair, tmp_path):
         sf.save(trained(saved)[2], tmp_path)
         with pytest.raises(sf.CheckpointError, match="leaf 'opt_state/"):
             sf.load(tmp_path, trained(other)[1])
+
+
+@pytest.mark.parametrize("lazy", [lambda z: z.conj(), lambda z: z.conj().imag])
+def test_an_export_has_the_sign_that_is_only_a_flag(lazy, tmp_path):
+    model = nn.Linear(1, 1)
+    model.phase = nn.Parameter(lazy(torch.tensor([2j])), requires_grad=False)
+    state = sf.grad(torch.mul).init(model, share_frozen=True)
+    loop.export_weights(state, path := tmp_path / "weights.safetensors")
+    assert safetensors.torch.load_file(path)["phase"].item() == lazy(torch.tensor([2j])).item()
