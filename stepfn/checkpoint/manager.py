@@ -219,7 +219,7 @@ class Checkpoints:
         Later ones are passed over, with a warning. If all are damaged, this raises.
         """
         found = self._newest(like)
-        return found and (found[0], own_info(found[1], self.group))
+        return found and (found[0], decode(own_info(found[1], self.group)))
 
     def best(self, like: TrainState) -> TrainState | None:
         """The last checkpoint that was saved as the best."""
@@ -228,7 +228,7 @@ class Checkpoints:
         return None if path is None else self._load(path, like)[0]
 
     def _newest(self, like: TrainState) -> tuple[TrainState, list[Any]] | None:
-        """As `resume`, but with the `info` of each rank that saved."""
+        """As `resume`, but with the `info` of each rank that saved, still encoded."""
         check_state(like)
         self.wait()
         failures: list[Damaged] = []
@@ -255,7 +255,7 @@ class Checkpoints:
             try:
                 manifest = read_manifest(path)
                 state = reader.read(path, manifest, like, self.group)
-                found.append((state, decode(manifest["info"])))
+                found.append((state, manifest["info"]))
             except Damaged as error:
                 return str(error)
             return None

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from stepfn.checkpoint import state_dict
 from stepfn.checkpoint.files import Damaged, explained
 from stepfn.checkpoint.manager import Checkpoints, own_info
+from stepfn.checkpoint.manifest import decode
 from stepfn.combinators.grads.ranks import AllReduce
 from stepfn.combinators.steps.reports import Derived
 from stepfn.comm.group import RankGroup
@@ -60,7 +61,7 @@ class RunCheckpoints(Checkpoints):
         """The newest state, unless it would take the place of one that the user has worked on."""
         if (found := self._newest(given)) is None:
             return None
-        state, infos = found
+        state, infos = found[0], decode(found[1])
         if all(isinstance(info, dict) and "fit" in info for info in infos):
             self.positions = [info["fit"] for info in infos]
             self._saved = own_info(self.positions, self.group).get("run", {})
