@@ -8,7 +8,7 @@ from stepfn.compat.devices import DeviceOps, register_device_ops
 from stepfn.compiler.backend import MOST_STAGES, Cache, CompileLog, log_of, twin_of
 from stepfn.core import Batch, Metrics, Step, TrainState, timing
 from stepfn.core.batch import map_batch
-from stepfn.core.donation import hold_interrupts
+from stepfn.core.interrupts import allow_interrupt, hold_interrupts
 from stepfn.core.layer import children, layers, rules_of, stack_traits, traits_of, user_code
 from stepfn.core.loss_scale import Scaler
 from stepfn.core.scope import Scope

@@ -18,6 +18,7 @@ from stepfn._backend_api import (
     CompileLog,
     Rehearsal,
     Result,
+    allow_interrupt,
     hold_interrupts,
     is_top_level,
     mismatch,
@@ -266,6 +267,7 @@ def run_rows(
     wanted = {*plan.metrics.values(), *[share for _, share, _ in plan.rules.values()]}
     columns: dict[int, list[Tensor]] = {index: [] for index in wanted}
     for outside in rows:
+        allow_interrupt()
         if (found := recording.run(packed, outside)) is None:
             return None
         packed = next_packed(plan, packed, found)

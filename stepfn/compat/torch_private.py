@@ -3,8 +3,10 @@
 import functools
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -19,6 +21,12 @@ T = TypeVar("T", bound=Callable[..., Any])
 
 # Not `torch.compiler.is_compiling`, which in torch 2.13 is true in all threads while one compiles.
 is_compiling = torch.compiler.is_dynamo_compiling
+
+
+def in_compiler(frame: FrameType | None) -> bool:
+    """Whether Dynamo or inductor is at work there. torch's flag misses backward graphs."""
+    names = (x.f_globals.get("__name__") for x, _ in traceback.walk_stack(frame))
+    return any(x in ("torch._dynamo.convert_frame", "torch._inductor.compile_fx") for x in names)
 
 
 def transforming() -> bool:

@@ -14,7 +14,7 @@ from stepfn.compiler.backend import Backend, check_result, executor_for, log_of
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
 from stepfn.core.batch import batch_tensors
 from stepfn.core.calling import call_layer
-from stepfn.core.donation import Handover, hold_interrupts
+from stepfn.core.interrupts import Handover, hold_interrupts, shielded
 from stepfn.core.layer import TRAITS_INSIDE, entry_point, sketch, stack_traits
 from stepfn.core.state import donated_tensors
 from stepfn.errors import ArgumentError, BackendError, CompositionError, StateError, check_flag
@@ -111,7 +111,7 @@ class Compiled(Step):
         if torch_private.tracing():  # The caller's compiler or transform is in charge.
             return self.inner(state, batch)
         if not self.donate:
-            return call(Compiled._run, self, None, state, batch)
+            return shielded(call, Compiled._run, self, None, state, batch)
         handover = Handover(state)
         try:  # No frame of ours is around this one, in which an interrupt could strand the result.
             handover.begin()

@@ -13,6 +13,7 @@ from stepfn.core.batch import Batch
 from stepfn.core.calling import Body, call_layer
 from stepfn.core.focus import Focus
 from stepfn.core.grads import Grads
+from stepfn.core.interrupts import shielded
 from stepfn.core.ordering import Level, Rules, Traits, check_order, fold
 from stepfn.core.scope import Call
 from stepfn.core.split import count_all_examples
@@ -222,7 +223,7 @@ def _entry_point(body: Body, by_user: bool) -> Any:
 
     @functools.wraps(body)
     def __call__(self: Layer[Any], state: TrainState, batch: Batch) -> Any:
-        return call_layer(run, self, self._wrt, state, batch)
+        return shielded(call_layer, run, self, self._wrt, state, batch)
 
     return entry_point(__call__)
 

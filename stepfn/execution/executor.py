@@ -27,7 +27,7 @@ from stepfn.compat import torch_private
 from stepfn.compat.devices import device_ops
 from stepfn.core import Batch, Grads, Metrics, Step, TrainState
 from stepfn.core.batch import Microbatches
-from stepfn.core.donation import hold_interrupts
+from stepfn.core.interrupts import allow_interrupt, hold_interrupts
 from stepfn.core.layer import Layer, rules_of
 from stepfn.core.seeding import borrow_generators, seed_of, stream_of
 from stepfn.core.split import Parts, sized_parts
@@ -85,6 +85,7 @@ class Executor:
 
     def loss_and_grad(self, owner: object, inputs: LossInputs, state: TrainState) -> PassResult:
         """One microbatch. Watching for cross-entropies is slow, and only a bare loss needs it."""
+        allow_interrupt()
         if state._scope.position.by_examples:
             return self._by_backprop(owner, inputs._replace(watch="never"), state)
         checks = PassChecks.of(owner, state)

@@ -1,16 +1,23 @@
-"""Ctrl-C in a loop that donates its state leaves a state that can be trained on."""
+"""Wherever Ctrl-C arrives, it leaves a state that can be trained on, and nothing else behind."""
 
+import contextvars
+import itertools
 import random
 import signal
 import sys
+import threading
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
 import stepfn as sf
 from processes import python
-from stepfn import optim
-from support import assert_same, dot, on, run, t, weight
+from stepfn import loop, optim
+from stepfn_backends.inductor import dynamo, recorded_steps
+from support import EXHAUSTIVE, assert_same, dot, graphs_compiled, mse, on, run, t, weight
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="has no timers that signal")
 
@@ -26,9 +33,17 @@ def _in_the_foreground():
 @pytest.fixture
 def timer():
     """That of CPU time, since pytest-timeout has the other."""
+
+    @contextmanager
+    def running(seconds):
+        try:
+            signal.setitimer(signal.ITIMER_PROF, seconds)
+            yield
+        finally:  # or after a failure it would end pytest itself
+            signal.setitimer(signal.ITIMER_PROF, 0)
+
     before = signal.signal(signal.SIGPROF, signal.default_int_handler)
-    yield lambda seconds: signal.setitimer(signal.ITIMER_PROF, seconds)
-    signal.setitimer(signal.ITIMER_PROF, 0)
+    yield running
     signal.signal(signal.SIGPROF, before)
 
 
@@ -38,12 +53,184 @@ def test_each_interrupt_arrives_and_leaves_a_whole_state(backend, timer):
     step, x, chance = sf.compile(plain, backend, donate=True), t(1), random.Random(0)
     state, _ = run(step, step.init(weight()), [x] * 20)
     for _ in range(40):
-        with pytest.raises(KeyboardInterrupt):
-            timer(chance.uniform(0.001, 0.01))
+        with pytest.raises(KeyboardInterrupt), timer(chance.uniform(0.001, 0.01)):
             for _ in range(20_000):
                 state, _ = step(state, x)
         assert -state.params["w"] == -state.extras["ema"]["w"] == state.counters.updates
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def call_with_signal(place, number, step, state, batch):
+    """Run the signal's handler at that one of the places where Python might: as a function starts,
+    or as one of C returns. The result is the name of the function, and any `KeyboardInterrupt`.
+    """
+    places, found = itertools.count(), [None, None]
+
+    def profile(frame, event, _):
+        if event in ("call", "c_return") and next(places) == place:
+            sys.setprofile(None)
+            found[0] = frame.f_code.co_name
+            signal.getsignal(number)(number, frame)
+
+    torch._dynamo.eval_frame.skip_code(profile.__code__)  # but not the handler
+    try:
+        sys.setprofile(profile)
+        _ = step(state, batch)
+    except KeyboardInterrupt as error:
+        found[1] = error
+    finally:
+        sys.setprofile(None)
+    return found
+
+
+def surroundings():
+    return (
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch.overrides.has_torch_function((t(0),)),
+        torch.get_rng_state().tolist(),
+        random.getstate(),
+        dict(contextvars.copy_context()),
+        signal.getsignal(signal.SIGINT),
+    )
+
+
+def check_each_place(interrupted, step, *, dropout=0.5):
+    """After an interrupt, `step` must give what it gives after none."""
+    model = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Dropout(dropout), nn.Linear(4, 1))
+    batch = torch.randn(8, 2), torch.randn(8, 1)
+    start, _ = run(step, step.init(model), [batch] * 20)
+    run(interrupted, start.clone(), [batch] * 2)
+    expected, before = step(start.clone(), batch)[0], surroundings()
+    graphs = graphs_compiled()
+    for place in itertools.count(0, 1 if EXHAUSTIVE else 7):
+        state = start.clone()
+        # The error is kept, as a notebook keeps it, with all that its frames have left open.
+        where, error = call_with_signal(place, signal.SIGINT, interrupted, state, batch)
+        if where is None:
+            break
+        assert error is not None and surroundings() == before, where
+        if state.counters.steps == start.counters.steps:
+            state, _ = step(state, batch)
+        assert_same(state, expected)
+    assert place > 100 and graphs_compiled() == graphs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("evaluates", [False, True])
+def test_an_interrupt_anywhere_in_an_uncompiled_step_leaves_no_trace(evaluates):
+    step = sf.make_step(mse, optim.adamw(0.1), precision="bf16", microbatches=2)
+    check_each_place(sf.eval_step(sf.grad(mse)) if evaluates else step, step)
+
+
+@on("aot_eager", "recorded", seldom=("eager", "staged"))
+@pytest.mark.parametrize("donate", [False, True])
+def test_an_interrupt_anywhere_in_a_compiled_step_leaves_no_trace(backend, donate):
+    step = sf.compile(sf.ema(sf.make_step(mse, optim.sgd(0.1)), 0.5), backend, donate=donate)
+    check_each_place(step, step, dropout=0.0)
+
+
+@on("aot_eager")
+def test_dynamo_never_takes_a_handler_for_code_to_compile(backend):
+    step = sf.compile(sf.make_step(dot, optim.sgd(1.0)), backend)
+    state, _ = run(step, step.init(weight()), [t(1)] * 20)
+    graphs = graphs_compiled()
+    for place in itertools.count():
+        where, error = call_with_signal(place, signal.SIGINT, step, state, t(1))
+        if where is None:
+            break
+        assert error is not None, where
+        with pytest.raises(SystemExit), loop.Interrupts():
+            call_with_signal(place, signal.SIGTERM, step, state, t(1))
+    assert place > 100 and graphs_compiled() == graphs
+
+
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize(("presses", "finished"), [(1, 1), (2, 0)])
+def test_an_interrupt_waits_for_one_microbatch_and_a_second_for_nothing(presses, finished):
+    passes, waiting = [], []
+
+    def loss_fn(model, x):
+        while waiting:
+            waiting.pop()()
+        passes.append(None)
+        return dot(model, x)
+
+    step = sf.make_step(loss_fn, optim.sgd(1.0), microbatches=4)
+    state, _ = step(step.init(weight()), t(1, 2, 3, 4))
+    passes.clear()
+    waiting += [ctrl_c] * presses
+    with pytest.raises(KeyboardInterrupt):
+        step(state, t(1, 2, 3, 4))
+    assert len(passes) == finished
+
+
+@on("recorded")
+def test_an_interrupt_ends_a_recorded_scan_early(backend):
+    step = sf.compile(sf.scan(sf.make_step(dot, optim.sgd(1.0))), backend)
+    state, _ = run(step, step.init(weight()), [torch.ones(20, 1)] * 2)
+    rows, advance = [], recorded_steps.next_packed
+
+    def interrupting(*args):
+        rows.append(len(rows) or ctrl_c())
+        return advance(*args)
+
+    patch = mock.patch.object(recorded_steps, "next_packed", interrupting)
+    with patch, pytest.raises(KeyboardInterrupt):
+        step(state, torch.ones(20, 1))
+    assert len(rows) == 1
+
+
+@on("aot_eager")
+def test_an_interrupt_does_not_wait_for_the_compiler(backend):
+    step = sf.compile(sf.make_step(dot, optim.sgd(1.0)), backend, donate=True)
+    state, went_on = step.init(weight()), []
+    patch = mock.patch.object(dynamo, "compile_graph", lambda *_: went_on.append(ctrl_c()))
+    with patch, pytest.raises(KeyboardInterrupt):
+        step(state, t(1))
+    assert not went_on
+    assert step(state, t(1))[0].params["w"] == -1
+
+
+def test_an_interrupt_outlives_an_error_that_it_has_caused():
+    def loss_fn(model, x):
+        ctrl_c()
+        raise BrokenPipeError  # as from a helper process that the same Ctrl-C has ended
+
+    step = sf.grad(loss_fn)
+    with pytest.raises(KeyboardInterrupt):
+        step(step.init(weight()), t(1))
+
+
+def test_a_handler_that_the_loss_installs_stays_and_can_call_the_one_before():
+    def loss_fn(model, x):
+        found.append(signal.signal(signal.SIGINT, lambda *args: found[0](*args)))
+        return dot(model, x)
+
+    step, found = sf.grad(loss_fn), []
+    step(step.init(weight()), t(1))
+    assert signal.getsignal(signal.SIGINT).__name__ == "<lambda>"
+    with pytest.raises(KeyboardInterrupt):
+        ctrl_c()
+
+
+def test_a_step_in_another_thread_never_gets_the_interrupt():
+    other, results = sf.make_step(dot, optim.sgd(1.0)), []
+    thread = threading.Thread(target=lambda: results.append(other(state, t(1))[0].params["w"]))
+
+    def around(inner, state, batch):
+        ctrl_c()
+        thread.start()
+        thread.join()
+        return inner(state, batch)
+
+    state = other.init(weight())
+    with pytest.raises(KeyboardInterrupt):
+        sf.wrap(other, around)(state, t(1))
+    assert results == [-1]
 
 
 @pytest.mark.parametrize(("when", "updates"), [("before", 0), ("after", 1)])
