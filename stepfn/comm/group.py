@@ -1,7 +1,10 @@
 """Talking to the other ranks of a process group."""
 
+import atexit
 import contextlib
+import functools
 import os
+import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
@@ -70,6 +73,17 @@ def ranks_of(group: dist.ProcessGroup | None) -> "RankGroup | None":
             "would train alone. Call stepfn.loop.join() or init_process_group() first."
         )
     return None
+
+
+@functools.cache
+def _linger_at_exit() -> None:
+    """Gloo's threads free a collective's tensors after it has returned, and need the GIL for that.
+
+    One that asks while Python shuts down aborts the process. They have no call to wait on, and
+    outlive `destroy_process_group` as long as anything, such as a mesh, refers to their group.
+    """
+    for _ in range(10):  # since one sleep could pass while the whole process is held up
+        atexit.register(time.sleep, 0.01)
 
 
 def _new_host_group(group: Any) -> dist.ProcessGroup:
@@ -208,6 +222,7 @@ class RankGroup:
         """A group for tensors on the host. Through NCCL, reading them would stall the device."""
         group = self.group or dist.group.WORLD
         assert group is not None
+        _linger_at_exit()
         if "cpu:" in dist.get_backend_config(group):
             return group
         if group not in _host_groups:

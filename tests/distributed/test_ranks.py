@@ -7,6 +7,7 @@ import mesh_checks
 import rank_checks
 import shard_checks
 import trial_checks
+from processes import torchrun
 from ranks import CHECKS, launch
 from support import if_exhaustive
 
@@ -44,3 +45,27 @@ def test_on_every_rank(module, size, name, tmp_path):
         failure = outcomes.get(name, "the rank ended before this check")
         assert failure is None, f"rank {rank}: {failure}"
     assert set(codes) == {0}
+
+
+LATE_THREAD = """
+import sys, time, torch, torch.distributed as dist, stepfn as sf
+from stepfn import loop
+
+loop.join("cpu")
+grads = sf.shard(sf.grad(lambda model, x: model(x).mean()), "params")
+state = grads.init(torch.nn.Linear(2, 3))
+grads(state, torch.ones(1, 2))
+print("trained")
+
+time.sleep(0.2 * dist.get_rank())  # The first rank drops its tensor before gloo does.
+sys.setswitchinterval(100)  # No other thread gets the GIL, unless this one gives it up.
+dist.all_reduce(torch.ones(1), async_op=True)
+end = time.monotonic() + 0.5
+while time.monotonic() < end:
+    pass
+"""
+
+
+def test_ranks_exit_cleanly_while_gloo_still_holds_a_tensor(tmp_path):
+    (script := tmp_path / "script.py").write_text(LATE_THREAD)
+    assert torchrun(script).count("trained") == 2
