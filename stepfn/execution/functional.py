@@ -56,7 +56,7 @@ def with_gradients(inputs: LossInputs, model: Model) -> PassResult:
     results: list[tuple[LossOutputs, Buffers]] = []
     probes = [torch.zeros((), dtype=torch.float32, device=device) for _ in leaves]
     try:
-        (gradients, slopes), aux = torch.func.grad(objective, (0, 1), has_aux=True)(leaves, probes)
+        (gradients, slopes), aux = _grad(objective, leaves, probes)
     except RuntimeError as error:
         signs = ("torch.func", "functorch", "does not have vmap support")
         if any(sign in str(error) for sign in signs) and not str(error).startswith("vmap:"):
@@ -75,6 +75,11 @@ def with_gradients(inputs: LossInputs, model: Model) -> PassResult:
         skeleton.layout.pack(gradients, device),
         skeleton.layout.pack_scalars([~slope.detach().isfinite() for slope in slopes]),
     )
+
+
+@torch_private.never_compiled_alone  # After a graph break, Dynamo fails on torch.func's tensors.
+def _grad(objective: Callable[..., Any], *inputs: Sequence[Tensor]) -> Any:
+    return torch.func.grad(objective, (0, 1), has_aux=True)(*inputs)
 
 
 def _mixed_norms(model: Model) -> AbstractContextManager[Any]:

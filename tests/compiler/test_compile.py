@@ -273,6 +273,17 @@ def test_the_users_own_compile_with_a_graph_break():
 
 
 @pytest.mark.new_dynamo
+def test_the_users_own_compile_with_a_loss_that_branches_on_a_value():
+    def loss_fn(model, x):
+        return dot(model, x) if x.sum() > 0 else 3 * dot(model, x)
+
+    torch.compiler.reset()  # or Dynamo may have given up on our functions in an earlier test
+    step = sf.make_step(loss_fn, optim.sgd(1.0))
+    compiled = torch.compile(step, backend="aot_eager")
+    assert run(compiled, step.init(weight()), [t(1), t(-2)])[0].params["w"] == -1 + 6
+
+
+@pytest.mark.new_dynamo
 @pytest.mark.parametrize("name", ["gradient_penalty", "checkpointed"])
 def test_a_model_that_the_users_own_compile_cannot_run_is_an_error(name):
     model, loss_fn, make_batch = ZOO[name]()
