@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import time
+from multiprocessing import active_children, connection
 from unittest import mock
 
 import pytest
@@ -87,7 +88,10 @@ def test_a_workers_death_is_raised_between_steps(moment, tmp_path):
 
     def kill(*_):
         if not finished:
-            os.kill(int((tmp_path / "worker").read_text()), signal.SIGKILL)
+            pid = int((tmp_path / "worker").read_text())
+            [worker] = [child for child in active_children() if child.pid == pid]
+            worker.kill()
+            connection.wait([worker.sentinel])  # `join` would hide the death from torch.
             time.sleep(0.5)
             finished.append(True)
 

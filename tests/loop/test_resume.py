@@ -314,10 +314,10 @@ def test_an_error_saves_and_the_run_goes_on_as_if_unbroken(place, tmp_path):
 
 def test_a_process_that_a_hook_starts_can_be_terminated():
     def hook(state, metrics):
-        (
-            child := multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
-        ).start()
-        time.sleep(0.3), child.terminate(), child.join()
+        forking = multiprocessing.get_context("fork")
+        runs = forking.Event()
+        (child := forking.Process(target=lambda: (runs.set(), time.sleep(60)))).start()
+        runs.wait(60), child.terminate(), child.join()
         assert child.exitcode == -signal.SIGTERM
 
     assert train(max_updates=1, hooks=hook).counters.updates == 1
@@ -366,7 +366,7 @@ def kill_and_resume(folder, kills):
     torch.set_num_threads(1)
     expected, chance = train(max_updates=30), random.Random(0)
     report = {"kills": 0, "in_a_save": 0, "runs": 0}
-    while report["kills"] < kills:
+    while report["kills"] < kills or not report["in_a_save"]:
         directory = Path(folder, str(report["runs"]))
         options = {"checkpoint_dir": directory, "checkpoint_every": 1, "keep": 2, "max_updates": 30}
         options.update(background=report["runs"] % 2 == 1, validation=loop.Validation([pairs()]))
