@@ -5,7 +5,7 @@ tensors, it is filed under their storages, so that a donation also reaches the s
 built from views of them. A plain training loop never looks, and so files nothing.
 """
 
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import ref
 
 from torch import Tensor, UntypedStorage, strided
 
@@ -16,7 +16,8 @@ from stepfn.tensors.flat import storage
 from stepfn.tensors.pytree import Tree
 from stepfn.tensors.sharding import local_tensor
 
-_ledger: WeakKeyDictionary[UntypedStorage, WeakSet["Donatable"]] = WeakKeyDictionary()
+# The callbacks of `weakref`'s own containers are Python code, in which a Ctrl-C would be lost.
+_ledger: dict[ref[UntypedStorage], set[ref["Donatable"]]] = {}
 
 
 class Donatable:
@@ -41,22 +42,24 @@ class Donatable:
         if (memories := _storages(() if self.filed else (self.params, self.opt_state))) is not None:
             self.filed, self.maker = True, None
             for memory in memories:
-                _ledger.setdefault(memory, WeakSet()).add(self)
+                holders = _ledger.setdefault(ref(memory, _ledger.pop), set())
+                holders.add(ref(self, holders.discard))
 
     def spend(self, tensors: Tree) -> None:
         """`tensors` are the same memory, which a packed state holds in another form."""
         self.spent = True
         if self.filed or _ledger:
             for memory in _storages(tensors) or ():
-                for other in _ledger.pop(memory, ()):
-                    other.spent = True
+                for holder in list(_ledger.pop(ref(memory), ())):
+                    if (other := holder()) is not None:
+                        other.spent = True
 
 
 def unshare(tree: Tree) -> Tree:
     """The tree, with a copy of each leaf that a donation could write over."""
 
     def protect(leaf: Tensor) -> Tensor:
-        return leaf.clone() if True in [x in _ledger for x in _storages(leaf) or ()] else leaf
+        return leaf.clone() if True in [ref(x) in _ledger for x in _storages(leaf) or ()] else leaf
 
     return pytree.map_tensors(protect, tree)
 

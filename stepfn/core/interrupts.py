@@ -5,10 +5,13 @@ Python raises an interrupt anywhere, even in the `finally` or `__exit__` that ta
 """
 
 import _signal  # type: ignore[import-not-found]  # The wrappers in `signal` would cost 20 us a step.
+import os
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -32,12 +35,13 @@ class Shield:
     """One call. An interrupt ends it at its next pass or update, unless it `holds`."""
 
     holds = False
-    _waits = True  # for the first signal, and until the end
-    pending: BaseException | None = None
+    waits = True  # for the first signal, and until the end
+    error: BaseException | None = None  # that a handler has raised
+    _held: Callable[[], object] | None = None  # a handler that has yet to run
 
     def __init__(self) -> None:
         self._handlers: dict[int, Any] = {}
-        self._outer = _thread.shield
+        self.outer = _thread.shield
 
     def begin(self) -> None:
         _thread.shield = self
@@ -51,24 +55,56 @@ class Shield:
 
     def end(self) -> None:
         """It may be interrupted itself, and is then called again."""
-        _thread.shield, self._waits = self._outer, False
+        self.restore()
+        self.run_held()
+        if self.error is not None:
+            error, self.error = self.error, None
+            raise error
+
+    def restore(self) -> None:
+        _thread.shield, self.waits = self.outer, False
         for number, handler in self._handlers.items():
             if (found := _signal.signal(number, handler)) != self._receive:
                 _signal.signal(number, found)  # which the loss has installed
-        if self.pending is not None:
-            error, self.pending = self.pending, None
-            raise error
+
+    def run_held(self) -> None:
+        handle, self._held = self._held, None
+        if handle is not None:
+            handle()
 
     @torch_private.never_compiled_alone
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        waits, self._waits = self._waits, False
-        try:
-            self._handlers[number](number, frame)
-        except BaseException as error:
-            self.pending = error  # even if it is raised, since Dynamo's guards swallow any error
-            # A compiler may take minutes, and would take its killed helpers for a failure.
-            if not waits or (not self.holds and torch_private.in_compiler(frame)):
-                raise
+        handle = partial(self._handlers[number], number, frame)
+        if _at_a_debuggers_prompt(frame):  # where Ctrl-C only clears the line
+            handle()
+        elif self.holds and self.waits:  # A user's handler may save the half-written state.
+            self._held, self.waits = handle, False
+        else:
+            try:
+                self.run_held()
+                handle()
+            except BaseException as error:
+                self.error = error  # even if it is raised, since Dynamo's guards swallow any error
+                # A compiler may take minutes, and would take its killed helpers for a failure.
+                if not self.waits or torch_private.in_compiler(frame):
+                    raise
+            finally:
+                self.waits = False
+
+
+def _at_a_debuggers_prompt(frame: FrameType | None) -> bool:
+    frames = (x for x, _ in traceback.walk_stack(frame) if x.f_globals.get("__name__") == "pdb")
+    return any(x.f_code.co_name == "interaction" for x in frames)
+
+
+def _restore_in_child() -> None:
+    """A process that is forked during a call never comes to its end."""
+    while _thread.shield is not None:
+        _thread.shield.restore()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restore_in_child)
 
 
 def shielded(function: Callable[..., T], *args: Any) -> T:
@@ -87,8 +123,19 @@ def shielded(function: Callable[..., T], *args: Any) -> T:
 
 def allow_interrupt() -> None:
     """Where a long call may stop."""
-    if (shield := _thread.shield) is not None and shield.pending is not None and not shield.holds:
-        raise shield.pending
+    shield = _thread.shield
+    while shield is not None and not shield.holds:
+        shield.run_held()
+        if shield.error is not None:
+            raise shield.error
+        shield = shield.outer
+
+
+def stop_waiting() -> None:
+    """For a handler that knows its signal to be a second one."""
+    shield = _thread.shield
+    while shield is not None:
+        shield.waits, shield = False, shield.outer
 
 
 def hold_interrupts(holds: bool = True) -> None:
@@ -128,6 +175,8 @@ class Handover(Shield):
 
         if threading.current_thread() is threading.main_thread():
             Handover._last = weakref.ref(new, lost)
+        if self._held is not None:
+            _become(self._state, result)
         self.end()
 
     def abandon(self) -> None:

@@ -6,6 +6,8 @@ import threading
 from functools import partial
 from typing import Any
 
+from stepfn.core.interrupts import stop_waiting
+
 
 class Interrupts:
     """Puts off Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 until a `with` block ends, to save first.
@@ -57,6 +59,7 @@ class Interrupts:
     def receive(self, number: int, _: object = None) -> None:
         if number == self._received == signal.SIGINT:
             self.insists = True
+            stop_waiting()
             raise KeyboardInterrupt
         self._received = self._received or number
         self.watch_children()  # The signal may have reached a DataLoader's workers too.

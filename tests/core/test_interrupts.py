@@ -1,12 +1,16 @@
 """Wherever Ctrl-C arrives, it leaves a state that can be trained on, and nothing else behind."""
 
 import contextvars
+import io
 import itertools
+import multiprocessing
+import pdb
 import random
 import signal
 import sys
 import threading
-from contextlib import contextmanager
+import weakref
+from contextlib import contextmanager, nullcontext, suppress
 from unittest import mock
 
 import pytest
@@ -250,6 +254,107 @@ def test_an_interrupt_waits_only_once_the_update_has_begun(when, updates):
         step(state, t(1))
     when = None
     assert_same(state, run(plain, plain.init(weight(), seed=0), [t(1)] * updates)[0])
+
+
+@pytest.mark.parametrize("exits", [False, True])
+def test_a_handler_of_the_users_never_sees_a_half_written_state(exits):
+    def handler(*_):
+        saved.append(state.clone())
+        if exits:
+            raise SystemExit
+
+    plain, saved = sf.make_step(dot, optim.sgd(1.0, momentum=0.5)), []
+    step = sf.compile(sf.derive(plain, lambda _: ctrl_c() or {}), "eager", donate=True)
+    state = step.init(weight(), seed=0)
+    signal.signal(signal.SIGINT, handler)
+    with pytest.raises(SystemExit) if exits else nullcontext():
+        state, _ = step(state, t(1))
+    [copy] = saved
+    for one in copy, state:
+        assert one.counters.updates == 1 and plain(one, t(1))[0].params["w"] == -2.5
+
+
+def test_a_second_interrupt_does_not_wait_for_a_donated_update():
+    def twice(_):
+        ctrl_c()
+        went_on.append(1)
+        ctrl_c()
+        went_on.append(2)
+        return {}
+
+    plain, went_on = sf.make_step(dot, optim.sgd(1.0)), []
+    step = sf.compile(sf.derive(plain, twice), "eager", donate=True)
+    with pytest.raises(KeyboardInterrupt):
+        step(step.init(weight()), t(1))
+    assert went_on == [1]
+
+
+def test_a_second_interrupt_does_not_wait_if_the_first_came_before_the_step():
+    step, went_on = sf.grad(lambda model, x: went_on.append(ctrl_c()) or dot(model, x)), []
+    state = step.init(weight())
+    with pytest.raises(KeyboardInterrupt), loop.Interrupts():
+        ctrl_c()
+        step(state, t(1))
+    assert not went_on
+
+
+def test_an_interrupt_stops_a_donated_step_inside_another():
+    def loss_fn(model, x):
+        passes.append(len(passes) or ctrl_c())
+        return sf.Loss.from_mean(dot(model, x), 1)
+
+    def around(inner, state, batch):
+        other(other.init(weight()), batch)
+        return inner(state, batch)
+
+    other = sf.compile(sf.make_step(loss_fn, optim.sgd(), microbatches=4), "eager", donate=True)
+    step, passes = sf.wrap(sf.make_step(dot, optim.sgd()), around), []
+    with pytest.raises(KeyboardInterrupt):
+        step(step.init(weight()), t(1, 2, 3, 4))
+    assert len(passes) == 1
+
+
+def test_ctrl_c_at_a_debuggers_prompt_does_not_end_the_run():
+    class Keyboard:
+        def readline(self):
+            if not screen.getvalue().count("KeyboardInterrupt"):
+                ctrl_c()
+            return "continue\n"
+
+    def loss_fn(model, x):
+        pdb.Pdb(stdin=Keyboard(), stdout=screen, nosigint=True, readrc=False).set_trace()
+        return dot(model, x)
+
+    step, screen = sf.make_step(loss_fn, optim.sgd(1.0)), io.StringIO()
+    with suppress(KeyboardInterrupt):
+        screen.write(f"w = {step(step.init(weight()), t(1))[0].params['w']}")
+    assert screen.getvalue().count("KeyboardInterrupt") == 1 and "w = -1" in screen.getvalue()
+
+
+def test_a_process_that_the_loss_forks_can_be_interrupted():
+    def wait():
+        with suppress(KeyboardInterrupt):
+            ctrl_c()
+            sys.exit("The interrupt was put off.")
+
+    def loss_fn(model, x):
+        child.start()
+        return dot(model, x)
+
+    step, child = sf.grad(loss_fn), multiprocessing.get_context("fork").Process(target=wait)
+    step(step.init(weight()), t(1))
+    child.join()
+    assert child.exitcode == 0
+
+
+def test_freeing_a_state_runs_no_python_that_would_swallow_an_interrupt():
+    step, calls = sf.make_step(dot, optim.adam(0.1)), []
+    state, _ = step(step.init(weight()), t(1))
+    memory = weakref.ref(state.params["w"].untyped_storage())
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+    del state
+    sys.setprofile(None)
+    assert memory() is None and not calls
 
 
 def test_a_result_that_is_thrown_away_still_consumes_the_state():
