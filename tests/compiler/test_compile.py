@@ -275,7 +275,7 @@ def test_the_users_own_compile_with_a_graph_break():
 @pytest.mark.new_dynamo
 def test_the_users_own_compile_with_a_loss_that_branches_on_a_value():
     def loss_fn(model, x):
-        return dot(model, x) if x.sum() > 0 else 3 * dot(model, x)
+        return dot(model, x if x.sum() > 0 else 3 * x)
 
     torch.compiler.reset()  # or Dynamo may have given up on our functions in an earlier test
     step = sf.make_step(loss_fn, optim.sgd(1.0))

@@ -301,7 +301,7 @@ def test_a_second_interrupt_does_not_wait_if_the_first_came_before_the_step():
 def test_an_interrupt_stops_a_donated_step_inside_another():
     def loss_fn(model, x):
         passes.append(len(passes) or ctrl_c())
-        return sf.Loss.from_mean(dot(model, x), 1)
+        return dot(model, x)
 
     def around(inner, state, batch):
         other(other.init(weight()), batch)
