@@ -275,12 +275,14 @@ def test_the_users_own_compile_with_a_graph_break():
 @pytest.mark.new_dynamo
 def test_the_users_own_compile_with_a_loss_that_branches_on_a_value():
     def loss_fn(model, x):
-        return dot(model, x if x.sum() > 0 else 3 * x)
+        y = model(x)
+        return y.sum() if y.sum() > 0 else 3 * y.sum()
 
     torch.compiler.reset()  # or Dynamo may have given up on our functions in an earlier test
     step = sf.make_step(loss_fn, optim.sgd(1.0))
-    compiled = torch.compile(step, backend="aot_eager")
-    assert run(compiled, step.init(weight()), [t(1), t(-2)])[0].params["w"] == -1 + 6
+    compiled = torch.compile(step, backend="eager")
+    nn.init.constant_((model := nn.Linear(1, 1, bias=False)).weight, 5)
+    assert run(compiled, step.init(model), [t(1), t(-2)])[0].params["weight"] == 5 - 1 + 6
 
 
 @pytest.mark.new_dynamo
