@@ -1,9 +1,10 @@
-"""`check_step` on steps that are made of steps."""
+"""`check_step` on steps that are made of steps, or need a model or a batch of their own kind."""
 
 import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import stepfn as sf
@@ -41,6 +42,17 @@ def stacked(*batches):
     return {key: torch.stack([batch[key] for batch in batches]) for key in batches[0]}
 
 
+def language_model(combinator):
+    def loss_fn(model, batch):
+        labels = batch["ids"].masked_fill(~batch["mask"], -100)
+        return F.cross_entropy(model(batch["ids"]).flatten(0, 1), labels.flatten())
+
+    model = nn.Sequential(nn.Embedding(20, 4), nn.Tanh(), nn.Linear(4, 20))
+    mask = torch.arange(32) < torch.tensor([[3], [20], [5], [9]])
+    step = sf.skip_nonfinite(sf.optimize(combinator(sf.grad(loss_fn)), ADAM))
+    return step, model, {"ids": torch.randint(20, mask.shape), "mask": mask}
+
+
 CASES = {
     "game": lambda: (game(), players(), samples()),
     "guarded outside": lambda: (guarded_outside(), players(), samples()),
@@ -51,6 +63,14 @@ CASES = {
         towers(nn.Dropout(0.3)),
         couples(),
     ),
+    "trim_padding": lambda: language_model(lambda grads: sf.trim_padding(grads, {"mask": ["ids"]})),
+    "fuse_head": lambda: language_model(lambda grads: sf.fuse_head(grads, "2")),
+    "master_weights": lambda: (
+        sf.make_step(mse, optim.master_weights(ADAM)),
+        mlp().bfloat16(),
+        [x.bfloat16() for x in pairs()],
+    ),
+    "lbfgs": lambda: (sf.make_step(mse, optim.lbfgs(max_iter=3)), mlp(), pairs()),
     "wrt in a pytree": lambda: (
         sf.make_step(lambda m, x: (x @ m["a"][0] * m["b"]).square().mean(), ADAM, wrt="a.*"),
         {"a": [torch.randn(4)], "b": torch.ones(())},
