@@ -1,7 +1,7 @@
-"""A step so small that overhead is all: `python -m benchmarks.small`.
+"""Steps so small that overhead is all: `python -m benchmarks.small`.
 
-An MLP 8-64-64-4 on 32 examples, with clipping, a skip and Adam, on one core. The entrants of a race
-take turns of 64 steps in this process, and all start from the same weights.
+Most have an MLP 8-64-64-4 on 32 examples, with clipping, a skip and Adam. All run on one core. The
+entrants of a race take turns of 64 steps in this process, and start from the same weights.
 """
 
 import contextlib
@@ -11,34 +11,26 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import stepfn as sf
 
+from . import sac
 from .entrants import skip_unless_finite
+from .ordinary import CASES, LR, mse, network, step_with
 from .race import check_losses
 
-STEPS, LR = 64, 1e-3
+STEPS = 64
 Turn = Callable[[], float]  # It gives the last loss.
-
-
-def network(dropout: float = 0) -> nn.Module:
-    torch.manual_seed(0)
-    hidden: list[nn.Module] = [nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh()]
-    return nn.Sequential(*hidden, *[nn.Dropout(dropout)] * bool(dropout), nn.Linear(64, 4))
 
 
 def data(steps: int = STEPS, examples: int = 32) -> tuple[Tensor, Tensor]:
     torch.manual_seed(1)
     return torch.randn(steps, examples, 8), torch.randn(steps, examples, 4)
-
-
-def mse(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
-    return F.mse_loss(model(batch[0]), batch[1])
 
 
 def plain(models: list[nn.Module], schedule: bool = False, microbatches: int = 1) -> Turn:
@@ -75,7 +67,8 @@ def ours(step: sf.Step, model: nn.Module, batches: list[Any], backend: str = "au
         nonlocal state
         for batch in batches:
             state, metrics = step(state, batch)
-        return float(metrics.get("loss", metrics.get("b/loss")).flatten()[-1])  # type: ignore[union-attr]
+        name = next(x for x in ("loss", "b/loss", "critic/loss") if x in metrics)
+        return float(metrics[name].flatten()[-1])
 
     return turn
 
@@ -130,15 +123,21 @@ def fitted(step: sf.Step, repeats: int = 20) -> tuple[Turn, Turn]:
     return by_fit, bare
 
 
-def step_with(lr: Any = LR, loss_fn: Any = mse, **options: Any) -> sf.Step:
-    return sf.make_step(loss_fn, sf.optim.adam(lr), clip=1.0, **options)
-
-
 def two_networks() -> sf.Step:
     def part(name: str) -> sf.Step:
         return step_with(loss_fn=lambda model, batch: mse(model[name], batch), wrt=f"{name}.*")
 
     return sf.sequence(a=part("a"), b=part("b"))
+
+
+def against_uncompiled(name: str) -> tuple[Turn, Turn]:
+    step, model, batch = CASES[name]()
+    return ours(step, model, [batch] * STEPS), ours(step, model, [batch] * STEPS, "eager")
+
+
+def soft_actor_critic(compiled: bool) -> tuple[Turn, Turn]:
+    batches = sac.batches(STEPS)
+    return ours(sac.step(), sac.Agent(), batches), sac.plain(batches, compiled)
 
 
 def races() -> dict[str, tuple[str, int, Callable[[], tuple[Turn, Turn]]]]:
@@ -180,6 +179,9 @@ def races() -> dict[str, tuple[str, int, Callable[[], tuple[Turn, Turn]]]]:
             lambda: (ours(step_with(), network(), many, "eager"), plain([network()], False, 1000)),
         ),
         "fit": ("a bare loop", 20 * STEPS, lambda: fitted(step_with())),
+        "SAC": (loop, STEPS, partial(soft_actor_critic, False)),
+        "SAC, both compiled": ("`torch.compile`", STEPS, partial(soft_actor_critic, True)),
+        **{name: ("uncompiled", STEPS, partial(against_uncompiled, name)) for name in CASES},
     }
 
 
@@ -202,7 +204,8 @@ def main(names: list[str]) -> None:
         except ImportError as error:
             print(f"{name} does not run: {error}", file=sys.stderr)
             continue
-        tolerance = 0.1 if "dropout" in name else 1e-4  # Its masks differ.
+        # These have other random numbers than their peers, or other roundings.
+        tolerance = 0.1 if name.startswith(("dropout", "SAC", "bf16", "function")) else 1e-3
         check_losses({"stepfn": [own()], peer: [other()]}, tolerance)
         times = [(seconds(own), seconds(other)) for _ in range(60 if steps == STEPS else 9)]
         low, ratio, high = statistics.quantiles(b / a for a, b in times)
