@@ -7,17 +7,20 @@ from stepfn.compat import devices, torch_private
 from stepfn.compat.devices import DeviceOps, register_device_ops
 from stepfn.compiler.backend import MOST_STAGES, Cache, CompileLog, log_of, twin_of
 from stepfn.core import Batch, Metrics, Step, TrainState, timing
-from stepfn.core.batch import map_batch
+from stepfn.core.batch import batch_tensors, map_batch
 from stepfn.core.interrupts import allow_interrupt, hold_interrupts
-from stepfn.core.layer import children, layers, rules_of, stack_traits, traits_of, user_code
+from stepfn.core.layer import is_users, layers, rules_of, stack_traits, traits_of, user_code
 from stepfn.core.loss_scale import Scaler
 from stepfn.core.scope import Scope
+from stepfn.core.slots import LR_SCALE
 from stepfn.core.state import Counters, own_copy, packed_state
 from stepfn.errors import CannotCompile, users_line, warn
 from stepfn.execution.backward import graph_nodes
 from stepfn.execution.checks import is_weight
+from stepfn.execution.clocks import Clocks, counts_in, note_counts
 from stepfn.execution.denominator import handing_on_denominators
-from stepfn.execution.executor import PASS, Executor, Recording, Result, selecting
+from stepfn.execution.executor import Executor, Result
+from stepfn.execution.recording import BLOCK, PASS, Outline, Recording
 from stepfn.execution.rehearsal import Rehearsal, rehearsal_for
 from stepfn.execution.stage import Key, Stage, StageKind, kind_of
 from stepfn.execution.staged import (
@@ -33,7 +36,7 @@ from stepfn.execution.staged import (
 )
 from stepfn.logits.head import fuse_heads
 from stepfn.metrics.rules import RESERVED_METRICS, MetricValue
-from stepfn.model.module import ModuleSkeleton, Site
+from stepfn.model.module import Site
 from stepfn.model.skeleton import Skeleton
 from stepfn.optim import sgd
 from stepfn.tensors import ops, prng, pytree
@@ -49,7 +52,14 @@ _USUAL = Scope()[_REST]
 
 def is_top_level(state: TrainState) -> bool:
     """Whether the call is a plain one, with no layer around it and no need for Python in it."""
-    return state._scope[_REST] == _USUAL and not timing.timed()
+    scope = state._scope
+    return (scope is TrainState._scope or scope[_REST] == _USUAL) and not timing.timed()
+
+
+def reads_any_slot(step: Step) -> bool:
+    """Whether `lr_scale` may be more to it than a factor: to a user's layer or optimizer."""
+    own = [code for layer in layers(step) for code in user_code(layer)]
+    return any(map(is_users, layers(step))) or any(hasattr(code, "update") for code in own)
 
 
 def why_in_stages(step: Step) -> str | None:

@@ -13,8 +13,8 @@ from torch.utils import _pytree as pytree
 
 import stepfn as sf
 from stepfn.tensors import ops
-from stepfn_backends.inductor import dynamo
 from stepfn_backends.inductor.backend import Inductor
+from stepfn_backends.tracing import dynamo
 
 # "blind" is eager with no value readable on the host, which takes the code paths of a GPU.
 # "recorded" is the inductor backend, tracing and all, short of generating kernels.

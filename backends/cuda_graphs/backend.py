@@ -1,50 +1,45 @@
 """The backend that replays a whole step, compiled stages and all, as one CUDA graph.
 
-A replay runs kernels and no Python. So the first two calls with each form of state and batch are
-real steps: one compiles and audits, and one is a rehearsal that is watched for anything but
-kernels. Only a step that passes is captured.
+A replay runs kernels and no Python. Dynamo's trace vouches for the Python, and its guards say which
+calls are alike. The first two of those are real steps: one compiles and audits, and one is a
+rehearsal that is watched for waits and random numbers. Only a step that passes is captured.
 """
 
-import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
 import torch
-from torch import Tensor
 
 from stepfn import Step, TrainState
 from stepfn._backend_api import (
     LARGE_BYTES,
-    LATER,
     Batch,
     CannotCompile,
+    Key,
     Result,
-    Schedule,
+    Stage,
+    StageKind,
     Verdict,
     hold_interrupts,
-    is_top_level,
+    kind_of,
     log_of,
     mismatch,
     own_copy,
     prng,
-    rehearsal_for,
-    selecting,
     stack_traits,
-    torch_private,
 )
 
-from ..inductor import Inductor, dynamo
-from ..recording.flat_step import try_recording
-from ..recording.signature import PackedState, describe_batch, pack
+from ..inductor import Inductor
+from ..recording.cache import Bound, KeepsChanging
+from ..recording.signature import PackedState, pack
+from ..tracing import dynamo
+from .captures import Captures, Progress
 from .draws import Draws
-from .graph import Captured, Graph, GraphCache, addresses
-from .python_guards import PythonGuards
+from .graph import Graph
 from .recorder import Recorder
 
 T = TypeVar("T")
-
-_MOST_RESETS = 8  # in a row, with no replay in between
 
 
 class CudaGraphs(Inductor):
@@ -56,9 +51,7 @@ class CudaGraphs(Inductor):
         self._recorder: Recorder | None = None
         self._refusal: str | None = None  # It is reported by the next call, whose state is whole.
         self._has_stopped = False  # for a reason that is no fault of the step's
-        self._guards: PythonGuards | None = None
-        self._resets = 0
-        self._cache = GraphCache()
+        self._captures = Captures(log_of(self))
         self._draws: Draws | None = None
         self._capturing = False
 
@@ -78,12 +71,18 @@ class CudaGraphs(Inductor):
         elif self.replays:
             self._stop(reason)
 
-    def every(
-        self, before: Tensor, n: int, branch: Callable[[bool], T], select: Callable[[Tensor], T]
-    ) -> tuple[Tensor, T]:
-        if self.replays:
-            return selecting(before, n, select)
-        return super().every(before, n, branch, select)
+    def run(
+        self,
+        stage: Stage,
+        key: Key,
+        work: Callable[[Stage], T],
+        shapes: object = (),
+        bucket_bytes: int = 0,
+    ) -> T:
+        """A loss in pieces cannot be captured. Its plain kernels can, and gain more by that."""
+        if self.replays and self._captures.breaks_a_stage and kind_of(stage) is StageKind.LOSS:
+            return work(stage)
+        return super().run(stage, key, work, shapes, bucket_bytes)
 
     def seed_device(
         self, device: torch.device, seed: int, stream: prng.Stream
@@ -95,19 +94,7 @@ class CudaGraphs(Inductor):
         return self._draws.block(seed, stream)
 
     def replay(self, state: TrainState, batch: Batch, donate: bool) -> Result | None:
-        packed, tensors = state._packed, list[Tensor]()
-        if type(packed) is not PackedState or not self._cache.graphs or not is_top_level(state):
-            return None
-        try:
-            form = packed.form, describe_batch(batch, self.device, tensors), donate
-        except CannotCompile:
-            return None
-        captured = self._cache.get((form, addresses(packed, donate)))
-        if captured is None or self._refusal or self._guards is None or self._guards.change():
-            return None
-        if self._is_due(captured, state) or captured.rehearsal.is_due(state, batch):
-            return None
-        return self._launch(captured, state, packed, tensors)
+        return None if self._refusal else self._captures.replay(state, batch, donate)
 
     def call(self, step: Step, state: TrainState, batch: Batch) -> Result:
         if stack_traits(step).ranks() is not None:
@@ -132,81 +119,56 @@ class CudaGraphs(Inductor):
         return result
 
     def _call(self, step: Step, state: TrainState, batch: Batch) -> Result:
-        self._check_guards()
-        packed, tensors, donate = pack(state), list[Tensor](), state._scope.donate
-        form = packed.form, describe_batch(batch, self.device, tensors), donate
-        key = form, addresses(packed, donate)
-        if (captured := self._cache.get(key)) is None:
-            lost, training = state._skeleton.lost, not stack_traits(step).evaluates
-            if not self._cache.has_met(form) or (lost and lost.is_untried(training)):
-                return self._in_stages(step, _own(step, state), batch, watch=True)
-            if not self._cache.findings(form):
-                return self._rehearse(form, step, _own(step, state), batch)
-            self._cache.make_room()
-            graph = self._capture(step, state, packed, (batch, tensors))
-            trials = Schedule([LATER]), rehearsal_for(step, state)
-            captured = Captured(graph, self._cache.findings(form)[0], packed.form.key, *trials)
-            self._cache.add(key, captured)
-        is_large, schedule = state._skeleton.layout.bytes > LARGE_BYTES, captured.schedule
-        if is_large and (self._is_due(captured, state) or captured.rehearsal.is_due(state, batch)):
-            # No second state fits. The stages have the same kernels, and make their own trials.
-            schedule.note(state._rng_offset(), Verdict())
-            captured.rehearsal.note(state)
-            return self._in_stages(step, state, batch)
-        captured.rehearsal.run_if_due(step, state, batch)
-        if self._is_due(captured, state):
-            replay = functools.partial(self._launch_apart, captured, packed, tensors, donate)
-            if (verdict := try_recording(step, state, batch, replay)).differing:
-                self.on_mismatch(problem := mismatch("The step's CUDA graph", verdict))
-                self._stop(problem)
-                return step(state._within(executor=None), batch)
-            schedule.note(state._rng_offset(), Verdict())  # By now a run has left its start.
-        hold_interrupts()
-        return self._launch(captured, state, packed, tensors)
-
-    def _is_due(self, captured: Captured, state: TrainState) -> bool:
-        return self.shortcuts is not None and captured.schedule.is_due(state._rng_offset())
-
-    def _launch_apart(
-        self,
-        captured: Captured,
-        real: PackedState,
-        batch: list[Tensor],
-        donate: bool,
-        state: TrainState,
-        packed: PackedState,
-    ) -> Result:
-        """For a trial. A donating graph knows only the real buffers, which are lent to it."""
-        if not donate:
-            return self._launch(captured, state, packed, batch)
-        homes = [x.data for x in real.trained()]  # with versions of their own
-        saved = [x.clone() for x in homes]
-        hold_interrupts()
+        packed, donate, captures = pack(state), state._scope.donate, self._captures
         try:
-            torch_private.copy_all(homes, [*packed.trained()])
-            lent = packed._replace(tensors=[*homes, *packed.tensors[len(homes) :]])
-            new, metrics = self._launch(captured, state, lent, batch)
-            return new.clone(), metrics
-        finally:
-            torch_private.copy_all(homes, saved)
+            trace, scope, rehearsal = bound = self._find(step, state, packed, batch)
+        except CannotCompile as error:
+            if not error.permanent:
+                raise
+            # This raises if the fault is the call's own, and may find a reason that says more.
+            result = self._in_stages(step, _own(step, state), batch, watch=True)
+            if self.replays:
+                self.on_host(str(error))
+            return result
+        progress, place = (
+            captures.progress(trace, packed),
+            captures.place(trace, packed, scope, donate),
+        )
+        if (graph := trace.programs.get(place)) is None:
+            lost, training = state._skeleton.lost, not stack_traits(step).evaluates
+            if not progress.has_run or (lost and lost.is_untried(training)):
+                result = self._in_stages(step, _own(step, state), batch, watch=True)
+                progress.has_run = True
+                return result
+            if not progress.is_rehearsed:
+                return self._rehearse(progress, step, _own(step, state), batch)
+            captures.make_room()
+            graph = trace.programs[place] = self._capture(step, state, packed, bound)
+        captures.note_use(trace, graph)
+        is_large = state._skeleton.layout.bytes > LARGE_BYTES
+        is_due = self.shortcuts is not None and graph.is_due(packed)
+        if is_large and (is_due or rehearsal.is_due(state, batch)):
+            # No second state fits. The stages have the same kernels, and make their own trials.
+            graph.schedule.note(state._rng_offset(), Verdict())
+            rehearsal.note(state)
+            return self._in_stages(step, state, batch)
+        rehearsal.run_if_due(step, state, batch)
+        if (verdict := graph.try_if_due(step, state, packed, scope)).differing:
+            self.on_mismatch(problem := mismatch("The step's CUDA graph", verdict))
+            self._stop(problem)
+            return step(state._within(executor=None), batch)
+        hold_interrupts()
+        replayed = graph(state, packed, scope)
+        assert replayed is not None
+        return replayed
 
-    def _launch(
-        self, captured: Captured, state: TrainState, packed: PackedState, batch: list[Tensor]
-    ) -> Result:
-        self._resets = 0
-        with prng.LOCK:
-            if captured.stream is None:
-                return captured.graph(state, packed, batch)
-            seed = prng.derive(packed.rng_values(), captured.stream)
-            with prng.device_generator(self.device, seed):
-                return captured.graph(state, packed, batch)
-
-    def _check_guards(self) -> None:
-        if self._guards is not None and (change := self._guards.change()):
-            self._guards, self._resets = None, self._resets + 1
-            self._cache.clear()  # The user's code may now compute something else.
-            if self._resets == _MOST_RESETS:
-                raise self._stop(f"{change} between calls, again and again", warn=True)
+    def _find(self, step: Step, state: TrainState, packed: PackedState, batch: Batch) -> Bound:
+        if not state._skeleton.traceable:
+            raise CannotCompile("its model has hooked or sharded weights")
+        try:
+            return self._captures.find(step, state, packed, batch)
+        except KeepsChanging as error:
+            raise error if self._captures.has_graphs() else self._stop(str(error), True) from None
 
     def _in_stages(
         self, step: Step, state: TrainState, batch: Batch, watch: bool = False
@@ -215,22 +177,20 @@ class CudaGraphs(Inductor):
             self._draws = Draws(self.device, state.rng.flatten().tolist(), self.on_host, watch)
             return step(state, batch)
 
-    def _rehearse(self, form: Hashable, step: Step, state: TrainState, batch: Batch) -> Result:
+    def _rehearse(self, progress: Progress, step: Step, state: TrainState, batch: Batch) -> Result:
         recorder = self._recorder = self._recorder or self.recorder_type(self.device)
-        guards, on_host = PythonGuards(step, state), prng.host_positions()
+        on_host = prng.host_positions()
         on_device = Draws(self.device, [], self.on_host, False).position
         before = on_device()
         with recorder.rehearsal() as waits, self._recording():
             result = self._in_stages(step, state, batch, watch=True)
         if waits:
             self.on_host(f"it reads a tensor's value on the host{waits[0]}")
-        if effect := guards.output or guards.change():
-            self.on_host(f"it has a Python side effect ({effect})")
         if on_host != prng.host_positions() or not torch.equal(before, on_device()):
             self.on_host("it draws random numbers outside the loss")
         assert self._draws is not None
-        self._guards = self._guards or guards
-        self._cache.findings(form).append(self._draws.stream if self._draws.drew else None)
+        progress.is_rehearsed = True
+        progress.stream = self._draws.stream if self._draws.drew else None
         return result
 
     @contextmanager
@@ -241,16 +201,18 @@ class CudaGraphs(Inductor):
         finally:
             self.records_kernels = False
 
-    def _capture(
-        self, step: Step, state: TrainState, packed: PackedState, batch: tuple[Batch, list[Tensor]]
-    ) -> Graph:
+    def _capture(self, step: Step, state: TrainState, packed: PackedState, bound: Bound) -> Graph:
         assert self._recorder is not None
-        inboxes = self._cache.inboxes_for(packed.form.key)
-        given, donate = state._within(donate=not stack_traits(step).evaluates), state._scope.donate
+        given = state._within(donate=not stack_traits(step).evaluates)
+        call = bound.trace, bound.scope, state._scope.donate
+        rest = (
+            self._captures.inboxes_for(packed),
+            self._captures.progress(bound.trace, packed).stream,
+        )
         self._capturing = True
         try:  # No kernel runs, so after an error the state is as it was.
             with prng.LOCK, torch.compiler.set_stance("fail_on_recompile"), self._recording():
-                graph = Graph(self._recorder, step, given, packed, batch, donate, inboxes)
+                graph = Graph(self._recorder, step, given, packed, call, *rest)
         except torch.OutOfMemoryError:
             graph = None
         except RuntimeError as error:
@@ -277,7 +239,7 @@ class CudaGraphs(Inductor):
         return CannotCompile(reason, permanent=False)  # which no later call will meet
 
     def _release(self) -> None:
-        self._cache.clear()
+        self._captures.clear()
         if self._recorder is not None:
             self._recorder.release()
             self._recorder = None

@@ -20,7 +20,7 @@ from stepfn._backend_api import (
     torch_private,
 )
 
-from . import dynamo
+from ..tracing import dynamo
 from .lowering import Compiler, Reporter, first_line
 from .recorded_steps import RecordedSteps
 from .stage import CompiledStage

@@ -22,7 +22,7 @@ from stepfn._backend_api import (
     passes_trial,
 )
 
-from . import dynamo
+from ..tracing import dynamo
 from .input_mutation import Run
 
 

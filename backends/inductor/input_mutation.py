@@ -17,7 +17,7 @@ from torch import Tensor, fx
 
 from stepfn._backend_api import torch_private
 
-from . import dynamo
+from ..tracing import dynamo
 
 Run = Callable[..., Any]  # a graph, compiled or not
 Compile = Callable[[fx.GraphModule, Sequence[Any]], Run]

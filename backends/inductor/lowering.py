@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from stepfn._backend_api import CompileLog, Stage, kind_of
 
-from . import dynamo
+from ..tracing import dynamo
 
 OPTIONS = {
     # Dynamo's guards have checked the inputs already; these would check every buffer on every call.

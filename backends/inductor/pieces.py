@@ -17,7 +17,7 @@ from torch.autograd.function import BackwardCFunction
 
 from stepfn._backend_api import CannotCompile, torch_private
 
-from . import dynamo
+from ..tracing import dynamo
 from .input_mutation import copy_saved_tensors
 from .lowering import Reporter
 

@@ -25,9 +25,9 @@ from stepfn._backend_api import (
     twin_of,
 )
 
-from . import dynamo
+from ..tracing import dynamo
+from ..tracing.guards import ends_with_call, is_tensor_table, needs_guard
 from .graph_trial import tried_alone
-from .guards import ends_with_call, is_tensor_table, needs_guard
 from .input_mutation import Compile, Run, compile_without_writes
 from .lowering import Compiler, Reporter, first_line
 from .pieces import Piece
@@ -76,6 +76,8 @@ class CompiledStage:
 
     def _compile_fused(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Run:
         check_plain(graph, inputs)
+        if dynamo.has_subgraphs(graph):  # Only a backward graph of its own recomputes.
+            raise CannotCompile("it has a checkpoint or a backward pass of its own")
         self.graphs += 1
         self._report.compiled(graph)
         fuse_heads(graph)
@@ -182,8 +184,6 @@ def check_plain(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
     """
     if any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
         raise CannotCompile("it reaches a tensor outside the state that requires grad")
-    if dynamo.has_subgraphs(graph):
-        raise CannotCompile("it has a checkpoint or a backward pass of its own")
     if dynamo.writes_to_inputs(graph):
         raise CannotCompile("it writes to a parameter or to a tensor outside the state")
     if dynamo.traced_python_random():

@@ -1,5 +1,7 @@
-"""A step as a function from tensors to tensors, and how to read its outputs."""
+"""A step as a function from tensors to tensors, how to read its outputs, and what runs it."""
 
+import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +11,13 @@ from torch.autograd.graph import increment_version
 
 from stepfn import Step, TrainState
 from stepfn._backend_api import (
+    LATER,
     Attempt,
-    Batch,
     CannotCompare,
     CannotCompile,
     MetricValue,
     Result,
+    Schedule,
     Summary,
     Verdict,
     against_uncompiled,
@@ -24,6 +27,7 @@ from stepfn._backend_api import (
     varied,
 )
 
+from ..tracing.capture import Arguments
 from .signature import Frozen, PackedState, StateForm, form_of, pack
 
 
@@ -40,13 +44,15 @@ class StepRun(NamedTuple):
 class Plan(NamedTuple):
     """Where each part of the result is, among the inputs followed by the outputs."""
 
-    form: StateForm
+    form: StateForm | None  # `None` if it is the same as before
     tensors: list[int]
     frozen: list[int] | None  # `None` if they are the same as before
     metrics: dict[str, int]
     rules: dict[str, tuple[str, int, Any]]  # the other fields of each `MetricValue`
     sound: int | None
     draws: int
+    ticks: tuple[int, ...]  # by how much each count of `every` advances
+    scales: bool  # whether the step itself sets `lr_scale`
     written: int  # how many of the first inputs are written over
     keeps_trained: bool  # the trained buffers are those that came in, and are not donated
 
@@ -60,11 +66,8 @@ class FlatStep:
     plan: Plan
     outputs: int
 
-    def __init__(
-        self, state: TrainState, packed: PackedState, apart: Callable[[Tensor], Tensor]
-    ) -> None:
-        """`apart(x)` gives an output that shares no memory with a trained buffer."""
-        self._state, self._form, self._apart = state, packed.form, apart
+    def __init__(self, state: TrainState, packed: PackedState) -> None:
+        self._state, self._form = state, packed.form
         self._end_of_state = len(packed.inputs())
 
     def unpacked(self, inputs: Sequence[Tensor]) -> tuple[TrainState, list[Tensor]]:
@@ -74,20 +77,22 @@ class FlatStep:
         return self._state._evolve(**form.fill(leaves)), leaves
 
     def __call__(
-        self, run: Callable[[TrainState, Sequence[Tensor]], StepRun], inputs: Sequence[Tensor]
+        self,
+        run: Callable[[TrainState, Sequence[Tensor]], StepRun],
+        ticks: tuple[int, ...],
+        apart: Callable[[Tensor], Tensor],
+        inputs: Sequence[Tensor],
     ) -> list[Tensor]:
+        """`apart(x)` gives an output that shares no memory with a trained buffer."""
         state, before = self.unpacked(inputs)
         result = run(state, inputs[self._end_of_state :])
         try:
-            form, after = form_of(result.state)
+            form, after = form_of(result.state, before[self._form.scale])
         except CannotCompile as error:
             raise CannotCompile(f"after it, {error}") from None
-        outputs = _Outputs(inputs, self._apart)
+        outputs = _Outputs(inputs, apart)
         same_form, own = form is self._form, list(range(self._form.size))
-        if same_form and all(a is b for a, b in zip(after, before, strict=True)):
-            tensors = list(inputs[: form.size])
-        else:
-            tensors = form.pack(after)
+        tensors = form.repack(after, before, inputs) if same_form else form.pack(after)
         keeps = same_form and all(tensors[i] is inputs[i] for i in own[: form.trained])
         written = own[: form.trained] if same_form and result.in_place else []
 
@@ -100,17 +105,19 @@ class FlatStep:
         if not all(isinstance(x, Tensor | MetricValue) for _, x in values):
             raise CannotCompile("a metric is no tensor")
         self.plan = Plan(
-            form,
+            None if same_form else form,
             [locate(index, tensor) for index, tensor in enumerate(tensors)],
             None if frozen == list(range(self._form.size, self._end_of_state)) else frozen,
             {name: outputs.add(x if isinstance(x, Tensor) else x.value) for name, x in values},
             {n: (x[0], outputs.add(x[2]), x[3]) for n, x in values if isinstance(x, MetricValue)},
             None if result.sound is None else outputs.add(result.sound),
             result.draws,
+            ticks,
+            after[form.scale] is not before[self._form.scale],
             len(written),
             keeps and not state._scope.donate,
         )
-        new = {i: self._apart(tensors[i]) for i in written if tensors[i] is not inputs[i]}
+        new = {i: apart(tensors[i]) for i in written if tensors[i] is not inputs[i]}
         for index, value in new.items():  # last, when all that may view them is safe
             old = inputs[index]
             old.copy_(value if result.sound is None else torch.where(result.sound, value, old))
@@ -143,7 +150,10 @@ def next_packed(plan: Plan, old: PackedState, found: Sequence[Tensor]) -> Packed
     """`found` are the inputs and then the outputs of one run of the `FlatStep`."""
     frozen = old.frozen if plan.frozen is None else Frozen([found[i] for i in plan.frozen])
     tensors = [found[index] for index in plan.tensors]
-    return PackedState(plan.form, tensors, frozen, old.first_rng, old.draws + plan.draws)
+    form, counts = old.form, old.counts and tuple(map(operator.add, old.counts, plan.ticks))
+    if plan.form is not None:
+        form = plan.form.like(form.skeleton, plan.form.scaled and (form.scaled or plan.scales))
+    return PackedState(form, tensors, frozen, old.first_rng, old.draws + plan.draws, counts)
 
 
 def result_of(plan: Plan, state: TrainState, old: PackedState, found: Sequence[Tensor]) -> Result:
@@ -162,25 +172,52 @@ def returned(
     return packed_state(state, new, plan.keeps_trained, reported), metrics
 
 
-def try_recording(
-    step: Step,
-    state: TrainState,
-    batch: Batch,
-    replay: Callable[[TrainState, PackedState], Result | None],
-) -> Verdict:
-    """`replay` gets a copy of the state, which it may write over."""
-    state = state._within(donate=False)  # a twin, so that the caller's stays packed
-    form = pack(state).form
+class Program:
+    """What a device runs in place of the step, for the calls that one trace serves."""
 
-    def plain(given: TrainState, attempt: Attempt) -> Summary:
-        old = varied(given, attempt)
-        return step_summary(old, *step(old, batch))
+    serves_first_steps = True  # which are often degenerate, so that their trial is soon repeated
 
-    def recorded(given: TrainState, attempt: Attempt) -> Summary:
-        old = varied(given, attempt)
-        packed = pack(own := own_copy(old))
-        if packed.form.key != form.key or (result := replay(own, packed)) is None:
-            raise CannotCompare("the recording does not serve this call")
-        return step_summary(old, *result)
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.last_used = plan, 0
+        self.schedule = Schedule([LATER])  # of its trials
 
-    return against_uncompiled(state, plain, recorded)
+    def __call__(self, state: TrainState, packed: PackedState, scope: Arguments) -> Result | None:
+        """`None` if one of the step's own checks has failed."""
+        raise NotImplementedError
+
+    def on_a_copy(
+        self, real: PackedState, scope: Arguments, state: TrainState, packed: PackedState
+    ) -> Result | None:
+        """The same for a trial, with a copy of the `real` state."""
+        return self(state, packed, scope)
+
+    def is_due(self, packed: PackedState) -> bool:
+        return self.schedule.is_due(packed.first_rng[-1] + packed.draws)
+
+    def try_if_due(
+        self, step: Step, state: TrainState, packed: PackedState, scope: Arguments
+    ) -> Verdict:
+        if state._scope.executor.shortcuts is None:
+            self.schedule.wait = math.inf
+        if not self.is_due(packed):
+            return Verdict()
+
+        def plain(given: TrainState, attempt: Attempt) -> Summary:
+            old = varied(given, attempt)
+            return step_summary(old, *step(old, scope["batch"]))
+
+        def recorded(given: TrainState, attempt: Attempt) -> Summary:
+            old = varied(given, attempt)
+            copy = pack(own := own_copy(old))
+            result = copy.form.key == packed.form.key and self.on_a_copy(packed, scope, own, copy)
+            if not result:
+                raise CannotCompare("the recording does not serve this call")
+            return step_summary(old, *result)
+
+        # On a twin, so that the caller's state stays packed.
+        verdict = against_uncompiled(state._within(donate=False), plain, recorded)
+        if not verdict.differing:
+            self.schedule.note(
+                state._rng_offset(), verdict if self.serves_first_steps else Verdict()
+            )
+        return verdict

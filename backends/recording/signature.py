@@ -11,8 +11,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from stepfn import Shared, TrainState
+from stepfn import TrainState
 from stepfn._backend_api import (
+    LR_SCALE,
     Batch,
     CannotCompile,
     Counters,
@@ -20,7 +21,12 @@ from stepfn._backend_api import (
     Scaler,
     Skeleton,
     Tree,
+    batch_tensors,
+    counts_in,
     is_top_level,
+    note_counts,
+    ops,
+    prng,
     pytree,
     restock,
     storage,
@@ -55,6 +61,7 @@ class PackedState(NamedTuple):
     frozen: Frozen
     first_rng: list[int]  # flattened, as it was when the state was packed
     draws: int  # since then
+    counts: tuple[int, ...]  # of the calls of each `every`, which the host need not wait for
 
     def inputs(self) -> list[Tensor]:
         return [*self.tensors, *self.frozen.tensors]
@@ -62,8 +69,14 @@ class PackedState(NamedTuple):
     def rng_values(self, later: int = 0) -> list[int]:
         return [x + (self.draws + later) * (i % 2) for i, x in enumerate(self.first_rng)]
 
-    def rng(self) -> Tensor:
-        return torch.tensor(self.rng_values(), device="cpu").view(*self.form.members, 2)
+    def shared_rng(self, later: int = 0) -> list[int]:
+        """The one that a pass draws from, which all members of a stack share."""
+        return (
+            prng.joined(self.rng(later)).tolist() if self.form.members else self.rng_values(later)
+        )
+
+    def rng(self, later: int = 0) -> Tensor:
+        return torch.tensor(self.rng_values(later), device="cpu").view(*self.form.members, 2)
 
     @property
     def device(self) -> torch.device:
@@ -81,19 +94,29 @@ class PackedState(NamedTuple):
 
     def fields(self) -> dict[str, Any]:
         trees = self.form.fill(self.form.leaves(self.tensors, self.frozen.tensors))
+        note_counts(trees["extras"], self.counts)
         return {**trees, "rng": self.rng()}
 
 
 class StateForm:
-    """All of a state but its values. Equal states share one, through `form_of`."""
+    """All of a state but its values. Equal states share one, through `form_of`.
+
+    Each has a place for `lr_scale`, so that its first use needs no other graph. Unless the form is
+    `scaled`, that holds a 1 which the state does not show.
+    """
 
     def __init__(
-        self, state: TrainState, key: Hashable, leaves: Sequence[tuple[Place, Tensor]]
+        self,
+        state: TrainState,
+        trees: dict[str, Tree],
+        key: Hashable,
+        leaves: Sequence[tuple[Place, Tensor]],
     ) -> None:
         self.skeleton, self.device = state._skeleton, state.device
         self.members = state.counters.steps.shape  # of a stack of states
         self.key = key  # which is equal for equal models
-        self.hollow = restock(state._device_trees(), [_hollow(x) for _, x in leaves])
+        self.scaled = LR_SCALE in state._extras
+        self._hollow = restock(trees, [_hollow(x) for _, x in leaves])
         self._shapes = [x.shape for _, x in leaves]
         places = {p: [i for i, (own, _) in enumerate(leaves) if own is p] for p in Place}
         self._alone = places[Place.TRAINED] + places[Place.LOOSE]
@@ -106,16 +129,22 @@ class StateForm:
         }
         self.trained = len(places[Place.TRAINED])
         self.size = len(self._alone) + len(self._packets)
-        hollows = storage(self.hollow)
+        hollows = storage(self._hollow)
         self.hollow_trained = [hollows[index] for index in places[Place.TRAINED]]
         order = {id(x): index for index, x in enumerate(hollows)}
-        self._counters = [order[id(x)] for x in self.hollow["counters"]]
+        self._counters = [order[id(x)] for x in self._hollow["counters"]]
+        self.scale = order[id(storage(self._hollow["extras"][LR_SCALE])[0])]
 
-    def for_model(self, skeleton: Skeleton) -> "StateForm":
-        """The same form for an equal model."""
+    def like(self, skeleton: Skeleton, scaled: bool) -> "StateForm":
+        """The same form for an equal model, with or without `lr_scale`."""
         twin = copy.copy(self)
-        twin.skeleton = skeleton
-        return _forms.setdefault((id(skeleton), self.key), twin)
+        twin.skeleton, twin.scaled = skeleton, scaled
+        return _forms.setdefault((id(skeleton), scaled, self.key), twin)
+
+    @property
+    def trees(self) -> dict[str, Tree]:
+        """A state's fields, with no values."""
+        return self.fill(storage(self._hollow))
 
     def _starts(self, packet: list[int]) -> Iterator[int]:
         return itertools.accumulate((self._shapes[i].numel() for i in packet), initial=0)
@@ -124,6 +153,14 @@ class StateForm:
         """The `tensors` of a `PackedState`, from those that `storage` lists."""
         packets = [torch.cat([leaves[i].flatten() for i in packet]) for packet in self._packets]
         return [leaves[index] for index in self._alone] + packets
+
+    def repack(
+        self, leaves: Sequence[Tensor], before: Sequence[Tensor], old: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """`pack`, with those `old` packets in which no leaf has changed."""
+        groups = [[index] for index in self._alone] + self._packets
+        same = [all(leaves[i] is before[i] for i in group) for group in groups]
+        return [old[n] if same[n] else new for n, new in enumerate(self.pack(leaves))]
 
     def frozen(self, leaves: Sequence[Tensor]) -> list[Tensor]:
         return [leaves[index] for index in self._frozen]
@@ -135,7 +172,9 @@ class StateForm:
         return [found[index] for index in range(len(found))]
 
     def fill(self, leaves: Sequence[Tensor]) -> dict[str, Tree]:
-        trees: dict[str, Tree] = restock(self.hollow, leaves)
+        trees: dict[str, Tree] = restock(self._hollow, leaves)
+        if not self.scaled:
+            del trees["extras"][LR_SCALE]
         return trees
 
     def counters(self, tensors: Sequence[Tensor]) -> Counters:
@@ -150,13 +189,18 @@ class StateForm:
 _forms: WeakValueDictionary[Hashable, StateForm] = WeakValueDictionary()
 
 
-def form_of(state: TrainState) -> tuple[StateForm, list[Tensor]]:
-    """With the state's tensors, as `storage` lists them."""
+def form_of(state: TrainState, unit: Tensor | None = None) -> tuple[StateForm, list[Tensor]]:
+    """With the state's tensors, as `storage` lists them. `unit` stands in for `lr_scale`."""
     trees, skeleton, device = state._device_trees(), state._skeleton, state.device
+    extras = trees["extras"] = dict(trees["extras"])
+    if (scale := extras.pop(LR_SCALE, unit)) is None:
+        scale = torch.ones_like(state.counters.steps, dtype=ops.precise(device))
+    extras[LR_SCALE] = scale
     survey = _Survey(device, skeleton.frozen - skeleton.tracked, [])
     key = skeleton, device, *[survey.describe(tree, field, None) for field, tree in trees.items()]
-    own = id(skeleton), key  # An equal model may hold other Python values.
-    form = _forms.get(own) or _forms.setdefault(own, StateForm(state, key, survey.leaves))
+    # An equal model may hold other Python values.
+    own = id(skeleton), LR_SCALE in state._extras, key
+    form = _forms.get(own) or _forms.setdefault(own, StateForm(state, trees, key, survey.leaves))
     return form, [tensor for _, tensor in survey.leaves]
 
 
@@ -203,7 +247,8 @@ def pack(state: TrainState) -> PackedState:
         return state._packed
     form, leaves = form_of(state)
     rng = state.rng.flatten().tolist()
-    return PackedState(form, form.pack(leaves), Frozen(form.frozen(leaves)), rng, 0)
+    counts = counts_in(state._extras)
+    return PackedState(form, form.pack(leaves), Frozen(form.frozen(leaves)), rng, 0, counts)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -226,39 +271,14 @@ def _hollow(tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-_CONSTANTS = (type(None), bool, int, float, str, torch.Size, torch.dtype)
-
-
-def describe_batch(node: Any, device: torch.device, tensors: list[Tensor]) -> tuple[object, ...]:
-    """Its form. The tensors are added to the list."""
-    kind = type(node)
-    if kind is Tensor:
-        if node.requires_grad:
+def batch_form(batch: Batch, device: torch.device) -> Hashable:
+    """Only that of its tensors. Of all else in it, the guards know what the step has read."""
+    tensors = batch_tensors(batch)
+    for x in tensors:
+        if x.requires_grad:
             raise CannotCompile("a tensor of the batch requires grad", permanent=False)
-        if node.device != device:
-            raise CannotCompile(f"a tensor of the batch is on {node.device}", permanent=False)
-        if node.layout is not torch.strided or node.is_nested or node.is_conj() or node.is_neg():
+        if x.device != device:
+            raise CannotCompile(f"a tensor of the batch is on {x.device}", permanent=False)
+        if not is_plain(x) or x.is_neg():
             raise CannotCompile("a tensor of the batch is not a plain one", permanent=False)
-        tensors.append(node)
-        return node.shape, node.stride(), node.dtype
-    if kind is tuple or kind is list:
-        return kind, *[describe_batch(child, device, tensors) for child in node]
-    if kind in _CONSTANTS:
-        return kind, repr(node)  # which tells -0.0 from 0.0, and NaN from nothing
-    if kind is Shared:
-        return kind, describe_batch(node.value, device, tensors)
-    if (items := pytree.children(node)) is None:
-        raise CannotCompile(f"the batch holds {pytree.summary(node)}", permanent=False)
-    return kind, *[(key, describe_batch(child, device, tensors)) for key, child in items]
-
-
-def fill_batch(batch: Batch, tensors: Iterable[Any]) -> Batch:
-    """The batch, with these in the places of the tensors that `describe_batch` lists."""
-    remaining = iter(tensors)
-
-    def swap(leaf: Any) -> Any:
-        if isinstance(leaf, Shared):
-            return Shared(fill_batch(leaf.value, remaining))
-        return next(remaining) if isinstance(leaf, Tensor) else leaf
-
-    return pytree.map_leaves(swap, batch)
+    return tuple((x.shape, x.stride(), x.dtype) for x in tensors)

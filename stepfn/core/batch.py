@@ -231,7 +231,7 @@ def map_batch(batch: Batch, move: Callable[[Tensor], Tensor]) -> Batch:
         return kind.map_tensors(batch, move)
     if (items := pytree.children(batch)) is not None:
         return pytree.rebuild(batch, [map_batch(child, move) for _, child in items])
-    if batch is None or isinstance(batch, (str, int, float)):
+    if isinstance(batch, (str, int, float, type(None))):  # `is` would make Dynamo guard its value.
         return batch
     if not (attributes := tensor_attributes(batch)):
         return batch

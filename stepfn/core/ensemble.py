@@ -56,12 +56,12 @@ def unstack(state: TrainState) -> list[TrainState]:
 
 def count_members(state: TrainState, caller: str) -> int:
     check_state(state)
-    if state.rng.ndim != 2:
+    if len(state.rng.shape) != 2:
         raise StateError(
             f"{caller}() takes a stack of states, but got one state. Make a stack with "
             "stack([step.init(model, seed) for ...])."
         )
-    return len(state.rng)
+    return state.rng.shape[0]
 
 
 def _difference(state: TrainState, first: TrainState) -> str | None:

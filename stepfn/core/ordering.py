@@ -73,6 +73,7 @@ class Traits(NamedTuple):
     composite: bool = False  # a call may make several updates, or none
     has_parts: bool = False
     loops: bool = False
+    counts_calls: bool = False  # and does other work in some of them
     decides: bool = False  # its Python saves work or memory that one graph of the step would not
     loss_scale: DynamicScale | None = None
     calls_per_update: int | None = None  # under `accumulate_calls`

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from stepfn.compat import torch_private
 from stepfn.core.state import TrainState, check_state
-from stepfn.tensors import prng
+from stepfn.tensors import ops, prng
 from stepfn.trial.compare import is_running
 
 _EVALUATION = ("evaluation",)
@@ -37,6 +37,9 @@ def seeded(state: TrainState, tag: str | int) -> AbstractContextManager[None]:
 
 def borrow_generators(state: TrainState, tag: prng.Tag = None) -> AbstractContextManager[None]:
     """`seeded`, for our own layers. In a graph or a user's transform, `rng` cannot be read."""
+    if (recording := ops.AMBIENT.recording) is not None:
+        marking: AbstractContextManager[None] = recording.seeded(state, tag)
+        return marking
     if torch_private.tracing() and (torch_private.is_compiling() or not state._scope.own_vmap):
         return nullcontext()
     return _borrow(state, tag)

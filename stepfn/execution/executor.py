@@ -6,7 +6,7 @@ A combinator is written once. For a pass, an update or a choice it turns to `exe
 |---|---|
 | `Executor` | Uncompiled. It is the reference for the others |
 | `Staged` | Under a backend that compiles the loss and the update, each by itself |
-| `Recording` | While a backend traces the whole step into one graph |
+| `Recording`, `Outline` | While a backend traces the whole step into one graph |
 | `Differentiated` | Where the caller will differentiate the step |
 | `Transformed`, `Compiling` | Under `torch.func`, and under Dynamo |
 
@@ -20,23 +20,21 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.fx import traceback
-from torch.utils.weak import WeakIdKeyDictionary
 
 from stepfn.compat import torch_private
 from stepfn.compat.devices import device_ops
 from stepfn.core import Batch, Grads, Metrics, Step, TrainState
-from stepfn.core.batch import Microbatches
 from stepfn.core.interrupts import allow_interrupt, hold_interrupts
 from stepfn.core.layer import Layer, rules_of
-from stepfn.core.seeding import borrow_generators, seed_of, stream_of
+from stepfn.core.seeding import borrow_generators, seed_of
 from stepfn.core.split import Parts, sized_parts
-from stepfn.errors import CannotCompile, CompositionError
+from stepfn.errors import CompositionError
 from stepfn.execution.checks import PassChecks
+from stepfn.execution.clocks import COUNTS, count_of
 from stepfn.execution.denominator import WatchAgain
 from stepfn.execution.forward import LossInputs
 from stepfn.execution.functional import Mapped, forward_only, naming_the_way_out, with_gradients
-from stepfn.execution.passes import Pass, PassResult, by_autograd, check_lost_state, fused, model_of
+from stepfn.execution.passes import Pass, PassResult, by_autograd, check_lost_state, model_of
 from stepfn.execution.stage import Key, Stage, StageKind
 from stepfn.execution.update import Trained, Update, update
 from stepfn.logits.head import deferring
@@ -50,10 +48,6 @@ T = TypeVar("T")
 Result = tuple[TrainState, Metrics]
 
 STREAMED_BYTES = 2**20  # From this size, a gradient is worth passing on as it is made.
-PASS = "stepfn_pass"  # the key under which a node's metadata says which pass it belongs to
-
-# The host's copy of each count of calls, so that it need not wait for the device to read one.
-_counts = WeakIdKeyDictionary()
 
 
 def executor_of(state: TrainState, *inputs: Tree) -> "Executor":
@@ -172,11 +166,11 @@ class Executor:
     ) -> tuple[Tensor, T]:
         """Count a call. Then `branch(is_due)`, or `select(is_due)` where Python cannot know."""
         calls = before + 1
-        count = _counts[calls] = (_counts[before] if before in _counts else int(before)) + 1
+        count = COUNTS[calls] = count_of(before) + 1
         return calls, branch(count % n == 0)
 
     def start_count(self, zero: Tensor) -> None:
-        self.in_python(lambda: _counts.setdefault(zero, 0))
+        self.in_python(lambda: COUNTS.setdefault(zero, 0))
 
     # Random numbers
 
@@ -243,12 +237,6 @@ class Executor:
     ) -> Result:
         """Run the step on each row of `batches` from the `first` on, as `otherwise()` does."""
         return otherwise()
-
-
-def selecting(before: Tensor, n: int, select: Callable[[Tensor], T]) -> tuple[Tensor, T]:
-    """`Executor.every`, where the same kernels must serve each call."""
-    calls = before + 1
-    return calls, select(calls % n == 0)
 
 
 def _with_trained(state: TrainState, new: Trained, in_place: bool) -> TrainState:
@@ -318,7 +306,8 @@ class Transformed(Differentiated):
     def every(
         self, before: Tensor, n: int, branch: Callable[[bool], T], select: Callable[[Tensor], T]
     ) -> tuple[Tensor, T]:
-        return selecting(before, n, select)
+        calls = before + 1
+        return calls, select(calls % n == 0)
 
     def generator(self, state: TrainState, tag: prng.Tag) -> AbstractContextManager[Any]:
         return borrow_generators(state, tag)
@@ -345,45 +334,6 @@ class Compiling(Transformed):
 
     def refuse_gradients(self, state: TrainState, error: type[Exception], message: str) -> None:
         pass
-
-
-class Recording(Compiling):
-    """The step's Python runs once, and leaves here what the host must do around its graph."""
-
-    def __init__(self, most_passes: int) -> None:
-        self.conditions: list[Tensor] = []  # If one is false, the step must run as it is written.
-        self.passes: list[tuple[Any, prng.Stream]] = []  # each with what its seed is derived from
-        self.in_place = False  # whether the update may be written over the state
-        self._most_passes = most_passes
-
-    def _expect_passes(self, count: int) -> None:
-        if len(self.passes) + count > self._most_passes:
-            raise CannotCompile("a graph of all its passes would take too long to compile")
-
-    def split(self, batch: Batch, count: int) -> Parts:
-        self._expect_passes(len(batch.parts) if isinstance(batch, Microbatches) else count)
-        return sized_parts(batch, count)
-
-    def loss_and_grad(self, owner: object, inputs: LossInputs, state: TrainState) -> PassResult:
-        self._expect_passes(1)
-        self.passes.append((state.rng, stream_of(state)))
-        with traceback.annotate({PASS: len(self.passes) - 1}):
-            return self._by_backprop(owner, inputs, state)
-
-    def run_pass(self, one: Pass) -> PassResult:
-        state, model = one.state, model_of(one.state)
-        if torch_private.transforming() or ops.needs_grad(
-            model[1:3], one.inputs.batch, state.carry
-        ):
-            raise CannotCompile("one of its layers differentiates or maps the step inside it")
-        if state.training:
-            return fused(one)
-        with torch.no_grad():
-            return forward_only(one.inputs, model)
-
-    def update(self, owner: object, job: Update, state: TrainState) -> Result:
-        self.in_place = self.in_place or job.donate
-        return super().update(owner, job, state)
 
 
 _DIFFERENTIATED, _TRANSFORMED, _COMPILING = Differentiated(), Transformed(), Compiling()

@@ -32,6 +32,22 @@ class Site(NamedTuple):
     name: str
 
 
+class Holder(NamedTuple):
+    """An ordinary attribute with parameters or buffers in it, such as a list of them."""
+
+    module: nn.Module
+    key: str
+    names: tuple[str | None, ...]  # of its leaves
+
+    def filled(self, tensor: Callable[[str], Tensor]) -> Any:
+        names = iter(self.names)
+
+        def swap(leaf: Any) -> Any:
+            return leaf if (name := next(names)) is None else tensor(name)
+
+        return pytree.map_leaves(swap, getattr(self.module, self.key))
+
+
 class ModuleSkeleton(Skeleton):
     """A private copy of a module, with meta tensors in place of its parameters and buffers."""
 
@@ -46,7 +62,8 @@ class ModuleSkeleton(Skeleton):
         tensors = {**params, **buffers}
         self._holes = {name: placeholder(tensor) for name, tensor in tensors.items()}
         self._names = {id(hole): name for name, hole in self._holes.items()}
-        self._marked = any(self._hooks.values()) or any(vars(param) for param in params.values())
+        self._attributes = {name: tuple(vars(self._holes[name]).items()) for name in params}
+        self._marked = any(self._hooks.values()) or any(self._attributes.values())
         self.buffers_like = {name: self._holes[name] for name in buffers}
         self.large_buffers = frozenset(n for n, x in self.buffers_like.items() if _is_large(n, x))
         self.root = copy_module(model, [(tensors[n], hole) for n, hole in self._holes.items()])
@@ -59,16 +76,16 @@ class ModuleSkeleton(Skeleton):
         self._param_sites = self._sites(torch_private.own_parameters)
         self._buffer_sites = self._sites(torch_private.own_buffers)
         self._tables = Tables(self.root)
-        self._holders = [
-            (vars(module), key, value)
+        attributes = [
+            Holder(module, key, tuple(self._names.get(id(x)) for x in pytree.leaves(value)))
             for module in self._modules.values()
             for key, value in _own_attributes(module)
-            if any(id(leaf) in self._names for leaf in pytree.leaves(value))
         ]
+        self._holders = [holder for holder in attributes if any(holder.names)]
         self._buffer_keys = {(id(site.table), site.key) for site in self._buffer_sites}
         self._evaluation = try_eval(self.root, self._tables)
         self.lost = LostState(self._modules, self._tables)
-        self.traceable = not (self._marked or self._holders or self.layout.shard_spec)
+        self.traceable = not (any(self._hooks.values()) or self.layout.shard_spec)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ModuleSkeleton, (self.hollow(),)
@@ -134,8 +151,8 @@ class ModuleSkeleton(Skeleton):
 
     def hook(self, index: int, alias: Tensor, first: bool = True) -> None:
         name = self.layout.names[index]
-        if not torch_private.is_compiling():
-            vars(alias).update(vars(self._holes[name]))
+        for key, value in self._attributes[name]:
+            setattr(alias, key, value)
         for hook in self._hooks[name] if first else ():
             alias.register_hook(hook)
 
@@ -147,11 +164,9 @@ class ModuleSkeleton(Skeleton):
         }
         if not training and self._evaluation.touches_tensors:
             tensors = {name: x if is_subclass(x) else x.clone() for name, x in tensors.items()}
-        undone, holders = self._undone, self._holders
-        if torch_private.is_compiling():
-            undone, holders = self._undone_in_a_trace, []
+        undone = self._undone_in_a_trace if torch_private.is_compiling() else self._undone
         sites = self._param_sites + self._buffer_sites
-        with self._holding(sites, holders, lambda name: tensors[name]), undone(training):
+        with self._holding(sites, lambda name: tensors[name]), undone(training):
             yield self.root
 
     @contextmanager
@@ -168,7 +183,7 @@ class ModuleSkeleton(Skeleton):
         def tensor(name: str) -> Tensor:
             return fetch(places[name]) if name in places else buffers[name]
 
-        with self._tables.restored(), self._holding(self._buffer_sites, self._holders, tensor):
+        with self._tables.restored(), self._holding(self._buffer_sites, tensor):
             tables = {}
             for prefix, module in self._modules.items():
                 if holes := torch_private.own_parameters(module):
@@ -187,21 +202,20 @@ class ModuleSkeleton(Skeleton):
         return lambda x: tensor(self._names[id(x)]) if id(x) in self._names else x
 
     @contextmanager
-    def _holding(
-        self, sites: list[Site], holders: list[Any], tensor: Callable[[str], Tensor]
-    ) -> Iterator[None]:
+    def _holding(self, sites: list[Site], tensor: Callable[[str], Tensor]) -> Iterator[None]:
         before = [site.table[site.key] for site in sites]
+        held = [getattr(module, key) for module, key, _ in self._holders]
         try:
             for table, key, name in sites:
                 table[key] = tensor(name)
-            for table, key, holder in holders:
-                table[key] = pytree.map_leaves(self._swap(tensor), holder)
+            for holder in self._holders:
+                object.__setattr__(holder.module, holder.key, holder.filled(tensor))
             yield
         finally:
             for site, saved in zip(sites, before, strict=True):
                 site.table[site.key] = saved
-            for table, key, holder in holders:
-                table[key] = holder
+            for (module, key, _), value in zip(self._holders, held, strict=True):
+                object.__setattr__(module, key, value)
 
     @contextmanager
     def _undone(self, training: bool) -> Iterator[None]:

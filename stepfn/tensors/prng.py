@@ -69,14 +69,20 @@ def initial(seed: int | None) -> Tensor:
 
 
 def advance(rng: Any) -> Any:
-    return Advanced(rng.count + 1) if isinstance(rng, Advanced) else rng + _NEXT
+    return rng + (Advanced(1, ()) if isinstance(rng, Advanced) else _NEXT)
 
 
 class Advanced:
     """Stands for `state.rng` in a trace, and counts how often it has been advanced."""
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, count: int, members: tuple[int, ...]) -> None:
+        self.count, self.shape = count, (*members, 2)
+
+    def __add__(self, other: "Advanced") -> "Advanced":
+        return Advanced(self.count + other.count, self.shape[:-1])
+
+    def __sub__(self, other: "Advanced") -> "Advanced":
+        return Advanced(self.count - other.count, self.shape[:-1])
 
 
 def joined(rngs: Tensor) -> Tensor:

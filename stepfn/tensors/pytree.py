@@ -83,7 +83,7 @@ def _collect(nodes: Iterable[Tree], found: list[Any]) -> None:
     for node in nodes:
         kind = type(node)
         if kind is tuple or kind is list or kind is dict:
-            if node:
+            if len(node):  # For a plain `if node`, Dynamo would guard each value in it.
                 _collect(node.values() if kind is dict else node, found)
         elif kind is Tensor or isinstance(node, _LEAVES) or (items := children(node)) is None:
             found.append(node)

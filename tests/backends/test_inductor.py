@@ -13,7 +13,7 @@ from torch._dynamo import graph_break
 
 import stepfn as sf
 from stepfn import optim
-from stepfn_backends.inductor import dynamo
+from stepfn_backends.tracing import dynamo
 from support import (
     assert_holds,
     assert_near,

@@ -17,7 +17,9 @@ import players
 import stepfn as sf
 import test_arithmetic
 from stepfn import optim
-from stepfn_backends.inductor import Inductor, dynamo, recorded_steps
+from stepfn_backends.inductor import Inductor
+from stepfn_backends.recording import cache
+from stepfn_backends.tracing import dynamo
 from support import assert_holds, assert_near, assert_same, dot, mse, on, plain_loop, run, t, weight
 from zoo import mlp, pairs
 
@@ -173,13 +175,13 @@ def test_a_third_shape_runs_in_stages(backend):
 
 @recorded
 def test_a_value_that_keeps_changing_ends_in_stages(backend, monkeypatch):
-    monkeypatch.setattr(recorded_steps, "_MOST_RECORDINGS", 1)
+    monkeypatch.setattr(cache, "_MOST_ALIKE", 1)
     gain = [1.0]
     step = compiled(lambda m, x: dot(m, gain[0] * x))
     state = step.init(weight())
     for gain[0] in (1.0, 2.0, 4.0):
         state, _ = step(state, t(1))
-    assert state.params["w"] == -7 and "compiled 1 times" in sf.compile_report(step).staged[0]
+    assert state.params["w"] == -7 and "traced 1 times" in sf.compile_report(step).staged[0]
 
 
 @recorded
@@ -241,9 +243,9 @@ def branches(inner, state, batch):
         (sf.wrap(PLAIN, logs), "changes .*LOG"),
         (sf.wrap(PLAIN, branches), r"test_recording.py:\d+"),
         (sf.wrap(PLAIN, lambda f, s, x: f(s, x + 0 * random.random())), r"test_recording.py:\d+"),
-        (sf.optimize(sf.add_noise(sf.grad(dot), 0.0), SGD), "own generator"),
+        (sf.make_step(lambda m, x: dot(m, x.bernoulli()), SGD), "own generator"),
         (sf.make_step(dot, SGD, microbatches=9), "all its passes"),
-        (sf.every(PLAIN, 1), r"every\(\) needs Python"),
+        (sf.optimize(sf.split_on_oom(sf.grad(dot)), SGD), r"split_on_oom\(\) needs Python"),
     ],
 )
 def test_what_is_more_than_tensor_work_runs_in_stages(backend, plain, cause):
@@ -258,8 +260,8 @@ def test_what_is_more_than_tensor_work_runs_in_stages(backend, plain, cause):
 @recorded
 def test_a_torch_that_refuses_every_step_is_told_of(backend, monkeypatch, request):
     monkeypatch.setattr(dynamo, "_is_put_back", lambda *_: False)
-    recorded_steps._why_none_is_traced.cache_clear()
-    request.addfinalizer(recorded_steps._why_none_is_traced.cache_clear)
+    cache._why_none_is_traced.cache_clear()
+    request.addfinalizer(cache._why_none_is_traced.cache_clear)
     step = compiled()
     with pytest.warns(sf.StepfnWarning, match="not as stepfn expects.*in stages"):
         assert run(step, step.init(weight()), [t(1)] * 2)[0].params["w"] == -2

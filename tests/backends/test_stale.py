@@ -11,7 +11,8 @@ from torch import nn
 
 import stepfn as sf
 from stepfn import optim
-from stepfn_backends.inductor import dynamo
+from stepfn_backends.inductor import Inductor
+from stepfn_backends.tracing import dynamo
 from support import dot, graphs_compiled, on, run, t, weight
 
 pytestmark = pytest.mark.new_dynamo
@@ -194,21 +195,23 @@ def test_an_annealed_float_is_followed_in_the_loss_stage(fused, backend, monkeyp
     monkeypatch.setattr(dynamo, "CAN_TRACE_AUTOGRAD", fused)
     width = [1.0]
     plain = sf.make_step(lambda w, x: huber(w, x, width[0]), STILL)
-    step = sf.compile(sf.every(plain, 1), backend)
+    monkeypatch.setattr(Inductor, "records", False)
+    step = sf.compile(plain, backend)
     state = step.init(t(1))
     for width[0] in WIDTHS:
         assert step(state, X)[1]["loss"].item() == pytest.approx(huber(1, X, width[0]).item())
 
 
 @on("inductor")
-def test_an_annealed_float_is_followed_in_the_update_stage(backend):
+def test_an_annealed_float_is_followed_in_the_update_stage(backend, monkeypatch):
+    monkeypatch.setattr(Inductor, "records", False)
     width = [1.0]
 
     def update(grads, opt_state, params, count):
         return {"w": -huber(1, grads["w"], width[0])}, opt_state
 
     optimizer = SimpleNamespace(init=lambda _: (), update=update)
-    step = sf.compile(sf.every(sf.make_step(dot, optimizer), 1), backend)
+    step = sf.compile(sf.make_step(dot, optimizer), backend)
     state = step.init(weight())
     for width[0] in WIDTHS:
         moved = step(state, t(1))[0].params["w"]

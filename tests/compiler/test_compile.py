@@ -11,7 +11,8 @@ from torch.utils import _pytree as pytree
 
 import stepfn as sf
 from stepfn import optim
-from stepfn_backends.inductor import capture, dynamo
+from stepfn_backends.inductor import whole_graph
+from stepfn_backends.tracing import dynamo
 from support import (
     assert_near,
     dot,
@@ -183,7 +184,7 @@ def test_a_compiler_failure_is_an_error_by_name_and_one_warning_under_auto(monke
         raise NotImplementedError("no such kernel")
 
     monkeypatch.setattr(dynamo, "compile_graph", fail)
-    monkeypatch.setattr(capture, "kernels_for", fail)
+    monkeypatch.setattr(whole_graph, "kernels_for", fail)
     plain = sf.make_step(dot, optim.sgd(1.0))
     state = plain.init(weight())
     with pytest.raises(sf.BackendError, match="no such kernel"):

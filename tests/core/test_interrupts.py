@@ -20,7 +20,8 @@ from torch import nn
 import stepfn as sf
 from processes import python
 from stepfn import loop, optim
-from stepfn_backends.inductor import dynamo, recorded_steps
+from stepfn_backends.inductor import recorded_steps
+from stepfn_backends.tracing import dynamo
 from support import EXHAUSTIVE, assert_same, dot, graphs_compiled, mse, on, run, t, weight
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="has no timers that signal")

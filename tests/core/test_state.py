@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 import stepfn as sf
 from stepfn import optim
-from stepfn_backends.inductor import dynamo
+from stepfn_backends.tracing import dynamo
 from support import assert_same, dot, mse, on, run, t, weight
 from zoo import mlp, pairs
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import stepfn as sf
 from stepfn import loop, optim, testing
-from stepfn_backends.inductor import dynamo
+from stepfn_backends.tracing import dynamo
 from support import assert_same, dot, mse, on, run, t, values, weight
 from zoo import mlp, pairs
 

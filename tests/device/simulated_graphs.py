@@ -10,7 +10,8 @@ from stepfn.compat.devices import DeviceOps, register_device_ops
 from stepfn.compiler import compile as compiler
 from stepfn.trial.compare import is_running
 from stepfn_backends.cuda_graphs import CudaGraphs
-from stepfn_backends.inductor import Inductor, dynamo
+from stepfn_backends.inductor import Inductor
+from stepfn_backends.tracing import dynamo
 
 REPLAYS = []  # how often each graph has been replayed outside trials, in the order of their capture
 

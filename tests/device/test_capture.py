@@ -14,7 +14,7 @@ import support
 from simulated import DEVICE, LEDGER, to_device, to_host
 from simulated_graphs import REPLAYS, Recorder
 from stepfn import optim
-from stepfn_backends.cuda_graphs import graph
+from stepfn_backends.cuda_graphs import captures
 from support import assert_near, assert_same, dot, mse, run, values
 from towers import contrast, couples, embed, towers
 from zoo import Net, mlp, pairs
@@ -96,15 +96,15 @@ def test_evaluation_follows_a_state_that_is_trained_in_place():
 
 
 def test_the_cache_of_graphs_is_bounded(monkeypatch):
-    monkeypatch.setattr(graph, "_MOST_GRAPHS", 2)
-    monkeypatch.setattr(graph, "_IDLE_CALLS", 9)
+    monkeypatch.setattr(captures, "_MOST_GRAPHS", 2)
+    monkeypatch.setattr(captures.Captures, "patience", 9)
     step = captured(sf.make_step(dot, optim.sgd(1.0)))
     state, _ = run(step, step.init(weight()), [t(*[1] * n) for n in (2, 3, 4)] * 4)
     assert REPLAYS == [2, 2]
-    state, _ = run(step, state, [t(1, 1, 1, 1)] * 6)  # until an idle graph makes room
-    assert len(REPLAYS) == 3 and len(step.chosen[DEVICE].backend._cache.graphs) == 2
-    assert "2 graphs for other shapes" in sf.compile_report(step).staged[0]
-    assert state.params["w"] == -18
+    state, _ = run(step, state, [t(1, 1, 1, 1)] * 9)  # until an idle graph makes room
+    assert len(REPLAYS) == 3 and len(step.chosen[DEVICE].backend._captures._graphs()) == 2
+    assert "2 graphs for other shapes" in sf.compile_report(step).staged[-1]
+    assert state.params["w"] == -21
 
 
 def test_a_python_value_that_changes_between_calls_is_not_baked_in():
@@ -177,13 +177,16 @@ REFUSED = [
     (uncapturable(appends), "changes.*LOG"),
     (uncapturable(reads), r"graph break.*test_capture.py:\d+"),
     (uncapturable(lambda m, x: dot(m, x + 0 * random.random())), "random numbers on the host"),
-    (uncapturable(fn=logs), r"side effect.*LOG in logs\(\) at .*test_capture.py:\d+"),
-    (uncapturable(fn=reads_in_wrap), r"value on the host at .*test_capture.py:\d+"),
-    (uncapturable(fn=synchronizes), r"test_capture.py:\d+"),
+    (uncapturable(fn=logs), "changes test_capture.LOG"),
+    (uncapturable(fn=reads_in_wrap), r"branching at .*test_capture.py:\d+"),
+    (uncapturable(fn=synchronizes), "cannot be traced"),
     (uncapturable(fn=draws_unseeded), "outside the loss"),
-    (uncapturable(fn=times), "uses time"),
+    (uncapturable(fn=times), r"cannot be traced.*test_capture.py:\d+"),
     (uncapturable(fn=draws_seeded), r"seeded.*test_capture.py:\d+"),
-    (uncapturable(lr=lambda count: 1.0 if count < 99 else 0.0), "value on the host"),
+    (
+        uncapturable(lr=lambda count: 1.0 if count < 99 else 0.0),
+        r"branching at .*test_capture.py:\d+",
+    ),
 ]
 
 
@@ -258,16 +261,16 @@ def test_a_value_that_changes_in_every_call_is_named():
     gain = [0.0]
     step = sf.wrap(uncapturable(), lambda inner, state, x: inner(state, x * gain[0]))
     step, state = lenient(step), step.init(weight())
-    with pytest.warns(sf.StepfnWarning, match=r"gain\[-1\] in .*test_capture.py:\d+ changes"):
+    with pytest.warns(sf.StepfnWarning, match=r"gain\[0\].*test_capture.py:\d+"):
         for gain[0] in range(1, 31):
             state, _ = step(state, t(1))
     assert state.params["w"] == -465
 
 
-def test_strings_that_vary_in_the_batch_are_named():
-    step = lenient(uncapturable(lambda m, batch: dot(m, batch["x"])))
-    run(step, step.init(weight()), [{"x": t(1), "path": f"{n}.png"} for n in range(20)])
-    assert "new shapes, strings or numbers" in sf.compile_report(step).staged[0]
+def test_names_that_the_loss_never_reads_do_not_stop_a_replay():
+    step = captured(uncapturable(lambda m, batch: dot(m, batch["x"])))
+    batches = [{"x": t(1), "path": [f"{n}.png"], "number": n} for n in range(8)]
+    assert run(step, step.init(weight()), batches)[0].params["w"] == -8 and REPLAYS == [6]
 
 
 def test_one_batch_on_the_host_does_not_end_capture():

@@ -104,7 +104,8 @@ def test_no_layer_is_left_out():
 @pytest.mark.parametrize("name", CASES)
 def test_it_gives_the_cpus_numbers_and_never_waits(name):
     plain, model, make_batch = CASES[name]()
-    batches = [make_batch() for _ in range(6)]
+    warm = 6 if name == "game" else 3  # calls for each phase of every()
+    batches = [make_batch() for _ in range(warm + 3)]
     expected, _ = run(plain, plain.init(model, seed=0), batches)
     model, batches = model.to(DEVICE), to_device(batches)
     run(
@@ -113,15 +114,15 @@ def test_it_gives_the_cpus_numbers_and_never_waits(name):
     for compiled in [False] if name in UNCOMPILED else [False, True]:
         gc.collect()
         step, before = sf.compile(plain, donate=True) if compiled else plain, LEDGER.bytes
-        state, _ = run(step, step.init(model, seed=0), batches[:3])
+        state, _ = run(step, step.init(model, seed=0), batches[:warm])
         # Each call of the game is several steps, so its bare loss would be due for a later trial.
         with LEDGER.no_waits(), compare.suspended() if name == "game" else nullcontext():
-            state, _ = run(step, state, batches[3:])
+            state, _ = run(step, state, batches[warm:])
         assert_near(to_host(state), expected, rtol=1e-3, atol=2e-3 if name == "muon" else 1e-5)
         del state, step, _
         gc.collect()
         assert LEDGER.bytes - before < 2048  # a few more, for a captured step
-    assert name in UNCOMPILED or REPLAYS[0] >= 4
+    assert name in UNCOMPILED or sum(REPLAYS) >= 4
 
 
 @pytest.mark.parametrize("policy", ["bf16", "fp16"])

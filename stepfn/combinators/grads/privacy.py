@@ -58,7 +58,7 @@ class ClipPerExample(GradFn):
         harm="run it once per example",
         conflicts={SplitOnOom: "One example cannot be split.\nSwap them: {inner}({outer}(grads))."},
     )
-    _traits = Traits(reads_grads=True, reads_params=True, decides=True)
+    _traits = Traits(reads_grads=True, reads_params=True)
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
         position = state._scope.position

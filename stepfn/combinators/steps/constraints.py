@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stepfn.combinators.steps.optimize import Optimize
-from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState, Traits
+from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
 from stepfn.core.focus import trained_under
 from stepfn.core.layer import layers, wrt_of
 from stepfn.core.seeding import borrow_generators
@@ -122,7 +122,6 @@ class Prune(Step):
     wrts: list[tuple[str, ...] | None] = attrs.field(init=False)
 
     _rules = Rules("prune", Level.UPDATE, once="a state has one set of masks.\nKeep one.")
-    _traits = Traits(decides=True)
 
     @wrts.default
     def _wrt_of_each_update(self) -> list[tuple[str, ...] | None]:

@@ -86,7 +86,7 @@ class Every(Step):
     inside: Traits = attrs.field(init=False, default=TRAITS_INSIDE)
 
     _rules = Rules("every", Level.UPDATE, once="a state has one count for it.\nMultiply the two.")
-    _traits = Traits(composite=True, decides=True)
+    _traits = Traits(composite=True, counts_calls=True)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         branch = functools.partial(self._branched, state, batch)

@@ -60,7 +60,6 @@ class Vmap(Step):
             LineSearch: "vmap() cannot map the search of lbfgs().\nLoop over the states.",
         },
     )
-    _traits = Traits(decides=True)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         count = count_members(state, "vmap")

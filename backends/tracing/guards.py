@@ -39,6 +39,8 @@ def may_differ_by_model(access: Access, kind: str) -> bool:
 
 def may_differ_by_call(access: Access, kind: str) -> bool:
     """For a whole step, on a model that has passed `may_differ_by_model` once."""
+    if access.argument in ("counts", "fixed"):  # which the trace itself answers for
+        return False
     if access.argument == "trees" and any(isinstance(x, Tensor) for x in access.objects):
         return False  # A state's form says all about its tensors.
     if access.argument == "skeleton" and kind in ("EMPTY_NN_MODULE_HOOKS_DICT", "DUPLICATE_INPUT"):

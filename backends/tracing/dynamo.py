@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from stepfn._backend_api import CannotCompile, users_line
+from stepfn._backend_api import CannotCompile, torch_private, users_line
 
 
 def missing_compiler(device: torch.device) -> str | None:
@@ -215,7 +215,13 @@ def recompilation_cause() -> str | None:
     if not (failures := torch._dynamo.utils.guard_failures.get(_traced_frame().f_code)):
         return None
     reason = str(getattr(failures[-1], "reason", failures[-1]))
-    return re.sub(r"^[\d/]+: ", "", reason).partition("\n")[0][:300]
+    return readable_cause(re.sub(r"^[\d/]+: ", "", reason))
+
+
+def readable_cause(guard: str) -> str:
+    """A guard that has failed, with the line of code that has asked for it."""
+    line = re.sub(r"[LG]\['(?:__import_)?(\w+)'\]", r"\1", guard.partition("\n")[0])
+    return " ".join(line.replace("_dot_", ".").split())[:300]
 
 
 class Access(NamedTuple):
@@ -225,9 +231,16 @@ class Access(NamedTuple):
     argument: str | None  # from which it starts, unless it starts from a global
 
 
-def _source_name(source: Any) -> str:
+def source_name(source: Any) -> str:
     name: str = source.name() if callable(source.name) else source.name  # a method in torch 2.9
     return name
+
+
+def source_scope(globals_: dict[str, Any]) -> dict[str, Any]:
+    """In which the name of a source can be evaluated, with the arguments as `L`."""
+    from torch._dynamo.guards import _get_closure_vars
+
+    return {**_get_closure_vars(), "G": globals_}
 
 
 def _access(source: Any, value_of: Callable[[str], object], arguments: Sequence[str]) -> Access:
@@ -235,7 +248,7 @@ def _access(source: Any, value_of: Callable[[str], object], arguments: Sequence[
     while True:
         is_root = getattr(source, "base", None) is None
         try:
-            objects.insert(0, value_of(_source_name(source)))
+            objects.insert(0, value_of(source_name(source)))
         except Exception:
             objects[:0] = [object()] * is_root
         if is_root:
@@ -260,7 +273,7 @@ GuardFilter = Callable[[Access, str], bool]  # from what a guard looks at, and i
 def guard_filter(arguments: Sequence[str], keep: GuardFilter) -> Callable[..., list[bool]]:
     def wanted(entries: Sequence[Any]) -> list[bool]:
         values = {
-            _source_name(source): x.value
+            source_name(source): x.value
             for x in entries
             if x.has_value
             for source in _sources(x.orig_guard)
@@ -345,7 +358,7 @@ def side_effect(but: Callable[[Access], bool]) -> str | None:
     from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
 
     frame = _traced_frame()
-    scope = {"L": frame.f_locals, "G": frame.f_globals}
+    scope = source_scope(frame.f_globals) | {"L": frame.f_locals}
     for variable in frame.output.side_effects._get_modified_vars():
         if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
             if isinstance(variable, TorchFunctionModeStackVariable):  # which `with` has restored
@@ -353,23 +366,32 @@ def side_effect(but: Callable[[Access], bool]) -> str | None:
             if variable.source is None:
                 return "it changes an object"
             access = _access(variable.source, lambda x: eval(x, scope), list(frame.f_locals))
-            if not (but(access) or _is_put_back(frame.output.side_effects, variable)):
-                return f"it changes {_source_name(variable.source)}"
+            if not (but(access) or _is_put_back(frame.output.side_effects, variable, scope)):
+                return f"it changes {readable_cause(source_name(variable.source))}"
     return None
 
 
-def _is_put_back(effects: Any, variable: Any) -> bool:
-    """Whether all that was done to an object was to set attributes, last to their first values."""
+def _is_put_back(effects: Any, variable: Any, scope: dict[str, Any]) -> bool:
+    """Whether all that was done to an object was to set attributes, last to their first values.
+
+    One that a module derives from its parameters in each pass, as an RNN does, may have any.
+    """
     from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
+
+    def is_as_it_was(name: str, new: Any) -> bool:
+        old = getattr(value, name, variable)
+        if new.source is not None:
+            return eval(source_name(new.source), scope) is old
+        return isinstance(new, ConstantVariable) and new.value is old
 
     if not (stores := effects.store_attr_mutations.get(variable)):
         return False  # before `value` is asked for, which raises for a list of tensors
     value = getattr(variable, "value", None)
-    plain = isinstance(variable, UserDefinedObjectVariable) and not isinstance(value, Collection)
-    return (plain or isinstance(value, torch.nn.Module)) and all(
-        isinstance(new, ConstantVariable) and new.value is getattr(value, name, variable)
-        for name, new in stores.items()
-    )
+    if isinstance(value, torch.nn.Module):
+        stores = {n: x for n, x in stores.items() if not torch_private.is_derived(value, n)}
+    elif not isinstance(variable, UserDefinedObjectVariable) or isinstance(value, Collection):
+        return False
+    return all(is_as_it_was(name, new) for name, new in stores.items())
 
 
 CAN_TRACE_AUTOGRAD = torch.__version__ >= "2.13"
@@ -413,9 +435,10 @@ def _patcher(ignored: frozenset[object], **settings: object) -> Callable[[], Cal
 
 
 @contextmanager
-def tracing_autograd() -> Iterator[None]:
+def tracing_autograd(rnn: bool = False) -> Iterator[None]:
     """A context in which Dynamo traces `torch.autograd.grad`, and replays no side effect."""
-    restore = _dynamo_settings(trace_autograd_ops=True, replay_side_effects=False)()
+    newer = {"trace_autograd_ops": True, "replay_side_effects": False}
+    restore = _dynamo_settings(**newer if torch.__version__ >= "2.11" else {}, allow_rnn=rnn)()
     try:
         yield
     finally:
@@ -562,10 +585,23 @@ def has_subgraphs(graph: torch.fx.GraphModule) -> bool:
     return any(isinstance(n.target, torch._ops.HigherOrderOperator) for n in graph.graph.nodes)
 
 
+RNNS = torch.gru, torch.lstm, torch.rnn_tanh, torch.rnn_relu
+
+
+def is_checkpoint(target: object) -> bool:
+    return target is torch.ops.higher_order.tag_activation_checkpoint
+
+
+def all_nodes(graph: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
+    """With those of checkpointed blocks and custom functions."""
+    parts = [x for x in graph.modules() if isinstance(x, torch.fx.GraphModule)]
+    return (node for part in parts for node in part.graph.nodes)
+
+
 def writes_to_inputs(graph: torch.fx.GraphModule) -> bool:
     """Whether the graph that Dynamo is compiling may write to one of its inputs."""
     # A write through `.data` leaves no trace, so any use of it counts.
-    if any(getattr(node.target, "__name__", "") == "_get_data_attr" for node in graph.graph.nodes):
+    if any(getattr(node.target, "__name__", "") == "_get_data_attr" for node in all_nodes(graph)):
         return True
     written = any(map(traced_is_written, graph.graph.find_nodes(op="placeholder")))
     return written or bool(inputs_with_new_data(graph))

@@ -1,0 +1,92 @@
+"""On the CPU, a whole step as one compiled graph.
+
+It is recorded in the first call, with no rehearsal, so that a run that resumes takes the same
+kernels for the same steps and gets the same bits.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, fx
+from torch.autograd.graph import increment_version
+
+from stepfn import TrainState
+from stepfn._backend_api import LARGE_BYTES, PASS, Batch, CannotCompile, Result, pytree
+
+from ..recording.flat_step import FlatStep, Program, result_of
+from ..recording.signature import PackedState
+from ..recording.trace import Trace
+from ..tracing import dynamo
+from ..tracing.capture import Arguments
+from . import whole_graph
+from .draws import Draws, mark_of
+from .lowering import Compiler
+from .stage import check_plain
+
+_MOST_CELLS = 64  # Each step in time of each layer of an RNN is compiled by itself.
+
+
+def check_step(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    check_plain(graph, inputs)
+    for node in graph.graph.nodes:  # An earlier update's result is no input of the graph.
+        enters = any(mark_of(user, PASS) not in (None, mark_of(node, PASS)) for user in node.users)
+        if enters and dynamo.traced_is_written(node):
+            raise CannotCompile("it writes to a parameter or to a tensor outside the state")
+    if not all(isinstance(x, Tensor) for x in inputs):
+        raise CannotCompile("it takes a Python number that changes")
+    if sum(map(_cells, dynamo.all_nodes(graph))) > _MOST_CELLS:
+        raise CannotCompile("a graph of all the steps of its RNN would take too long to compile")
+    calls = [x for x in graph.graph.nodes if dynamo.is_checkpoint(x.target)]
+    blocks = [graph.get_submodule(call.args[0].target) for call in calls]
+    values = [dynamo.traced_value(node) for block in blocks for node in dynamo.all_nodes(block)]
+    if sum(x.nbytes for x in pytree.tensors(values)) > LARGE_BYTES:
+        raise CannotCompile("its checkpoints save memory, which one graph would hold")
+
+
+def _cells(node: fx.Node) -> int:
+    if node.target not in dynamo.RNNS:
+        return 0
+    x, _, _, _, layers, _, _, both_ways, batch_first = fx.map_arg(node.args, dynamo.traced_value)
+    return int(x.shape[batch_first] * layers * (1 + both_ways))
+
+
+class Kernels(Program):
+    def __init__(
+        self, compiler: Compiler, trace: Trace, flat: FlatStep, inputs: list[Tensor], batch: Batch
+    ) -> None:
+        self.outside = trace.outside
+        outside = map(Tensor.detach, self.outside({**trace.scope(trace.form), "batch": batch}))
+        function = partial(flat, partial(trace.run, batch), trace.ticks, Tensor.clone)
+        is_real = compiler.name == "inductor"
+        graph = whole_graph.functional_graph(function, [*inputs, *outside], is_real)
+        super().__init__(flat.plan)
+        self._draws = Draws(trace.blocks)
+        self._draws.take_from(graph, passes=False)
+        graph = whole_graph.with_inductors_randomness(graph) if is_real else graph
+        self._draws.take_from(graph, passes=True)
+        if len(graph.graph.output_node().args[0]) != flat.outputs:  # type: ignore[arg-type]
+            raise CannotCompile("it writes to its inputs")
+        self._kernels: whole_graph.Run = (
+            whole_graph.kernels_for(graph, compiler.options)
+            if is_real
+            else lambda tensors: graph(*[x.data for x in tensors])  # which raises no version
+        )
+
+    def run(self, packed: PackedState, outside: Sequence[Tensor]) -> list[Tensor] | None:
+        """Its inputs and outputs, or `None` if one of the step's own checks has failed."""
+        found = [*packed.tensors, *packed.frozen.tensors, *outside]
+        found += self._kernels(found + self._draws(packed) if self._draws.samplers else found[:])
+        return found if self.plan.sound is None or found[self.plan.sound] else None
+
+    def __call__(self, state: TrainState, packed: PackedState, scope: Arguments) -> Result | None:
+        try:
+            found = self.run(packed, self.outside(scope))
+            return None if found is None else result_of(self.plan, state, packed, found)
+        except RuntimeError:  # A kernel's own comes before any write.
+            raise
+        except BaseException:
+            if self.plan.written:
+                increment_version(packed.trained())
+                state._trained.spend(packed.trained())
+            raise

@@ -1,0 +1,85 @@
+"""From a function of tensors to one C++ call, by AOTAutograd and inductor.
+
+It uses private parts of torch. After any error in here, the step runs in stages.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from stepfn._backend_api import CannotCompile
+
+from ..tracing import dynamo
+from .lowering import OPTIONS, REWRITES
+
+Run = Callable[[list[Tensor]], Sequence[Tensor]]
+
+
+class _Traced(Exception):
+    """Ends AOTAutograd's work where its compiler would begin."""
+
+
+def functional_graph(
+    function: Callable[[Sequence[Tensor]], list[Tensor]], inputs: Sequence[Tensor], inductor: bool
+) -> fx.GraphModule:
+    """In ATen's operators. Its only writes are those to the inputs, at the end."""
+    from torch._functorch.aot_autograd import aot_function
+
+    def stop(gm: fx.GraphModule, example_inputs: object) -> Any:
+        raise _Traced(gm)
+
+    try:
+        with dynamo.decompositions(REWRITES) as table, fx.traceback.preserve_node_meta():
+            aot_function(
+                lambda *tensors: function(tensors),
+                stop,
+                decompositions=table if inductor else None,
+                keep_inference_input_mutations=True,
+            )(*inputs)
+    except _Traced as traced:
+        graph: fx.GraphModule = traced.args[0]
+    if len(_fakes(graph)) != len(inputs):
+        raise CannotCompile("it has an operator with side effects")
+    return graph
+
+
+def with_inductors_randomness(graph: fx.GraphModule) -> fx.GraphModule:
+    """After the passes that inductor makes first, which among others replace random operators."""
+    compile_fx, virtualized = _inductor()
+    with virtualized.V.set_fake_mode(_fakes(graph)[0].fake_mode):
+        rewritten: fx.GraphModule = compile_fx._recursive_joint_graph_passes(graph)
+    return rewritten
+
+
+def _inductor() -> tuple[Any, Any]:
+    from torch._inductor import compile_fx, virtualized
+
+    return compile_fx, virtualized
+
+
+def _fakes(graph: fx.GraphModule) -> list[Any]:
+    return [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+
+
+def kernels_for(graph: fx.GraphModule, options: Mapping[str, Any]) -> Run:
+    """It empties the list that it is given."""
+    from torch._guards import TracingContext, tracing
+
+    compile_fx, virtualized = _inductor()
+    fakes, output = _fakes(graph), graph.graph.output_node()
+    output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
+    mode = fakes[0].fake_mode
+    with (
+        dynamo.compiling(),
+        compile_fx.config.patch({**OPTIONS, **options, "cpp_wrapper": True}),
+        virtualized.V.set_fake_mode(mode),
+        tracing(TracingContext(mode)),
+        torch.no_grad(),
+    ):
+        compiled: Any = compile_fx.compile_fx_inner(
+            graph, fakes, cpp_wrapper=True, is_inference=True
+        )
+    kernels: Run = compiled.current_callable
+    return kernels

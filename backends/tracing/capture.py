@@ -1,0 +1,127 @@
+"""Dynamo as a tracer alone: a function's graph and guards, with no hook on Python's frames.
+
+It uses private parts of torch. After any error in here, the step runs in stages.
+"""
+
+import builtins
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from stepfn._backend_api import twin_of
+
+from . import dynamo
+
+Arguments = dict[str, Any]  # a function's arguments, by name
+
+
+class Guards:
+    def __init__(self, manager: Any, values: list[object]) -> None:
+        self._manager = manager
+        self.hold: Callable[[Arguments], bool] = manager.root.check
+        self._values = values  # Some are matched by address, which must not be used again.
+
+    def failure(self, scope: Arguments) -> str | None:
+        if self.hold(scope):
+            return None
+        parts = self._manager.check_verbose(scope).verbose_code_parts or ["a guard failed"]
+        return dynamo.readable_cause(parts[0])
+
+
+class _Inlining(fx.Interpreter):
+    """A checkpointed block runs once, so that its backward pass has the same dropout."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if dynamo.is_checkpoint(target):
+            return _Inlining(args[0]).run(*args[1:])
+        return super().call_function(target, args, kwargs)
+
+
+class Capture:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        scope: Arguments,
+        check: Callable[[fx.GraphModule, Sequence[Any]], None],
+    ) -> None:
+        """`check` sees the graph and its inputs while Dynamo still knows its side effects."""
+        from torch._dynamo import convert_frame
+        from torch._dynamo.eval_frame import set_enable_dynamic
+        from torch._dynamo.source import get_local_source_name
+        from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
+        from torch._guards import CompileContext, compile_context
+
+        def keep(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            check(graph, inputs)
+            self.graph = graph
+            self._sources = [
+                node.meta["grapharg"].source for node in graph.graph.find_nodes(op="placeholder")
+            ]
+            return lambda *args: self._in_its_place(*args)
+
+        # `torch.compile` does the same, since these checks read values.
+        torch.distributions.Distribution.set_default_validate_args(False)
+        self.graph, self._sources = fx.GraphModule({}, fx.Graph()), []
+        self._in_its_place: Callable[..., Any]
+        # Dynamo adds to the globals what its bytecode needs.
+        self._code, self._globals = twin_of(function).__code__, dict(function.__globals__)
+        with (
+            dynamo.compiling(),
+            set_enable_dynamic(False),
+            torch._dynamo.config.patch(specialize_float=True, specialize_int=True),
+            torch_function_mode_stack_state_mgr,
+            dynamo.tracing_autograd(rnn=True),
+            compile_context(CompileContext(convert_frame.get_compile_id({}))),
+        ):
+            trace: Any = convert_frame.compile_frame
+            self._output = trace(
+                self._code, self._globals, dict(scope), vars(builtins), (), keep, True, set()
+            )
+        self._function = types.FunctionType(self._output.bytecode, self._globals)
+        self._arguments = [get_local_source_name(source) for source in self._sources]
+
+    def dry_run(self, scope: Arguments) -> Any:
+        """The function's result, with empty tensors in it."""
+        count = sum(len(node.args[0]) for node in self.graph.graph.find_nodes(op="output"))
+        self._in_its_place = lambda *_: [torch.empty(0) for _ in range(count)]
+        return self._function(**scope)
+
+    def fetcher(self, wanted: Callable[[str | None], bool]) -> Callable[[Arguments], list[Tensor]]:
+        """A function that gives some inputs of the graph, by the argument that holds each."""
+        pairs = zip(self._sources, self._arguments, strict=True)
+        names = [dynamo.source_name(source) for source, argument in pairs if wanted(argument)]
+        fetch: Callable[[Arguments], list[Tensor]] = eval(
+            f"lambda L: [{', '.join(names)}]", dynamo.source_scope(self._globals)
+        )
+        return fetch
+
+    def run(self, scope: Arguments, kept: str, others: Sequence[Tensor]) -> Any:
+        """The function's result, by its graph, with `others` for inputs from other arguments."""
+
+        def interpret(*inputs: Tensor) -> Any:
+            rest, pairs = iter(others), zip(inputs, self._arguments, strict=True)
+            with fx.traceback.preserve_node_meta():
+                return _Inlining(self.graph).run(
+                    *[x if y == kept else next(rest) for x, y in pairs]
+                )
+
+        self._in_its_place = interpret
+        return self._function(**scope)
+
+    def guards(self, keep: dynamo.GuardFilter) -> Guards:
+        from torch._dynamo.hooks import Hooks
+
+        values: list[object] = []
+        wanted = dynamo.guard_filter(self._code.co_varnames[: self._code.co_argcount], keep)
+
+        def holding(entries: Sequence[Any]) -> list[bool]:
+            kept = wanted(entries)
+            values.extend(x.value for x, is_kept in zip(entries, kept, strict=True) if is_kept)
+            return kept
+
+        with dynamo.compiling(), dynamo.tracing_autograd(rnn=True):
+            built = self._output.build_guards(self._code, Hooks(guard_filter_fn=holding))
+        return Guards(built.guard_manager, [x for x in values if not isinstance(x, Tensor)])

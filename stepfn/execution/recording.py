@@ -1,0 +1,133 @@
+"""The executors under which a backend traces a whole step."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx import traceback
+
+from stepfn.compat import torch_private
+from stepfn.core import Batch, TrainState
+from stepfn.core.batch import Microbatches
+from stepfn.core.layer import Layer
+from stepfn.core.seeding import stream_of
+from stepfn.core.split import Parts, sized_parts
+from stepfn.errors import CannotCompile
+from stepfn.execution.clocks import Clocks
+from stepfn.execution.executor import Compiling, Result
+from stepfn.execution.forward import LossInputs
+from stepfn.execution.functional import Mapped, forward_only
+from stepfn.execution.passes import Model, Pass, PassResult, forward_and_backward, fused, model_of
+from stepfn.execution.update import Update
+from stepfn.model.skeleton import Skeleton
+from stepfn.tensors import ops, prng, pytree
+from stepfn.tensors.pytree import Tree
+
+T = TypeVar("T")
+
+# The keys under which a node's metadata has the number of its pass, and of its seeded block.
+PASS, BLOCK = "stepfn_pass", "stepfn_block"
+# Tracing and compiling take time for each parameter in each pass.
+_MOST_PASSES, _MOST_TENSORS = 8, 128
+
+
+class Recording(Compiling):
+    """The step's Python runs once, and leaves here what the host must do around its graph."""
+
+    def __init__(self, skeleton: Skeleton, clocks: Clocks) -> None:
+        self.clocks = clocks
+        self.conditions: list[Tensor] = []  # If one is false, the step must run as it is written.
+        self.blocks: list[tuple[int, prng.Stream]] = []  # what the seed of each is derived from
+        self.in_place = False  # whether the update may be written over the state
+        self._passes = 0
+        self._most_passes = max(1, min(_MOST_PASSES, _MOST_TENSORS // len(skeleton.layout.names)))
+
+    def _expect_passes(self, count: int) -> None:
+        if self._passes + count > self._most_passes:
+            raise CannotCompile("a graph of all its passes would take too long to compile")
+
+    def split(self, batch: Batch, count: int) -> Parts:
+        self._expect_passes(len(batch.parts) if isinstance(batch, Microbatches) else count)
+        return sized_parts(batch, count)
+
+    def seeded(self, state: TrainState, tag: prng.Tag) -> AbstractContextManager[Any]:
+        """In place of seeding the generators for a block, mark its nodes."""
+        if torch_private.transforming():  # All that is mapped is one block.
+            return nullcontext()
+        rng: Any = state.rng
+        self.blocks.append((rng.count, stream_of(state, tag)))
+        return traceback.annotate({BLOCK: len(self.blocks) - 1})
+
+    def loss_and_grad(self, owner: object, inputs: LossInputs, state: TrainState) -> PassResult:
+        self._expect_passes(1)
+        self._passes += 1
+        with traceback.annotate({PASS: self._passes}):
+            return self._by_backprop(owner, inputs, state)
+
+    def run_pass(self, one: Pass) -> PassResult:
+        state, model = one.state, model_of(one.state)
+        if torch_private.transforming() and state._scope.own_vmap:
+            return super().run_pass(one)
+        if torch_private.transforming() or ops.needs_grad(
+            model[1:3], one.inputs.batch, state.carry
+        ):
+            raise CannotCompile("one of its layers differentiates or maps the step inside it")
+        if state.training:
+            return self._train(one)
+        with self.seeded(state, None), torch.no_grad():
+            return forward_only(one.inputs, model)
+
+    def _train(self, one: Pass) -> PassResult:
+        return fused(one)
+
+    def update(self, owner: object, job: Update, state: TrainState) -> Result:
+        self.in_place = self.in_place or job.donate
+        return super().update(owner, job, state)
+
+    def mapped(
+        self, owner: Layer[Any], function: Mapped, state: TrainState, batch: Batch, instead: str
+    ) -> Tree:
+        with self.seeded(state, None), torch.no_grad():
+            return function(state._within(own_vmap=True), batch)
+
+    def joined_rng(self, stacked: Any) -> Any:
+        return prng.Advanced(stacked.count, ())
+
+    def every(
+        self, before: Tensor, n: int, branch: Callable[[bool], T], select: Callable[[Tensor], T]
+    ) -> tuple[Tensor, T]:
+        if torch_private.transforming():
+            return super().every(before, n, branch, select)
+        calls, due = self.clocks.tick(before, n)
+        return calls, branch(due)
+
+
+class Outline(Recording):
+    """For a trace that is wanted for its guards alone, and so need not compute the right values.
+
+    It has no backward pass, and leaves out a pass that would read the Python of an earlier one.
+    """
+
+    def __init__(self, skeleton: Skeleton, clocks: Clocks) -> None:
+        super().__init__(skeleton, clocks)
+        self._seen: list[tuple[object, object, PassResult]] = []
+
+    def _expect_passes(self, count: int) -> None:
+        pass
+
+    def _train(self, one: Pass) -> PassResult:
+        leaves = list(pytree.walk((one.inputs.batch, one.state.carry)))
+        if not all(isinstance(x, (Tensor, type(None))) for _, x in leaves):
+            return fused(one, _without_backward)
+        form = [(path, x is None or (x.shape, x.dtype)) for path, x in leaves]
+        for owner, own_form, result in self._seen:
+            if owner is one.owner and own_form == form:
+                return result
+        self._seen.append((one.owner, form, fused(one, _without_backward)))
+        return self._seen[-1][2]
+
+
+def _without_backward(inputs: LossInputs, model: Model) -> tuple[Any, ...]:
+    return forward_and_backward(inputs, model, backward=False)
