@@ -47,7 +47,10 @@ def check_step(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
 def _cells(node: fx.Node) -> int:
     if node.target not in dynamo.RNNS:
         return 0
-    x, _, _, _, layers, _, _, both_ways, batch_first = fx.map_arg(node.args, dynamo.traced_value)
+    args: Any = fx.map_arg(node.args, dynamo.traced_value)
+    x, _, _, _, layers, dropout, training, both_ways, batch_first = args
+    if dropout and training and layers > 1:
+        raise CannotCompile("torch would compile its RNN without the dropout between the layers")
     return int(x.shape[batch_first] * layers * (1 + both_ways))
 
 

@@ -66,7 +66,8 @@ def _whole(
     sound = torch.stack([x.all() for x in conditions]).all() if conditions else None
     after: Any = new.rng  # In a trace it only counts.
     rest = new._recall(metrics), after.count, own.in_place, sound
-    return new._device_trees(), rest, (own.blocks, own.clocks.phase, ticks)
+    kept = [n for n, x in new._extras.items() if x is trees["extras"].get(n) and torch.is_tensor(x)]
+    return (new._device_trees(), kept), rest, (own.blocks, own.clocks.phase, ticks)
 
 
 class Trace:
@@ -128,7 +129,8 @@ class Trace:
 
     def run(self, batch: Batch, state: TrainState, outside: Sequence[Tensor]) -> StepRun:
         """Run the graph, uncompiled, on tensors that may be stand-ins."""
-        trees, rest, _ = self._capture.run(self._scope(state, batch), "trees", outside)
+        (trees, kept), rest, _ = self._capture.run(self._scope(state, batch), "trees", outside)
+        trees["extras"].update({name: state._extras[name] for name in kept})  # and no new views
         return StepRun(state._evolve(**trees), *rest)
 
     def forget_graph(self) -> None:

@@ -37,6 +37,9 @@ class _Inlining(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if dynamo.is_checkpoint(target):
             return _Inlining(args[0]).run(*args[1:])
+        if target is torch.lstm and torch.is_grad_enabled() and not args[0].requires_grad:
+            # Or torch takes it for inference, and picks a kernel that keeps nothing for a gradient.
+            args = args[0].detach().requires_grad_(), *args[1:]
         return super().call_function(target, args, kwargs)
 
 

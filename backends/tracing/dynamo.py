@@ -380,9 +380,12 @@ def _is_put_back(effects: Any, variable: Any, scope: dict[str, Any]) -> bool:
 
     def is_as_it_was(name: str, new: Any) -> bool:
         old = getattr(value, name, variable)
-        if new.source is not None:
+        if isinstance(new, ConstantVariable):
+            return new.value is old
+        try:
             return eval(source_name(new.source), scope) is old
-        return isinstance(new, ConstantVariable) and new.value is old
+        except Exception:  # It was made in the trace.
+            return False
 
     if not (stores := effects.store_attr_mutations.get(variable)):
         return False  # before `value` is asked for, which raises for a list of tensors

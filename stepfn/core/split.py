@@ -148,7 +148,7 @@ def _length(leaf: Any) -> int:
 def _rows(node: Any) -> list[int]:
     if _has_rows(node):
         return [_length(node)]
-    return [count for _, child in pytree.children(node) or () for count in _rows(child)]
+    return [count for _, child in pytree.items(node) for count in _rows(child)]
 
 
 def _is_list(node: Any) -> bool:
@@ -177,7 +177,7 @@ def _is_one_example(node: Any) -> bool:
 def _inner_sizes(node: Any) -> set[int]:
     """The counts of examples that a list's entries would have, if they were fields."""
     sizes: set[int] = set()
-    for _, child in pytree.children(node) or ():
+    for _, child in pytree.items(node):
         if _has_rows(child) or _is_flat(child):
             sizes.add(_length(child) if _has_rows(child) else len(child))
         else:
@@ -190,7 +190,7 @@ def _outline(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     if _has_rows(node) or _may_list_examples(node, path):
         yield path, node
     else:
-        for key, child in pytree.children(node) or ():
+        for key, child in pytree.items(node):
             yield from _outline(child, (*path, key))
 
 
@@ -245,7 +245,7 @@ def _names_examples(path: Path, node: Any) -> bool:
     Views or tasks of a collated batch have the same shapes at times, so names must tell.
     """
     name, tensors = str(path[-1]).lower() if path else "", pytree.tensors(node)
-    if not node or not tensors:
+    if not tensors:
         return False
     if all(isinstance(entry, Mapping) for entry in node):
         keys = " ".join(map(str, node[0])).lower()

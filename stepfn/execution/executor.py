@@ -169,6 +169,10 @@ class Executor:
         count = COUNTS[calls] = count_of(before) + 1
         return calls, branch(count % n == 0)
 
+    def argsort_if(self, is_needed: Tensor, values: Tensor) -> Tensor:
+        """A stable one. If it is not needed, any order will do."""
+        return values.argsort(stable=True)
+
     def start_count(self, zero: Tensor) -> None:
         self.in_python(lambda: COUNTS.setdefault(zero, 0))
 

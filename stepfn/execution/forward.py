@@ -28,10 +28,11 @@ from stepfn.tensors.sharding import full_tensor
 class LossInputs(NamedTuple):
     """All that a microbatch's loss depends on, besides the model."""
 
+    # The weight of a bare loss that has no other. Dynamo guards each value ahead of a first tensor.
+    examples: Tensor
     loss_fn: Callable[..., Any]
     batch: Batch
     context: Context | None
-    examples: Tensor  # the weight of a bare loss that has no other
     scale: Tensor | None
     counts: Counts  # of this microbatch, under `with_totals`
     totals: Counts  # and of the whole step
@@ -48,7 +49,7 @@ class LossInputs(NamedTuple):
                 copy, (context.updates, context.carry, context.totals)
             )
             context = Context(updates, context.training, carry, totals)
-        return LossInputs(self.loss_fn, map_batch(self.batch, copy), context, *self[3:])
+        return self._replace(batch=map_batch(self.batch, copy), context=context)
 
 
 class LossOutputs(NamedTuple):
@@ -65,7 +66,7 @@ class LossOutputs(NamedTuple):
 
 @StageKind.LOSS
 def forward(model: Any, inputs: LossInputs) -> LossOutputs:
-    loss_fn, batch, context, examples, scale, counts, totals, attached, watch, alone = inputs
+    examples, loss_fn, batch, context, scale, counts, totals, attached, watch, alone = inputs
     if watch in ("always", "bare") and not torch_private.is_compiling():
         result, found = _watched(model, inputs)
     else:
@@ -129,7 +130,7 @@ def _detached_copy(tensor: Tensor) -> Tensor:
 
 
 def _watched(model: Any, inputs: LossInputs) -> tuple[object, list[Tensor]]:
-    loss_fn, batch, context = inputs[:3]
+    loss_fn, batch, context = inputs[1:4]
     with Denominators() as mode:
         result = loss_fn(model, batch) if context is None else loss_fn(model, batch, context)
     if inputs.watch == "bare" and mode.has_slowed_attention and not isinstance(result, Tensor):

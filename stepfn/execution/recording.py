@@ -33,6 +33,19 @@ PASS, BLOCK = "stepfn_pass", "stepfn_block"
 _MOST_PASSES, _MOST_TENSORS = 8, 128
 
 
+def _argsort_if(is_needed: Tensor, values: Tensor) -> Tensor:
+    return values.argsort(stable=True) if is_needed else torch.arange(len(values), device="cpu")
+
+
+# An operator, so that it can branch inside a graph. After a `torch.cond`, the Dynamo of torch 2.13
+# loses track of attributes.
+torch.library.define("stepfn::argsort_if", "(Tensor is_needed, Tensor values) -> Tensor")
+torch.library.impl("stepfn::argsort_if", "cpu", _argsort_if)
+torch.library.register_fake(
+    "stepfn::argsort_if", lambda _, x: torch.empty_like(x, dtype=torch.int64)
+)
+
+
 class Recording(Compiling):
     """The step's Python runs once, and leaves here what the host must do around its graph."""
 
@@ -102,6 +115,12 @@ class Recording(Compiling):
             return super().every(before, n, branch, select)
         calls, due = self.clocks.tick(before, n)
         return calls, branch(due)
+
+    def argsort_if(self, is_needed: Tensor, values: Tensor) -> Tensor:
+        if torch_private.transforming():
+            return super().argsort_if(is_needed, values)
+        order: Tensor = torch.ops.stepfn.argsort_if(is_needed, values)
+        return order
 
 
 class Outline(Recording):

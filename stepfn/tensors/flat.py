@@ -195,6 +195,9 @@ class Layout:
         """
 
         def columns(device: torch.device) -> tuple[Tensor, ...]:
+            if False not in values:  # which a compiler folds away
+                rows = [sum(slot.rows for slot in slots) for slots in self.groups]
+                return tuple(torch.ones(n, 1, dtype=torch.bool, device=device) for n in rows)
             no, yes = (torch.full((), value, device=device) for value in (False, True))
             return self.pack_scalars([yes if value else no for value in values]).buffers
 

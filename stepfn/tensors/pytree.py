@@ -39,6 +39,11 @@ def children(node: Tree) -> list[tuple[Any, Tree]] | None:
     return torch_private.registered_children(node)
 
 
+def items(node: Tree) -> list[tuple[Any, Tree]]:
+    """`children`, and none for a leaf. For an `or` in its place Dynamo would guard each value."""
+    return [] if (found := children(node)) is None else found
+
+
 def rebuild(node: Tree, values: Sequence[Tree]) -> Tree:
     """A container like `node` that holds `values`."""
     kind = type(node)
@@ -100,7 +105,8 @@ def walk(tree: Tree, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ..
     items = children(tree)
     if items is None:
         yield path, tree
-    for key, child in items or ():
+        return
+    for key, child in items:
         yield from walk(child, (*path, key))
 
 

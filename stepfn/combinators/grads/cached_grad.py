@@ -139,7 +139,7 @@ class CachedGrad(GradFn):
         check_devices(part := unmark(part), state.device)
         scale = state.scaler.scale if state.scaler is not None and state.training else None
         one = torch.ones_like(state.counters.steps)
-        inputs = LossInputs(self._embed, (part, slopes), None, one, scale, {}, {}, watch="never")
+        inputs = LossInputs(one, self._embed, (part, slopes), None, scale, {}, {}, watch="never")
         given = state._at(microbatch=(*state._scope.position.microbatch, index))
         return Partial(backward=slopes is not None).run(self, inputs, given)
 

@@ -89,7 +89,7 @@ class Grad(GradFn):
         scale = state.scaler.scale if state.scaler is not None and state.training else None
         position, executor = state._scope.position, pass_executor(state, batch)
         inputs = LossInputs(
-            self.loss_fn, batch, context, examples, scale, counts, totals, alone=position.alone
+            examples, self.loss_fn, batch, context, scale, counts, totals, alone=position.alone
         )
         try:
             if state._skeleton.layout.shard_spec is not None and state.training:

@@ -21,6 +21,7 @@ from stepfn.errors import (
     check_function,
     check_number,
 )
+from stepfn.execution.executor import executor_of
 from stepfn.model.skeleton import Skeleton
 from stepfn.optim._schedules import Schedule, rate_at
 from stepfn.printing import name_of
@@ -136,11 +137,13 @@ class Prune(Step):
 
         since = state.counters.updates - self.start
         due = applied & (since >= 0) & (since % self.every == 0)
-        masks = ops.cond(due, lambda: ops.select(due, self._choose(state, old, sparsity), old), old)
+        masks = ops.cond(due, lambda: self._choose(state, old, sparsity, due), old)
         params = ops.map(lambda p, mask: torch.where(applied & ~mask, 0, p), params, masks)
         return state._evolve(params=params)._with_slot(MASKS, masks), metrics
 
-    def _choose(self, state: TrainState, masks: FlatTree, sparsity: Tensor) -> FlatTree:
+    def _choose(
+        self, state: TrainState, masks: FlatTree, sparsity: Tensor, due: Tensor
+    ) -> FlatTree:
         layout = state._skeleton.layout
         weights, old = layout.params(state._params).wholes(), masks.wholes()
         chosen, new = self._chosen(state._skeleton), list(old)
@@ -149,11 +152,16 @@ class Prune(Step):
             alive = torch.cat([old[index].flatten() for index in group])
             if self.cumulative:
                 sizes = torch.where(alive, sizes, -1)
-            kept = sizes.argsort(stable=True).argsort() >= (sparsity * len(sizes)).round()
+            places = torch.arange(len(sizes), device=sizes.device)
+            order = executor_of(state).argsort_if(due, sizes)
+            kept = alive.scatter(0, order, places >= (sparsity * len(sizes)).round())
             kept = kept & alive if self.cumulative else kept
             for index, mask in zip(group, kept.split([old[i].numel() for i in group]), strict=True):
                 new[index] = mask.view(old[index].shape)
-        return layout.alike("masks", layout.unflatten(new))
+        chosen_masks: FlatTree = ops.select(
+            due, layout.alike("masks", layout.unflatten(new)), masks
+        )
+        return chosen_masks
 
     def _chosen(self, skeleton: Skeleton) -> list[int]:
         layout = skeleton.layout
