@@ -57,11 +57,12 @@ class Draws:
             self.samplers.append((*self._blocks[block], samplers))
         graph.recompile()
 
-    def __call__(self, state: PackedState) -> list[Tensor]:
+    def __call__(self, state: PackedState, ahead: int = 0) -> list[Tensor]:
+        """For the call that begins when `rng` has advanced by `ahead`."""
         drawn = []
         with prng.LOCK:
             for later, stream, samplers in self.samplers:
-                self._generator.manual_seed(prng.derive(state.shared_rng(later), stream))
+                self._generator.manual_seed(prng.derive(state.shared_rng(ahead + later), stream))
                 drawn += [sampler(generator=self._generator) for sampler in samplers]
         return drawn
 

@@ -4,6 +4,7 @@ It is recorded in the first call, with no rehearsal, so that a run that resumes 
 kernels for the same steps and gets the same bits.
 """
 
+import copy
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ from .draws import Draws, mark_of
 from .lowering import Compiler
 from .stage import check_plain
 
+_SMALL_GRAPH = 400  # nodes
 _MOST_CELLS = 64  # Each step in time of each layer of an RNN is compiled by itself.
 
 
@@ -61,25 +63,29 @@ class Kernels(Program):
         self.outside = trace.outside
         outside = map(Tensor.detach, self.outside({**trace.scope(trace.form), "batch": batch}))
         function = partial(flat, partial(trace.run, batch), trace.ticks, Tensor.clone)
-        is_real = compiler.name == "inductor"
+        self.is_inductors = is_real = compiler.name == "inductor"
         graph = whole_graph.functional_graph(function, [*inputs, *outside], is_real)
         super().__init__(flat.plan)
-        self._draws = Draws(trace.blocks)
-        self._draws.take_from(graph, passes=False)
+        self.draws = Draws(trace.blocks)
+        self.draws.take_from(graph, passes=False)
         graph = whole_graph.with_inductors_randomness(graph) if is_real else graph
-        self._draws.take_from(graph, passes=True)
+        self.draws.take_from(graph, passes=True)
         if len(graph.graph.output_node().args[0]) != flat.outputs:  # type: ignore[arg-type]
             raise CannotCompile("it writes to its inputs")
-        self._kernels: whole_graph.Run = (
-            whole_graph.kernels_for(graph, compiler.options)
-            if is_real
-            else lambda tensors: graph(*[x.data for x in tensors])  # which raises no version
-        )
+        self._compiler, is_small = compiler, len(graph.graph.nodes) <= _SMALL_GRAPH
+        # A copy for `scan` to unroll, since compiling changes a graph.
+        self.small_graph = fx.GraphModule(graph, copy.deepcopy(graph.graph)) if is_small else None
+        self._kernels = self.compiled(graph)
+
+    def compiled(self, graph: fx.GraphModule) -> whole_graph.Run:
+        if self.is_inductors:
+            return whole_graph.kernels_for(graph, self._compiler.options)
+        return lambda tensors: graph(*[x.data for x in tensors])  # which raises no version
 
     def run(self, packed: PackedState, outside: Sequence[Tensor]) -> list[Tensor] | None:
         """Its inputs and outputs, or `None` if one of the step's own checks has failed."""
         found = [*packed.tensors, *packed.frozen.tensors, *outside]
-        found += self._kernels(found + self._draws(packed) if self._draws.samplers else found[:])
+        found += self._kernels(found + self.draws(packed) if self.draws.samplers else found[:])
         return found if self.plan.sound is None or found[self.plan.sound] else None
 
     def __call__(self, state: TrainState, packed: PackedState, scope: Arguments) -> Result | None:

@@ -1,9 +1,7 @@
 """Which calls on the CPU run as one graph, and why the others run in stages."""
 
-import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable
 
-import torch
 from torch import Tensor
 
 from stepfn import Step, TrainState
@@ -14,19 +12,18 @@ from stepfn._backend_api import (
     CompileLog,
     Recording,
     Result,
-    allow_interrupt,
     hold_interrupts,
     mismatch,
-    pytree,
     stack_traits,
     why_in_stages,
 )
 
 from ..recording.cache import Recordings
-from ..recording.flat_step import FlatStep, Program, next_packed, returned
+from ..recording.flat_step import FlatStep, Program
 from ..recording.signature import PackedState, pack
 from ..recording.trace import Trace, Way
 from ..tracing.capture import Arguments
+from .loops import Loop, each_row
 from .lowering import Compiler
 from .program import Kernels, check_step
 
@@ -41,6 +38,7 @@ class RecordedSteps(Recordings):
     def __init__(self, compiler: Compiler, log: CompileLog) -> None:
         super().__init__(Way(Recording, check_step), log)
         self.compiler, self._refused = compiler, False
+        self._loops: dict[Kernels, Loop] = {}
 
     def admit(self, shapes: Hashable, known: set[Hashable]) -> None:
         if len({shapes, *known}) > _MOST_SHAPES:
@@ -72,8 +70,8 @@ class RecordedSteps(Recordings):
             given = state._within(donate=not stack_traits(step).evaluates)  # on a copy of its own
             program, packed, scope = self._tried(step, given, first)
             assert isinstance(program, Kernels)
-            rows = each_row(program.outside(scope), first, batches)
-            return run_rows(program, state, packed, rows)
+            loop = self._loops.get(program) or self._loops.setdefault(program, Loop(program))
+            return loop(state, packed, each_row(program.outside(scope), first, batches))
 
         if stack_traits(step).counts_calls:  # so that the rows have several graphs
             return otherwise()
@@ -127,38 +125,3 @@ class RecordedSteps(Recordings):
         if (verdict := program.try_if_due(step, state, packed, scope)).differing:
             raise _Mismatch(mismatch("The step", verdict))
         return program, packed, scope
-
-
-def each_row(outside: Sequence[Tensor], first: Batch, batches: Batch) -> Iterable[Sequence[Tensor]]:
-    """For each row, what the graph reads beside the state, given what it reads for the first."""
-    stacked = dict(zip(map(id, pytree.tensors(first)), pytree.tensors(batches), strict=True))
-    length = len(next(iter(stacked.values())))
-    return zip(
-        *[
-            stacked[id(x)].unbind() if id(x) in stacked else itertools.repeat(x, length)
-            for x in outside
-        ],
-        strict=True,
-    )
-
-
-def run_rows(
-    program: Kernels, state: TrainState, packed: PackedState, rows: Iterable[Sequence[Tensor]]
-) -> Result | None:
-    """`None` if a check has failed. The state is never written over, so an error loses nothing."""
-    plan = program.plan
-    if plan.form is not None or any(rule == "Concat" for rule, *_ in plan.rules.values()):
-        raise CannotCompile("its state or its metrics change their form", permanent=False)
-    copies = [] if plan.keeps_trained else [buffer.clone() for buffer in packed.trained()]
-    packed = packed._replace(tensors=[*copies, *packed.tensors[len(copies) :]])
-    wanted = {*plan.metrics.values(), *[share for _, share, _ in plan.rules.values()]}
-    columns: dict[int, list[Tensor]] = {index: [] for index in wanted}
-    for outside in rows:
-        allow_interrupt()
-        if (found := program.run(packed, outside)) is None:
-            return None
-        packed = next_packed(plan, packed, found)
-        for index, column in columns.items():
-            column.append(found[index])
-    stacked = {index: torch.stack(column) for index, column in columns.items()}
-    return returned(plan, state, packed, stacked)

@@ -14,11 +14,36 @@ from stepfn._backend_api import CannotCompile
 from ..tracing import dynamo
 from .lowering import OPTIONS, REWRITES
 
+_SMALL_PRODUCT = 2**17  # multiplications
+
 Run = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
 class _Traced(Exception):
     """Ends AOTAutograd's work where its compiler would begin."""
+
+
+def _for_small_steps(usual: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Rewrites that are as exact as torch's kernels but for rounding, and cheaper at this size."""
+    aten = torch.ops.aten
+
+    def mm(a: Tensor, b: Tensor) -> Any:
+        """A call of BLAS costs more than a loop, if that can go along the rows of `b`."""
+        is_small = b.shape[1] >= 16 and 0 < a.numel() * b.shape[1] <= _SMALL_PRODUCT
+        if is_small and b.stride(1) == 1 and a.dtype == torch.float32:
+            return (a[:, :, None] * b).sum(1)
+        return usual[aten.mm.default](a, b)
+
+    def tanh(x: Tensor) -> Any:
+        """By an exponential, and by its series where that would cancel digits."""
+        if x.dtype != torch.float32:
+            return NotImplemented
+        s = x * x
+        series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
+        size = 1 - 2 / ((2 * x.abs()).exp() + 1)
+        return torch.where(s < 0.09, series, torch.where(x < 0, -size, size))
+
+    return {aten.mm.default: mm, aten.tanh.default: tanh}
 
 
 def functional_graph(
@@ -35,7 +60,7 @@ def functional_graph(
             aot_function(
                 lambda *tensors: function(tensors),
                 stop,
-                decompositions=table if inductor else None,
+                decompositions={**table, **_for_small_steps(table)} if inductor else None,
                 keep_inference_input_mutations=True,
             )(*inputs)
     except _Traced as traced:

@@ -192,7 +192,7 @@ class Program:
         return self(state, packed, scope)
 
     def is_due(self, packed: PackedState) -> bool:
-        return self.schedule.is_due(packed.first_rng[-1] + packed.draws)
+        return self.schedule.is_due(packed.rng_offset())
 
     def try_if_due(
         self, step: Step, state: TrainState, packed: PackedState, scope: Arguments

@@ -69,6 +69,9 @@ class PackedState(NamedTuple):
     def rng_values(self, later: int = 0) -> list[int]:
         return [x + (self.draws + later) * (i % 2) for i, x in enumerate(self.first_rng)]
 
+    def rng_offset(self) -> int:
+        return self.first_rng[-1] + self.draws
+
     def shared_rng(self, later: int = 0) -> list[int]:
         """The one that a pass draws from, which all members of a stack share."""
         return (
@@ -86,6 +89,8 @@ class PackedState(NamedTuple):
         return self.tensors[: self.form.trained]
 
     def without_trained(self) -> "PackedState":
+        if self.tensors[0] is self.form.hollow_trained[0]:
+            return self
         tensors = [*self.form.hollow_trained, *self.tensors[self.form.trained :]]
         return PackedState(self.form, tensors, *self[2:])
 

@@ -285,6 +285,10 @@ _sources = WeakIdKeyDictionary()
 
 def for_step(batch: Batch, device: torch.device) -> Batch:
     """The backend of a lazy device moves a batch itself, in a part for each device."""
+    if device == devices.HOST and type(batch) in (tuple, list, dict):
+        leaves = batch.values() if type(batch) is dict else batch
+        if all(type(x) is Tensor and x.is_cpu for x in leaves):  # which is the usual case
+            return type(batch)(batch)
     if devices.workplace(device) != device:
         return batch
     moved = to_device(batch, device)

@@ -46,9 +46,12 @@ class Donatable:
                 holders.add(ref(self, holders.discard))
 
     def spend(self, tensors: Tree) -> None:
-        """`tensors` are the same memory, which a packed state holds in another form."""
+        """`tensors` are the same memory, which a packed state holds in another form.
+
+        If nobody has unpacked them, no other holder can exist.
+        """
         self.spent = True
-        if self.filed or _ledger:
+        if self.params is not None and (self.filed or _ledger):
             for memory in _storages(tensors) or ():
                 for holder in list(_ledger.pop(ref(memory), ())):
                     if (other := holder()) is not None:
@@ -67,4 +70,6 @@ def unshare(tree: Tree) -> Tree:
 def _storages(tree: Tree) -> list[UntypedStorage] | None:
     if torch_private.tracing():  # where tensors may have no memory
         return None
-    return [local_tensor(x).untyped_storage() for x in storage(tree) if x.layout == strided]
+    tensors = storage(tree)
+    tensors = [x if type(x) is Tensor else local_tensor(x) for x in tensors if x.layout is strided]
+    return [x.untyped_storage() for x in tensors]

@@ -1,6 +1,7 @@
 """The training state."""
 
 import copy
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -258,11 +259,16 @@ class TrainState:
 
     def _recall(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         """The metrics that came with this state, with their rules."""
-        return recall(metrics, [self._reported])
+        reported = self._reported
+        if [*metrics] == [*reported] and all(
+            map(operator.is_, metrics.values(), reported.values())
+        ):
+            return dict(reported)
+        return recall(metrics, [reported])
 
     def _rng_offset(self) -> int:
         """How many steps have drawn from `rng`, which the host knows without waiting."""
-        return (self._packed.rng_values() if self._packed else self.rng.flatten().tolist())[-1]
+        return self._packed.rng_offset() if self._packed else int(self.rng.flatten().tolist()[-1])
 
 
 class InCall(TrainState):
@@ -308,7 +314,7 @@ class Packed(Protocol):
 
     def without_trained(self) -> "Packed": ...
 
-    def rng_values(self) -> list[int]: ...
+    def rng_offset(self) -> int: ...
 
     def counters(self) -> Counters: ...
 
@@ -363,7 +369,9 @@ def donated_tensors(state: TrainState) -> Tree:
 def without_trained(state: TrainState) -> TrainState:
     """For a loop that may read the small fields later. It keeps no parameters alive."""
     if state._packed is not None:
-        return packed_state(state, state._packed.without_trained(), False, {})
+        if (packed := state._packed.without_trained()) is state._packed:
+            return state
+        return packed_state(state, packed, False, state._reported)
     return state._evolve(params=None, opt_state=None, extras={})
 
 

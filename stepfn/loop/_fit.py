@@ -3,6 +3,7 @@
 import math
 import signal
 import time
+import weakref
 from collections.abc import Iterable, Iterator, Set
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
@@ -177,6 +178,7 @@ class Trainer:
         if self.validation and self.validation.lr_patience and LR_SCALE not in state._extras:
             state = state.with_lr_scale(1.0)
         self.state, self.counter = state, UpdateCounter(state, options.max_skips)
+        self.rest_of = weakref.ref(state), without_trained(state)
         self.first_update = self.counter.updates
         self.periods = {when for when in self.hook_events if isinstance(when, int)}
         if self.validation and self.validation.every:
@@ -358,14 +360,19 @@ class Trainer:
         before = None
         if self.traits.composite:  # which may have updated the state before or after its skip
             before = self._own(state) if self.unsaved_skip else state
-        self.last_step = SkipReplay(without_trained(state), batch, before)
+        last, rest = self.rest_of
+        self.last_step = SkipReplay(
+            rest if last() is state else without_trained(state), batch, before
+        )
         new, self.metrics = self.step(given, batch)
         self.state = new._in(state._scope) if self.options.redraws else new
         self.feed.commit()
         steps = each_step(self.step, new, self.metrics) if self.traits.loops else [self.metrics]
+        rest = without_trained(self.state)
+        self.rest_of = weakref.ref(self.state), rest
         for index, metrics in enumerate(steps):
-            self.counter.add(self.state, values_of(metrics))
-            self.log(self.state, metrics, (examples + index) // len(steps))
+            self.counter.add(rest, values_of(metrics) if self.traits.loops else metrics)
+            self.log(rest, metrics, (examples + index) // len(steps))
 
     def _count_examples(self, batch: Batch) -> int:
         if self.traits.loops:

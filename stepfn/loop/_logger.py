@@ -1,9 +1,11 @@
 """`Logger`, which merges metrics over intervals, and the sinks that its records go to."""
 
+import functools
 import importlib.util
 import itertools
 import json
 import math
+import operator
 import statistics
 import sys
 import time
@@ -22,7 +24,7 @@ from stepfn.core import Metrics, TrainState
 from stepfn.core.state import without_trained
 from stepfn.errors import ArgumentError, check_count
 from stepfn.loop._timer import recorded_event
-from stepfn.loop._update_counter import column, part_steps, skips_by_cause
+from stepfn.loop._update_counter import Columns, skips_by_cause
 from stepfn.metrics.merge import (
     MetricAggregator,
     Reported,
@@ -215,12 +217,14 @@ def _merged(reports: list[Reported]) -> dict[str, Tensor]:
     else:
         for metrics in reports:
             aggregator.add(_loggable(metrics))
-    merged, steps = aggregator.result(), [values_of(metrics) for metrics in reports]
-    parts = prefixes({name: None for metrics in steps for name in metrics})  # none in evaluation
+    merged, steps = aggregator.result(), reports if stacked else [*map(values_of, reports)]
+    # There are no parts in an evaluation.
+    parts = prefixes(stacked or {name: None for metrics in steps for name in metrics})
     causes = {}
     for prefix in parts:
-        own = part_steps(steps, prefix)
-        fields = {name: column(own, name).sum(0) for name in ("applied", "skipped")}
+        own = Columns(steps, prefix)
+        own.update(of_part(stacked, prefix) if stacked else {})
+        fields = {name: own[name].sum(0) for name in ("applied", "skipped")}
         if prefix in innermost(parts):
             fields.update(_of_updates(own, of_part(merged, prefix)))
             hits = skips_by_cause(own).items()
@@ -229,14 +233,17 @@ def _merged(reports: list[Reported]) -> dict[str, Tensor]:
     return with_fields(merged, causes)
 
 
-def _of_updates(steps: list[Metrics], merged: Metrics) -> Metrics:
+def _of_updates(own: Columns, merged: Metrics) -> Metrics:
     """The loss, which is NaN if no step had a finite one, and the last rate and loss scale."""
-    last = {name: x for metrics in steps for name, x in metrics.items() if is_setting(name)}
+    latest: Metrics = functools.reduce(operator.ior, own.steps, {})
+    last = {name: x for name, x in latest.items() if is_setting(name)}
     if "loss" not in merged:  # as in the idle calls of every(sequence(...))
         return last
-    finite = column(steps, "finite")
-    sound = (finite & (column(steps, "weight") != 0)).any(0) | finite.all(0)
-    loss = torch.where(merged["weight"] == 0, steps[-1]["loss"], merged["loss"])  # in mid-window
+    finite = own["finite"]
+    sound = (finite & (own["weight"] != 0)).any(0) | finite.all(0)
+    loss = torch.where(
+        merged["weight"] == 0, own.steps[-1]["loss"], merged["loss"]
+    )  # in mid-window
     return {"loss": torch.where(sound, loss, torch.nan), **last}
 
 

@@ -34,34 +34,35 @@ CAUSES = {
 }
 
 
-def column(steps: Sequence[Metrics], name: str) -> Tensor:
-    """One metric of many steps, with zero where a step lacks it."""
-    found = [metrics[name] for metrics in steps if name in metrics]
-    if len(found) == len(steps):
-        return torch.stack(found)
-    if not found:
-        applied = steps[0]["applied"]
-        return torch.zeros((len(steps), *applied.shape), device=applied.device)
-    zero = torch.zeros_like(found[0])
-    return torch.stack([metrics.get(name, zero) for metrics in steps])
+class Columns(dict[str, Tensor]):
+    """Each metric of many steps, stacked when it is first read, with zero where a step lacks it."""
+
+    def __init__(self, steps: Sequence[Metrics], prefix: str = "") -> None:
+        """With the prefix of a part, its own metrics, for those steps in which it has any."""
+        found = [of_part(metrics, prefix) for metrics in steps] if prefix else steps
+        self.steps = [metrics for metrics in found if "applied" in metrics]
+
+    def __missing__(self, name: str) -> Tensor:
+        steps = self.steps
+        if not (found := [metrics[name] for metrics in steps if name in metrics]):
+            applied = steps[0]["applied"]
+            return torch.zeros((len(steps), *applied.shape), device=applied.device)
+        if len(found) < len(steps):
+            zero = torch.zeros_like(found[0])
+            found = [metrics.get(name, zero) for metrics in steps]
+        return self.setdefault(name, torch.stack(found))
 
 
-def part_steps(steps: Sequence[Metrics], prefix: str) -> list[Metrics]:
-    """A part's own metrics, for those of the steps in which it has any."""
-    found = [of_part(metrics, prefix) if prefix else metrics for metrics in steps]
-    return [metrics for metrics in found if "applied" in metrics]
-
-
-def skips_by_cause(steps: Sequence[Metrics]) -> dict[str, Tensor]:
+def skips_by_cause(steps: Columns) -> dict[str, Tensor]:
     """For each cause, which of the steps it has skipped. This waits for no device."""
-    left, spoilt = column(steps, "skipped"), ~column(steps, "finite")
-    scaled = (column(steps, "loss_scale") != 0) & column(steps, "loss").isfinite()
+    left, spoilt = steps["skipped"], ~steps["finite"]
+    scaled = (steps["loss_scale"] != 0) & steps["loss"].isfinite()
     signs = {
         "overflow": spoilt & scaled,
         "nonfinite": spoilt,
-        "spike": column(steps, "spike") != 0,
-        "predicate": column(steps, "weight") != 0,
-        "dropped": column(steps, "dropped") + column(steps, "oom_dropped") > 0,
+        "spike": steps["spike"] != 0,
+        "predicate": steps["weight"] != 0,
+        "dropped": steps["dropped"] + steps["oom_dropped"] > 0,
         "empty": left,
     }
     found = {}
@@ -116,25 +117,29 @@ class UpdateCounter:
             return
         before, self.updates, self._steps = self.updates, self._count(), self._state._rng_offset()
         parts = innermost(prefixes({name: None for metrics in steps for name in metrics}))
-        shown = [self._read_part(prefix, part_steps(steps, prefix)) for prefix in parts]
+        shown = [self._read_part(prefix, Columns(steps, prefix)) for prefix in parts]
         if self.updates > before and not any(shown):
             self._streaks.clear()  # A wrap made updates that its metrics do not show.
         self._longest = self.streak[1].total()
 
-    def _read_part(self, prefix: str, steps: Sequence[Metrics]) -> bool:
+    def _read_part(self, prefix: str, steps: Columns) -> bool:
         """Whether any of the steps was applied."""
-        applied, skipped, finite = (column(steps, x) for x in ("applied", "skipped", "finite"))
-        partly = applied & (column(steps, "skipped_repeats") > 0)
+        applied, skipped, finite = (steps[x] for x in ("applied", "skipped", "finite"))
+        partly = applied & (steps["skipped_repeats"] > 0)
         flags = torch.stack([applied, skipped, applied & finite.logical_not(), partly], dim=1)
-        rows = flags.view(len(steps), 4, -1).any(2).tolist()
-        for metrics, (was_applied, was_skipped, nonfinite, partly) in zip(steps, rows, strict=True):
+        rows = flags.view(len(flags), 4, -1).any(2).tolist()
+        for metrics, (was_applied, was_skipped, nonfinite, partly) in zip(
+            steps.steps, rows, strict=True
+        ):
             self._applied_nonfinite |= nonfinite and "finite" in metrics
             if partly:
                 self.skips[prefix + "repeat"] += 1
             if was_applied:
                 self._streaks[prefix].clear()
             elif was_skipped:
-                cause = next(name for name, hit in skips_by_cause([metrics]).items() if hit.any())
+                cause = next(
+                    name for name, hit in skips_by_cause(Columns([metrics])).items() if hit.any()
+                )
                 self.skips[prefix + cause] += 1
                 self._streaks[prefix][cause] += 1
         return any(row[0] for row in rows)

@@ -1,5 +1,6 @@
 """Merging metrics, over microbatches, ranks, steps or a whole pass."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -221,7 +222,9 @@ def stacked_if_plain(steps: Sequence[Mapping[str, Any]]) -> dict[str, Tensor] | 
     if any(metrics.keys() != names for metrics in steps):
         return None
     columns = {name: [metrics[name] for metrics in steps] for name in names}
-    if any(type(x) is not Tensor or x.ndim for column in columns.values() for x in column):
+    if {*map(type, itertools.chain(*columns.values()))} != {Tensor}:
+        return None
+    if any(map(Tensor.dim, itertools.chain(*columns.values()))):
         return None
     if len({x.device for x in steps[0].values()}) > 1:
         return None

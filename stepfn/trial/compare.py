@@ -201,7 +201,7 @@ class Schedule:
 
     def is_due(self, step: int, signs: Iterable[Hashable] = ()) -> bool:
         """A sign that no trial has seen brings one on, the first few times."""
-        is_new = len(self._seen) < _MOST_NEWS and not self._seen.issuperset(signs)
+        is_new = bool(signs) and len(self._seen) < _MOST_NEWS and not self._seen.issuperset(signs)
         return is_new or abs(step - self._last) >= self.wait
 
     def note(self, step: int, verdict: Verdict, signs: Iterable[Hashable] = ()) -> None:

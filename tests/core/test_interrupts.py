@@ -20,7 +20,7 @@ from torch import nn
 import stepfn as sf
 from processes import python
 from stepfn import loop, optim
-from stepfn_backends.inductor import recorded_steps
+from stepfn_backends.inductor import loops
 from stepfn_backends.tracing import dynamo
 from support import EXHAUSTIVE, assert_same, dot, graphs_compiled, mse, on, run, t, weight
 
@@ -177,13 +177,13 @@ def test_an_interrupt_waits_for_one_microbatch_and_a_second_for_nothing(presses,
 def test_an_interrupt_ends_a_recorded_scan_early(backend):
     step = sf.compile(sf.scan(sf.make_step(dot, optim.sgd(1.0))), backend)
     state, _ = run(step, step.init(weight()), [torch.ones(20, 1)] * 2)
-    rows, advance = [], recorded_steps.next_packed
+    rows, advance = [], loops.next_packed
 
     def interrupting(*args):
         rows.append(len(rows) or ctrl_c())
         return advance(*args)
 
-    patch = mock.patch.object(recorded_steps, "next_packed", interrupting)
+    patch = mock.patch.object(loops, "next_packed", interrupting)
     with patch, pytest.raises(KeyboardInterrupt):
         step(state, torch.ones(20, 1))
     assert len(rows) == 1
