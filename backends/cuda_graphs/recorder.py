@@ -11,6 +11,8 @@ import torch
 
 from stepfn._backend_api import torch_private, users_line
 
+from ..recording.cache import no_collection
+
 T = TypeVar("T")
 
 _MARGIN = 1.1
@@ -65,7 +67,8 @@ class Recorder:
             graph, self._pool, self._stream, capture_error_mode="thread_local"
         )
         # The stream is entered here too, since a capture that fails does not put it back.
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream), _no_collection():
+        # To collect an old graph in the middle of a capture would spoil it.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream), no_collection():
             try:
                 with capture:
                     result = work()
@@ -91,15 +94,3 @@ class Recorder:
     def release(self) -> None:
         """Hand back what the pool and the side stream hold, once the graphs are gone."""
         torch.cuda.empty_cache()
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Collecting an old graph in the middle of a capture would spoil it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -45,7 +45,7 @@ class Draws:
     def take_from(self, graph: fx.GraphModule, passes: bool) -> None:
         """Those of the passes, or else those of other blocks, which in stages are not compiled."""
         by_block: dict[int, list[fx.Node]] = defaultdict(list)
-        for node in filter(_draws, graph.graph.nodes):
+        for node in filter(draws, graph.graph.nodes):
             if (block := mark_of(node, BLOCK)) is None:
                 raise CannotCompile("it draws random numbers outside the loss and seeded()")
             if passes == (self._blocks[block][1].tag is None):
@@ -71,7 +71,7 @@ def _is_lookup(node: fx.Node) -> bool:
     return str(node.target) == "prims.inductor_lookup_seed.default"
 
 
-def _draws(node: fx.Node) -> bool:
+def draws(node: fx.Node) -> bool:
     if getattr(node.target, "namespace", "") != "aten":
         return _is_lookup(node)
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):

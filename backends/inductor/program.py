@@ -21,7 +21,7 @@ from ..recording.trace import Trace
 from ..tracing import dynamo
 from ..tracing.capture import Arguments
 from . import whole_graph
-from .draws import Draws, mark_of
+from .draws import Draws, draws, mark_of
 from .lowering import Compiler
 from .stage import check_plain
 
@@ -68,7 +68,8 @@ class Kernels(Program):
         super().__init__(flat.plan)
         self.draws = Draws(trace.blocks)
         self.draws.take_from(graph, passes=False)
-        graph = whole_graph.with_inductors_randomness(graph) if is_real else graph
+        if is_real and any(map(draws, graph.graph.nodes)):
+            graph = whole_graph.with_inductors_randomness(graph)
         self.draws.take_from(graph, passes=True)
         if len(graph.graph.output_node().args[0]) != flat.outputs:  # type: ignore[arg-type]
             raise CannotCompile("it writes to its inputs")

@@ -26,6 +26,7 @@ from ..tracing.capture import Arguments
 from .loops import Loop, each_row
 from .lowering import Compiler
 from .program import Kernels, check_step
+from .whole_graph import probing_the_processor
 
 _MOST_SHAPES = 2  # the usual batch, and a short last one
 
@@ -43,6 +44,8 @@ class RecordedSteps(Recordings):
     def admit(self, shapes: Hashable, known: set[Hashable]) -> None:
         if len({shapes, *known}) > _MOST_SHAPES:
             raise CannotCompile("the batches have more than two forms", permanent=False)
+        if self.compiler.name == "inductor":
+            probing_the_processor()
 
     def traced(self, trace: Trace, flat: FlatStep, inputs: list[Tensor], batch: Batch) -> None:
         trace.programs[None] = Kernels(self.compiler, trace, flat, inputs, batch)

@@ -3,6 +3,8 @@
 It uses private parts of torch. After any error in here, the step runs in stages.
 """
 
+import functools
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -71,7 +73,7 @@ def functional_graph(
 
 
 def with_inductors_randomness(graph: fx.GraphModule) -> fx.GraphModule:
-    """After the passes that inductor makes first, which among others replace random operators."""
+    """By the passes that inductor makes first. They are slow to load, and needed only for this."""
     compile_fx, virtualized = _inductor()
     with virtualized.V.set_fake_mode(_fakes(graph)[0].fake_mode):
         rewritten: fx.GraphModule = compile_fx._recursive_joint_graph_passes(graph)
@@ -84,6 +86,16 @@ def _inductor() -> tuple[Any, Any]:
     return compile_fx, virtualized
 
 
+@functools.cache
+def probing_the_processor() -> threading.Thread:
+    """Inductor tries out its instruction sets in other processes, which can run beside a trace."""
+    from torch._inductor import codecache
+
+    thread = threading.Thread(target=codecache.pick_vec_isa, name="stepfn-probe", daemon=True)
+    thread.start()
+    return thread
+
+
 def _fakes(graph: fx.GraphModule) -> list[Any]:
     return [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
 
@@ -91,11 +103,14 @@ def _fakes(graph: fx.GraphModule) -> list[Any]:
 def kernels_for(graph: fx.GraphModule, options: Mapping[str, Any]) -> Run:
     """It empties the list that it is given."""
     from torch._guards import TracingContext, tracing
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     compile_fx, virtualized = _inductor()
+    probing_the_processor().join()
     fakes, output = _fakes(graph), graph.graph.output_node()
     output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
     mode = fakes[0].fake_mode
+    mode.shape_env = mode.shape_env or ShapeEnv()  # without which inductor's cache is not used
     with (
         dynamo.compiling(),
         compile_fx.config.patch({**OPTIONS, **options, "cpp_wrapper": True}),

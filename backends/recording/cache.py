@@ -1,8 +1,10 @@
 """The recordings of one step: which of them serves a call, and when another is made."""
 
 import functools
+import gc
 import math
 from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import attrs
@@ -122,7 +124,8 @@ class Recordings:
         else:
             self._make_room(shapes, alike, cause)
             is_new_phase = not alike and any(x.shapes == shapes for x in self._entries.values())
-            trace = self._trace(step, state, packed._replace(form=traced), batch)
+            with no_collection():  # which would take a sixth of the time
+                trace = self._trace(step, state, packed._replace(form=traced), batch)
             if self._way.executor is Outline:
                 pass  # It is no graph yet.
             elif is_new_phase or not self._entries:
@@ -163,6 +166,17 @@ class Recordings:
                 )
             raise CannotCompile(dynamo.why_not_traced(error)) from error
         return trace
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _fault_of_torch(error: Exception, way: Way) -> str | None:
