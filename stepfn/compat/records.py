@@ -1,6 +1,6 @@
 """Making and copying frozen objects, quickly and in ways that Dynamo can trace."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from stepfn.compat import torch_private
@@ -12,6 +12,17 @@ def fill(record: object, /, **fields: Any) -> None:
     """For an `__init__` by hand: Dynamo cannot trace the one that attrs gives a frozen class."""
     for name, value in fields.items():
         object.__setattr__(record, name, value)
+
+
+def make_traceable(init: Any) -> None:
+    """An `__init__` by attrs binds `object.__setattr__` in a way that Dynamo cannot trace."""
+    if "_cached_setattr_get" in (names := getattr(init, "__globals__", {})):
+        names["_cached_setattr_get"] = _setter
+        names.pop("__name__", None)  # or Dynamo would look for these names in the class's module
+
+
+def _setter(record: object) -> Callable[[str, Any], None]:
+    return lambda name, value: object.__setattr__(record, name, value)
 
 
 def twin(

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 import attrs
 import torch
 
+from stepfn.compat import records
 from stepfn.core import calling
 from stepfn.core.batch import Batch
 from stepfn.core.calling import Body, call_layer
@@ -44,6 +45,7 @@ class Layer(Generic[Returned]):
         super().__init_subclass__(**kwargs)
         for name in ("__repr__", "__eq__", "__hash__"):  # attrs leaves a class's own ones alone
             setattr(cls, name, getattr(cls, name))
+        records.make_traceable(cls.__init__)  # A user's layer may put one together in each call.
         body = cls.__call__  # which may be a mixin's. attrs makes each class twice.
         if body is not Layer.__call__ and not hasattr(body, "is_entry_point"):
             cls._body = body

@@ -74,7 +74,7 @@ class Ledger:
     def no_waits(self):
         start = len(self.waits)
         yield
-        assert self.waits[start:] == []
+        assert self.waits[start:] == [], self.waits[start:]
 
     def peak_during(self, work):
         """The most bytes that were held at once, beyond those held before."""

@@ -8,14 +8,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import stepfn as sf
 import support
+from python_values import UNTRACED, changing
 from simulated import DEVICE, LEDGER, to_device, to_host
 from simulated_graphs import REPLAYS, Recorder
 from stepfn import optim
 from stepfn_backends.cuda_graphs import captures
-from support import assert_near, assert_same, dot, mse, run, values
+from support import assert_near, assert_same, dot, mse, plain_loop, run, values
 from towers import contrast, couples, embed, towers
 from zoo import Net, mlp, pairs
 
@@ -367,3 +369,76 @@ def test_the_launches_of_a_replay_do_not_grow_with_the_model():
         return LEDGER.launches - before
 
     assert launches(1) == launches(6) <= 9
+
+
+@pytest.mark.filterwarnings("ignore:The step cannot be captured")
+@pytest.mark.parametrize("name", changing())
+def test_a_python_value_is_followed(name):
+    factor, change = changing(DEVICE)[name]
+    step = lenient(uncapturable(lambda m, x: dot(m, x * factor())))
+    state, total = step.init(weight()), 0.0
+    for _ in range(2):
+        state, _ = run(step, state, [t(1)] * 4)
+        total += 4 * float(factor())
+        assert state.params["w"].item() == pytest.approx(-total)
+        change()
+    assert name in UNTRACED or sum(REPLAYS) >= 4
+
+
+def test_every_has_a_graph_for_each_phase():
+    step = captured(sf.every(uncapturable(), 3))
+    batches = [t(n) for n in range(1, 13)]
+    state, _ = run(step, step.init(weight()), batches[:9])
+    with LEDGER.no_waits():
+        state, _ = run(step, state, batches[9:])
+    assert state.params["w"] == -(3 + 6 + 9 + 12) and REPLAYS == [6, 2]
+
+
+def test_a_first_lr_scale_is_followed():
+    step = captured(uncapturable())
+    state, _ = run(step, step.init(weight()), [t(1)] * 4)
+    for scale in (0.5, 0.25):
+        state, _ = run(step, state.with_lr_scale(scale), [t(1)] * 4)
+    assert state.params["w"] == -7 and REPLAYS == [2, 6]
+
+
+def test_a_rate_on_the_host_is_followed():
+    rate = torch.tensor(1.0)
+    step = captured(uncapturable(lr=rate))
+    state, _ = run(step, step.init(weight()), [t(1)] * 4)
+    rate.numpy()[...] = 10
+    assert run(step, state, [t(1)] * 4)[0].params["w"] == -44
+
+
+def slope(model, batch):
+    x = batch[0].clone().requires_grad_()
+    return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().mean()
+
+
+def recomputed(model, batch):
+    return checkpoint(model, batch[0], use_reentrant=False).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "make"),
+    [
+        (slope, mlp),
+        (recomputed, mlp),
+        (lambda m, b: m(b[0])[0].square().mean(), lambda: nn.RNN(4, 2)),
+    ],
+)
+def test_a_loss_with_more_than_a_forward_pass_is_captured(loss_fn, make):
+    model, batches = make(), [pairs() for _ in range(5)]
+    expected, _ = plain_loop(model, loss_fn, batches, lambda p: torch.optim.SGD(p, 0.1))
+    step = captured(sf.make_step(loss_fn, optim.sgd(0.1)))
+    state, _ = run(step, step.init(model.to(DEVICE)), to_device(batches))
+    assert_near(to_host(state.params), dict(expected.named_parameters()))
+    assert REPLAYS == [3]
+
+
+def test_a_step_is_captured_under_a_default_device():
+    step = captured(uncapturable(lambda m, x: dot(m, x * torch.ones(1))))
+    state = step.init(weight())
+    with torch.device(DEVICE):
+        state, _ = run(step, state, [t(1)] * 5)
+    assert state.params["w"] == -5 and REPLAYS == [3]
