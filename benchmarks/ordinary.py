@@ -44,7 +44,8 @@ class StraightThrough(torch.autograd.Function):
 
 
 def rounded(model: nn.Module, batch: Pair) -> Tensor:
-    return F.mse_loss(StraightThrough.apply(model(batch[0])), batch[1])
+    function: Any = StraightThrough
+    return F.mse_loss(function.apply(model(batch[0])), batch[1])
 
 
 def recomputed(model: nn.Module, batch: Pair) -> Tensor:

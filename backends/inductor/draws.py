@@ -22,7 +22,7 @@ _SEEDS = torch.iinfo(torch.int64)  # the range from which inductor draws its own
 _aten = torch.ops.aten
 # These take no tensor, or only the form of their first.
 _OF_A_SHAPE = _aten.rand, _aten.randn, _aten.randint, _aten.randperm, _aten.normal
-_IN_PLACE = {
+_IN_PLACE: dict[Any, Sampler] = {
     _aten.randn_like.default: Tensor.normal_,
     _aten.rand_like.default: Tensor.uniform_,
     _aten.normal_functional.default: Tensor.normal_,

@@ -32,8 +32,8 @@ def each_row(outside: Row, first: Batch, batches: Batch) -> list[Row]:
 
 class Loop:
     def __init__(self, program: Kernels) -> None:
-        self._program, self._plan = program, program.plan
-        plan, self._unrolled = program.plan, None
+        self._program, self._plan = program, (plan := program.plan)
+        self._unrolled: whole_graph.Run | None = None
         if plan.form is not None or any(rule == "Concat" for rule, *_ in plan.rules.values()):
             raise CannotCompile("its state or its metrics change their form", permanent=False)
         self._wanted = [*{*plan.metrics.values(), *[x[1] for x in plan.rules.values()]}]

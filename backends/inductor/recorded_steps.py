@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 
+import torch
 from torch import Tensor
 
 from stepfn import Step, TrainState
@@ -44,6 +45,8 @@ class RecordedSteps(Recordings):
     def admit(self, shapes: Hashable, known: set[Hashable]) -> None:
         if len({shapes, *known}) > _MOST_SHAPES:
             raise CannotCompile("the batches have more than two forms", permanent=False)
+        if torch.overrides.has_torch_function((torch.empty(0),)):  # It would act twice.
+            raise CannotCompile("it runs under a TorchFunctionMode", permanent=False)
         if self.compiler.name == "inductor":
             probing_the_processor()
 

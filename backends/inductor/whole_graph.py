@@ -74,24 +74,22 @@ def functional_graph(
 
 def with_inductors_randomness(graph: fx.GraphModule) -> fx.GraphModule:
     """By the passes that inductor makes first. They are slow to load, and needed only for this."""
-    compile_fx, virtualized = _inductor()
+    compile_fx, virtualized, _ = _inductor()
     with virtualized.V.set_fake_mode(_fakes(graph)[0].fake_mode):
         rewritten: fx.GraphModule = compile_fx._recursive_joint_graph_passes(graph)
     return rewritten
 
 
-def _inductor() -> tuple[Any, Any]:
-    from torch._inductor import compile_fx, virtualized
+def _inductor() -> tuple[Any, Any, Any]:
+    from torch._inductor import compile_fx, cpu_vec_isa, virtualized
 
-    return compile_fx, virtualized
+    return compile_fx, virtualized, cpu_vec_isa
 
 
 @functools.cache
 def probing_the_processor() -> threading.Thread:
     """Inductor tries out its instruction sets in other processes, which can run beside a trace."""
-    from torch._inductor import codecache
-
-    thread = threading.Thread(target=codecache.pick_vec_isa, name="stepfn-probe", daemon=True)
+    thread = threading.Thread(target=_inductor()[2].pick_vec_isa, name="stepfn-probe", daemon=True)
     thread.start()
     return thread
 
@@ -105,7 +103,7 @@ def kernels_for(graph: fx.GraphModule, options: Mapping[str, Any]) -> Run:
     from torch._guards import TracingContext, tracing
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    compile_fx, virtualized = _inductor()
+    compile_fx, virtualized, _ = _inductor()
     probing_the_processor().join()
     fakes, output = _fakes(graph), graph.graph.output_node()
     output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]

@@ -5,7 +5,7 @@ import gc
 import math
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -183,18 +183,18 @@ def _fault_of_torch(error: Exception, way: Way) -> str | None:
     """Most steps that cannot be one graph have a reason of their own, and get no warning."""
     if isinstance(error, AttributeError | ImportError | TypeError) or dynamo.is_crash(error):
         return dynamo.first_line_and_place(error)
-    return _why_none_is_traced(way)
+    return _why_none_is_traced(*way)
 
 
 @functools.cache
-def _why_none_is_traced(way: Way) -> str | None:
+def _why_none_is_traced(*way: Any) -> str | None:
     """Trace a step in which there is nothing to refuse."""
     step = make_step(lambda model, x: model(x).mean(), sgd())
     with torch.random.fork_rng(devices=[]):
         model = torch.nn.Linear(1, 1, bias=False, device="cpu")
         state, batch = step.init(model), torch.ones(1, 1, device="cpu")
     try:
-        Trace(way, step, state._within(donate=True), pack(state), batch)
+        Trace(Way(*way), step, state._within(donate=True), pack(state), batch)
     except Exception as error:
         return dynamo.why_not_traced(error)
     return None

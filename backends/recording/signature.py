@@ -257,8 +257,7 @@ def pack(state: TrainState) -> PackedState:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """The stand-ins of a trace are subclasses too, but come from torch itself."""
-    ours = type(tensor) is Tensor or type(tensor).__module__.startswith("torch._subclasses")
+    ours = type(tensor) is Tensor or torch_private.stands_for_plain_tensor(tensor)
     return ours and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_conj())
 
 

@@ -12,6 +12,7 @@ from stepfn._backend_api import (
     Batch,
     CannotCompile,
     Clocks,
+    Outline,
     Recording,
     Skeleton,
     Tree,
@@ -60,14 +61,16 @@ def _whole(
         return error.args[0]
     finally:
         ops.AMBIENT.recording = None
+    if executor is Outline:
+        return None, None, (own.seeded_blocks, own.clocks.phase, ticks)
     # A kernel that checks an index raises. It must do so before the state is written over.
     users = [x for name, x in metrics.items() if name not in RESERVED_METRICS and own.in_place]
     conditions = own.conditions + [(x == x) | (x != x) for x in users]
     sound = torch.stack([x.all() for x in conditions]).all() if conditions else None
     after: Any = new.rng  # In a trace it only counts.
     rest = new._recall(metrics), after.count, own.in_place, sound
-    kept = [n for n, x in new._extras.items() if x is trees["extras"].get(n) and torch.is_tensor(x)]
-    return (new._device_trees(), kept), rest, (own.blocks, own.clocks.phase, ticks)
+    kept = [n for n, x in new._extras.items() if torch.is_tensor(x) and x is trees["extras"].get(n)]
+    return (new._device_trees(), kept), rest, (own.seeded_blocks, own.clocks.phase, ticks)
 
 
 class Trace:

@@ -6,10 +6,13 @@ It uses private parts of torch. After any error in here, the step runs in stages
 import builtins
 import types
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo import config, convert_frame, eval_frame, hooks, source
+from torch._guards import CompileContext, compile_context
 
 from stepfn._backend_api import twin_of
 
@@ -51,11 +54,6 @@ class Capture:
         check: Callable[[fx.GraphModule, Sequence[Any]], None],
     ) -> None:
         """`check` sees the graph and its inputs while Dynamo still knows its side effects."""
-        from torch._dynamo import convert_frame
-        from torch._dynamo.eval_frame import set_enable_dynamic
-        from torch._dynamo.source import get_local_source_name
-        from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
-        from torch._guards import CompileContext, compile_context
 
         def keep(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             check(graph, inputs)
@@ -71,11 +69,12 @@ class Capture:
         self._in_its_place: Callable[..., Any]
         # Dynamo adds to the globals what its bytecode needs.
         self._code, self._globals = twin_of(function).__code__, dict(function.__globals__)
+        modes = vars(convert_frame)["torch_function_mode_stack_state_mgr"]
         with (
             dynamo.compiling(),
-            set_enable_dynamic(False),
-            torch._dynamo.config.patch(specialize_float=True, specialize_int=True),
-            torch_function_mode_stack_state_mgr,
+            eval_frame.set_enable_dynamic(False),
+            config.patch(specialize_float=True, specialize_int=True),
+            modes if torch.__version__ >= "2.13" else nullcontext(),  # Older ones enter it too.
             dynamo.tracing_autograd(rnn=True),
             compile_context(CompileContext(convert_frame.get_compile_id({}))),
         ):
@@ -84,7 +83,7 @@ class Capture:
                 self._code, self._globals, dict(scope), vars(builtins), (), keep, True, set()
             )
         self._function = types.FunctionType(self._output.bytecode, self._globals)
-        self._arguments = [get_local_source_name(source) for source in self._sources]
+        self._arguments = [source.get_local_source_name(x) for x in self._sources]
 
     def dry_run(self, scope: Arguments) -> Any:
         """The function's result, with empty tensors in it."""
@@ -95,7 +94,7 @@ class Capture:
     def fetcher(self, wanted: Callable[[str | None], bool]) -> Callable[[Arguments], list[Tensor]]:
         """A function that gives some inputs of the graph, by the argument that holds each."""
         pairs = zip(self._sources, self._arguments, strict=True)
-        names = [dynamo.source_name(source) for source, argument in pairs if wanted(argument)]
+        names = [dynamo.source_name(x) for x, argument in pairs if wanted(argument)]
         fetch: Callable[[Arguments], list[Tensor]] = eval(
             f"lambda L: [{', '.join(names)}]", dynamo.source_scope(self._globals)
         )
@@ -115,8 +114,6 @@ class Capture:
         return self._function(**scope)
 
     def guards(self, keep: dynamo.GuardFilter) -> Guards:
-        from torch._dynamo.hooks import Hooks
-
         values: list[object] = []
         wanted = dynamo.guard_filter(self._code.co_varnames[: self._code.co_argcount], keep)
 
@@ -125,6 +122,7 @@ class Capture:
             values.extend(x.value for x, is_kept in zip(entries, kept, strict=True) if is_kept)
             return kept
 
+        filtering = hooks.Hooks(guard_filter_fn=holding)
         with dynamo.compiling(), dynamo.tracing_autograd(rnn=True):
-            built = self._output.build_guards(self._code, Hooks(guard_filter_fn=holding))
+            built = self._output.build_guards(self._code, filtering)
         return Guards(built.guard_manager, [x for x in values if not isinstance(x, Tensor)])

@@ -1,11 +1,10 @@
-"""Every private API of Dynamo and inductor that this backend touches."""
+"""The private parts of Dynamo and inductor, but for those of `capture` and `whole_graph`."""
 
 import functools
 import inspect
 import itertools
 import logging
 import re
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -16,6 +15,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._dynamo import config, convert_frame, exc, guards, symbolic_convert, utils
+from torch._dynamo.variables import base, constant, misc, torch_function, user_defined
+from torch._functorch import config as aot_config
+from torch._inductor import config as inductor_config
+from torch._inductor import exc as inductor_exc
 from torch.utils import _pytree
 
 from stepfn._backend_api import CannotCompile, torch_private, users_line
@@ -36,14 +40,15 @@ def missing_compiler(device: torch.device) -> str | None:
     return None if has_triton() else f"Triton is missing or does not support {device}"
 
 
+_autograd: Any = torch._C._autograd
+
 Rewrites = dict[Any, Callable[..., Tensor | None]]
 MEMORY_BUDGET = "activation_memory_budget"
 
 
 def unknown_options(options: Iterable[str]) -> list[str]:
-    from torch._inductor import config
 
-    return sorted(set(options) - {MEMORY_BUDGET, *config.get_config_copy()})
+    return sorted(set(options) - {MEMORY_BUDGET, *inductor_config.get_config_copy()})
 
 
 def compile_graph(
@@ -54,7 +59,6 @@ def compile_graph(
     rewrites: Rewrites,
 ) -> Callable[..., Any]:
     """Compile a graph that Dynamo has traced, for a backward pass outside autocast."""
-    from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx
 
     # Without the second, a recomputed random operator on CUDA would have a generator of its own.
@@ -69,7 +73,7 @@ def compile_graph(
         # This cache would hand out that code for any value, and without its guard.
         settings |= {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
     compiled: Any
-    with decompositions(rewrites), config.patch(settings):
+    with decompositions(rewrites), aot_config.patch(settings):
         if compiler == "inductor":
             compiled = compile_fx(graph, inputs, config_patches=options)
         else:
@@ -125,10 +129,11 @@ def split_by_parameters(
 @contextmanager
 def compiling() -> Iterator[None]:
     """The lock and the bookkeeping that the parts of `torch.compile` expect around them."""
-    from torch._dynamo.convert_frame import compile_lock
-    from torch._dynamo.utils import dynamo_timed, get_metrics_context
-
-    with compile_lock, get_metrics_context(), dynamo_timed("stepfn", log_pt2_compile_event=True):
+    with (
+        convert_frame.compile_lock,
+        utils.get_metrics_context(),
+        utils.dynamo_timed("stepfn", log_pt2_compile_event=True),
+    ):
         yield
 
 
@@ -146,25 +151,19 @@ def first_line_and_place(error: BaseException) -> str:
 
 
 def is_compiler_error(error: BaseException) -> bool:
-    exceptions = sys.modules.get("torch._dynamo.exc")
-    return exceptions is not None and isinstance(
-        error, exceptions.TorchDynamoException | exceptions.FailOnRecompileLimitHit
-    )
+    return isinstance(error, exc.TorchDynamoException | exc.FailOnRecompileLimitHit)
 
 
 def is_crash(error: BaseException) -> bool:
     """Whether Dynamo or inductor has failed in its own code, where it might have refused ours."""
-    from torch._dynamo.exc import InternalTorchDynamoError
-    from torch._inductor.exc import InductorError
 
-    return isinstance(error, InternalTorchDynamoError | InductorError)
+    return isinstance(error, exc.InternalTorchDynamoError | inductor_exc.InductorError)
 
 
 def is_backend_failure(error: BaseException) -> bool:
     """Whether a traced graph failed to compile. Errors in tracing are often the user's own."""
-    from torch._dynamo.exc import BackendCompilerFailed
 
-    return isinstance(error, BackendCompilerFailed)
+    return isinstance(error, exc.BackendCompilerFailed)
 
 
 def compiler_cause(error: Exception) -> Exception:
@@ -186,7 +185,7 @@ def carries_gradient(node: torch.fx.Node) -> bool:
 
 def _traced_frame() -> Any:
     """The frame that Dynamo is compiling."""
-    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return symbolic_convert.InstructionTranslator.current_tx()
 
 
 def is_whole(graph: torch.fx.GraphModule, function: str) -> bool:
@@ -202,7 +201,7 @@ def graph_break_cause(graph: torch.fx.GraphModule) -> str | None:
 
 def last_graph_break() -> str | None:
     """Even one that left no graph behind."""
-    return next(map(_described, reversed(torch._dynamo.utils.graph_break_reasons)), None)
+    return next(map(_described, reversed(utils.graph_break_reasons)), None)
 
 
 def _described(reason: Any) -> str:
@@ -212,7 +211,7 @@ def _described(reason: Any) -> str:
 
 def recompilation_cause() -> str | None:
     """The guard that failed, if Dynamo is compiling a function for a second time."""
-    if not (failures := torch._dynamo.utils.guard_failures.get(_traced_frame().f_code)):
+    if not (failures := utils.guard_failures.get(_traced_frame().f_code)):
         return None
     reason = str(getattr(failures[-1], "reason", failures[-1]))
     return readable_cause(re.sub(r"^[\d/]+: ", "", reason))
@@ -238,9 +237,8 @@ def source_name(source: Any) -> str:
 
 def source_scope(globals_: dict[str, Any]) -> dict[str, Any]:
     """In which the name of a source can be evaluated, with the arguments as `L`."""
-    from torch._dynamo.guards import _get_closure_vars
 
-    return {**_get_closure_vars(), "G": globals_}
+    return {**guards._get_closure_vars(), "G": globals_}
 
 
 def _access(source: Any, value_of: Callable[[str], object], arguments: Sequence[str]) -> Access:
@@ -354,14 +352,16 @@ def compile_with_guards(
 
 def side_effect(but: Callable[[Access], bool]) -> str | None:
     """A change to a Python object in the function that Dynamo is compiling, if there is one."""
-    from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
-    from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
 
     frame = _traced_frame()
     scope = source_scope(frame.f_globals) | {"L": frame.f_locals}
     for variable in frame.output.side_effects._get_modified_vars():
-        if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
-            if isinstance(variable, TorchFunctionModeStackVariable):  # which `with` has restored
+        if isinstance(
+            variable.mutation_type, base.AttributeMutationExisting | base.ValueMutationExisting
+        ):
+            if isinstance(
+                variable, torch_function.TorchFunctionModeStackVariable
+            ):  # which `with` has restored
                 continue
             if variable.source is None:
                 return "it changes an object"
@@ -376,11 +376,10 @@ def _is_put_back(effects: Any, variable: Any, scope: dict[str, Any]) -> bool:
 
     One that a module derives from its parameters in each pass, as an RNN does, may have any.
     """
-    from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
 
     def is_as_it_was(name: str, new: Any) -> bool:
         old = getattr(value, name, variable)
-        if isinstance(new, ConstantVariable):
+        if isinstance(new, constant.ConstantVariable):
             return new.value is old
         try:
             return eval(source_name(new.source), scope) is old
@@ -392,7 +391,9 @@ def _is_put_back(effects: Any, variable: Any, scope: dict[str, Any]) -> bool:
     value = getattr(variable, "value", None)
     if isinstance(value, torch.nn.Module):
         stores = {n: x for n, x in stores.items() if not torch_private.is_derived(value, n)}
-    elif not isinstance(variable, UserDefinedObjectVariable) or isinstance(value, Collection):
+    elif not isinstance(variable, user_defined.UserDefinedObjectVariable) or isinstance(
+        value, Collection
+    ):
         return False
     return all(is_as_it_was(name, new) for name, new in stores.items())
 
@@ -410,7 +411,7 @@ def _dynamo_settings(**settings: bool) -> Callable[[], Callable[[], None]]:
     Hugging Face models log hints with `warning_once`, which would break their graphs.
     """
     hints = [getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")]
-    ignored = frozenset([*getattr(torch._dynamo.config, _IGNORED_LOGS), *filter(None, hints)])
+    ignored = frozenset([*getattr(config, _IGNORED_LOGS), *filter(None, hints)])
     return _patcher(ignored, **settings)
 
 
@@ -430,7 +431,6 @@ class _Unlisted(tuple[()]):
 
 @functools.cache  # `config.patch` would cost a small step 4%
 def _patcher(ignored: frozenset[object], **settings: object) -> Callable[[], Callable[[], None]]:
-    config: Any = torch._dynamo.config
     unlisted = _Unlisted()
     unlisted.members = ignored
     settings[_IGNORED_LOGS] = unlisted if "2.11" <= torch.__version__ < "2.13" else ignored
@@ -469,11 +469,9 @@ _leaves_random = ContextVar("leaves_random", default=False)
 @functools.cache
 def _teach_dynamo_to_leave_random() -> None:
     """There is no setting for it. Only a thread inside `tracing_faithfully` sees a change."""
-    from torch._dynamo.variables import user_defined
-    from torch._dynamo.variables.misc import RandomClassVariable, RandomVariable
 
     def break_graph(*_: object) -> None:
-        raise torch._dynamo.exc.Unsupported("a number from Python's random module")
+        raise exc.Unsupported("a number from Python's random module")
 
     def either(ours: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: (ours if _leaves_random.get() else usual)(*args, **kwargs)
@@ -482,8 +480,11 @@ def _teach_dynamo_to_leave_random() -> None:
         def __contains__(self, name: object) -> bool:
             return not _leaves_random.get() and super().__contains__(name)
 
-    variable: Any = RandomVariable
-    for owner, name in (user_defined, "call_random_fn"), (RandomClassVariable, "call_function"):
+    variable: Any = misc.RandomVariable
+    for owner, name in (
+        (user_defined, "call_random_fn"),
+        (misc.RandomClassVariable, "call_function"),
+    ):
         if name in vars(owner):
             setattr(owner, name, either(break_graph, vars(owner)[name]))
     supported = either(lambda _: False, variable.is_supported_random_obj)
@@ -498,7 +499,7 @@ def traced_python_random() -> bool:
 
 def recompile_limits_hit() -> int:
     """How often Dynamo has given up on a function that it had compiled too many times."""
-    reasons = torch._dynamo.utils.counters["unimplemented"]
+    reasons = utils.counters["unimplemented"]
     return sum(n for reason, n in reasons.items() if _LIMIT_HIT.match(reason))
 
 
@@ -507,22 +508,20 @@ _LIMIT_HIT = re.compile(r"Dynamo (recompile|cache) limit|\w*recompile_limit reac
 
 def is_request_to_retrace(error: BaseException) -> bool:
     """Whether it is how a compiler asks Dynamo to trace again, as with a float held constant."""
-    return isinstance(error, torch._dynamo.exc.RestartAnalysis)
+    return isinstance(error, exc.RestartAnalysis)
 
 
 def keeping_saved_tensors() -> Any:
     """A context for compiling a backward pass that does not write over what was saved for it."""
-    from torch._functorch import config
 
-    return config.patch(donated_buffer=False)
+    return aot_config.patch(donated_buffer=False)
 
 
 def copy_saved_tensors(node: Any, wanted: Callable[[Tensor], bool]) -> None:
     """Replace some of an autograd node's saved tensors by copies, unless a hook has taken them."""
     from torch._prims_common import clone_preserve_strides
 
-    autograd: Any = torch._C._autograd
-    if autograd._top_saved_tensors_default_hooks(False) is None:
+    if _autograd._top_saved_tensors_default_hooks(False) is None:
         for tensor, slot in zip(node.saved_tensors, node._raw_saved_tensors, strict=True):
             if wanted(tensor):
                 slot.register_hooks(clone_preserve_strides, lambda copy: copy)
@@ -548,7 +547,7 @@ def traced_is_written(node: torch.fx.Node) -> bool:
 
 def inputs_written_through_data(graph: torch.fx.GraphModule) -> set[torch.fx.Node]:
     """Of a Dynamo graph. A tensor's `.data` shares its memory, but counts its own writes."""
-    aliases = graph.graph.find_nodes(op="call_function", target=torch._C._autograd._get_data_attr)  # type: ignore[attr-defined]
+    aliases = graph.graph.find_nodes(op="call_function", target=_autograd._get_data_attr)
     return _inputs_behind(graph, [traced_value(x) for x in aliases if traced_is_written(x)])
 
 
@@ -585,7 +584,7 @@ def inputs_with_new_data(graph: torch.fx.GraphModule) -> set[torch.fx.Node]:
 
 
 def has_subgraphs(graph: torch.fx.GraphModule) -> bool:
-    return any(isinstance(n.target, torch._ops.HigherOrderOperator) for n in graph.graph.nodes)
+    return any(torch_private.is_higher_order(n.target) for n in graph.graph.nodes)
 
 
 RNNS = torch.gru, torch.lstm, torch.rnn_tanh, torch.rnn_relu
@@ -595,7 +594,7 @@ def is_checkpoint(target: object) -> bool:
     return target is torch.ops.higher_order.tag_activation_checkpoint
 
 
-def all_nodes(graph: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
+def all_nodes(graph: torch.nn.Module) -> Iterator[torch.fx.Node]:
     """With those of checkpointed blocks and custom functions."""
     parts = [x for x in graph.modules() if isinstance(x, torch.fx.GraphModule)]
     return (node for part in parts for node in part.graph.nodes)

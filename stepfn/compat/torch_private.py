@@ -29,14 +29,14 @@ def in_compiler(frame: FrameType | None) -> bool:
     return any(x in ("torch._dynamo.convert_frame", "torch._inductor.compile_fx") for x in names)
 
 
-def transforming() -> bool:
-    """Whether a `torch.func` transform is active."""
-    return bool(torch._C._are_functorch_transforms_active())
+# Whether a `torch.func` transform is active.
+transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
+_functorch: Any = torch._C._functorch
 
 
 def tracing() -> bool:
     """Whether tensors may be stand-ins, with no memory or value to look at."""
-    return is_compiling() or torch._C._are_functorch_transforms_active()
+    return is_compiling() or transforming()
 
 
 def outside_any_trace() -> Any:
@@ -76,16 +76,15 @@ def from_graph(pick: Callable[[torch.fx.Graph], list[Any]]) -> list[Any]:
 
 
 def _fill_from_graph(context: Any) -> None:
-    from torch._dynamo.variables import ConstantVariable
-    from torch._dynamo.variables.builder import wrap_fx_proxy
+    from torch._dynamo.variables import builder, constant
 
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     for value in frame.symbolic_locals["pick"].get_function()(context.graph()):
         if isinstance(value, torch.fx.Node):
             proxy: Any = torch.fx.Proxy(value, frame.output.current_tracer)
-            variable = wrap_fx_proxy(frame, proxy * 1)  # A node has only one variable.
+            variable = builder.wrap_fx_proxy(frame, proxy * 1)  # A node has only one variable.
         else:
-            variable = ConstantVariable.create(value)
+            variable = constant.ConstantVariable.create(value)
         frame.symbolic_locals["found"].call_method(frame, "append", [variable], {})
 
 
@@ -93,19 +92,18 @@ def is_surely_false(flag: Tensor) -> bool:
     """Even if that means waiting for the device. Under `vmap` or a compiler nothing is sure."""
     if is_compiling():
         return False
-    functorch, inner = torch._C._functorch, flag
-    while functorch.is_functorch_wrapped_tensor(inner):
-        if functorch.is_batchedtensor(inner):
+    inner = flag
+    while _functorch.is_functorch_wrapped_tensor(inner):
+        if _functorch.is_batchedtensor(inner):
             return False
-        inner = functorch.get_unwrapped(inner)
+        inner = _functorch.get_unwrapped(inner)
     return not flag
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
     """The values behind a tensor of a `torch.func` transform, with those of all mapped members."""
-    functorch = torch._C._functorch
-    while functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = functorch.get_unwrapped(tensor)
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
     return tensor
 
 
@@ -185,8 +183,8 @@ def as_plain_tensors() -> Any:
 
 
 def stands_for_plain_tensor(example: Tensor) -> bool:
-    """For a value in a graph that Dynamo has traced."""
-    return type(example) is torch._subclasses.FakeTensor
+    """For a value in a trace. Those are of subclasses too, but of torch's own."""
+    return type(example).__module__.startswith("torch._subclasses")
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:
@@ -247,9 +245,14 @@ def watching_operators(note: Callable[[Any, Any, Any], None]) -> Any:
     return intercepting_operators(run)
 
 
+def is_higher_order(operator: object) -> bool:
+    """Whether it takes a graph, as a checkpoint does."""
+    return isinstance(operator, torch._ops.HigherOrderOperator)
+
+
 def signature_of(operator: Any) -> tuple[list[str], list[str], bool]:
     """Its arguments, those that it writes to, and whether it returns a view of one."""
-    if isinstance(operator, torch._ops.HigherOrderOperator):
+    if is_higher_order(operator):
         return [], [], False
     arguments, results = operator._schema.arguments, operator._schema.returns
     written = [x.name for x in arguments if x.alias_info and x.alias_info.is_write]
@@ -375,7 +378,7 @@ def register_pytree(
     )
 
 
-# The compiler. What only the inductor backend needs is in its own `dynamo` module.
+# The compiler. What only the inductor backend needs is in `stepfn_backends.tracing`.
 
 
 def graphs_compiled() -> int:

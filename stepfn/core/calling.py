@@ -45,7 +45,8 @@ def call_layer(
             metrics = result[0]._recall(result[1]) if isinstance(result, tuple) else {}
             scope.from_user.append(Call(layer, batch, metrics))
         scope = scope._replace(position=scope.position._replace(next_tags=()))
-        scope = TrainState._scope if scope == TrainState._scope else scope
+        if scope.from_user is None and scope == TrainState._scope:
+            scope = TrainState._scope
     else:
         result = body(layer, state, batch)
     if not isinstance(result, tuple):

@@ -188,18 +188,21 @@ def _send_as_made(send: Send, leaves: list[Tensor], factor: Tensor) -> None:
 
 
 @StageKind.LOSS
-def forward_and_backward(
-    inputs: LossInputs, model: Model, backward: bool = True
-) -> tuple[Any, ...]:
+def forward_and_backward(inputs: LossInputs, model: Model) -> tuple[Any, ...]:
     """The same pass as one stage, for a backend that can trace `torch.autograd.grad`."""
-    values = model.params.leaves()
-    leaves = model.skeleton.hooked([leaf.detach().requires_grad_() for leaf in values])
+    leaves = [leaf.detach().requires_grad_() for leaf in model.params.leaves()]
+    return traced_pass(inputs, model, leaves, lambda x: differentiate(x, leaves, False))
+
+
+def traced_pass(
+    inputs: LossInputs, model: Model, leaves: list[Tensor], backward: Callable[[Tensor], Any]
+) -> tuple[Any, ...]:
     buffers = scratch_buffers(model, fused=True)
-    with model.skeleton.bound(leaves, buffers, True) as bound:
+    with model.skeleton.bound(model.skeleton.hooked(leaves), buffers, True) as bound:
         with pass_autocast(model):
             outputs = forward(bound, inputs.private_copy())
         moved = moved_buffers(model, buffers, outputs, False)
-    gradients: Any = differentiate(outputs.objective, leaves, False) if backward else values
+    gradients = backward(outputs.objective)
     packed = model.skeleton.layout.pack(gradients, model.params.device)
     used = tuple(gradient is not None for gradient in gradients)
     return (None, *outputs[1:]), moved, packed, used

@@ -1,7 +1,7 @@
 """The executors under which a backend traces a whole step."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +19,7 @@ from stepfn.execution.clocks import Clocks
 from stepfn.execution.executor import Compiling, Result
 from stepfn.execution.forward import LossInputs
 from stepfn.execution.functional import Mapped, forward_only
-from stepfn.execution.passes import Model, Pass, PassResult, forward_and_backward, fused, model_of
+from stepfn.execution.passes import Model, Pass, PassResult, fused, model_of, traced_pass
 from stepfn.execution.update import Update
 from stepfn.model.skeleton import Skeleton
 from stepfn.tensors import ops, prng, pytree
@@ -52,7 +52,9 @@ class Recording(Compiling):
     def __init__(self, skeleton: Skeleton, clocks: Clocks) -> None:
         self.clocks = clocks
         self.conditions: list[Tensor] = []  # If one is false, the step must run as it is written.
-        self.blocks: list[tuple[int, prng.Stream]] = []  # what the seed of each is derived from
+        self.seeded_blocks: list[
+            tuple[int, prng.Stream]
+        ] = []  # what the seed of each is derived from
         self.in_place = False  # whether the update may be written over the state
         self._passes = 0
         self._most_passes = max(1, min(_MOST_PASSES, _MOST_TENSORS // len(skeleton.layout.names)))
@@ -67,11 +69,9 @@ class Recording(Compiling):
 
     def seeded(self, state: TrainState, tag: prng.Tag) -> AbstractContextManager[Any]:
         """In place of seeding the generators for a block, mark its nodes."""
-        if torch_private.transforming():  # All that is mapped is one block.
-            return nullcontext()
         rng: Any = state.rng
-        self.blocks.append((rng.count, stream_of(state, tag)))
-        return traceback.annotate({BLOCK: len(self.blocks) - 1})
+        self.seeded_blocks.append((rng.count, stream_of(state, tag)))
+        return traceback.annotate({BLOCK: len(self.seeded_blocks) - 1})
 
     def loss_and_grad(self, owner: object, inputs: LossInputs, state: TrainState) -> PassResult:
         self._expect_passes(1)
@@ -81,12 +81,9 @@ class Recording(Compiling):
 
     def run_pass(self, one: Pass) -> PassResult:
         state, model = one.state, model_of(one.state)
-        if torch_private.transforming() and state._scope.own_vmap:
-            return super().run_pass(one)
-        if torch_private.transforming() or ops.needs_grad(
-            model[1:3], one.inputs.batch, state.carry
-        ):
-            raise CannotCompile("one of its layers differentiates or maps the step inside it")
+        inputs = model[1:3], one.inputs.batch, state.carry
+        if torch_private.transforming() or ops.needs_grad(inputs):
+            return self._transformed(one)
         if state.training:
             return self._train(one)
         with self.seeded(state, None), torch.no_grad():
@@ -95,6 +92,9 @@ class Recording(Compiling):
     def _train(self, one: Pass) -> PassResult:
         return fused(one)
 
+    def _transformed(self, one: Pass) -> PassResult:
+        raise CannotCompile("one of its layers differentiates or maps the step inside it")
+
     def update(self, owner: object, job: Update, state: TrainState) -> Result:
         self.in_place = self.in_place or job.donate
         return super().update(owner, job, state)
@@ -102,8 +102,15 @@ class Recording(Compiling):
     def mapped(
         self, owner: Layer[Any], function: Mapped, state: TrainState, batch: Batch, instead: str
     ) -> Tree:
-        with self.seeded(state, None), torch.no_grad():
-            return function(state._within(own_vmap=True), batch)
+        """As in the stage of a mapped function, all of it is one pass under `Compiling`."""
+        self._expect_passes(1)
+        self._passes += 1
+        with self.seeded(state, None), traceback.annotate({PASS: self._passes}), torch.no_grad():
+            ops.AMBIENT.recording = None
+            try:
+                return function(state._within(own_vmap=True), batch)
+            finally:
+                ops.AMBIENT.recording = self
 
     def joined_rng(self, stacked: Any) -> Any:
         return prng.Advanced(stacked.count, ())
@@ -111,14 +118,10 @@ class Recording(Compiling):
     def every(
         self, before: Tensor, n: int, branch: Callable[[bool], T], select: Callable[[Tensor], T]
     ) -> tuple[Tensor, T]:
-        if torch_private.transforming():
-            return super().every(before, n, branch, select)
         calls, due = self.clocks.tick(before, n)
         return calls, branch(due)
 
     def argsort_if(self, is_needed: Tensor, values: Tensor) -> Tensor:
-        if torch_private.transforming():
-            return super().argsort_if(is_needed, values)
         order: Tensor = torch.ops.stepfn.argsort_if(is_needed, values)
         return order
 
@@ -136,6 +139,12 @@ class Outline(Recording):
     def _expect_passes(self, count: int) -> None:
         pass
 
+    def _transformed(self, one: Pass) -> PassResult:
+        return Compiling.run_pass(self, one)
+
+    def argsort_if(self, is_needed: Tensor, values: Tensor) -> Tensor:
+        return values.argsort()
+
     def _train(self, one: Pass) -> PassResult:
         leaves = list(pytree.walk((one.inputs.batch, one.state.carry)))
         if not all(isinstance(x, (Tensor, type(None))) for _, x in leaves):
@@ -148,5 +157,10 @@ class Outline(Recording):
         return self._seen[-1][2]
 
 
+# Before torch 2.13, Dynamo cannot trace `requires_grad_()`.
+_ON_TAPE = torch.zeros((), device="cpu", requires_grad=True)
+
+
 def _without_backward(inputs: LossInputs, model: Model) -> tuple[Any, ...]:
-    return forward_and_backward(inputs, model, backward=False)
+    values = model.params.leaves()
+    return traced_pass(inputs, model, [x + _ON_TAPE for x in values], lambda _: values)

@@ -371,7 +371,7 @@ class Trainer:
         rest = without_trained(self.state)
         self.rest_of = weakref.ref(self.state), rest
         for index, metrics in enumerate(steps):
-            self.counter.add(rest, values_of(metrics) if self.traits.loops else metrics)
+            self.counter.add(rest, values_of(metrics) if self.traits.loops else self.metrics)
             self.log(rest, metrics, (examples + index) // len(steps))
 
     def _count_examples(self, batch: Batch) -> int:

@@ -217,7 +217,8 @@ def _merged(reports: list[Reported]) -> dict[str, Tensor]:
     else:
         for metrics in reports:
             aggregator.add(_loggable(metrics))
-    merged, steps = aggregator.result(), reports if stacked else [*map(values_of, reports)]
+    merged = aggregator.result()
+    steps: list[Any] = reports if stacked else [*map(values_of, reports)]
     # There are no parts in an evaluation.
     parts = prefixes(stacked or {name: None for metrics in steps for name in metrics})
     causes = {}

@@ -55,7 +55,7 @@ def require(condition: Tensor, error: Callable[[], Exception] | None = None) -> 
 
     Elsewhere reading would stall the device, so the caller spoils its result, as with a NaN.
     """
-    if AMBIENT.recording is not None and not torch_private.transforming():
+    if AMBIENT.recording is not None:
         AMBIENT.recording.conditions.append(condition)
     elif error is not None and known(condition) is False:
         raise error()

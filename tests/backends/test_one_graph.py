@@ -375,3 +375,17 @@ def test_a_long_scan_gives_the_bits_of_the_loop(backend, monkeypatch):
     rows[2][5] = 100
     with pytest.raises(sf.LossError, match="must not be negative"):
         step(first, rows)
+
+
+@recorded
+def test_a_mode_acts_once(backend):
+    class DoubleSines(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            return 2 * result if func is torch.sin else result
+
+    step = sf.compile(sf.make_step(lambda m, x: dot(m, torch.sin(x)), SGD), verify=False)
+    state, _ = step(step.init(weight()), t(torch.pi / 2))
+    with DoubleSines():
+        state, _ = step(state, t(torch.pi / 2))
+    assert state.params["w"] == -3

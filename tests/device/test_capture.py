@@ -269,6 +269,7 @@ def test_a_value_that_changes_in_every_call_is_named():
     assert state.params["w"] == -465
 
 
+@pytest.mark.new_dynamo
 def test_names_that_the_loss_never_reads_do_not_stop_a_replay():
     step = captured(uncapturable(lambda m, batch: dot(m, batch["x"])))
     batches = [{"x": t(1), "path": [f"{n}.png"], "number": n} for n in range(8)]
@@ -419,6 +420,7 @@ def recomputed(model, batch):
     return checkpoint(model, batch[0], use_reentrant=False).square().mean()
 
 
+@pytest.mark.new_dynamo
 @pytest.mark.parametrize(
     ("loss_fn", "make"),
     [
