@@ -30,7 +30,7 @@ from ..tracing import dynamo
 from ..tracing.capture import Arguments
 from .flat_step import FlatStep, Program
 from .signature import PackedState, batch_form, pack
-from .trace import Trace, Way
+from .trace import Check, Trace, Way
 
 _MOST_TRACES = 32
 _MOST_ALIKE = 6  # traces for one form of batch and one phase, which Python values tell apart
@@ -183,18 +183,18 @@ def _fault_of_torch(error: Exception, way: Way) -> str | None:
     """Most steps that cannot be one graph have a reason of their own, and get no warning."""
     if isinstance(error, AttributeError | ImportError | TypeError) or dynamo.is_crash(error):
         return dynamo.first_line_and_place(error)
-    return _why_none_is_traced(*way)
+    return _why_none_is_traced(way.executor, way.check)
 
 
 @functools.cache
-def _why_none_is_traced(*way: Any) -> str | None:
+def _why_none_is_traced(executor: Any, check: Check) -> str | None:
     """Trace a step in which there is nothing to refuse."""
     step = make_step(lambda model, x: model(x).mean(), sgd())
     with torch.random.fork_rng(devices=[]):
         model = torch.nn.Linear(1, 1, bias=False, device="cpu")
         state, batch = step.init(model), torch.ones(1, 1, device="cpu")
     try:
-        Trace(Way(*way), step, state._within(donate=True), pack(state), batch)
+        Trace(Way(executor, check), step, state._within(donate=True), pack(state), batch)
     except Exception as error:
         return dynamo.why_not_traced(error)
     return None

@@ -62,8 +62,8 @@ class Repeat(Step):
 def every(step: Step, n: int) -> Step:
     """Run a step on every n-th call. The other calls are neither applied nor skipped.
 
-    It equals `if call % n == 0:` around the step. Under `vmap`, a CUDA graph or your own
-    `torch.compile`, the step is computed on each call and its result is used on every n-th.
+    It equals `if call % n == 0:` around the step. Under `vmap` or your own `torch.compile`, the
+    step is computed on each call and its result is used on every n-th.
 
     Args:
         step: The step, which is usually a part of a `sequence`.
