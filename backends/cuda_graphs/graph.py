@@ -33,8 +33,8 @@ _SMALL = 2**16  # elements; tensors up to this size travel together, in one copy
 
 def addresses(trace: Trace, packed: PackedState, scope: Arguments, donate: bool) -> Hashable:
     """With the values of tensors on the host, which a kernel takes as constants."""
-    pinned = [*(packed.trained() if donate else ()), *trace.closed_over(scope)]
-    places = [repr(x.tolist()) if x.is_cpu else x.data_ptr() for x in pinned]
+    places: list[Hashable] = [x.data_ptr() for x in (packed.trained() if donate else ())]
+    places += [repr(x.tolist()) if x.is_cpu else x.data_ptr() for x in trace.closed_over(scope)]
     return packed.form.scaled, packed.frozen.addresses, *places
 
 

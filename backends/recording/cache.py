@@ -183,7 +183,8 @@ def _fault_of_torch(error: Exception, way: Way) -> str | None:
     """Most steps that cannot be one graph have a reason of their own, and get no warning."""
     if isinstance(error, AttributeError | ImportError | TypeError) or dynamo.is_crash(error):
         return dynamo.first_line_and_place(error)
-    return _why_none_is_traced(way.executor, way.check)
+    executor: Any = way.executor  # mypy takes no class for hashable.
+    return _why_none_is_traced(executor, way.check)
 
 
 @functools.cache

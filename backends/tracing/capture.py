@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo import config, convert_frame, eval_frame, hooks, source
+from torch._dynamo import config, convert_frame, hooks, source
 from torch._guards import CompileContext, compile_context
 
 from stepfn._backend_api import twin_of
@@ -19,6 +19,13 @@ from stepfn._backend_api import twin_of
 from . import dynamo
 
 Arguments = dict[str, Any]  # a function's arguments, by name
+
+_ALL_STATIC = {
+    "automatic_dynamic_shapes": False,
+    "assume_static_by_default": True,
+    "specialize_float": True,
+    "specialize_int": True,
+}
 
 
 class Guards:
@@ -72,8 +79,7 @@ class Capture:
         modes = vars(convert_frame)["torch_function_mode_stack_state_mgr"]
         with (
             dynamo.compiling(),
-            eval_frame.set_enable_dynamic(False),
-            config.patch(specialize_float=True, specialize_int=True),
+            config.patch(_ALL_STATIC),
             modes if torch.__version__ >= "2.13" else nullcontext(),  # Older ones enter it too.
             dynamo.tracing_autograd(rnn=True),
             compile_context(CompileContext(convert_frame.get_compile_id({}))),
