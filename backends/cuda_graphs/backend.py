@@ -163,6 +163,8 @@ class CudaGraphs(Inductor):
         return replayed
 
     def _find(self, step: Step, state: TrainState, packed: PackedState, batch: Batch) -> Bound:
+        if torch.__version__ < "2.11":
+            raise CannotCompile("Dynamo cannot trace a whole step before torch 2.11")
         if not state._skeleton.traceable:
             raise CannotCompile("its model has hooked or sharded weights")
         try:

@@ -440,8 +440,7 @@ def _patcher(ignored: frozenset[object], **settings: object) -> Callable[[], Cal
 @contextmanager
 def tracing_autograd(rnn: bool = False) -> Iterator[None]:
     """A context in which Dynamo traces `torch.autograd.grad`, and replays no side effect."""
-    newer = {"trace_autograd_ops": True, "replay_side_effects": False}
-    restore = _dynamo_settings(**newer if torch.__version__ >= "2.11" else {}, allow_rnn=rnn)()
+    restore = _dynamo_settings(trace_autograd_ops=True, replay_side_effects=False, allow_rnn=rnn)()
     try:
         yield
     finally:

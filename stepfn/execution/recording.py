@@ -63,6 +63,11 @@ class Recording(Compiling):
         if self._passes + count > self._most_passes:
             raise CannotCompile("a graph of all its passes would take too long to compile")
 
+    def _next_pass(self) -> AbstractContextManager[Any]:
+        self._expect_passes(1)
+        self._passes += 1
+        return traceback.annotate({PASS: self._passes})
+
     def split(self, batch: Batch, count: int) -> Parts:
         self._expect_passes(len(batch.parts) if isinstance(batch, Microbatches) else count)
         return sized_parts(batch, count)
@@ -74,9 +79,7 @@ class Recording(Compiling):
         return traceback.annotate({BLOCK: len(self.seeded_blocks) - 1})
 
     def loss_and_grad(self, owner: object, inputs: LossInputs, state: TrainState) -> PassResult:
-        self._expect_passes(1)
-        self._passes += 1
-        with traceback.annotate({PASS: self._passes}):
+        with self._next_pass():
             return self._by_backprop(owner, inputs, state)
 
     def run_pass(self, one: Pass) -> PassResult:
@@ -103,9 +106,7 @@ class Recording(Compiling):
         self, owner: Layer[Any], function: Mapped, state: TrainState, batch: Batch, instead: str
     ) -> Tree:
         """As in the stage of a mapped function, all of it is one pass under `Compiling`."""
-        self._expect_passes(1)
-        self._passes += 1
-        with self.seeded(state, None), traceback.annotate({PASS: self._passes}), torch.no_grad():
+        with self.seeded(state, None), self._next_pass(), torch.no_grad():
             ops.AMBIENT.recording = None
             try:
                 return function(state._within(own_vmap=True), batch)
