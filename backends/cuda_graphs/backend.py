@@ -165,8 +165,8 @@ class CudaGraphs(Inductor):
     def _find(self, step: Step, state: TrainState, packed: PackedState, batch: Batch) -> Bound:
         if torch.__version__ < "2.11":
             raise CannotCompile("Dynamo cannot trace a whole step before torch 2.11")
-        if not state._skeleton.traceable:
-            raise CannotCompile("its model has hooked or sharded weights")
+        if state._skeleton.layout.shard_spec is not None:
+            raise CannotCompile("its model has sharded weights")
         try:
             return self._captures.find(step, state, packed, batch)
         except KeepsChanging as error:

@@ -56,6 +56,8 @@ class Piece:
                 raise CannotCompile(
                     "a gradient is taken inside it, through a tensor that it has changed"
                 )
+            if dynamo.has_custom_function(self._graph):
+                raise CannotCompile("a gradient is taken inside it, through a custom function")
             self._report.slower(
                 "takes a gradient across a graph break, so parts of it run again uncompiled. "
                 "Remove the break that compile_report(step) names, or use backend='eager'"

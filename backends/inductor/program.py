@@ -34,7 +34,10 @@ def check_step(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
     for node in graph.graph.nodes:  # An earlier update's result is no input of the graph.
         enters = any(mark_of(user, PASS) not in (None, mark_of(node, PASS)) for user in node.users)
         if enters and dynamo.traced_is_written(node):
-            raise CannotCompile("it writes to a parameter or to a tensor outside the state")
+            raise CannotCompile("it writes in place to a tensor that goes into the loss")
+    twice = any(node.kwargs.get("create_graph") for node in dynamo.all_nodes(graph))
+    if twice and dynamo.has_custom_function(graph):
+        raise CannotCompile("it takes a second derivative, and has a custom autograd.Function")
     if not all(isinstance(x, Tensor) for x in inputs):
         raise CannotCompile("it takes a Python number that changes")
     if sum(map(_cells, dynamo.all_nodes(graph))) > _MOST_CELLS:
@@ -61,10 +64,16 @@ class Kernels(Program):
         self, compiler: Compiler, trace: Trace, flat: FlatStep, inputs: list[Tensor], batch: Batch
     ) -> None:
         self.outside = trace.outside
-        outside = map(Tensor.detach, self.outside({**trace.scope(trace.form), "batch": batch}))
+        outside = self.outside({**trace.scope(trace.form), "batch": batch})
+        if any(x.requires_grad for x in outside):  # such as a teacher's weights, under `no_grad`
+            self.outside = lambda scope: [
+                x.detach() if x.requires_grad else x for x in trace.outside(scope)
+            ]
         function = partial(flat, partial(trace.run, batch), trace.ticks, Tensor.clone)
         self.is_inductors = is_real = compiler.name == "inductor"
-        graph = whole_graph.functional_graph(function, [*inputs, *outside], is_real)
+        graph = whole_graph.functional_graph(
+            function, [*inputs, *map(Tensor.detach, outside)], is_real
+        )
         super().__init__(flat.plan)
         self.draws = Draws(trace.blocks)
         self.draws.take_from(graph, passes=False)

@@ -182,7 +182,8 @@ def check_plain(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
 
     Nothing audits such a pass as it runs, so the graph must show that there is nothing to audit.
     """
-    if any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+    live = filter(dynamo.carries_gradient, graph.graph.find_nodes(op="placeholder"))
+    if any(map(dynamo.reaches_a_gradient, live)):
         raise CannotCompile("it reaches a tensor outside the state that requires grad")
     if dynamo.writes_to_inputs(graph):
         raise CannotCompile("it writes to a parameter or to a tensor outside the state")

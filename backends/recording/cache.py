@@ -149,7 +149,9 @@ class Recordings:
                 del self._entries[oldest.trace]
                 self._bound.clear()
 
-    def _trace(self, step: Step, state: TrainState, packed: PackedState, batch: Batch) -> Trace:
+    def _trace(
+        self, step: Step, state: TrainState, packed: PackedState, batch: Batch, tries: int = 3
+    ) -> Trace:
         try:
             # Each its own object, or the trace would serve only states whose tensors are one too.
             inputs, flat = [x.detach() for x in packed.inputs()], FlatStep(state, packed)
@@ -159,6 +161,9 @@ class Recordings:
             finally:
                 trace.forget_graph()
         except Exception as error:
+            if tries > 1 and "changed size during iteration" in str(error):
+                # Dynamo was reading `sys.modules` as another thread imported something.
+                return self._trace(step, state, packed, batch, tries - 1)
             if (fault := _fault_of_torch(error, self._way)) is not None:
                 self._log.warn_once(
                     f"torch {torch.__version__} is not as stepfn expects ({fault}), so the step "

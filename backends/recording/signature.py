@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -277,6 +278,9 @@ def _hollow(tensor: Tensor) -> Tensor:
 
 def batch_form(batch: Batch, device: torch.device) -> Hashable:
     """Only that of its tensors. Of all else in it, the guards know what the step has read."""
+    arrays = [x for x in pytree.leaves(batch) if isinstance(x, np.ndarray | np.generic)]
+    if any(x.dtype.kind in "OSUMm" for x in arrays):
+        raise CannotCompile("the batch has a NumPy array that is not of numbers", permanent=False)
     tensors = batch_tensors(batch)
     for x in tensors:
         if x.requires_grad:

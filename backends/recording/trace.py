@@ -16,6 +16,9 @@ from stepfn._backend_api import (
     Recording,
     Skeleton,
     Tree,
+    batch_tensors,
+    is_users,
+    layers,
     map_batch,
     ops,
     prng,
@@ -45,12 +48,12 @@ def _whole(
     trees: dict[str, Tree],
     batch: Batch,
     counts: tuple[int, ...],
-    fixed: tuple[type[Recording], bool, tuple[int, ...]],
+    fixed: tuple[type[Recording], bool, bool, tuple[int, ...]],
 ) -> Any:
-    executor, donate, boxed = fixed
+    executor, has_users_layer, donate, boxed = fixed
     if boxed:
         trees = restock(trees, [x[0] if i in boxed else x for i, x in enumerate(storage(trees))])
-    own = executor(skeleton, Clocks(trees["extras"], counts))
+    own = executor(skeleton, Clocks(trees["extras"], counts), has_users_layer)
     rng = prng.Advanced(0, tuple(trees["counters"].steps.shape))
     state = TrainState(skeleton=skeleton, rng=rng, **trees)._within(donate=donate)
     ops.AMBIENT.recording = own
@@ -84,7 +87,7 @@ class Trace:
         # these with the shape (1,).
         forms = [(x.dtype, x.ndim) for x in storage(state._device_trees())]
         self._boxed = tuple(i for i, form in enumerate(forms) if form == (torch.float64, 0))
-        fixed = way.executor, state._scope.donate, self._boxed
+        fixed = way.executor, any(map(is_users, layers(step))), state._scope.donate, self._boxed
         self._constants = {"step": step, "counts": packed.counts, "fixed": fixed}
         self._hooks = torch_private.global_hook_counts()
         scope = self._scope(state, batch)
@@ -98,6 +101,8 @@ class Trace:
         self.outside = self._capture.fetcher(lambda argument: argument != "trees")
         self.from_batch = self._capture.fetcher(lambda argument: argument == "batch")
         self.closed_over = self._capture.fetcher(lambda x: x not in ("trees", "batch"))
+        if not {*map(id, self.from_batch(scope))} <= {*map(id, batch_tensors(batch))}:
+            raise CannotCompile("it reads a NumPy value in the batch")
         self._all_guards = self._capture.guards(guards.may_differ_by_model)
         self._quick_guards = self._capture.guards(guards.may_differ_by_call)
 

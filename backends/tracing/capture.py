@@ -81,7 +81,7 @@ class Capture:
             dynamo.compiling(),
             config.patch(_ALL_STATIC),
             modes if torch.__version__ >= "2.13" else nullcontext(),  # Older ones enter it too.
-            dynamo.tracing_autograd(rnn=True),
+            dynamo.tracing_autograd(whole=True),
             compile_context(CompileContext(convert_frame.get_compile_id({}))),
         ):
             trace: Any = convert_frame.compile_frame
@@ -129,6 +129,6 @@ class Capture:
             return kept
 
         filtering = hooks.Hooks(guard_filter_fn=holding)
-        with dynamo.compiling(), dynamo.tracing_autograd(rnn=True):
+        with dynamo.compiling(), dynamo.tracing_autograd(whole=True):
             built = self._output.build_guards(self._code, filtering)
         return Guards(built.guard_manager, [x for x in values if not isinstance(x, Tensor)])

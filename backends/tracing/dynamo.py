@@ -438,9 +438,13 @@ def _patcher(ignored: frozenset[object], **settings: object) -> Callable[[], Cal
 
 
 @contextmanager
-def tracing_autograd(rnn: bool = False) -> Iterator[None]:
-    """A context in which Dynamo traces `torch.autograd.grad`, and replays no side effect."""
-    restore = _dynamo_settings(trace_autograd_ops=True, replay_side_effects=False, allow_rnn=rnn)()
+def tracing_autograd(whole: bool = False) -> Iterator[None]:
+    """A context in which Dynamo traces `torch.autograd.grad`, and replays no side effect.
+
+    The graph of a `whole` step runs a checkpointed block only once, so that may have side effects.
+    """
+    more = {"allow_rnn": whole, "skip_fwd_side_effects_in_bwd_under_checkpoint": whole}
+    restore = _dynamo_settings(trace_autograd_ops=True, replay_side_effects=False, **more)()
     try:
         yield
     finally:
@@ -591,6 +595,21 @@ RNNS = torch.gru, torch.lstm, torch.rnn_tanh, torch.rnn_relu
 
 def is_checkpoint(target: object) -> bool:
     return target is torch.ops.higher_order.tag_activation_checkpoint
+
+
+def has_custom_function(graph: torch.fx.GraphModule) -> bool:
+    """Dynamo's copy of its backward pass is a constant to a second derivative."""
+    return any(str(node.target) == "autograd_function_apply" for node in all_nodes(graph))
+
+
+def reaches_a_gradient(start: torch.fx.Node) -> bool:
+    """Whether a call of `autograd.grad` in the graph would pass through this value."""
+    reached = [start]
+    for node in reached:
+        if any(user.target is torch.autograd.grad for user in node.users):
+            return True
+        reached += [user for user in node.users if carries_gradient(user) and user not in reached]
+    return False
 
 
 def all_nodes(graph: torch.nn.Module) -> Iterator[torch.fx.Node]:

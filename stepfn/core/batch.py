@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
@@ -19,6 +20,7 @@ T = TypeVar("T")
 TensorFn = Callable[[Tensor], Tensor]
 
 _PLAIN = (tuple, list, dict, bool, int, float, str, type(None))
+_NO_TENSORS = (str, bytes, int, float, type(None), np.ndarray, np.generic)
 
 
 class BatchType(NamedTuple):
@@ -70,7 +72,7 @@ def register_batch(
 def batch_type(node: object) -> BatchType | None:
     if isinstance(node, Tensor):
         return _NESTED if node.is_nested else None
-    if type(node) in _PLAIN:
+    if type(node) in _PLAIN or isinstance(node, (bytes, np.ndarray, np.generic)):
         return None
     container = isinstance(node, (tuple, list, dict))  # of whose bases Dynamo cannot read the names
     for cls in type(node).__mro__:
@@ -231,7 +233,7 @@ def map_batch(batch: Batch, move: Callable[[Tensor], Tensor]) -> Batch:
         return kind.map_tensors(batch, move)
     if (items := pytree.children(batch)) is not None:
         return pytree.rebuild(batch, [map_batch(child, move) for _, child in items])
-    if isinstance(batch, (str, int, float, type(None))):  # `is` would make Dynamo guard its value.
+    if isinstance(batch, _NO_TENSORS):  # For an `is None`, Dynamo would guard its value.
         return batch
     if not (attributes := tensor_attributes(batch)):
         return batch

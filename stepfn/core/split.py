@@ -229,7 +229,9 @@ def _cut(node: Any, path: Path, rows: Rows, size: Size) -> Any:
             raise _ambiguous(len(node), path)
     items = pytree.children(node)
     if items is None:
-        if not isinstance(node, (Shared, str, int, float)) and _rows(tensor_attributes(node)):
+        if not isinstance(node, (Shared, str, bytes, int, float)) and _rows(
+            tensor_attributes(node)
+        ):
             raise _cannot_split(node, path)
         return node
     cuts = [_cut(child, (*path, key), rows, size) for key, child in items]

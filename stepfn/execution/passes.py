@@ -197,8 +197,9 @@ def forward_and_backward(inputs: LossInputs, model: Model) -> tuple[Any, ...]:
 def traced_pass(
     inputs: LossInputs, model: Model, leaves: list[Tensor], backward: Callable[[Tensor], Any]
 ) -> tuple[Any, ...]:
+    """It registers no hook on a parameter."""
     buffers = scratch_buffers(model, fused=True)
-    with model.skeleton.bound(model.skeleton.hooked(leaves), buffers, True) as bound:
+    with model.skeleton.bound(model.skeleton.hooked(leaves, False), buffers, True) as bound:
         with pass_autocast(model):
             outputs = forward(bound, inputs.private_copy())
         moved = moved_buffers(model, buffers, outputs, False)

@@ -49,8 +49,8 @@ torch.library.register_fake(
 class Recording(Compiling):
     """The step's Python runs once, and leaves here what the host must do around its graph."""
 
-    def __init__(self, skeleton: Skeleton, clocks: Clocks) -> None:
-        self.clocks = clocks
+    def __init__(self, skeleton: Skeleton, clocks: Clocks, has_users_layer: bool) -> None:
+        self.clocks, self._has_users_layer = clocks, has_users_layer
         self.conditions: list[Tensor] = []  # If one is false, the step must run as it is written.
         self.seeded_blocks: list[
             tuple[int, prng.Stream]
@@ -133,8 +133,8 @@ class Outline(Recording):
     It has no backward pass, and leaves out a pass that would read the Python of an earlier one.
     """
 
-    def __init__(self, skeleton: Skeleton, clocks: Clocks) -> None:
-        super().__init__(skeleton, clocks)
+    def __init__(self, skeleton: Skeleton, clocks: Clocks, has_users_layer: bool) -> None:
+        super().__init__(skeleton, clocks, has_users_layer)
         self._seen: list[tuple[object, object, PassResult]] = []
 
     def _expect_passes(self, count: int) -> None:
@@ -148,7 +148,8 @@ class Outline(Recording):
 
     def _train(self, one: Pass) -> PassResult:
         leaves = list(pytree.walk((one.inputs.batch, one.state.carry)))
-        if not all(isinstance(x, (Tensor, type(None))) for _, x in leaves):
+        is_plain = all(isinstance(x, (Tensor, type(None))) for _, x in leaves)
+        if self._has_users_layer or not is_plain:  # Either may steer the loss another way.
             return fused(one, _without_backward)
         form = [(path, x is None or (x.shape, x.dtype)) for path, x in leaves]
         for owner, own_form, result in self._seen:
@@ -163,5 +164,5 @@ _ON_TAPE = torch.zeros((), device="cpu", requires_grad=True)
 
 
 def _without_backward(inputs: LossInputs, model: Model) -> tuple[Any, ...]:
-    values = model.params.leaves()
-    return traced_pass(inputs, model, [x + _ON_TAPE for x in values], lambda _: values)
+    values, hooked = model.params.leaves(), model.skeleton.after_hooks
+    return traced_pass(inputs, model, [x + _ON_TAPE for x in values], lambda _: hooked(values))

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -62,8 +63,12 @@ class ModuleSkeleton(Skeleton):
         tensors = {**params, **buffers}
         self._holes = {name: placeholder(tensor) for name, tensor in tensors.items()}
         self._names = {id(hole): name for name, hole in self._holes.items()}
-        self._attributes = {name: tuple(vars(self._holes[name]).items()) for name in params}
-        self._marked = any(self._hooks.values()) or any(self._attributes.values())
+        # In an object that is not ours, since a backend drops the guards on our own containers.
+        self._users = {
+            name: SimpleNamespace(attributes=tuple(vars(self._holes[name]).items()), hooks=hooks)
+            for name, hooks in self._hooks.items()
+        }
+        self._marked = any(x.attributes or x.hooks for x in self._users.values())
         self.buffers_like = {name: self._holes[name] for name in buffers}
         self.large_buffers = frozenset(n for n, x in self.buffers_like.items() if _is_large(n, x))
         self.root = copy_module(model, [(tensors[n], hole) for n, hole in self._holes.items()])
@@ -143,15 +148,23 @@ class ModuleSkeleton(Skeleton):
     def trainable(self, leaves: Sequence[Tensor]) -> list[Tensor]:
         return self.hooked([x.view_as(x) if x.requires_grad else nn.Parameter(x) for x in leaves])
 
-    def hooked(self, aliases: list[Tensor]) -> list[Tensor]:
+    def hooked(self, aliases: list[Tensor], first: bool = True) -> list[Tensor]:
         if self._marked:
             for index, alias in enumerate(aliases):
-                self.hook(index, alias)
+                self.hook(index, alias, first)
         return aliases
+
+    def after_hooks(self, gradients: list[Tensor]) -> list[Tensor]:
+        def passed(name: str, gradient: Tensor) -> Tensor:
+            for hook in self._users[name].hooks:
+                gradient = gradient if (new := hook(gradient.clone())) is None else new
+            return gradient
+
+        return gradients if self.traceable else list(map(passed, self.layout.names, gradients))
 
     def hook(self, index: int, alias: Tensor, first: bool = True) -> None:
         name = self.layout.names[index]
-        for key, value in self._attributes[name]:
+        for key, value in self._users[name].attributes:
             setattr(alias, key, value)
         for hook in self._hooks[name] if first else ():
             alias.register_hook(hook)

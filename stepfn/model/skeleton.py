@@ -154,9 +154,13 @@ class Skeleton:
         """Aliases of the parameters, to differentiate with respect to."""
         return [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in leaves]
 
-    def hooked(self, aliases: list[Tensor]) -> list[Tensor]:
+    def hooked(self, aliases: list[Tensor], first: bool = True) -> list[Tensor]:
         """The aliases, with the hooks and attributes that the model's parameters had."""
         return aliases
+
+    def after_hooks(self, gradients: list[Tensor]) -> list[Tensor]:
+        """For a trace with no backward pass, in which the hooks would not run."""
+        return gradients
 
     def hook(self, index: int, alias: Tensor, first: bool = True) -> None:
         """The same, for one. Of aliases that are one to autograd, the `first` gets the hooks."""

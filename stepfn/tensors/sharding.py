@@ -21,6 +21,8 @@ Dims = tuple[int | None, ...]  # for each axis; all `None` for a plain tensor
 
 
 def is_dtensor(value: object) -> bool:
+    if type(value) is Tensor:
+        return False
     module = sys.modules.get("torch.distributed.tensor")  # which is slow to import
     return module is not None and isinstance(value, module.DTensor)
 

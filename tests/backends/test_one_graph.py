@@ -3,6 +3,7 @@
 import copy
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -294,7 +295,7 @@ def test_samples_are_those_of_the_uncompiled_step(make, backend):
 def test_names_that_the_loss_never_reads_compile_nothing(microbatches, backend):
     def batch(n):
         names = [f"{n}-{i}.png" for i in range(4)]
-        numbers = {"epoch": n, "share": n / 9} if Inductor.records else {}
+        numbers = {"epoch": n, "share": n / 9, "at": np.arange(4) + n} if Inductor.records else {}
         return {"files": names, "x": t(1, 1, 1, 1), "more": [{"id": x} for x in names], **numbers}
 
     plain = sf.make_step(lambda m, b: dot(m, b["x"]), SGD, microbatches=microbatches)
@@ -389,3 +390,62 @@ def test_a_mode_acts_once(backend):
     with DoubleSines():
         state, _ = step(state, t(torch.pi / 2))
     assert state.params["w"] == -3
+
+
+@recorded
+def test_a_numpy_value_that_the_loss_reads_is_followed_from_row_to_row(backend):
+    step = sf.compile(
+        sf.scan(sf.make_step(lambda m, b: dot(m, b[0] * torch.from_numpy(b[1])), SGD))
+    )
+    rows = torch.ones(2, 1), np.array([[1], [10]], np.float32)
+    assert step(step.init(weight()), rows)[0].params["w"] == -11
+
+
+@recorded
+def test_a_container_on_a_parameter_is_followed(backend):
+    model = nn.Linear(1, 1, bias=False)
+    model.weight.data.zero_()
+    model.weight.settings = settings = {"gain": 1.0}
+    plain = sf.make_step(lambda m, x: m(x).sum() * m.weight.settings["gain"], SGD)
+    step = sf.compile(plain)
+    state, _ = run(step, step.init(model), [t(1)] * 2)
+    settings["gain"] = 10.0
+    assert step(state, t(1))[0].params["weight"] == -12
+    assert_graphs(step, 2)
+
+
+@on("recorded", "inductor")
+def test_a_teacher_need_not_be_frozen(backend):
+    def loss_fn(model, batch):
+        with torch.no_grad():
+            wanted = teacher(batch[0])
+        return mse(model, (batch[0], wanted + teacher(batch[0]).detach()))
+
+    teacher, model, batches = nn.Linear(4, 2), nn.Linear(4, 2), [pairs()] * 2
+    step = sf.compile(sf.make_step(loss_fn, optim.sgd(0.1)), donate=True)
+    expected, _ = plain_loop(model, loss_fn, batches, lambda p: torch.optim.SGD(p, 0.1))
+    assert_holds(run(step, step.init(model), batches)[0], expected)
+    assert_graphs(step)
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * grad * ctx.saved_tensors[0] ** 2
+
+
+@recorded
+@pytest.mark.filterwarnings("ignore::stepfn.StepfnWarning")
+def test_a_second_derivative_goes_through_a_custom_function(backend):
+    def loss_fn(model, batch):
+        return slope(lambda x: Cube.apply(model(x)), batch)
+
+    model, batches = mlp(), [pairs()] * 3
+    step = sf.compile(sf.make_step(loss_fn, optim.sgd(0.1)), verify=False)
+    expected, _ = plain_loop(model, loss_fn, batches, lambda p: torch.optim.SGD(p, 0.1))
+    assert_holds(run(step, step.init(model), batches)[0], expected)

@@ -319,3 +319,18 @@ def test_the_state_that_was_traced_is_not_kept_alive(backend):
     state, _ = run(step, state, [t(1)] * 2)
     gc.collect()
     assert first() is None and sf.compile_report(step).staged == ()
+
+
+@on("recorded")
+def test_an_import_in_another_thread_does_not_spoil_a_trace(backend, monkeypatch):
+    errors, usual = [RuntimeError("dictionary changed size during iteration")], cache.Trace
+
+    def racing(*args):
+        if errors:
+            raise errors.pop()
+        return usual(*args)
+
+    monkeypatch.setattr(cache, "Trace", racing)
+    step = compiled()
+    assert step(step.init(weight()), t(1))[0].params["w"] == -1
+    assert_one_graph(step)

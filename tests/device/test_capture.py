@@ -444,3 +444,36 @@ def test_a_step_is_captured_under_a_default_device():
     with torch.device(DEVICE):
         state, _ = run(step, state, [t(1)] * 5)
     assert state.params["w"] == -5 and REPLAYS == [3]
+
+
+def test_a_value_that_only_a_second_pass_reads_is_followed():
+    class Config:
+        def __init__(self):
+            self.second, self.gain = False, 1
+
+    def twice(inner, state, batch):
+        state, _ = inner(state, batch)
+        config.second = True
+        result = inner(state, batch)
+        config.second = False
+        return result
+
+    config = Config()
+    step = captured(
+        uncapturable(lambda m, x: dot(m, x * config.gain if config.second else x), twice)
+    )
+    state, _ = run(step, step.init(weight()), [t(1)] * 4)
+    config.gain = 9
+    assert run(step, state, [t(1)] * 4)[0].params["w"] == -48 and REPLAYS == [2, 2]
+
+
+def test_a_hook_on_a_parameter_is_captured_and_followed():
+    model, gain = nn.Linear(1, 1, bias=False).to(DEVICE), [2]
+    model.weight.register_hook(lambda gradient: gradient * gain[0])
+    step = captured(uncapturable(lambda m, x: m(x).sum()))
+    first = step.init(model)
+    state, _ = run(step, first.clone(), [t(1)] * 4)
+    gain[0] = 10
+    state, _ = run(step, state, [t(1)] * 4)
+    assert (first.params["weight"] - state.params["weight"]).item() == pytest.approx(48)
+    assert REPLAYS == [2, 2]
