@@ -29,11 +29,16 @@ def _for_small_steps(usual: Mapping[Any, Any]) -> dict[Any, Any]:
     """Rewrites that are as exact as torch's kernels but for rounding, and cheaper at this size."""
     aten = torch.ops.aten
 
+    def stored(x: Tensor) -> Any:
+        """Or what computes it, such as dropout, would be repeated inside the loop."""
+        is_dense = x.is_contiguous() or x.T.is_contiguous()
+        return torch.ops.prims.inductor_force_stride_order(x, x.stride()) if is_dense else x
+
     def mm(a: Tensor, b: Tensor) -> Any:
         """A call of BLAS costs more than a loop, if that can go along the rows of `b`."""
         is_small = b.shape[1] >= 16 and 0 < a.numel() * b.shape[1] <= _SMALL_PRODUCT
         if is_small and b.stride(1) == 1 and a.dtype == torch.float32:
-            return (a[:, :, None] * b).sum(1)
+            return (stored(a)[:, :, None] * stored(b)).sum(1)
         return usual[aten.mm.default](a, b)
 
     def tanh(x: Tensor) -> Any:

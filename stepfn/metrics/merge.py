@@ -119,7 +119,9 @@ class _Rule:
     """What a metric's tensor carries to the caller, who may put it under any name in any dict."""
 
     def __init__(self, metric: MetricValue) -> None:
-        self.rule, _, self.share, self.detail = metric
+        self.rule, value, share, self.detail = metric
+        # A compiler may give one tensor for both, which would then keep itself alive.
+        self.share = share.detach() if share is value else share
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OrderedDict, ()  # It is not saved, and `torch.load` takes this as safe.

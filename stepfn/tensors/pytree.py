@@ -10,6 +10,7 @@ from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -23,7 +24,7 @@ class Opaque:
     """A base for stepfn's own classes that are leaves, to spare them the checks below."""
 
 
-_LEAVES = (Tensor, Opaque, PackedSequence, torch.Size, type(None))
+_LEAVES = (Tensor, Opaque, PackedSequence, torch.Size, type(None), np.ndarray, np.generic)
 
 
 def children(node: Tree) -> list[tuple[Any, Tree]] | None:
