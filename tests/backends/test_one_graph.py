@@ -79,7 +79,7 @@ LOSSES = {
     "distribution": (entropy, mlp),
     "gru": (in_time, lambda: nn.GRU(4, 2)),
     "rnn": (in_time, lambda: nn.RNN(4, 2, 2, batch_first=True, bidirectional=True)),
-    "lstm": (in_time, lambda: nn.LSTM(4, 2)),
+    "lstm": (in_time, lambda: nn.LSTM(4, 4, 2)),
     "aliased": (mse, Aliased),
 }
 
@@ -426,6 +426,14 @@ def test_a_teacher_need_not_be_frozen(backend):
     expected, _ = plain_loop(model, loss_fn, batches, lambda p: torch.optim.SGD(p, 0.1))
     assert_holds(run(step, step.init(model), batches)[0], expected)
     assert_graphs(step)
+
+
+@recorded
+def test_a_loss_on_the_model_that_was_given_to_init_is_refused(backend):
+    model = nn.Linear(4, 2)
+    step = sf.compile(sf.make_step(lambda m, b: mse(m, b) + mse(model, b), SGD))
+    with pytest.raises(sf.LossError, match="given to init"):
+        step(step.init(model), pairs())
 
 
 class Cube(torch.autograd.Function):
