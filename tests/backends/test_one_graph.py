@@ -87,9 +87,11 @@ LOSSES = {
 def check_loss(name, **options):
     loss_fn, make = LOSSES[name]
     model, batches = make(), [pairs(6) for _ in range(3)]
-    step = sf.compile(sf.make_step(loss_fn, optim.sgd(0.1)), donate=True, **options)
+    step = sf.compile(plain := sf.make_step(loss_fn, optim.sgd(0.1)), donate=True, **options)
     expected, _ = plain_loop(model, loss_fn, batches, lambda p: torch.optim.SGD(p, 0.1))
-    assert_holds(run(step, step.init(model), batches)[0], expected)
+    state, history = run(step, step.init(model), batches)
+    assert_holds(state, expected)
+    assert_near(history, run(plain, plain.init(model), batches)[1])
     assert_graphs(step)
 
 
