@@ -6,7 +6,7 @@ It is private, since a public name is kept for ever. Plug-ins have the methods o
 from stepfn.compat import devices, torch_private
 from stepfn.compat.devices import DeviceOps, register_device_ops
 from stepfn.compiler.backend import MOST_STAGES, Cache, CompileLog, log_of, twin_of
-from stepfn.core import Batch, Metrics, Step, TrainState, timing
+from stepfn.core import Batch, Metrics, Step, TrainState, Traits, timing
 from stepfn.core.batch import batch_tensors, map_batch
 from stepfn.core.interrupts import allow_interrupt, hold_interrupts
 from stepfn.core.layer import is_users, layers, rules_of, stack_traits, traits_of, user_code

@@ -13,6 +13,7 @@ from stepfn._backend_api import (
     CompileLog,
     Recording,
     Result,
+    Traits,
     hold_interrupts,
     mismatch,
     stack_traits,
@@ -40,6 +41,7 @@ class RecordedSteps(Recordings):
     def __init__(self, compiler: Compiler, log: CompileLog) -> None:
         super().__init__(Way(Recording, check_step), log)
         self.compiler, self._refused = compiler, False
+        self._traits: Traits | None = None  # of the step under a `scan`
         self._loops: dict[Kernels, Loop] = {}
 
     def admit(self, shapes: Hashable, known: set[Hashable]) -> None:
@@ -72,14 +74,16 @@ class RecordedSteps(Recordings):
         batches: Batch,
         otherwise: Callable[[], Result],
     ) -> Result:
+        traits = self._traits = self._traits or stack_traits(step)
+
         def recorded() -> Result | None:
-            given = state._within(donate=not stack_traits(step).evaluates)  # on a copy of its own
+            given = state._within(donate=not traits.evaluates)  # on a copy of its own
             program, packed, scope = self._tried(step, given, first)
             assert isinstance(program, Kernels)
             loop = self._loops.get(program) or self._loops.setdefault(program, Loop(program))
             return loop(state, packed, each_row(program.outside(scope), first, batches))
 
-        if stack_traits(step).counts_calls:  # so that the rows have several graphs
+        if traits.counts_calls:  # so that the rows have several graphs
             return otherwise()
         return self._either(recorded, otherwise, otherwise)
 
