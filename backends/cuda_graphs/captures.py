@@ -58,6 +58,8 @@ class Captures(Recordings):
         self.make_room()
 
     def traced(self, trace: Trace, flat: FlatStep, inputs: list[Tensor], batch: Batch) -> None:
+        if trace.has_numpy:
+            raise CannotCompile("it reads a NumPy value in the batch")
         self._progress[trace], breaking = WeakKeyDictionary(), (*dynamo.RNNS, torch.autograd.grad)
         self.breaks_a_stage |= any(x.target in breaking for x in dynamo.all_nodes(trace.graph))
 

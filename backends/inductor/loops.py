@@ -36,6 +36,8 @@ class Loop:
         self._unrolled: whole_graph.Run | None = None
         if plan.form is not None or any(rule == "Concat" for rule, *_ in plan.rules.values()):
             raise CannotCompile("its state or its metrics change their form", permanent=False)
+        if program.has_numpy:  # `each_row` would repeat the first row's.
+            raise CannotCompile("its rows hold NumPy arrays", permanent=False)
         self._wanted = [*{*plan.metrics.values(), *[x[1] for x in plan.rules.values()]}]
         self._moving = [place for place, index in enumerate(plan.tensors) if index != place]
         self._may_unroll = program.small_graph is not None and plan.frozen is None

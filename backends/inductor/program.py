@@ -63,7 +63,7 @@ class Kernels(Program):
     def __init__(
         self, compiler: Compiler, trace: Trace, flat: FlatStep, inputs: list[Tensor], batch: Batch
     ) -> None:
-        self.outside = trace.outside
+        self.outside, self.has_numpy = trace.outside, trace.has_numpy
         outside = self.outside({**trace.scope(trace.form), "batch": batch})
         if any(x.requires_grad for x in outside):  # such as a teacher's weights, under `no_grad`
             self.outside = lambda scope: [

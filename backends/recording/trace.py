@@ -101,8 +101,8 @@ class Trace:
         self.outside = self._capture.fetcher(lambda argument: argument != "trees")
         self.from_batch = self._capture.fetcher(lambda argument: argument == "batch")
         self.closed_over = self._capture.fetcher(lambda x: x not in ("trees", "batch"))
-        if not {*map(id, self.from_batch(scope))} <= {*map(id, batch_tensors(batch))}:
-            raise CannotCompile("it reads a NumPy value in the batch")
+        # Such an input is a new tensor in each call, made from an array.
+        self.has_numpy = not {*map(id, self.from_batch(scope))} <= {*map(id, batch_tensors(batch))}
         self._all_guards = self._capture.guards(guards.may_differ_by_model)
         self._quick_guards = self._capture.guards(guards.may_differ_by_call)
 

@@ -401,6 +401,9 @@ def test_a_numpy_value_that_the_loss_reads_is_followed_from_row_to_row(backend):
     )
     rows = torch.ones(2, 1), np.array([[1], [10]], np.float32)
     assert step(step.init(weight()), rows)[0].params["w"] == -11
+    step = sf.compile(step.inner.inner)
+    assert run(step, step.init(weight()), zip(*rows, strict=True))[0].params["w"] == -11
+    assert_graphs(step)
 
 
 @recorded

@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 import re
-from contextlib import nullcontext
-from types import SimpleNamespace
+import sys
+from types import ModuleType, SimpleNamespace
 
 import attrs
 import pytest
@@ -23,7 +23,9 @@ STEP = sf.optimize(sf.grad(dot), SGD)
 
 @pytest.fixture(scope="module")
 def docs():
-    page, names = (ROOT / "docs/extending.md").read_text("utf-8"), {"__name__": "__main__"}
+    # Dynamo looks a function's globals up by the name of its module.
+    module = sys.modules["extending_page"] = ModuleType("extending_page")
+    page, names = (ROOT / "docs/extending.md").read_text("utf-8"), vars(module)
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)
     return SimpleNamespace(**names)
 
@@ -78,15 +80,13 @@ def test_ema_is_torchs(docs, backend):
 
 
 @on("eager", "blind", "aot_eager", "recorded")
-def test_the_spike_filter_is_a_plain_loop_that_continues(docs, backend, request):
+def test_the_spike_filter_is_a_plain_loop_that_continues(docs, backend):
     model, batches = mlp(), [pairs() for _ in range(7)]
     for index in (1, 5):
         batches[index] = batches[index][0], batches[index][1] * 30
     step = docs.SkipJumps(sf.optimize(sf.grad(mse), optim.adam(0.01)), 20.0)
     step = sf.compile(step, backend, donate=True)
-    falls_back = "2.14" <= torch.__version__ < "2.16" and request.node.callspec.id == "recorded"
-    with pytest.warns(sf.StepfnWarning, match="runs in stages") if falls_back else nullcontext():
-        state, first = run(step, step.init(model), batches[:1])
+    state, first = run(step, step.init(model), batches[:1])
     state, second = run(step, state, batches[1:3])
     with testing.assert_no_compilation():
         state, rest = run(step, state, batches[3:])
