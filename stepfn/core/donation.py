@@ -70,6 +70,4 @@ def unshare(tree: Tree) -> Tree:
 def _storages(tree: Tree) -> list[UntypedStorage] | None:
     if torch_private.tracing():  # where tensors may have no memory
         return None
-    tensors = storage(tree)
-    tensors = [x if type(x) is Tensor else local_tensor(x) for x in tensors if x.layout is strided]
-    return [x.untyped_storage() for x in tensors]
+    return [local_tensor(x).untyped_storage() for x in storage(tree) if x.layout == strided]

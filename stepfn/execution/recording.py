@@ -52,9 +52,7 @@ class Recording(Compiling):
     def __init__(self, skeleton: Skeleton, clocks: Clocks, has_users_layer: bool) -> None:
         self.clocks, self._has_users_layer = clocks, has_users_layer
         self.conditions: list[Tensor] = []  # If one is false, the step must run as it is written.
-        self.seeded_blocks: list[
-            tuple[int, prng.Stream]
-        ] = []  # what the seed of each is derived from
+        self.seeded_blocks: list[tuple[int, prng.Stream]] = []  # what each one's seed comes from
         self.in_place = False  # whether the update may be written over the state
         self._passes = 0
         self._most_passes = max(1, min(_MOST_PASSES, _MOST_TENSORS // len(skeleton.layout.names)))

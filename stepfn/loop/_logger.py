@@ -242,9 +242,8 @@ def _of_updates(own: Columns, merged: Metrics) -> Metrics:
         return last
     finite = own["finite"]
     sound = (finite & (own["weight"] != 0)).any(0) | finite.all(0)
-    loss = torch.where(
-        merged["weight"] == 0, own.steps[-1]["loss"], merged["loss"]
-    )  # in mid-window
+    is_mid_window = merged["weight"] == 0
+    loss = torch.where(is_mid_window, own.steps[-1]["loss"], merged["loss"])
     return {"loss": torch.where(sound, loss, torch.nan), **last}
 
 
