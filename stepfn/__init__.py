@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from stepfn import optim
+from stepfn.bridge import as_loss
 from stepfn.checkpoint.transfer import transfer
 from stepfn.combinators.grads.accumulate import accumulate, trim_padding
 from stepfn.combinators.grads.cached_grad import cached_grad
@@ -52,6 +53,7 @@ from stepfn.errors import (
     StepfnError,
     StepfnWarning,
 )
+from stepfn.execution.inference import forward
 from stepfn.metrics.rules import Concat, Max, Mean, Sum
 from stepfn.recipes import make_step
 
@@ -104,6 +106,7 @@ __all__ = [
     "accumulate_calls",
     "add_noise",
     "all_reduce",
+    "as_loss",
     "averaged",
     "cached_grad",
     "clip_per_example",
@@ -117,6 +120,7 @@ __all__ = [
     "every",
     "explain",
     "fit",
+    "forward",
     "fuse_head",
     "grad",
     "load",

@@ -20,6 +20,8 @@ from stepfn.execution.checks import is_weight
 from stepfn.execution.clocks import Clocks, counts_in, note_counts
 from stepfn.execution.denominator import handing_on_denominators
 from stepfn.execution.executor import Executor, Result
+from stepfn.execution.inference import Forward, model_in
+from stepfn.execution.passes import Model
 from stepfn.execution.recording import BLOCK, PASS, Outline, Recording
 from stepfn.execution.rehearsal import Rehearsal, rehearsal_for
 from stepfn.execution.stage import Key, Stage, StageKind, kind_of
@@ -37,7 +39,7 @@ from stepfn.execution.staged import (
 from stepfn.logits.head import fuse_heads
 from stepfn.metrics.rules import RESERVED_METRICS, MetricValue
 from stepfn.model.module import Site
-from stepfn.model.skeleton import Skeleton
+from stepfn.model.skeleton import Buffers, Skeleton
 from stepfn.optim import sgd
 from stepfn.tensors import ops, prng, pytree
 from stepfn.tensors.flat import FlatTree, Layout, restock, storage

@@ -22,6 +22,7 @@ from stepfn._backend_api import (
 
 from ..tracing import dynamo
 from .lowering import Compiler, Reporter, first_line
+from .recorded_forward import RecordedForward
 from .recorded_steps import RecordedSteps
 from .stage import CompiledStage
 
@@ -59,6 +60,7 @@ class Inductor(Backend, Staged):
         self.fuses = device.type == "cpu" and dynamo.CAN_TRACE_AUTOGRAD
         self._compiler = Compiler(self.compiler, {})
         self._recorded = RecordedSteps(self._compiler, log_of(self))
+        self._forward = RecordedForward(log_of(self))
 
     def configure(self, options: Mapping[str, Any]) -> None:
         if unknown := dynamo.unknown_options(options):
@@ -79,6 +81,11 @@ class Inductor(Backend, Staged):
 
     def replay(self, state: TrainState, batch: Batch, donate: bool) -> Any:
         return self._recorded.replay(state, batch, donate)
+
+    def replay_forward(self, owner: Any, state: TrainState, batch: Batch) -> tuple[Any] | None:
+        if not (self.fuses and self.records):
+            return None
+        return self._forward.call(owner, state, batch, self._compiler, self.shortcuts is not None)
 
     def loop(
         self, step: Step, state: TrainState, first: Batch, batches: Batch, otherwise: Any

@@ -59,6 +59,12 @@ def _cells(node: fx.Node) -> int:
     return int(x.shape[batch_first] * layers * (1 + both_ways))
 
 
+def lowered(compiler: Compiler, graph: fx.GraphModule) -> whole_graph.Run:
+    if compiler.name == "inductor":
+        return whole_graph.kernels_for(graph, compiler.options)
+    return lambda tensors: graph(*[x.data for x in tensors])  # which raises no version
+
+
 class Kernels(Program):
     def __init__(
         self, compiler: Compiler, trace: Trace, flat: FlatStep, inputs: list[Tensor], batch: Batch
@@ -88,9 +94,7 @@ class Kernels(Program):
         self._kernels = self.compiled(graph)
 
     def compiled(self, graph: fx.GraphModule) -> whole_graph.Run:
-        if self.is_inductors:
-            return whole_graph.kernels_for(graph, self._compiler.options)
-        return lambda tensors: graph(*[x.data for x in tensors])  # which raises no version
+        return lowered(self._compiler, graph)
 
     def run(self, packed: PackedState, outside: Sequence[Tensor]) -> list[Tensor] | None:
         """Its inputs and outputs, or `None` if one of the step's own checks has failed."""

@@ -85,6 +85,11 @@ def with_inductors_randomness(graph: fx.GraphModule) -> fx.GraphModule:
     return rewritten
 
 
+def torchs_randomness() -> Any:
+    """A context in which a graph is made to draw as plain code does, from the global generator."""
+    return _inductor()[0].config.patch(fallback_random=True)
+
+
 def _inductor() -> tuple[Any, Any, Any]:
     from torch._inductor import compile_fx, cpu_vec_isa, virtualized
 
@@ -114,15 +119,16 @@ def kernels_for(graph: fx.GraphModule, options: Mapping[str, Any]) -> Run:
     output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
     mode = fakes[0].fake_mode
     mode.shape_env = mode.shape_env or ShapeEnv()  # without which inductor's cache is not used
+    settings = {**OPTIONS, "cpp_wrapper": True, **options}
     with (
         dynamo.compiling(),
-        compile_fx.config.patch({**OPTIONS, **options, "cpp_wrapper": True}),
+        compile_fx.config.patch(settings),
         virtualized.V.set_fake_mode(mode),
         tracing(TracingContext(mode)),
         torch.no_grad(),
     ):
         compiled: Any = compile_fx.compile_fx_inner(
-            graph, fakes, cpp_wrapper=True, is_inference=True
+            graph, fakes, cpp_wrapper=settings["cpp_wrapper"], is_inference=True
         )
     kernels: Run = compiled.current_callable
     return kernels

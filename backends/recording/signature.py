@@ -98,6 +98,9 @@ class PackedState(NamedTuple):
     def counters(self) -> Counters:
         return self.form.counters(self.tensors)
 
+    def model(self) -> tuple[Sequence[Tensor], dict[str, Tensor]] | None:
+        return self.form.model(self.tensors, self.frozen.tensors)
+
     def fields(self) -> dict[str, Any]:
         trees = self.form.fill(self.form.leaves(self.tensors, self.frozen.tensors))
         note_counts(trees["extras"], self.counts)
@@ -171,11 +174,13 @@ class StateForm:
     def frozen(self, leaves: Sequence[Tensor]) -> list[Tensor]:
         return [leaves[index] for index in self._frozen]
 
-    def leaves(self, tensors: Sequence[Tensor], frozen: Sequence[Tensor]) -> list[Tensor]:
-        found = {i: tensors[number] for number, i in enumerate(self._alone)}
+    def leaves(
+        self, tensors: Sequence[Tensor], frozen: Sequence[Tensor], wanted: range | None = None
+    ) -> list[Tensor]:
+        found = dict(zip(self._alone, tensors, strict=False))
         found.update(zip(self._frozen, frozen, strict=True))
-        found.update({index: self._from_packet(tensors, index) for index in self._spots})
-        return [found[index] for index in range(len(found))]
+        indices = wanted or range(len(self._shapes))
+        return [found[i] if i in found else self._from_packet(tensors, i) for i in indices]
 
     def fill(self, leaves: Sequence[Tensor]) -> dict[str, Tree]:
         trees: dict[str, Tree] = restock(self._hollow, leaves)
@@ -185,6 +190,16 @@ class StateForm:
 
     def counters(self, tensors: Sequence[Tensor]) -> Counters:
         return Counters(*[self._from_packet(tensors, index) for index in self._counters])
+
+    def model(
+        self, tensors: Sequence[Tensor], frozen: Sequence[Tensor]
+    ) -> tuple[Sequence[Tensor], dict[str, Tensor]] | None:
+        params, names = self._hollow["params"], self._hollow["buffers"]
+        if self.members or type(params) is not FlatTree:
+            return None
+        count = len(params.buffers)  # They are the first leaves, and the buffers are next.
+        leaves = self.leaves(tensors, frozen, range(count, count + len(names))) if names else ()
+        return tuple(tensors[:count]), dict(zip(names, leaves, strict=True))
 
     def _from_packet(self, tensors: Sequence[Tensor], index: int) -> Tensor:
         (number, start), shape = self._spots[index], self._shapes[index]

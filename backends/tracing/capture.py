@@ -79,7 +79,7 @@ class Capture:
         modes = vars(convert_frame)["torch_function_mode_stack_state_mgr"]
         with (
             dynamo.compiling(),
-            config.patch(_ALL_STATIC),
+            config.patch({**_ALL_STATIC, "record_runtime_overhead": False}),
             modes if torch.__version__ >= "2.13" else nullcontext(),  # Older ones enter it too.
             dynamo.tracing_autograd(whole=True),
             compile_context(CompileContext(convert_frame.get_compile_id({}))),
@@ -118,6 +118,14 @@ class Capture:
 
         self._in_its_place = interpret
         return self._function(**scope)
+
+    def interpreted(self) -> Callable[..., Sequence[Tensor]]:
+        return _Inlining(self.graph).run
+
+    def running(self, graph: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
+        """The function, with this in place of its graph."""
+        self._in_its_place = graph
+        return self._function
 
     def guards(self, keep: dynamo.GuardFilter) -> Guards:
         values: list[object] = []

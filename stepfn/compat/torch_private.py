@@ -120,6 +120,16 @@ def backward_pass_id() -> int:
     return int(torch._C._current_graph_task_id())
 
 
+def retains_graph() -> bool:
+    """Whether the running backward pass has `retain_graph`, so that another may follow."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def dtypes_of(node: Any) -> list[torch.dtype]:
+    """Of the results of an autograd node. Nothing public shows an autocast inside a model."""
+    return [x.dtype for x in node._input_metadata]
+
+
 def aten_overrides() -> Any:
     """A context with a `Library`, whose kernels stand in for torch's until it ends."""
     return torch.library._scoped_library("aten", "IMPL")
@@ -394,6 +404,11 @@ def global_hook_counts() -> tuple[int, ...]:
 
 
 # Process groups
+
+
+def inside_ddp() -> bool:
+    """Whether a forward pass of DDP is running. Lightning's module has no other sign of it."""
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
 
 
 def gloo_twin(group: Any, name: str) -> "torch.distributed.ProcessGroup":

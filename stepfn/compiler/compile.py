@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import attrs
 import torch
@@ -19,6 +19,8 @@ from stepfn.core.layer import TRAITS_INSIDE, entry_point, sketch, stack_traits
 from stepfn.core.state import donated_tensors
 from stepfn.errors import ArgumentError, BackendError, CompositionError, StateError, check_flag
 from stepfn.execution.executor import Executor
+from stepfn.execution.inference import Forward
+from stepfn.printing import field_arguments
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import storage
 from stepfn.tensors.pytree import Tree
@@ -26,6 +28,7 @@ from stepfn.tensors.pytree import Tree
 _FASTEST = {"cuda": "cuda_graphs", "xla": "xla"}
 
 
+@overload
 def compile(
     step: Step,
     backend: str = "auto",
@@ -33,13 +36,30 @@ def compile(
     *,
     options: Mapping[str, Any] | None = None,
     verify: bool = True,
-) -> Step:
+) -> Step: ...
+@overload
+def compile(
+    step: Forward,
+    backend: str = "auto",
+    donate: bool = False,
+    *,
+    options: Mapping[str, Any] | None = None,
+    verify: bool = True,
+) -> "CompiledForward": ...
+def compile(
+    step: Step | Forward,
+    backend: str = "auto",
+    donate: bool = False,
+    *,
+    options: Mapping[str, Any] | None = None,
+    verify: bool = True,
+) -> "Step | CompiledForward":
     """Choose how a step runs. It is to the whole step what `torch.compile` is to a model.
 
     Compiling happens in the first calls, and `compile_report` tells what came of it.
 
     Args:
-        step: The finished step. Nothing may go around the result.
+        step: The finished step, or the result of `forward`. Nothing may go around the result.
         backend: `"eager"`, `"inductor"`, `"cuda_graphs"`, `"xla"` or a plug-in's name. `"auto"`
             takes the fastest for the state's device, and warns once if it has to fall back.
         donate: Write the update over the state that is passed in, which saves a copy. That state
@@ -73,6 +93,8 @@ def compile(
         _load(backend)  # which raises if it lacks a package
     donate = donate and not stack_traits(step).evaluates
     options = dict(options) if options else None
+    if isinstance(step, Forward):
+        return CompiledForward(step, backend=backend, options=options, verify=verify)
     return Compiled(step, backend=backend, donate=donate, options=options, verify=verify)
 
 
@@ -174,10 +196,33 @@ class Compiled(Step):
             return state if home == state.device else state._to(home)
 
     def _for(self, device: torch.device) -> Chosen:
-        if (chosen := self.chosen.get(device)) is None:
-            backend = _choose(self.backend, device, self.options)
-            chosen = self.chosen[device] = Chosen(backend, executor_for(backend, self.verify))
-        return chosen
+        return self.chosen.get(device) or _set_up_backend(self, device)
+
+
+@attrs.frozen(repr=False, eq=False)
+class CompiledForward:
+    inner: Forward
+    backend: str = attrs.field(default="auto", kw_only=True)
+    options: dict[str, Any] | None = attrs.field(default=None, kw_only=True)
+    verify: bool = attrs.field(default=True, kw_only=True)
+    chosen: dict[torch.device, Chosen] = attrs.field(init=False, factory=dict)
+
+    def __repr__(self) -> str:
+        return f"compile({', '.join(field_arguments(self, skip=''))})"
+
+    def __call__(self, state: TrainState, batch: Batch) -> Any:
+        if type(state) is not TrainState or torch_private.tracing():  # Another is in charge.
+            return self.inner(state, batch)
+        state._trained.check()
+        device = state.device
+        executor = (self.chosen.get(device) or _set_up_backend(self, device)).executor
+        found = executor.replay_forward(self.inner, state, batch)
+        return self.inner.by(executor, state, batch) if found is None else found[0]
+
+
+def _set_up_backend(owner: Compiled | CompiledForward, device: torch.device) -> Chosen:
+    backend = _choose(owner.backend, device, owner.options)
+    return owner.chosen.setdefault(device, Chosen(backend, executor_for(backend, owner.verify)))
 
 
 def _not_made_off_the_tape(state: TrainState) -> Tree:
@@ -278,7 +323,7 @@ class CompileReport:
         return "\n".join([*lines, *self.staged])
 
 
-def compile_report(step: Step) -> CompileReport:
+def compile_report(step: Step | CompiledForward) -> CompileReport:
     """What a compiled step has compiled so far, and why anything runs more slowly than it could.
 
     The result prints as a report. It has the chosen `backend`, the count of `graphs`, and the
@@ -297,7 +342,7 @@ def compile_report(step: Step) -> CompileReport:
         >>> sf.compile_report(step).backend, sf.compile_report(step).fallbacks
         ('eager', ())
     """
-    if not isinstance(step, Compiled):
+    if not isinstance(step, Compiled | CompiledForward):
         raise CompositionError(
             f"compile_report() takes a compiled step, but got {sketch(step)}.\nPass the result of "
             "compile(step)."

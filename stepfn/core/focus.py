@@ -21,9 +21,10 @@ class Focus:
         gathered = whole._skeleton.shards.gathered(self._params)
         leaves = gathered.layout.dressed(gathered.leaves())
         constants = {name: leaves[index] for name, index in self._selection.others.items()}
+        part = self._selection.take(self._params)
         self.state = whole._evolve(
             skeleton=skeleton,
-            params=FlatTree(skeleton.layout, self._selection.take(self._params).buffers),
+            params=part if skeleton.is_live else FlatTree(skeleton.layout, part.buffers),
             buffers={**whole.buffers, **constants},
         )
 

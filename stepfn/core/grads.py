@@ -12,7 +12,7 @@ from stepfn.compat import records, torch_private
 from stepfn.core.donation import unshare
 from stepfn.core.loss import as_dict, as_weight
 from stepfn.core.state import TrainState, check_tensors
-from stepfn.errors import ArgumentError, CompositionError, StateError
+from stepfn.errors import CONVERT, ArgumentError, CompositionError, StateError
 from stepfn.metrics.merge import merge_metrics
 from stepfn.metrics.rules import (
     RESERVED_METRICS,
@@ -210,7 +210,7 @@ class Grads:
             if name not in state._extras:
                 raise StateError(
                     f"Grads.replace(extras=...) sets {name!r}, but the state has no such slot. Add "
-                    "it in the layer's init_slots(), and make the state with this step's init()."
+                    f"it in the combinator's init_slots(), if that does not. {CONVERT}"
                 )
             old, new = unpack(state._extras[name]), unpack(new)
             if fault := pytree.mismatch(f"extras[{name!r}]", new, old, dtypes=False):

@@ -332,7 +332,7 @@ def check_layer(layer: Layer[Any]) -> None:
         )
     for child in layer._children().values():
         if isinstance(layer, GradFn) or rules.instead is not None:
-            _require_grad_fn(child, rules)
+            require_grad_fn(child, rules)
         else:
             _require_step(child, rules.name)
         inside = [(type(x), rules_of(x)) for x in layers(child)]
@@ -356,7 +356,7 @@ def _check_accumulation(calls: list[Call], batch: Batch, who: str) -> None:
         )
 
 
-def _require_grad_fn(inner: object, rules: Rules) -> None:
+def require_grad_fn(inner: object, rules: Rules) -> None:
     name = rules.name
     if isinstance(inner, Step):
         fix = rules.instead or f"Move it inside: optimize({name}(grads, ...), optimizer)."

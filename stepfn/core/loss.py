@@ -107,14 +107,14 @@ class Context:
         tensor(6.)
     """
 
-    updates: Tensor
+    _updates: Tensor | None
     training: bool
     carry: Tree
     totals: dict[str, Tensor]
 
     def __init__(
         self,
-        updates: Tensor,
+        updates: Tensor | None,
         training: bool,
         carry: Tree = None,
         totals: Mapping[str, Tensor] | None = None,
@@ -122,13 +122,26 @@ class Context:
         records.fill(
             self,
             totals=as_dict("Context.totals", totals),
-            updates=updates,
+            _updates=updates,
             training=training,
             carry=carry,
         )
 
+    @property
+    def updates(self) -> Tensor:
+        if self._updates is None:
+            raise LossError(
+                "Under as_loss() only your own loop knows the count of updates. Put it into the "
+                "batch, as Shared(count)."
+            )
+        return self._updates
 
-def as_loss(result: object) -> Loss:
+    def _mapped(self, fn: Callable[[Tensor], Tensor]) -> "Context":
+        updates, carry, totals = pytree.map_tensors(fn, (self._updates, self.carry, self.totals))
+        return Context(updates, self.training, carry, totals)
+
+
+def checked_loss(result: object) -> Loss:
     if isinstance(result, Loss):
         return result
     raise LossError(

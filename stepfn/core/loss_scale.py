@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from stepfn.compat import records, torch_private
-from stepfn.errors import ArgumentError, StateError, check_count, check_number
+from stepfn.errors import CONVERT, ArgumentError, StateError, check_count, check_number
 
 
 @attrs.frozen
@@ -104,7 +104,7 @@ def check_scaler(scaler: Scaler | None, wanted: DynamicScale | None) -> None:
     if rule is not wanted and rule != wanted:
         raise StateError(
             f"state.scaler follows {rule}, but this step's loss scale is {wanted}: the state is "
-            "from another step. Make one with this step's init()."
+            f"from another step. {CONVERT}"
         )
 
 

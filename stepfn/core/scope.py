@@ -77,6 +77,13 @@ class Call(NamedTuple):
     metrics: Reported  # if that is a step
 
 
+class Live(NamedTuple):
+    """A call of `as_loss`. No state lasts there, so none counts the steps or holds a seed."""
+
+    calls: int  # before it, by which trials are due
+    seeded: bool  # whether `rng` is to seed the passes. Otherwise they use the global generators.
+
+
 class Scope(NamedTuple):
     executor: Any = None  # a backend's, for `execution.executor_of`; without one, uncompiled
     donate: bool = False  # the update may be written over the incoming state
@@ -88,6 +95,7 @@ class Scope(NamedTuple):
     totals: Totals | None = None
     backprop: Backprop | None = None
     guards: tuple[Guard, ...] = ()
+    live: Live | None = None
     in_part: bool = False  # of a `sequence`, as `init` sets it up
     # If the call comes straight from a user's layer, the list of that layer's calls.
     from_user: list[Call] | None = None

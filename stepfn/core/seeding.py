@@ -42,6 +42,8 @@ def borrow_generators(state: TrainState, tag: prng.Tag = None) -> AbstractContex
         return marking
     if torch_private.tracing() and (torch_private.is_compiling() or not state._scope.own_vmap):
         return nullcontext()
+    if (live := state._scope.live) is not None and not (live.seeded or is_running()):
+        return nullcontext()
     return _borrow(state, tag)
 
 

@@ -15,14 +15,15 @@ from stepfn.core.donation import Donatable, unshare
 from stepfn.core.loss_scale import Scaler
 from stepfn.core.scope import Scope
 from stepfn.core.slots import INITIAL_CARRY, LR_SCALE
-from stepfn.errors import ArgumentError, StateError, check_count, check_flag, check_number
+from stepfn.errors import CONVERT, ArgumentError, StateError, check_count, check_flag, check_number
 from stepfn.metrics.merge import Reported, recall, values_of
 from stepfn.metrics.rules import Metrics
 from stepfn.model import frozen
+from stepfn.model.live import LiveSkeleton
 from stepfn.model.module import take_apart
 from stepfn.model.skeleton import Skeleton
 from stepfn.tensors import ops, prng, pytree
-from stepfn.tensors.flat import FlatTree, storage, unpack
+from stepfn.tensors.flat import FlatTree, LooseTree, storage, unpack
 from stepfn.tensors.pytree import Tree
 
 _FIELDS = ("params", "buffers", "opt_state", "scaler", "rng", "carry", "counters", "extras")
@@ -268,6 +269,8 @@ class TrainState:
 
     def _rng_offset(self) -> int:
         """How many steps have drawn from `rng`, which the host knows without waiting."""
+        if (live := self._scope.live) is not None:
+            return live.calls
         return self._packed.rng_offset() if self._packed else int(self.rng.flatten().tolist()[-1])
 
 
@@ -317,6 +320,9 @@ class Packed(Protocol):
     def rng_offset(self) -> int: ...
 
     def counters(self) -> Counters: ...
+
+    def model(self) -> tuple[Sequence[Tensor], dict[str, Tensor]] | None:
+        """The parameters' flat buffers and the module's buffers, if it holds one flat model."""
 
     def fields(self) -> dict[str, Tree]: ...
 
@@ -410,6 +416,16 @@ def new_state(start: Start, device: torch.device | None = None) -> TrainState:
     )
 
 
+def live_state(skeleton: LiveSkeleton, seeded: bool) -> TrainState:
+    """A view of a module. Unless it is `seeded`, the global generator does not move."""
+    params = LooseTree(skeleton.layout, list(skeleton.params.values()))
+    zero = torch.zeros((), dtype=torch.int64, device=params.device)
+    fields = {"rng": prng.initial(None if seeded else 0), "counters": Counters(zero, zero, zero)}
+    # Not through the constructor, which would pack the parameters to look at their memory.
+    empty = _restore({**fields, "extras": {}}, skeleton)
+    return empty._evolve(params=params, buffers=dict(skeleton.buffers_like))
+
+
 def check_state(state: object) -> None:
     if not isinstance(state, TrainState):
         raise StateError(
@@ -421,8 +437,7 @@ def check_state(state: object) -> None:
 
 def missing_slot(name: object) -> StateError:
     return StateError(
-        f"state.extras[{name!r}] is missing: the state is from another step. Make one with this "
-        "step's init()."
+        f"state.extras[{name!r}] is missing: the state is from another step. {CONVERT}"
     )
 
 

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from stepfn.compat import devices, torch_private
 from stepfn.core import TrainState
 from stepfn.errors import LossError, ModelError
 from stepfn.execution.backward import graph_nodes
 from stepfn.model.skeleton import Buffers, Skeleton
-from stepfn.tensors import ops
+from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree
 
 _PLAIN, _NOTHING = (Tensor, nn.Parameter), nullcontext()
@@ -39,7 +40,9 @@ class PassChecks:
         skeleton = state._skeleton
         known: dict[object, PassChecks] = skeleton.audited.setdefault(owner, {})
         key = skeleton.layout, state.training
-        return known.get(key) or known.setdefault(key, PassChecks(skeleton))
+        if key not in known:
+            known[key] = (LiveChecks if skeleton.is_live else PassChecks)(skeleton)
+        return known[key]
 
     def protect(self, params: FlatTree) -> FlatTree:
         """The parameters for a pass: a copy, until one pass has shown that it leaves them alone."""
@@ -74,11 +77,7 @@ class PassChecks:
             changed = zip(names, before, after, strict=True)
             # Parameters that share a buffer share a version, which so cannot tell which it was.
             raise written([name for name, old, new in changed if old[::2] != new[::2]])
-        if True in [param.is_leaf and param.grad is not None for param in params]:
-            raise LossError(
-                "The loss function called backward(), whose gradient a step does not use. Add that "
-                "term to the loss that you return, or use torch.autograd.grad()."
-            )
+        _refuse_backward(params)
         self.is_first = False
 
     def check_graph(
@@ -101,6 +100,56 @@ class PassChecks:
                 )
         if used is not None and not from_originals and len(self._reached) < 256:
             self._reached.add(used)
+
+
+class LiveChecks(PassChecks):
+    """Under `as_loss`. A pass may write to the parameters there, as in a plain loop."""
+
+    def __init__(self, skeleton: Skeleton) -> None:
+        super().__init__(skeleton)
+        self._leaves: Any = WeakIdKeyDictionary()  # that earlier passes have reached
+        self._own: set[int] = set()  # the ids of this pass's parameters
+        self.has_fp16 = False
+
+    @staticmethod
+    def have_seen_fp16(skeleton: Skeleton) -> bool:
+        return any(x.has_fp16 for known in skeleton.audited.values() for x in known.values())
+
+    def protect(self, params: FlatTree) -> FlatTree:
+        return params
+
+    @contextmanager
+    def watch(self, params: Sequence[Tensor], buffers: Buffers, compiled: bool) -> Iterator[None]:
+        self._own = set(map(id, params))
+        yield
+        _refuse_backward(params)
+
+    def check_graph(
+        self, objective: Tensor, used: tuple[bool, ...] | None, from_originals: bool = False
+    ) -> None:
+        """Refuse a trained tensor from outside. A leaf that a pass makes is in no other pass."""
+        nodes = graph_nodes(objective)
+        leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+        for leaf in [x for x in leaves if id(x) not in self._own]:
+            if isinstance(leaf, nn.Parameter) or leaf in self._leaves:
+                raise LossError(
+                    f"The loss depends on {pytree.summary(leaf)} that requires grad, and that it "
+                    "has not taken from its `model` argument, so it would get no gradient. Pass a "
+                    "module that holds all that is trained, such as an nn.ModuleDict. Run a "
+                    "teacher under torch.no_grad()."
+                )
+            self._leaves[leaf] = None
+        if used is not None and used not in self._reached and len(self._reached) < 256:
+            self._reached.add(used)
+            self.has_fp16 |= any(torch.float16 in torch_private.dtypes_of(x) for x in nodes)
+
+
+def _refuse_backward(params: Sequence[Tensor]) -> None:
+    if True in [param.is_leaf and param.grad is not None for param in params]:
+        raise LossError(
+            "The loss function called backward(), whose gradient a step does not use. Add that "
+            "term to the loss that you return, or use torch.autograd.grad()."
+        )
 
 
 def reaches_nothing() -> LossError:

@@ -46,6 +46,7 @@ from stepfn.tensors.pytree import Tree
 
 T = TypeVar("T")
 Result = tuple[TrainState, Metrics]
+Work = Callable[[TrainState, Stage], T]
 
 STREAMED_BYTES = 2**20  # From this size, a gradient is worth passing on as it is made.
 
@@ -153,6 +154,12 @@ class Executor:
         with torch.no_grad(), borrow_generators(state):
             return function(state, batch)
 
+    def forward(
+        self, owner: object, stage: Stage, work: Work[T], state: TrainState, batch: Batch
+    ) -> T:
+        """For `stepfn.forward`: `work(state, stage)`, or with a compiled form of the stage."""
+        return work(state, stage)
+
     def blocks(self, run: Callable[[TrainState, bool], T], key: Key, state: TrainState) -> T:
         """For a pass that no compiler can trace: `run(state, whether its blocks are stages)`."""
         return run(state, False)
@@ -229,6 +236,10 @@ class Executor:
 
     def replay(self, state: TrainState, batch: Batch, donate: bool) -> Result | None:
         """The step's result, if a recording is ready that fits. It is asked before all else."""
+        return None
+
+    def replay_forward(self, owner: Any, state: TrainState, batch: Batch) -> tuple[Any] | None:
+        """The result of a compiled `stepfn.forward`, if that can be one graph."""
         return None
 
     def loop(

@@ -9,7 +9,7 @@ from torch import Tensor
 from stepfn.compat import torch_private
 from stepfn.core import Batch
 from stepfn.core.batch import map_batch
-from stepfn.core.loss import Context, Terms, as_loss, as_weight, check_scalar, terms_as_loss
+from stepfn.core.loss import Context, Terms, as_weight, check_scalar, checked_loss, terms_as_loss
 from stepfn.errors import LossError
 from stepfn.execution.denominator import (
     IN_PIECES,
@@ -43,12 +43,8 @@ class LossInputs(NamedTuple):
 
     def private_copy(self) -> "LossInputs":
         """One whose tensors the loss function may write to, or mark as requiring grad."""
-        copy, context = _copy if self.attached else _detached_copy, self.context
-        if context is not None:
-            updates, carry, totals = pytree.map_tensors(
-                copy, (context.updates, context.carry, context.totals)
-            )
-            context = Context(updates, context.training, carry, totals)
+        copy = _copy if self.attached else _detached_copy
+        context = None if self.context is None else self.context._mapped(copy)  # noqa: SLF001
         return self._replace(batch=map_batch(self.batch, copy), context=context)
 
 
@@ -85,7 +81,7 @@ def forward(model: Any, inputs: LossInputs) -> LossOutputs:
         objective, metrics, carry = mean.clone(), {}, None
         counted_by: Any = "labels" if len(found) == 1 else "examples"
     else:
-        loss = as_loss(
+        loss = checked_loss(
             terms_as_loss(result, counts, totals) if isinstance(result, Terms) else result
         )
         total, counted_by = _as_scalar(loss.total, examples), None

@@ -144,7 +144,13 @@ def _evaluate(
         checks.watch(leaves, buffers, stage is not forward),
         pass_autocast(model),
     ):
-        return PassResult(stage(bound, inputs.private_copy()), model.buffers)
+        outputs = stage(bound, inputs.private_copy())
+        if not model.skeleton.is_live:
+            return PassResult(outputs, model.buffers)
+        # Such a module may be in training mode.
+        return PassResult(
+            outputs, {**model.buffers, **moved_buffers(model, buffers, outputs, False)}
+        )
 
 
 def _with_nested(

@@ -15,6 +15,7 @@ class StageKind(enum.Enum):
     LOSS = "The loss"
     BLOCK = "A block"
     MAPPED = "The mapped function"
+    FORWARD = "The function"
     UPDATE = "The update"
 
     def __call__(self, stage: T) -> T:

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from stepfn.compat import torch_private
 from stepfn.core import Batch, Grads, timing
-from stepfn.core.batch import batch_shapes
+from stepfn.core.batch import batch_shapes, batch_tensors
 from stepfn.core.layer import Layer, rules_of, stack_traits
 from stepfn.core.seeding import borrow_generators
 from stepfn.core.state import TrainState
-from stepfn.execution.executor import STREAMED_BYTES, Executor, add_all, executor_of
+from stepfn.execution.executor import STREAMED_BYTES, Executor, Work, add_all, executor_of
 from stepfn.execution.forward import LossInputs, forward
 from stepfn.execution.functional import Mapped, mapped
 from stepfn.execution.passes import Pass, PassResult, Send, by_autograd, forward_and_backward, fused
@@ -238,6 +238,22 @@ class Staged(Executor):
             return super()._mapped(owner, function, state, batch)
         with torch.no_grad():
             return self._verified(StageKind.MAPPED, owner, state, work, probe)
+
+    def forward(
+        self, owner: object, stage: Stage, work: Work[T], state: TrainState, batch: Batch
+    ) -> T:
+        def run(given: TrainState) -> T:
+            if not self._has(given):
+                return work(given, stage)
+            key = owner, given._skeleton
+            return self.run(stage, key, functools.partial(work, given), batch_shapes(batch))
+
+        def probe(given: TrainState, attempt: Attempt) -> Summary:
+            summary = Summary()
+            summary.add_tree("results", batch_tensors(run(varied(given, attempt))))
+            return summary.judge("results", any_zero=False)
+
+        return self._verified(StageKind.FORWARD, owner, state._within(executor=self), run, probe)
 
     def _has(self, state: TrainState) -> bool:
         """Whether this is the compiled side of a trial, or no trial at all."""

@@ -42,7 +42,9 @@ class Change(NamedTuple):
 class Tables:
     """Attributes, hooks, and the containers, objects, tensors and arrays that attributes hold."""
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, deep: bool = True) -> None:
+        """Unless `deep`, it has only the containers and objects that a module holds directly."""
+        self._deep = deep
         self._named: list[tuple[str, Any]] = []
         self._empty: list[tuple[str, Any]] = []  # most of torch's registries are, and stay so
         self._arrays: list[_PlainTensor | _Array] = []
@@ -65,6 +67,8 @@ class Tables:
     def _collect(self, name: str, value: Any) -> None:
         if id(value) in self._seen or isinstance(value, OPAQUE):
             return
+        if not self._deep and isinstance(value, Tensor | np.ndarray):
+            return
         self._seen.add(id(value))
         if isinstance(value, Tensor):
             if type(value) is Tensor and value.layout == torch.strided and not value.is_meta:
@@ -81,7 +85,8 @@ class Tables:
             self._named.append((name, table))
             if table is not value:
                 self.owners[id(table)] = value
-        for key, item in _entries(value if isinstance(value, tuple) else table).items():
+        inside = value if isinstance(value, tuple) else table
+        for key, item in _entries(inside if self._deep else None).items():
             self._collect(f"{name}.{key}", item)
 
     @contextmanager

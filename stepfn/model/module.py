@@ -62,35 +62,43 @@ class ModuleSkeleton(Skeleton):
 
         tensors = {**params, **buffers}
         self._holes = {name: placeholder(tensor) for name, tensor in tensors.items()}
-        self._names = {id(hole): name for name, hole in self._holes.items()}
         # In an object that is not ours, since a backend drops the guards on our own containers.
         self._users = {
             name: SimpleNamespace(attributes=tuple(vars(self._holes[name]).items()), hooks=hooks)
             for name, hooks in self._hooks.items()
         }
-        self._marked = any(x.attributes or x.hooks for x in self._users.values())
         self.buffers_like = {name: self._holes[name] for name in buffers}
-        self.large_buffers = frozenset(n for n, x in self.buffers_like.items() if _is_large(n, x))
         self.root = copy_module(model, [(tensors[n], hole) for n, hole in self._holes.items()])
         self.ties = tuple((x, y) for x, y in self.trained_names().items() if y and y != x)
         self.structure = fingerprint(self.root)
         self.digest = digest((self.layout.like, self.buffers_like))
 
-        self._modules = dict(self.root.named_modules())
+        self._survey()
         self._patches = [patch for name in self._modules for patch in self._patch(name)]
-        self._param_sites = self._sites(torch_private.own_parameters)
-        self._buffer_sites = self._sites(torch_private.own_buffers)
         self._tables = Tables(self.root)
-        attributes = [
-            Holder(module, key, tuple(self._names.get(id(x)) for x in pytree.leaves(value)))
-            for module in self._modules.values()
-            for key, value in _own_attributes(module)
-        ]
-        self._holders = [holder for holder in attributes if any(holder.names)]
         self._buffer_keys = {(id(site.table), site.key) for site in self._buffer_sites}
         self._evaluation = try_eval(self.root, self._tables)
         self.lost = LostState(self._modules, self._tables)
         self.traceable = not (any(self._hooks.values()) or self.layout.shard_spec)
+
+    def _survey(self) -> None:
+        """Find the places of the `_holes` in `root`."""
+        self._names = {id(hole): name for name, hole in self._holes.items()}
+        self._marked = any(x.attributes or x.hooks for x in self._users.values())
+        self.large_buffers = frozenset(n for n, x in self.buffers_like.items() if _is_large(n, x))
+        self._modules = dict(self.root.named_modules())
+        self._param_sites = self._sites(torch_private.own_parameters)
+        self._buffer_sites = self._sites(torch_private.own_buffers)
+        attributes = [
+            Holder(module, key, tuple(self._names.get(id(x)) for x in pytree.leaves(value)))
+            for module in self._modules.values()
+            for key, value in vars(module).items()
+            if key not in torch_private.MODULE_ATTRIBUTES and self._may_hold_tensors(value)
+        ]
+        self._holders = [holder for holder in attributes if any(holder.names)]
+
+    def _may_hold_tensors(self, attribute: object) -> bool:
+        return True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ModuleSkeleton, (self.hollow(),)
@@ -125,7 +133,7 @@ class ModuleSkeleton(Skeleton):
             Site(table, key, self._names[id(hole)])
             for table in map(table_of, self._modules.values())
             for key, hole in table.items()
-            if hole is not None
+            if id(hole) in self._names
         ]
 
     def _patch(self, name: str) -> Iterator[tuple[str, str, Any]]:
@@ -337,10 +345,6 @@ def is_statistic(buffer_name: str) -> bool:
 
 def _do_nothing() -> None:
     pass
-
-
-def _own_attributes(module: nn.Module) -> list[tuple[str, Any]]:
-    return [item for item in vars(module).items() if item[0] not in torch_private.MODULE_ATTRIBUTES]
 
 
 def _named_tensors(model: nn.Module) -> tuple[Buffers, Buffers]:

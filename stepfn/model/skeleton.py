@@ -46,6 +46,8 @@ class Unsharded:
 class Skeleton:
     """The structure of a pytree of tensors, and the base for that of a module."""
 
+    is_live = False  # whether it is the user's own module, under `as_loss`
+
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.name = type(layout.like).__name__

@@ -10,9 +10,13 @@ from torch.nn.parallel import DistributedDataParallel
 from stepfn.compat import torch_private
 from stepfn.errors import ModelError, warn
 from stepfn.tensors import pytree
-from stepfn.tensors.sharding import local_tensor
+from stepfn.tensors.sharding import is_dtensor, local_tensor
 
 _LARGE_TABLE = 2**22  # elements
+# The classes of wrappers that shard, and the attributes with which they mark a parameter.
+_SHARDING = frozenset(
+    ["FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine", "_fsdp_flattened", "ds_id"]
+)
 
 
 def check_module(model: nn.Module, meta: bool) -> None:
@@ -34,11 +38,35 @@ def check_module(model: nn.Module, meta: bool) -> None:
                 "fill .grad. Remove it, and do its work in stepfn.wrap()."
             )
     trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
-    if not trained:
-        raise ModelError("The model has no parameter with requires_grad=True: nothing to train.")
     _check_trained({name: local_tensor(param) for name, param in trained.items()}, meta)
     _warn_of_eval_mode(model)
     _warn_of_sparse_tables(model)
+
+
+def check_live_module(model: object) -> None:
+    """For `as_loss`, which has taken off a wrapper for DDP or `torch.compile`."""
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"as_loss() takes an nn.Module, not {pytree.summary(model)}.")
+    for name, part in model.named_modules():
+        if isinstance(part, nn.DataParallel | DistributedDataParallel | torch.jit.ScriptModule):
+            where = f"The submodule {name!r}" if name else "The model"
+            raise ModelError(
+                f"{where} is a {type(part).__name__}, in which as_loss() cannot run. Give it a "
+                "plain module. For several devices, start a process for each, and put one "
+                "DistributedDataParallel around the whole model."
+            )
+    params = dict(model.named_parameters())
+    if _SHARDING.intersection(x.__name__ for x in type(model).__mro__) or any(
+        is_dtensor(x) or not _SHARDING.isdisjoint(vars(x)) for x in params.values()
+    ):
+        raise ModelError(
+            "The model's parameters are managed by FSDP, DeepSpeed or tensor parallelism, whose "
+            "hooks as_loss() would bypass. Use DistributedDataParallel, or train with stepfn's own "
+            "step and shard()."
+        )
+    if lazy := [name for name, x in params.items() if nn.parameter.is_lazy(x)]:
+        raise ModelError(f"{lazy[0]!r} is still lazy and has no shape. Run one forward pass first.")
+    _check_trained({name: x for name, x in params.items() if x.requires_grad}, meta=False)
 
 
 def _module_problem(part: nn.Module) -> str | None:
@@ -81,6 +109,8 @@ def check_pytree(model: Any) -> None:
 
 
 def _check_trained(tensors: dict[str, Any], meta: bool) -> None:
+    if not tensors:
+        raise ModelError("The model has no parameter with requires_grad=True: nothing to train.")
     first = next(iter(tensors))
     for name, tensor in tensors.items():
         if tensor.is_meta and not meta:

@@ -109,7 +109,7 @@ class Layout:
     def params(self, tree: Tree) -> "FlatTree":
         """A state's parameters, packed, after a check that they are this layout's."""
         if isinstance(tree, FlatTree) and tree.layout is self:
-            if tree.buffers[0].ndim > 2:
+            if not isinstance(tree, LooseTree) and tree.buffers[0].ndim > 2:
                 raise StateError(
                     "This state is a stack of several. Run it with vmap(step), or take its "
                     "members apart with unstack(state)."
@@ -329,6 +329,26 @@ class FlatTree(pytree.Opaque):
             for slot, start in zip(slots, starts, strict=True):
                 views[slot.leaf] = flat[..., start] if scalars else _view(flat, start * ROW, slot)
         return [views[index] for index in range(len(views))]
+
+
+class LooseTree(FlatTree):
+    """A module's own parameters, where they lie. Only work that needs buffers packs a copy."""
+
+    def __init__(self, layout: Layout, params: Sequence[Tensor]) -> None:
+        self.layout, self.params = layout, params
+
+    @property
+    def buffers(self) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return self.layout.pack(self.leaves(), self.device).buffers
+
+    @property
+    def device(self) -> torch.device:
+        return self.params[0].device
+
+    scalars = requires_grad = False
+
+    def leaves(self) -> list[Tensor]:
+        return [param.detach() for param in self.params]
 
 
 def _view(flat: Tensor, start: int, slot: Slot) -> Tensor:

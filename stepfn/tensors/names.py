@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stepfn.errors import ArgumentError
 from stepfn.tensors import ops, pytree
-from stepfn.tensors.flat import FlatTree, Layout, layout_of, unpack
+from stepfn.tensors.flat import FlatTree, Layout, LooseTree, layout_of, unpack
 from stepfn.tensors.pytree import Tree
 
 
@@ -68,7 +68,7 @@ class Selection:
     """
 
     def __init__(self, whole: Layout, names: Collection[str]) -> None:
-        chosen = [index for index, name in enumerate(whole.names) if name in names]
+        self._chosen = chosen = [index for index, name in enumerate(whole.names) if name in names]
         self.others = {name: i for i, name in enumerate(whole.names) if name not in names}
         spec = whole.shard_spec
         # These have no memory, but the strides of any other tree in that layout.
@@ -82,6 +82,8 @@ class Selection:
 
     def take(self, whole: FlatTree) -> FlatTree:
         """A view, where one run is all."""
+        if isinstance(whole, LooseTree):
+            return LooseTree(self.layout, [whole.params[index] for index in self._chosen])
         buffers = []
         for source, runs in zip(self.sources, self.runs, strict=True):
             pieces = [whole.buffers[source].narrow(0, *run) for run in runs]

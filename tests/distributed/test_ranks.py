@@ -2,6 +2,7 @@
 
 import pytest
 
+import bridge_checks
 import compose_checks
 import mesh_checks
 import rank_checks
@@ -20,6 +21,7 @@ WORLDS = [
     (compose_checks, 3),
     (trial_checks, 3),
     (mesh_checks, 4),
+    (bridge_checks, 2),
 ]
 CASES = [
     pytest.param(

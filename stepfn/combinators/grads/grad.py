@@ -84,7 +84,8 @@ class Grad(GradFn):
         if (asked := state._scope.totals) is not None:
             counts, totals = count_batch(asked.count_fn, batch, device), dict(asked.items)
         if self.wants_context:
-            context = Context(state.counters.updates, state.training, state.carry, totals)
+            updates = state.counters.updates if state._scope.live is None else None
+            context = Context(updates, state.training, state.carry, totals)
         examples = torch.full((), count, dtype=torch.int64, device=device)
         scale = state.scaler.scale if state.scaler is not None and state.training else None
         position, executor = state._scope.position, pass_executor(state, batch)

@@ -23,7 +23,7 @@ from stepfn.core import (
 from stepfn.core.layer import TRAITS_INSIDE, wrt_of
 from stepfn.core.loss_scale import check_scaler, is_fixed
 from stepfn.core.slots import LR_SCALE
-from stepfn.errors import CompositionError, RankError, StateError, check_flag
+from stepfn.errors import CONVERT, CompositionError, RankError, StateError, check_flag
 from stepfn.execution.executor import executor_of
 from stepfn.execution.update import Summed, Trained, Update
 from stepfn.metrics.merge import loss_metrics
@@ -192,8 +192,7 @@ class Optimize(Step):
             fault = pytree.mismatch("state.opt_state", unpack(state._opt_state), unpack(form))
             raise StateError(
                 f"{fault or 'state.opt_state has another form'}: the state is not from a step with "
-                f"{optimizer}. Make one with this step's init(); to keep the weights, "
-                "step.init(to_module(state))."
+                f"{optimizer}. {CONVERT}"
             )
         if params is state._params and opt_state is state._opt_state:
             return state
