@@ -8,16 +8,21 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
+
+from torch import nn
 
 from stepfn.checkpoint import reader, writer
 from stepfn.checkpoint.files import Damaged, PathLike, as_path, explained, locked
 from stepfn.checkpoint.manifest import MANIFEST_NAME, decode, marks, read_manifest, tensor_files
 from stepfn.comm.group import RankGroup
 from stepfn.comm.protocol import known_to_all
+from stepfn.compat import torch_private
 from stepfn.core import TrainState
 from stepfn.core.state import check_state
 from stepfn.errors import CheckpointError, check_count, check_flag, warn
+
+Like = TypeVar("Like", bound=TrainState | nn.Module)
 
 _NAME = re.compile(r"step-\d{8,}")
 
@@ -69,7 +74,7 @@ def _refuse_link_into_run(path: Path) -> None:
         )
 
 
-def load(path: PathLike, like: TrainState, *, alone: bool = False) -> TrainState:
+def load(path: PathLike, like: Like, *, alone: bool = False) -> Like:
     """Read a checkpoint that `save` or `fit` has written. No code is read or run.
 
     It equals `load_state_dict` on the model, the optimizer and the scaler. A sharded checkpoint
@@ -79,7 +84,8 @@ def load(path: PathLike, like: TrainState, *, alone: bool = False) -> TrainState
         path: The checkpoint's directory.
         like: A state that gives the model and the device, such as `step.init(model)`. Frozen
             parameters that were not saved are taken from it, without a copy. So are the
-            non-persistent buffers that training has not moved, such as rotary frequencies.
+            non-persistent buffers that training has not moved, such as rotary frequencies. A state
+            without an optimizer gets the weights. So does a module, in place, and it is returned.
         alone: In a process group, read as a single process would.
 
     Raises:
@@ -91,11 +97,14 @@ def load(path: PathLike, like: TrainState, *, alone: bool = False) -> TrainState
         >>> sf.load("checkpoint", like=step.init(torch.zeros(()))).params
         tensor(1.)
     """
-    check_state(like)
     check_flag("alone", alone)
     path = as_path("path", path)
-    manifest = read_manifest(path)
-    return reader.read(path, manifest, like, RankGroup(alone=alone), manifest.get("unmoved", ()))
+    if isinstance(like, nn.Module):
+        reader.read_into(path, read_manifest(path), torch_private.uncompiled(like))
+        return like
+    check_state(like)
+    manifest, group = read_manifest(path), RankGroup(alone=alone)
+    return cast(Like, reader.read(path, manifest, like, group, manifest.get("unmoved", ())))
 
 
 def read_info(path: PathLike) -> Any:

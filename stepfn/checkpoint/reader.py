@@ -1,20 +1,21 @@
 """Reading a checkpoint into a state of a known form, after checking every file that it needs."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from stepfn.checkpoint import state_dict
 from stepfn.checkpoint.files import Damaged, damaged, explained, sha256
 from stepfn.checkpoint.manifest import TENSOR_FILE, Manifest, read_manifest
 from stepfn.checkpoint.state_dict import Piece
 from stepfn.comm.group import RankGroup
+from stepfn.compat import torch_private
 from stepfn.core import TrainState
 from stepfn.core.slots import COUNTERS, INITIAL_CARRY, LR_SCALE, MASTER, SPIKES
 from stepfn.errors import CheckpointError, warn
@@ -23,6 +24,7 @@ from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import unpack
 from stepfn.tensors.names import by_name
 from stepfn.tensors.pytree import Tree
+from stepfn.tensors.subclasses import plain_parts
 
 
 def read(
@@ -44,12 +46,14 @@ def read(
         like = like._evolve(extras={k: v for k, v in like._extras.items() if k != LR_SCALE})
     ranks, same_ranks = len(manifest["info"]), len(manifest["info"]) == group.size
     with torch.inference_mode(False), torch.no_grad():
-        _check_base(path, manifest.get("frozen", {}), like)
+        _check_base(path, manifest.get("frozen", {}), like.buffers)
         left_out = {*manifest.get("frozen", {}), *unread}
         state = state_dict.blank(like, keep=left_out)
         rank = group.rank if same_ranks else 0
         wanted, copies = _migrated(state, leaves, state_dict.pieces(state, rank, without=left_out))
-        _check_forms(path, leaves, wanted, f"carry@{rank}")
+        if for_evaluation := like._opt_state is None:
+            leaves, wanted = _without_optimizer(leaves, wanted)
+        _check_forms(path, leaves, wanted, f"carry@{rank}", casts=for_evaluation)
         _fill(path, manifest, wanted)
         for target, source in copies:
             state_dict.put(target, source)
@@ -63,43 +67,95 @@ def read(
     return state._evolve(carry=ops.clone(state._slot(INITIAL_CARRY)))
 
 
+def read_into(path: Path, manifest: Manifest, model: nn.Module) -> None:
+    """Nothing is written unless all fits, and all files are sound."""
+    tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    if hollow := [name for name, x in tensors.items() if nn.parameter.is_lazy(x) or x.is_meta]:
+        raise CheckpointError(
+            f"{hollow[0]!r} has no memory to load {path} into. Make the model on a real device, "
+            "and run one forward pass if it is lazy."
+        )
+    _check_base(path, manifest.get("frozen", {}), tensors)
+    own = torch_private.non_persistent_buffers(model)
+    unread = {name for name in manifest.get("unmoved", ()) if name in own or name not in tensors}
+    leaves = {
+        n: x for n, x in manifest["leaves"].items() if n.removeprefix("buffers/") not in unread
+    }
+    left_out = {*manifest.get("frozen", {}), *unread}
+    with torch.no_grad():
+        dense = {name: x.to_dense() for name, x in tensors.items() if name not in left_out}
+        pieces = state_dict.pieces_of({"params": {n: plain_parts(x) for n, x in dense.items()}})
+        leaves, wanted = _without_optimizer(leaves, pieces)
+        _check_forms(path, leaves, wanted, "", casts=True)
+        _fill(path, manifest, wanted, live=True)
+        for name, values in dense.items():
+            if (layout := tensors[name].layout) != torch.strided:
+                tensors[name].copy_(values.to_sparse(layout=layout))
+
+
+def _without_optimizer(
+    leaves: Manifest, wanted: dict[str, Piece]
+) -> tuple[Manifest, dict[str, Piece]]:
+    """The leaves that matter without one, and the pieces by the names that they were saved with.
+
+    A weight is the same whether it was trained or frozen. A Schedule-Free optimizer has the ones
+    to evaluate in its own state.
+    """
+
+    def weight(name: str) -> str | None:
+        field, _, rest = name.partition("/")
+        return rest.replace("/", ".") if field in ("params", "buffers") else None
+
+    sources = {weight(name): name for name in leaves if weight(name) is not None}
+    for name in leaves:
+        _, found, rest = name.partition("/eval_params/")
+        sources.update({rest: name} if found and name.startswith("opt_state/") else {})
+    wanted = {sources.get(weight(name), name): piece for name, piece in wanted.items()}
+    kept = {*wanted, *sources.values()}
+    return {name: leaf for name, leaf in leaves.items() if name in kept}, wanted
+
+
 def verify(path: Path) -> None:
     """Raise `Damaged` unless every file is as the manifest says."""
     for name, expected in read_manifest(path)["files"].items():
         _verify(path, name, expected, needed=True)
 
 
-def _check_base(path: Path, checksums: dict[str, str], like: TrainState) -> None:
+def _check_base(path: Path, checksums: dict[str, str], tensors: Mapping[str, Tensor]) -> None:
     for name, checksum in checksums.items():
-        tensor = like.buffers.get(name)
+        tensor = tensors.get(name)
         if tensor is None or not frozen.is_whole(tensor) or frozen.checksum(tensor) != checksum:
             fault = "is not frozen there" if tensor is None else "differs"
             raise CheckpointError(
-                f"{path} was saved without its frozen parameters, and takes them from the state "
-                f"given as `like`, but {name!r} {fault}. Make that state from the same base model, "
-                "in the same dtype."
+                f"{path} was saved without its frozen parameters, and takes them from `like`, but "
+                f"{name!r} {fault}. Make that from the same base model, in the same dtype."
             )
 
 
-def _check_forms(path: Path, leaves: Manifest, wanted: dict[str, Piece], carry: str) -> None:
+def _check_forms(
+    path: Path, leaves: Manifest, wanted: dict[str, Piece], carry: str, casts: bool = False
+) -> None:
     def misfit(fault: str) -> CheckpointError:
         return CheckpointError(
-            f"{path} does not fit the state given as `like`: {fault}. Make that state with the "
-            "model and the step that wrote the checkpoint."
+            f"{path} does not fit `like`: {fault}. Make that with the model and the step that "
+            "wrote the checkpoint, or for the weights alone, with eval_step(grads).init(model). To "
+            "go on with another model or step, give the loaded state to transfer()."
         )
 
     for name, piece in wanted.items():
         if name not in leaves:
             raise misfit(f"it has no leaf {name!r}")
-        if (form := {key: leaves[name][key] for key in piece.form}) != piece.form:
+        form = {key: leaves[name][key] for key in piece.form}
+        if form != piece.form and not (casts and form["shape"] == piece.form["shape"]):
             found, expected = ("{dtype} of shape {shape}".format(**x) for x in (form, piece.form))
             raise misfit(f"its leaf {name!r} is {found}, not {expected}")
     for name in leaves:
         if name not in wanted and not (name.startswith("carry@") and name.split("/")[0] != carry):
-            raise misfit(f"the state has no place for its leaf {name!r}")
+            raise misfit(f"`like` has no place for its leaf {name!r}")
 
 
-def _fill(path: Path, manifest: Manifest, wanted: dict[str, Piece]) -> None:
+def _fill(path: Path, manifest: Manifest, wanted: dict[str, Piece], live: bool = False) -> None:
+    """`live` pieces are the user's own, and are written only when all files have passed."""
     by_file: dict[str, list[tuple[str, Any, Any]]] = {name: [] for name in manifest["files"]}
     for name, target in wanted.items():
         missing = target.tensor.numel()
@@ -116,11 +172,13 @@ def _fill(path: Path, manifest: Manifest, wanted: dict[str, Piece]) -> None:
             name: pool.submit(_verify, path, name, manifest["files"][name], bool(copies))
             for name, copies in by_file.items()
         }
+        for check in checks.values() if live else ():
+            check.result()
         for name, copies in by_file.items():
             checks[name].result()
             with explained("read", path / name), safe_open(path / name, "pt") as file:
                 for leaf, source, target in copies:
-                    if not _copy(file.get_tensor(leaf), source, target):
+                    if not _copy(file.get_tensor(leaf), manifest["leaves"][leaf], source, target):
                         raise damaged(path / name, f"{leaf!r} is not as the manifest says")
 
 
@@ -136,10 +194,11 @@ def _overlap(start: list[int], shape: list[int], target: Piece) -> tuple[Any, An
     return tuple(source), tuple(into), math.prod(sizes)
 
 
-def _copy(stored: Tensor, box: tuple[slice, ...], target: Tensor) -> bool:
-    """Whether the box fits the target, with no cast or broadcast."""
-    target = torch.view_as_real(target) if target.is_complex() else target
-    fits = (stored.dtype, stored.ndim) == (target.dtype, target.ndim)
+def _copy(stored: Tensor, leaf: Manifest, box: tuple[slice, ...], target: Tensor) -> bool:
+    """Whether it has the leaf's dtype, and the box fits the target with no broadcast."""
+    if leaf["dtype"].startswith("complex") and stored.shape[-1:] == (2,):
+        stored = torch.view_as_complex(stored) if stored.is_floating_point() else stored
+    fits = (str(stored.dtype), stored.ndim) == (f"torch.{leaf['dtype']}", target.ndim)
     if fits := fits and stored[box].shape == target.shape:
         target.copy_(stored[box])
     return fits
@@ -171,6 +230,10 @@ def _migrated(
     """
     copies: dict[str, tuple[Tensor, Tensor]] = {}
     opt_state, lacking = unpack(state._opt_state), []
+    as_saved = {name: name for name in saved}
+    if not _saved_names(opt_state, saved):
+        as_saved = _with_group_names(saved, state._skeleton.group_names)
+        saved = {name: saved[old] for name, old in as_saved.items()}
     if not (renamed := _saved_names(opt_state, saved)):
         # The optimizer's state may fit but for masters that were not saved.
         params, known = by_name(state._params), set(map(_unnumbered, saved))
@@ -196,8 +259,19 @@ def _migrated(
         if half and name.startswith(inside) and piece.tensor.dtype == torch.float32:
             copies[name] = piece.tensor, piece.tensor.to(half)
             piece = piece._replace(tensor=copies[name][1])
-        found[old_name] = piece
+        found[as_saved.get(old_name, old_name)] = piece
     return found, list(copies.values())
+
+
+def _with_group_names(saved: Iterable[str], names: dict[str, str]) -> dict[str, str]:
+    """Each saved leaf, by its name with the `names` of groups where it has their patterns."""
+
+    def renamed(leaf: str) -> str:
+        for patterns, name in names.items() if leaf.startswith("opt_state/") else ():
+            leaf = leaf.replace(f"/{patterns}/", f"/{name}/", 1)
+        return leaf
+
+    return {renamed(leaf): leaf for leaf in saved}
 
 
 def _unnumbered(name: str) -> tuple[str, ...]:

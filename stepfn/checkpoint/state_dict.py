@@ -49,6 +49,10 @@ def pieces(state: TrainState, rank: int, without: Collection[str] = ()) -> dict[
     fields[f"carry@{rank}"] = fields.pop("carry")
     if state.scaler is not None:
         fields["scaler"] = state.scaler.tensors()
+    return pieces_of(fields)
+
+
+def pieces_of(fields: Tree) -> dict[str, Piece]:
     found = {}
     for path, leaf in pytree.walk(fields):
         if isinstance(leaf, Tensor):

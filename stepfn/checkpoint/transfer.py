@@ -10,7 +10,7 @@ from torch import Tensor
 from stepfn.checkpoint import state_dict
 from stepfn.core import TrainState
 from stepfn.core.loss_scale import is_fixed
-from stepfn.core.slots import COUNTERS, INITIAL_CARRY, LR_SCALE, MASTER
+from stepfn.core.slots import COUNTERS, INITIAL_CARRY, LR_SCALE, MASTER, OF_BUFFERS
 from stepfn.core.state import check_state
 from stepfn.errors import ArgumentError, StateError, warn
 from stepfn.model import frozen
@@ -304,7 +304,8 @@ def _copies_of_weights(state: TrainState) -> list[dict[str, Tensor]]:
 
     trees = [unpack(state._extras), unpack(state._opt_state)]
     found = [x for tree in trees for x in _trees_by_param(tree, set(params))]
-    return _masters(state) + [leaves for key, leaves in found if is_copy(key, leaves)]
+    buffers = [tree for slot, tree in state._extras.items() if slot.endswith(OF_BUFFERS)]
+    return _masters(state) + buffers + [leaves for key, leaves in found if is_copy(key, leaves)]
 
 
 def _trees_by_param(tree: Tree, names: set[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:

@@ -322,6 +322,10 @@ def moved_buffers(model: Model, scratch: Buffers, outputs: LossOutputs, attached
         return {}
 
     def was_only_read(name: str, new: Tensor) -> bool:
+        if (
+            new.layout != torch.strided
+        ):  # such as a graph's adjacency, for which there is no `where`
+            return new is scratch[name] and not torch_private.version(new)
         if name not in skeleton.large_buffers or new is not scratch[name]:
             return False
         return new is model.buffers[name] or (ops.readable(new) and torch_private.is_unwritten(new))

@@ -67,6 +67,7 @@ class Skeleton:
         self.base_checksums: dict[str, str] = {}
         self.non_persistent: Buffers = {}
         self.averages: set[str] = set()  # the names of the slots of `ema`
+        self.group_names: dict[str, str] = {}  # by the keys that older checkpoints have for them
         self.shards = Unsharded()
         self.unsharded: Skeleton | None = None  # for a pass, if `layout` is that of a rank's parts
         self.tracked: frozenset[str] = frozenset()  # frozen, but with values of the state's own

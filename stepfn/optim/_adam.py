@@ -1,24 +1,24 @@
 """Adam and AdamW."""
 
+from collections.abc import Callable
+from typing import Any
+
 import attrs
 import torch
 from torch import Tensor
 
 from stepfn.errors import check_flag, check_number
-from stepfn.optim._descent import Elementwise, average, average_square, by_parts, check_betas, sqrt
-from stepfn.optim._schedules import Rate, check_rate, rate_at
-from stepfn.optim._transform import (
-    Mask,
-    ModelNames,
-    Optimizer,
-    Settings,
-    Ties,
-    Updates,
-    as_mask,
-    check_mask,
-    decaying,
+from stepfn.optim._descent import (
+    Elementwise,
+    average,
+    average_square,
+    by_parts,
+    check_betas,
+    signed,
+    sqrt,
 )
-from stepfn.printing import call_repr
+from stepfn.optim._schedules import Rate, Schedule
+from stepfn.optim._transform import Mask, Optimizer, Settings, Updates
 from stepfn.tensors import ops
 from stepfn.tensors.pytree import Tree
 
@@ -29,7 +29,7 @@ def adam(
     lr: Rate = 1e-3,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
-    weight_decay: float = 0,
+    weight_decay: float | Schedule = 0,
     amsgrad: bool = False,
     *,
     maximize: bool = False,
@@ -41,7 +41,7 @@ def adam(
         lr: The learning rate: a number, or a schedule of the count of applied updates.
         betas: The decay of the averages of the gradient and of its square.
         eps: Added to the denominator.
-        weight_decay: This times each parameter is added to its gradient.
+        weight_decay: This times each parameter is added to its gradient. It may be a schedule.
         amsgrad: Divide by the largest average of squares so far.
         maximize: Climb the loss.
         mask: Which parameters decay: a collection of names, or a function from a name to a bool.
@@ -51,14 +51,14 @@ def adam(
         >>> step(step.init(torch.zeros(())), torch.tensor(3.0))[0].params
         tensor(-0.5000)
     """
-    return Adam(lr, betas, eps, weight_decay, amsgrad, maximize, mask, decoupled=False)
+    return Adam(lr, betas, eps, amsgrad, maximize, False, weight_decay=weight_decay, mask=mask)
 
 
 def adamw(
     lr: Rate = 1e-3,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
-    weight_decay: float = 1e-2,
+    weight_decay: float | Schedule = 1e-2,
     amsgrad: bool = False,
     *,
     maximize: bool = False,
@@ -70,7 +70,7 @@ def adamw(
         lr: The learning rate: a number, or a schedule of the count of applied updates.
         betas: The decay of the averages of the gradient and of its square.
         eps: Added to the denominator.
-        weight_decay: Each update shrinks the parameters by `lr` times this.
+        weight_decay: Each update shrinks the parameters by `lr` times this. It may be a schedule.
         amsgrad: Divide by the largest average of squares so far.
         maximize: Climb the loss.
         mask: Which parameters decay: a collection of names, or a function from a name to a bool.
@@ -83,49 +83,38 @@ def adamw(
         >>> step(step.init(torch.zeros(())), torch.tensor(3.0))[0].params
         tensor(-0.5000)
     """
-    return Adam(lr, betas, eps, weight_decay, amsgrad, maximize, mask, decoupled=True)
+    return Adam(lr, betas, eps, amsgrad, maximize, True, weight_decay=weight_decay, mask=mask)
 
 
 @attrs.frozen(repr=False, eq=False)
 class Adam(Elementwise):
     betas: tuple[float, float]
     eps: float
-    weight_decay: float
     amsgrad: bool
     maximize: bool
-    mask: Mask | None = attrs.field(converter=as_mask)
     decoupled: bool
 
     def __attrs_post_init__(self) -> None:
-        check_rate("lr", self.lr)
+        Elementwise.__attrs_post_init__(self)
         check_betas(self.betas)
         check_number("eps", self.eps)
-        check_number("weight_decay", self.weight_decay)
         check_flag("amsgrad", self.amsgrad)
         check_flag("maximize", self.maximize)
 
-    def __repr__(self) -> str:
-        return call_repr(adamw if self.decoupled else adam, self)
-
-    def check_names(self, model: ModelNames) -> None:
-        if isinstance(self.mask, frozenset):
-            check_mask(self.mask, model)
+    @property
+    def made_by(self) -> Callable[..., Any]:
+        return adamw if self.decoupled else adam
 
     def init_state(self, params: Tree) -> Tree:
         moments = MOMENTS if self.amsgrad else MOMENTS[:2]
         return {"step": ops.counts(params), **{name: ops.zeros(params) for name in moments}}
 
-    def settings(self, params: Tree, count: Tensor, ties: Ties = ()) -> Settings:
-        decays = decaying(self.mask, ops.names(params), ties)
-        return {"lr": rate_at(self.lr, count)[None], "decays": ops.flags(params, decays)}
-
     def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
         lr, (beta1, beta2) = settings["lr"][0], self.betas
-        decay = ops.map(lambda flag: flag.to(lr.dtype) * self.weight_decay, settings["decays"])
-        if self.maximize:
-            grads = ops.map(torch.neg, grads)
-        if self.weight_decay and not self.decoupled:
-            grads = ops.map(ops.add_times, grads, params, decay)
+        if self.decoupled:
+            grads = signed(grads, self.maximize)
+        else:
+            grads = self.penalized(grads, params, settings, self.maximize)
 
         step = ops.map(lambda n: n + 1, opt_state["step"])
         mean = average(opt_state["exp_avg"], grads, beta1)
@@ -144,6 +133,4 @@ class Adam(Elementwise):
             return mean / (sqrt(square) + ops.hoist(eps)) * size
 
         updates = ops.map(by_parts(descend), mean, square, step)
-        if self.weight_decay and self.decoupled:
-            updates = ops.map(ops.add_times, updates, params, ops.map(lambda d: -lr * d, decay))
-        return updates, new_state
+        return self.decayed(updates, params, settings) if self.decoupled else updates, new_state

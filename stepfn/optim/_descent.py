@@ -1,14 +1,28 @@
 """What the optimizers with a learning rate have in common."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
 
 from stepfn.errors import ArgumentError, check_number
-from stepfn.optim._schedules import Rate, rate_at
-from stepfn.optim._transform import Facts, Settings, Ties, Transform
+from stepfn.optim._schedules import Rate, Schedule, check_rate, rate_at
+from stepfn.optim._transform import (
+    Facts,
+    Mask,
+    ModelNames,
+    Settings,
+    Ties,
+    Transform,
+    as_mask,
+    as_transform,
+    check_mask,
+    decaying,
+)
+from stepfn.printing import call_repr
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree
 from stepfn.tensors.names import by_name
@@ -18,16 +32,70 @@ from stepfn.tensors.sharding import ShardInfo
 
 @attrs.frozen(repr=False, eq=False)
 class Descent(Transform):
-    """A transform that turns a gradient into a step down the loss."""
+    """A transform that turns a gradient into a step down the loss.
+
+    Its fields are the arguments of the function `made_by`, which checks them.
+    """
 
     lr: Rate
+    weight_decay: float | Schedule = attrs.field(default=0, kw_only=True)
+    mask: Mask | None = attrs.field(default=None, kw_only=True, converter=as_mask)
+
+    def __attrs_post_init__(self) -> None:
+        check_rate("lr", self.lr)
+        if not callable(self.weight_decay):
+            check_number("weight_decay", self.weight_decay)
+
+    @property
+    def made_by(self) -> Callable[..., Any]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return call_repr(self.made_by, self)
+
+    def arguments(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in inspect.signature(self.made_by).parameters}
+
+    def with_arguments(self, changes: Mapping[str, Any]) -> Transform:
+        own = self.arguments()
+        if unknown := changes.keys() - own.keys():
+            raise ArgumentError(
+                f"A parameter group sets {min(unknown)!r}, but {self} takes only {list(own)}."
+            )
+        return as_transform(self.made_by(**{**own, **changes}))
 
     @property
     def facts(self) -> Facts:
         return Facts(descends=True, shardable=True, elementwise=isinstance(self, Elementwise))
 
+    def user_code(self) -> list[Any]:
+        return [*super().user_code(), *filter(callable, [self.weight_decay])]
+
+    def check_names(self, model: ModelNames) -> None:
+        if isinstance(self.mask, frozenset):
+            check_mask(self.mask, model)
+
     def settings(self, params: Tree, count: Tensor, ties: Ties = ()) -> Settings:
-        return {"lr": rate_at(self.lr, count)[None]}
+        decays = ops.flags(params, decaying(self.mask, ops.names(params), ties))
+        settings = {"lr": rate_at(self.lr, count)[None], "decays": decays}
+        if callable(self.weight_decay):
+            settings["weight_decay"] = rate_at(self.weight_decay, count, "weight_decay")[None]
+        return settings
+
+    def penalized(self, grads: Tree, params: Tree, settings: Settings, maximize: bool) -> Tree:
+        """The gradient of what is minimized: the loss or its negative, with an L2 penalty."""
+        return self._plus_decay(signed(grads, maximize), params, settings, 1)
+
+    def decayed(self, updates: Tree, params: Tree, settings: Settings) -> Tree:
+        """The updates with a decoupled weight decay."""
+        return self._plus_decay(updates, params, settings, -settings["lr"][0])
+
+    def _plus_decay(self, tree: Tree, params: Tree, settings: Settings, factor: Any) -> Tree:
+        if not self.weight_decay:
+            return tree
+        decay = settings["weight_decay"][0] if callable(self.weight_decay) else self.weight_decay
+        each = ops.map(lambda x: x.to(settings["lr"].dtype) * decay * factor, settings["decays"])
+        return ops.map(ops.add_times, tree, params, each)
 
 
 class Elementwise(Descent):
@@ -54,20 +122,8 @@ def check_real(optimizer: str, params: Tree) -> None:
             )
 
 
-def penalized(grads: Tree, params: Tree, weight_decay: float, maximize: bool) -> Tree:
-    """The gradient of what is minimized: the loss or its negative, with an L2 penalty."""
-    if maximize:
-        grads = ops.map(torch.neg, grads)
-    if weight_decay:
-        grads = ops.map(lambda g, p: g.add(p, alpha=weight_decay), grads, params)
-    return grads
-
-
-def decayed(updates: Tree, params: Tree, lr: Tensor, weight_decay: float) -> Tree:
-    """The updates with a decoupled weight decay."""
-    if not weight_decay:
-        return updates
-    return ops.map(lambda u, p: ops.add_times(u, p, -lr * weight_decay), updates, params)
+def signed(grads: Tree, maximize: bool) -> Tree:
+    return ops.map(torch.neg, grads) if maximize else grads
 
 
 def average(means: Tree, grads: Tree, beta: float) -> Tree:

@@ -11,13 +11,10 @@ from stepfn.optim._descent import (
     average_square,
     by_parts,
     check_betas,
-    decayed,
     over_root,
-    penalized,
 )
-from stepfn.optim._schedules import Rate, check_rate
-from stepfn.optim._transform import Optimizer, Settings, Updates
-from stepfn.printing import printed_as
+from stepfn.optim._schedules import Rate, Schedule
+from stepfn.optim._transform import Mask, Optimizer, Settings, Updates
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, unpack
 from stepfn.tensors.pytree import Tree
@@ -27,10 +24,11 @@ def sgd(
     lr: Rate = 1e-3,
     momentum: float = 0,
     dampening: float = 0,
-    weight_decay: float = 0,
+    weight_decay: float | Schedule = 0,
     nesterov: bool = False,
     *,
     maximize: bool = False,
+    mask: Mask | None = None,
 ) -> Optimizer:
     """`torch.optim.SGD`, as a pure optimizer.
 
@@ -38,35 +36,33 @@ def sgd(
         lr: The learning rate: a number, or a schedule of the count of applied updates.
         momentum: The decay of the velocity.
         dampening: The share of each gradient that the velocity leaves out.
-        weight_decay: This times each parameter is added to its gradient.
+        weight_decay: This times each parameter is added to its gradient. It may be a schedule.
         nesterov: Use Nesterov's momentum.
         maximize: Climb the loss.
+        mask: Which parameters decay: a collection of names, or a function from a name to a bool.
 
     Examples:
         >>> step = sf.make_step(torch.mul, optim.sgd(0.5, momentum=0.9))
         >>> step(step.init(torch.zeros(())), torch.tensor(3.0))[0].params
         tensor(-1.5000)
     """
-    check_rate("lr", lr)
     check_number("momentum", momentum)
     check_number("dampening", dampening)
-    check_number("weight_decay", weight_decay)
     check_flag("nesterov", nesterov)
     check_flag("maximize", maximize)
     if nesterov and (momentum == 0 or dampening != 0):
         raise ArgumentError("nesterov=True needs a momentum above 0 and no dampening.")
-    return Sgd(lr, momentum, dampening, weight_decay, nesterov, maximize)
+    return Sgd(lr, momentum, dampening, nesterov, maximize, weight_decay=weight_decay, mask=mask)
 
 
 @attrs.frozen(repr=False, eq=False)
 class Sgd(Elementwise):
     momentum: float
     dampening: float
-    weight_decay: float
     nesterov: bool
     maximize: bool
 
-    __repr__ = printed_as(sgd)
+    made_by = staticmethod(sgd)
 
     def init_state(self, params: Tree) -> Tree:
         if not self.momentum:
@@ -74,7 +70,7 @@ class Sgd(Elementwise):
         return {"step": ops.counts(params), "momentum_buffer": ops.zeros(params)}
 
     def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
-        grads = penalized(grads, params, self.weight_decay, self.maximize)
+        grads = self.penalized(grads, params, settings, self.maximize)
         if self.momentum:
             step = opt_state["step"]
             velocity = ops.map(self._accelerate, opt_state["momentum_buffer"], grads, step)
@@ -94,45 +90,46 @@ class Sgd(Elementwise):
 def adagrad(
     lr: Rate = 1e-2,
     lr_decay: float = 0,
-    weight_decay: float = 0,
+    weight_decay: float | Schedule = 0,
     initial_accumulator_value: float = 0,
     eps: float = 1e-10,
     *,
     maximize: bool = False,
+    mask: Mask | None = None,
 ) -> Optimizer:
     """`torch.optim.Adagrad`, as a pure optimizer.
 
     Args:
         lr: The learning rate: a number, or a schedule of the count of applied updates.
         lr_decay: The rate is divided by one plus this times the count of updates.
-        weight_decay: This times each parameter is added to its gradient.
+        weight_decay: This times each parameter is added to its gradient. It may be a schedule.
         initial_accumulator_value: The first sum of squares.
         eps: Added to the denominator.
         maximize: Climb the loss.
+        mask: Which parameters decay: a collection of names, or a function from a name to a bool.
 
     Examples:
         >>> step = sf.make_step(torch.mul, optim.adagrad(0.5))
         >>> step(step.init(torch.zeros(())), torch.tensor(3.0))[0].params
         tensor(-0.5000)
     """
-    check_rate("lr", lr)
     check_number("lr_decay", lr_decay)
-    check_number("weight_decay", weight_decay)
     check_number("initial_accumulator_value", initial_accumulator_value)
     check_number("eps", eps)
     check_flag("maximize", maximize)
-    return Adagrad(lr, lr_decay, weight_decay, initial_accumulator_value, eps, maximize)
+    return Adagrad(
+        lr, lr_decay, initial_accumulator_value, eps, maximize, weight_decay=weight_decay, mask=mask
+    )
 
 
 @attrs.frozen(repr=False, eq=False)
 class Adagrad(Elementwise):
     lr_decay: float
-    weight_decay: float
     initial_accumulator_value: float
     eps: float
     maximize: bool
 
-    __repr__ = printed_as(adagrad)
+    made_by = staticmethod(adagrad)
 
     def init_state(self, params: Tree) -> Tree:
         fill = by_parts(lambda zero: zero + self.initial_accumulator_value)
@@ -143,7 +140,7 @@ class Adagrad(Elementwise):
 
     def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
         lr, step = settings["lr"][0], opt_state["step"]
-        grads = penalized(grads, params, self.weight_decay, self.maximize)
+        grads = self.penalized(grads, params, settings, self.maximize)
         total = ops.map(by_parts(lambda s, g: torch.addcmul(s, g, g)), opt_state["sum"], grads)
 
         def descend(grad: Tensor, total: Tensor, step: Tensor) -> Tensor:
@@ -158,11 +155,12 @@ def rmsprop(
     lr: Rate = 1e-2,
     alpha: float = 0.99,
     eps: float = 1e-8,
-    weight_decay: float = 0,
+    weight_decay: float | Schedule = 0,
     momentum: float = 0,
     centered: bool = False,
     *,
     maximize: bool = False,
+    mask: Mask | None = None,
 ) -> Optimizer:
     """`torch.optim.RMSprop`, as a pure optimizer.
 
@@ -170,43 +168,43 @@ def rmsprop(
         lr: The learning rate: a number, or a schedule of the count of applied updates.
         alpha: The decay of the average of squares.
         eps: Added to the denominator.
-        weight_decay: This times each parameter is added to its gradient.
+        weight_decay: This times each parameter is added to its gradient. It may be a schedule.
         momentum: The decay of the velocity.
         centered: Divide by the gradient's standard deviation, and not by its root mean square.
         maximize: Climb the loss.
+        mask: Which parameters decay: a collection of names, or a function from a name to a bool.
 
     Examples:
         >>> step = sf.make_step(torch.mul, optim.rmsprop(0.25, alpha=0.75))
         >>> step(step.init(torch.zeros(())), torch.tensor(3.0))[0].params
         tensor(-0.5000)
     """
-    check_rate("lr", lr)
     check_number("alpha", alpha, below=1)
     check_number("eps", eps)
-    check_number("weight_decay", weight_decay)
     check_number("momentum", momentum)
     check_flag("centered", centered)
     check_flag("maximize", maximize)
-    return RmsProp(lr, alpha, eps, weight_decay, momentum, centered, maximize)
+    return RmsProp(
+        lr, alpha, eps, momentum, centered, maximize, weight_decay=weight_decay, mask=mask
+    )
 
 
 @attrs.frozen(repr=False, eq=False)
 class RmsProp(Elementwise):
     alpha: float
     eps: float
-    weight_decay: float
     momentum: float
     centered: bool
     maximize: bool
 
-    __repr__ = printed_as(rmsprop)
+    made_by = staticmethod(rmsprop)
 
     def init_state(self, params: Tree) -> Tree:
         kept = {"square_avg": True, "grad_avg": self.centered, "momentum_buffer": self.momentum > 0}
         return {name: ops.zeros(params) for name, keep in kept.items() if keep}
 
     def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
-        grads = penalized(grads, params, self.weight_decay, self.maximize)
+        grads = self.penalized(grads, params, settings, self.maximize)
         square = average_square(opt_state["square_avg"], grads, self.alpha)
         new_state = {"square_avg": square}
         if self.centered:
@@ -226,7 +224,11 @@ def _variance(square: Tensor, mean: Tensor) -> Tensor:
 
 
 def lion(
-    lr: Rate = 1e-4, betas: tuple[float, float] = (0.9, 0.99), weight_decay: float = 0
+    lr: Rate = 1e-4,
+    betas: tuple[float, float] = (0.9, 0.99),
+    weight_decay: float | Schedule = 0,
+    *,
+    mask: Mask | None = None,
 ) -> Optimizer:
     """Lion (Chen et al., 2023), which steps by the sign of a momentum.
 
@@ -238,25 +240,23 @@ def lion(
     Args:
         lr: The learning rate: a number, or a schedule of the count of applied updates.
         betas: `beta1` and `beta2`.
-        weight_decay: Each update shrinks the parameters by `lr` times this.
+        weight_decay: Each update shrinks the parameters by `lr` times this. It may be a schedule.
+        mask: Which parameters decay: a collection of names, or a function from a name to a bool.
 
     Examples:
         >>> step = sf.make_step(torch.mul, optim.lion(0.5))
         >>> step(step.init(torch.zeros(())), torch.tensor(3.0))[0].params
         tensor(-0.5000)
     """
-    check_rate("lr", lr)
     check_betas(betas)
-    check_number("weight_decay", weight_decay)
-    return Lion(lr, betas, weight_decay)
+    return Lion(lr, betas, weight_decay=weight_decay, mask=mask)
 
 
 @attrs.frozen(repr=False, eq=False)
 class Lion(Elementwise):
     betas: tuple[float, float]
-    weight_decay: float
 
-    __repr__ = printed_as(lion)
+    made_by = staticmethod(lion)
 
     def init_state(self, params: Tree) -> Tree:
         return {"exp_avg": ops.zeros(params)}
@@ -264,7 +264,7 @@ class Lion(Elementwise):
     def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
         lr, mean, (beta1, beta2) = settings["lr"][0], opt_state["exp_avg"], self.betas
         signs = ops.map(by_parts(_sign), average(mean, grads, beta1))
-        updates = decayed(ops.scale(signs, -lr), params, lr, self.weight_decay)
+        updates = self.decayed(ops.scale(signs, -lr), params, settings)
         return updates, {"exp_avg": average(mean, grads, beta2)}
 
 

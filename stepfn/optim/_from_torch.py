@@ -5,7 +5,7 @@ A trial at `init` shows which state there is, and that nothing is lost on that w
 """
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from itertools import compress
 from typing import Any, NamedTuple, TypeAlias
@@ -18,7 +18,16 @@ from stepfn.compat import torch_private
 from stepfn.errors import ArgumentError, CompositionError
 from stepfn.optim._descent import wide_copy
 from stepfn.optim._schedules import Rate, check_rate, rate_at
-from stepfn.optim._transform import Facts, Moves, Optimizer, Settings, Ties, Transform, Updates
+from stepfn.optim._transform import (
+    Facts,
+    Moves,
+    Optimizer,
+    Settings,
+    Ties,
+    Transform,
+    Updates,
+    as_transform,
+)
 from stepfn.printing import name_of, show
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.names import by_name, shaped_like
@@ -245,6 +254,9 @@ class FromTorch(Transform):
     def __repr__(self) -> str:
         arguments = [f", {name}={show(value)}" for name, value in self.given.items()]
         return f"from_torch({self.cls.__name__}{''.join(arguments)})"
+
+    def with_arguments(self, changes: Mapping[str, Any]) -> Transform:
+        return as_transform(from_torch(self.cls, **{**self.given, **changes}))
 
     @property
     def facts(self) -> Facts:

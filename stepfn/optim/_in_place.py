@@ -13,7 +13,8 @@ from torch import Tensor
 
 from stepfn.compat import torch_private
 from stepfn.optim._adam import MOMENTS, Adam
-from stepfn.optim._composites import Chain, Clip, Groups
+from stepfn.optim._composites import Chain, Clip
+from stepfn.optim._groups import Groups
 from stepfn.optim._transform import Settings, Transform, UpdateMask, choose
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree, storage
@@ -84,6 +85,7 @@ def _adam(
     used: FlatTree,
 ) -> None:
     torch.autograd.graph.increment_version(params.buffers)  # which the kernel does not do
+    decay = settings["weight_decay"].item() if callable(adam.weight_decay) else adam.weight_decay
     trees = [params, grads, *(opt_state.get(name) for name in MOMENTS)]
     for group, slots in enumerate(params.layout.groups):
         steps, moves = opt_state["step"].buffers[group], used.buffers[group]
@@ -105,7 +107,7 @@ def _adam(
                     lr=settings["lr"].item(),
                     beta1=adam.betas[0],
                     beta2=adam.betas[1],
-                    weight_decay=adam.weight_decay * decays,
+                    weight_decay=decay * decays,
                     eps=adam.eps,
                     amsgrad=adam.amsgrad,
                     maximize=adam.maximize,

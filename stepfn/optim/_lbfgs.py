@@ -10,9 +10,8 @@ from torch import Tensor
 
 from stepfn.errors import ArgumentError, CompositionError, check_count, check_flag, check_number
 from stepfn.optim._descent import Descent, wide_copy
-from stepfn.optim._schedules import Rate, check_rate
+from stepfn.optim._schedules import Rate
 from stepfn.optim._transform import Facts, Moves, Optimizer, Settings, Updates
-from stepfn.printing import printed_as
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, storage
 from stepfn.tensors.names import by_name
@@ -51,7 +50,6 @@ def lbfgs(
         >>> step(step.init(torch.zeros(())), torch.tensor([2.0, 4.0]))[0].params
         tensor(3.)
     """
-    check_rate("lr", lr)
     check_count("max_iter", max_iter)
     if max_eval is not None:
         check_count("max_eval", max_eval)
@@ -104,7 +102,7 @@ class Lbfgs(Descent):
     line_search_fn: str | None
     maximize: bool
 
-    __repr__ = printed_as(lbfgs)
+    made_by = staticmethod(lbfgs)
 
     @property
     def facts(self) -> Facts:
@@ -130,7 +128,7 @@ class Lbfgs(Descent):
         self, evaluate: Evaluate, first: Evaluation, params: FlatTree, opt_state: Tree, lr: float
     ) -> Outcome:
         """One `step` of torch's optimizer. `first` is the evaluation at `params`."""
-        options = {**attrs.asdict(self, recurse=False), "lr": lr}
+        options = {**self.arguments(), "lr": lr}
         # Before 2.14 torch's has no `maximize`.
         closure = _Closure(evaluate, first, params, options.pop("maximize"))
         optimizer = torch.optim.LBFGS(closure.live, **options)

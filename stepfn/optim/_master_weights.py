@@ -6,7 +6,8 @@ import attrs
 from torch import Tensor
 
 from stepfn.errors import CompositionError
-from stepfn.optim._composites import Chain, Group, Groups
+from stepfn.optim._composites import Chain
+from stepfn.optim._groups import Groups
 from stepfn.optim._lbfgs import Lbfgs
 from stepfn.optim._transform import (
     Composite,
@@ -92,7 +93,9 @@ class MasterWeights(Composite):
 def with_masters(optimizer: Transform) -> Transform:
     """The optimizer for parameters in half precision. Clips stay in front, where they are fast."""
     if isinstance(optimizer, Groups):
-        return Groups(tuple(Group(key, with_masters(own)) for key, own in optimizer.groups))
+        return Groups(
+            tuple(x._replace(optimizer=with_masters(x.optimizer)) for x in optimizer.groups)
+        )
     if isinstance(optimizer, Chain):
         *clips, last = optimizer.links
         if all(clip.facts.only_clips for clip in clips):

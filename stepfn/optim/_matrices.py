@@ -15,14 +15,12 @@ from stepfn.optim._descent import (
     average,
     check_length,
     check_real,
-    decayed,
     packed_as,
-    penalized,
     per_tensor,
+    signed,
 )
-from stepfn.optim._schedules import Rate, check_rate
-from stepfn.optim._transform import Optimizer, Settings, Updates
-from stepfn.printing import printed_as
+from stepfn.optim._schedules import Rate, Schedule
+from stepfn.optim._transform import Mask, Optimizer, Settings, Updates
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, layout_of
 from stepfn.tensors.names import by_name
@@ -35,9 +33,10 @@ def adafactor(
     beta2_decay: float = -0.8,
     eps: tuple[float | None, float] = (None, 1e-3),
     d: float = 1.0,
-    weight_decay: float = 0.0,
+    weight_decay: float | Schedule = 0.0,
     *,
     maximize: bool = False,
+    mask: Mask | None = None,
 ) -> Optimizer:
     """`torch.optim.Adafactor`, as a pure optimizer.
 
@@ -46,8 +45,9 @@ def adafactor(
         beta2_decay: The newest square counts by the count of updates to this power.
         eps: The floors for the estimate of squares, and for a parameter's scale.
         d: An update whose root mean square is above this is clipped.
-        weight_decay: Each update shrinks the parameters by `lr` times this.
+        weight_decay: Each update shrinks the parameters by `lr` times this. It may be a schedule.
         maximize: Climb the loss.
+        mask: Which parameters decay: a collection of names, or a function from a name to a bool.
 
     Raises:
         ArgumentError: From `init`, for a complex parameter.
@@ -57,7 +57,6 @@ def adafactor(
         >>> step(step.init(torch.zeros(())), torch.tensor(3.0))[0].params
         tensor(-0.0005)
     """
-    check_rate("lr", lr)
     if not (isinstance(beta2_decay, Real) and beta2_decay <= 0):
         raise ArgumentError(f"beta2_decay must be a number, at most 0, not {beta2_decay!r}.")
     check_length("eps", eps, 2)
@@ -66,9 +65,8 @@ def adafactor(
     check_number("eps[1]", eps[1])
     if not (isinstance(d, Real) and d >= 1):
         raise ArgumentError(f"d must be a number, at least 1, not {d!r}.")
-    check_number("weight_decay", weight_decay)
     check_flag("maximize", maximize)
-    return Adafactor(lr, beta2_decay, eps, d, weight_decay, maximize)
+    return Adafactor(lr, beta2_decay, eps, d, maximize, weight_decay=weight_decay, mask=mask)
 
 
 @attrs.frozen(repr=False, eq=False)
@@ -78,10 +76,9 @@ class Adafactor(Descent):
     beta2_decay: float
     eps: tuple[float | None, float]
     d: float
-    weight_decay: float
     maximize: bool
 
-    __repr__ = printed_as(adafactor)
+    made_by = staticmethod(adafactor)
 
     def init_state(self, params: Tree) -> Tree:
         check_real("adafactor", params)
@@ -91,7 +88,7 @@ class Adafactor(Descent):
 
     def compute(self, grads: Tree, opt_state: Tree, params: Tree, settings: Settings) -> Updates:
         lr = settings["lr"][0]
-        grads = ops.map(ops.widen, penalized(grads, params, 0, self.maximize))
+        grads = ops.map(ops.widen, signed(grads, self.maximize))
         step = ops.map(lambda n: n + 1, opt_state["step"])
         share = ops.map(lambda n: n.to(lr.dtype) ** self.beta2_decay, step)
         rate = ops.map(lambda n: torch.minimum(lr, n.to(lr.dtype).rsqrt()), step)
@@ -100,7 +97,7 @@ class Adafactor(Descent):
         columns = _blended(opt_state["col_var"], per_tensor(_column_means, grads), share)
         updates = packed_as(grads, per_tensor(self._descend, grads, params, rows, columns, rate))
         new_state = {"step": step, "row_var": rows, "col_var": columns}
-        return decayed(updates, params, lr, self.weight_decay), new_state
+        return self.decayed(updates, params, settings), new_state
 
     def _descend(
         self,
@@ -152,25 +149,28 @@ _ADJUSTMENTS = (None, "original", "match_rms_adamw")
 
 def muon(
     lr: Rate = 1e-3,
-    weight_decay: float = 0.1,
+    weight_decay: float | Schedule = 0.1,
     momentum: float = 0.95,
     nesterov: bool = True,
     ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
     eps: float = 1e-7,
     ns_steps: int = 5,
     adjust_lr_fn: str | None = None,
+    *,
+    mask: Mask | None = None,
 ) -> Optimizer:
     """`torch.optim.Muon`, for matrices. `groups` gives the rest to another optimizer.
 
     Args:
         lr: The learning rate: a number, or a schedule of the count of applied updates.
-        weight_decay: Each update shrinks the parameters by `lr` times this.
+        weight_decay: Each update shrinks the parameters by `lr` times this. It may be a schedule.
         momentum: The decay of the velocity.
         nesterov: Use Nesterov's momentum.
         ns_coefficients: Those of the Newton-Schulz polynomial, which orthogonalizes the update.
         eps: The floor for the update's norm before that.
         ns_steps: The count of Newton-Schulz iterations.
         adjust_lr_fn: How the rate follows a matrix's shape: `"original"` or `"match_rms_adamw"`.
+        mask: Which parameters decay: a collection of names, or a function from a name to a bool.
 
     Raises:
         ArgumentError: From `init`, for a parameter that is no real matrix.
@@ -179,8 +179,6 @@ def muon(
         >>> optim.groups({"blocks.*.weight": optim.muon(0.02)}, default=optim.adamw(3e-4))
         groups({'blocks.*.weight': muon(0.02)}, default=adamw(0.0003))
     """
-    check_rate("lr", lr)
-    check_number("weight_decay", weight_decay)
     check_number("momentum", momentum, below=1)
     check_flag("nesterov", nesterov)
     check_length("ns_coefficients", ns_coefficients, 3)
@@ -190,12 +188,21 @@ def muon(
     check_count("ns_steps", ns_steps, least=0)
     if adjust_lr_fn not in _ADJUSTMENTS:
         raise ArgumentError(f"adjust_lr_fn must be one of {_ADJUSTMENTS}, not {adjust_lr_fn!r}.")
-    return Muon(lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn)
+    return Muon(
+        lr,
+        momentum,
+        nesterov,
+        ns_coefficients,
+        eps,
+        ns_steps,
+        adjust_lr_fn,
+        weight_decay=weight_decay,
+        mask=mask,
+    )
 
 
 @attrs.frozen(repr=False, eq=False)
 class Muon(Descent):
-    weight_decay: float
     momentum: float
     nesterov: bool
     ns_coefficients: tuple[float, float, float]
@@ -203,7 +210,7 @@ class Muon(Descent):
     ns_steps: int
     adjust_lr_fn: str | None
 
-    __repr__ = printed_as(muon)
+    made_by = staticmethod(muon)
 
     def init_state(self, params: Tree) -> Tree:
         check_real("muon", params)
@@ -221,7 +228,7 @@ class Muon(Descent):
         velocity = average(opt_state["momentum_buffer"], grads, self.momentum)
         ahead = average(velocity, grads, self.momentum) if self.nesterov else velocity
         updates = ops.scale(packed_as(ahead, per_tensor(self._direction, ahead)), -lr)
-        return decayed(updates, params, lr, self.weight_decay), {"momentum_buffer": velocity}
+        return self.decayed(updates, params, settings), {"momentum_buffer": velocity}
 
     def _direction(self, part: Tensor, info: ShardInfo) -> Tensor:
         """A sharded matrix is gathered in bf16, and each rank keeps its part of the result."""

@@ -124,6 +124,17 @@ class Transform:
     def check_part_of(self, outer: str) -> None:
         """Raise if it works only alone. `outer` names the function that would combine it."""
 
+    def with_arguments(self, changes: Mapping[str, Any]) -> "Transform":
+        """The same optimizer with other arguments, as a torch parameter group gives them."""
+        raise ArgumentError(
+            f"A list of parameter groups needs one optimizer whose arguments it can set, not "
+            f"{self}. A clip goes in front: chain(clip, groups(...))."
+        )
+
+    def spelled_keys(self) -> dict[str, str]:
+        """The name of each of its groups, by that group's patterns, joined by commas."""
+        return {}
+
     def init_state(self, params: Tree) -> Tree:
         return ()
 
@@ -176,6 +187,9 @@ class Composite(Transform):
     def check_names(self, model: ModelNames) -> None:
         for inner in self.children():
             inner.check_names(model)
+
+    def spelled_keys(self) -> dict[str, str]:
+        return {old: new for inner in self.children() for old, new in inner.spelled_keys().items()}
 
     def _paired(self, settings: Settings) -> Iterator[tuple[Transform, Settings]]:
         return zip(self.children(), settings["inner"], strict=False)

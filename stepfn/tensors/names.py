@@ -1,8 +1,14 @@
 """Parameters by name: choosing them by patterns, and taking them out of a tree."""
 
+import functools
 import itertools
+import re
+import sys
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -28,16 +34,30 @@ def show_patterns(patterns: tuple[str, ...]) -> str:
     return repr(patterns[0] if len(patterns) == 1 else patterns)
 
 
-def matching(names: Sequence[str], patterns: Sequence[str]) -> tuple[bool, ...]:
-    """For each name, whether a pattern matches all of it. `*` stands for any text, dots too."""
-    hits = [[fnmatchcase(name, pattern) for name in names] for pattern in patterns]
-    for pattern, row in zip(patterns, hits, strict=True):
-        if not any(row):
+def matches(names: Sequence[str], patterns: Iterable[str]) -> dict[str, list[str]]:
+    """For each pattern, the names all of which it matches. `*` stands for any text, dots too."""
+    found, ordered = {}, sorted(names)
+    for pattern in patterns:
+        # Only the names that begin as it does are tried, or many patterns would cost their square.
+        start = re.split(r"[*?[]", pattern, maxsplit=1)[0]
+        near = ordered[
+            bisect_left(ordered, start) : bisect_left(ordered, start + chr(sys.maxunicode))
+        ]
+        found[pattern] = (
+            [pattern] if pattern in near else [x for x in near if fnmatchcase(x, pattern)]
+        )
+        if not found[pattern]:
             known = ", ".join(map(repr, names[:8])) + (", ..." if len(names) > 8 else "")
             raise ArgumentError(
                 f"The pattern {pattern!r} matches no trained parameter. Their names are {known}."
             )
-    return tuple(map(any, zip(*hits, strict=True)))
+    return found
+
+
+def matching(names: Sequence[str], patterns: Sequence[str]) -> tuple[bool, ...]:
+    """For each name, whether one of the patterns matches it."""
+    hits = {name for own in matches(names, patterns).values() for name in own}
+    return tuple(name in hits for name in names)
 
 
 def by_name(tree: Tree) -> dict[str, Tensor]:
@@ -68,17 +88,19 @@ class Selection:
     """
 
     def __init__(self, whole: Layout, names: Collection[str]) -> None:
-        self._chosen = chosen = [index for index, name in enumerate(whole.names) if name in names]
-        self.others = {name: i for i, name in enumerate(whole.names) if name not in names}
-        spec = whole.shard_spec
-        # These have no memory, but the strides of any other tree in that layout.
-        like = by_name(whole.like if spec else whole.zeros(torch.device("meta")))
+        self._whole, self._names, places = whole, names, _places(whole)
+        own = sorted((places[name] for name in names), key=lambda place: place.leaf)
+        self._chosen, spec = [place.leaf for place in own], whole.shard_spec
         self.layout = layout_of(
-            {whole.names[index]: like[whole.names[index]] for index in chosen},
-            spec and spec.subset(chosen),
+            {whole.names[place.leaf]: place.like for place in own},
+            spec and spec.subset(self._chosen),
         )
         self.sources = [whole.dtypes.index(dtype) for dtype in self.layout.dtypes]
-        self.runs = [_runs(whole, source, set(chosen)) for source in self.sources]
+        self.runs = [_runs(x.rows for x in own if x.buffer == source) for source in self.sources]
+
+    @functools.cached_property
+    def others(self) -> dict[str, int]:
+        return {name: i for i, name in enumerate(self._whole.names) if name not in self._names}
 
     def take(self, whole: FlatTree) -> FlatTree:
         """A view, where one run is all."""
@@ -117,12 +139,40 @@ class Selection:
         return list(zip(runs, part.buffers[index].split([rows for _, rows in runs]), strict=True))
 
 
-def _runs(layout: Layout, buffer: int, chosen: set[int]) -> list[Run]:
-    runs, start = [], 0
-    for wanted, slots in itertools.groupby(layout.groups[buffer], lambda s: s.leaf in chosen):
-        rows = sum(slot.rows for slot in slots)
-        runs += [(start, rows)] * wanted
-        start += rows
+class _Place(NamedTuple):
+    leaf: int
+    buffer: int
+    rows: Run
+    like: Tensor  # which has no memory, but the strides of any tree in that layout
+
+
+_known_places: WeakKeyDictionary[Layout, dict[str, _Place]] = WeakKeyDictionary()
+
+
+def _places(layout: Layout) -> dict[str, _Place]:
+    """Where each parameter lies, found once for all selections."""
+
+    def find() -> dict[str, _Place]:
+        like = by_name(layout.like if layout.shard_spec else layout.zeros(torch.device("meta")))
+        places = {}
+        for buffer, slots in enumerate(layout.groups):
+            starts = itertools.accumulate([slot.rows for slot in slots], initial=0)
+            for slot, start in zip(slots, starts, strict=False):
+                name = layout.names[slot.leaf]
+                places[name] = _Place(slot.leaf, buffer, (start, slot.rows), like[name])
+        return places
+
+    return _known_places.get(layout) or _known_places.setdefault(layout, find())
+
+
+def _runs(parts: Iterable[Run]) -> list[Run]:
+    """With those joined that lie side by side."""
+    runs: list[Run] = []
+    for start, rows in parts:
+        if runs and sum(runs[-1]) == start:
+            runs[-1] = runs[-1][0], runs[-1][1] + rows
+        else:
+            runs.append((start, rows))
     return runs
 
 

@@ -141,3 +141,36 @@ def test_a_decay_schedule_may_reach_one():
     step = sf.ema(sf.make_step(dot, optim.sgd(1.0)), optim.linear(0.5, 1.0, updates=2))
     state, _ = run(step, step.init(weight()), [t(1)] * 4)
     assert (state.params["w"], state.extras["ema"]["w"]) == (-4, 0.75 * -0.5 + 0.25 * -2)
+
+
+def with_statistics():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+    model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    return model
+
+
+@on("eager", "blind", "aot_eager", "recorded")
+def test_ema_averages_buffers_as_torch_does(backend):
+    model, batches = with_statistics(), torch.randn(4, 2, 5, 3)
+    step = sf.ema(sf.make_step(mse, optim.sgd(0.1)), 0.75, "slow", buffers=True)
+    step, state = sf.compile(step, backend), step.init(model)
+    expected = {name: x.clone() for name, x in model.state_dict().items() if name != "mask"}
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for batch in batches:
+        state, _ = step(state, batch)
+        state, _ = step(state, batch * torch.nan)  # which is skipped
+        optimizer.zero_grad()
+        mse(model, batch).backward()
+        optimizer.step()
+        for name, x in expected.items():
+            new = model.state_dict()[name]
+            x.copy_(0.75 * x + 0.25 * new if x.is_floating_point() else new)
+    found = sf.to_module(sf.averaged(state, "slow")).state_dict()
+    torch.testing.assert_close(dict(found), {**expected, "mask": model.mask})
+
+
+def test_a_new_average_of_buffers_starts_from_those_of_the_old_state():
+    step = sf.make_step(mse, optim.sgd(0.1))
+    state, _ = step(step.init(model := with_statistics()), torch.randn(2, 5, 3))
+    new = sf.transfer(state, like=sf.ema(step, 0.5, buffers=True).init(model))
+    torch.testing.assert_close(sf.averaged(new).buffers, state.buffers)

@@ -41,7 +41,7 @@ def test_the_signature_is_torchs(ours):
         parameters = inspect.signature(function).parameters.values()
         return [(p.name, p.default) for p in parameters if p.name not in left_out]
 
-    assert arguments(ours) == arguments(THEIRS[ours])
+    assert arguments(ours) == [*arguments(THEIRS[ours]), ("mask", None)]
 
 
 @each_variant

@@ -60,7 +60,7 @@ def test_a_users_own_state_stands_still_inside_a_group(backend):
     state = assert_follows(
         optimizer, lambda m: torch.optim.SGD(m.parameters(), 0.1, 0.9), *problem(steps=12), backend
     )
-    assert state.opt_state[0]["*.bias"]["calls"] == 12
+    assert state.opt_state[0]["bias"]["calls"] == 12
 
 
 @on("eager", "blind")
@@ -119,11 +119,11 @@ def test_the_state_is_plain_and_can_be_put_back():
     state, history = run(step, step.init(model), batches[:3])
     assert history[0]["lr"] == 0.5
     assert list(values(state.opt_state)) == [
-        "['main.bias,side.*']['exp_avg']['main.bias']",
-        "['main.bias,side.*']['exp_avg']['side.weight']",
-        "['main.bias,side.*']['exp_avg']['side.bias']",
-        "['*']['step']['main.weight']",
-        "['*']['sum']['main.weight']",
+        "['main.bias_side']['exp_avg']['main.bias']",
+        "['main.bias_side']['exp_avg']['side.weight']",
+        "['main.bias_side']['exp_avg']['side.bias']",
+        "['group1']['step']['main.weight']",
+        "['group1']['sum']['main.weight']",
     ]
     assert_same(run(step, tree_map(torch.clone, state), batches), run(step, state, batches))
 
@@ -171,7 +171,7 @@ def test_the_users_own_compiled_loop():
         (([{"params": []}],), "optimizers must be a dict"),
         (({3: SGD},), "A key of groups"),
         (({"*": 0.1},), "optimizer must have"),
-        (({"default": SGD}, SGD), "Two groups would be called 'default'"),
+        (({"default": ("*.bias", SGD)}, SGD), "Two groups would be called 'default'"),
     ],
 )
 def test_bad_groups_are_refused(arguments, message):

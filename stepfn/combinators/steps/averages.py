@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stepfn.core import Batch, Level, Metrics, Rules, Step, TrainState
 from stepfn.core.layer import chain
-from stepfn.core.slots import EMA, MASKS, MASTER, RESERVED_SLOTS
+from stepfn.core.slots import EMA, MASKS, MASTER, OF_BUFFERS, RESERVED_SLOTS
 from stepfn.core.state import check_state
 from stepfn.errors import ArgumentError, CompositionError, check_count, check_flag, check_number
 from stepfn.execution.executor import executor_of
@@ -23,7 +23,7 @@ from stepfn.tensors.names import by_name, shaped_like
 from stepfn.tensors.pytree import Tree
 
 
-def ema(step: Step, decay: float | Schedule, name: str = EMA) -> Step:
+def ema(step: Step, decay: float | Schedule, name: str = EMA, *, buffers: bool = False) -> Step:
     """Keep an exponential moving average of the parameters, as `swa_utils.AveragedModel` does.
 
     After each applied update, `average = decay * average + (1 - decay) * params`. It starts as the
@@ -33,6 +33,7 @@ def ema(step: Step, decay: float | Schedule, name: str = EMA) -> Step:
         step: The step.
         decay: A number below 1, or a schedule of the count of earlier updates, which may reach 1.
         name: The average is `state.extras[name]`.
+        buffers: Average the floating-point buffers too, such as BatchNorm's statistics.
 
     Examples:
         >>> step = sf.ema(sf.make_step(torch.mul, optim.sgd(1.0)), 0.75)
@@ -47,7 +48,8 @@ def ema(step: Step, decay: float | Schedule, name: str = EMA) -> Step:
         raise CompositionError(
             f"ema() is used twice for the slot {name!r}.\nKeep one, or give each its own name."
         )
-    return Ema(step, decay, name=name)
+    check_flag("buffers", buffers)
+    return Ema(step, decay, name=name, buffers=buffers)
 
 
 def averaged(state: TrainState, name: str = EMA) -> TrainState:
@@ -74,7 +76,9 @@ def averaged(state: TrainState, name: str = EMA) -> TrainState:
     for slot, masks in state._extras.items():
         if slot.split("/")[-1] == MASKS:
             params = ops.map(lambda p, mask: p.masked_fill(~mask, 0), params, masks)
-    return state._evolve(params=params, opt_state=None)
+    averages = state._extras.get(name + OF_BUFFERS, {})
+    buffers = {key: x.to(state.buffers[key].dtype, copy=True) for key, x in averages.items()}
+    return state._evolve(params=params, buffers={**state.buffers, **buffers}, opt_state=None)
 
 
 def in_eval_mode(state: TrainState) -> TrainState:
@@ -100,6 +104,7 @@ class Ema(Step):
     inner: Step
     decay: float | Schedule
     name: str = attrs.field(default=EMA, kw_only=True)
+    buffers: bool = attrs.field(default=False, kw_only=True)
 
     _rules = Rules("ema", Level.UPDATE)
 
@@ -107,22 +112,33 @@ class Ema(Step):
         layout = state._skeleton.layout
         old = layout.alike(f"state.extras[{self.name!r}]", state._slot(self.name))
         rate = 1 - rate_at(self.decay, state.counters.updates, "decay", at_most=1)[None]
+        old_buffers = state._slot(self.name + OF_BUFFERS) if self.buffers else {}
         state, metrics = self.inner(state, batch)
-        inputs = old, layout.params(state._params), rate, metrics["applied"]
-        average = executor_of(state, inputs).stage(_move, (self, layout), *inputs)
+        new = layout.params(state._params), {key: state.buffers[key] for key in old_buffers}
+        inputs = (old, old_buffers), new, rate, metrics["applied"]
+        average, buffers = executor_of(state, inputs).stage(_move, (self, layout), *inputs)
+        state = state._with_slot(self.name + OF_BUFFERS, buffers) if self.buffers else state
         return state._with_slot(self.name, average), metrics
 
     def init_slots(self, state: TrainState) -> TrainState:
-        params = state._skeleton.layout.params(state._params)
-        state._skeleton.averages.add(self.name)
-        return state._with_slot(self.name, ops.map(lambda p: ops.widen(p).clone(), params))
+        skeleton = state._skeleton
+        skeleton.averages.add(self.name)
+        params = skeleton.layout.params(state._params)
+        state = state._with_slot(self.name, ops.map(lambda p: ops.widen(p).clone(), params))
+        if not self.buffers:
+            return state
+        fixed = skeleton.frozen | skeleton.non_persistent.keys()
+        buffers = {
+            key: ops.widen(x).clone()
+            for key, x in state.buffers.items()
+            if key not in fixed and x.is_floating_point() and x.layout == torch.strided
+        }
+        return state._with_slot(self.name + OF_BUFFERS, buffers)
 
 
 @StageKind.UPDATE
-def _move(average: FlatTree, params: FlatTree, rate: Tensor, applied: Tensor) -> FlatTree:
-    moved = ops.map(lambda x, p: ops.lerp(x, p, rate), average, params)
-    result: FlatTree = ops.select(applied, moved, average)
-    return result
+def _move(average: Tree, new: Tree, rate: Tensor, applied: Tensor) -> Tree:
+    return ops.select(applied, ops.map(lambda x, p: ops.lerp(x, p, rate[0]), average, new), average)
 
 
 def track(

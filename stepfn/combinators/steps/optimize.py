@@ -123,6 +123,7 @@ class Optimize(Step):
             )
         opt_state = self._first_opt_state(state, own)
         remembered(self._forms, own.layout, lambda: _on_meta(opt_state))
+        state._skeleton.group_names.update(self.optimizer.spelled_keys())
         return state._evolve(params=params, opt_state=opt_state)
 
     def prepare(self, state: TrainState) -> Prepared:
