@@ -12,6 +12,7 @@ nav:
       - combinators.md
       - compose.md
       - finetuning.md
+      - trainers.md
       - extending.md
       - optimizers.md
       - models.md

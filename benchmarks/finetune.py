@@ -7,7 +7,6 @@ process of its own, so that its peak memory is its own.
 import argparse
 import multiprocessing
 import resource
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -128,53 +127,17 @@ def with_stepfn(model: Any, max_tokens: int) -> Train:
     return train
 
 
-def trainer_seconds(model: Any, data: list[Batch], grouped: bool) -> float:
-    """It gets the same examples without their padding, and makes microbatches of its own."""
-    examples = [
-        {key: rows[index, :length] for key, rows in batch.items()}
-        for batch in data
-        for index, length in enumerate(batch["attention_mask"].sum(1))
-    ]
-
-    def collate(own: list[Batch]) -> Batch:
-        pads = {"input_ids": 0, "attention_mask": 0, "labels": -100}
-        pad = nn.utils.rnn.pad_sequence
-        return {key: pad([x[key] for x in own], True, value) for key, value in pads.items()}
-
-    with tempfile.TemporaryDirectory() as folder:
-        settings = hf.TrainingArguments(
-            folder,
-            per_device_train_batch_size=EXAMPLES // 2,
-            gradient_accumulation_steps=2,
-            num_train_epochs=1,
-            learning_rate=LR,
-            train_sampling_strategy="group_by_length" if grouped else "random",
-            remove_unused_columns=False,
-            dataloader_pin_memory=DEVICE.type == "cuda",
-            save_strategy="no",
-            disable_tqdm=True,
-        )
-        trainer = hf.Trainer(model, settings, collate, examples)
-        trainer.remove_callback(hf.PrinterCallback)
-        return float(trainer.train().metrics["train_runtime"])
-
-
 def measure(workload: Workload, entrant: str, steps: int) -> tuple[float, float, list[float]]:
     """Seconds per step after one to warm up, the peak GiB, and the losses."""
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
     first, *data = (sf.loop.to_device(batch, DEVICE) for batch in batches(workload, steps + 1))
-    model, losses = load(workload), []
-    if entrant.startswith("Trainer"):
-        model(**sf.split(first, 8)[0]).loss.backward()
-        seconds = trainer_seconds(model, sf.loop.to_device(data, "cpu"), entrant != "Trainer")
-    else:
-        half = max(batch["input_ids"].numel() for batch in [first, *data]) // 2
-        train = plain(model) if entrant == "plain" else with_stepfn(model, half)
-        del model  # which a state has no need of
-        losses, start = [train(first)], time.perf_counter()
-        losses += [train(batch) for batch in data]
-        seconds = time.perf_counter() - start
+    model, half = load(workload), max(batch["input_ids"].numel() for batch in [first, *data]) // 2
+    train = plain(model) if entrant == "plain" else with_stepfn(model, half)
+    del model  # which a state has no need of
+    losses, start = [train(first)], time.perf_counter()
+    losses += [train(batch) for batch in data]
+    seconds = time.perf_counter() - start
     on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 2**10
     peak = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else on_host
     return seconds / steps, peak / 2**30, losses
@@ -199,21 +162,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {[*WORKLOADS, 'head']}; by default all")
     parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--no-trainer", action="store_true", help="leave out the Trainer")
     options = parser.parse_args()
     names = options.workloads or [*WORKLOADS, "head"]
 
     print("| Workload | Entrant | s per step | Speed | Peak GiB |\n|---|---|---|---|---|")
     for name in [name for name in names if name != "head"]:
         entrants, results = ["plain", "stepfn"], {}
-        if WORKLOADS[name].padded and not options.no_trainer:
-            entrants += ["Trainer", "Trainer, grouped by length"]
         for entrant in entrants:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 results[entrant] = pool.submit(
                     measure, WORKLOADS[name], entrant, options.steps
                 ).result()
-        check_losses({entrant: results[entrant][2] for entrant in entrants[:2]}, 1e-3)
+        check_losses({entrant: results[entrant][2] for entrant in entrants}, 1e-3)
         for entrant, (seconds, peak, _) in results.items():
             speed = results["plain"][0] / seconds
             print(f"| {name} | {entrant} | {seconds:.2f} | {speed:.2f} | {peak:.2f} |", flush=True)

@@ -18,6 +18,7 @@ from stepfn import optim
 
 CELLS, CONSOLATION, DISCOUNT, EXPLORATION = 6, 0.5, 0.8, 0.5
 VIEWS = torch.eye(CELLS)  # what the agent sees in each cell
+PREDICT = sf.forward(lambda model, views: model["online"](views))
 
 
 class Transition(NamedTuple):
@@ -58,8 +59,8 @@ def build() -> sf.Step:
 
 def values(state: sf.TrainState) -> Tensor:
     """Of each action in each cell."""
-    table: Tensor = sf.to_module(state)["online"](VIEWS)
-    return table.detach()
+    table: Tensor = PREDICT(state, VIEWS)
+    return table
 
 
 def main(updates: int = 400) -> list[list[float]]:

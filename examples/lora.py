@@ -75,8 +75,8 @@ def main(folder: Path, updates: int = 20) -> loop.History:
     def validate(state: sf.TrainState) -> dict[str, float]:
         share = [encode(tokenizer, held_out)][rank::size]
         scores = sf.evaluate(sf.eval_step(step.grads), state, share)
-        current = sf.to_module(state, share_frozen=True).eval()
-        right = [answer(current, tokenizer, own) == own[-1]["content"] for own in held_out]
+        reply = sf.forward(lambda model, own: answer(model, tokenizer, own))
+        right = [reply(state, own) == own[-1]["content"] for own in held_out]
         return {"loss": scores["loss"], "right": sum(right) / len(right)}
 
     state, history = sf.fit(

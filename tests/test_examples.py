@@ -8,10 +8,11 @@ import torch
 import maml
 import memories
 import multitask
+import ppo
 import seq2seq
 import set_prediction
 import stepfn as sf
-from support import assert_holds, plain_loop, run
+from support import assert_holds, assert_same, on, plain_loop, run
 
 
 def test_multitask():
@@ -61,6 +62,23 @@ def test_a_masked_memory_equals_one_that_grows():
 def test_maml():
     result = maml.main(updates=100)
     assert result["after"] < 0.6 * result["before"]
+
+
+@pytest.mark.slow
+@on("eager", "recorded", seldom=("inductor",))
+def test_ppo(backend):
+    falls = ppo.main(rounds=30, backend=backend)
+    assert sum(falls[-5:]) < sum(falls[:5]) / 2
+
+
+@pytest.mark.slow
+def test_grpo_learns_and_resumes_with_the_same_rollouts(tmp_path):
+    import grpo
+
+    whole = grpo.main(tmp_path / "whole", updates=40)
+    assert grpo.reward(whole[0]).mean() < 0.4 and grpo.reward(torch.cat(whole[-5:])).mean() > 0.6
+    assert_same(grpo.main(tmp_path / "stopped", updates=14), whole[:14])
+    assert_same(grpo.main(tmp_path / "stopped", updates=25), whole[10:25])
 
 
 @pytest.mark.slow

@@ -31,11 +31,14 @@ def losses_and_gradients(
     scale: float,
     cap: float | None,
     wanted: list[bool],
+    *,
+    as_declared: bool = False,
 ) -> list[Tensor]:
     """Each row's loss, and the gradients of `(losses * upstream).sum()` for the first three.
 
     The logits are `scale * linear(hidden)`, or with a `cap`, `cap * tanh` of that. A gradient that
-    is not `wanted` is empty.
+    is not `wanted` is empty. Unless it is `as_declared` for the operator, the weight's is widened
+    only if it is a sum over chunks.
     """
     losses, d_hidden, d_weight, d_bias = results = _new_results(hidden, weight, wanted)
     torch_private.zero_all([losses, d_hidden, d_bias])
@@ -44,8 +47,11 @@ def losses_and_gradients(
     if ops.readable(counted):  # Elsewhere, to find the labelled rows would mean waiting.
         rows = rows[counted]
     size = min(max(_CHUNK_ELEMENTS // len(weight), _LEAST_ROWS), _MOST_ROWS)
+    chunks = rows.tensor_split(max(-(-len(rows) // size), 1))
+    if wanted[1] and len(chunks) == 1 and not as_declared:  # Two casts of a head cost a product.
+        results[2] = d_weight = weight.new_empty(weight.shape)
     with devices.no_autocast(hidden.device):
-        for index, chunk in enumerate(rows.tensor_split(max(-(-len(rows) // size), 1))):
+        for index, chunk in enumerate(chunks):
             inputs, kept = hidden[chunk], counted[chunk, None]
             scores = ops.widen(F.linear(inputs, weight, bias))
             scores = scores if scale == 1 else scores.mul_(scale)
@@ -116,7 +122,9 @@ torch.library.define(
     "Tensor upstream, float smoothing, int ignored, float scale, float? cap, bool[] wanted) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
 )
-torch.library.impl(_NAME, "default", lambda *args: tuple(losses_and_gradients(*args)))
+torch.library.impl(
+    _NAME, "default", lambda *args: tuple(losses_and_gradients(*args, as_declared=True))
+)
 torch.library.register_fake(
     _NAME, lambda hidden, weight, *rest: tuple(_new_results(hidden, weight, rest[-1]))
 )

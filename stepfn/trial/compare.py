@@ -18,7 +18,7 @@ import torch
 from stepfn.compat import devices
 from stepfn.errors import RankError
 from stepfn.tensors import ops, prng, pytree
-from stepfn.tensors.flat import FlatTree, storage
+from stepfn.tensors.flat import FlatTree, LooseTree, storage
 from stepfn.tensors.pytree import Tree
 from stepfn.trial.sandbox import CannotCompare, Sandbox
 from stepfn.trial.summary import Name, Sketch, Summary, norm
@@ -47,7 +47,8 @@ class Attempt(NamedTuple):
         """Zeros move too: at LoRA's start no other parameter would change a rounding."""
         if not self.nudge:
             return tree
-        moved = ops.map(lambda x: x.detach().clone(), tree)
+        is_loose = isinstance(tree, LooseTree)  # whose buffers are copies already
+        moved = ops.map(lambda x: x if is_loose else x.detach().clone(), tree)
         generator = torch.Generator().manual_seed(self.number)
         size = sum(x.abs().mean().item() for x in storage(moved)) or 1.0
         for leaf in [x for own in pytree.leaves(moved) for x in _leaves(own)]:
