@@ -82,7 +82,7 @@ STEP_LAYERS = {
     "wrap": lambda step, stack: sf.wrap(step, through),
     "accumulate_calls": lambda step, stack: sf.accumulate_calls(step, stack.calls),
     "derive": lambda step, stack: sf.derive(step, lambda m: {"large": 1 - m["small"]}),
-    "ema": lambda step, stack: sf.ema(step, 0.5),
+    "ema": lambda step, stack: sf.ema(step, 0.5, buffers=stack.microbatches % 2 == 0),
     "project": lambda step, stack: sf.project(step, clamp if stack.active else dict),
     "prune": lambda step, stack: sf.prune(step, 0.3 * stack.active, every=2, cumulative=False),
     "report_norms": lambda step, stack: sf.report_norms(step),

@@ -24,7 +24,7 @@ def cuda(batch):
 
 
 def graphs_of(step):
-    return sum(len(chosen.backend._graphs) for chosen in step.chosen.values())
+    return sum(len(chosen.backend._captures._graphs()) for chosen in step.chosen.values())
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -169,3 +169,23 @@ def test_fit_moves_batches_logs_times_and_resumes_on_the_cpu(backend, tmp_path):
     assert_holds(state, expected, rtol=1e-3, atol=1e-4)
     timings = sf.fit(step, first, batches, max_updates=6, timing=True)[1].timings
     assert 0 < timings["backward"]["median"] < timings["step"]["p99"]
+
+
+@pytest.mark.parametrize("name", ["lstm", "mlp"])
+def test_as_loss_under_a_scaler_and_forward_match_the_module(name):
+    model = (nn.LSTM(4, 2, batch_first=True) if name == "lstm" else mlp()).cuda()
+    x, scaler = torch.randn(6, 3, 4, device="cuda"), torch.amp.GradScaler(init_scale=128)
+
+    def predict(model, x):
+        return model(x)[0] if name == "lstm" else model(x)
+
+    def loss_fn(model, x):
+        return predict(model, x).float().square().mean()
+
+    expected = torch.autograd.grad(loss_fn(model, x), model.parameters())
+    with torch.autocast("cuda"):
+        loss, _ = sf.as_loss(sf.accumulate(sf.grad(loss_fn), 2))(model, x)
+    scaler.scale(loss).backward()
+    assert_near([p.grad / 128 for p in model.parameters()], [*expected], rtol=2e-2, atol=1e-3)
+    found = sf.compile(sf.forward(predict))(sf.grad(loss_fn).init(model), x)
+    assert_near(found, predict(model, x), rtol=1e-2, atol=1e-3)

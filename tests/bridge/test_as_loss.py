@@ -10,6 +10,7 @@ import attrs
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import assume, given, settings
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -17,6 +18,7 @@ import padded
 import stepfn as sf
 from padded import MASKS, tokens
 from stepfn.tensors.flat import Layout
+from strategies import batches, models, stacks
 from support import assert_near, assert_same, mse, t
 
 
@@ -73,6 +75,23 @@ def test_it_gives_the_plain_gradient(name, tied):
     batches = [tokens(9, 3, 5, 12), tokens(4, 4, 11)]
     grads = STACKS[name](sf.grad(padded.loss_fn))
     assert_as_plain(grads, padded.loss_fn, padded.Model(tied=tied), batches)
+
+
+@settings(max_examples=25)
+@given(
+    stack=stacks(policy="fp32", clip=0.5, noisy=False),
+    model=models(dropout=False, dtype=torch.float64),
+    batch=batches(dtype=torch.float64, may_be_empty=False),
+)
+def test_any_stack_gives_what_it_gives_on_a_state(stack, model, batch):
+    assume(stack.suits(model))
+    grads = stack.build().grads
+    found = grads(grads.init(model), batch)
+    sf.as_loss(grads)(model, batch)[0].backward()
+    assert_near(gradients(model), {n: x for n, x in found.mean().items() if found.used[n]})
+    assert_near(
+        dict(model.named_buffers()), {n: found.buffers[n] for n, _ in model.named_buffers()}
+    )
 
 
 def embed(model, batch):

@@ -74,6 +74,25 @@ def all_reduce_serves_in_place_of_ddp(rank, size):
 
 
 @check
+def all_reduce_sends_buckets_and_averages_statistics(rank, size):
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+    grads = sf.all_reduce(sf.accumulate(sf.grad(mse), 2), bucket_mb=1e-6)
+    batch = [rows(4 + 2 * other) for other in range(size)][rank]
+    found = grads(grads.init(model), batch)
+    sf.as_loss(grads)(model, batch)[0].backward()
+    assert_near([gradients(model), dict(model.named_buffers())], [found.mean(), found.buffers])
+    with torch.no_grad():
+        assert_agree(sf.as_loss(grads)(model.eval(), batch))
+
+
+@check
+def forward_gathers_sharded_parameters(rank, size):
+    model, (x, _) = nn.Linear(3, 2), rows(2)
+    state, plain = sf.shard(sf.grad(mse), "params").init(model), sf.forward(nn.Module.__call__)
+    assert_near([plain(state, x), sf.compile(plain, "eager")(state, x)], [model(x)] * 2)
+
+
+@check
 def all_reduce_inside_ddp_is_refused(rank, size):
     loss_fn = sf.as_loss(sf.all_reduce(sf.grad(mse)))
 
