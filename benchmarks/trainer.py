@@ -63,19 +63,13 @@ def collate(examples: list[dict[str, list[int]]]) -> Batch:
     return {key: padded(key, value) for key, value in pads.items()}
 
 
-def trainer_with_as_loss(model: Any) -> Any:
+def bridge_for(model: Any) -> Any:
     def loss_fn(model: Any, batch: Batch) -> sf.Loss:
         return sf.Loss.from_mean(model(**batch).loss, count_labels(batch))
 
     head = next(name for name, x in model.named_modules() if x is model.get_output_embeddings())
     grads = sf.trim_padding(sf.fuse_head(sf.grad(loss_fn), head), MASKS, USUAL.rows * LONGEST)
-    bridge = sf.as_loss(grads)
-
-    class Trainer(hf.Trainer):  # type: ignore[misc]
-        def compute_loss(self, model: Any, inputs: Batch, **_: Any) -> torch.Tensor:
-            return bridge(model, inputs)[0]  # with no accumulation, and in one process
-
-    return Trainer
+    return sf.as_loss(grads)
 
 
 def measure(
@@ -112,9 +106,10 @@ def measure(
         if entrant.host == "TRL":
             trainer = by_trl(model, folder, settings, examples, entrant)
         else:
-            cls = trainer_with_as_loss(model) if entrant.host == "as_loss" else hf.Trainer
             arguments = hf.TrainingArguments(folder, remove_unused_columns=False, **settings)
-            trainer = cls(model, arguments, collate, examples)
+            trainer = hf.Trainer(model, arguments, collate, examples)
+        if entrant.host == "as_loss":
+            bridge_for(model).attach(trainer)
         trainer.remove_callback(hf.PrinterCallback)
         start = time.perf_counter()
         trainer.train()

@@ -5,6 +5,7 @@ back holds it, and its backward pass only hands it over.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -24,7 +25,7 @@ from stepfn.core.layer import require_grad_fn, set_up, stack_traits, wrt_of
 from stepfn.core.loss_scale import DynamicScale, is_fixed, new_scaler
 from stepfn.core.scope import Live
 from stepfn.core.state import live_state
-from stepfn.errors import BatchError, CompositionError, LossError, RankError
+from stepfn.errors import ArgumentError, BatchError, CompositionError, LossError, RankError
 from stepfn.execution.checks import LiveChecks
 from stepfn.metrics.merge import Reported, attach_rules, loss_metrics, values_of
 from stepfn.model import frozen
@@ -33,19 +34,18 @@ from stepfn.model.validate import check_live_module
 from stepfn.tensors import ops
 from stepfn.tensors.flat import FlatTree, Layout
 
-LossFn = Callable[[nn.Module, Batch], tuple[Tensor, Metrics]]
-
 _RULES = Rules("as_loss", instead="Give it the step's gradient function: as_loss(step.grads).")
 _MOST_SETUPS = 8  # of one model
 _GROWTH_CALLS, _LARGEST_SCALE = 1000, 2.0**24
 
 
-def as_loss(grads: GradFn) -> LossFn:
+def as_loss(grads: GradFn) -> "AsLoss":
     """Use a gradient function in your own loop, in Lightning, in Accelerate or in the `Trainer`.
 
     The result is a function `(model, batch) -> (loss, metrics)`, and the one name in stepfn that is
     not pure. It runs `grads` on the module as it is now, and moves its buffers. `loss` is the mean,
     as an ordinary tensor whose backward pass adds to `.grad`. Under `no_grad` it only evaluates.
+    Its method `attach(trainer)` makes it the training loss of a transformers `Trainer`.
 
     Args:
         grads: A gradient function, such as `trim_padding(fuse_head(grad(loss_fn), ...), ...)`.
@@ -98,7 +98,44 @@ class AsLoss:
         result: tuple[Tensor, Metrics] = run(model, batch)
         return result
 
+    def attach(self, trainer: Any) -> None:
+        """Make this the training loss of a transformers `Trainer`. Evaluation keeps its own."""
+        if trainer.label_smoother is not None or trainer.compute_loss_func is not None:
+            raise ArgumentError(
+                "The Trainer has label smoothing or a compute_loss_func, which this loss would "
+                "replace. Leave that out, and do it in the loss function that you give to grad()."
+            )
+        trainer.compute_loss = partial(self._for_trainer, trainer, trainer.compute_loss)
+
+    def _for_trainer(
+        self,
+        trainer: Any,
+        its_own: Callable[..., Any],
+        model: nn.Module,
+        inputs: Batch,
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | None = None,
+    ) -> Any:
+        """This batch's share of the update's mean, wherever the `Trainer` expects that."""
+        if return_outputs:
+            return its_own(model, inputs, True, num_items_in_batch=num_items_in_batch)
+        loss, metrics = self(model, inputs)
+        is_share = getattr(trainer, "loss_is_scaled_for_ga", None)
+        if num_items_in_batch is None or is_share is False:
+            return loss / trainer.current_gradient_accumulation_steps if is_share else loss
+        # Its count and the loss's weight may have other units, so each is divided by its like.
+        items = trainer.get_batch_samples(iter([inputs]), 1, trainer.args.device)[1]
+        loss = ops.divide(loss * items, num_items_in_batch)
+        if not trainer.args.average_tokens_across_devices:
+            return loss
+        weight = metrics["weight"].to(loss.dtype)
+        return ops.divide(loss * weight, trainer.accelerator.reduce(weight, "mean"))
+
     def _run(self, model: Any, batch: Batch) -> Any:
+        if type(model).__name__ == "_FabricModule":  # which has no public way to its DDP
+            precision, inner = model._strategy.precision, model._forward_module  # noqa: SLF001
+            with precision.forward_context():
+                return self._run(inner, precision.convert_input(batch))
         model = torch_private.uncompiled(model) if isinstance(model, nn.Module) else model
         if not isinstance(model, DistributedDataParallel):
             return self._on_module(model, batch)

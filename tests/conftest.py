@@ -72,6 +72,15 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _leaves_grad_mode_on():
+    """Or the later tests of this process would fail in its place."""
+    yield
+    is_on = torch.is_grad_enabled()
+    torch.set_grad_enabled(True)
+    assert is_on
+
+
 @pytest.fixture(params=CPU_BACKENDS)
 def backend(request):
     """A name for `compile`. Tests narrow the choice with `support.on`."""

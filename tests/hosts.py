@@ -28,10 +28,10 @@ def with_lora(model):
     return peft.get_peft_model(model, config)
 
 
-def assert_same_training(train, model, loss_fn, tolerance=1e-4):
+def assert_same_training(train, model, loss_fn, tolerance=1e-4, make=bridged):
     """`train(model, bridge)` moves the weights alike, with a bridge and with `None`."""
     before, changes = copy.deepcopy(model.state_dict()), []
-    for bridge in None, bridged(model, loss_fn):
+    for bridge in None, make(model, loss_fn):
         train(own := copy.deepcopy(model), bridge)
         changes.append(torch.cat([(x - before[n]).flatten() for n, x in own.state_dict().items()]))
     assert changes[0].norm() > 1e-3
@@ -61,25 +61,16 @@ def by_accelerate(batches, model, bridge, precision="no"):
     return model
 
 
-def by_trainer(batches, model, bridge, **options):
+def by_trainer(batches, model, bridge, accumulate=2, **options):
     hf = library("transformers")
     library("accelerate").state.AcceleratorState._reset_state()
-
-    class Trainer(hf.Trainer):
-        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-            if return_outputs:
-                return super().compute_loss(model, inputs, True, num_items_in_batch)
-            loss, metrics = bridge(model, inputs)
-            if num_items_in_batch is None:
-                return loss
-            return loss * metrics["weight"] * self.args.world_size / num_items_in_batch
 
     examples = [{key: x[row] for key, x in batch.items()} for batch in batches for row in range(4)]
     with tempfile.TemporaryDirectory() as folder:
         settings = hf.TrainingArguments(
             folder,
             per_device_train_batch_size=4,
-            gradient_accumulation_steps=2,
+            gradient_accumulation_steps=accumulate,
             num_train_epochs=2,
             optim="sgd",
             learning_rate=0.1,
@@ -92,9 +83,21 @@ def by_trainer(batches, model, bridge, **options):
             disable_tqdm=True,
             **options,
         )
-        cls = hf.Trainer if bridge is None else Trainer
-        (trainer := cls(model, settings, train_dataset=examples, eval_dataset=examples[:4])).train()
+        trainer = hf.Trainer(model, settings, train_dataset=examples, eval_dataset=examples[:4])
+        if bridge is not None:
+            bridge.attach(trainer)
+        trainer.train()
     return trainer.model_wrapped
+
+
+def by_fabric(batches, model, bridge, **options):
+    fabric = library("lightning").Fabric(accelerator="cpu", **options)
+    fabric.launch()
+    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+    for batch in batches:
+        fabric.backward(loss_of(model, batch, bridge))
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def by_lightning(batches, model, bridge, **options):

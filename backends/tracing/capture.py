@@ -44,6 +44,16 @@ class Guards:
 class _Inlining(fx.Interpreter):
     """A checkpointed block runs once, so that its backward pass has the same dropout."""
 
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """A graph has `with` blocks as plain calls, so an error in one would leave it entered."""
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            try:
+                return super().run(*args, **kwargs)
+            except BaseException:
+                for entered in [x for x in self.env.values() if hasattr(x, "__exit__")][::-1]:
+                    entered.__exit__(None, None, None)
+                raise
+
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if dynamo.is_checkpoint(target):
             return _Inlining(args[0]).run(*args[1:])

@@ -51,9 +51,9 @@ def check_live_module(model: object) -> None:
         if isinstance(part, nn.DataParallel | DistributedDataParallel | torch.jit.ScriptModule):
             where = f"The submodule {name!r}" if name else "The model"
             raise ModelError(
-                f"{where} is a {type(part).__name__}, in which as_loss() cannot run. Give it a "
-                "plain module. For several devices, start a process for each, and put one "
-                "DistributedDataParallel around the whole model."
+                f"{where} is a {type(part).__name__}, in which as_loss() cannot run. It takes a "
+                "plain module, or on several devices, with a process for each, one "
+                "DistributedDataParallel that holds all that is trained: pass that wrapper itself."
             )
     params = dict(model.named_parameters())
     if _SHARDING.intersection(x.__name__ for x in type(model).__mro__) or any(

@@ -1,6 +1,6 @@
 """Adam and AdamW."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -18,7 +18,7 @@ from stepfn.optim._descent import (
     sqrt,
 )
 from stepfn.optim._schedules import Rate, Schedule
-from stepfn.optim._transform import Mask, Optimizer, Settings, Updates
+from stepfn.optim._transform import Mask, Optimizer, Settings, Transform, Updates
 from stepfn.tensors import ops
 from stepfn.tensors.pytree import Tree
 
@@ -104,6 +104,12 @@ class Adam(Elementwise):
     @property
     def made_by(self) -> Callable[..., Any]:
         return adamw if self.decoupled else adam
+
+    def with_arguments(self, changes: Mapping[str, Any]) -> Transform:
+        own = dict(changes)
+        if own.get("decoupled_weight_decay") is self.decoupled:  # as torch's own groups have it
+            del own["decoupled_weight_decay"]
+        return Elementwise.with_arguments(self, own)
 
     def init_state(self, params: Tree) -> Tree:
         moments = MOMENTS if self.amsgrad else MOMENTS[:2]

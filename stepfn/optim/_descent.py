@@ -60,7 +60,8 @@ class Descent(Transform):
         own = self.arguments()
         if unknown := changes.keys() - own.keys():
             raise ArgumentError(
-                f"A parameter group sets {min(unknown)!r}, but {self} takes only {list(own)}."
+                f"A parameter group sets {min(unknown)!r}, but {self} takes only {list(own)}. "
+                "Delete that key, or use the optimizer that the groups were made for."
             )
         return as_transform(self.made_by(**{**own, **changes}))
 

@@ -34,7 +34,15 @@ from stepfn.tensors.pytree import Tree
 _NAME = re.compile(r"[\w.\- ]{1,64}")
 _DEFAULT = "default"
 # Keys of a torch parameter group that say nothing about its update.
-_WITHOUT_EFFECT = "params", "name", "param_names", "foreach", "fused", "capturable"
+_WITHOUT_EFFECT = (
+    "params",
+    "name",
+    "param_names",
+    "foreach",
+    "fused",
+    "capturable",
+    "differentiable",
+)
 
 
 def groups(
@@ -89,7 +97,8 @@ def groups(
 def _no_groups(optimizers: object) -> ArgumentError:
     return ArgumentError(
         "optimizers must be a dict from name patterns to optimizers, as in groups({'head.*': "
-        f"sgd(0.1)}}, default=sgd(0.01)), or a list of dicts with 'params', not {optimizers!r}."
+        f"sgd(0.1)}}, default=sgd(0.01)), or a list of dicts that have trained parameters under "
+        f"'params', not {optimizers!r}. A generator of parameters serves only once."
     )
 
 
@@ -124,6 +133,11 @@ def _from_dict(optimizers: Mapping[Any, Any]) -> list[Group]:
 
 
 def _from_list(listed: Iterable[Any], optimizer: Any, model: nn.Module | None) -> list[Group]:
+    if optimizer is None:
+        raise ArgumentError(
+            "A list of parameter groups needs the optimizer whose arguments they set: "
+            "groups(param_groups, adamw(3e-4), model=model)."
+        )
     params = {} if model is None else dict(torch_private.uncompiled(model).named_parameters())
     names, found = {id(param): name for name, param in params.items()}, []
     for index, group in enumerate(listed):
@@ -157,7 +171,7 @@ def _optimizer_of(group: Mapping[str, Any], optimizer: Transform) -> Transform:
     if callable(usual) and not callable(lr := changes.get("lr", usual)):
         raise ArgumentError(
             f"A parameter group has the constant lr {lr!r}, where a torch scheduler would make it "
-            "follow the others. Give it a schedule, or in its place 'lr_scale', a factor on theirs."
+            "follow the others. Delete that key, or give a schedule, or 'lr_scale' in its place."
         )
     if (scale := changes.pop("lr_scale", None)) is not None and usual is not None:
         check_number("lr_scale", scale)

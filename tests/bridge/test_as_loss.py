@@ -442,7 +442,7 @@ def test_what_cannot_be_right_is_refused_with_its_remedy():
         halves(lambda model, batch, context: mse(model, batch) * context.updates)(model, batch)
     with pytest.raises(sf.BatchError, match="inside the loss function"):
         halves()(model, (batch[0] * torch.ones((), requires_grad=True), batch[1]))
-    with pytest.raises(sf.ModelError, match="start a process for each"):
+    with pytest.raises(sf.ModelError, match="a process for each"):
         halves()(nn.DataParallel(model), batch)
     with pytest.raises(sf.ModelError, match="Run one forward pass"):
         halves()(nn.LazyLinear(2), batch)

@@ -140,6 +140,20 @@ def test_a_function_may_read_values_and_take_numpy(backend):
         assert compiled(state, x.numpy()) == model(x).argmax()
 
 
+@on("recorded")
+@pytest.mark.parametrize("mode", [lambda: torch.autocast("cpu"), torch.inference_mode])
+def test_a_graph_that_fails_half_way_leaves_no_mode_behind(mode, backend):
+    def pick(model, x):
+        with mode():
+            return int(model(x).argmax())
+
+    predict = sf.compile(sf.forward(pick), backend)
+    assert predict(first_state(nn.Linear(3, 1)), torch.ones(3)) == 0
+    assert sf.compile_report(predict).staged
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    assert not torch.is_inference_mode_enabled()
+
+
 @CHEAPLY
 def test_a_write_to_a_parameter_is_refused_before_it_is_made(backend):
     state = first_state(nn.Linear(3, 2))

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import padded
+import stepfn as sf
 from hosts import (
     assert_same_training,
     by_accelerate,
+    by_fabric,
     by_lightning,
     by_trainer,
     text_batches,
@@ -44,6 +46,21 @@ def test_with_lora_and_checkpointing(host, reentrant):
     assert_same_training(train, with_lora(model), loss_fn)
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_the_trainers_count_may_have_another_unit_than_the_weight(accumulate):
+    def make(model, loss_fn):
+        return sf.as_loss(sf.grad(lambda m, b: sf.Loss.from_mean(m(**b).loss, weight=len(b))))
+
+    train = partial(by_trainer, text_batches(), accumulate=accumulate)
+    assert_same_training(train, padded.pretrained_kind("gpt2")[0], None, make=make)
+
+
+def test_the_trainers_label_smoothing_is_not_dropped_in_silence():
+    model, _, loss_fn = padded.pretrained_kind("gpt2")
+    with pytest.raises(sf.ArgumentError, match="label smoothing"):
+        by_trainer(text_batches(), model, sf.as_loss(sf.grad(loss_fn)), label_smoothing_factor=0.1)
+
+
 def lightning_in_fp16(*args):
     scaler = torch.amp.GradScaler("cpu", init_scale=1024)
     plugin = library("lightning.pytorch.plugins").MixedPrecision("16-mixed", "cpu", scaler)
@@ -57,6 +74,7 @@ def lightning_in_fp16(*args):
         (partial(by_accelerate, precision="fp16"), torch.float16),
         (partial(by_trainer, bf16=True), torch.bfloat16),
         (partial(by_lightning, precision="bf16-mixed"), torch.bfloat16),
+        (partial(by_fabric, precision="bf16-mixed"), torch.bfloat16),
         (lightning_in_fp16, torch.float16),
     ],
 )

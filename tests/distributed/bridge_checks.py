@@ -126,7 +126,7 @@ def in_a_host(rank, size, host, shares, **options):
 
     def train(own, bridge):
         wrapped = host(batches[rank::size] if shares else batches, own, bridge, **options)
-        assert isinstance(wrapped, DDP) or host is hosts.by_lightning  # which unwraps it at the end
+        assert isinstance(wrapped, DDP) or "strategy" in options  # Lightning takes it off again.
         assert len(set(gather(own.lm_head.weight.sum().item()))) == 1
 
     hosts.assert_same_training(train, model, loss_fn)
@@ -140,11 +140,13 @@ def in_accelerate(rank, size):
 @check
 def in_the_trainer(rank, size):
     in_a_host(rank, size, hosts.by_trainer, shares=False)
+    in_a_host(rank, size, hosts.by_trainer, shares=False, average_tokens_across_devices=False)
 
 
 @check
 def in_lightning(rank, size):
     in_a_host(rank, size, hosts.by_lightning, shares=True, strategy="ddp", devices=size)
+    in_a_host(rank, size, hosts.by_fabric, shares=True, strategy="ddp", devices=size)
 
 
 if __name__ == "__main__":

@@ -34,6 +34,20 @@ def test_a_list_of_groups_is_torchs(base, backend):
     assert list(state.opt_state) == ["group0", "group2", "side"]
 
 
+@pytest.mark.parametrize("name", ["AdamW", "Adam", "SGD", "RMSprop", "Adagrad"])
+def test_an_optimizers_own_groups_are_accepted(name):
+    def theirs(model):
+        groups = [
+            {"params": model.main.parameters(), "lr": 0.03},
+            {"params": model.side.parameters()},
+        ]
+        return getattr(torch.optim, name)(groups, 0.01, weight_decay=0.1)
+
+    model, batches = problem(steps=5)
+    ours = optim.groups(theirs(model).param_groups, getattr(optim, name.lower())(), model=model)
+    assert_follows(ours, theirs, model, batches, "eager")
+
+
 def layers():
     return nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 1))
 
@@ -61,10 +75,11 @@ def test_a_list_may_hold_names_pairs_frozen_parameters_and_the_scales_of_timm(lr
     ("changes", "base", "message"),
     [
         ({"weight_decy": 0}, SGD, "'weight_decy'"),
+        ({"decoupled_weight_decay": True}, optim.adam(), "made for"),
         ({"momentum": -1}, SGD, "momentum"),
         ({"lr": 0.1}, optim.sgd(optim.cosine(1, 9)), "lr_scale"),
         ({}, optim.chain(optim.clip_by_global_norm(1), SGD), "clip goes in front"),
-        ({}, None, "optimizer must have"),
+        ({}, None, "needs the optimizer"),
         ({"params": [torch.ones(1)]}, SGD, "model="),
         ({"params": ["0.*"]}, SGD, "'1.weight' is in no group"),
         ({"name": "a/b"}, SGD, "'a/b'"),
