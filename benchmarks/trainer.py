@@ -36,12 +36,8 @@ OURS, USUAL = Entrant("as_loss", EXAMPLES), Entrant("Trainer", 8)
 ENTRANTS = [
     USUAL,
     OURS,
-    Entrant("Trainer", 8, "group_by_length"),
     Entrant("Trainer", 4, "group_by_length"),
-    Entrant("TRL", 8),
-    Entrant("TRL", 8, "group_by_length"),
     Entrant("TRL", 8, "padding_free"),
-    Entrant("TRL", 8, "packing"),
 ]
 # Those that are raced only with --all.
 OTHERS = [
@@ -51,7 +47,7 @@ OTHERS = [
         "TRL": ["group_by_length", "padding_free", "packing"],
     }.items()
     for order in orders
-    for rows in (2, 4, 16)
+    for rows in (2, 4, 8, 16)
 ]
 
 
@@ -142,9 +138,9 @@ def main() -> None:
     padded = [name for name, workload in WORKLOADS.items() if workload.padded]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {padded}; by default all")
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--bf16", action="store_true")
-    parser.add_argument("--all", action="store_true", help="race more sizes of microbatch")
+    parser.add_argument("--all", action="store_true", help="race more settings of the peers")
     options = parser.parse_args()
 
     print("| Workload | Entrant | s per update | Speed | Peak GiB |\n|---|---|---|---|---|")

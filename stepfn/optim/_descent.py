@@ -85,18 +85,11 @@ class Descent(Transform):
 
     def penalized(self, grads: Tree, params: Tree, settings: Settings, maximize: bool) -> Tree:
         """The gradient of what is minimized: the loss or its negative, with an L2 penalty."""
-        return self._plus_decay(signed(grads, maximize), params, settings, 1)
+        return _plus_decay(signed(grads, maximize), params, settings, self.weight_decay, 1)
 
     def decayed(self, updates: Tree, params: Tree, settings: Settings) -> Tree:
         """The updates with a decoupled weight decay."""
-        return self._plus_decay(updates, params, settings, -settings["lr"][0])
-
-    def _plus_decay(self, tree: Tree, params: Tree, settings: Settings, factor: Any) -> Tree:
-        if not self.weight_decay:
-            return tree
-        decay = settings["weight_decay"][0] if callable(self.weight_decay) else self.weight_decay
-        each = ops.map(lambda x: x.to(settings["lr"].dtype) * decay * factor, settings["decays"])
-        return ops.map(ops.add_times, tree, params, each)
+        return _plus_decay(updates, params, settings, self.weight_decay, -settings["lr"][0])
 
 
 class Elementwise(Descent):
@@ -121,6 +114,15 @@ def check_real(optimizer: str, params: Tree) -> None:
                 f"{optimizer}() takes only real parameters, but {name!r} is complex. Give it to "
                 f"another optimizer: groups({{{name!r}: adamw()}}, default={optimizer}())."
             )
+
+
+def _plus_decay(tree: Tree, params: Tree, settings: Settings, decay: Any, factor: Any) -> Tree:
+    if not decay:
+        return tree
+    decay = settings["weight_decay"][0] if "weight_decay" in settings else decay
+    dtype = settings["lr"].dtype
+    each = ops.map(lambda flag: flag.to(dtype) * decay * factor, settings["decays"])
+    return ops.map(ops.add_times, tree, params, each)
 
 
 def signed(grads: Tree, maximize: bool) -> Tree:

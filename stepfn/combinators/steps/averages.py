@@ -114,10 +114,12 @@ class Ema(Step):
         rate = 1 - rate_at(self.decay, state.counters.updates, "decay", at_most=1)[None]
         old_buffers = state._slot(self.name + OF_BUFFERS) if self.buffers else {}
         state, metrics = self.inner(state, batch)
-        new = layout.params(state._params), {key: state.buffers[key] for key in old_buffers}
-        inputs = (old, old_buffers), new, rate, metrics["applied"]
-        average, buffers = executor_of(state, inputs).stage(_move, (self, layout), *inputs)
-        state = state._with_slot(self.name + OF_BUFFERS, buffers) if self.buffers else state
+        inputs = old, layout.params(state._params), rate, metrics["applied"]
+        average = executor_of(state, inputs).stage(_move, (self, layout), *inputs)
+        if old_buffers:
+            given = old_buffers, {key: state.buffers[key] for key in old_buffers}, *inputs[2:]
+            buffers = executor_of(state, given).stage(_move, (self, state._skeleton), *given)
+            state = state._with_slot(self.name + OF_BUFFERS, buffers)
         return state._with_slot(self.name, average), metrics
 
     def init_slots(self, state: TrainState) -> TrainState:
