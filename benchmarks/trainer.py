@@ -32,14 +32,16 @@ class Entrant(NamedTuple):
         return f"{self.host}, {self.rows} at a time, {self.order}"
 
 
+MAX_TOKENS = 2 * LONGEST
 OURS, USUAL = Entrant("as_loss", EXAMPLES), Entrant("Trainer", 8)
 ENTRANTS = [
     USUAL,
     OURS,
     Entrant("Trainer", 4, "group_by_length"),
-    Entrant("TRL", 8, "padding_free"),
+    Entrant("Trainer", 2, "group_by_length"),
+    Entrant("TRL", 4, "padding_free"),
 ]
-# Those that are raced only with --all.
+# The peers above have their best settings on a CPU. With --all, these are raced too.
 OTHERS = [
     Entrant(host, rows, order)
     for host, orders in {
@@ -64,7 +66,7 @@ def bridge_for(model: Any) -> Any:
         return sf.Loss.from_mean(model(**batch).loss, count_labels(batch))
 
     head = next(name for name, x in model.named_modules() if x is model.get_output_embeddings())
-    grads = sf.trim_padding(sf.fuse_head(sf.grad(loss_fn), head), MASKS, USUAL.rows * LONGEST)
+    grads = sf.trim_padding(sf.fuse_head(sf.grad(loss_fn), head), MASKS, MAX_TOKENS)
     return sf.as_loss(grads)
 
 
