@@ -32,7 +32,7 @@ class Entrant(NamedTuple):
         return f"{self.host}, {self.rows} at a time, {self.order}"
 
 
-MAX_TOKENS = 2 * LONGEST
+MAX_TOKENS = 3 * LONGEST
 OURS, USUAL = Entrant("as_loss", EXAMPLES), Entrant("Trainer", 8)
 ENTRANTS = [
     USUAL,
