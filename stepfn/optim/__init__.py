@@ -1,7 +1,7 @@
 """Optimizers as pure functions: pairs of `init(params)` and `update(grads, opt_state, ...)`."""
 
 from stepfn.optim._adam import adam, adamw
-from stepfn.optim._composites import chain, clip_by_global_norm, clip_by_value
+from stepfn.optim._chain import chain, clip_by_global_norm, clip_by_value
 from stepfn.optim._elementwise import adagrad, lion, rmsprop, sgd
 from stepfn.optim._from_torch import from_torch
 from stepfn.optim._groups import groups

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stepfn.compat import torch_private
 from stepfn.optim._adam import MOMENTS, Adam
-from stepfn.optim._composites import Chain, Clip
+from stepfn.optim._chain import Chain, Clip
 from stepfn.optim._groups import Groups
 from stepfn.optim._transform import Settings, Transform, UpdateMask, choose
 from stepfn.tensors import ops, pytree

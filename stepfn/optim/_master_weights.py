@@ -6,7 +6,7 @@ import attrs
 from torch import Tensor
 
 from stepfn.errors import CompositionError
-from stepfn.optim._composites import Chain
+from stepfn.optim._chain import Chain
 from stepfn.optim._groups import Groups
 from stepfn.optim._lbfgs import Lbfgs
 from stepfn.optim._transform import (
