@@ -224,9 +224,9 @@ def test_a_loss_may_differentiate_by_its_input():
 
 
 def test_a_sparse_table_gets_a_sparse_gradient():
-    model = nn.Embedding(5, 1, sparse=True)
+    model = nn.Embedding(5, 2, sparse=True)
     halves(lambda model, ids: model(ids).mean())(model, torch.tensor([1, 3, 3, 3]))[0].backward()
-    assert_near(model.weight.grad.coalesce().values(), t(0.25, 0.75)[:, None])
+    assert_near(model.weight.grad.coalesce().values(), t(0.125, 0.375)[:, None].expand(2, 2))
     torch.optim.SparseAdam(model.parameters()).step()
 
 

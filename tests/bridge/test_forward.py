@@ -141,6 +141,7 @@ def test_a_function_may_read_values_and_take_numpy(backend):
 
 
 @on("recorded")
+@pytest.mark.new_dynamo
 @pytest.mark.parametrize("mode", [lambda: torch.autocast("cpu"), torch.inference_mode])
 def test_a_graph_that_fails_half_way_leaves_no_mode_behind(mode, backend):
     def pick(model, x):
@@ -217,6 +218,7 @@ def test_generating_with_and_without_an_adapter():
 
 
 @on("recorded")
+@pytest.mark.new_dynamo
 def test_a_wrong_graph_is_found(backend):
     def wrong(compiler, graph, real=recorded_forward.lowered):
         run = real(compiler, graph)
