@@ -136,7 +136,8 @@ class LiveChecks(PassChecks):
                     f"The loss depends on {pytree.summary(leaf)} that requires grad, and that it "
                     "has not taken from its `model` argument, so it would get no gradient. Pass a "
                     "module that holds all that is trained, such as an nn.ModuleDict. Freeze "
-                    "the rest for this call, with requires_grad_(False)."
+                    "the rest for this call, with requires_grad_(False). For a derivative by an "
+                    "input, take x.detach().requires_grad_() in the loss function."
                 )
             self._leaves[leaf] = None
         if used is not None and used not in self._reached and len(self._reached) < 256:

@@ -83,6 +83,9 @@ def test_a_checkpoint_of_format_1_opens_and_goes_on(tmp_path):
     assert (state.buffers["0.running_mean"], state.rng.tolist()) == (1.5, [7, 3])
     assert_near(state, run(step, like, [t(1, 3)] * 3)[0])
 
+    module = sf.load(tmp_path / "run" / "step-00000003", sf.to_module(like))
+    assert (module[1].bias, module[0].running_mean) == (-0.5, 1.5)
+
     options = {"max_epochs": 1, "checkpoint_dir": tmp_path / "run", "progress": False}
     state, _ = sf.fit(step, like, [t(9, 9)] * 2 + [t(1, 3)] * 2, **options)
     assert (state.params["1.bias"], state.scaler.scale, state.counters.steps) == (-1.25, 8, 4)
