@@ -168,7 +168,7 @@ def test_the_users_own_compiled_loop():
         (({"main.*": SGD, ("side.*", "main.bias"): SGD},), "'main.bias' matches is in an earlier"),
         (({"main.*": SGD},), "'side.weight' is in no group.*default="),
         (({}, SGD), "optimizers must be a dict"),
-        (([{"params": []}],), "optimizers must be a dict"),
+        (([{"params": []}], SGD), "optimizers must be a dict"),
         (({3: SGD},), "A key of groups"),
         (({"*": 0.1},), "optimizer must have"),
         (({"default": ("*.bias", SGD)}, SGD), "Two groups would be called 'default'"),
