@@ -6,6 +6,7 @@ back holds it, and its backward pass only hands it over.
 
 from collections.abc import Callable
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -258,7 +259,7 @@ def _with_gradient(loss: Tensor, found: Grads, skeleton: LiveSkeleton) -> Tensor
     assert found._used is not None
     sums, used = found._summed(), torch.stack(found._used.leaves()).tolist()
     # Of a batch with nothing to learn from, all get zeros, or DDP would wait for them for ever.
-    names = [n for n, flag in zip(sums.layout.names, used, strict=True) if flag or not any(used)]
+    names = list(compress(sums.layout.names, used)) or sums.layout.names
     params = [skeleton.params[name] for name in names]
     receivers = _Receivers(sums.layout, names, skeleton.sparse)
     result: Tensor = _HandOver.apply(loss, (*sums.buffers, found.weight), receivers, *params)  # type: ignore[no-untyped-call]

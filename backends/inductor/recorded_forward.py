@@ -64,9 +64,8 @@ class _Graph:
         is_real, inputs = compiler.name == "inductor", [x.detach() for x in self.inputs(scope)]
         with whole_graph.torchs_randomness():
             graph = whole_graph.functional_graph(function, inputs, is_real)
-            if any(
-                map(draws, graph.graph.nodes)
-            ):  # C++ calls most samplers by a detour, and warns.
+            # C++ calls most samplers by a detour, and warns.
+            if any(map(draws, graph.graph.nodes)):
                 compiler = compiler._replace(options={**compiler.options, "cpp_wrapper": False})
             self.kernels = lowered(compiler, graph)
         self.call = capture.running(lambda *inputs: self.kernels([*inputs]))

@@ -29,10 +29,11 @@ def migrated(
     copies: dict[str, tuple[Tensor, Tensor]] = {}
     opt_state, lacking = unpack(state._opt_state), []
     as_saved = {name: name for name in saved}
-    if not _saved_names(opt_state, saved):
+    if not (renamed := _saved_names(opt_state, saved)):
         as_saved = _with_group_names(saved, state._skeleton.group_names)
         saved = {name: saved[old] for name, old in as_saved.items()}
-    if not (renamed := _saved_names(opt_state, saved)):
+        renamed = _saved_names(opt_state, saved)
+    if not renamed:
         # The optimizer's state may fit but for masters that were not saved.
         params, known = by_name(state._params), set(map(_unnumbered, saved))
         for prefix, node in _with_masters(opt_state, "opt_state"):

@@ -1,7 +1,7 @@
 """Reading a checkpoint into a state of a known form, after checking every file that it needs."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -35,9 +35,7 @@ def read(
     """Of the `unmoved` buffers, those that `like` does not hold as persistent ones are not read."""
     if (fetched := like._fetched()) is not like:
         return read(path, manifest, fetched, group, unmoved)._to(like.device)
-    unread = {n for n in unmoved if n in like._skeleton.non_persistent or n not in like.buffers}
-    saved = manifest["leaves"]
-    leaves = {name: x for name, x in saved.items() if name.removeprefix("buffers/") not in unread}
+    leaves, unread = _to_read(manifest, unmoved, like.buffers, like._skeleton.non_persistent)
     if f"extras/{LR_SCALE}" in leaves:  # which a step needs no layer to follow
         like = like.with_lr_scale(1.0)
     elif LR_SCALE in like._extras:
@@ -75,10 +73,7 @@ def read_into(path: Path, manifest: Manifest, model: nn.Module) -> None:
         )
     _check_base(path, manifest.get("frozen", {}), tensors)
     own = torch_private.non_persistent_buffers(model)
-    unread = {name for name in manifest.get("unmoved", ()) if name in own or name not in tensors}
-    leaves = {
-        n: x for n, x in manifest["leaves"].items() if n.removeprefix("buffers/") not in unread
-    }
+    leaves, unread = _to_read(manifest, manifest.get("unmoved", ()), tensors, own)
     left_out = {*manifest.get("frozen", {}), *unread}
     with torch.no_grad():
         dense = {name: x.to_dense() for name, x in tensors.items() if name not in left_out}
@@ -89,6 +84,15 @@ def read_into(path: Path, manifest: Manifest, model: nn.Module) -> None:
         for name, values in dense.items():
             if (layout := tensors[name].layout) != torch.strided:
                 tensors[name].copy_(values.to_sparse(layout=layout))
+
+
+def _to_read(
+    manifest: Manifest, unmoved: Iterable[str], held: Container[str], non_persistent: Container[str]
+) -> tuple[Manifest, set[str]]:
+    """The leaves to read, and the `unmoved` buffers that are not `held` as persistent ones."""
+    unread = {name for name in unmoved if name in non_persistent or name not in held}
+    saved = manifest["leaves"].items()
+    return {name: x for name, x in saved if name.removeprefix("buffers/") not in unread}, unread
 
 
 def _without_optimizer(

@@ -322,9 +322,7 @@ def moved_buffers(model: Model, scratch: Buffers, outputs: LossOutputs, attached
         return {}
 
     def was_only_read(name: str, new: Tensor) -> bool:
-        if (
-            new.layout != torch.strided
-        ):  # such as a graph's adjacency, for which there is no `where`
+        if new.layout != torch.strided:  # A sparse tensor has no `where`.
             return new is scratch[name] and not torch_private.version(new)
         if name not in skeleton.large_buffers or new is not scratch[name]:
             return False

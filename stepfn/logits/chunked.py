@@ -31,14 +31,11 @@ def losses_and_gradients(
     scale: float,
     cap: float | None,
     wanted: list[bool],
-    *,
-    as_declared: bool = False,
 ) -> list[Tensor]:
     """Each row's loss, and the gradients of `(losses * upstream).sum()` for the first three.
 
     The logits are `scale * linear(hidden)`, or with a `cap`, `cap * tanh` of that. A gradient that
-    is not `wanted` is empty. Unless it is `as_declared` for the operator, the weight's is widened
-    only if it is a sum over chunks.
+    is not `wanted` is empty. The weight's is widened only if it is a sum over chunks.
     """
     losses, d_hidden, d_weight, d_bias = results = _new_results(hidden, weight, wanted)
     torch_private.zero_all([losses, d_hidden, d_bias])
@@ -48,7 +45,7 @@ def losses_and_gradients(
         rows = rows[counted]
     size = min(max(_CHUNK_ELEMENTS // len(weight), _LEAST_ROWS), _MOST_ROWS)
     chunks = rows.tensor_split(max(-(-len(rows) // size), 1))
-    if wanted[1] and len(chunks) == 1 and not as_declared:  # Two casts of a head cost a product.
+    if wanted[1] and len(chunks) == 1:  # Two casts of a head cost a product.
         results[2] = d_weight = weight.new_empty(weight.shape)
     with devices.no_autocast(hidden.device):
         for index, chunk in enumerate(chunks):
@@ -115,6 +112,12 @@ def _new_results(hidden: Tensor, weight: Tensor, wanted: list[bool]) -> list[Ten
     return [hidden.new_empty(hidden.shape[:1], dtype=wide), *gradients]
 
 
+def _as_declared(*args: Any) -> tuple[Tensor, ...]:
+    """An operator's dtypes cannot depend on the count of chunks."""
+    losses, d_hidden, d_weight, d_bias = losses_and_gradients(*args)
+    return losses, d_hidden, ops.widen(d_weight), d_bias
+
+
 _NAME = "stepfn::head_cross_entropy"
 torch.library.define(
     _NAME,
@@ -122,9 +125,7 @@ torch.library.define(
     "Tensor upstream, float smoothing, int ignored, float scale, float? cap, bool[] wanted) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
 )
-torch.library.impl(
-    _NAME, "default", lambda *args: tuple(losses_and_gradients(*args, as_declared=True))
-)
+torch.library.impl(_NAME, "default", _as_declared)
 torch.library.register_fake(
     _NAME, lambda hidden, weight, *rest: tuple(_new_results(hidden, weight, rest[-1]))
 )
