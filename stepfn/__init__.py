@@ -54,6 +54,7 @@ from stepfn.errors import (
     StepfnWarning,
 )
 from stepfn.execution.inference import forward
+from stepfn.logits.per_token import per_token
 from stepfn.metrics.rules import Concat, Max, Mean, Sum
 from stepfn.recipes import make_step
 
@@ -128,6 +129,7 @@ __all__ = [
     "make_step",
     "optim",
     "optimize",
+    "per_token",
     "precision",
     "project",
     "prune",

@@ -15,7 +15,6 @@ from stepfn.core.scope import Scope
 from stepfn.core.slots import LR_SCALE
 from stepfn.core.state import Counters, own_copy, packed_state
 from stepfn.errors import CannotCompile, users_line, warn
-from stepfn.execution.backward import graph_nodes
 from stepfn.execution.checks import is_weight
 from stepfn.execution.clocks import Clocks, counts_in, note_counts
 from stepfn.execution.denominator import handing_on_denominators
@@ -36,13 +35,15 @@ from stepfn.execution.staged import (
     tried_first,
     varied,
 )
-from stepfn.logits.head import fuse_heads
+from stepfn.logits.head import heads_in, heads_traced_if
+from stepfn.logits.per_token import fuse_heads
 from stepfn.metrics.rules import RESERVED_METRICS, MetricValue
 from stepfn.model.module import Site
 from stepfn.model.skeleton import Buffers, Skeleton
 from stepfn.optim import sgd
 from stepfn.tensors import ops, prng, pytree
 from stepfn.tensors.flat import FlatTree, Layout, restock, storage
+from stepfn.tensors.ops import graph_nodes
 from stepfn.tensors.pytree import Tree
 from stepfn.trial.compare import Attempt, Schedule, Verdict, compare
 from stepfn.trial.sandbox import CannotCompare, Sandbox

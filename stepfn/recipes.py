@@ -1,10 +1,10 @@
 """The usual stack in one call."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from stepfn.combinators.grads.accumulate import accumulate, trim_padding
-from stepfn.combinators.grads.fuse_head import fuse_head
+from stepfn.combinators.grads.fuse_head import Head, fuse_head
 from stepfn.combinators.grads.grad import grad
 from stepfn.combinators.grads.precision import precision as with_precision
 from stepfn.combinators.grads.ranks import all_reduce
@@ -25,7 +25,7 @@ def make_step(
     wrt: str | Iterable[str] | None = None,
     trim: Mapping[Any, Iterable[Any]] | None = None,
     max_tokens: int | None = None,
-    head: str | None = None,
+    head: Head | Sequence[Head] | None = None,
     master_weights: bool = True,
 ) -> Step:
     """The usual step in one call: precision, accumulation, all-reduce, clipping and skipping.
@@ -42,7 +42,7 @@ def make_step(
         wrt: Name patterns for the parameters that are trained. By default, all that are not frozen.
         trim: The masks for `trim_padding`, such as `{"attention_mask": ["input_ids", "labels"]}`.
         max_tokens: With `trim`, the most tokens in a microbatch.
-        head: The name of a linear layer for `fuse_head`, such as `"lm_head"`.
+        head: For `fuse_head`: the name of a linear layer, such as `"lm_head"`, or a list of heads.
         master_weights: Keep an fp32 copy of parameters in bf16 or fp16, as for `optimize`.
 
     Examples:

@@ -56,6 +56,12 @@ def pretrained_kind(name):
         sizes = {"dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 2}
         config = hf.DistilBertConfig(dropout=0.0, attention_dropout=0.0, **sizes, **common)
         return hf.DistilBertForMaskedLM(config), "vocab_projector", masked_loss
+    elif name == "bart":
+        sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "dropout": 0.0}
+        sizes |= {"encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "use_cache": False}
+        model = hf.BartForConditionalGeneration(hf.BartConfig(**sizes, **common))
+        model.final_logits_bias.normal_()
+        return model, "lm_head", masked_loss
     elif name == "gemma2":
         config = hf.Gemma2Config(head_dim=8, final_logit_softcapping=0.2, **decoder)
     else:

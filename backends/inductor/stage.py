@@ -19,6 +19,8 @@ from stepfn._backend_api import (
     fuse_heads,
     graph_nodes,
     handing_on_denominators,
+    heads_in,
+    heads_traced_if,
     is_weight,
     kind_of,
     tried_first,
@@ -59,7 +61,7 @@ class CompiledStage:
     def __call__(self, *args: Any) -> Any:
         self.left_over, self.raised = "Dynamo did not compile it", True
         limits_hit = dynamo.recompile_limits_hit()
-        with self._tracing():
+        with self._tracing(), heads_traced_if(self._may_hold_all_of_the_loss):
             result = self._compiled(*args)
         if dynamo.recompile_limits_hit() > limits_hit:
             self._report.slower(
@@ -68,6 +70,9 @@ class CompiledStage:
             )
         self.raised = False
         return result
+
+    def _may_hold_all_of_the_loss(self) -> bool:
+        return not self._is_block and dynamo.began_in(self._name)
 
     def had_begun(self, error: Exception) -> bool:
         """Whether some of the stage's Python had run when the error came."""
@@ -90,8 +95,8 @@ class CompiledStage:
             raise CannotCompile("it writes to a parameter")
         self.graphs += 1
         self._report.compiled(graph)
+        fuse_heads(graph)
         if dynamo.is_whole(graph, self._name):
-            fuse_heads(graph)
             left_over = dynamo.side_effect(but=ends_with_call)
             # Around a block, the loss runs as it is written.
             is_pure = not (left_over or self._is_block)
@@ -117,12 +122,11 @@ class CompiledStage:
             # The objective is computed last. The others are stored, and must get no gradient.
             _detach_outputs(graph, outputs[:-1])
         lower: Compile = self._compiler.lower if is_pure else self._lower_tried
-        if self._bucket_bytes and outputs:
+        if self._bucket_bytes and outputs and not _has_weights_after_head(graph, inputs):
             lower = partial(compile_in_buckets, lower, self._bucket_bytes)
         return compile_without_writes(lower, graph, inputs)
 
     def _compile_piece(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Run:
-        fuse_heads(graph)
         if _writes_to_activation(graph, inputs):
             return self._uncompiled(graph, "it changes a result in place after a graph break")
         if _differentiable_outputs(graph) and not self._is_loss:
@@ -204,6 +208,13 @@ def compile_in_buckets(
 ) -> Run:
     _detach_dead_ends(graph)
     return dynamo.split_by_parameters(graph, inputs, least_bytes, compile)
+
+
+def _has_weights_after_head(graph: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    """A part might then end there, and lazy logits cannot pass from one to the next."""
+    heads, nodes = heads_in(graph.graph), graph.graph.find_nodes(op="placeholder")
+    weights = [node for node, x in zip(nodes, inputs, strict=True) if is_weight(x)]
+    return bool(heads) and any(user > heads[0] for node in weights for user in node.users)
 
 
 def _detach_dead_ends(graph: fx.GraphModule) -> None:

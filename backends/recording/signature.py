@@ -273,7 +273,7 @@ def pack(state: TrainState) -> PackedState:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    ours = type(tensor) is Tensor or torch_private.stands_for_plain_tensor(tensor)
+    ours = type(tensor) is Tensor or torch_private.is_stand_in(tensor)
     return ours and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_conj())
 
 

@@ -191,7 +191,12 @@ def _traced_frame() -> Any:
 def is_whole(graph: torch.fx.GraphModule, function: str) -> bool:
     """Whether the graph that Dynamo is compiling covers all of `function`, with no break."""
     reason: Any = graph.compile_subgraph_reason
-    return not reason.graph_break and _traced_frame().f_code.co_name == function
+    return not reason.graph_break and began_in(function)
+
+
+def began_in(function: str) -> bool:
+    """Whether that is the frame that Dynamo is compiling, with all that it has inlined."""
+    return bool(_traced_frame().f_code.co_name == function)
 
 
 def graph_break_cause(graph: torch.fx.GraphModule) -> str | None:

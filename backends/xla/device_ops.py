@@ -36,8 +36,8 @@ class Lazy(Executor):
         """So that a first `lr_scale` gives the same graph."""
         return optimizer.rescale_lr(settings, ops.number(1, torch.float64, device))
 
-    def fusing(self, head: object, report: Callable[[str], None]) -> Any:
-        report("the device compiles all of the step")
+    def fusing(self, defer: Callable[..., Any], refuse: Callable[[str], None]) -> Any:
+        refuse("the device compiles all of the step")
         return nullcontext()
 
 

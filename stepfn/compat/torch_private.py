@@ -192,9 +192,9 @@ def as_plain_tensors() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def stands_for_plain_tensor(example: Tensor) -> bool:
-    """For a value in a trace. Those are of subclasses too, but of torch's own."""
-    return type(example).__module__.startswith("torch._subclasses")
+def is_stand_in(tensor: Tensor) -> bool:
+    """Whether it stands for a plain tensor in a trace, as a fake tensor does."""
+    return type(tensor).__module__.startswith("torch._subclasses")
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:

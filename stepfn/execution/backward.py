@@ -7,13 +7,13 @@ them at all.
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepfn.compat import devices, torch_private
 from stepfn.errors import ModelError
+from stepfn.tensors.ops import graph_nodes
 
 
 def differentiate(
@@ -37,17 +37,6 @@ def differentiate(
         else [next(found) if leaf.requires_grad else None for leaf in leaves]
     )
     return [g.to_dense() if g is not None and g.is_sparse else g for g in gradients]
-
-
-def graph_nodes(*outputs: Tensor) -> list[Any]:
-    nodes: list[Any] = [output.grad_fn for output in outputs if output.grad_fn is not None]
-    seen = {None, *nodes}
-    for node in nodes:
-        for parent, _ in node.next_functions:
-            if parent not in seen:
-                seen.add(parent)
-                nodes.append(parent)
-    return nodes
 
 
 def may_reenter(objective: Tensor, leaves: list[Tensor]) -> bool:

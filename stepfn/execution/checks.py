@@ -14,10 +14,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from stepfn.compat import devices, torch_private
 from stepfn.core import TrainState
 from stepfn.errors import LossError, ModelError
-from stepfn.execution.backward import graph_nodes
 from stepfn.model.skeleton import Buffers, Skeleton
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree
+from stepfn.tensors.ops import graph_nodes
 
 _PLAIN, _NOTHING = (Tensor, nn.Parameter), nullcontext()
 

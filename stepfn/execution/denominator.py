@@ -106,6 +106,13 @@ def handing_on_denominators(
     return run
 
 
+def note_between_pieces(function: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
+    """For a call on lazy logits, which no graph of a loss in pieces has."""
+    operands = _operands(function, args, kwargs) if function in _ENTROPIES else ()
+    if operands and not torch_private.is_stand_in(operands[0]):
+        IN_PIECES.append(_denominator(*operands))
+
+
 def _operands(function: Any, args: Any, kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
     """Those of `_denominator`, if the call takes a mean."""
     if function in _LINEAR:

@@ -19,7 +19,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stepfn.compat import torch_private
 from stepfn.compat.devices import device_ops
@@ -37,7 +37,6 @@ from stepfn.execution.functional import Mapped, forward_only, naming_the_way_out
 from stepfn.execution.passes import Pass, PassResult, by_autograd, check_lost_state, model_of
 from stepfn.execution.stage import Key, Stage, StageKind
 from stepfn.execution.update import Trained, Update, update
-from stepfn.logits.head import deferring
 from stepfn.optim._in_place import works_in_place
 from stepfn.optim._transform import Settings, Transform
 from stepfn.tensors import ops, prng
@@ -164,9 +163,9 @@ class Executor:
         """For a pass that no compiler can trace: `run(state, whether its blocks are stages)`."""
         return run(state, False)
 
-    def fusing(self, head: Callable[[], nn.Linear], report: Callable[[str], None]) -> Any:
-        """A context in which the head defers its logits. `report` hears why they are made whole."""
-        return deferring(head(), report, False)
+    def fusing(self, defer: Callable[..., Any], refuse: Callable[[str], None]) -> Any:
+        """For `fuse_head`: the context `defer()`, or none after `refuse(reason)`."""
+        return defer()
 
     def every(
         self, before: Tensor, n: int, branch: Callable[[bool], T], select: Callable[[Tensor], T]
@@ -315,7 +314,8 @@ class Transformed(Differentiated):
     ) -> Tree:
         return function(state, batch)
 
-    def fusing(self, head: Callable[[], nn.Linear], report: Callable[[str], None]) -> Any:
+    def fusing(self, defer: Callable[..., Any], refuse: Callable[[str], None]) -> Any:
+        self.in_python(lambda: refuse("the step runs under a transform, such as vmap"))
         return nullcontext()
 
     def every(

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stepfn.compat import torch_private
 from stepfn.core import Batch, Grads, timing
@@ -19,13 +19,13 @@ from stepfn.core.batch import batch_shapes, batch_tensors
 from stepfn.core.layer import Layer, rules_of, stack_traits
 from stepfn.core.seeding import borrow_generators
 from stepfn.core.state import TrainState
+from stepfn.execution.denominator import note_between_pieces
 from stepfn.execution.executor import STREAMED_BYTES, Executor, Work, add_all, executor_of
 from stepfn.execution.forward import LossInputs, forward
 from stepfn.execution.functional import Mapped, mapped
 from stepfn.execution.passes import Pass, PassResult, Send, by_autograd, forward_and_backward, fused
 from stepfn.execution.stage import Key, Stage, StageKind
 from stepfn.execution.update import Trained, Update, boxed, update
-from stepfn.logits.head import deferring
 from stepfn.metrics.rules import Metrics
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.flat import FlatTree, Layout
@@ -139,8 +139,8 @@ class Staged(Executor):
         """One bucket leaves at the end anyway, and a loss is compiled best in one piece."""
         return buckets > 1
 
-    def fusing(self, head: Callable[[], nn.Linear], report: Callable[[str], None]) -> Any:
-        return deferring(head(), report, True)
+    def fusing(self, defer: Callable[..., Any], refuse: Callable[[str], None]) -> Any:
+        return defer(note_between_pieces)
 
     def blocks(self, run: Callable[[TrainState, bool], T], key: Key, state: TrainState) -> T:
         return self._verified(StageKind.BLOCK, key, state, lambda x: run(x, self._has(x)), None)

@@ -1,130 +1,207 @@
 """Logits as a recipe: a linear layer's operands, and what has been done to its output since."""
 
-import math
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import attrs
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stepfn.compat import devices
-from stepfn.tensors import ops
-
-_TIMES = ("mul", "__mul__", "__rmul__")
-_OVER = ("div", "truediv", "__truediv__")
-_ALL = slice(None)
+from stepfn.tensors import pytree
+from stepfn.tensors.pytree import Tree
 
 
-class Deferred(NamedTuple):
-    """`scale * linear(hidden, weight, bias)`, or with a `cap`, `cap * tanh` of that.
+@attrs.frozen(eq=False)
+class ByRow:
+    """An argument with a row for each token. A bare tensor is the same for all tokens."""
 
-    Whatever selects or reshapes rows of logits is done to `hidden` instead.
+    tensor: Tensor
+
+
+@attrs.frozen(eq=False)
+class Deferred:
+    """A call whose result for a token depends on that token alone. `F.linear` is a head.
+
+    Its arguments may be deferred too. Whatever selects or reshapes tokens is done to the `ByRow`
+    tensors at the ends of that tree, such as the head's input.
     """
 
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
+    function: Callable[..., Tensor]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
     dtype: torch.dtype
-    scale: float = 1.0
-    cap: float | None = None
+    classes: int
+    requires_grad: bool
     transposed: bool = False  # to (examples, classes, positions), as cross_entropy wants them
 
+    @staticmethod
+    def head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> "Deferred":
+        trained = any(x.requires_grad for x in (hidden, weight, bias) if x is not None)
+        args = ByRow(hidden), weight, bias
+        return Deferred(F.linear, args, {}, weight.dtype, weight.shape[0], trained)
+
+    @functools.cached_property
+    def hidden(self) -> Tensor:
+        """The input of one of its heads, which tells the device and the tokens."""
+        if self.function is F.linear:
+            return self.args[0].tensor  # type: ignore[no-any-return]
+        return deferred_in((self.args, self.kwargs))[0].hidden
+
     @property
-    def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        return self.hidden, self.weight, self.bias
+    def tokens(self) -> torch.Size:
+        return self.hidden.shape[:-1]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        *rows, _ = self.hidden.shape
-        classes = self.weight.shape[0]
-        return (rows[0], classes, rows[1]) if self.transposed else (*rows, classes)
+        tokens = self.tokens
+        return (tokens[0], self.classes, tokens[1]) if self.transposed else (*tokens, self.classes)
 
-    def value(self) -> Tensor:
-        with devices.no_autocast(self.hidden.device):
-            logits = F.linear(*self.operands).to(self.dtype) * self.scale
-        logits = logits if self.cap is None else logits.tanh() * self.cap
-        return logits.transpose(1, 2) if self.transposed else logits
+    def with_rows(self, change: Callable[[Tensor], Tensor]) -> "Deferred":
+        @functools.cache  # so that what was one node stays one
+        def node(x: "Deferred | ByRow") -> Any:
+            if isinstance(x, ByRow):
+                return ByRow(change(x.tensor))
+            args, kwargs = pytree.map_leaves(leaf, (x.args, x.kwargs))
+            return attrs.evolve(x, args=args, kwargs=kwargs)
 
-    def gradients(self, then: Callable[[Tensor], Tensor], upstream: Tensor) -> list[Tensor | None]:
-        """Those of `then(self.value())` for the operands, by plain autograd."""
-        twice = torch.is_grad_enabled()
-        with torch.enable_grad():
-            own: Any = [x if x is None else x.view_as(x) for x in self.operands]
-            output = then(self._replace(hidden=own[0], weight=own[1], bias=own[2]).value())
-        live = [x is not None and x.requires_grad for x in own]
-        inputs = [x for x, is_live in zip(own, live, strict=True) if is_live]
-        found = iter(torch.autograd.grad(output, inputs, upstream, create_graph=twice))
-        return [next(found) if is_live else None for is_live in live]
+        def leaf(x: Any) -> Any:
+            return node(x) if isinstance(x, Deferred | ByRow) else x
 
-    def after(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> "Deferred | None":
-        """The result of the tensor method of that name, unless it needs the values."""
-        if name == "contiguous":
+        try:
+            return node(self)  # type: ignore[no-any-return]
+        finally:
+            node.cache_clear()  # The two functions form a cycle, which would hold the tensors.
+
+    def detached(self) -> "Deferred":
+        if not self.requires_grad:
             return self
-        if name in ("float", "to"):
-            return self._cast([torch.float32] if name == "float" else [*args, *kwargs.values()])
-        if name == "tanh" and self.cap is None and not kwargs:
-            return self._replace(cap=1.0)
-        if name in _TIMES + _OVER and not kwargs and type(args[0]) in (int, float) and args[0]:
-            factor = args[0] if name in _TIMES else 1 / args[0]
-            if self.cap is None:
-                return self._replace(scale=self.scale * factor)
-            return self._replace(cap=self.cap * factor)
-        if self.transposed:
-            return None
-        if not kwargs and self.hidden.ndim == 3 and _swaps_last_two(name, args):
-            return self._replace(transposed=True)
-        hidden = self._rows_after(name, args, kwargs)
-        return None if hidden is None else self._replace(hidden=hidden)
-
-    def _cast(self, targets: list[Any]) -> "Deferred | None":
-        dtype = self.dtype
-        for target in targets:
-            if isinstance(target, torch.dtype) and target.is_floating_point:
-                dtype = target
-            elif target != self.hidden.device:
-                return None
-        is_as_precise = ops.wide(dtype) == ops.wide(self.weight.dtype)
-        return self._replace(dtype=dtype) if is_as_precise else None
-
-    def _rows_after(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-        hidden, last = self.hidden, self.hidden.ndim - 1
-        if name in ("view", "reshape") and args:
-            *rows, classes = _sizes(args)
-            all_rows = classes == -1 and math.prod(rows) == math.prod(hidden.shape[:-1])
-            if all_rows or classes == self.weight.shape[0]:
-                return hidden.reshape(*rows, hidden.shape[-1])
-        if name == "flatten":
-            end = kwargs.get("end_dim", args[1] if len(args) > 1 else -1)
-            if end not in (-1, last):
-                return hidden.flatten(*args, **kwargs)
-        if name in ("getitem", "__getitem__") and _spares_last(args[0], hidden.ndim):
-            return hidden[args[0]]
-        return None
+        form = self.dtype, self.classes, False, self.transposed
+        return Deferred(Tensor.detach, (self,), {}, *form)
 
 
-def _sizes(args: Sequence[Any]) -> Sequence[Any]:
-    return args[0] if isinstance(args[0], tuple | list) else args
+def deferred_in(tree: Tree) -> list[Deferred]:
+    return [x for x in pytree.leaves(tree) if isinstance(x, Deferred)]
 
 
-def _swaps_last_two(name: str, args: Sequence[Any]) -> bool:
-    if name == "mT" or (name == "getattr" and args[0] == "mT"):
-        return True
-    if name == "transpose":
-        return sorted(dim % 3 for dim in args) == [1, 2]
-    return name == "permute" and [dim % 3 for dim in _sizes(args)] == [0, 2, 1]
+@attrs.frozen
+class _Slot:
+    """Where a program finds a value: among its `tensors`, its heads' `logits` or its `steps`."""
+
+    table: str
+    index: int
 
 
-def _spares_last(key: Any, ndim: int) -> bool:
-    """Whether an index leaves the last dimension as it is."""
-    keys = key if isinstance(key, tuple) else (key,)
-    if not keys or not all(x is ... or isinstance(x, int | slice | Tensor) for x in keys):
-        return False
-    if keys[-1] is ... or (isinstance(keys[-1], slice) and keys[-1] == _ALL):
-        return _count_indexed(keys[:-1]) < ndim
-    return not any(x is ... for x in keys) and _count_indexed(keys) < ndim
+class Head(NamedTuple):
+    """Places among a program's tensors."""
+
+    hidden: int
+    weight: int
+    bias: int | None
 
 
-def _count_indexed(keys: Sequence[Any]) -> int:
-    masks = (torch.bool, torch.uint8)
-    return sum(x.ndim if isinstance(x, Tensor) and x.dtype in masks else x is not ... for x in keys)
+class Program:
+    """`function(*args, **kwargs)` for any rows of the tokens.
+
+    It holds no tensor. They are handed in as a list, so that autograd and a compiler see them all.
+    """
+
+    def __init__(self, function: Callable[..., Tree], device: torch.device) -> None:
+        self.function = function
+        self.heads: list[Head] = []
+        self.by_row: list[bool] = []  # for each tensor
+        self.read: set[int] = set()  # the tensors that go anywhere but into a head
+        self.steps: list[tuple[Any, Tree, torch.dtype]] = []
+        self.has_fp16 = False
+        self._arguments: Tree = None
+        kind = device.type
+        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+    def take(self, args: Sequence[Any], kwargs: dict[str, Any], dims: int) -> list[Tensor]:
+        """Note the call's arguments, and return its tensors, with `dims` dimensions made one."""
+        tensors: list[Tensor] = []
+        self._arguments = self._slots((tuple(args), kwargs), tensors, {})
+        pairs = zip(tensors, self.by_row, strict=True)
+        return [x.flatten(0, dims - 1) if by_row else x for x, by_row in pairs]
+
+    def _slots(self, tree: Tree, tensors: list[Tensor], seen: dict[Any, Any]) -> Tree:
+        def place(x: Tensor | ByRow) -> int:
+            tensor = x.tensor if (by_row := isinstance(x, ByRow)) else x  # type: ignore[union-attr]
+            if (key := (id(tensor), by_row)) not in seen:
+                seen[key] = len(tensors)
+                tensors.append(tensor)  # type: ignore[arg-type]
+                self.by_row.append(by_row)
+            return seen[key]  # type: ignore[no-any-return]
+
+        def slot(x: Any) -> Any:
+            if isinstance(x, Tensor | ByRow):
+                self.read.add(index := place(x))
+                return _Slot("tensors", index)
+            if not isinstance(x, Deferred) or x in seen:
+                return seen[x] if isinstance(x, Deferred) else x
+            self.has_fp16 |= x.dtype == torch.float16
+            if x.function is F.linear:
+                self.heads.append(Head._make(y if y is None else place(y) for y in x.args))
+                return seen.setdefault(x, _Slot("logits", len(self.heads) - 1))
+            self.steps.append((x.function, self._slots((x.args, x.kwargs), tensors, seen), x.dtype))
+            return seen.setdefault(x, _Slot("steps", len(self.steps) - 1))
+
+        return pytree.map_leaves(slot, tree)
+
+    def __call__(self, logits: Sequence[Tensor], tensors: Sequence[Any]) -> Tree:
+        """On some rows of each head's output, and the same rows of the tensors that have rows."""
+        tables: dict[str, Any] = {"logits": logits, "tensors": tensors, "steps": []}
+
+        def filled(arguments: Tree, dtype: torch.dtype | None = None) -> Any:
+            def value(x: Any) -> Any:
+                if not isinstance(x, _Slot):
+                    return x
+                found = tables[x.table][x.index]
+                # That does what autocast and type promotion did when the call was made.
+                return found if dtype is None or x.table == "tensors" else found.to(dtype)
+
+            return pytree.map_leaves(value, arguments)
+
+        for function, arguments, dtype in self.steps:
+            args, kwargs = filled(arguments, dtype)
+            tables["steps"].append(function(*args, **kwargs))
+        args, kwargs = filled(self._arguments)
+        with torch.autocast(*self._autocast, cache_enabled=False):
+            return self.function(*args, **kwargs)
+
+    def operands(self, tensors: Sequence[Tensor]) -> list[Any]:
+        return [[i if i is None else tensors[i] for i in head] for head in self.heads]
+
+    def on_all(self, tensors: Sequence[Tensor]) -> Tree:
+        return self([F.linear(*x) for x in self.operands(tensors)], tensors)
+
+    def gradients(
+        self, tensors: Sequence[Tensor], upstream: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        """By plain autograd on all the logits, so that they can be differentiated again."""
+        twice = torch.is_grad_enabled()
+        with torch.enable_grad(), devices.no_autocast(tensors[0].device):
+            own = [x.view_as(x) for x in tensors]
+            return slopes_of(pytree.tensors(self.on_all(own)), own, upstream, twice)
+
+
+def slopes_of(
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor | None],
+    upstream: Sequence[Tensor | None],
+    twice: bool = False,
+) -> list[Tensor | None]:
+    """`torch.autograd.grad`, with `None` for whatever takes no part."""
+    pairs = zip(outputs, upstream, strict=True)
+    roots = [(x, slope) for x, slope in pairs if slope is not None and x.requires_grad]
+    live = {i: x for i, x in enumerate(inputs) if x is not None and x.requires_grad}
+    if not (roots and live):
+        return [None] * len(inputs)
+    ends, slopes = zip(*roots, strict=True)
+    found = torch.autograd.grad(
+        ends, [*live.values()], slopes, allow_unused=True, create_graph=twice
+    )
+    by_place = dict(zip(live, found, strict=True))
+    return [by_place.get(index) for index in range(len(inputs))]

@@ -1,258 +1,143 @@
-"""Making an `nn.Linear` defer its output.
+"""Making an `nn.Linear` return lazy logits.
 
-Run as written, it returns a `LazyLogits`. Traced by Dynamo, it leaves a mark in the graph, which
-`fuse_heads` joins with its cross-entropies.
+Under Dynamo it leaves a mark in the graph, and a backend puts the lazy head in its place. Lazy
+logits cannot leave a graph. So in a loss with graph breaks the head stays outside the graphs, and
+so does each call on its logits.
 """
 
 import functools
-import types
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from stepfn.compat import devices, torch_private
-from stepfn.errors import users_line
-from stepfn.logits.chunked import CrossEntropy
-from stepfn.logits.deferred import Deferred
-from stepfn.tensors import pytree
-from stepfn.trial.compare import is_running
+from stepfn.logits.lazy import LazyLogits, Watch, can_defer, values_of
 
-Report = Callable[[str], None]
-Call = tuple[str, Sequence[Any], dict[str, Any]]  # a tensor method's name and arguments
+_watches: ContextVar[tuple[Watch, ...]] = ContextVar("watches", default=())
 
-_OF_FORM = {
-    *("shape", "size", "dim", "ndim", "numel", "__len__", "__hash__", "dtype", "device", "layout"),
-    *("requires_grad", "is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse"),
-    *("is_floating_point", "is_complex"),
-}
+# It is `F.linear`, unless a backend rewrites the graph.
+torch.library.define(
+    "stepfn::head", "(Tensor hidden, Tensor weight, Tensor? bias, str name) -> Tensor"
+)
+torch.library.impl("stepfn::head", "CompositeImplicitAutograd", lambda *args: F.linear(*args[:3]))
 
 
-class LazyLogits(Tensor):
-    """Stands for deferred logits, and computes them when something needs their values.
+def forward_slot(layer: nn.Linear) -> str | None:
+    """The attribute through which `nn.Linear.forward` is reached, or `None` if it is not.
 
-    All that stem from the same head then get theirs, by the calls that made them. So views and
-    writes in place behave as with plain tensors.
+    A hook of Accelerate's takes the place of `forward`, and keeps the old one under another name.
     """
-
-    _recipe: Deferred
-    _make: Callable[[], Tensor]
-    _family: list[weakref.ref["LazyLogits"]]  # in the order in which they were made
-    _report: Report
-    _differentiable: bool
-    _real: Tensor | None
-
-    @staticmethod
-    def of(recipe: Deferred, make: Callable[[], Tensor], family: Any, report: Report) -> Tensor:
-        lazy: Tensor = _Placeholder.apply(recipe, *recipe.operands)  # type: ignore[no-untyped-call]
-        vars(lazy).update(_recipe=recipe, _make=make, _family=family, _report=report, _real=None)
-        vars(lazy)["_differentiable"] = torch.is_grad_enabled()
-        family.append(weakref.ref(lazy))
-        return lazy
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, _name_of(func)
-        if args and isinstance(self := args[0], LazyLogits) and self._real is None:
-            if name in _OF_FORM:
-                with torch_private.as_plain_tensors():
-                    return func(*args, **kwargs)
-            if (result := self._without_values(func, name, args[1:], kwargs)) is not None:
-                return result
-        args, kwargs = pytree.map_tensors(lambda x: _values(x, name), (args, kwargs))
-        return func(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """For code that goes past `__torch_function__`. Autograd has seen the placeholder."""
-
-        def values(x: Tensor) -> Tensor:
-            return _values(x, str(func)).detach() if isinstance(x, cls) else x
-
-        args, kwargs = pytree.map_tensors(values, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-    def _without_values(self, func: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
-        has_others = any(isinstance(x, LazyLogits) for x in pytree.leaves((args, kwargs)))
-        if has_others or self._differentiable != torch.is_grad_enabled() or torch_private.tracing():
-            return None
-        if func is F.cross_entropy:
-            loss = CrossEntropy.of(self._recipe, args, kwargs)
-            return None if loss is None else loss(self._recipe)
-        if (recipe := self._recipe.after(name, args, kwargs)) is None:
-            return None
-        return self.of(
-            recipe, lambda: func(self._real, *args, **kwargs), self._family, self._report
-        )
-
-    def computed(self, reader: str) -> Tensor:
-        if self._real is None:
-            self._report(f"{reader} reads them{users_line()}")
-            device = self._recipe.hidden.device
-            with torch_private.with_autograd(self._differentiable), devices.no_autocast(device):
-                for member in self._family:
-                    if (lazy := member()) is not None:
-                        vars(lazy)["_real"] = vars(lazy)["_make"]()
-        assert self._real is not None
-        return self._real
-
-
-def _values(tensor: Tensor, reader: str) -> Tensor:
-    return tensor.computed(reader) if isinstance(tensor, LazyLogits) else tensor
-
-
-def _name_of(func: Any) -> str:
-    """For a property, its own."""
-    name = getattr(func, "__name__", "")
-    return str(getattr(func.__self__, "__name__", name) if name == "__get__" else name)
-
-
-class _Placeholder(torch.autograd.Function):
-    """Ties a `LazyLogits` to its operands, for a custom function that gets it as an input."""
-
-    calls_backward = False
-
-    @staticmethod
-    def forward(ctx: Any, recipe: Deferred, *operands: Tensor) -> Tensor:
-        ctx.save_for_backward(*operands)
-        ctx.form = recipe[3:]
-        return torch_private.without_memory(
-            LazyLogits, recipe.shape, recipe.dtype, recipe.hidden.device
-        )
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        recipe = Deferred._make([*ctx.saved_tensors, *ctx.form])
-        return None, *recipe.gradients(lambda logits: logits, upstream)
-
-
-# In a traced graph this marks the head. It is `F.linear`, unless a backend rewrites the graph.
-torch.library.define("stepfn::head", "(Tensor hidden, Tensor weight, Tensor? bias) -> Tensor")
-torch.library.impl("stepfn::head", "CompositeImplicitAutograd", F.linear)
-
-
-class _Pass(NamedTuple):
-    report: Report  # hears why the logits are made whole
-    compiled: bool
-
-
-_current: ContextVar[_Pass | None] = ContextVar("pass", default=None)
+    for name, value in vars(layer).items():
+        function = getattr(value, "__func__", None) or getattr(value, "func", None)
+        if function is nn.Linear.forward or function is _forward:
+            return name
+    is_plain = "forward" not in vars(layer) and type(layer).forward is nn.Linear.forward
+    return "forward" if is_plain else None
 
 
 @contextmanager
-def deferring(layer: nn.Linear, report: Report, compiled: bool) -> Iterator[None]:
-    token, table = _current.set(_Pass(report, compiled)), vars(layer)
-    is_first = "forward" not in table
-    table.setdefault("forward", types.MethodType(_forward, layer))
-    try:
+def deferring(layers: Sequence[nn.Linear], watch: Watch) -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.callback(_watches.reset, _watches.set((*_watches.get(), watch)))
+        for layer in layers:
+            table, slot = vars(layer), forward_slot(layer) or "forward"
+            if getattr(old := table.get(slot), "func", None) is _forward:
+                watch.was_called = True  # An outer call, or another thread's, has it in hand.
+                continue
+            table[slot] = functools.partial(_forward, layer, watch)
+            undo.callback(table.pop if old is None else table.__setitem__, slot, old)
         yield
-    finally:
-        _current.reset(token)
-        if is_first:
-            del table["forward"]
 
 
-def report_whole(reason: str) -> None:
-    if (current := _current.get()) is not None:
-        current.report(reason)
-
-
-def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
-    weight, bias = layer.weight, layer.bias
+@torch_private.never_compiled_alone
+def _forward(layer: nn.Linear, watch: Watch, input: Tensor) -> Tensor:
     if torch_private.is_compiling():
-        logits: Tensor = torch.ops.stepfn.head(*_operands(input, weight, bias))
-        return logits
-    current = _current.get()
-    # Dynamo may take over again at any call, but not in the plain run of a trial.
-    if current is None or (current.compiled and not is_running()):
-        report_whole("the head runs outside the compiled graph")
-    elif torch_private.transforming() or torch_private.in_custom_function():
-        report_whole("the head runs inside a transform or a custom autograd function")
-    elif type(input) is not Tensor or input.is_nested or type(weight.detach()) is not Tensor:
-        report_whole("the head's input or weight is no plain tensor")
+        if not torch_private.from_graph(_stays_out):
+            logits: Tensor = torch.ops.stepfn.head(input, layer.weight, layer.bias, watch.name)
+            return logits
+        torch_private.graph_break()
+    return _head(watch, input, layer.weight, layer.bias)
+
+
+def _head(watch: Watch, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    watch.was_called, hidden = True, values_of(hidden, "another fused layer")
+    is_decoding = not torch.is_grad_enabled() and hidden.ndim == 3 and hidden.shape[1] == 1
+    if is_decoding or hidden.ndim == 1:  # as in `generate`, which reads one token's logits
+        return F.linear(hidden, weight, bias)
+    if not can_defer():
+        watch.note("the head runs inside a transform or a custom autograd function")
+    elif hidden.is_nested or not all(map(_is_plain, (hidden, weight))):
+        watch.note("the head's input or weight is quantized, sharded or nested")
     else:
-        hidden, weight, bias = _operands(input, weight, bias)
-        recipe = Deferred(hidden, weight, bias, weight.dtype)
-        return LazyLogits.of(recipe, lambda: F.linear(*recipe.operands), [], current.report)
-    return F.linear(input, weight, bias)
+        # An inference tensor could not be saved for the gradient of another head.
+        with devices.trainable_results():
+            return LazyLogits.of_head(*_operands(hidden, weight, bias), watch)
+    return F.linear(hidden, weight, bias)
 
 
-def _operands(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-    """As the layer would take them now: autocast and the grad mode may end before the loss."""
-    kind, operands = hidden.device.type, [hidden.clone(), weight, bias]
-    if torch.is_autocast_enabled(kind) and weight.dtype != torch.float64:
-        operands = [x if x is None else x.to(torch.get_autocast_dtype(kind)) for x in operands]
+def _is_plain(tensor: Tensor) -> bool:
     return (
-        operands if torch.is_grad_enabled() else [x if x is None else x.detach() for x in operands]
+        type(tensor) in (Tensor, nn.Parameter)
+        or torch_private.is_stand_in(tensor)
+        or (type(tensor.detach()) is Tensor)
     )
 
 
-class _NeedsValues(Exception):
-    pass
+def _operands(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Any]:
+    """As the layer would take them now."""
+    kind, operands = hidden.device.type, [hidden.clone(), weight, bias]
+    if torch.is_autocast_enabled(kind) and weight.dtype != torch.float64:
+        operands = [x if x is None else x.to(torch.get_autocast_dtype(kind)) for x in operands]
+    if not torch.is_grad_enabled():
+        operands = [x if x is None else x.detach() for x in operands]
+    return tuple(operands)  # type: ignore[return-value]
 
 
-def fuse_heads(graph: fx.GraphModule) -> None:
-    """Fuse each head with its cross-entropies, unless something else reads its output."""
-    for head in [node for node in graph.graph.nodes if node.target is torch.ops.stepfn.head]:
-        hidden, weight, bias = _examples(head.args)
-        try:
-            if not all(map(torch_private.stands_for_plain_tensor, (hidden, weight))):
-                raise _NeedsValues("the head's input or weight is no plain tensor")
-            losses = _losses_of(head, Deferred(hidden, weight, bias, weight.dtype), [])
-        except _NeedsValues as reason:
-            report_whole(str(reason))
-            continue
-        for node, calls in losses:
-            node.target, node.args, node.kwargs = _fused, (head.args, calls), {}
-        _prune(head)
-        graph.recompile()
+# In a traced graph
 
 
-def _losses_of(node: fx.Node, logits: Deferred, calls: list[Call]) -> list[tuple[fx.Node, Any]]:
-    """Each cross-entropy that the node leads to, with the calls from the head up to and with it."""
-    found = []
-    for user in node.users:
-        name = str(getattr(user.target, "__name__", user.target))
-        value = _examples(user)
-        if user.op == "output":
-            raise _NeedsValues("they leave the graph, as at a graph break")
-        if name in ("size", "dim", "getattr") and not isinstance(value, Tensor):
-            continue
-        first, *rest = user.args[::-1] if name == "mul" and user.args[0] is not node else user.args
-        call, given = (name, rest, dict(user.kwargs)), _examples((rest, user.kwargs))
-        if first is node and getattr(value, "requires_grad", None) == _examples(node).requires_grad:
-            if user.target is F.cross_entropy and CrossEntropy.of(logits, *given) is not None:
-                found.append((user, [*calls, call]))
-                continue
-            if (later := logits.after(name, *given)) is not None:
-                found += _losses_of(user, later, [*calls, call])
-                continue
-        raise _NeedsValues(f"{name} reads them")
-    return found
+_is_traced: ContextVar[Callable[[], bool]] = ContextVar("is_traced", default=lambda: True)
 
 
-def _examples(arguments: Any) -> Any:
-    return fx.node.map_arg(arguments, lambda node: node.meta.get("example_value"))
+@contextmanager
+def heads_traced_if(condition: Callable[[], bool]) -> Iterator[None]:
+    """For a backend. Dynamo asks at each head, and breaks its graph if the answer is no."""
+    token = _is_traced.set(condition)
+    try:
+        yield
+    finally:
+        _is_traced.reset(token)
 
 
-def _prune(node: fx.Node) -> None:
-    """What is left for the sake of its shape is dropped by the compiler."""
-    for user in list(node.users):
-        if isinstance(_examples(user), Tensor):
-            _prune(user)
-    if not node.users:
-        node.graph.erase_node(node)
+def _stays_out(_: fx.Graph) -> list[Any]:
+    return [] if _is_traced.get()() else [True]
 
 
-def _fused(operands: Sequence[Any], calls: Sequence[Call]) -> Tensor:
-    hidden, weight, bias = operands
-    first: Any = Deferred(hidden, weight, bias, weight.dtype)
-    logits = functools.reduce(lambda x, call: x.after(*call), calls[:-1], first)
-    loss = CrossEntropy.of(logits, *calls[-1][1:])
-    assert loss is not None
-    return loss(logits)
+def heads_in(graph: fx.Graph) -> list[fx.Node]:
+    """The marks, in order, or the lazy heads that have taken their place."""
+    return [x for x in graph.nodes if x.target in (torch.ops.stepfn.head, _traced_head)]
+
+
+def make_heads_lazy(graph: fx.Graph) -> None:
+    lazy = set(heads_in(graph))
+    for node in list(graph.nodes):
+        if node.target is torch.ops.stepfn.head:
+            node.target = _traced_head
+        elif node.op != "output" and lazy.intersection(node.all_input_nodes):
+            lazy.add(node)
+    output = graph.output_node()
+    for node in [x for x in output.all_input_nodes if x in lazy]:
+        with graph.inserting_after(node):
+            values = graph.call_function(values_of, (node, "code after the loss"))
+        values.meta.update(node.meta)
+        output.replace_input_with(node, values)
+
+
+def _traced_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, name: str) -> Tensor:
+    watch = next((x for x in _watches.get() if x.name == name), None) or Watch(name, False)
+    return _head(watch, hidden, weight, bias)

@@ -112,6 +112,17 @@ def needs_grad(*trees: Tree) -> bool:
     return True in [leaf.requires_grad for leaf in found if isinstance(leaf, (Tensor, FlatTree))]
 
 
+def graph_nodes(*outputs: Tensor) -> list[Any]:
+    nodes: list[Any] = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    seen = {None, *nodes}
+    for node in nodes:
+        for parent, _ in node.next_functions:
+            if parent not in seen:
+                seen.add(parent)
+                nodes.append(parent)
+    return nodes
+
+
 def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 

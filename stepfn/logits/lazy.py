@@ -1,0 +1,213 @@
+"""The tensor that a fused head returns. It holds a recipe, and has no memory.
+
+A compiled graph meets it too: not in Dynamo, but when its nodes are run to trace their operators.
+"""
+
+import re
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from stepfn.compat import devices, torch_private
+from stepfn.errors import users_line
+from stepfn.logits.deferred import Deferred, Program
+from stepfn.logits.spellings import without_values
+from stepfn.tensors import pytree
+from stepfn.tensors.pytree import Tree
+
+_OF_FORM = {
+    *("shape", "size", "dim", "ndim", "numel", "len", "hash", "dtype", "device", "layout"),
+    *("requires_grad", "is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_contiguous"),
+    *("is_floating_point", "is_complex"),
+}
+
+
+@attrs.define(eq=False)
+class Watch:
+    """What becomes of one head's logits in one call of `fuse_head`."""
+
+    name: str
+    is_first: bool  # The first call makes checks that take time.
+    on_call: Callable[..., None] | None = None  # hears each call that lazy logits serve
+    was_called: bool = False
+    fault: str | None = None  # why they were computed in full
+
+    def note(self, fault: str) -> None:
+        self.fault = self.fault or fault
+
+
+class LazyLogits(Tensor):
+    """Stands for deferred logits, and computes them when something needs their values.
+
+    All that stem from the same heads then get theirs, by the calls that made them. So views and
+    writes in place behave as with plain tensors.
+    """
+
+    recipe: Deferred
+    watch: Watch
+    _make: Callable[[], Tensor]
+    _family: list[weakref.ref["LazyLogits"]]  # in the order in which they were made
+    _real: Tensor | None
+
+    @staticmethod
+    def of_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, watch: Watch) -> Tensor:
+        make = _in_these_modes(lambda: F.linear(hidden, weight, bias), hidden.device)
+        return LazyLogits._of(Deferred.head(hidden, weight, bias), make, [], watch)
+
+    @staticmethod
+    def _of(recipe: Deferred, make: Callable[[], Tensor], family: Any, watch: Watch) -> Tensor:
+        program = Program(lambda x: x, recipe.hidden.device)
+        tensors = program.take([recipe], {}, 1) if recipe.requires_grad else []
+        lazy: Tensor = _Placeholder.apply(recipe, program, *tensors)  # type: ignore[no-untyped-call]
+        vars(lazy).update(recipe=recipe, watch=watch, _make=make, _family=family, _real=None)
+        family.append(weakref.ref(lazy))
+        return lazy
+
+    @classmethod
+    @torch_private.never_compiled_alone
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch_private.is_compiling():
+            torch_private.graph_break()
+        kwargs, name = kwargs or {}, _name_of(func)
+        lazies = unread((args, kwargs))
+        if lazies and name in _OF_FORM:
+            with torch_private.as_plain_tensors():
+                return func(*args, **kwargs)
+        if lazies and can_defer():
+            given = pytree.map_tensors(recipe_or_values, (args, kwargs))
+            if (result := without_values(func, name, *given)) is not None:
+                if (on_call := lazies[0].watch.on_call) is not None:
+                    on_call(func, args, kwargs)
+                return _as_tensors(result, lazies, func, args, kwargs)
+        args, kwargs = values_of((args, kwargs), name)
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """For code that goes past `__torch_function__`. Autograd has seen the placeholder."""
+
+        def values(x: Tensor) -> Tensor:
+            return x.computed(str(func)).detach() if isinstance(x, LazyLogits) else x
+
+        args, kwargs = pytree.map_tensors(values, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def computed(self, reader: str) -> Tensor:
+        if self._real is None:
+            for member in self._family:
+                if (lazy := member()) is not None:
+                    vars(lazy)["_real"] = vars(lazy)["_make"]()
+                    lazy.watch.note(f"{reader} reads them{_users_line()}")
+        assert self._real is not None
+        return self._real
+
+
+def unread(tree: Tree) -> list[LazyLogits]:
+    """The lazy logits in it that have no values yet."""
+    leaves = pytree.leaves(tree)
+    return [x for x in leaves if isinstance(x, LazyLogits) and vars(x)["_real"] is None]
+
+
+def can_defer() -> bool:
+    """A transform, or the caller of a custom function, would not see what a recipe stems from."""
+    if torch_private.transforming():
+        return False
+    return torch.is_inference_mode_enabled() or not torch_private.in_custom_function()
+
+
+def recipe_or_values(x: Tensor) -> Any:
+    if unread(x):
+        recipe: Deferred = vars(x)["recipe"]
+        return recipe if torch.is_grad_enabled() else recipe.detached()
+    return values_of(x, "")
+
+
+def values_of(tree: Tree, reader: str) -> Tree:
+    return pytree.map_tensors(lambda x: x.computed(reader) if type(x) is LazyLogits else x, tree)
+
+
+def _as_tensors(result: Tree, parents: list[LazyLogits], func: Any, args: Any, kwargs: Any) -> Tree:
+    """The result of a call, with lazy logits for its recipes."""
+    if not isinstance(result[0] if type(result) is tuple and result else result, Deferred):
+        return result
+    family, watch = vars(parents[0])["_family"], parents[0].watch
+    for parent in parents:
+        if (other := vars(parent)["_family"]) is not family:
+            family += other
+            for member in filter(lambda x: x is not None, [ref() for ref in other]):
+                vars(member)["_family"] = family
+    plain = values_of([x for x in pytree.tensors((args, kwargs)) if not unread(x)], "")
+    versions = [(x, torch_private.version(x)) for x in plain]
+
+    def call() -> Any:
+        if any(torch_private.version(x) != version for x, version in versions):
+            return pytree.map_leaves(_value, result)  # An operand has been written to since.
+        own_args, own_kwargs = values_of((args, kwargs), "")
+        return func(*own_args, **own_kwargs)
+
+    make = _in_these_modes(call, parents[0].recipe.hidden.device)
+    of: Any = vars(LazyLogits)["_of"]
+    if isinstance(result, Deferred):
+        return of(result, make, family, watch)
+    return tuple(of(x, lambda i=i: make()[i], family, watch) for i, x in enumerate(result))
+
+
+def _value(recipe: Deferred) -> Tensor:
+    program = Program(lambda x: x, recipe.hidden.device)
+    with devices.no_autocast(recipe.hidden.device):
+        value: Tensor = program.on_all(program.take([recipe], {}, 1))
+    return value.mT if recipe.transposed else value
+
+
+def _in_these_modes(make: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
+    """Autocast and the grad mode may end before it is called."""
+    kind, taped = device.type, torch.is_grad_enabled()
+    autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+    def later() -> Any:
+        with torch_private.with_autograd(taped), torch.autocast(*autocast, cache_enabled=False):
+            return make()
+
+    return later
+
+
+def _name_of(func: Any) -> str:
+    """For a property, its own. `__mul__` is `mul`, and `mul_` stays as it is."""
+    name = getattr(func, "__name__", "")
+    name = str(getattr(func.__self__, "__name__", name) if name == "__get__" else name)
+    return name[2:-2] if name.startswith("__") else name.removeprefix("special_")
+
+
+def _users_line() -> str:
+    """While a graph is traced, that of the node."""
+    places = re.findall(
+        r'File "(.*)", line (\d+)', fx.traceback.get_current_meta().get("stack_trace") or ""
+    )
+    return users_line(
+        [traceback.FrameSummary(file, int(line), "") for file, line in places] or None
+    )
+
+
+class _Placeholder(torch.autograd.Function):
+    """Ties a `LazyLogits` to its operands, for a custom function that gets it as an input."""
+
+    calls_backward = False
+
+    @staticmethod
+    def forward(ctx: Any, recipe: Deferred, program: Program, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        ctx.program, ctx.transposed = program, recipe.transposed
+        return torch_private.without_memory(
+            LazyLogits, recipe.shape, recipe.dtype, recipe.hidden.device
+        )
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        slopes = [upstream.mT if ctx.transposed else upstream]
+        return None, None, *ctx.program.gradients(ctx.saved_tensors, slopes)
