@@ -25,9 +25,9 @@ from stepfn.tensors.pytree import Tree
 # On the host and on a device. malloc reuses a host slice's memory, where a larger tensor is mapped
 # anew and costs as much in page faults as its matrix product.
 _SLICE_ELEMENTS = 2**20, 2**25
-_BLOCK_BYTES = 2**27, 2**29
 _MOST_ROWS = 1024  # of a slice
-_LEAST_ROWS = 128  # of a block
+# Each block reads all of the weight, and adds to all of its gradient, so a larger one is faster.
+_LEAST_ROWS, _MOST_BYTES = 256, 2**29
 
 Gradients = list[Tensor | None]
 Upstream = Sequence[Tensor | None]  # the gradient of each result
@@ -37,13 +37,12 @@ def slice_rows(classes: int, device: torch.device) -> int:
     return min(max(_SLICE_ELEMENTS[device.type != "cpu"] // classes, 1), _MOST_ROWS)
 
 
-def block_rows(count: int, size: int, weights: Sequence[Tensor]) -> int:
-    """A multiple of the slice's `size`, which gives blocks of about equal length."""
+def _block_rows(count: int, size: int, weights: Sequence[Tensor]) -> int:
+    """A multiple of a slice's `size`, for equal blocks no larger than the weights in fp32."""
+    budget = min(4 * sum(x.numel() for x in weights), _MOST_BYTES)
     row_bytes = sum(len(x) * x.element_size() for x in weights)
-    budget = _BLOCK_BYTES[any(not x.is_cpu for x in weights)]
-    most = max(budget // max(row_bytes, 1), _LEAST_ROWS)
-    blocks = max(-(-count // most), 1)
-    return max(-(-count // (blocks * size)), 1) * size
+    blocks = -(-count // max(budget // max(row_bytes, 1), _LEAST_ROWS))
+    return -(-count // (blocks * size)) * size if count else size
 
 
 def in_chunks(
@@ -193,9 +192,12 @@ class _Job:
         self, tensors: Sequence[Tensor], upstream: Upstream | None, ahead: Tensor | None
     ) -> tuple[list[Tensor], Gradients | None]:
         count, heads, size = self.count(tensors), self.program.heads, self.size
+        devices.keep_freed_memory()
         weights = [tensors[head.weight] for head in heads]
-        block = block_rows(count, size, weights)
-        buffers = [x.new_empty(min(block, count), len(x)) for x in weights]
+        block = _block_rows(count, size, weights)
+        # Fresh memory costs a third as much to touch in order as from within a matrix product.
+        new = Tensor.new_zeros if tensors[0].is_cpu else Tensor.new_empty
+        buffers = [new(x, (min(block, count), len(x))) for x in weights]
         sums, results = _Sums(tensors, self.wanted, count > block), list[Tensor]()
         for start in range(0, max(count, 1), block):
             rows, reached = slice(start, start + block), set()
@@ -290,10 +292,8 @@ class _Sums:
             totals = self.of(head.weight, wide=True).split(size)
             for total, part in zip(totals, slope.split(size, 1), strict=True):
                 total.add_(part.T @ hidden)
-        elif head.weight in self._sums:
-            self._sums[head.weight].addmm_(slope.T, hidden)
         else:
-            self._sums[head.weight] = slope.T @ hidden
+            self.of(head.weight).addmm_(slope.T, hidden)
 
     def narrowed(self) -> Gradients:
         found = self._sums
