@@ -14,7 +14,6 @@ from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 import transformers as hf
 from torch import Tensor, nn
 
@@ -22,7 +21,6 @@ import stepfn as sf
 
 from .race import check_losses
 from .scaling import DEVICE
-from .worker import peak_during
 
 EXAMPLES, LONGEST, LR = 16, 128, 1e-4
 MASKS = {"attention_mask": ["input_ids", "labels"]}
@@ -143,30 +141,14 @@ def measure(workload: Workload, entrant: str, steps: int) -> tuple[float, float,
     return seconds / steps, peak / 2**30, losses
 
 
-def head_memory(tokens: int = 4096, vocabulary: int = 128_000, width: int = 768) -> list[int]:
-    """The peak bytes of a trained head's loss and gradients: plain, and under `fuse_head`."""
-
-    def loss_fn(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
-        return F.cross_entropy(model(batch[0]), batch[1])
-
-    model = nn.Sequential(nn.Linear(width, vocabulary, bias=False)).to(DEVICE)
-    batch = torch.randn(tokens, width).to(DEVICE), torch.randint(vocabulary, (tokens,)).to(DEVICE)
-    grads = sf.fuse_head(sf.grad(loss_fn), "0")
-    state = grads.init(model)
-    works = (lambda: loss_fn(model, batch).backward()), (lambda: grads(state, batch))
-    grads(state, (batch[0][:1], batch[1][:1]))  # A first pass copies the parameters, to check them.
-    return [peak_during(work, DEVICE) for work in works]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"of {[*WORKLOADS, 'head']}; by default all")
+    parser.add_argument("workloads", nargs="*", help=f"of {[*WORKLOADS]}; by default all")
     parser.add_argument("--steps", type=int, default=4)
     options = parser.parse_args()
-    names = options.workloads or [*WORKLOADS, "head"]
 
     print("| Workload | Entrant | s per step | Speed | Peak GiB |\n|---|---|---|---|---|")
-    for name in [name for name in names if name != "head"]:
+    for name in options.workloads or WORKLOADS:
         entrants, results = ["plain", "stepfn"], {}
         for entrant in entrants:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -177,9 +159,6 @@ def main() -> None:
         for entrant, (seconds, peak, _) in results.items():
             speed = results["plain"][0] / seconds
             print(f"| {name} | {entrant} | {seconds:.2f} | {speed:.2f} | {peak:.2f} |", flush=True)
-    if "head" in names:
-        whole, fused = (size / 2**30 for size in head_memory())
-        print(f"A head of 128,000 on 4,096 tokens: {whole:.2f} GiB plain, {fused:.2f} GiB fused")
 
 
 if __name__ == "__main__":

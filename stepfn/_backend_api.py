@@ -36,7 +36,7 @@ from stepfn.execution.staged import (
     varied,
 )
 from stepfn.logits.head import heads_in, heads_traced_if
-from stepfn.logits.per_token import fuse_heads
+from stepfn.logits.traced import fuse_heads
 from stepfn.metrics.rules import RESERVED_METRICS, MetricValue
 from stepfn.model.module import Site
 from stepfn.model.skeleton import Buffers, Skeleton

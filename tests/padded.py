@@ -42,6 +42,20 @@ def loss_fn(model, batch):
     return sf.Loss(total, (labels != -100).sum())
 
 
+def policy_loss(model, batch):
+    """With an entropy, and an accuracy as a metric."""
+
+    def scores(logits, labels):
+        log_probs = logits.float().log_softmax(-1)
+        chosen = log_probs.gather(-1, labels.clamp(min=0)[:, None])[:, 0]
+        return -chosen + 0.3 * (log_probs.exp() * log_probs).sum(-1)
+
+    logits, labels = model(batch["input_ids"], batch["attention_mask"]), batch["labels"]
+    total = (sf.per_token(scores, logits, labels) * (labels != -100)).sum()
+    right = sf.Sum((logits.argmax(-1) == labels).sum())
+    return sf.Loss(total, (labels != -100).sum(), {"right": right})
+
+
 def pretrained_kind(name):
     """A tiny Hugging Face model, the name of its head, and its loss."""
     import transformers as hf

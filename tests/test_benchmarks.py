@@ -1,6 +1,7 @@
 """The race runs and checks its entrants. No test depends on how long anything takes."""
 
 import pytest
+import torch
 from torch import nn
 
 from processes import ROOT, python
@@ -50,9 +51,12 @@ def test_the_cost_of_trials_is_measured(monkeypatch):
     assert tried.in_trials > 0 == plain.in_trials
 
 
-def test_a_fused_head_takes_a_fraction_of_the_memory(monkeypatch):
+@pytest.mark.parametrize("name", ["cross-entropy", "grpo", "dpo", "distillation"])
+def test_a_fused_head_takes_a_fraction_of_the_memory(name, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
-    from benchmarks import finetune
+    from benchmarks import logits
 
-    whole, fused = finetune.head_memory(tokens=8192, vocabulary=2000, width=8)
-    assert fused < whole / 4
+    monkeypatch.setattr(logits, "PEER_CHUNKS", [256])
+    model, labels = logits.Heads(8192, 2000, 8), torch.randint(2000, (8, 1024))
+    results = logits.race(name, model, labels, rounds=1)
+    assert results["stepfn"][1] < results["plain"][1] / 4

@@ -37,6 +37,7 @@ from stepfn.execution.functional import Mapped, forward_only, naming_the_way_out
 from stepfn.execution.passes import Pass, PassResult, by_autograd, check_lost_state, model_of
 from stepfn.execution.stage import Key, Stage, StageKind
 from stepfn.execution.update import Trained, Update, update
+from stepfn.logits.head import warn_in_users_graph
 from stepfn.optim._in_place import works_in_place
 from stepfn.optim._transform import Settings, Transform
 from stepfn.tensors import ops, prng
@@ -315,7 +316,7 @@ class Transformed(Differentiated):
         return function(state, batch)
 
     def fusing(self, defer: Callable[..., Any], refuse: Callable[[str], None]) -> Any:
-        self.in_python(lambda: refuse("the step runs under a transform, such as vmap"))
+        refuse("the step runs under a transform, such as vmap")
         return nullcontext()
 
     def every(
@@ -343,6 +344,10 @@ class Compiling(Transformed):
 
     def loss_and_grad(self, owner: object, inputs: LossInputs, state: TrainState) -> PassResult:
         return self._by_backprop(owner, inputs, state)  # Watching is compiled away.
+
+    def fusing(self, defer: Callable[..., Any], refuse: Callable[[str], None]) -> Any:
+        torch_private.from_graph(warn_in_users_graph)
+        return nullcontext()
 
     def in_python(self, check: Callable[[], object]) -> None:
         pass

@@ -7,5 +7,7 @@
 | `spellings.py` | Which calls of torch need no values, or only one token's at a time |
 | `deferred.py` | The recipe that a lazy tensor holds, and the program made from it |
 | `chunked.py` | Runs a program, and takes its gradient. All fused losses end there |
-| `per_token.py` | The public way in, and its form in a traced graph |
+| `opaque.py` | Hides that loop from a compiler |
+| `per_token.py` | The public way in |
+| `users_function.py`, `traced.py` | Its function, uncompiled and in a graph |
 """

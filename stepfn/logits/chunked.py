@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.overrides import TorchFunctionMode
 
 from stepfn.compat import devices, torch_private
 from stepfn.errors import LossError
 from stepfn.logits.deferred import Head, Program, slopes_of
+from stepfn.logits.opaque import filled, form_of, opaquely
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.pytree import Tree
 
@@ -31,6 +31,8 @@ _LEAST_ROWS, _MOST_BYTES = 256, 2**29
 
 Gradients = list[Tensor | None]
 Upstream = Sequence[Tensor | None]  # the gradient of each result
+# Takes a result of the forward pass, the same from the backward pass, and the gradients.
+Check = Callable[[Tensor, Tensor, Gradients], None]
 
 
 def slice_rows(classes: int, device: torch.device) -> int:
@@ -54,29 +56,25 @@ def in_chunks(
     *,
     counted: Tensor | None = None,
     share: Tensor | None = None,
-    is_users: bool = False,
+    check: Check | None = None,
 ) -> Tree:
-    """`function(*args, **kwargs)`, whose `Deferred` and `ByRow` arguments come `size` rows a time.
+    """`function(*args, **kwargs)`, which gets `size` rows of each `Deferred` and `ByRow` at a time.
 
     All dimensions of `like` but its last are the tokens. Tokens that are not `counted` must give
     zeros, and may be left out. With a `share`, the result is the sum over the tokens times that.
+    A function that we do not know comes with a `check`, and gets the same slices in both passes.
     """
-    tokens, device = like.shape[:-1], like.device
-    outside: list[Tensor] = []
-    while True:
-        program = Program(_with_outside(function, [*map(id, outside)]), device)
-        tensors = program.take([outside, *args], kwargs, len(tokens))
-        job = _Job(program, size, is_users, tensors)
-        flat = counted if counted is None else counted.flatten()
-        try:
-            with devices.no_autocast(device):
-                results = _InChunks.apply(job, flat, share, *tensors)  # type: ignore[no-untyped-call]
-            break
-        except _Reaches as more:
-            outside = [*outside, *more.args]
-    found = iter(results if share is not None else [x.unflatten(0, tokens) for x in results])
-    # The caller may write to them, and the backward pass wants them as they were.
-    return pytree.map_leaves(lambda x: next(found).clone() if x is Tensor else x, job.form)
+    tokens, program = like.shape[:-1], Program(function, like.device)
+    tensors = program.take(args, kwargs, len(tokens))
+    job, flat = (
+        _Job(program, size, check, tensors),
+        counted if counted is None else counted.flatten(),
+    )
+    with devices.no_autocast(like.device):
+        results = _InChunks.apply(job, flat, share, *tensors)  # type: ignore[no-untyped-call]
+    # The caller may write to them, and the check wants them as they were.
+    own = [x.clone() if share is not None else x.unflatten(0, tokens).clone() for x in results]
+    return filled(job.form, own)
 
 
 class _InChunks(torch.autograd.Function):
@@ -91,12 +89,12 @@ class _InChunks(torch.autograd.Function):
         ahead = None
         if is_known and any(job.wanted) and not job.program.has_fp16:  # which needs the loss scale
             ahead = tensors[0].new_ones((), dtype=torch.float32) if share is None else share
-        results, ctx.gradients = _opaquely(job.run, tensors, counted, None, ahead)
+        results, ctx.gradients = opaquely(job.run, tensors, counted, None, ahead)
         if share is not None:
             results = [results[0].sum() * share]
         ctx.job = job
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(counted, share, *tensors, *(results if job.is_users else ()))
+        ctx.save_for_backward(counted, share, *tensors, *(results if job.check else ()))
         flags = zip(results, job.differentiable, strict=True)
         ctx.mark_non_differentiable(*[x for x, flag in flags if not flag])
         return tuple(results)
@@ -116,7 +114,7 @@ class _InChunks(torch.autograd.Function):
         if torch.is_grad_enabled():  # for a second derivative
             return None, None, None, *job.program.gradients(tensors, upstream)
         with devices.no_autocast(tensors[0].device):
-            _, gradients = _opaquely(job.run_again, tensors, counted, upstream, first)
+            _, gradients = opaquely(job.run_again, tensors, counted, upstream, first)
         return None, None, None, *gradients
 
 
@@ -129,11 +127,13 @@ def _times(gradient: Tensor, factor: Tensor) -> Tensor:
 class _Job:
     """One call of `in_chunks`. It learns the form of the results as it runs."""
 
-    def __init__(self, program: Program, size: int, is_users: bool, tensors: list[Tensor]) -> None:
-        self.program, self.size, self.is_users = program, size, is_users
+    def __init__(
+        self, program: Program, size: int, check: Check | None, tensors: list[Tensor]
+    ) -> None:
+        self.program, self.size, self.check = program, size, check
         self.taped = torch.is_grad_enabled()
         self.wanted = [self.taped and x.requires_grad for x in tensors]
-        self.form: Tree = None  # with the class `Tensor` for each tensor
+        self.form: Tree = None
         self.differentiable: list[bool] = []
 
     def count(self, tensors: Sequence[Tensor]) -> int:
@@ -171,69 +171,62 @@ class _Job:
     def run_again(
         self, tensors: Sequence[Tensor], counted: Tensor | None, upstream: Upstream, first: Any
     ) -> tuple[None, Gradients]:
-        """`first` has the results of the forward pass, if the function is the user's."""
+        """`first` has the results of the forward pass, if there is a check."""
         given = pytree.tensors(upstream)
-        if not self.is_users and ops.readable(given[0]):  # Masked tokens need no work.
+        if self.check is None and ops.readable(given[0]):  # Masked tokens need no work.
             flags = [x.reshape(len(x), x[:1].numel()).any(1) for x in given]
             needed = torch.stack(flags).any(0)
             counted = needed if counted is None else needed & counted
         results, gradients = self.run(tensors, counted, upstream)
         assert gradients is not None
         for old, new, slope in zip(first, results, upstream, strict=False):
-            if slope is not None and not torch_private.is_stand_in(new):
-                ops.require(is_same := old.isclose(new, 1e-2, 1e-4, True).all(), _has_changed)
-                if not ops.readable(is_same):
-                    min(pytree.tensors(gradients), key=Tensor.numel, default=new).masked_fill_(
-                        ~is_same, torch.nan
-                    )
+            if self.check and slope is not None and not torch_private.is_stand_in(new):
+                self.check(old, new, gradients)
         return None, gradients
 
     def _in_blocks(
         self, tensors: Sequence[Tensor], upstream: Upstream | None, ahead: Tensor | None
     ) -> tuple[list[Tensor], Gradients | None]:
         count, heads, size = self.count(tensors), self.program.heads, self.size
-        devices.keep_freed_memory()
         weights = [tensors[head.weight] for head in heads]
         block = _block_rows(count, size, weights)
+        devices.keep_freed_memory()
         # Fresh memory costs a third as much to touch in order as from within a matrix product.
         new = Tensor.new_zeros if tensors[0].is_cpu else Tensor.new_empty
         buffers = [new(x, (min(block, count), len(x))) for x in weights]
-        sums, results = _Sums(tensors, self.wanted, count > block), list[Tensor]()
+        sums, results = _Sums(self, tensors, count > block), list[Tensor]()
         for start in range(0, max(count, 1), block):
-            rows, reached = slice(start, start + block), set()
+            rows = slice(start, start + block)
             logits = [_logits(*pair, tensors, rows) for pair in zip(heads, buffers, strict=True)]
-            for first in range(start, max(min(start + block, count), 1), size):
-                own = slice(first, first + size)
-                parts = [x[first - start :][:size] for x in logits]
-                outputs, inputs = self._on_slice(parts, tensors, own, upstream is None)
-                # Small tensors that stayed between the large ones would scatter malloc's memory.
-                results = results or [x.new_empty(count, *x.shape[1:]) for x in outputs]
+            for first in range(start, max(min(rows.stop, count), 1), size):
+                own, parts = slice(first, first + size), [x[first - start :][:size] for x in logits]
+                outputs, leaves = self._on_slice(parts, tensors, own)
+                if first == 0:
+                    # Small tensors that stayed between the large ones would scatter the heap.
+                    results = [x.new_empty(count, *x.shape[1:]) for x in outputs]
+                    upstream = upstream or self._upstream_ahead(results, ahead)
                 for result, output in zip(results, outputs, strict=True):
                     result[own] = output.detach()
-                if ahead is not None and first == 0:
-                    live = [x for x in outputs if x.requires_grad]
-                    if len(live) == 1 and live[0].shape[1:].numel() == 1:
-                        upstream = [ahead.to(x.dtype).expand_as(x) for x in results]
-                if upstream is None:
-                    continue
-                slopes = slopes_of(outputs, inputs, pytree.map_tensors(lambda x: x[own], upstream))  # noqa: B023
-                for index, part in enumerate(parts):
-                    if (slope := slopes[index]) is not None:
-                        reached.add(index)
-                    part.zero_() if slope is None else part.copy_(slope)
-                for index, slope in enumerate(slopes[len(heads) :]):
-                    if slope is not None:
-                        total = sums.of(index, wide=not self.program.by_row[index])
-                        (total[own] if self.program.by_row[index] else total).add_(slope)
-            for index in reached:
-                sums.add_head(heads[index], logits[index], rows)
-        buffers = logits = parts = inputs = []  # before the sums are narrowed
-        return results, None if upstream is None else sums.narrowed()
+                if upstream is not None:
+                    given = [x if x is None else x[own] for x in upstream]
+                    sums.add_slice(slopes_of(outputs, leaves, given), parts, own)
+            sums.add_block(logits, rows)
+        del buffers, logits, parts, outputs, leaves  # before the sums are narrowed
+        if upstream is None or (ahead is not None and sum(self.differentiable) != 1):
+            return results, None
+        return results, sums.narrowed()
+
+    def _upstream_ahead(self, results: list[Tensor], ahead: Tensor | None) -> Upstream | None:
+        """If the gradient flows back from just one number for each token."""
+        live = [x for x, flag in zip(results, self.differentiable, strict=True) if flag]
+        if ahead is None or len(live) != 1 or live[0].shape[1:].numel() != 1:
+            return None
+        return [ahead.to(x.dtype).expand_as(x) if x is live[0] else None for x in results]
 
     def _on_slice(
-        self, logits: list[Tensor], tensors: Sequence[Tensor], rows: slice, is_forward: bool
+        self, logits: list[Tensor], tensors: Sequence[Tensor], rows: slice
     ) -> tuple[list[Tensor], list[Tensor | None]]:
-        """The function's outputs, on a tape of their own, and its leaves."""
+        """The function's outputs, on a tape of their own, and its leaves: logits, then tensors."""
         program, wanted = self.program, self.wanted
         logits = [
             x.detach().requires_grad_(any(wanted[i] for i in head if i is not None))
@@ -246,16 +239,10 @@ class _Job:
         # A checkpoint around the loss must not take what is saved here.
         with torch.set_grad_enabled(self.taped), saved_tensors_hooks(_pack, _unpack):
             result = program(logits, given)
-        outputs, leaves = pytree.tensors(result), [*logits, *given]
-        if is_forward:
-            if self.is_users and _reaches_others(outputs, leaves):
-                raise _Reaches(*_found_outside(program, logits, given))
-            self.form = pytree.map_tensors(lambda _: Tensor, result)
-            flags = self.differentiable or [False] * len(outputs)
-            self.differentiable = [
-                a or x.requires_grad for a, x in zip(flags, outputs, strict=True)
-            ]
-        return outputs, leaves
+        outputs, self.form = pytree.tensors(result), form_of(result)
+        flags = zip(self.differentiable or [False] * len(outputs), outputs, strict=True)
+        self.differentiable = [flag or x.requires_grad for flag, x in flags]
+        return outputs, [*logits, *given]
 
 
 def _logits(head: Head, buffer: Tensor, tensors: Sequence[Tensor], rows: slice) -> Tensor:
@@ -268,32 +255,53 @@ def _logits(head: Head, buffer: Tensor, tensors: Sequence[Tensor], rows: slice) 
 class _Sums:
     """The gradients so far. One that nothing has reached stays `None`."""
 
-    def __init__(self, tensors: Sequence[Tensor], wanted: list[bool], has_blocks: bool) -> None:
-        self._tensors, self._wanted, self._has_blocks = tensors, wanted, has_blocks
+    def __init__(self, job: _Job, tensors: Sequence[Tensor], has_blocks: bool) -> None:
+        self._program, self._wanted = job.program, job.wanted
+        self._tensors, self._has_blocks = tensors, has_blocks
         self._sums: dict[int, Tensor] = {}
+        self._reached: set[int] = set()  # the heads that this block has a gradient for
 
-    def of(self, index: int, wide: bool = False) -> Tensor:
+    def _of(self, index: int, wide: bool = False) -> Tensor:
         if index not in self._sums:
             x = self._tensors[index]
             self._sums[index] = x.new_zeros(x.shape, dtype=ops.wide(x.dtype) if wide else x.dtype)
         return self._sums[index]
 
-    def add_head(self, head: Head, slope: Tensor, rows: slice) -> None:
+    def add_slice(self, slopes: Gradients, logits: list[Tensor], rows: slice) -> None:
+        """The gradient of the logits is written over them."""
+        for index, (part, slope) in enumerate(zip(logits, slopes, strict=False)):
+            if slope is None:
+                part.zero_()
+            else:
+                part.copy_(slope)
+                self._reached.add(index)
+        for index, slope in enumerate(slopes[len(logits) :]):
+            if slope is not None and self._program.by_row[index]:
+                self._of(index)[rows].add_(slope)
+            elif slope is not None:
+                self._of(index, wide=True).add_(slope)
+
+    def add_block(self, slopes: list[Tensor], rows: slice) -> None:
+        for index in sorted(self._reached):
+            self._add_head(self._program.heads[index], slopes[index], rows)
+        self._reached.clear()
+
+    def _add_head(self, head: Head, slope: Tensor, rows: slice) -> None:
         hidden, weight = self._tensors[head.hidden][rows], self._tensors[head.weight]
         if self._wanted[head.hidden]:
-            self.of(head.hidden)[rows].addmm_(slope, weight)
+            self._of(head.hidden)[rows].addmm_(slope, weight)
         if head.bias is not None and self._wanted[head.bias]:
-            self.of(head.bias, wide=True).add_(slope.sum(0))
+            self._of(head.bias, wide=True).add_(slope.sum(0))
         if not self._wanted[head.weight]:
             return
-        if self._has_blocks and ops.is_half(weight.dtype):
-            # The sum is wide. In slabs, its terms take little memory.
-            size = slice_rows(weight.shape[1], weight.device) * 8
-            totals = self.of(head.weight, wide=True).split(size)
-            for total, part in zip(totals, slope.split(size, 1), strict=True):
-                total.add_(part.T @ hidden)
-        else:
-            self.of(head.weight).addmm_(slope.T, hidden)
+        if not (self._has_blocks and ops.is_half(weight.dtype)):
+            self._of(head.weight).addmm_(slope.T, hidden)
+            return
+        # A sum of many terms must be wide. In slabs, a term takes little memory.
+        size = max(_SLICE_ELEMENTS[not weight.is_cpu] // weight.shape[1], 1)
+        totals = self._of(head.weight, wide=True).split(size)
+        for total, part in zip(totals, slope.split(size, 1), strict=True):
+            total.add_(part.T @ hidden)
 
     def narrowed(self) -> Gradients:
         found = self._sums
@@ -309,95 +317,3 @@ def _unpack(packed: tuple[Tensor, int]) -> Tensor:
     if torch_private.version(packed[0]) != packed[1]:
         raise LossError("The function of per_token() writes to a tensor that its gradient needs.")
     return packed[0]
-
-
-def _has_changed() -> Exception:
-    return LossError(
-        "The function of per_token() gave another result when the backward pass ran it again. It "
-        "must draw no random numbers, and what it reads must not change after the call. Pass "
-        "noise as one more tensor, and bind a loop's variable as in `lambda x, t=t: ...`."
-    )
-
-
-# A function may close over tensors that require grad, such as a learnt temperature. Those are found
-# when its outputs first lead to one. It then starts again, with them among its arguments.
-
-
-class _Reaches(Exception):
-    """With the tensors."""
-
-
-class _Swapping(TorchFunctionMode):
-    def __init__(self, swap: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self._swap = swap
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = pytree.map_tensors(self._swap, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-
-def _with_outside(function: Callable[..., Tree], ids: list[int]) -> Callable[..., Tree]:
-    def run(outside: list[Tensor], *args: Any, **kwargs: Any) -> Tree:
-        if not ids:
-            return function(*args, **kwargs)
-        table = dict(zip(ids, outside, strict=True))
-        with _Swapping(lambda x: table.get(id(x), x)):
-            return function(*args, **kwargs)
-
-    return run
-
-
-def _reaches_others(outputs: list[Tensor], leaves: list[Tensor | None]) -> bool:
-    ends = [x.variable for x in ops.graph_nodes(*outputs) if hasattr(x, "variable")]
-    return not set(map(id, ends)) <= set(map(id, leaves))
-
-
-def _found_outside(program: Program, logits: list[Tensor], given: Any) -> list[Tensor]:
-    found: dict[int, Tensor] = {}
-
-    def note(x: Tensor) -> Tensor:
-        return found.setdefault(id(x), x).detach() if x.requires_grad else x
-
-    logits, given = pytree.map_tensors(Tensor.detach, (logits, given))
-    with torch.no_grad(), _Swapping(note):
-        program(logits, given)
-    if not found:
-        raise LossError(
-            "The function of per_token() hands a tensor from outside that requires grad straight "
-            "to a custom autograd function. Pass it `tensor.clone()` instead."
-        )
-    return [*found.values()]
-
-
-# To a compiler all of the above is one operator, since the count of chunks shows only as it runs.
-
-_TRACED: list[Callable[[list[Tensor]], list[Tensor]]] = []
-
-
-def _opaquely(function: Callable[..., Any], *args: Tree) -> Any:
-    if not any(map(torch_private.is_stand_in, tensors := pytree.tensors(args))):
-        return function(*args)
-    forms = {"args": pytree.map_tensors(lambda _: Tensor, args)}
-
-    def filled(name: str, values: list[Tensor]) -> Tree:
-        found = iter(values)
-        return pytree.map_leaves(lambda x: next(found) if x is Tensor else x, forms[name])
-
-    def flat(values: list[Tensor]) -> list[Tensor]:
-        with torch_private.with_autograd(False):
-            result = function(*filled("args", values))
-        forms["result"] = pytree.map_tensors(lambda _: Tensor, result)
-        return pytree.tensors(result)
-
-    _TRACED.append(flat)
-    return filled("result", torch.ops.stepfn.in_chunks(len(_TRACED) - 1, tensors))
-
-
-def _run_traced(index: int, tensors: list[Tensor]) -> list[Tensor]:
-    return _TRACED[index](tensors)
-
-
-torch.library.define("stepfn::in_chunks", "(int index, Tensor[] tensors) -> Tensor[]")
-torch.library.impl("stepfn::in_chunks", "default", _run_traced)
-torch.library.register_fake("stepfn::in_chunks", _run_traced)

@@ -1,6 +1,5 @@
 """Logits as a recipe: a linear layer's operands, and what has been done to its output since."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -43,7 +42,7 @@ class Deferred:
         args = ByRow(hidden), weight, bias
         return Deferred(F.linear, args, {}, weight.dtype, weight.shape[0], trained)
 
-    @functools.cached_property
+    @property
     def hidden(self) -> Tensor:
         """The input of one of its heads, which tells the device and the tokens."""
         if self.function is F.linear:
@@ -59,27 +58,32 @@ class Deferred:
         tokens = self.tokens
         return (tokens[0], self.classes, tokens[1]) if self.transposed else (*tokens, self.classes)
 
-    def with_rows(self, change: Callable[[Tensor], Tensor]) -> "Deferred":
-        @functools.cache  # so that what was one node stays one
-        def node(x: "Deferred | ByRow") -> Any:
+    def with_rows(self, change: Callable[[Tensor], Tensor], done: Any = None) -> "Deferred":
+        """`done` has the nodes that are changed already, so that one node stays one."""
+        done = {} if done is None else done
+
+        def changed(x: Any) -> Any:
             if isinstance(x, ByRow):
                 return ByRow(change(x.tensor))
-            args, kwargs = pytree.map_leaves(leaf, (x.args, x.kwargs))
-            return attrs.evolve(x, args=args, kwargs=kwargs)
+            return x.with_rows(change, done) if isinstance(x, Deferred) else x
 
-        def leaf(x: Any) -> Any:
-            return node(x) if isinstance(x, Deferred | ByRow) else x
-
-        try:
-            return node(self)  # type: ignore[no-any-return]
-        finally:
-            node.cache_clear()  # The two functions form a cycle, which would hold the tensors.
+        if self not in done:
+            args, kwargs = pytree.map_leaves(changed, (self.args, self.kwargs))
+            done[self] = attrs.evolve(self, args=args, kwargs=kwargs)
+        return done[self]  # type: ignore[no-any-return]
 
     def detached(self) -> "Deferred":
         if not self.requires_grad:
             return self
         form = self.dtype, self.classes, False, self.transposed
         return Deferred(Tensor.detach, (self,), {}, *form)
+
+
+def constant(x: Any) -> Any:
+    """A tracer's symbol as its number, for a program, which outlives the trace."""
+    return (
+        int(x) if isinstance(x, torch.SymInt) else float(x) if isinstance(x, torch.SymFloat) else x
+    )
 
 
 def deferred_in(tree: Tree) -> list[Deferred]:
@@ -109,7 +113,7 @@ class Program:
     """
 
     def __init__(self, function: Callable[..., Tree], device: torch.device) -> None:
-        self.function = function
+        self._function = function
         self.heads: list[Head] = []
         self.by_row: list[bool] = []  # for each tensor
         self.read: set[int] = set()  # the tensors that go anywhere but into a head
@@ -118,6 +122,12 @@ class Program:
         self._arguments: Tree = None
         kind = device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+    @staticmethod
+    def of(logits: Deferred, dims: int = 1) -> tuple["Program", list[Tensor]]:
+        """One that gives the logits themselves, and its tensors."""
+        program = Program(lambda x: x, logits.hidden.device)
+        return program, program.take([logits], {}, dims)
 
     def take(self, args: Sequence[Any], kwargs: dict[str, Any], dims: int) -> list[Tensor]:
         """Note the call's arguments, and return its tensors, with `dims` dimensions made one."""
@@ -128,12 +138,12 @@ class Program:
 
     def _slots(self, tree: Tree, tensors: list[Tensor], seen: dict[Any, Any]) -> Tree:
         def place(x: Tensor | ByRow) -> int:
-            tensor = x.tensor if (by_row := isinstance(x, ByRow)) else x  # type: ignore[union-attr]
-            if (key := (id(tensor), by_row)) not in seen:
+            tensor = x.tensor if isinstance(x, ByRow) else x
+            if (key := (id(tensor), tensor is x)) not in seen:
                 seen[key] = len(tensors)
-                tensors.append(tensor)  # type: ignore[arg-type]
-                self.by_row.append(by_row)
-            return seen[key]  # type: ignore[no-any-return]
+                tensors.append(tensor)
+                self.by_row.append(tensor is not x)
+            return int(seen[key])
 
         def slot(x: Any) -> Any:
             if isinstance(x, Tensor | ByRow):
@@ -169,9 +179,10 @@ class Program:
             tables["steps"].append(function(*args, **kwargs))
         args, kwargs = filled(self._arguments)
         with torch.autocast(*self._autocast, cache_enabled=False):
-            return self.function(*args, **kwargs)
+            return self._function(*args, **kwargs)
 
     def operands(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """Those of each head."""
         return [[i if i is None else tensors[i] for i in head] for head in self.heads]
 
     def on_all(self, tensors: Sequence[Tensor]) -> Tree:

@@ -16,8 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from stepfn.compat import devices, torch_private
+from stepfn.errors import warn
 from stepfn.logits.lazy import LazyLogits, Watch, can_defer, values_of
 
+_MOST_DECODED = 1024
 _watches: ContextVar[tuple[Watch, ...]] = ContextVar("watches", default=())
 
 # It is `F.linear`, unless a backend rewrites the graph.
@@ -52,6 +54,7 @@ def deferring(layers: Sequence[nn.Linear], watch: Watch) -> Iterator[None]:
             table[slot] = functools.partial(_forward, layer, watch)
             undo.callback(table.pop if old is None else table.__setitem__, slot, old)
         yield
+    watch.close()
 
 
 @torch_private.never_compiled_alone
@@ -66,13 +69,18 @@ def _forward(layer: nn.Linear, watch: Watch, input: Tensor) -> Tensor:
 
 def _head(watch: Watch, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     watch.was_called, hidden = True, values_of(hidden, "another fused layer")
+    # `generate` reads the logits of one position, which are few.
     is_decoding = not torch.is_grad_enabled() and hidden.ndim == 3 and hidden.shape[1] == 1
-    if is_decoding or hidden.ndim == 1:  # as in `generate`, which reads one token's logits
+    if hidden.ndim == 1 or (is_decoding and hidden.shape[0] <= _MOST_DECODED):
         return F.linear(hidden, weight, bias)
     if not can_defer():
-        watch.note("the head runs inside a transform or a custom autograd function")
+        watch.note(
+            "the head runs inside a transform or a custom autograd function. Call it outside"
+        )
     elif hidden.is_nested or not all(map(_is_plain, (hidden, weight))):
-        watch.note("the head's input or weight is quantized, sharded or nested")
+        watch.note(
+            "the head's input or weight is quantized, sharded or nested. Keep it a plain tensor"
+        )
     else:
         # An inference tensor could not be saved for the gradient of another head.
         with devices.trainable_results():
@@ -81,11 +89,7 @@ def _head(watch: Watch, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> 
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
-        or torch_private.is_stand_in(tensor)
-        or (type(tensor.detach()) is Tensor)
-    )
+    return torch_private.is_stand_in(tensor) or type(tensor.detach()) is Tensor
 
 
 def _operands(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Any]:
@@ -101,7 +105,7 @@ def _operands(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tens
 # In a traced graph
 
 
-_is_traced: ContextVar[Callable[[], bool]] = ContextVar("is_traced", default=lambda: True)
+_is_traced: ContextVar[Callable[[], bool]] = ContextVar("is_traced")
 
 
 @contextmanager
@@ -115,7 +119,14 @@ def heads_traced_if(condition: Callable[[], bool]) -> Iterator[None]:
 
 
 def _stays_out(_: fx.Graph) -> list[Any]:
-    return [] if _is_traced.get()() else [True]
+    return [] if _is_traced.get(lambda: True)() else [True]
+
+
+def warn_in_users_graph(_: fx.Graph) -> list[Any]:
+    """While Dynamo traces a `fuse_head`. In a graph of ours, its trial gives the warning."""
+    if _is_traced.get(None) is None:
+        warn("No head is fused inside your own torch.compile. Use stepfn.compile on the step.")
+    return []
 
 
 def heads_in(graph: fx.Graph) -> list[fx.Node]:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from stepfn.compat import devices, torch_private
-from stepfn.errors import users_line
+from stepfn.errors import LossError, users_line
 from stepfn.logits.deferred import Deferred, Program
 from stepfn.logits.spellings import without_values
 from stepfn.tensors import pytree
@@ -23,9 +23,18 @@ from stepfn.tensors.pytree import Tree
 
 _OF_FORM = {
     *("shape", "size", "dim", "ndim", "numel", "len", "hash", "dtype", "device", "layout"),
-    *("requires_grad", "is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_contiguous"),
+    *(
+        "requires_grad",
+        "is_cpu",
+        "is_cuda",
+        "is_meta",
+        "is_nested",
+        "is_sparse",
+    ),
     *("is_floating_point", "is_complex"),
 }
+
+_REMEDY = "Compute what you need of them with per_token()"
 
 
 @attrs.define(eq=False)
@@ -36,10 +45,15 @@ class Watch:
     is_first: bool  # The first call makes checks that take time.
     on_call: Callable[..., None] | None = None  # hears each call that lazy logits serve
     was_called: bool = False
-    fault: str | None = None  # why they were computed in full
+    fault: str | None = None  # why they were computed in full, and the remedy
+    detached: list[weakref.ref["LazyLogits"]] = attrs.Factory(list)
 
     def note(self, fault: str) -> None:
         self.fault = self.fault or fault
+
+    def close(self) -> None:
+        """What the loss has detached and kept needs its values, before the weights move on."""
+        values_of([ref() for ref in self.detached], "code that keeps them")
 
 
 class LazyLogits(Tensor):
@@ -57,13 +71,22 @@ class LazyLogits(Tensor):
 
     @staticmethod
     def of_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, watch: Watch) -> Tensor:
-        make = _in_these_modes(lambda: F.linear(hidden, weight, bias), hidden.device)
+        version = torch_private.version(weight)
+
+        def linear() -> Tensor:
+            if torch_private.version(weight) != version:
+                raise LossError(
+                    f"The logits of {watch.name} are read after its weight has changed. To keep "
+                    "logits beyond the loss, detach() them there."
+                )
+            return F.linear(hidden, weight, bias)
+
+        make = _in_these_modes(linear, hidden.device)
         return LazyLogits._of(Deferred.head(hidden, weight, bias), make, [], watch)
 
     @staticmethod
     def _of(recipe: Deferred, make: Callable[[], Tensor], family: Any, watch: Watch) -> Tensor:
-        program = Program(lambda x: x, recipe.hidden.device)
-        tensors = program.take([recipe], {}, 1) if recipe.requires_grad else []
+        program, tensors = Program.of(recipe) if recipe.requires_grad else (None, [])
         lazy: Tensor = _Placeholder.apply(recipe, program, *tensors)  # type: ignore[no-untyped-call]
         vars(lazy).update(recipe=recipe, watch=watch, _make=make, _family=family, _real=None)
         family.append(weakref.ref(lazy))
@@ -84,7 +107,10 @@ class LazyLogits(Tensor):
             if (result := without_values(func, name, *given)) is not None:
                 if (on_call := lazies[0].watch.on_call) is not None:
                     on_call(func, args, kwargs)
-                return _as_tensors(result, lazies, func, args, kwargs)
+                result = _as_tensors(result, lazies, func, args, kwargs)
+                if name == "detach" and not torch_private.is_stand_in(result.recipe.hidden):
+                    result.watch.detached.append(weakref.ref(result))
+                return result
         args, kwargs = values_of((args, kwargs), name)
         return func(*args, **kwargs)
 
@@ -103,7 +129,7 @@ class LazyLogits(Tensor):
             for member in self._family:
                 if (lazy := member()) is not None:
                     vars(lazy)["_real"] = vars(lazy)["_make"]()
-                    lazy.watch.note(f"{reader} reads them{_users_line()}")
+                    lazy.watch.note(f"{reader} reads them{_users_line()}. {_REMEDY}")
         assert self._real is not None
         return self._real
 
@@ -159,9 +185,9 @@ def _as_tensors(result: Tree, parents: list[LazyLogits], func: Any, args: Any, k
 
 
 def _value(recipe: Deferred) -> Tensor:
-    program = Program(lambda x: x, recipe.hidden.device)
+    program, tensors = Program.of(recipe)
     with devices.no_autocast(recipe.hidden.device):
-        value: Tensor = program.on_all(program.take([recipe], {}, 1))
+        value: Tensor = program.on_all(tensors)
     return value.mT if recipe.transposed else value
 
 

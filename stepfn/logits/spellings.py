@@ -15,8 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stepfn.compat import devices
 from stepfn.logits.chunked import in_chunks, slice_rows
-from stepfn.logits.deferred import ByRow, Deferred, Program, deferred_in
+from stepfn.logits.deferred import ByRow, Deferred, Program, constant, deferred_in
 from stepfn.tensors import ops, pytree
 
 Function = Callable[..., Any]
@@ -26,7 +27,7 @@ _ELEMENTWISE = {
     *("add", "radd", "sub", "rsub", "mul", "rmul", "div", "rdiv", "truediv", "rtruediv", "neg"),
     *("exp", "log", "tanh", "sigmoid", "square", "pow", "abs", "clamp", "masked_fill", "logaddexp"),
 }
-_CASTS = {"to", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"}
+_CASTS = {"to", "type_as", "float", "double", "half", "bfloat16", "contiguous"}
 _NORMALISERS = {"softmax", "log_softmax"}
 _REDUCTIONS = {"logsumexp", "argmax", "max", "amax", "sum", "mean", "gather"}
 _REDUCTIONS_WITH_DIM_THIRD = {"topk", "take_along_dim"}
@@ -62,8 +63,9 @@ def without_values(func: Function, name: str, args: Sequence[Any], kwargs: Kwarg
         empty = func(_empty(logits), *args[1:], **kwargs)
         if empty.device != logits.hidden.device or not empty.is_floating_point():
             return None
-        cast = _step(Tensor.to, (logits, empty.dtype), {})
-        return logits if empty.dtype == logits.dtype else cast
+        return (
+            logits if empty.dtype == logits.dtype else _step(Tensor.to, (logits, empty.dtype), {})
+        )
     if name in _NORMALISERS | _REDUCTIONS | _REDUCTIONS_WITH_DIM_THIRD:
         return _along_classes(func, name, args, kwargs)
     return _rearranged(func, name, args, kwargs)
@@ -99,10 +101,8 @@ def _elementwise(func: Function, args: Sequence[Any], kwargs: Kwargs) -> Deferre
         return all(a in (1, b) for a, b in sizes) and (is_small or x.shape == first.shape)
 
     def operand(x: Any) -> Any:
-        if isinstance(x, torch.SymInt | torch.SymFloat):  # A program outlives the trace.
-            return int(x) if isinstance(x, torch.SymInt) else float(x)
         if not isinstance(x, Tensor):
-            return x
+            return constant(x)
         x = x.clone()  # It may be written to before the logits are computed.
         if x.shape[:-1].numel() == 1:
             return x.flatten() if x.ndim else x
@@ -149,8 +149,7 @@ def _reduced(func: Function, args: Sequence[Any], kwargs: Kwargs, **options: Any
 
 def _picked(logits: Deferred, index: Tensor) -> Tensor | None:
     """A few of each token's logits need only their rows of the weight, short of a softmax."""
-    program = Program(lambda x: x, index.device)
-    tensors = program.take([logits], {}, index.ndim - 1)
+    program, tensors = Program.of(logits, index.ndim - 1)
     has_softmax = any(step[0].__name__.endswith("softmax") for step in program.steps)
     if has_softmax or index.shape[-1] * logits.hidden.shape[-1] > max(logits.classes, 4096):
         return None
@@ -161,13 +160,13 @@ def _picked(logits: Deferred, index: Tensor) -> Tensor | None:
         return (found if bias is None else found + bias[rows]).to(weight.dtype)
 
     def of_other(x: Tensor) -> Tensor:
-        return x.expand(len(rows), logits.classes).gather(1, rows) if x.ndim == 2 else x
+        if x.ndim == 1:  # Expanded, it would get a gradient as large as the logits.
+            return x.expand(logits.classes)[rows]
+        return x if x.ndim == 0 or x.shape[1] == 1 else x.gather(1, rows)
 
     operands = program.operands(tensors)
-    for i in program.read:
-        x = tensors[i]
-        tensors[i] = x[rows] if x.ndim == 1 and len(x) > 1 else of_other(x)
-    with torch.autocast(index.device.type, enabled=False):
+    tensors = [of_other(x) if i in program.read else x for i, x in enumerate(tensors)]
+    with devices.no_autocast(index.device):
         picked: Tensor = program([of_head(*x) for x in operands], tensors)
     return picked.view(index.shape)
 
@@ -205,14 +204,13 @@ def _of_labels(
         weight = weight if weight is None else weight.to(logits.dtype)
         return func(logits, labels, weight, ignore_index=ignored, reduction="none", **options)
 
-    counted = None if is_soft else target != ignored
+    counted: Any = None if is_soft else target != ignored
     count = input.hidden.new_ones((), dtype=ops.wide(input.dtype))
-    if reduction == "mean" and counted is None:
+    if reduction == "mean" and is_soft:
         count = count * input.tokens.numel()
     elif reduction == "mean":
-        count = count * (counted if weight is None else weight[target * counted] * counted).sum(
-            dtype=count.dtype
-        )
+        weights = counted if weight is None else weight[target * counted] * counted
+        count = weights.sum(dtype=count.dtype)
     share = None if reduction == "none" else 1 / torch.where(count == 0, 1, count)
     args = input, ByRow(target) if isinstance(target, Tensor) else target, weight
     loss: Tensor = _reduced(each, args, {}, counted=counted, share=share)
@@ -280,7 +278,7 @@ def _rearranged(func: Function, name: str, args: Sequence[Any], kwargs: Kwargs) 
         return None
     if isinstance(changed, Tensor):
         return logits.with_rows(change)
-    return tuple(logits.with_rows(lambda x, i=i: change(x)[i]) for i in range(len(changed)))  # type: ignore[misc]
+    return tuple(logits.with_rows(lambda x, i=i: change(x)[i]) for i in range(len(changed)))
 
 
 def _sizes(args: Sequence[Any]) -> Sequence[Any]:

@@ -69,6 +69,11 @@ def fused():
     return step, padded.Model(), lambda: padded.tokens(5, 2, 4)
 
 
+def per_token():
+    step = sf.make_step(padded.policy_loss, optim.sgd(0.1), head="head")
+    return step, padded.Model(), lambda: padded.tokens(5, 2, 4)
+
+
 def rates():
     scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.zeros(1)], 0.1), 2, 0.5)
     return optim.from_scheduler(scheduler, 5)
@@ -76,6 +81,7 @@ def rates():
 
 CASES = {
     "fused_head": fused,
+    "per_token": per_token,
     "dropping": lambda: layered(["wrap", "drop_nonfinite", "split_on_oom", "all_reduce"]),
     "per_example": lambda: layered(["clip_per_example", "with_totals"]),
     "windows": lambda: layered([], ["accumulate_calls", "wrap", "derive", "skip_if", "ema"]),

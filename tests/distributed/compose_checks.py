@@ -1,6 +1,7 @@
 """Steps made of steps on several ranks, against one process."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -66,6 +67,21 @@ def fine_tuning_is_the_single_process_one(rank, size):
     model.embed.weight.data += rank
     with pytest.raises(sf.RankError, match=r"'embed\.weight' differs between ranks"):
         step.init(copy.deepcopy(model), share_frozen=True)
+
+
+@check
+def a_loss_per_token_is_the_single_process_one(rank, size):
+    """One rank has no data, and must not take its head for one that is never called."""
+    model, batches = padded.Model(tied=True), [padded.tokens(9, 30, 3, 20, 7, 8) for _ in range(2)]
+    expected, _ = plain_loop(model, padded.policy_loss, batches, lambda p: torch.optim.SGD(p, 0.1))
+    for reduce in REDUCTIONS:
+        grads = sf.trim_padding(sf.fuse_head(sf.grad(padded.policy_loss), "head"), padded.MASKS)
+        state = (step := sf.optimize(reduce(grads), optim.sgd(0.1))).init(model)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", sf.StepfnWarning)
+            for batch in batches:
+                state, _ = step(state, dealt(batch, rank, [0, 4, 4, 6]))
+        assert_holds(sf.grad(mse).init(sf.to_module(state)), expected)
 
 
 @check

@@ -121,6 +121,51 @@ def test_a_head_that_a_later_batch_leaves_out_gives_no_warning():
     assert is_fused(Model(), loss, "eager", batches=[tokens(4, 3), tokens(3)])
 
 
+@on("eager", "aot_eager")
+def test_logits_that_are_detached_and_kept_have_the_values_of_their_step(backend):
+    def loss(logits, labels):
+        kept.append(logits.detach()[:, 1:])
+        return flat(logits, labels)
+
+    kept, model, batch = [], Model(), tokens(4, 3)
+    with pytest.warns(sf.StepfnWarning, match="in full"):
+        train(model, with_head(loss), backend, batches=[batch] * 3)
+    assert len(kept) == 6
+    for found, expected in zip(kept[:3], kept[3:], strict=True):
+        torch.testing.assert_close(found, expected)
+
+
+def test_logits_that_are_read_after_an_update_raise():
+    kept, model = [], Model()
+    loss = with_head(lambda x, y: kept.append(x) or flat(x, y))
+    step = sf.compile(sf.make_step(loss, optim.adamw(), head="head"), "eager", donate=True)
+    run(step, step.init(model), [tokens(4, 3)] * 3)
+    with pytest.raises(sf.LossError, match="detach"):
+        kept[-1].flip(0)
+
+
+def test_logits_as_a_metric_are_a_plain_tensor():
+    def loss(model, batch):
+        logits = model(batch["input_ids"], batch["attention_mask"])
+        return sf.Loss(flat(logits, batch["labels"]), 1, {"logits": sf.Concat(logits)})
+
+    model, batch, step = Model(), tokens(4, 3), sf.make_step(loss, optim.sgd(1.0), head="head")
+    with pytest.warns(sf.StepfnWarning, match="in full"):
+        found = step(step.init(model), batch)[1]["logits"]
+    assert type(found) is torch.Tensor
+    assert_near(found, model(batch["input_ids"], batch["attention_mask"]))
+
+
+@pytest.mark.compile
+@pytest.mark.new_dynamo
+def test_a_step_under_the_user_s_own_compile_warns():
+    step, batch = sf.make_step(loss_fn, optim.sgd(0.1), head="head"), tokens(4, 3)
+    state = step.init(Model())
+    with pytest.warns(sf.StepfnWarning, match="your own torch.compile"):
+        found = torch.compile(step, backend="aot_eager", fullgraph=True)(state, batch)
+    assert_near(found, step(state, batch))
+
+
 def test_a_loss_may_generate():
     def loss(model, batch):
         ids = model.generate(batch["input_ids"][:, :2], max_new_tokens=2, use_cache=True)
@@ -176,7 +221,7 @@ def test_evaluation_and_transforms():
     step, loss = sf.make_step(loss_fn, optim.sgd(0.1), head="head"), loss_fn(model, batch)
     found = sf.evaluate(sf.eval_step(step.grads), state := step.init(model), [batch])
     assert found["loss"] == pytest.approx((loss.total / loss.weight).item())
-    with pytest.warns(sf.StepfnWarning, match="not fused.*vmap"):
+    with pytest.warns(sf.StepfnWarning, match="in full.*vmap"):
         stacked, _ = sf.vmap(step)(sf.stack([state, state]), batch)
     assert_near(sf.unstack(stacked)[1].params, step(state, batch)[0].params)
     assert "forward" not in vars(sf.to_module(state).head)

@@ -277,9 +277,28 @@ def test_a_function_that_cannot_run_in_chunks_raises(loss, message):
 
 
 @on("blind")
-def test_on_a_device_a_function_that_has_changed_spoils_the_gradient(backend):
-    found = gradient(with_head(changing_later), Model(), tokens(9, 9))
-    assert any(x.isnan().any() for x in found.values())
+def test_on_a_device_a_function_that_changes_raises_at_first_and_later_spoils_the_gradient(backend):
+    def loss(x, y):
+        return changing_later(x, y) if len(y) == 2 else x.logsumexp(-1).mean()
+
+    grads = sf.fuse_head(sf.grad(with_head(loss)), "head")
+    with pytest.raises(sf.LossError, match="ran it again"):
+        grads(state := grads.init(Model()), tokens(9, 9))
+    grads(state, tokens(9))
+    assert any(x.isnan().any() for x in grads(state, tokens(9, 9)).sums.values())
+
+
+def test_results_that_only_some_slices_differentiate():
+    def fn(x, late):
+        return x.logsumexp(-1), x[:, 0] * late if late.any() else x.new_zeros(len(x))
+
+    def loss(x, y):
+        first, second = sf.per_token(fn, x, torch.arange(y.numel()).view(y.shape) > 12)
+        return (first + 3 * second).mean()
+
+    model = Model()
+    model.head.requires_grad_(False)
+    assert is_fused(model, with_head(loss), "eager")
 
 
 def test_a_sample_that_needs_no_gradient_may_be_drawn():

@@ -42,11 +42,19 @@ def stacked(*batches):
     return {key: torch.stack([batch[key] for batch in batches]) for key in batches[0]}
 
 
-def language_model(combinator):
-    def loss_fn(model, batch):
-        labels = batch["ids"].masked_fill(~batch["mask"], -100)
-        return F.cross_entropy(model(batch["ids"]).flatten(0, 1), labels.flatten())
+def cross_entropy(model, batch):
+    labels = batch["ids"].masked_fill(~batch["mask"], -100)
+    return F.cross_entropy(model(batch["ids"]).flatten(0, 1), labels.flatten())
 
+
+def squared_entropy(model, batch):
+    entropy = sf.per_token(
+        lambda x: (x.softmax(-1) * x.log_softmax(-1)).sum(-1), model(batch["ids"])
+    )
+    return sf.Loss((entropy.square() * batch["mask"]).sum(), batch["mask"].sum())
+
+
+def language_model(combinator, loss_fn=cross_entropy):
     model = nn.Sequential(nn.Embedding(20, 4), nn.Tanh(), nn.Linear(4, 20))
     mask = torch.arange(32) < torch.tensor([[3], [20], [5], [9]])
     step = sf.skip_nonfinite(sf.optimize(combinator(sf.grad(loss_fn)), ADAM))
@@ -65,6 +73,7 @@ CASES = {
     ),
     "trim_padding": lambda: language_model(lambda grads: sf.trim_padding(grads, {"mask": ["ids"]})),
     "fuse_head": lambda: language_model(lambda grads: sf.fuse_head(grads, "2")),
+    "per_token": lambda: language_model(lambda grads: sf.fuse_head(grads, "2"), squared_entropy),
     "master_weights": lambda: (
         sf.make_step(mse, optim.master_weights(ADAM)),
         mlp().bfloat16(),

@@ -49,7 +49,7 @@ def fuse_head(grads: GradFn, head: Head | Sequence[Head]) -> GradFn:
             f"head must be a submodule's name, such as 'lm_head', a module, or a list of those, "
             f"not {head!r}."
         )
-    return FuseHead(grads, heads if len(heads) > 1 else heads[0])  # type: ignore[arg-type]
+    return FuseHead(grads, heads if len(heads) > 1 else heads[0])
 
 
 @attrs.frozen
@@ -108,7 +108,7 @@ class FuseHead(GradFn):
 
     def _refuse(self, executor: Executor, reason: str) -> None:
         for name in self._heads():
-            self._tell(executor, name, f"The head {name} is not fused, as {reason}.")
+            self._tell(executor, name, f"The logits of {name} are computed in full, as {reason}.")
 
     def _tell(self, executor: Executor, name: str, message: str) -> None:
         executor.report(message)
@@ -117,10 +117,7 @@ class FuseHead(GradFn):
             warn(message)
 
 
-_IN_FULL = (
-    "The logits of {} are computed in full, so no memory is saved: {}. Move what reads them into a "
-    "function for per_token(), or do not fuse this head."
-)
+_IN_FULL = "The logits of {} are computed in full, as {}, or leave this head out of fuse_head()."
 _NOT_CALLED = (
     "Nothing is fused, as the loss did not call {}, or only inside a torch.compile of its own. "
     "Give fuse_head() the layer that makes the logits: by its name if it is in the step's model, "
