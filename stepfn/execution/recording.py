@@ -1,7 +1,7 @@
 """The executors under which a backend traces a whole step."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -65,6 +65,9 @@ class Recording(Compiling):
         self._expect_passes(1)
         self._passes += 1
         return traceback.annotate({PASS: self._passes})
+
+    def fusing(self, defer: Callable[..., Any], refuse: Callable[[str], None]) -> Any:
+        return nullcontext()  # A step with a fused head is traced only for its guards.
 
     def split(self, batch: Batch, count: int) -> Parts:
         self._expect_passes(len(batch.parts) if isinstance(batch, Microbatches) else count)

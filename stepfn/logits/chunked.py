@@ -36,7 +36,11 @@ Check = Callable[[Tensor, Tensor, Gradients], None]
 
 
 def slice_rows(classes: int, device: torch.device) -> int:
-    return min(max(_SLICE_ELEMENTS[device.type != "cpu"] // classes, 1), _MOST_ROWS)
+    return min(_rows_of(classes, device), _MOST_ROWS)
+
+
+def _rows_of(width: int, device: torch.device) -> int:
+    return max(_SLICE_ELEMENTS[0 if device.type == "cpu" else 1] // width, 1)
 
 
 def _block_rows(count: int, size: int, weights: Sequence[Tensor]) -> int:
@@ -298,7 +302,7 @@ class _Sums:
             self._of(head.weight).addmm_(slope.T, hidden)
             return
         # A sum of many terms must be wide. In slabs, a term takes little memory.
-        size = max(_SLICE_ELEMENTS[not weight.is_cpu] // weight.shape[1], 1)
+        size = _rows_of(weight.shape[1], weight.device)
         totals = self._of(head.weight, wide=True).split(size)
         for total, part in zip(totals, slope.split(size, 1), strict=True):
             total.add_(part.T @ hidden)

@@ -5,7 +5,7 @@ logits cannot leave a graph. So in a loss with graph breaks the head stays outsi
 so does each call on its logits.
 """
 
-import functools
+import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -35,8 +35,7 @@ def forward_slot(layer: nn.Linear) -> str | None:
     A hook of Accelerate's takes the place of `forward`, and keeps the old one under another name.
     """
     for name, value in vars(layer).items():
-        function = getattr(value, "__func__", None) or getattr(value, "func", None)
-        if function is nn.Linear.forward or function is _forward:
+        if getattr(value, "__func__", None) in (nn.Linear.forward, _forward):
             return name
     is_plain = "forward" not in vars(layer) and type(layer).forward is nn.Linear.forward
     return "forward" if is_plain else None
@@ -48,17 +47,21 @@ def deferring(layers: Sequence[nn.Linear], watch: Watch) -> Iterator[None]:
         undo.callback(_watches.reset, _watches.set((*_watches.get(), watch)))
         for layer in layers:
             table, slot = vars(layer), forward_slot(layer) or "forward"
-            if getattr(old := table.get(slot), "func", None) is _forward:
+            if "fused_watch" in table:
                 watch.was_called = True  # An outer call, or another thread's, has it in hand.
                 continue
-            table[slot] = functools.partial(_forward, layer, watch)
+            old = table.get(slot)
             undo.callback(table.pop if old is None else table.__setitem__, slot, old)
+            undo.callback(table.pop, "fused_watch")
+            # Of a `partial`, Dynamo would guard the identity.
+            table.update({slot: types.MethodType(_forward, layer), "fused_watch": watch})
         yield
     watch.close()
 
 
 @torch_private.never_compiled_alone
-def _forward(layer: nn.Linear, watch: Watch, input: Tensor) -> Tensor:
+def _forward(layer: Any, input: Tensor) -> Tensor:
+    watch = layer.fused_watch
     if torch_private.is_compiling():
         if not torch_private.from_graph(_stays_out):
             logits: Tensor = torch.ops.stepfn.head(input, layer.weight, layer.bias, watch.name)

@@ -9,9 +9,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+import padded
 import stepfn as sf
 from stepfn import optim, testing
 from stepfn.comm import group
+from stepfn.logits import chunked
 from support import assert_holds, assert_near, assert_same, dot, mse, on, plain_loop, run, t
 from zoo import ZOO, mlp, pairs
 
@@ -189,3 +191,27 @@ def test_as_loss_under_a_scaler_and_forward_match_the_module(name):
     assert_near([p.grad / 128 for p in model.parameters()], [*expected], rtol=2e-2, atol=1e-3)
     found = sf.compile(sf.forward(predict))(sf.grad(loss_fn).init(model), x)
     assert_near(found, predict(model, x), rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("loss_fn", [padded.loss_fn, padded.policy_loss])
+@every_backend
+def test_a_fused_head_matches_the_plain_loop_and_never_waits(
+    backend, loss_fn, precision, monkeypatch
+):
+    for name, value in {"_MOST_ROWS": 4, "_LEAST_ROWS": 8, "_MOST_BYTES": 0}.items():
+        monkeypatch.setattr(chunked, name, value)
+    model, batches = padded.Model().cuda(), [cuda(padded.tokens(7, 3, 5)) for _ in range(7)]
+    step = sf.make_step(loss_fn, optim.sgd(0.1), precision=precision, head="head")
+    step = sf.compile(step, backend, donate=True)
+    state, _ = run(step, step.init(model), batches[:4])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        state, _ = run(step, state, batches[4:])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    autocast, tolerance = (None, 1e-5) if precision == "fp32" else (torch.bfloat16, 1e-2)
+    expected, _ = plain_loop(
+        model, loss_fn, batches, lambda p: torch.optim.SGD(p, 0.1), autocast=autocast
+    )
+    assert_holds(state, expected, rtol=tolerance, atol=tolerance)

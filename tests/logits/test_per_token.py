@@ -15,7 +15,7 @@ import stepfn as sf
 from heads import SLICE, V, head_products, is_fused, picked, small_chunks, train, with_head  # noqa: F401
 from padded import MASKS, Model, pretrained_kind, tokens
 from stepfn import optim
-from support import assert_near, on
+from support import assert_near, graphs_compiled, on
 
 Scores = namedtuple("Scores", "log_prob entropy best")
 
@@ -100,8 +100,9 @@ def test_a_policy_s_loss_with_an_entropy(backend, precision):
 @on("eager", "aot_eager")
 def test_lengths_that_change(backend):
     batches = [tokens(n, 3, 4) for n in (5, 8, 11, 4, 14)]
-    report = train(Model(), with_head(policy_loss), backend, batches=batches)
-    assert report.fallbacks == () and len(report.recompilations) <= 1
+    before = graphs_compiled()
+    assert is_fused(Model(), with_head(policy_loss), backend, batches=batches)
+    assert graphs_compiled() - before <= 4  # the update, and the loss for two lengths and for any
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
