@@ -53,7 +53,8 @@ def loss_fn(model: Any, batch: tuple[Tensor, Tensor, Tensor]) -> sf.Loss:
 def main(folder: Path, updates: int = 60) -> list[Tensor]:
     """The rollouts that this run has made."""
     torch.manual_seed(0)
-    step, sample = sf.make_step(loss_fn, optim.adamw(4e-3), clip=1.0), sf.forward(roll_out)
+    step = sf.make_step(loss_fn, optim.adamw(4e-3), clip=1.0, head="lm_head")
+    sample = sf.forward(roll_out)
     state, rollouts = step.init(language_model(), share_frozen=True), []
     with loop.Checkpoints(folder, frozen=False) as checkpoints:
         state, _ = checkpoints.resume(state) or (state, None)
