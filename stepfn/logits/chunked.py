@@ -70,10 +70,8 @@ def in_chunks(
     """
     tokens, program = like.shape[:-1], Program(function, like.device)
     tensors = program.take(args, kwargs, len(tokens))
-    job, flat = (
-        _Job(program, size, check, tensors),
-        counted if counted is None else counted.flatten(),
-    )
+    job = _Job(program, size, check, tensors)
+    flat = None if counted is None else counted.flatten()
     with devices.no_autocast(like.device):
         results = _InChunks.apply(job, flat, share, *tensors)  # type: ignore[no-untyped-call]
     # The caller may write to them, and the check wants them as they were.

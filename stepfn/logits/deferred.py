@@ -133,6 +133,10 @@ class Program:
         """Note the call's arguments, and return its tensors, with `dims` dimensions made one."""
         tensors: list[Tensor] = []
         self._arguments = self._slots((tuple(args), kwargs), tensors, {})
+        # An inference tensor, such as a teacher's, could not be saved for the backward pass.
+        tensors = [
+            x.clone() if x.is_inference() and torch.is_grad_enabled() else x for x in tensors
+        ]
         pairs = zip(tensors, self.by_row, strict=True)
         return [x.flatten(0, dims - 1) if by_row else x for x, by_row in pairs]
 

@@ -15,9 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from stepfn.compat import devices, torch_private
+from stepfn.compat import torch_private
 from stepfn.errors import warn
-from stepfn.logits.lazy import LazyLogits, Watch, can_defer, values_of
+from stepfn.logits.lazy import Watch, hides_recipes, lazy_linear, values_of
 
 _MOST_DECODED = 1024
 _watches: ContextVar[tuple[Watch, ...]] = ContextVar("watches", default=())
@@ -76,18 +76,12 @@ def _head(watch: Watch, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> 
     is_decoding = not torch.is_grad_enabled() and hidden.ndim == 3 and hidden.shape[1] == 1
     if hidden.ndim == 1 or (is_decoding and hidden.shape[0] <= _MOST_DECODED):
         return F.linear(hidden, weight, bias)
-    if not can_defer():
-        watch.note(
-            "the head runs inside a transform or a custom autograd function. Call it outside"
-        )
+    if hides_recipes():
+        watch.note("the head runs in a transform or a custom autograd function. Call it outside")
     elif hidden.is_nested or not all(map(_is_plain, (hidden, weight))):
-        watch.note(
-            "the head's input or weight is quantized, sharded or nested. Keep it a plain tensor"
-        )
+        watch.note("the head's weight or input is quantized, sharded or nested. Keep it plain")
     else:
-        # An inference tensor could not be saved for the gradient of another head.
-        with devices.trainable_results():
-            return LazyLogits.of_head(*_operands(hidden, weight, bias), watch)
+        return lazy_linear(*_operands(hidden, weight, bias), watch)
     return F.linear(hidden, weight, bias)
 
 

@@ -3,6 +3,7 @@
 A compiled graph meets it too: not in Dynamo, but when its nodes are run to trace their operators.
 """
 
+import functools
 import re
 import traceback
 import weakref
@@ -23,17 +24,9 @@ from stepfn.tensors.pytree import Tree
 
 _OF_FORM = {
     *("shape", "size", "dim", "ndim", "numel", "len", "hash", "dtype", "device", "layout"),
-    *(
-        "requires_grad",
-        "is_cpu",
-        "is_cuda",
-        "is_meta",
-        "is_nested",
-        "is_sparse",
-    ),
+    *("requires_grad", "is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse"),
     *("is_floating_point", "is_complex"),
 }
-
 _REMEDY = "Compute what you need of them with per_token()"
 
 
@@ -45,6 +38,7 @@ class Watch:
     is_first: bool  # The first call makes checks that take time.
     on_call: Callable[..., None] | None = None  # hears each call that lazy logits serve
     was_called: bool = False
+    is_closed: bool = False
     fault: str | None = None  # why they were computed in full, and the remedy
     detached: list[weakref.ref["LazyLogits"]] = attrs.Factory(list)
 
@@ -54,6 +48,7 @@ class Watch:
     def close(self) -> None:
         """What the loss has detached and kept needs its values, before the weights move on."""
         values_of([ref() for ref in self.detached], "code that keeps them")
+        self.is_closed = True
 
 
 class LazyLogits(Tensor):
@@ -65,32 +60,9 @@ class LazyLogits(Tensor):
 
     recipe: Deferred
     watch: Watch
-    _make: Callable[[], Tensor]
-    _family: list[weakref.ref["LazyLogits"]]  # in the order in which they were made
-    _real: Tensor | None
-
-    @staticmethod
-    def of_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, watch: Watch) -> Tensor:
-        version = torch_private.version(weight)
-
-        def linear() -> Tensor:
-            if torch_private.version(weight) != version:
-                raise LossError(
-                    f"The logits of {watch.name} are read after its weight has changed. To keep "
-                    "logits beyond the loss, detach() them there."
-                )
-            return F.linear(hidden, weight, bias)
-
-        make = _in_these_modes(linear, hidden.device)
-        return LazyLogits._of(Deferred.head(hidden, weight, bias), make, [], watch)
-
-    @staticmethod
-    def _of(recipe: Deferred, make: Callable[[], Tensor], family: Any, watch: Watch) -> Tensor:
-        program, tensors = Program.of(recipe) if recipe.requires_grad else (None, [])
-        lazy: Tensor = _Placeholder.apply(recipe, program, *tensors)  # type: ignore[no-untyped-call]
-        vars(lazy).update(recipe=recipe, watch=watch, _make=make, _family=family, _real=None)
-        family.append(weakref.ref(lazy))
-        return lazy
+    make: Callable[[], Tensor]
+    family: list[weakref.ref["LazyLogits"]]  # in the order in which they were made
+    in_full: Tensor | None
 
     @classmethod
     @torch_private.never_compiled_alone
@@ -102,7 +74,7 @@ class LazyLogits(Tensor):
         if lazies and name in _OF_FORM:
             with torch_private.as_plain_tensors():
                 return func(*args, **kwargs)
-        if lazies and can_defer():
+        if can_defer(lazies):
             given = pytree.map_tensors(recipe_or_values, (args, kwargs))
             if (result := without_values(func, name, *given)) is not None:
                 if (on_call := lazies[0].watch.on_call) is not None:
@@ -125,32 +97,60 @@ class LazyLogits(Tensor):
         return func(*args, **kwargs)
 
     def computed(self, reader: str) -> Tensor:
-        if self._real is None:
-            for member in self._family:
+        if self.in_full is None:
+            for member in self.family:
                 if (lazy := member()) is not None:
-                    vars(lazy)["_real"] = vars(lazy)["_make"]()
+                    lazy.in_full = lazy.make()
                     lazy.watch.note(f"{reader} reads them{_users_line()}. {_REMEDY}")
-        assert self._real is not None
-        return self._real
+        assert self.in_full is not None
+        return self.in_full
+
+
+def lazy_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, watch: Watch) -> Tensor:
+    versions = _versions([weight, bias])
+
+    def linear() -> Tensor:
+        if _versions([weight, bias]) != versions:
+            raise LossError(
+                f"The logits of {watch.name} are read after its weights have changed. To keep "
+                "logits beyond the loss, detach() them there."
+            )
+        return F.linear(hidden, weight, bias)
+
+    make = _in_these_modes(linear, hidden.device)
+    return _lazy(Deferred.head(hidden, weight, bias), make, [], watch)
+
+
+def _lazy(recipe: Deferred, make: Callable[[], Tensor], family: Any, watch: Watch) -> Tensor:
+    program, tensors = Program.of(recipe) if recipe.requires_grad else (None, [])
+    lazy: Tensor = _Placeholder.apply(recipe, program, *tensors)  # type: ignore[no-untyped-call]
+    vars(lazy).update(recipe=recipe, watch=watch, make=make, family=family, in_full=None)
+    family.append(weakref.ref(lazy))
+    return lazy
+
+
+def _versions(tree: Tree) -> list[int]:
+    return [torch_private.version(x) for x in pytree.tensors(tree)]
 
 
 def unread(tree: Tree) -> list[LazyLogits]:
     """The lazy logits in it that have no values yet."""
-    leaves = pytree.leaves(tree)
-    return [x for x in leaves if isinstance(x, LazyLogits) and vars(x)["_real"] is None]
+    return [x for x in pytree.leaves(tree) if isinstance(x, LazyLogits) and x.in_full is None]
 
 
-def can_defer() -> bool:
+def hides_recipes() -> bool:
     """A transform, or the caller of a custom function, would not see what a recipe stems from."""
-    if torch_private.transforming():
-        return False
-    return torch.is_inference_mode_enabled() or not torch_private.in_custom_function()
+    is_custom = torch_private.in_custom_function() and not torch.is_inference_mode_enabled()
+    return is_custom or torch_private.transforming()
+
+
+def can_defer(lazies: list[LazyLogits]) -> bool:
+    return bool(lazies) and not hides_recipes() and not any(x.watch.is_closed for x in lazies)
 
 
 def recipe_or_values(x: Tensor) -> Any:
-    if unread(x):
-        recipe: Deferred = vars(x)["recipe"]
-        return recipe if torch.is_grad_enabled() else recipe.detached()
+    if isinstance(x, LazyLogits) and x.in_full is None:
+        return x.recipe if torch.is_grad_enabled() else x.recipe.detached()
     return values_of(x, "")
 
 
@@ -162,26 +162,26 @@ def _as_tensors(result: Tree, parents: list[LazyLogits], func: Any, args: Any, k
     """The result of a call, with lazy logits for its recipes."""
     if not isinstance(result[0] if type(result) is tuple and result else result, Deferred):
         return result
-    family, watch = vars(parents[0])["_family"], parents[0].watch
+    family, watch = parents[0].family, parents[0].watch
     for parent in parents:
-        if (other := vars(parent)["_family"]) is not family:
+        if (other := parent.family) is not family:
             family += other
-            for member in filter(lambda x: x is not None, [ref() for ref in other]):
-                vars(member)["_family"] = family
+            for member in unread([ref() for ref in other]):
+                member.family = family
     plain = values_of([x for x in pytree.tensors((args, kwargs)) if not unread(x)], "")
-    versions = [(x, torch_private.version(x)) for x in plain]
+    versions = _versions(plain)
 
     def call() -> Any:
-        if any(torch_private.version(x) != version for x, version in versions):
-            return pytree.map_leaves(_value, result)  # An operand has been written to since.
+        if _versions(plain) != versions:  # The recipe has copies of them as they were.
+            return pytree.map_leaves(_value, result)
         own_args, own_kwargs = values_of((args, kwargs), "")
         return func(*own_args, **own_kwargs)
 
     make = _in_these_modes(call, parents[0].recipe.hidden.device)
-    of: Any = vars(LazyLogits)["_of"]
     if isinstance(result, Deferred):
-        return of(result, make, family, watch)
-    return tuple(of(x, lambda i=i: make()[i], family, watch) for i, x in enumerate(result))
+        return _lazy(result, make, family, watch)
+    parts = [functools.partial(lambda i: make()[i], i) for i in range(len(result))]
+    return tuple(_lazy(x, part, family, watch) for x, part in zip(result, parts, strict=True))
 
 
 def _value(recipe: Deferred) -> Tensor:
@@ -212,12 +212,10 @@ def _name_of(func: Any) -> str:
 
 def _users_line() -> str:
     """While a graph is traced, that of the node."""
-    places = re.findall(
-        r'File "(.*)", line (\d+)', fx.traceback.get_current_meta().get("stack_trace") or ""
-    )
-    return users_line(
-        [traceback.FrameSummary(file, int(line), "") for file, line in places] or None
-    )
+    stack = fx.traceback.get_current_meta().get("stack_trace") or ""
+    places = re.findall(r'File "(.*)", line (\d+)', stack)
+    frames = [traceback.FrameSummary(file, int(line), "") for file, line in places]
+    return users_line(frames or None)
 
 
 class _Placeholder(torch.autograd.Function):

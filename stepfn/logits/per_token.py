@@ -60,7 +60,7 @@ def per_token(fn: Callable[..., T], logits: Tensor, *others: Tensor) -> T:
                 f"per_token() got logits for tokens of shape {tuple(tokens)}, and a tensor of "
                 f"shape {tuple(x.shape)}. Slice or expand it so that it has a row for each token."
             )
-    if not torch_private.is_compiling() and (lazies := unread(tensors)) and can_defer():
+    if not torch_private.is_compiling() and can_defer(lazies := unread(tensors)):
         size = slice_rows(logits.shape[-1], logits.device)
         return as_written(fn, size, tensors, lazies[0].watch.is_first)  # type: ignore[no-any-return]
     rows = [x.flatten(0, len(tokens) - 1) for x in tensors]

@@ -45,7 +45,10 @@ def without_values(func: Function, name: str, args: Sequence[Any], kwargs: Kwarg
         return None
     if name in _ELEMENTWISE:
         return _elementwise(func, args, kwargs)
-    if not isinstance(logits := args[0], Deferred):
+    logits = args[0]
+    if name.startswith("new_") or (name in ("to", "type_as") and not isinstance(logits, Deferred)):
+        return func(*map(_empty, args), **kwargs)  # They lend only their dtype and device.
+    if not isinstance(logits, Deferred):
         return None
     if func in _LOSSES:
         call = _signature(func).bind(*args, **kwargs)

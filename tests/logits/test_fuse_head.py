@@ -140,8 +140,9 @@ def test_logits_that_are_read_after_an_update_raise():
     loss = with_head(lambda x, y: kept.append(x) or flat(x, y))
     step = sf.compile(sf.make_step(loss, optim.adamw(), head="head"), "eager", donate=True)
     run(step, step.init(model), [tokens(4, 3)] * 3)
-    with pytest.raises(sf.LossError, match="detach"):
-        kept[-1].flip(0)
+    for read in (torch.flatten, lambda x: x.argmax(-1), lambda x: sf.per_token(torch.exp, x)):
+        with pytest.raises(sf.LossError, match="detach"):
+            read(kept[-1])
 
 
 def test_logits_as_a_metric_are_a_plain_tensor():

@@ -209,6 +209,15 @@ def test_a_graph_break_in_the_function(backend):
     assert rows and report.fallbacks == ()
 
 
+def test_a_tensor_from_inference_mode_among_the_others():
+    def loss(x, y):
+        with torch.inference_mode():
+            old = picked(x.log_softmax(-1), y) / 2
+        return sf.per_token(lambda x, old: (x.logsumexp(-1) - old).square(), x, old).mean()
+
+    assert is_fused(Model(), with_head(loss), "eager")
+
+
 def test_a_checkpoint_around_the_head_and_its_loss():
     def loss(model, batch):
         def tail(hidden):

@@ -114,6 +114,7 @@ OTHERS = {
     "z_loss": lambda x, y: flat(x, y) + x.logsumexp(-1).square().mean(),
     "entropy": entropy,
     "mean_logit": lambda x, y: x.mean() + x.square().sum() / 100,
+    "their_dtype": lambda x, y: flat(x, y) * (y > 3).type_as(x).mean() + x.new_ones(()),
     "bias": lambda x, y: flat(x + WEIGHTS[None], y),
     "bias_first": lambda x, y: flat(WEIGHTS + x, y),
     "bias_that_changes": with_a_bias_that_changes,
