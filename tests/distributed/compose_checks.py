@@ -12,7 +12,7 @@ import stepfn as sf
 from players import parts, plain_game, players, samples
 from ranks import assert_agree, check, main, mine, shared_folder
 from stepfn import optim
-from support import assert_holds, dot, mse, plain_loop, run, t, weight
+from support import assert_holds, dot, mse, plain_loop, run, running_on, t, weight
 from towers import contrast, couples, embed, towers, whole_loss
 from zoo import mlp, pairs
 
@@ -82,6 +82,24 @@ def a_loss_per_token_is_the_single_process_one(rank, size):
             for batch in batches:
                 state, _ = step(state, dealt(batch, rank, [0, 4, 4, 6]))
         assert_holds(sf.grad(mse).init(sf.to_module(state)), expected)
+
+
+@check
+def compiled_in_buckets_with_a_head_that_is_called_twice(rank, size):
+    def loss_fn(model, batch):
+        first = model(batch["input_ids"], batch["attention_mask"])
+        second = model(batch["input_ids"].flip(1), batch["attention_mask"])
+        each = sf.per_token(lambda a, b: (a.softmax(-1) * b).sum(-1), first, second)
+        return sf.Loss(each.sum(), each.numel())
+
+    model, batch = padded.Model(), padded.tokens(5, 4, 3, 5, 2, 5)
+    for loss in (loss_fn, padded.policy_loss):
+        expected, _ = plain_loop(model, loss, [batch], lambda p: torch.optim.SGD(p, 0.1))
+        grads = sf.all_reduce(sf.fuse_head(sf.grad(loss), "head"), bucket_mb=1e-6)
+        with running_on("staged") as backend:
+            step = sf.compile(sf.optimize(grads, optim.sgd(0.1)), backend)
+            assert_holds(step(step.init(model), dealt(batch, rank, [0, 2, 4, 6]))[0], expected)
+        assert sf.compile_report(step).fallbacks == ()
 
 
 @check

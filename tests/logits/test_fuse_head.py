@@ -96,6 +96,29 @@ def test_a_head_with_a_hook_of_accelerate_s(backend):
     assert rows and vars(model.head)["_old_forward"] is before["_old_forward"]
 
 
+def test_the_head_s_input_may_be_written_to_afterwards():
+    def loss(model, batch):
+        hidden = model.embed(batch["input_ids"]) * 2
+        logits = model.head(hidden)
+        return flat(logits, batch["labels"]) + hidden.mul_(3).mean() * flat(logits, batch["labels"])
+
+    model = Model()
+    model.head.requires_grad_(False)
+    assert is_fused(model, loss, "eager")
+
+
+def test_a_sum_of_two_calls_has_the_values_from_before_a_write():
+    def loss(model, batch):
+        hidden = model.embed(batch["input_ids"])
+        first, second = model.head(hidden), model.head(hidden.cos())
+        both = first + second
+        second.mul_(3)
+        return flat(both.flip(0), batch["labels"])
+
+    with pytest.warns(sf.StepfnWarning, match="mul_ reads them"):
+        train(Model(), loss, "eager")
+
+
 def test_a_forward_hook_sees_and_changes_the_logits():
     model = Model()
     model.head.register_forward_hook(lambda _, __, logits: logits * 3)
@@ -169,7 +192,8 @@ def test_a_step_under_the_user_s_own_compile_warns():
 
 def test_a_loss_may_generate():
     def loss(model, batch):
-        ids = model.generate(batch["input_ids"][:, :2], max_new_tokens=2, use_cache=True)
+        options = {"max_new_tokens": 2, "use_cache": True, "repetition_penalty": 1.1}
+        ids = model.generate(batch["input_ids"][:, :2], **options)
         return model(ids, labels=ids).loss
 
     assert is_fused(pretrained_kind("llama")[0], loss, "eager", "lm_head")

@@ -191,7 +191,7 @@ def test_a_function_that_writes_to_its_logits_and_turns_grad_off(backend):
         return x.logsumexp(-1) * scale, scale
 
     def loss(x, y):
-        found, scale = sf.per_token(fn, x * 1)
+        found, scale = sf.per_token(fn, x)
         assert not scale.requires_grad
         return found.mul_(scale).mean()
 
@@ -309,6 +309,37 @@ def test_results_that_only_some_slices_differentiate():
     model = Model()
     model.head.requires_grad_(False)
     assert is_fused(model, with_head(loss), "eager")
+
+
+def test_slices_that_give_the_logits_no_gradient():
+    def fn(x, late):
+        return x.logsumexp(-1) * late if late.any() else x.new_zeros(len(x))
+
+    def loss(x, y):
+        return sf.per_token(fn, x, torch.arange(y.numel()).view(y.shape) > 12).mean()
+
+    assert is_fused(Model(), with_head(loss), "eager")
+
+
+@on("eager", "aot_eager")
+def test_the_function_runs_under_the_caller_s_autocast(backend):
+    def loss(x, y):
+        found = sf.per_token(lambda x: x.float() @ table, x)
+        return found.float().square().mean() * found.element_size()
+
+    table = torch.randn(V, 2) / V
+    assert is_fused(Model(), with_head(loss), backend, precision="bf16", atol=1e-3, rtol=2e-2)
+
+
+@on("aot_eager")
+def test_a_compiled_function_that_keeps_a_tensor_gets_all_tokens(backend):
+    def loss(x, y):
+        kept = []
+        found = sf.per_token(lambda x: kept.append(x.flip(1)[:, 0]) or x.logsumexp(-1), x)
+        return found.mean() + kept[0].sum() * 0
+
+    with pytest.warns(sf.StepfnWarning, match="in full"):
+        train(Model(), with_head(loss), backend)
 
 
 def test_a_sample_that_needs_no_gradient_may_be_drawn():

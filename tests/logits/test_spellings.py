@@ -181,6 +181,17 @@ def test_bf16(name, backend):
     assert is_fused(Model(), loss, backend, precision="bf16", atol=5e-3, rtol=1e-2)
 
 
+def test_a_call_that_autocast_widens_is_computed_in_fp32():
+    def loss(x, y):
+        return F.kl_div(x[:1], x[1:], log_target=True, reduction="none").sum(-1).mean()
+
+    model, batch = Model(), tokens(7, 6)
+    grads = sf.fuse_head(sf.precision(sf.grad(with_head(loss)), "bf16"), "head")
+    with torch.autocast("cpu"):
+        expected = with_head(loss)(model, batch).total
+    assert_near(grads(grads.init(model), batch).total, expected)
+
+
 def test_the_sum_of_many_blocks_in_bf16_keeps_its_digits():
     """Each block adds the same. A sum in bf16 would stop at 256 times that."""
     model = nn.Sequential(nn.Linear(1, 2, bias=False, dtype=torch.bfloat16))
