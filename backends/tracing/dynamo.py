@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 import logging
+import os
 import re
 import threading
 import traceback
@@ -210,6 +211,9 @@ def last_graph_break() -> str | None:
 
 
 def _described(reason: Any) -> str:
+    if any(f"stepfn{os.sep}logits{os.sep}" in frame.filename for frame in reason.user_stack):
+        place = users_line(reason.user_stack).removeprefix(" at ")
+        return f"{place}: a fused head runs between the graphs, since the loss breaks elsewhere"
     places = [f"{frame.filename}:{frame.lineno}" for frame in reason.user_stack[-1:]]
     return ": ".join([*places, str(reason.reason).strip().partition("\n")[0]])
 

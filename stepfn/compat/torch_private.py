@@ -125,6 +125,11 @@ def retains_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
+def hooks_saving() -> bool:
+    """Whether `saved_tensors_hooks` are in force. `torch.func` refuses to run under any."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def dtypes_of(node: Any) -> list[torch.dtype]:
     """Of the results of an autograd node. Nothing public shows an autocast inside a model."""
     return [x.dtype for x in node._input_metadata]
@@ -170,11 +175,13 @@ def in_custom_function() -> bool:
 
 
 @contextmanager
-def with_autograd(enabled: bool) -> Iterator[None]:
-    """`set_grad_enabled`, which holds inside `__torch_dispatch__` too."""
+def with_autograd(enabled: bool, transforms: bool = False) -> Iterator[None]:
+    """`set_grad_enabled`, which holds inside an operator too. So do `transforms`, if asked for."""
     keys, excluded = torch._C.DispatchKey, torch._C._dispatch_tls_local_exclude_set()
     for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):  # type: ignore[attr-defined, unused-ignore]
         excluded = excluded.remove(key)
+    for name in [x for x in dir(keys) if x.startswith("FuncTorch") and transforms]:
+        excluded = excluded.remove(getattr(keys, name))
     included = torch._C._dispatch_tls_local_include_set()
     with torch._C._ForceDispatchKeyGuard(included, excluded), torch.set_grad_enabled(enabled):
         yield

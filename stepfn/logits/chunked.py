@@ -9,6 +9,7 @@ for a factor: for a sum over the tokens, and for one number a token under a froz
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ def slice_rows(classes: int, device: torch.device) -> int:
 
 
 def _rows_of(width: int, device: torch.device) -> int:
-    return max(_SLICE_ELEMENTS[0 if device.type == "cpu" else 1] // width, 1)
+    return max(_SLICE_ELEMENTS[0 if device.type == "cpu" else 1] // width, 4)
 
 
 def _block_rows(count: int, size: int, weights: Sequence[Tensor]) -> int:
@@ -207,8 +208,7 @@ class _Job:
                     # Small tensors that stayed between the large ones would scatter the heap.
                     results = [x.new_empty(count, *x.shape[1:]) for x in outputs]
                     upstream = upstream or self._upstream_ahead(results, ahead)
-                for result, output in zip(results, outputs, strict=True):
-                    result[own] = output.detach()
+                results = [_with_rows(*x, own) for x in zip(results, outputs, strict=True)]
                 if upstream is not None:
                     given = [x if x is None else x[own] for x in upstream]
                     sums.add_slice(slopes_of(outputs, leaves, given), parts, own)
@@ -239,12 +239,21 @@ class _Job:
             x = tensors[index][rows] if program.by_row[index] else tensors[index]
             given[index] = x.detach().requires_grad_(wanted[index])
         # A checkpoint around the loss must not take what is saved here.
-        with torch.set_grad_enabled(self.taped), saved_tensors_hooks(_pack, _unpack):
+        hooks = saved_tensors_hooks(_pack, _unpack) if torch_private.hooks_saving() else None
+        with torch.set_grad_enabled(self.taped), hooks or nullcontext():
             result = program(logits, given)
         outputs, self.form = pytree.tensors(result), form_of(result)
         flags = zip(self.differentiable or [False] * len(outputs), outputs, strict=True)
         self.differentiable = [flag or x.requires_grad for flag, x in flags]
         return outputs, [*logits, *given]
+
+
+def _with_rows(result: Tensor, output: Tensor, rows: slice) -> Tensor:
+    if output.shape[1:] != result.shape[1:]:
+        raise LossError("The function of per_token() gives rows whose shape depends on the tokens.")
+    result = result.to(torch.promote_types(result.dtype, output.dtype))
+    result[rows] = output.detach()
+    return result
 
 
 def _logits(head: Head, buffer: Tensor, tensors: Sequence[Tensor], rows: slice) -> Tensor:

@@ -147,5 +147,5 @@ def make_heads_lazy(graph: fx.Graph) -> None:
 
 
 def _traced_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, name: str) -> Tensor:
-    watch = next((x for x in _watches.get() if x.name == name), None) or Watch(name, False)
+    watch = next((x for x in _watches.get() if x.name == name), None) or Watch(name, 0, False)
     return _head(watch, hidden, weight, bias)

@@ -19,13 +19,13 @@ from stepfn.compat import devices, torch_private
 from stepfn.errors import LossError, users_line
 from stepfn.logits.deferred import Deferred, Program
 from stepfn.logits.spellings import without_values
-from stepfn.tensors import pytree
+from stepfn.tensors import ops, pytree
 from stepfn.tensors.pytree import Tree
 
 _OF_FORM = {
     *("shape", "size", "dim", "ndim", "numel", "len", "hash", "dtype", "device", "layout"),
     *("requires_grad", "is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse"),
-    *("is_floating_point", "is_complex"),
+    *("is_floating_point", "is_complex", "sym_size.int", "sym_numel.default"),
 }
 _REMEDY = "Compute what you need of them with per_token()"
 
@@ -35,11 +35,13 @@ class Watch:
     """What becomes of one head's logits in one call of `fuse_head`."""
 
     name: str
+    width: int  # of the head's input
     is_first: bool  # The first call makes checks that take time.
     on_call: Callable[..., None] | None = None  # hears each call that lazy logits serve
     was_called: bool = False
     is_closed: bool = False
     fault: str | None = None  # why they were computed in full, and the remedy
+    error: Exception | None = None  # which a trial may have caught
     detached: list[weakref.ref["LazyLogits"]] = attrs.Factory(list)
 
     def note(self, fault: str) -> None:
@@ -47,6 +49,8 @@ class Watch:
 
     def close(self) -> None:
         """What the loss has detached and kept needs its values, before the weights move on."""
+        if self.error is not None:
+            raise self.error
         values_of([ref() for ref in self.detached], "code that keeps them")
         self.is_closed = True
 
@@ -63,6 +67,7 @@ class LazyLogits(Tensor):
     make: Callable[[], Tensor]
     family: list[weakref.ref["LazyLogits"]]  # in the order in which they were made
     in_full: Tensor | None
+    is_reduced = False  # Then a part of its gradient goes past it.
 
     @classmethod
     @torch_private.never_compiled_alone
@@ -74,6 +79,11 @@ class LazyLogits(Tensor):
         if lazies and name in _OF_FORM:
             with torch_private.as_plain_tensors():
                 return func(*args, **kwargs)
+        if name in ("register_hook", "retain_grad", "grad") and any(x.is_reduced for x in lazies):
+            raise LossError(
+                f"The logits of {lazies[0].watch.name} have been reduced in chunks, so they get no "
+                "gradient of their own. Call retain_grad() on them before the loss is computed."
+            )
         if can_defer(lazies):
             given = pytree.map_tensors(recipe_or_values, (args, kwargs))
             if (result := without_values(func, name, *given)) is not None:
@@ -101,7 +111,9 @@ class LazyLogits(Tensor):
             for member in self.family:
                 if (lazy := member()) is not None:
                     lazy.in_full = lazy.make()
-                    lazy.watch.note(f"{reader} reads them{_users_line()}. {_REMEDY}")
+                    # An adapter's second layer also serves by itself, as to make DoRA's weight.
+                    if lazy.recipe.hidden.shape[-1] >= lazy.watch.width:
+                        lazy.watch.note(f"{reader} reads them{_users_line()}. {_REMEDY}")
         assert self.in_full is not None
         return self.in_full
 
@@ -138,6 +150,12 @@ def unread(tree: Tree) -> list[LazyLogits]:
     return [x for x in pytree.leaves(tree) if isinstance(x, LazyLogits) and x.in_full is None]
 
 
+def note_reduced(lazies: list[LazyLogits]) -> None:
+    for lazy in lazies if torch.is_grad_enabled() else ():
+        for member in unread([ref() for ref in lazy.family]):
+            member.is_reduced = True
+
+
 def hides_recipes() -> bool:
     """A transform, or the caller of a custom function, would not see what a recipe stems from."""
     is_custom = torch_private.in_custom_function() and not torch.is_inference_mode_enabled()
@@ -161,6 +179,8 @@ def values_of(tree: Tree, reader: str) -> Tree:
 def _as_tensors(result: Tree, parents: list[LazyLogits], func: Any, args: Any, kwargs: Any) -> Tree:
     """The result of a call, with lazy logits for its recipes."""
     if not isinstance(result[0] if type(result) is tuple and result else result, Deferred):
+        if ops.needs_grad(result):
+            note_reduced(parents)
         return result
     family, watch = parents[0].family, parents[0].watch
     for parent in parents:

@@ -33,7 +33,7 @@ def opaquely(function: Callable[..., Any], *args: Tree) -> Any:
     forms = {"args": form_of(args)}
 
     def flat(values: list[Tensor]) -> list[Tensor]:
-        with torch_private.with_autograd(False):
+        with torch_private.with_autograd(False, transforms=True):
             result = function(*filled(forms["args"], values))
         forms["result"] = form_of(result)
         return pytree.tensors(result)

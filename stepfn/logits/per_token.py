@@ -62,7 +62,7 @@ def per_token(fn: Callable[..., T], logits: Tensor, *others: Tensor) -> T:
             )
     if not torch_private.is_compiling() and can_defer(lazies := unread(tensors)):
         size = slice_rows(logits.shape[-1], logits.device)
-        return as_written(fn, size, tensors, lazies[0].watch.is_first)  # type: ignore[no-any-return]
+        return as_written(fn, size, tensors, lazies[0].watch)  # type: ignore[no-any-return]
     rows = [x.flatten(0, len(tokens) - 1) for x in tensors]
     is_marked = torch_private.is_compiling() and torch_private.from_graph(wants_marks)
     result = marked(fn, rows) if is_marked else with_a_row_each(fn, rows)

@@ -33,7 +33,7 @@ _REDUCTIONS = {"logsumexp", "argmax", "max", "amax", "sum", "mean", "gather"}
 _REDUCTIONS_WITH_DIM_THIRD = {"topk", "take_along_dim"}
 # With the place of `dim` among the arguments, the tensor's included.
 _OF_TOKENS = {"squeeze": 1, "select": 1, "narrow": 1, "index_select": 1, "unflatten": 1}
-_OF_TOKENS |= {"unsqueeze": 1, "unbind": 1, "split": 2, "chunk": 2}
+_OF_TOKENS |= {"unsqueeze": 1, "unbind": 1, "split": 2, "chunk": 2, "tensor_split": 2}
 
 
 def without_values(func: Function, name: str, args: Sequence[Any], kwargs: Kwargs) -> Any:
@@ -69,9 +69,24 @@ def without_values(func: Function, name: str, args: Sequence[Any], kwargs: Kwarg
         return (
             logits if empty.dtype == logits.dtype else _step(Tensor.to, (logits, empty.dtype), {})
         )
+    if name == "getitem" and _picks_classes(args[1], logits):
+        *rows, classes = torch.broadcast_tensors(*args[1])
+        index = torch.where(classes < 0, classes + logits.classes, classes)[..., None]
+        chosen = logits.with_rows(lambda x: x[tuple(rows)])
+        return _along_classes(torch.gather, "gather", (chosen, -1, index), {})[..., 0]
     if name in _NORMALISERS | _REDUCTIONS | _REDUCTIONS_WITH_DIM_THIRD:
         return _along_classes(func, name, args, kwargs)
     return _rearranged(func, name, args, kwargs)
+
+
+def _picks_classes(key: Any, logits: Deferred) -> bool:
+    """As in `logits[torch.arange(n), labels]`, with no more picks than there are tokens."""
+    if type(key) is not tuple or len(key) != len(logits.shape) or logits.transposed:
+        return False
+    if not all(isinstance(x, Tensor) and x.dtype == torch.int64 and x.ndim for x in key):
+        return False
+    count: int = torch.broadcast_shapes(*[x.shape for x in key]).numel()
+    return bool(key[-1].device == logits.hidden.device) and count <= logits.tokens.numel()
 
 
 def _empty(x: Any) -> Any:
@@ -101,7 +116,9 @@ def _elementwise(func: Function, args: Sequence[Any], kwargs: Kwargs) -> Deferre
             return x.ndim == 0
         sizes = zip(reversed(x.shape), reversed(first.shape), strict=False)
         is_small = x.shape[-1] == 1 or x.shape[:-1].numel() == 1
-        return all(a in (1, b) for a, b in sizes) and (is_small or x.shape == first.shape)
+        # One as large that needs a gradient is logits too, which some other layer has held whole.
+        is_data = x.shape == first.shape and not x.requires_grad
+        return all(a in (1, b) for a, b in sizes) and (is_small or is_data)
 
     def operand(x: Any) -> Any:
         if not isinstance(x, Tensor):
@@ -212,7 +229,7 @@ def _of_labels(
     if reduction == "mean" and is_soft:
         count = count * input.tokens.numel()
     elif reduction == "mean":
-        weights = counted if weight is None else weight[target * counted] * counted
+        weights = counted if weight is None else weight[target.long() * counted] * counted
         count = weights.sum(dtype=count.dtype)
     share = None if reduction == "none" else 1 / torch.where(count == 0, 1, count)
     args = input, ByRow(target) if isinstance(target, Tensor) else target, weight
@@ -298,7 +315,7 @@ def _spares_last(key: Any, ndim: int) -> bool:
     """Whether an index leaves the last dimension as it is."""
     keys = key if isinstance(key, tuple) else (key,)
     kinds = int | torch.SymInt | slice | Tensor
-    if not keys or not all(x is ... or isinstance(x, kinds) for x in keys):
+    if not keys or not all(x is ... or x is None or isinstance(x, kinds) for x in keys):
         return False
     if keys[-1] is ... or (isinstance(keys[-1], slice) and keys[-1] == slice(None)):
         return _count_indexed(keys[:-1]) < ndim
@@ -307,4 +324,8 @@ def _spares_last(key: Any, ndim: int) -> bool:
 
 def _count_indexed(keys: Sequence[Any]) -> int:
     masks = (torch.bool, torch.uint8)
-    return sum(x.ndim if isinstance(x, Tensor) and x.dtype in masks else x is not ... for x in keys)
+    return sum(
+        x.ndim if isinstance(x, Tensor) and x.dtype in masks else 1
+        for x in keys
+        if x is not ... and x is not None
+    )

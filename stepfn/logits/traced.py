@@ -90,13 +90,5 @@ def _replace_marked(module: fx.GraphModule, start: Any, middle: Any, end: Any) -
 
 
 def _traced(body: Callable[..., Any], size: int, rows: list[Tensor], outside: list[Any]) -> Tree:
-    """`body` takes exactly `size` rows, so a last slice is filled up with its own."""
-    count = len(rows)
-
-    def on_slice(*args: Any) -> list[Tensor]:
-        if (given := len(args[0])) < size:
-            again = torch.arange(size, device=args[0].device) % given
-            args = (*[x[again] for x in args[:count]], *args[count:])
-        return [x[:given] for x in body(*args)]
-
-    return on_slices(on_slice, size, rows, [*map(constant, outside)], may_wait=False)
+    """`body` takes exactly `size` rows."""
+    return on_slices(body, size, rows, [*map(constant, outside)], least=size)

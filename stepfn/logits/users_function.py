@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from stepfn.compat import torch_private
 from stepfn.errors import LossError
 from stepfn.logits.chunked import Gradients, in_chunks
 from stepfn.logits.deferred import ByRow, Deferred
-from stepfn.logits.lazy import recipe_or_values, values_of
+from stepfn.logits.lazy import Watch, note_reduced, recipe_or_values, unread, values_of
 from stepfn.tensors import ops, pytree
 from stepfn.tensors.pytree import Tree
 
@@ -22,6 +23,11 @@ _HAS_CHANGED = (
     "The function of per_token() gave another result when the backward pass ran it again. It must "
     "draw no random numbers, and what it reads must not change after the call. Pass noise as one "
     "more tensor, and bind a loop's variable as in `lambda x, t=t: ...`."
+)
+_MIXES = (
+    "The function of per_token() gives a token another result among fewer tokens, so it cannot run "
+    "in chunks. Take a mean, a count or a quantile over the tokens outside of it, and draw any "
+    "noise there too."
 )
 
 
@@ -37,10 +43,19 @@ def with_a_row_each(fn: Function, rows: Sequence[Tensor], outside: Sequence[Any]
 
 
 def on_slices(
-    fn: Function, size: int, tensors: Sequence[Tensor], outside: Sequence[Any], may_wait: bool
+    fn: Function,
+    size: int,
+    tensors: Sequence[Tensor],
+    outside: Sequence[Any],
+    least: int,
+    may_wait: bool = False,
 ) -> Tree:
-    """`fn` gets `size` rows of the tensors at a time, and then all of `outside`."""
+    """`fn` gets `size` rows of the tensors at a time, and then all of `outside`.
+
+    A last slice of fewer than `least` rows is filled up with its own.
+    """
     tokens, count = tensors[0].shape[:-1], len(tensors)
+    note_reduced(unread(tensors))
 
     def argument(x: Tensor) -> Deferred | ByRow:
         found = recipe_or_values(x)
@@ -49,7 +64,11 @@ def on_slices(
         return ByRow(values_of(x, "per_token, along another dimension than the classes,"))
 
     def on_copies(*args: Any) -> Tree:  # which it may write to
-        return with_a_row_each(fn, [x.clone() for x in args[:count]], args[count:])
+        if not 0 < (given := len(args[0])) < least:
+            return with_a_row_each(fn, [x.clone() for x in args[:count]], args[count:])
+        again = torch.arange(least, device=args[0].device) % given
+        result = with_a_row_each(fn, [x[again] for x in args[:count]], args[count:])
+        return pytree.map_tensors(lambda x: x[:given], result)
 
     args = [*map(argument, tensors), *values_of(outside, "the function of per_token")]
     check = functools.partial(_require_same, may_wait)
@@ -65,16 +84,17 @@ def _require_same(may_wait: bool, first: Tensor, again: Tensor, gradients: Gradi
         raise LossError(_HAS_CHANGED)
 
 
-def as_written(fn: Function, size: int, tensors: Sequence[Tensor], is_first: bool) -> Tree:
+def as_written(fn: Function, size: int, tensors: Sequence[Tensor], watch: Watch) -> Tree:
     """Uncompiled, a function may close over tensors that require grad, such as a temperature.
 
     They are found when its outputs first lead to one. It then starts again, with them as arguments.
     """
-    fn, outside = _tried_on_half(fn) if is_first else fn, list[Tensor]()
+    fn, outside = _tried_on_halves(fn, watch) if watch.is_first else fn, list[Tensor]()
     while True:
         closed = functools.partial(_with_outside, fn, len(tensors), [*map(id, outside)])
         try:
-            return on_slices(closed, size, tensors, outside, may_wait=is_first)
+            # Of one row, `squeeze()` would leave no dimension.
+            return on_slices(closed, size, tensors, outside, least=2, may_wait=watch.is_first)
         except _Reaches as more:
             outside += more.tensors
 
@@ -128,28 +148,22 @@ def _leaves(tensors: Sequence[Tensor]) -> set[int]:
     return {id(x) for x in (*ends, *tensors) if x.is_leaf and x.requires_grad}
 
 
-def _tried_on_half(fn: Function) -> Function:
-    """On its first slice, raise if half of the rows give other results by themselves."""
-    is_due = True
-
-    def floats(rows: Sequence[Tensor], count: int) -> list[Tensor]:
-        device = rows[0].device
-        others = [] if device.type == "cpu" else [device]
-        with torch.no_grad(), torch.random.fork_rng(others, device_type=device.type):
-            found = pytree.tensors(with_a_row_each(fn, [x[:count].clone() for x in rows]))
-        return [x.float().nan_to_num(0, 0, 0) for x in found if x.is_floating_point()]
+def _tried_on_halves(fn: Function, watch: Watch) -> Function:
+    """Raise if the first half of a slice gives other results by itself than among all of it."""
 
     def tried(*rows: Tensor) -> Tree:
-        nonlocal is_due
-        if is_due and (half := len(rows[0]) // 2) > 1:
-            is_due = False
-            for among_all, alone in zip(floats(rows, 2 * half), floats(rows, half), strict=True):
-                if (among_all[:half] - alone).norm() > 0.05 * alone.norm() + 1e-3:
-                    raise LossError(
-                        "The function of per_token() gives a token another result among fewer "
-                        "tokens, so it cannot run in chunks. Take a mean, a count or a deviation "
-                        "over the tokens outside of it, and draw any noise there too."
-                    )
-        return fn(*rows)
+        if (half := len(rows[0]) // 2) < 2 or torch_private.backward_pass_id() != -1:
+            return fn(*rows)
+        device = rows[0].device
+        with torch.random.fork_rng([] if rows[0].is_cpu else [device], device_type=device.type):
+            alone = pytree.tensors(with_a_row_each(fn, [x[:half].clone() for x in rows]))
+        result = with_a_row_each(fn, rows)
+        for pair in zip(alone, pytree.tensors(result), strict=True):
+            own, among_all = [x[:half].detach().float().nan_to_num(0, 0, 0) for x in pair]
+            is_comparable = pair[1].is_floating_point() and own.shape == among_all.shape
+            if is_comparable and (own - among_all).norm() > 0.05 * own.norm() + 1e-4:
+                watch.error = LossError(_MIXES)
+                raise watch.error
+        return result
 
     return tried

@@ -40,7 +40,8 @@ def test_a_loss_with_a_graph_break_is_fused_and_counts_by_its_labels(loss, backe
     with head_products() as rows:
         state, _ = run(step, step.init(model), batches)
     assert_holds(state, plain_loop(model, loss, batches, lambda p: torch.optim.SGD(p, 0.1))[0])
-    assert rows and sf.compile_report(step).fallbacks == ()
+    assert rows and (report := sf.compile_report(step)).fallbacks == ()
+    assert "torch_private" not in str(report)
 
 
 @pytest.mark.compile
@@ -76,13 +77,26 @@ def test_hugging_face_models(name, backend):
     assert is_fused(model, loss, backend, head)
 
 
-@pytest.mark.parametrize("kind", ["target_modules", "modules_to_save"])
+@pytest.mark.parametrize(
+    ("kind", "dora"),
+    [("target_modules", False), ("target_modules", True), ("modules_to_save", False)],
+)
 @on("eager", seldom=["aot_eager"])
-def test_a_head_that_peft_has_wrapped(kind, backend):
+def test_a_head_that_peft_has_wrapped(kind, dora, backend):
     peft, options = library("peft"), {"target_modules": ["q_proj"], "init_lora_weights": False}
     options[kind] = [*options.get(kind, []), "lm_head"]
-    model = peft.get_peft_model(pretrained_kind("llama")[0], peft.LoraConfig(r=2, **options))
+    model = peft.get_peft_model(
+        pretrained_kind("llama")[0], peft.LoraConfig(r=2, use_dora=dora, **options)
+    )
     assert is_fused(model.train(), causal_loss, backend, "lm_head")
+
+
+def test_an_adapter_that_makes_logits_of_its_own_warns():
+    peft = library("peft")
+    config = peft.LoHaConfig(r=2, target_modules=["lm_head"])
+    model = peft.get_peft_model(pretrained_kind("llama")[0], config)
+    with pytest.warns(sf.StepfnWarning, match=r"in full.*peft"):
+        train(model.train(), causal_loss, "eager", "lm_head")
 
 
 @on("eager", "aot_eager")

@@ -1,6 +1,7 @@
 """`per_token`, against its function on all the logits."""
 
 import copy
+import functools
 from collections import namedtuple
 
 import pytest
@@ -278,12 +279,55 @@ def writing_to_a_saved_tensor(x):
         (lambda x, y: sf.per_token(lambda x: x.sum(-1) / len(x), x).sum(), "among fewer tokens"),
         (lambda x, y: sf.per_token(lambda x: (x - x.mean(0))[:, 0], x).sum(), "among fewer"),
         (lambda x, y: sf.per_token(lambda x: x.mean(), x), "a row for each token"),
-        (lambda x, y: sf.per_token(writing_to_a_saved_tensor, x).sum(), "writes to a tensor"),
+        (lambda x, y: sf.per_token(lambda x, y: x.topk(1 + y.max() % 3)[1], x, y), "shape depends"),
     ],
 )
 def test_a_function_that_cannot_run_in_chunks_raises(loss, message):
     with pytest.raises(sf.LossError, match=message):
         gradient(with_head(loss), Model(), tokens(9, 9))
+
+
+@on("eager", "aot_eager")
+def test_a_count_over_the_tokens_raises_though_the_first_slices_have_no_label(backend):
+    def fn(x, y):
+        return F.cross_entropy(x, y, reduction="none") / (y >= 0).sum().clamp(min=1)
+
+    with pytest.raises(sf.LossError, match="among fewer tokens"):
+        loss = with_head(lambda x, y: sf.per_token(fn, x, y).sum())
+        train(Model(), loss, backend, batches=[tokens(30)])
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_write_to_a_saved_tensor_raises(checkpointed):
+    def loss(x, y):
+        run = functools.partial(sf.per_token, writing_to_a_saved_tensor, x)
+        return (checkpoint(run, use_reentrant=False) if checkpointed else run()).sum()
+
+    with pytest.raises((sf.LossError, RuntimeError), match=r"writes to a tensor|inplace operation"):
+        gradient(with_head(loss), Model(), tokens(9, 9))
+
+
+def own_gradient(x, y):
+    return torch.autograd.grad(x.logsumexp(-1).sum(), x, create_graph=True)[0].square().sum(-1)
+
+
+ODD = {
+    "integers_at_first": lambda x, y: (
+        y * 0 if (y < 0).all() else F.cross_entropy(x, y, reduction="none")
+    ),
+    "squeezed": lambda x, y: x.gather(-1, y.clamp(min=0)[:, None]).squeeze(),
+    "vmap": lambda x, y: torch.vmap(lambda row: row.logsumexp(0))(x),
+    "func_grad": lambda x, y: torch.func.grad(lambda x: x.logsumexp(-1).sum())(x).square().sum(-1),
+    "own_gradient": own_gradient,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"), [*[(x, "eager") for x in ODD], ("vmap", "aot_eager")], indirect=["backend"]
+)
+def test_odd_functions(name, backend):
+    loss = with_head(lambda x, y: sf.per_token(ODD[name], x, y).mean())
+    assert is_fused(Model(), loss, backend, batches=[tokens(17), tokens(17)])
 
 
 @on("blind")

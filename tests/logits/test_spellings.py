@@ -114,6 +114,11 @@ OTHERS = {
     "z_loss": lambda x, y: flat(x, y) + x.logsumexp(-1).square().mean(),
     "entropy": entropy,
     "mean_logit": lambda x, y: x.mean() + x.square().sum() / 100,
+    "indexed": lambda x, y: x.log_softmax(-1)[
+        torch.arange(3)[:, None], torch.arange(7), y % V - 3
+    ].mean(),
+    "indexed_raw": lambda x, y: x[0][torch.arange(7), y[0] % V].mean() + flat(x[:, None], y),
+    "small_labels": lambda x, y: flat(x, y.clamp(min=0).byte(), weight=WEIGHTS),
     "their_dtype": lambda x, y: flat(x, y) * (y > 3).type_as(x).mean() + x.new_ones(()),
     "bias": lambda x, y: flat(x + WEIGHTS[None], y),
     "bias_first": lambda x, y: flat(WEIGHTS + x, y),
@@ -129,6 +134,7 @@ WHOLE = {
     "shuffled_classes": lambda x, y: flat(x[:, :, torch.arange(V).flip(0)], y),
     "over_positions": lambda x, y: x.log_softmax(1).mean(),
     "fewer_indices": lambda x, y: picked(x.log_softmax(-1), y[:2]).mean(),
+    "other_logits": lambda x, y: flat(x + x.logsumexp(-1)[..., None] * WEIGHTS, y),
     "custom_function": lambda x, y: flat(Doubled.apply(x), y),
     "edited": edited_through_a_view,
     "edited_after_a_sum": edited_after_a_sum,
@@ -153,7 +159,7 @@ def test_under_a_frozen_head(name):
 @pytest.mark.parametrize("table", [ENTROPIES, OTHERS], ids=["entropies", "others"])
 @on("staged", "aot_eager", seldom=["inductor"])
 def test_a_compiled_loss_is_fused(table, backend):
-    losses = [loss for name, loss in table.items() if name != "last"]
+    losses = [loss for name, loss in table.items() if name != "small_labels"]  # Dynamo fails
     loss = with_head(lambda x, y: sum(loss(x, y) for loss in losses) / 50)
     assert is_fused(Model(), loss, backend)
 
@@ -179,6 +185,30 @@ def test_other_uses_in_a_compiled_loss(name, backend):
 def test_bf16(name, backend):
     loss = with_head(lambda x, y: FUSED[name](x.float(), y) / 4)
     assert is_fused(Model(), loss, backend, precision="bf16", atol=5e-3, rtol=1e-2)
+
+
+@on("eager", "aot_eager")
+def test_tokens_that_a_mask_selects(backend):
+    def loss(x, y):
+        x, y = x[y >= 0], y[y >= 0]
+        return F.cross_entropy(x, y) + sf.per_token(picked, x + WEIGHTS, y).mean()
+
+    assert is_fused(Model(), with_head(loss), backend)
+
+
+@pytest.mark.parametrize("by", [flat, lambda x, y: sf.per_token(picked, x, y).sum()])
+def test_a_hook_on_the_logits_must_come_before_their_loss(by):
+    def loss(x, y, is_late):
+        if not is_late:
+            x.retain_grad()
+        total = by(x[:, 1:], y[:, 1:])
+        x.register_hook(lambda gradient: gradient / 10)
+        return total
+
+    with pytest.raises(sf.LossError, match="retain_grad"):
+        train(Model(), with_head(lambda x, y: loss(x, y, True)), "eager")
+    with pytest.warns(sf.StepfnWarning, match="retain_grad reads them"):
+        train(Model(), with_head(lambda x, y: loss(x, y, False)), "eager")
 
 
 def test_a_call_that_autocast_widens_is_computed_in_fp32():

@@ -95,8 +95,10 @@ class FuseHead(GradFn):
         watches = []
         with ExitStack() as stack:
             for name, head in self._heads().items():
-                watches.append(Watch(name, name not in self.warned, on_call))
-                stack.enter_context(deferring(_layers(head, skeleton), watches[-1]))
+                layers = _layers(head, skeleton)
+                width = max(x.in_features for x in layers)
+                watches.append(Watch(name, width, name not in self.warned, on_call))
+                stack.enter_context(deferring(layers, watches[-1]))
             yield
         # Only now, since a warning that is made an error would look like a compiler's.
         for watch in watches if has_data else ():
@@ -121,7 +123,8 @@ _IN_FULL = "The logits of {} are computed in full, as {}, or leave this head out
 _NOT_CALLED = (
     "Nothing is fused, as the loss did not call {}, or only inside a torch.compile of its own. "
     "Give fuse_head() the layer that makes the logits: by its name if it is in the step's model, "
-    "and as the module if it is in another."
+    "and as the module if it is in another. If the model only takes that layer's weight, it cannot "
+    "be fused."
 )
 
 
