@@ -93,13 +93,17 @@ def entrants(name: str) -> dict[str, Callable[[Heads, Tensor], Tensor]]:
     return found
 
 
-def race(name: str, model: Heads, labels: Tensor, rounds: int) -> dict[str, tuple[float, int]]:
+def race(
+    name: str, model: Heads, labels: Tensor, rounds: int, bf16: bool = False
+) -> dict[str, tuple[float, int]]:
     """Each entrant's median seconds, and its peak bytes."""
     runners, times, losses = entrants(name), dict[str, list[float]](), dict[str, list[float]]()
 
     def work(entrant: str, labels: Tensor = labels) -> float:
         start = time.perf_counter()
-        (loss := runners[entrant](model, labels)).backward()
+        with torch.autocast(labels.device.type, torch.bfloat16, enabled=bf16):
+            loss = runners[entrant](model, labels)
+        loss.backward()
         losses[entrant] = [loss.item()]  # which waits for the backward pass too
         model.zero_grad()
         return time.perf_counter() - start
@@ -111,7 +115,7 @@ def race(name: str, model: Heads, labels: Tensor, rounds: int) -> dict[str, tupl
     for _ in range(rounds):
         for entrant in runners:
             times.setdefault(entrant, []).append(work(entrant))
-    check_losses(losses, 1e-3 if model.hidden.dtype == torch.float32 else 2e-2)
+    check_losses(losses, 2e-2 if bf16 else 1e-3)
     return {entrant: (statistics.median(times[entrant]), peaks[entrant]) for entrant in runners}
 
 
@@ -122,7 +126,7 @@ def main() -> None:
     parser.add_argument("--vocabulary", type=int, default=128_000)
     parser.add_argument("--width", type=int, default=768)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--bf16", action="store_true", help="weights in bf16, and losses in fp32")
+    parser.add_argument("--bf16", action="store_true", help="under autocast")
     parser.add_argument("--frozen", action="store_true", help="a frozen head, as under LoRA")
     options = parser.parse_args()
 
@@ -130,11 +134,10 @@ def main() -> None:
     with DEVICE:
         model = Heads(options.tokens, options.vocabulary, options.width)
         labels = torch.randint(options.vocabulary, model.hidden.shape[:2])
-    model.to(torch.bfloat16 if options.bf16 else torch.float32)
     model.head.requires_grad_(not options.frozen)
     print("| Loss | Entrant | ms | Of plain | MiB | Of plain |\n|---|---|---|---|---|---|")
     for name in options.losses or LOSSES:
-        results = race(name, model, labels, options.rounds)
+        results = race(name, model, labels, options.rounds, options.bf16)
         for entrant, (seconds, peak) in results.items():
             took, held = seconds / results["plain"][0], peak / results["plain"][1]
             figures = f"{seconds * 1e3:,.1f} | {took:.2f} | {peak / 2**20:,.0f} | {held:.2f}"
