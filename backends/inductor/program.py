@@ -31,6 +31,7 @@ _MOST_CELLS = 64  # Each step in time of each layer of an RNN is compiled by its
 
 def check_step(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
     check_plain(graph, inputs)
+    dynamo.replace_inference_mode(graph)
     for node in graph.graph.nodes:  # An earlier update's result is no input of the graph.
         enters = any(mark_of(user, PASS) not in (None, mark_of(node, PASS)) for user in node.users)
         if enters and dynamo.traced_is_written(node):

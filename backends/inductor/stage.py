@@ -81,6 +81,7 @@ class CompiledStage:
 
     def _compile_fused(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Run:
         check_plain(graph, inputs)
+        dynamo.replace_inference_mode(graph)
         if dynamo.has_subgraphs(graph):  # Only a backward graph of its own recomputes.
             raise CannotCompile("it has a checkpoint or a backward pass of its own")
         self.graphs += 1
@@ -95,6 +96,7 @@ class CompiledStage:
             raise CannotCompile("it writes to a parameter")
         self.graphs += 1
         self._report.compiled(graph)
+        dynamo.replace_inference_mode(graph)
         fuse_heads(graph)
         if dynamo.is_whole(graph, self._name):
             left_over = dynamo.side_effect(but=ends_with_call)

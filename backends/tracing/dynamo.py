@@ -200,6 +200,25 @@ def began_in(function: str) -> bool:
     return bool(_traced_frame().f_code.co_name == function)
 
 
+def replace_inference_mode(graph: torch.fx.GraphModule) -> None:
+    """By `no_grad`. A compiler fails inside such a block, and then leaves the thread in it."""
+    ours = {"_enter_inference_mode": _enter_no_grad, "_exit_inference_mode": _leave_no_grad}
+    for node in graph.graph.nodes:
+        if node.op == "call_function" and getattr(node.target, "__name__", "") in ours:
+            node.target = ours[node.target.__name__]
+            graph.recompile()
+
+
+def _enter_no_grad(mode: bool) -> bool:
+    was_enabled = torch.is_grad_enabled()
+    torch.set_grad_enabled(not mode)
+    return was_enabled
+
+
+def _leave_no_grad(was_enabled: bool) -> None:
+    torch.set_grad_enabled(was_enabled)
+
+
 def graph_break_cause(graph: torch.fx.GraphModule) -> str | None:
     reason: Any = graph.compile_subgraph_reason
     return _described(reason) if reason.graph_break else None

@@ -126,10 +126,19 @@ def test_a_teacher_that_the_loss_closes_over(mode, backend):
             wanted = logits_of(teacher, batch) / 2
         return sf.per_token(divergence, logits_of(model, batch), wanted).mean()
 
-    if mode is torch.inference_mode and backend != "eager":
-        pytest.skip("Dynamo's graph cannot save an inference tensor, with plain logits either")
     assert is_fused(Model(), loss, backend, ["head", teacher.head])
     assert "forward" not in vars(teacher.head)
+
+
+@on("staged", "recorded")
+def test_a_teacher_in_inference_mode_compiles_without_a_fused_head(backend):
+    def loss(model, batch):
+        with torch.inference_mode():
+            wanted = logits_of(teacher, batch)
+        return sf.per_token(divergence, logits_of(model, batch), wanted).mean()
+
+    teacher = Model()
+    assert train(Model(), loss, backend, head=None).fallbacks == ()
 
 
 @pytest.mark.parametrize("heads", [["a.head", "b.head"], ["a.head"], ["b.head"]])
