@@ -187,7 +187,7 @@ def test_bf16(name, backend):
     assert is_fused(Model(), loss, backend, precision="bf16", atol=5e-3, rtol=1e-2)
 
 
-@on("eager", "aot_eager")
+@on("eager", pytest.param("aot_eager", marks=pytest.mark.new_dynamo))  # An older one breaks there.
 def test_tokens_that_a_mask_selects(backend):
     def loss(x, y):
         x, y = x[y >= 0], y[y >= 0]
