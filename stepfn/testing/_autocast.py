@@ -169,7 +169,8 @@ CUDA_POLICIES = {
     + _names("""
         __matmul__ addmv addr chain_matmul linalg_multi_dot mv gru_cell lstm_cell rnn_tanh_cell
     """),
-    "fp32": _LOSSES
+    # torch lists cross_entropy too, but on a GPU its result has the rounding of half precision.
+    "fp32": [name for name in _LOSSES if name != "cross_entropy"]
     + _names("""
         __pow__ __rpow__ __rtruediv__ acos asin cosh cosine_similarity cumprod cumsum dist erfinv
         exp expm1 group_norm layer_norm log log10 log1p log2 log_softmax norm normalize pdist pow

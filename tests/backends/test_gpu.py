@@ -80,7 +80,7 @@ def test_draws_repeat_and_differ_by_step_and_microbatch(backend):
     assert torch.equal(torch.cuda.get_rng_state(), before)
 
 
-def test_a_read_on_the_host_is_not_captured():
+def test_a_step_that_logs_to_a_list_is_not_captured():
     seen = []
 
     def log(inner, state, batch):
@@ -89,7 +89,7 @@ def test_a_read_on_the_host_is_not_captured():
         return state, metrics
 
     step = sf.compile(sf.wrap(sf.make_step(dot, optim.sgd(1.0)), log), donate=True)
-    with pytest.warns(sf.StepfnWarning, match="on the host"):
+    with pytest.warns(sf.StepfnWarning, match="cannot be captured in a CUDA graph: it changes"):
         run(step, step.init({"w": torch.zeros((), device="cuda")}), [t(1).cuda()] * 5)
     assert seen == [0, -1, -2, -3, -4]
 
@@ -119,9 +119,8 @@ def test_the_reduction_runs_on_nccl(what, name, tmp_path, monkeypatch):
     expected = run(step, step.init(copy.deepcopy(model)), batches)
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.setenv(variable, "lo")
-    for module in ("all_reduce", "shard"):
-        name_in_module = f"stepfn.combinators.grads.{module}.ranks_of"
-        monkeypatch.setattr(name_in_module, lambda _: group.RankGroup(dist.group.WORLD))
+    where = "stepfn.combinators.grads.ranks.ranks_of"
+    monkeypatch.setattr(where, lambda _: group.RankGroup(dist.group.WORLD))
     grads = sf.all_reduce(sf.grad(mse)) if what is None else sf.shard(sf.grad(mse), what)
     step = sf.compile(sf.skip_nonfinite(sf.optimize(grads, optim.sgd(0.1))), name, donate=True)
     dist.init_process_group("nccl", (tmp_path / "store").as_uri(), world_size=1, rank=0)
