@@ -104,6 +104,13 @@ def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
+def autocast_as_now(device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
+    """What makes a context with the present autocast, or with none, for work that runs later."""
+    kind = device.type
+    now = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    return functools.partial(torch.autocast, kind, *now, cache_enabled=False)
+
+
 def in_inference_mode() -> bool:
     return not torch_private.is_compiling() and torch.is_inference_mode_enabled()
 

@@ -174,14 +174,19 @@ def in_custom_function() -> bool:
     return not torch._C._is_fwd_grad_enabled()
 
 
+_TRANSFORM_KEYS = [
+    getattr(torch._C.DispatchKey, x) for x in dir(torch._C.DispatchKey) if x.startswith("FuncTorch")
+]
+
+
 @contextmanager
 def with_autograd(enabled: bool, transforms: bool = False) -> Iterator[None]:
     """`set_grad_enabled`, which holds inside an operator too. So do `transforms`, if asked for."""
     keys, excluded = torch._C.DispatchKey, torch._C._dispatch_tls_local_exclude_set()
     for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):  # type: ignore[attr-defined, unused-ignore]
         excluded = excluded.remove(key)
-    for name in [x for x in dir(keys) if x.startswith("FuncTorch") and transforms]:
-        excluded = excluded.remove(getattr(keys, name))
+    for key in _TRANSFORM_KEYS if transforms else ():
+        excluded = excluded.remove(key)
     included = torch._C._dispatch_tls_local_include_set()
     with torch._C._ForceDispatchKeyGuard(included, excluded), torch.set_grad_enabled(enabled):
         yield

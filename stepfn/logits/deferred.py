@@ -120,8 +120,7 @@ class Program:
         self.steps: list[tuple[Any, Tree, torch.dtype]] = []
         self.has_fp16 = False
         self._arguments: Tree = None
-        kind = device.type
-        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        self._autocast = devices.autocast_as_now(device)
 
     @staticmethod
     def of(logits: Deferred, dims: int = 1) -> tuple["Program", list[Tensor]]:
@@ -182,7 +181,7 @@ class Program:
             args, kwargs = filled(arguments, dtype)
             tables["steps"].append(function(*args, **kwargs))
         args, kwargs = filled(self._arguments)
-        with torch.autocast(*self._autocast, cache_enabled=False):
+        with self._autocast():
             return self._function(*args, **kwargs)
 
     def operands(self, tensors: Sequence[Tensor]) -> list[Any]:

@@ -213,11 +213,10 @@ def _value(recipe: Deferred) -> Tensor:
 
 def _in_these_modes(make: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
     """Autocast and the grad mode may end before it is called."""
-    kind, taped = device.type, torch.is_grad_enabled()
-    autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    taped, autocast = torch.is_grad_enabled(), devices.autocast_as_now(device)
 
     def later() -> Any:
-        with torch_private.with_autograd(taped), torch.autocast(*autocast, cache_enabled=False):
+        with torch_private.with_autograd(taped), autocast():
             return make()
 
     return later

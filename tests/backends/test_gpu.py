@@ -25,6 +25,14 @@ def cuda(batch):
     return batch.to("cuda") if hasattr(batch, "to") else tree_map_only(torch.Tensor, cuda, batch)
 
 
+def run_without_waiting(step, state, batches):
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        return run(step, state, batches)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def graphs_of(step):
     return sum(len(chosen.backend._captures._graphs()) for chosen in step.chosen.values())
 
@@ -53,11 +61,7 @@ def test_a_warm_step_agrees_with_eager_and_never_waits(backend, precision, donat
     plain = sf.make_step(mse, optimizer, precision=precision, microbatches=2, clip=1.0)
     step = sf.compile(plain, backend, donate=donate)
     state, _ = run(step, step.init(model), batches[:4])
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        state, history = run(step, state, batches[4:])
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    state, history = run_without_waiting(step, state, batches[4:])
     assert history[1]["skipped"]
     assert backend != "cuda_graphs" or graphs_of(step) == 1
     tolerance = 1e-4 if precision == "fp32" else 3e-2
@@ -204,11 +208,7 @@ def test_a_fused_head_matches_the_plain_loop_and_never_waits(
     step = sf.make_step(loss_fn, optim.sgd(0.1), precision=precision, head="head")
     step = sf.compile(step, backend, donate=True)
     state, _ = run(step, step.init(model), batches[:4])
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        state, _ = run(step, state, batches[4:])
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    state, _ = run_without_waiting(step, state, batches[4:])
     autocast, tolerance = (None, 1e-5) if precision == "fp32" else (torch.bfloat16, 1e-2)
     expected, _ = plain_loop(
         model, loss_fn, batches, lambda p: torch.optim.SGD(p, 0.1), autocast=autocast
