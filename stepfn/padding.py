@@ -15,13 +15,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stepfn.core import Batch, GradFn, Grads, TrainState
-from stepfn.core.batch import on_host
 from stepfn.core.layer import stack_traits
 from stepfn.core.split import count_examples, take
 from stepfn.errors import ArgumentError, BatchError, LossError, StepfnError, warn
 from stepfn.execution.bare_loss import compare_splits
 from stepfn.metrics.rules import MetricValues
-from stepfn.tensors import pytree
+from stepfn.tensors import mirrors, pytree
 from stepfn.trial.compare import Schedule, Shortcut, Verdict, is_running
 
 Masks = dict[str, list[str]]
@@ -62,7 +61,7 @@ class PaddedBatch:
         """Up to each example's last token. What is padded on the left thus keeps its positions."""
         columns = []
         for mask in self._masks:
-            if (values := on_host(mask)).dtype.is_signed and values.lt(0).any():
+            if (values := _on_host(mask)).dtype.is_signed and values.lt(0).any():
                 raise BatchError(
                     "A mask for trim_padding() has negative values, as labels or an additive mask "
                     "do. Give one with ones for tokens and zeros for padding."
@@ -88,7 +87,7 @@ class PaddedBatch:
         for key, column in self.columns.items():
             if (leaf := self._leaves[key]).ndim == 2 and leaf.dtype in (torch.int32, torch.int64):
                 rows, places = np.nonzero(np.arange(leaf.shape[1]) >= self.lengths[:, [column]])
-                values = on_host(leaf).numpy()[rows, places]
+                values = _on_host(leaf).numpy()[rows, places]
                 for index in (values.argmin(), values.argmax()) if len(values) else ():
                     yield key, int(values[index]), int(rows[index])
 
@@ -123,10 +122,11 @@ class Trimmed(NamedTuple):
         part, columns = self.padded.examples(self.rows), self.padded.columns
         if self.is_whole():
             return part
-        leaves = (
-            leaf[:, : self.widths[columns[key]]].contiguous() if key in columns else leaf
-            for key, leaf in _keyed(part)
-        )
+
+        def cut(leaf: Tensor, width: int) -> Tensor:
+            return mirrors.mapped(lambda x: x[:, :width].contiguous(), leaf)
+
+        leaves = (cut(x, self.widths[columns[k]]) if k in columns else x for k, x in _keyed(part))
         return pytree.map_leaves(lambda _: next(leaves), part)
 
     def is_whole(self) -> bool:
@@ -135,6 +135,12 @@ class Trimmed(NamedTuple):
     def wider(self) -> "Trimmed":
         pairs = zip(self.widths, self.padded.widths, strict=True)
         return self._replace(widths=tuple(min(2 * own, most) for own, most in pairs))
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    """With no wait for the device, if `fit` or `to_device` has sent it."""
+    values: Tensor | None = mirrors.of(tensor)
+    return tensor.cpu() if values is None else values
 
 
 def _keyed(batch: Batch) -> list[tuple[str, Any]]:

@@ -52,7 +52,7 @@ def pytest_collection_modifyitems(items):
         parameters = getattr(item, "callspec", None) and item.callspec.params.values()
         if any(isinstance(x, str) and x in COMPILING_BACKENDS for x in parameters or ()):
             item.add_marker(pytest.mark.compile)
-        if not any(map(item.get_closest_marker, ("compile", "ranks", "device", "slow"))):
+        if not any(map(item.get_closest_marker, ("compile", "ranks", "device", "stub", "slow"))):
             item.add_marker(pytest.mark.quick)
 
 

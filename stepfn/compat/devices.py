@@ -49,6 +49,10 @@ class DeviceOps:
     def addmm(self, first: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1) -> Tensor:
         return first.addmm(a, b, beta=beta, alpha=alpha)
 
+    def has_fused_adam(self, device: torch.device) -> bool:
+        """Whether torch's kernel runs there, and skips by a flag on the device."""
+        return device.type in ("cpu", "cuda")
+
     def generators(self, device: torch.device) -> Any:
         """What has `get_rng_state`, `set_rng_state` and `manual_seed`, as `torch.cuda` has."""
         return torch.get_device_module(device)

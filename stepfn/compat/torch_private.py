@@ -140,8 +140,20 @@ def aten_overrides() -> Any:
     return torch.library._scoped_library("aten", "IMPL")
 
 
+# On CUDA the kernel for many tensors lacks rarer dtypes, such as the uint16 of token files.
+_COPIED_TOGETHER = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool}
+
+
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
+    if len(targets) > 1 and targets[0].dtype in _COPIED_TOGETHER:
+        torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+
+def add_all(targets: list[Tensor], sources: Sequence[Tensor], alpha: float) -> None:
+    torch._foreach_add_(targets, list(sources), alpha=alpha)
 
 
 def zero_all(tensors: list[Tensor]) -> None:

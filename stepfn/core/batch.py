@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.weak import WeakIdKeyDictionary
 
 from stepfn.compat import devices, records, torch_private
 from stepfn.errors import ArgumentError, BatchError, check_function
-from stepfn.tensors import pytree
+from stepfn.tensors import mirrors, pytree
 
 T = TypeVar("T")
 TensorFn = Callable[[Tensor], Tensor]
 
 _PLAIN = (tuple, list, dict, bool, int, float, str, type(None))
 _NO_TENSORS = (str, bytes, int, float, type(None), np.ndarray, np.generic)
+_MOST_MIRRORED = 2**22  # elements
 
 
 class BatchType(NamedTuple):
@@ -282,33 +282,13 @@ def check_batches(name: str, data: object) -> None:
         )
 
 
-_sources = WeakIdKeyDictionary()
-
-
 def for_step(batch: Batch, device: torch.device) -> Batch:
     """The backend of a lazy device moves a batch itself, in a part for each device."""
     if device == devices.HOST and type(batch) in (tuple, list, dict):
         leaves = batch.values() if type(batch) is dict else batch
         if all(type(x) is Tensor and x.is_cpu for x in leaves):  # which is the usual case
             return type(batch)(batch)
-    if devices.workplace(device) != device:
-        return batch
-    moved = to_device(batch, device)
-    if device != devices.HOST:
-        for source, sent in zip(batch_tensors(batch), batch_tensors(moved), strict=True):
-            if type(source) is Tensor and source.is_cpu and source.ndim == 2:  # such as a mask
-                _sources[sent] = source, _versions(source, sent)
-    return moved
-
-
-def on_host(tensor: Tensor) -> Tensor:
-    """Its values, with no wait for the device if it is a matrix that `for_step` has moved."""
-    source, versions = _sources.get(tensor, (None, None))
-    return source if source is not None and versions == _versions(source, tensor) else tensor.cpu()
-
-
-def _versions(*tensors: Tensor) -> list[int]:
-    return [torch_private.version(tensor) for tensor in tensors]
+    return to_device(batch, device) if devices.workplace(device) == device else batch
 
 
 def to_device(batch: Batch, device: torch.device | str) -> Batch:
@@ -326,7 +306,7 @@ def to_device(batch: Batch, device: torch.device | str) -> Batch:
     """
     device = torch.device(device)
     if device.type != "cuda":
-        return map_batch(batch, lambda x: x if x.device == device else x.to(device))
+        return map_batch(batch, lambda x: x if x.device == device else _copy_of(x, x.to(device)))
     main, side = torch.cuda.current_stream(device), _side_stream(device)
 
     def send(tensor: Tensor) -> Tensor:
@@ -337,11 +317,19 @@ def to_device(batch: Batch, device: torch.device | str) -> Batch:
         with torch.cuda.stream(side):
             sent = tensor.to(device, non_blocking=True)
         sent.record_stream(main)
-        return sent
+        return _copy_of(tensor, sent)
 
     batch = map_batch(batch, send)
     main.wait_stream(side)
     return batch
+
+
+def _copy_of(source: Tensor, sent: Tensor) -> Tensor:
+    """The host keeps a matrix that may be a mask or labels, to plan the device's work by."""
+    is_matrix = type(source) is Tensor and source.is_cpu and source.ndim == 2
+    if is_matrix and source.numel() <= _MOST_MIRRORED and not torch_private.tracing():
+        mirrors.note_copy(sent, source)
+    return sent
 
 
 @functools.cache

@@ -181,8 +181,8 @@ class Grads:
             if part._guess is not None:
                 part._guess.check()
         used, total = self._used, self.total + later.total
-        if used is not later._used:
-            used = ops.map(torch.logical_or, used, later._used)
+        if used is not None and later._used is not None and used is not later._used:
+            used = ops.either(used, later._used)
         return later._evolve(
             raw=raw,
             factor=torch.ones_like(total) if one is None else one,
@@ -250,7 +250,7 @@ class Grads:
         return grads._evolve(
             factor=torch.where(kept, grads._factor, 0),
             forced=None if self._forced is None else self._forced & kept,
-            used=ops.map(lambda used: used & kept, self._used),
+            used=ops.flags_if(kept, self._used),
             total=torch.where(kept, grads.total, 0),
             weight=torch.where(kept, self.weight, 0),
             metrics={**parts, **self._counts()},

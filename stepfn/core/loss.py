@@ -154,9 +154,9 @@ def as_weight(weight: Tensor | float, total: Tensor) -> Tensor:
     """The weight as a scalar beside the total: int64 for a count, so that its sums are exact."""
     if isinstance(weight, Tensor):
         dtype = total.dtype if weight.is_floating_point() else torch.int64
-        return weight.detach().reshape(()).to(total.device, dtype, copy=True)
+        return ops.placed(weight.detach().reshape(()), dtype, total.device)
     dtype = torch.int64 if isinstance(weight, (int, numbers.Integral)) else total.dtype
-    return torch.full((), weight, dtype=dtype, device=total.device)
+    return ops.constant(weight, dtype, total.device)
 
 
 def as_dict(name: str, value: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from stepfn.core.batch import Batch, Microbatches, Shared, batch_type, tensor_attributes
 from stepfn.errors import BatchError, check_count
-from stepfn.tensors import pytree
+from stepfn.tensors import mirrors, pytree
 
 Path = tuple[Any, ...]
 Rows = slice | list[int]
@@ -127,11 +127,17 @@ def _pick(node: Any, rows: Rows) -> Any:
     if (kind := batch_type(node)) is not None and kind.select is not None:
         indices = list(range(kind.count(node))[rows]) if isinstance(rows, slice) else rows
         return kind.select(node, indices) if indices else node
-    if type(node) is Tensor and isinstance(rows, list) and not node.is_cpu and rows:
-        return torch.stack([node[row] for row in rows])  # To send an index would wait.
+    if type(node) is Tensor and not node.is_cpu:
+        return mirrors.mapped(lambda tensor: _rows_on_device(tensor, rows), node)
     if isinstance(rows, slice) or _has_rows(node):
         return node[rows]
     return type(node)(node[row] for row in rows)
+
+
+def _rows_on_device(tensor: Tensor, rows: Rows) -> Tensor:
+    if isinstance(rows, slice) or not rows:
+        return tensor[rows]
+    return torch.stack([tensor[row] for row in rows])  # To send an index would wait.
 
 
 def _has_rows(leaf: Any) -> bool:

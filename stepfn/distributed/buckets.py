@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from stepfn.comm import collectives
 from stepfn.comm.protocol import talking
 from stepfn.core import Grads
-from stepfn.execution.accumulation import RunningSum
 from stepfn.model.skeleton import Skeleton
 from stepfn.tensors.flat import ROW, FlatTree, Layout, Slot
+from stepfn.tensors.running_sum import RunningSum
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 

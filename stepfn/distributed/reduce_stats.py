@@ -20,7 +20,7 @@ from stepfn.metrics.rules import MetricValue, MetricValues
 from stepfn.model.module import is_statistic
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import ops
-from stepfn.tensors.flat import FlatTree
+from stepfn.tensors.flat import FlatTree, Kinds, joint_kinds
 
 
 class MetricForm(NamedTuple):
@@ -95,6 +95,7 @@ class Form(NamedTuple):
     metrics: dict[str, MetricForm]
     has_run: bool
     news: dict[str, Any]  # from its trials, by the name of the shortcut
+    kinds: Kinds | None  # of its flags for which parameters were used
 
 
 class Objection(NamedTuple):
@@ -111,7 +112,8 @@ def form_of(grads: Grads, ranks: RankGroup) -> Form:
     offers = [(shortcut.name, shortcut.offer()) for shortcut in ranks.shortcuts]
     news = {name: offer for name, offer in offers if offer is not None}
     metrics = forms_of(grads._metrics)
-    return Form(grads.total.dtype, grads.weight.dtype, metrics, grads._has_run, news)
+    kinds = grads._used.kinds if grads._used and not ops.readable(grads.total) else None
+    return Form(grads.total.dtype, grads.weight.dtype, metrics, grads._has_run, news, kinds)
 
 
 def moment(state: TrainState) -> Moment:
@@ -148,12 +150,15 @@ def reduce(
 
     dtype = promoted(form.total for form in forms)
     changed = dict(zip(names, small["moved"], strict=False))
+    if (used := grads._used) is not None:
+        used = FlatTree(used.layout, [count > 0 for count in small["used"]])
+        used.kinds = joint_kinds([form.kinds for form in forms])
     return grads._evolve(
         raw=raw,
         owned=True,
         has_run=True in [form.has_run for form in forms],
-        factor=torch.ones((), dtype=dtype, device=device),
-        used=grads._used and FlatTree(grads._used.layout, [count > 0 for count in small["used"]]),
+        factor=ops.constant(1, dtype, device),
+        used=used,
         total=small["total"].to(dtype),
         weight=small["weight"].to(promoted(form.weight for form in forms)),
         metrics=exchange.merged(small["metrics"]),

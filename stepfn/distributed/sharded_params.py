@@ -50,7 +50,9 @@ class ShardedParams(Unsharded):
         return tree if tree.layout is self.layout else self.part(tree)
 
     def own_flags(self, flags: FlatTree) -> FlatTree:
-        return flags if flags.layout is self.layout else self.layout.pack_scalars(flags.leaves())
+        if flags.layout is self.layout:
+            return flags
+        return self.layout.pack_scalars(flags.leaves()).alike_as(flags)
 
     def rejoined(self, own: FlatTree, old: FlatTree, in_place: bool) -> FlatTree:
         return own if old.layout is self.layout else self.whole(own, old if in_place else None)

@@ -3,7 +3,6 @@
 import functools
 from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from stepfn.core import Batch, Grads, TrainState, Traits
@@ -14,7 +13,7 @@ from stepfn.execution.passes import Pass, PassResult
 from stepfn.metrics.merge import merge_metrics
 from stepfn.metrics.rules import MetricValues
 from stepfn.tensors import ops
-from stepfn.tensors.flat import FlatTree, Layout
+from stepfn.tensors.running_sum import RunningSum
 
 
 def pass_executor(state: TrainState, batch: Batch) -> Executor:
@@ -56,23 +55,6 @@ class Partial(NamedTuple):
         return self
 
 
-class RunningSum:
-    """The sink that adds gradients into one set of buffers, which are made as late as can be."""
-
-    def __init__(self, layout: Layout, device: torch.device) -> None:
-        self.layout, self.device = layout, device
-        self._sums: FlatTree | None = None
-
-    @property
-    def sums(self) -> FlatTree:
-        if self._sums is None:
-            self._sums = self.layout.zeros(self.device, wide=True)
-        return self._sums
-
-    def take(self, index: int, gradient: Tensor, factor: Tensor, last: bool = False) -> None:
-        ops.add_weighted_(self.sums.leaves()[index], gradient, factor)
-
-
 class GradSum:
     """`Grads.merge` in one set of buffers. `state` is as the last part has left it."""
 
@@ -89,7 +71,8 @@ class GradSum:
         if raw is not None and (before is None or sums is not None):
             sums = executor_of(self.state, sums, raw, grads._factor).add(sums, grads, self.state)
         if before is None:
-            self._sum = grads._evolve(raw=sums, factor=torch.ones_like(grads._factor), owned=True)
+            one = ops.constant(1, grads._factor.dtype, grads._factor.device)
+            self._sum = grads._evolve(raw=sums, factor=one, owned=True)
         else:
             self._sum = before._joined(grads, sums, before._factor)
         self.reports.append(grads._metrics)

@@ -20,7 +20,7 @@ from stepfn.execution.denominator import (
 )
 from stepfn.execution.stage import StageKind
 from stepfn.metrics.rules import Counts, MetricValue, MetricValues, part_metrics
-from stepfn.tensors import ops, pytree
+from stepfn.tensors import mirrors, ops, pytree
 from stepfn.tensors.pytree import Tree
 from stepfn.tensors.sharding import full_tensor
 
@@ -45,7 +45,9 @@ class LossInputs(NamedTuple):
         """One whose tensors the loss function may write to, or mark as requiring grad."""
         copy = _copy if self.attached else _detached_copy
         context = None if self.context is None else self.context._mapped(copy)  # noqa: SLF001
-        return self._replace(batch=map_batch(self.batch, copy), context=context)
+        return self._replace(
+            batch=map_batch(self.batch, lambda x: mirrors.mapped(copy, x)), context=context
+        )
 
 
 class LossOutputs(NamedTuple):
@@ -76,7 +78,7 @@ def forward(model: Any, inputs: LossInputs) -> LossOutputs:
         mean = _as_scalar(result, examples)
         weight = bare_weight(mean, found, examples)
         weight = (weight != 0).long() if alone else weight
-        factor = weight.to(mean.dtype, copy=True)
+        factor = ops.converted(weight, mean.dtype)
         total = (mean if attached else mean.detach()) * factor
         objective, metrics, carry = mean.clone(), {}, None
         counted_by: Any = "labels" if len(found) == 1 else "examples"
@@ -88,7 +90,8 @@ def forward(model: Any, inputs: LossInputs) -> LossOutputs:
         weight = as_weight(loss.weight, total)
         # The mean is differentiated, as in a plain loop: a sum would overflow in fp16, and hooks
         # and custom backward passes would see gradients of another size.
-        objective, factor = ops.divide(total, weight), weight.to(total.dtype, copy=True)
+        factor = ops.converted(weight, total.dtype)
+        objective = ops.divide(total, factor)
         # Detaching must happen in the stage. If a compiled graph returned these attached,
         # parameters that only they reach would get gradients of zero and count as used.
         total, carry = pytree.map_tensors(
@@ -96,8 +99,8 @@ def forward(model: Any, inputs: LossInputs) -> LossOutputs:
         )
         metrics = part_metrics(loss.metrics, weight)
     if not (ops.known(weight) or 0) > 0:
-        # On a device a negative weight cannot raise without a wait, so it spoils the loss.
-        total = torch.where(weight < 0, torch.nan, torch.where(weight == 0, 0, total))
+        # On a device a negative weight cannot raise without a wait, so its root spoils the loss.
+        total = torch.where(weight > 0, total, factor.sqrt())
     if scale is not None:
         objective, factor = objective * scale, factor / scale
     for name, count in counts.items():

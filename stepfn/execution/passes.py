@@ -24,6 +24,7 @@ from stepfn.execution.stage import Stage, StageKind
 from stepfn.model.skeleton import Buffers, Skeleton
 from stepfn.tensors import ops, prng
 from stepfn.tensors.flat import FlatTree
+from stepfn.tensors.running_sum import RunningSum
 from stepfn.tensors.subclasses import is_subclass
 from stepfn.trial.compare import is_running
 
@@ -90,7 +91,7 @@ def _train(
     stage: Stage, one: Pass, send: Send | None, model: Model, checks: PassChecks
 ) -> PassResult:
     skeleton, params, inputs = model.skeleton, model.params, one.inputs
-    attached, raw = inputs.attached, None
+    attached, raw, packed = inputs.attached, None, None
     if (on_tape := params.requires_grad) and not attached:
         params = ops.map(Tensor.detach, params)
     leaves, buffers = skeleton.trainable(checks.protect(params).leaves()), scratch_buffers(model)
@@ -108,8 +109,8 @@ def _train(
         # Packing at the end holds the gradient twice, which is the peak if activations are few.
         is_small = held and (_held_bytes(params) or 0) - held < skeleton.layout.bytes
         if is_small and not (send or attached or reentrant or stage is not forward):
-            raw = skeleton.layout.zeros(params.device)
-            send = partial(_put, raw)
+            packed = RunningSum(skeleton.layout, params.device, wide=False)
+            send = partial(_put, packed, ops.constant(1, torch.float32, params.device))
         if send is not None and outputs.objective.requires_grad and not reentrant:
             _send_as_made(send, leaves, outputs.factor)
         try:
@@ -128,6 +129,8 @@ def _train(
     checks.check_graph(outputs.objective, used, from_originals=on_tape and attached)
     if send is None:
         raw = skeleton.layout.pack(gradients, params.device)
+    elif packed is not None:
+        raw = packed.sums
     return pass_result(model, outputs, moved, raw, used, may_miss=one.partial)
 
 
@@ -176,8 +179,8 @@ def _held_bytes(params: FlatTree) -> int | None:
     return devices.device_ops(params.device).held_bytes(params.device)
 
 
-def _put(raw: FlatTree, index: int, gradient: Tensor, _: Tensor) -> None:
-    raw.leaves()[index].copy_(gradient)
+def _put(packed: RunningSum, one: Tensor, index: int, gradient: Tensor, _: Tensor) -> None:
+    packed.take(index, gradient, one)
 
 
 def _send_as_made(send: Send, leaves: list[Tensor], factor: Tensor) -> None:
@@ -185,8 +188,8 @@ def _send_as_made(send: Send, leaves: list[Tensor], factor: Tensor) -> None:
         if gradient is None:
             return None
         send(index, gradient.to_dense(), factor)
-        # In its place, one without memory, since autograd holds it to the end.
-        return None if gradient.is_sparse else gradient.new_zeros(()).expand_as(gradient)
+        # In its place, one with neither memory nor values, since autograd holds it to the end.
+        return None if gradient.is_sparse else gradient.new_empty(()).expand_as(gradient)
 
     for index, leaf in enumerate(leaves):
         if leaf.requires_grad:

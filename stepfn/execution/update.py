@@ -82,18 +82,20 @@ def update(job: Update, by_kernels: bool = False) -> tuple[Trained, Metrics]:
     """`by_kernels` asks for the optimizer's arithmetic in place, which no trace can follow."""
     optimizer, settings, guards, summed, old, donate = job
     factor, total, weight = [x[0] if x.ndim else x for x in summed[2:5]]
-    # Uncompiled on the host, the scalars from here on are Python's.
+    # Uncompiled, the scalars that the host knows are Python's from here on.
     has_data = ops.as_number(weight) != 0
     due = has_data if summed.forced is None else has_data | ops.as_number(summed.forced)
     grads = ops.map(ops.widen, summed.raw)
     if by_kernels:
-        factor = ops.as_number(factor) / (ops.as_number(weight) + (has_data ^ True))
-        grads = ops.scale_(grads if summed.owned else ops.clone(grads), factor)
+        divisor = ops.as_number(weight) + (has_data ^ True)
+        grads = grads if summed.owned else ops.clone(grads)
+        grads, loss = ops.scale_(grads, ops.as_number(factor) / divisor), total / divisor
     else:
         grads = ops.scale(grads, ops.hoist(ops.divide(factor, weight)))
-    loss, norm = ops.divide(total, weight), ops.global_norm(grads)
+        loss = ops.divide(total, weight)
+    norm = ops.global_norm(grads)
     norm = norm if due is True else torch.where(ops.as_flag(due, norm), norm, 0)
-    finite = (abs(ops.as_number(loss)) < math.inf) & (ops.as_number(norm) < math.inf)
+    finite = abs(ops.as_number(loss)) + ops.as_number(norm) < math.inf
     metrics = {"loss": loss, "weight": weight.clone(), "grad_norm": norm}
     metrics["finite"] = ops.as_flag(finite, loss)
     applied, flags = _verdict(guards, due, metrics, summed)

@@ -190,7 +190,7 @@ def metric_tensor(name: str, value: object, device: torch.device) -> Tensor:
     if isinstance(value, Tensor):
         value = full_tensor(value)
         whole = not (value.is_floating_point() or value.is_complex())
-        return value.detach().to(device, torch.int64 if whole else ops.wide(value.dtype), copy=True)
+        return ops.placed(value.detach(), torch.int64 if whole else ops.wide(value.dtype), device)
     if isinstance(value, (int, numbers.Integral)):
         return torch.full((), int(value), dtype=torch.int64, device=device)
     if isinstance(value, (float, numbers.Real)):

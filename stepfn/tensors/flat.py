@@ -24,6 +24,7 @@ ROW = 256
 _MOST_CONSTANTS = 64
 
 T = TypeVar("T")
+Kinds = dict[str, int]  # by the name of a parameter
 
 
 class Slot(NamedTuple):
@@ -201,11 +202,13 @@ class Layout:
             no, yes = (torch.full((), value, device=device) for value in (False, True))
             return self.pack_scalars([yes if value else no for value in values]).buffers
 
-        return constant(
-            self._constants,
-            (values, device, use),
-            lambda: FlatTree(self, device_ops(device).constants(columns, device)),
-        )
+        def build() -> FlatTree:
+            flags = FlatTree(self, device_ops(device).constants(columns, device))
+            if not torch_private.is_compiling():
+                flags.kinds = dict(zip(self.names, values, strict=True))
+            return flags
+
+        return constant(self._constants, (values, device, use), build)
 
     def shares(self, device: torch.device) -> "FlatTree":
         """For each parameter, one over the count of ranks that hold the same part of it."""
@@ -267,6 +270,10 @@ def _signature(tree: Tree) -> Any:
 class FlatTree(pytree.Opaque):
     """A tree shaped like the parameters. Its leaves are views, made only when asked for."""
 
+    # Of flags on a device, what the host knows: parameters of one kind have equal flags. The kinds
+    # of constant flags are their values.
+    kinds: Kinds | None = None
+
     def __init__(self, layout: Layout, buffers: Sequence[Tensor]) -> None:
         self.layout = layout
         self.buffers = tuple(buffers)
@@ -288,6 +295,12 @@ class FlatTree(pytree.Opaque):
         """Of a buffer, or of a view that someone has marked."""
         views = None if torch_private.is_compiling() else self._views
         return True in [x.requires_grad for x in (*self.buffers, *(views or ()))]
+
+    def alike_as(self, *sources: "FlatTree") -> "FlatTree":
+        """These flags, noted as made from the others by one rule for all parameters."""
+        if not torch_private.is_compiling():
+            self.kinds = joint_kinds([source.kinds for source in sources])
+        return self
 
     def current(self) -> "FlatTree":
         """This tree, packed anew if someone has called `requires_grad_()` on one of its views."""
@@ -349,6 +362,17 @@ class LooseTree(FlatTree):
 
     def leaves(self) -> list[Tensor]:
         return [param.detach() for param in self.params]
+
+
+def joint_kinds(each: Sequence[Kinds | None]) -> Kinds | None:
+    """Two parameters are of one kind if they are so in each of these."""
+    known = [kinds for kinds in each if kinds is not None]
+    if len(known) < len(each):
+        return None
+    if all(kinds == known[0] for kinds in known[1:]):
+        return known[0]
+    numbers: dict[tuple[int, ...], int] = {}
+    return {x: numbers.setdefault(tuple(own[x] for own in known), len(numbers)) for x in known[0]}
 
 
 def _view(flat: Tensor, start: int, slot: Slot) -> Tensor:

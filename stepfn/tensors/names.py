@@ -244,4 +244,5 @@ class _Part:
 
     def take(self, tree: FlatTree) -> FlatTree:
         found = zip(self.sources, self.rows, strict=True)
-        return FlatTree(self.layout, [tree.buffers[i].index_select(0, rows) for i, rows in found])
+        buffers = [tree.buffers[i].index_select(0, rows) for i, rows in found]
+        return FlatTree(self.layout, buffers).alike_as(tree)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stepfn.compat import devices, torch_private
 from stepfn.compat.devices import device_ops
-from stepfn.tensors import pytree
+from stepfn.tensors import mirrors, pytree
 from stepfn.tensors.flat import ROW, FlatTree, storage, unpack
 from stepfn.tensors.pytree import Tree
 from stepfn.tensors.subclasses import is_subclass
@@ -33,7 +33,28 @@ def readable(tensor: Tensor) -> bool:
 
 def known(scalar: Tensor) -> Any:
     """Its value where reading it is free, and `None` where code must compute on the device."""
-    return scalar.item() if readable(scalar) else None
+    return scalar.item() if readable(scalar) else mirrors.of(scalar)
+
+
+def constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A scalar that stays `known` on a device, which saves a kernel at each use."""
+    scalar = torch.full((), value, dtype=dtype, device=device)
+    if not (torch_private.tracing() or readable(scalar)) and devices.workplace(device) == device:
+        mirrors.note(scalar, lambda: value)
+    return scalar
+
+
+def converted(scalar: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy in that dtype, which is `known` if the scalar is."""
+    value = None if readable(scalar) else known(scalar)
+    return scalar.to(dtype, copy=True) if value is None else constant(value, dtype, scalar.device)
+
+
+def placed(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A copy there. A kernel takes a host's scalar as an argument, where a transfer would wait."""
+    if tensor.device != device and tensor.is_cpu and tensor.ndim == 0:
+        return torch.ones((), dtype=dtype, device=device) * tensor.to(dtype)
+    return tensor.to(device, dtype, copy=True)
 
 
 def as_number(scalar: Tensor) -> Any:
@@ -46,8 +67,7 @@ def as_number(scalar: Tensor) -> Any:
 
 
 def as_flag(flag: Tensor | bool, beside: Tensor) -> Tensor:
-    """A new tensor."""
-    return flag.clone() if isinstance(flag, Tensor) else beside.new_full((), flag, dtype=torch.bool)
+    return flag if isinstance(flag, Tensor) else beside.new_full((), flag, dtype=torch.bool)
 
 
 def require(condition: Tensor, error: Callable[[], Exception] | None = None) -> None:
@@ -196,6 +216,18 @@ def flags(params: Tree, values: tuple[bool, ...]) -> Tree:
     return map(lambda leaf: leaf.new_full((), next(remaining), dtype=torch.bool), unpack(params))
 
 
+def flags_if(condition: Tensor, flags: Tree) -> Tree:
+    """The flags, or all false unless the scalar is nonzero."""
+    kept = map(lambda flag: torch.logical_and(flag, condition), flags)
+    return kept.alike_as(flags) if isinstance(flags, FlatTree) else kept
+
+
+def either(first: FlatTree, second: FlatTree) -> FlatTree:
+    """The flags that are set in one of the two."""
+    joined: FlatTree = map(torch.logical_or, first, second)
+    return joined.alike_as(first, second)
+
+
 def global_norm(tree: Tree) -> Tensor:
     """The Euclidean norm of all leaves together."""
     if isinstance(tree, FlatTree) and tree.layout.shard_spec is not None:
@@ -272,6 +304,7 @@ def weigh(value: Tensor, weight: Tensor) -> Tensor:
 def add_weighted_(total: Tensor, value: Tensor, weight: Tensor) -> None:
     """`total += weigh(value, weight)`."""
     if (alpha := known(weight)) is None:
-        total.add_(weigh(value, weight))
+        weight = weight.to(total.dtype)
+        total.addcmul_(torch.where(weight == 0, weight, value), weight)
     elif alpha:
         total.add_(value, alpha=alpha)

@@ -263,7 +263,7 @@ def test_outside_a_step_a_mask_is_held_against_all_the_params():
 @pytest.mark.parametrize("name", ["nesterov", "adamw", "adagrad", "rmsprop", "lion"])
 @pytest.mark.parametrize("donate", [False, True])
 def test_a_large_update_goes_in_slices_with_the_same_numbers(name, donate, monkeypatch):
-    monkeypatch.setattr("stepfn.optim._in_place._LEAST_BYTES", 1024)
+    monkeypatch.setattr("stepfn.optim._in_place._LEAST_BYTES", (1024, 1024))
     monkeypatch.setattr("stepfn.execution.executor.STREAMED_BYTES", 0)
     ours, theirs, options = strategies.OPTIMIZERS[name]
     model, loss_fn, make_batch = ZOO["frozen_and_unused"]()

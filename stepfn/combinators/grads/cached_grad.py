@@ -178,7 +178,7 @@ def _as_grads(result: PassResult, first: Tree, head: Grads) -> Grads:
     return Grads(
         raw=result.gradients,
         factor=result.outputs.factor * head.weight,
-        used=ops.map(lambda used: used & (head.weight != 0), result.used),
+        used=ops.flags_if(head.weight, result.used),
         total=torch.where(differs, torch.nan, torch.zeros_like(head.total)),
         weight=torch.zeros_like(head.weight),
         metrics={},

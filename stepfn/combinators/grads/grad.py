@@ -86,7 +86,7 @@ class Grad(GradFn):
         if self.wants_context:
             updates = state.counters.updates if state._scope.live is None else None
             context = Context(updates, state.training, state.carry, totals)
-        examples = torch.full((), count, dtype=torch.int64, device=device)
+        examples = ops.constant(count, torch.int64, device)
         scale = state.scaler.scale if state.scaler is not None and state.training else None
         position, executor = state._scope.position, pass_executor(state, batch)
         inputs = LossInputs(
@@ -143,7 +143,7 @@ def _as_grads(state: TrainState, result: PassResult, guess: Guess | None) -> Gra
     if not (known := ops.known(weight)) or known < 0:  # which spares the usual case these kernels
         if outputs.counted_by is None or known:
             ops.require(~(weight < 0), fault)
-        used = ops.map(lambda flag: flag & (weight != 0), used)
+        used = ops.flags_if(weight, used)
     grads = Grads(
         raw=result.gradients,
         factor=outputs.factor,
