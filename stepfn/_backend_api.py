@@ -5,7 +5,8 @@ It is private, since a public name is kept for ever. Plug-ins have the methods o
 
 from stepfn.compat import devices, torch_private
 from stepfn.compat.devices import DeviceOps, register_device_ops
-from stepfn.compiler.backend import MOST_STAGES, Cache, CompileLog, log_of, twin_of
+from stepfn.compat.torch_private import twin_of
+from stepfn.compiler.backend import MOST_STAGES, Cache, CompileLog, log_of
 from stepfn.core import Batch, Metrics, Step, TrainState, Traits, timing
 from stepfn.core.batch import batch_tensors, map_batch
 from stepfn.core.interrupts import allow_interrupt, hold_interrupts
@@ -13,7 +14,7 @@ from stepfn.core.layer import is_users, layers, rules_of, stack_traits, traits_o
 from stepfn.core.loss_scale import Scaler
 from stepfn.core.scope import Scope
 from stepfn.core.slots import LR_SCALE
-from stepfn.core.state import Counters, own_copy, packed_state
+from stepfn.core.state import Counters, donated_tensors, own_copy, packed_state
 from stepfn.errors import CannotCompile, users_line, warn
 from stepfn.execution.checks import is_weight
 from stepfn.execution.clocks import Clocks, counts_in, note_counts
@@ -45,6 +46,7 @@ from stepfn.tensors import ops, prng, pytree
 from stepfn.tensors.flat import FlatTree, Layout, restock, storage
 from stepfn.tensors.ops import graph_nodes
 from stepfn.tensors.pytree import Tree
+from stepfn.tensors.subclasses import is_subclass, plain_parts
 from stepfn.trial.compare import Attempt, Schedule, Verdict, compare
 from stepfn.trial.sandbox import CannotCompare, Sandbox
 from stepfn.trial.summary import Summary

@@ -46,8 +46,8 @@ def as_masks(masks: Any) -> Masks:
 
 
 class PaddedBatch:
-    def __init__(self, batch: Batch, masks: Masks) -> None:
-        self.batch, self.size = batch, count_examples(batch)
+    def __init__(self, batch: Batch, masks: Masks, max_tokens: int | None = None) -> None:
+        self.batch, self.size, self._max_tokens = batch, count_examples(batch), max_tokens or np.inf
         self._leaves = dict(_keyed(batch))
         for mask, others in masks.items():
             _check(self._leaves, mask, others, self.size)
@@ -58,7 +58,10 @@ class PaddedBatch:
 
     @functools.cached_property
     def lengths(self) -> Lengths:
-        """Up to each example's last token. What is padded on the left thus keeps its positions."""
+        """Up to each example's last token. What is padded on the left thus keeps its positions.
+
+        On a device they are rounded up, as far as `max_tokens` allows.
+        """
         columns = []
         for mask in self._masks:
             if (values := _on_host(mask)).dtype.is_signed and values.lt(0).any():
@@ -69,15 +72,17 @@ class PaddedBatch:
             kept = values.ne(0).numpy()
             ends = (kept * np.arange(1, kept.shape[1] + 1)).max(1, initial=0)
             columns.append(np.maximum(ends, min(_LEAST_WIDTH, kept.shape[1])))
-        return np.stack(columns, 1)
-
-    def check_lengths(self, max_tokens: int | None) -> None:
-        tokens = self.lengths.sum(1)
-        if max_tokens is not None and tokens.max() > max_tokens:
+        exact = np.stack(columns, 1)
+        if (tokens := exact.sum(1)).max() > self._max_tokens:
             raise BatchError(
                 f"Example {tokens.argmax()} of the batch is {tokens.max()} tokens long, up to its "
-                f"last one, but max_tokens is {max_tokens}. Raise that, or truncate the examples."
+                f"last one, but max_tokens is {self._max_tokens}. Raise that, or truncate the "
+                "examples."
             )
+        if self._masks[0].is_cpu:
+            return exact
+        rounded = np.minimum(_rounded_up(exact), self.widths)
+        return np.where(rounded.sum(1, keepdims=True) <= self._max_tokens, rounded, exact)
 
     def paddings(self) -> Iterator[tuple[str, int, int]]:
         """Of each matrix of integers, the least and the largest value that may be dropped.
@@ -135,6 +140,13 @@ class Trimmed(NamedTuple):
     def wider(self) -> "Trimmed":
         pairs = zip(self.widths, self.padded.widths, strict=True)
         return self._replace(widths=tuple(min(2 * own, most) for own, most in pairs))
+
+
+def _rounded_up(lengths: Lengths) -> Lengths:
+    """To a few widths that suit a device's kernels: steps of 16, of 64, then four to a doubling."""
+    steps = np.maximum(2 ** np.ceil(np.log2(lengths.clip(1))).astype(np.int64) // 8, 64)
+    steps = np.where(lengths <= 64, 16, steps)
+    return -(-lengths // steps) * steps
 
 
 def _on_host(tensor: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ SLICE, BLOCK = 4, 8
 
 @pytest.fixture(autouse=True)
 def small_chunks():
-    with mock.patch.multiple(chunked, _MOST_ROWS=SLICE, _LEAST_ROWS=BLOCK, _MOST_BYTES=0):
+    with mock.patch.multiple(chunked, _MOST_ROWS=SLICE, _LEAST_ROWS=(BLOCK, BLOCK), _MOST_BYTES=0):
         yield
 
 

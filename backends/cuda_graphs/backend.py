@@ -21,6 +21,7 @@ from stepfn._backend_api import (
     Stage,
     StageKind,
     Verdict,
+    donated_tensors,
     hold_interrupts,
     kind_of,
     log_of,
@@ -28,6 +29,8 @@ from stepfn._backend_api import (
     own_copy,
     prng,
     stack_traits,
+    storage,
+    torch_private,
 )
 
 from ..inductor import Inductor
@@ -36,7 +39,7 @@ from ..recording.signature import PackedState, pack
 from ..tracing import dynamo
 from .captures import Captures, Progress
 from .draws import Draws
-from .graph import Graph
+from .graph import Graph, shapes_in
 from .recorder import Recorder
 
 T = TypeVar("T")
@@ -97,6 +100,20 @@ class CudaGraphs(Inductor):
         return None if self._refusal else self._captures.replay(state, batch, donate)
 
     def call(self, step: Step, state: TrainState, batch: Batch) -> Result:
+        """A call that is no replay cannot use the memory that the graphs hold."""
+        if not self._captures.has_graphs():
+            return self._by_the_best_way(step, state, batch)
+        trained = storage(donated_tensors(state))
+        versions = [*map(torch_private.version, trained)]
+        try:
+            return self._by_the_best_way(step, state, batch)
+        except torch.OutOfMemoryError:
+            if versions != [*map(torch_private.version, trained)]:
+                raise
+        self._stop("a call has run out of memory beside its graphs")
+        return self._in_stages(step, state, batch)
+
+    def _by_the_best_way(self, step: Step, state: TrainState, batch: Batch) -> Result:
         if stack_traits(step).ranks() is not None:
             if not self.strict:
                 self._stop("it reduces over several ranks")
@@ -130,11 +147,9 @@ class CudaGraphs(Inductor):
             if self.replays:
                 self.on_host(str(error))
             return result
-        progress, place = (
-            captures.progress(trace, packed),
-            captures.place(trace, packed, scope, donate),
-        )
+        place = captures.place(trace, packed, scope, donate)
         if (graph := trace.programs.get(place)) is None:
+            progress = captures.progress(trace, packed, shapes := shapes_in(trace, scope))
             lost, training = state._skeleton.lost, not stack_traits(step).evaluates
             if not progress.has_run or (lost and lost.is_untried(training)):
                 result = self._in_stages(step, _own(step, state), batch, watch=True)
@@ -142,8 +157,8 @@ class CudaGraphs(Inductor):
                 return result
             if not progress.is_rehearsed:
                 return self._rehearse(progress, step, _own(step, state), batch)
-            captures.make_room()
-            graph = trace.programs[place] = self._capture(step, state, packed, bound)
+            captures.make_room(shapes)
+            graph = trace.programs[place] = self._capture(step, state, bound, progress.stream)
         captures.note_use(trace, graph)
         is_large = state._skeleton.layout.bytes > LARGE_BYTES
         is_due = self.shortcuts is not None and graph.is_due(packed)
@@ -187,7 +202,7 @@ class CudaGraphs(Inductor):
         with recorder.rehearsal() as waits, self._recording():
             result = self._in_stages(step, state, batch, watch=True)
         if waits:
-            self.on_host(f"it reads a tensor's value on the host{waits[0]}")
+            self.on_host(f"it waits for the GPU, to read a tensor or to send one{waits[0]}")
         if on_host != prng.host_positions() or not torch.equal(before, on_device()):
             self.on_host("it draws random numbers outside the loss")
         assert self._draws is not None
@@ -203,14 +218,13 @@ class CudaGraphs(Inductor):
         finally:
             self.records_kernels = False
 
-    def _capture(self, step: Step, state: TrainState, packed: PackedState, bound: Bound) -> Graph:
+    def _capture(
+        self, step: Step, state: TrainState, bound: Bound, stream: prng.Stream | None
+    ) -> Graph:
         assert self._recorder is not None
-        given = state._within(donate=not stack_traits(step).evaluates)
+        given, packed = state._within(donate=not stack_traits(step).evaluates), pack(state)
         call = bound.trace, bound.scope, state._scope.donate
-        rest = (
-            self._captures.inboxes_for(packed),
-            self._captures.progress(bound.trace, packed).stream,
-        )
+        rest = self._captures.inboxes_for(packed), stream
         self._capturing = True
         try:  # No kernel runs, so after an error the state is as it was.
             with prng.LOCK, torch.compiler.set_stance("fail_on_recompile"), self._recording():

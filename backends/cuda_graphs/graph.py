@@ -23,7 +23,7 @@ from stepfn._backend_api import (
 )
 
 from ..recording.flat_step import FlatStep, Program, StepRun, result_of
-from ..recording.signature import PackedState, by_dtype
+from ..recording.signature import PackedState, by_dtype, in_memory
 from ..recording.trace import Trace
 from ..tracing.capture import Arguments
 from .recorder import Recorder
@@ -32,10 +32,15 @@ _SMALL = 2**16  # elements; tensors up to this size travel together, in one copy
 
 
 def addresses(trace: Trace, packed: PackedState, scope: Arguments, donate: bool) -> Hashable:
-    """With the values of tensors on the host, which a kernel takes as constants."""
+    """With the batch's shapes, and the values of tensors on the host, which are constants too."""
     places: list[Hashable] = [x.data_ptr() for x in (packed.trained() if donate else ())]
-    places += [repr(x.tolist()) if x.is_cpu else x.data_ptr() for x in trace.closed_over(scope)]
-    return packed.form.scaled, packed.frozen.addresses, *places
+    for x in in_memory(trace.closed_over(scope)):
+        places.append(repr(x.tolist()) if x.is_cpu else x.data_ptr())
+    return shapes_in(trace, scope), packed.form.scaled, packed.frozen.addresses, *places
+
+
+def shapes_in(trace: Trace, scope: Arguments) -> Hashable:
+    return tuple([(x.shape, x.stride(), x.dtype) for x in trace.from_batch(scope)])
 
 
 class Inbox:
@@ -77,7 +82,7 @@ class Graph(Program):
         (trace, scope, donate), self._stream = call, stream
         own, first = packed.inputs(), packed.form.trained if donate else 0
         pinned = [*own[:first], *packed.frozen.tensors, *trace.closed_over(scope)]
-        pinned, self._batch = [x for x in pinned if not x.is_cpu], trace.from_batch
+        pinned, self._batch = [x for x in in_memory(pinned) if not x.is_cpu], trace.from_batch
         self._pinned = [weakref.ref(tensor.untyped_storage()) for tensor in pinned]
         self.inboxes, self._donate = inboxes, donate
         for index in range(first, packed.form.size):

@@ -15,6 +15,7 @@ from stepfn._backend_api import (
     Result,
     Stage,
     Staged,
+    devices,
     kind_of,
     log_of,
     torch_private,
@@ -171,7 +172,7 @@ class Inductor(Backend, Staged):
         return family.forms[usual]
 
     def _family(self, stage: Stage, key: Key, shapes: object) -> _Family:
-        key = (*key, torch_private.global_hook_counts())
+        key = (*key, torch_private.global_hook_counts(), devices.kernel_settings(self.device))
         family = self._families.use(
             (stage, key), lambda: _Family(key, None if self._recorded else shapes)
         )

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import math
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -60,8 +59,6 @@ class KeepsChanging(CannotCompile):
 class Recordings:
     """A device says how to trace, and which memory a program is tied to."""
 
-    patience = math.inf  # After so many calls without use, a recording makes room for another.
-
     def __init__(self, way: Way, log: CompileLog) -> None:
         self._way, self._log = way, log
         self._entries: dict[Trace, _Entry] = {}
@@ -84,6 +81,10 @@ class Recordings:
 
     def admit(self, shapes: Hashable, known: set[Hashable]) -> None:
         """Raise if a trace for these shapes of batch is not worth its time."""
+
+    def may_replace(self, last_used: int, shapes: Hashable) -> bool:
+        """Whether a recording that has been idle since that call makes room for these shapes."""
+        return False
 
     def traced(self, trace: Trace, flat: FlatStep, inputs: list[Tensor], batch: Batch) -> None:
         """Take what is needed of a new trace's graph, which is let go afterwards."""
@@ -142,24 +143,28 @@ class Recordings:
         for rivals, most in (alike, _MOST_ALIKE), (self._entries.values(), _MOST_TRACES):
             if len(rivals) >= most:
                 oldest = min(rivals, key=lambda x: x.last_used)
-                if self.calls - oldest.last_used < self.patience:
+                if not self.may_replace(oldest.last_used, shapes):
                     refusal = KeepsChanging if rivals is alike else CannotCompile
                     reason = f"it has been traced {most} times, and now {cause}"
                     raise refusal(reason, permanent=False)
                 del self._entries[oldest.trace]
                 self._bound.clear()
 
+    def trace(self, step: Step, state: TrainState, packed: PackedState, batch: Batch) -> Trace:
+        # Each its own object, or the trace would serve only states whose tensors are one too.
+        inputs, flat = [x.detach() for x in packed.inputs()], FlatStep(state, packed)
+        trace = Trace(self._way, step, flat.unpacked(inputs)[0], packed, batch)
+        try:
+            self.traced(trace, flat, inputs, batch)
+        finally:
+            trace.forget_graph()
+        return trace
+
     def _trace(
         self, step: Step, state: TrainState, packed: PackedState, batch: Batch, tries: int = 3
     ) -> Trace:
         try:
-            # Each its own object, or the trace would serve only states whose tensors are one too.
-            inputs, flat = [x.detach() for x in packed.inputs()], FlatStep(state, packed)
-            trace = Trace(self._way, step, flat.unpacked(inputs)[0], packed, batch)
-            try:
-                self.traced(trace, flat, inputs, batch)
-            finally:
-                trace.forget_graph()
+            return self.trace(step, state, packed, batch)
         except Exception as error:
             if tries > 1 and "changed size during iteration" in str(error):
                 # Dynamo was reading `sys.modules` as another thread imported something.
@@ -170,7 +175,6 @@ class Recordings:
                     "runs in stages, which makes a small one several times slower."
                 )
             raise CannotCompile(dynamo.why_not_traced(error)) from error
-        return trace
 
 
 @contextmanager

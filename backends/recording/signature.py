@@ -24,9 +24,11 @@ from stepfn._backend_api import (
     Tree,
     batch_tensors,
     counts_in,
+    is_subclass,
     is_top_level,
     note_counts,
     ops,
+    plain_parts,
     prng,
     pytree,
     restock,
@@ -53,7 +55,7 @@ class Frozen:
     @functools.cached_property
     def addresses(self) -> bytes:
         """As bytes, since they keep their hash."""
-        return repr([tensor.data_ptr() for tensor in self.tensors]).encode()
+        return repr([tensor.data_ptr() for tensor in in_memory(self.tensors)]).encode()
 
 
 class PackedState(NamedTuple):
@@ -249,13 +251,16 @@ class _Survey(NamedTuple):
     def _take(self, tensor: Tensor, place: Place) -> Hashable:
         if tensor.requires_grad:
             raise CannotCompile("a tensor of the state requires grad", permanent=False)
-        if not is_plain(tensor) or tensor.device != self.device:
+        # A CUDA graph uses a quantized weight where it lies. The CPU's graph would have to take it.
+        is_pinned = place is Place.FROZEN and not tensor.is_cpu and is_subclass(tensor)
+        if not (is_plain(tensor) or is_pinned) or tensor.device != self.device:
             raise CannotCompile(
                 f"a tensor of the state is not a plain one on {self.device}", permanent=False
             )
         self.leaves.append((place, tensor))
         # The order of a graph's inputs goes by their places.
-        return place, tensor.shape, tensor.dtype, place is Place.PACKET or tensor.stride()
+        strides = place is Place.PACKET or tensor.stride()
+        return place, tensor.shape, tensor.dtype, strides, is_pinned and type(tensor)
 
 
 def pack(state: TrainState) -> PackedState:
@@ -275,6 +280,15 @@ def pack(state: TrainState) -> PackedState:
 def is_plain(tensor: Tensor) -> bool:
     ours = type(tensor) is Tensor or torch_private.is_stand_in(tensor)
     return ours and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_conj())
+
+
+def in_memory(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors, with its parts in place of each that is made of others."""
+    return [
+        part
+        for x in tensors
+        for part in (pytree.tensors(plain_parts(x)) if is_subclass(x) else (x,))
+    ]
 
 
 def by_dtype(tensors: Sequence[Tensor], indices: Iterable[int]) -> list[list[int]]:

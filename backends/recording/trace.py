@@ -17,6 +17,7 @@ from stepfn._backend_api import (
     Skeleton,
     Tree,
     batch_tensors,
+    devices,
     is_users,
     layers,
     map_batch,
@@ -89,7 +90,7 @@ class Trace:
         self._boxed = tuple(i for i, form in enumerate(forms) if form == (torch.float64, 0))
         fixed = way.executor, any(map(is_users, layers(step))), state._scope.donate, self._boxed
         self._constants = {"step": step, "counts": packed.counts, "fixed": fixed}
-        self._hooks = torch_private.global_hook_counts()
+        self._settings = self._global_settings()
         scope = self._scope(state, batch)
         self._capture = Capture(_whole, scope, way.check)
         if isinstance(result := self._capture.dry_run(scope), str):
@@ -127,13 +128,18 @@ class Trace:
         """For a model in which `change` has once found none."""
         if (counts and not self.in_phase(counts)) or not self._quick_guards.hold(scope):
             return False
-        return torch_private.global_hook_counts() == self._hooks
+        return self._global_settings() == self._settings
 
     def change(self, scope: Arguments) -> str | None:
         """What Python has that is not as it was traced, if anything."""
-        if torch_private.global_hook_counts() != self._hooks:
-            return "a hook for all modules was added or removed"
+        if (now := self._global_settings()) != self._settings:
+            if now[0] != self._settings[0]:
+                return "a hook for all modules was added or removed"
+            return "a setting in torch.backends was changed"
         return self._all_guards.failure(scope)
+
+    def _global_settings(self) -> tuple[object, object]:
+        return torch_private.global_hook_counts(), devices.kernel_settings(self.form.device)
 
     def run(self, batch: Batch, state: TrainState, outside: Sequence[Tensor]) -> StepRun:
         """Run the graph, uncompiled, on tensors that may be stand-ins."""

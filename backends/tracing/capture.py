@@ -78,11 +78,13 @@ class Capture:
             self._sources = [
                 node.meta["grapharg"].source for node in graph.graph.find_nodes(op="placeholder")
             ]
+            self._sizes = {i for i, x in enumerate(inputs) if isinstance(x, torch.SymInt)}
             return lambda *args: self._in_its_place(*args)
 
         # `torch.compile` does the same, since these checks read values.
         torch.distributions.Distribution.set_default_validate_args(False)
         self.graph, self._sources = fx.GraphModule({}, fx.Graph()), []
+        self._sizes = set[int]()  # the inputs that stand for sizes which may vary
         self._in_its_place: Callable[..., Any]
         # Dynamo adds to the globals what its bytecode needs.
         self._code, self._globals = twin_of(function).__code__, dict(function.__globals__)
@@ -109,8 +111,8 @@ class Capture:
 
     def fetcher(self, wanted: Callable[[str | None], bool]) -> Callable[[Arguments], list[Tensor]]:
         """A function that gives some inputs of the graph, by the argument that holds each."""
-        pairs = zip(self._sources, self._arguments, strict=True)
-        names = [dynamo.source_name(x) for x, argument in pairs if wanted(argument)]
+        chosen = [i for i, x in enumerate(self._arguments) if wanted(x) and i not in self._sizes]
+        names = [dynamo.source_name(self._sources[index]) for index in chosen]
         fetch: Callable[[Arguments], list[Tensor]] = eval(
             f"lambda L: [{', '.join(names)}]", dynamo.source_scope(self._globals)
         )

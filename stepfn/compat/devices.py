@@ -115,6 +115,35 @@ def autocast_as_now(device: torch.device) -> Callable[[], AbstractContextManager
     return functools.partial(torch.autocast, kind, *now, cache_enabled=False)
 
 
+def kernel_settings(device: torch.device) -> tuple[object, ...]:
+    """The global switches that choose among a GPU's kernels, and that Dynamo has no guard on."""
+    if device.type != "cuda":
+        return ()
+    cudnn: Any = torch.backends.cudnn
+    of_cudnn = cudnn.enabled, cudnn.deterministic, cudnn.conv.fp32_precision
+    return *of_cudnn, *[is_enabled() for is_enabled in _ATTENTIONS]
+
+
+_ATTENTIONS = [
+    getattr(torch.backends.cuda, f"{name}_sdp_enabled")
+    for name in ("cudnn", "flash", "mem_efficient", "math")
+]
+
+
+@contextmanager
+def for_changing_shapes(device: torch.device) -> Iterator[None]:
+    """Keep attention from cuDNN by default, since that builds a plan for each new shape."""
+    is_plain = device.type == "cuda" and not torch_private.is_compiling()
+    if not (is_plain and all(is_enabled() for is_enabled in _ATTENTIONS)):  # or the user's choice
+        yield
+        return
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)
+
+
 def in_inference_mode() -> bool:
     return not torch_private.is_compiling() and torch.is_inference_mode_enabled()
 

@@ -1,13 +1,14 @@
 """Every private PyTorch API that the core touches, so that a new release breaks only this file."""
 
 import functools
+import itertools
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType
-from typing import Any, TypeVar
+from types import FrameType, FunctionType
+from typing import Any, TypeVar, cast
 from unittest import mock
 
 import torch
@@ -62,6 +63,21 @@ def never_compiled_alone(function: T) -> T:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+_serial = itertools.count()
+
+
+def twin_of(function: T) -> T:
+    """A copy that Dynamo has never seen: it keeps and limits graphs by code object."""
+    name = f"{function.__name__}_{next(_serial)}"
+    code, cells = function.__code__.replace(co_name=name), function.__closure__
+    return cast(T, FunctionType(code, function.__globals__, name, function.__defaults__, cells))
+
+
+def let_sizes_vary(tensor: Tensor, dims: list[int]) -> None:
+    """A trace of it then serves other sizes in these dimensions, as far as its code allows."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dims)
 
 
 def from_graph(pick: Callable[[torch.fx.Graph], list[Any]]) -> list[Any]:
@@ -298,8 +314,10 @@ def address_of(generator: torch.Generator) -> int:
     return int(generator._cdata)  # type: ignore[attr-defined]
 
 
-def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
+def leave_pool(device: torch.device, pool: Any) -> None:
+    """What the end of a capture does, if that has failed first. It raises if that was done."""
     torch._C._cuda_endAllocateToPool(device.index, pool)  # type: ignore[attr-defined, unused-ignore]
+    torch._C._cuda_releasePool(device.index, pool)  # type: ignore[attr-defined, unused-ignore]
 
 
 def register_device_module(kind: str, module: Any) -> None:

@@ -1,13 +1,12 @@
 """What a backend is: the class that plug-ins extend, its log, and how its stages are run."""
 
 import functools
-import itertools
-import types
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
+from stepfn.compat import torch_private
 from stepfn.core import Batch, Metrics, Step, TrainState
 from stepfn.errors import ArgumentError, BackendError, warn
 from stepfn.execution.executor import Executor, uncompiled_on
@@ -63,7 +62,6 @@ class CompileLog:
 T = TypeVar("T")
 
 MOST_STAGES = 32
-_serial = itertools.count()
 
 
 class Backend:
@@ -172,13 +170,6 @@ class _PlugIn(Staged):
         return work(self._stages.use((stage, key), lambda: self._compile(stage)))
 
     def _compile(self, stage: Stage) -> Stage:
-        compiled = self._backend.compile_stage(twin_of(stage))
+        compiled = self._backend.compile_stage(torch_private.twin_of(stage))
         log_of(self._backend).note("graph", f"The stage {stage.__name__!r} was compiled")
         return tried_first(check_result(self._backend, "compile_stage()", compiled, Callable))
-
-
-def twin_of(stage: Stage) -> Stage:
-    """A copy that Dynamo has never seen: it keeps and limits graphs by code object."""
-    name = f"{stage.__name__}_{next(_serial)}"
-    code = stage.__code__.replace(co_name=name)
-    return types.FunctionType(code, stage.__globals__, name, stage.__defaults__, stage.__closure__)

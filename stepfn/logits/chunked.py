@@ -8,6 +8,7 @@ The backward pass computes the logits again. That is saved where the gradient is
 for a factor: for a sum over the tokens, and for one number a token under a frozen head.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -18,17 +19,20 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from stepfn.compat import devices, torch_private
 from stepfn.errors import LossError
+from stepfn.logits import kernels
 from stepfn.logits.deferred import Head, Program, slopes_of
+from stepfn.logits.labels import rows_where
 from stepfn.logits.opaque import filled, form_of, opaquely
-from stepfn.tensors import ops, pytree
+from stepfn.tensors import mirrors, ops, pytree
 from stepfn.tensors.pytree import Tree
 
 # On the host and on a device. malloc reuses a host slice's memory, where a larger tensor is mapped
 # anew and costs as much in page faults as its matrix product.
 _SLICE_ELEMENTS = 2**20, 2**25
+_COMPILED_SLICES = 4  # A compiled function makes fewer tensors, and so gets so many at once.
 _MOST_ROWS = 1024  # of a slice
 # Each block reads all of the weight, and adds to all of its gradient, so a larger one is faster.
-_LEAST_ROWS, _MOST_BYTES = 256, 2**29
+_LEAST_ROWS, _MOST_BYTES = (256, 2048), 2**29
 
 Gradients = list[Tensor | None]
 Upstream = Sequence[Tensor | None]  # the gradient of each result
@@ -36,19 +40,21 @@ Upstream = Sequence[Tensor | None]  # the gradient of each result
 Check = Callable[[Tensor, Tensor, Gradients], None]
 
 
-def slice_rows(classes: int, device: torch.device) -> int:
-    return min(_rows_of(classes, device), _MOST_ROWS)
+def slice_rows(classes: int, device: torch.device, traceable: bool = True) -> int:
+    slices = _COMPILED_SLICES if traceable and kernels.compiles_on(device) else 1
+    return min(slices * _rows_of(classes, device), _MOST_ROWS)
 
 
 def _rows_of(width: int, device: torch.device) -> int:
-    return max(_SLICE_ELEMENTS[0 if device.type == "cpu" else 1] // width, 4)
+    return max(_SLICE_ELEMENTS[device.type != "cpu"] // width, 4)
 
 
 def _block_rows(count: int, size: int, weights: Sequence[Tensor]) -> int:
     """A multiple of a slice's `size`, for equal blocks no larger than the weights in fp32."""
     budget = min(4 * sum(x.numel() for x in weights), _MOST_BYTES)
     row_bytes = sum(len(x) * x.element_size() for x in weights)
-    blocks = -(-count // max(budget // max(row_bytes, 1), _LEAST_ROWS))
+    least = _LEAST_ROWS[not weights[0].is_cpu]
+    blocks = -(-count // max(budget // max(row_bytes, 1), least))
     return -(-count // (blocks * size)) * size if count else size
 
 
@@ -62,17 +68,21 @@ def in_chunks(
     counted: Tensor | None = None,
     share: Tensor | None = None,
     check: Check | None = None,
+    least: int = 0,
+    traceable: bool = True,
 ) -> Tree:
     """`function(*args, **kwargs)`, which gets `size` rows of each `Deferred` and `ByRow` at a time.
 
     All dimensions of `like` but its last are the tokens. Tokens that are not `counted` must give
     zeros, and may be left out. With a `share`, the result is the sum over the tokens times that.
     A function that we do not know comes with a `check`, and gets the same slices in both passes.
+    A last slice of fewer than `least` rows is filled up with its own. A function that is not
+    `traceable` is never compiled.
     """
     tokens, program = like.shape[:-1], Program(function, like.device)
     tensors = program.take(args, kwargs, len(tokens))
-    job = _Job(program, size, check, tensors)
-    flat = None if counted is None else counted.flatten()
+    job = _Job(program, (least, size), check, traceable, tensors)
+    flat = None if counted is None else mirrors.mapped(Tensor.flatten, counted)
     with devices.no_autocast(like.device):
         results = _InChunks.apply(job, flat, share, *tensors)  # type: ignore[no-untyped-call]
     # The caller may write to them, and the check wants them as they were.
@@ -131,10 +141,15 @@ class _Job:
     """One call of `in_chunks`. It learns the form of the results as it runs."""
 
     def __init__(
-        self, program: Program, size: int, check: Check | None, tensors: list[Tensor]
+        self,
+        program: Program,
+        rows: tuple[int, int],
+        check: Check | None,
+        traceable: bool,
+        tensors: list[Tensor],
     ) -> None:
-        self.program, self.size, self.check = program, size, check
-        self.taped = torch.is_grad_enabled()
+        self.program, (self.least, self.size), self.check = program, rows, check
+        self.traceable, self.taped = traceable, torch.is_grad_enabled()
         self.wanted = [self.taped and x.requires_grad for x in tensors]
         self.form: Tree = None
         self.differentiable: list[bool] = []
@@ -150,11 +165,10 @@ class _Job:
         ahead: Tensor | None = None,
     ) -> tuple[list[Tensor], Gradients | None]:
         """The results, and the gradients for `upstream` or, if it can be done, `ahead`."""
+        kept: Tensor | None
         if torch_private.is_stand_in(tensors[0]):  # One slice tells a compiler all the forms.
             kept = torch.zeros(self.size, dtype=torch.int64, device=tensors[0].device)
-        elif counted is not None and ops.readable(counted):  # Elsewhere it would mean waiting.
-            kept = counted.nonzero()[:, 0]
-        else:
+        elif counted is None or (kept := rows_where(counted)) is None:
             return self._in_blocks(tensors, upstream, ahead)
         count, by_row = self.count(tensors), self.program.by_row
 
@@ -192,6 +206,10 @@ class _Job:
     ) -> tuple[list[Tensor], Gradients | None]:
         count, heads, size = self.count(tensors), self.program.heads, self.size
         weights = [tensors[head.weight] for head in heads]
+        run: Callable[..., Tree] = self.program
+        if self.traceable and kernels.is_worth_it(weights[0], max(count, self.least)):
+            # A function that comes with a check is a graph's, which has a trial of its own.
+            run = functools.partial(kernels.run, self.program, tried=self.check is None)
         block = _block_rows(count, size, weights)
         devices.keep_freed_memory()
         # Fresh memory costs a third as much to touch in order as from within a matrix product.
@@ -203,7 +221,7 @@ class _Job:
             logits = [_logits(*pair, tensors, rows) for pair in zip(heads, buffers, strict=True)]
             for first in range(start, max(min(rows.stop, count), 1), size):
                 own, parts = slice(first, first + size), [x[first - start :][:size] for x in logits]
-                outputs, leaves = self._on_slice(parts, tensors, own)
+                outputs, leaves = self._on_slice(run, parts, tensors, own)
                 if first == 0:
                     # Small tensors that stayed between the large ones would scatter the heap.
                     results = [x.new_empty(count, *x.shape[1:]) for x in outputs]
@@ -226,7 +244,7 @@ class _Job:
         return [ahead.to(x.dtype).expand_as(x) if x is live[0] else None for x in results]
 
     def _on_slice(
-        self, logits: list[Tensor], tensors: Sequence[Tensor], rows: slice
+        self, run: Callable[..., Tree], logits: list[Tensor], tensors: Sequence[Tensor], rows: slice
     ) -> tuple[list[Tensor], list[Tensor | None]]:
         """The function's outputs, on a tape of their own, and its leaves: logits, then tensors."""
         program, wanted = self.program, self.wanted
@@ -241,11 +259,19 @@ class _Job:
         # A checkpoint around the loss must not take what is saved here.
         hooks = saved_tensors_hooks(_pack, _unpack) if torch_private.hooks_saving() else None
         with torch.set_grad_enabled(self.taped), hooks or nullcontext():
-            result = program(logits, given)
+            result = self._filled_up(run, logits, given)
         outputs, self.form = pytree.tensors(result), form_of(result)
         flags = zip(self.differentiable or [False] * len(outputs), outputs, strict=True)
         self.differentiable = [flag or x.requires_grad for flag, x in flags]
         return outputs, [*logits, *given]
+
+    def _filled_up(self, run: Callable[..., Tree], logits: list[Tensor], given: list[Any]) -> Tree:
+        if not 0 < (count := len(logits[0])) < self.least:
+            return run(logits, given)
+        again = torch.arange(self.least, device=logits[0].device) % count
+        pairs = zip(given, self.program.by_row, strict=True)
+        given = [x[again] if by_row and x is not None else x for x, by_row in pairs]
+        return pytree.map_tensors(lambda x: x[:count], run([x[again] for x in logits], given))
 
 
 def _with_rows(result: Tensor, output: Tensor, rows: slice) -> Tensor:
@@ -308,11 +334,13 @@ class _Sums:
         if not (self._has_blocks and ops.is_half(weight.dtype)):
             self._of(head.weight).addmm_(slope.T, hidden)
             return
-        # A sum of many terms must be wide. In slabs, a term takes little memory.
-        size = _rows_of(weight.shape[1], weight.device)
-        totals = self._of(head.weight, wide=True).split(size)
-        for total, part in zip(totals, slope.split(size, 1), strict=True):
-            total.add_(part.T @ hidden)
+        total = self._of(head.weight, wide=True)  # as a sum of many terms must be
+        if total.is_cuda:
+            torch.addmm(total, slope.T, hidden, out_dtype=total.dtype, out=total)
+            return
+        size = _rows_of(weight.shape[1], weight.device)  # In slabs, a term takes little memory.
+        for slab, part in zip(total.split(size), slope.split(size, 1), strict=True):
+            slab.add_(part.T @ hidden)
 
     def narrowed(self) -> Gradients:
         found = self._sums

@@ -1,6 +1,6 @@
 """Logits as a recipe: a linear layer's operands, and what has been done to its output since."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -183,6 +183,12 @@ class Program:
         args, kwargs = filled(self._arguments)
         with self._autocast():
             return self._function(*args, **kwargs)
+
+    def outline(self) -> Hashable:
+        """What it calls, which is the same from step to step."""
+        inside = [cell.cell_contents for cell in getattr(self._function, "__closure__", None) or ()]
+        functions = self._function, *filter(callable, inside), *[step[0] for step in self.steps]
+        return tuple(getattr(x, "__code__", x) for x in functions)
 
     def operands(self, tensors: Sequence[Tensor]) -> list[Any]:
         """Those of each head."""

@@ -16,7 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from stepfn.compat import torch_private
+from stepfn.core.batch import Batch, map_batch
 from stepfn.errors import warn
+from stepfn.logits.labels import followed
 from stepfn.logits.lazy import Watch, hides_recipes, lazy_linear, values_of
 
 _MOST_DECODED = 1024
@@ -57,6 +59,11 @@ def deferring(layers: Sequence[nn.Linear], watch: Watch) -> Iterator[None]:
             table.update({slot: types.MethodType(_forward, layer), "fused_watch": watch})
         yield
     watch.close()
+
+
+def with_followed_labels(batch: Batch) -> Batch:
+    """The batch as a loss should get it, if it runs as it is written."""
+    return map_batch(batch, followed) if _watches.get() else batch
 
 
 @torch_private.never_compiled_alone

@@ -61,7 +61,7 @@ def per_token(fn: Callable[..., T], logits: Tensor, *others: Tensor) -> T:
                 f"shape {tuple(x.shape)}. Slice or expand it so that it has a row for each token."
             )
     if not torch_private.is_compiling() and can_defer(lazies := unread(tensors)):
-        size = slice_rows(logits.shape[-1], logits.device)
+        size = slice_rows(logits.shape[-1], logits.device, traceable=False)
         return as_written(fn, size, tensors, lazies[0].watch)  # type: ignore[no-any-return]
     rows = [x.flatten(0, len(tokens) - 1) for x in tensors]
     is_marked = torch_private.is_compiling() and torch_private.from_graph(wants_marks)

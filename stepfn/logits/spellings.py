@@ -18,7 +18,7 @@ from torch import Tensor
 from stepfn.compat import devices
 from stepfn.logits.chunked import in_chunks, slice_rows
 from stepfn.logits.deferred import ByRow, Deferred, Program, constant, deferred_in
-from stepfn.tensors import ops, pytree
+from stepfn.tensors import mirrors, ops, pytree
 
 Function = Callable[..., Any]
 Kwargs = dict[str, Any]
@@ -224,7 +224,7 @@ def _of_labels(
         weight = weight if weight is None else weight.to(logits.dtype)
         return func(logits, labels, weight, ignore_index=ignored, reduction="none", **options)
 
-    counted: Any = None if is_soft else target != ignored
+    counted: Any = None if is_soft else mirrors.mapped(lambda x: x != ignored, target)
     count = input.hidden.new_ones((), dtype=ops.wide(input.dtype))
     if reduction == "mean" and is_soft:
         count = count * input.tokens.numel()

@@ -48,11 +48,11 @@ def on_slices(
     tensors: Sequence[Tensor],
     outside: Sequence[Any],
     least: int,
-    may_wait: bool = False,
+    watch: Watch | None = None,
 ) -> Tree:
     """`fn` gets `size` rows of the tensors at a time, and then all of `outside`.
 
-    A last slice of fewer than `least` rows is filled up with its own.
+    `least` is as for `in_chunks`. A function without a `watch` is a traced graph.
     """
     tokens, count = tensors[0].shape[:-1], len(tensors)
     note_reduced(unread(tensors))
@@ -64,15 +64,12 @@ def on_slices(
         return ByRow(values_of(x, "per_token, along another dimension than the classes,"))
 
     def on_copies(*args: Any) -> Tree:  # which it may write to
-        if not 0 < (given := len(args[0])) < least:
-            return with_a_row_each(fn, [x.clone() for x in args[:count]], args[count:])
-        again = torch.arange(least, device=args[0].device) % given
-        result = with_a_row_each(fn, [x[again] for x in args[:count]], args[count:])
-        return pytree.map_tensors(lambda x: x[:given], result)
+        return with_a_row_each(fn, [x.clone() for x in args[:count]], args[count:])
 
     args = [*map(argument, tensors), *values_of(outside, "the function of per_token")]
-    check = functools.partial(_require_same, may_wait)
-    return in_chunks(on_copies, args, {}, tensors[0], size, check=check)
+    check = functools.partial(_require_same, watch is not None and watch.is_first)
+    options: Any = {"check": check, "least": least, "traceable": watch is None}
+    return in_chunks(on_copies, args, {}, tensors[0], size, **options)
 
 
 def _require_same(may_wait: bool, first: Tensor, again: Tensor, gradients: Gradients) -> None:
@@ -94,7 +91,7 @@ def as_written(fn: Function, size: int, tensors: Sequence[Tensor], watch: Watch)
         closed = functools.partial(_with_outside, fn, len(tensors), [*map(id, outside)])
         try:
             # Of one row, `squeeze()` would leave no dimension.
-            return on_slices(closed, size, tensors, outside, least=2, may_wait=watch.is_first)
+            return on_slices(closed, size, tensors, outside, least=2, watch=watch)
         except _Reaches as more:
             outside += more.tensors
 

@@ -190,9 +190,11 @@ def check_machine(device: str | None) -> bool:
     return not failed
 
 
-def _parsed(device: str | None) -> torch.device | None:
+def _parsed(device: str | None) -> torch.device | str | None:
     try:
-        return None if device is None else torch.empty(0, device=device).device
+        if device is None or device == "cuda":  # for `join` to give each rank its own
+            return device
+        return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).partition("\n")[0]
         raise sf.ArgumentError(f"torch cannot use the device {device!r}: {cause}") from None

@@ -13,8 +13,19 @@ import padded
 import stepfn as sf
 from stepfn import optim, testing
 from stepfn.comm import group
-from stepfn.logits import chunked
-from support import assert_holds, assert_near, assert_same, dot, mse, on, plain_loop, run, t
+from stepfn.logits import chunked, kernels
+from support import (
+    assert_holds,
+    assert_near,
+    assert_same,
+    dot,
+    library,
+    mse,
+    on,
+    plain_loop,
+    run,
+    t,
+)
 from zoo import ZOO, mlp, pairs
 
 pytestmark = pytest.mark.gpu
@@ -104,7 +115,7 @@ def test_changing_shapes():
     plain = sf.make_step(mse, optim.sgd(0.01))
     step = sf.compile(plain, "cuda_graphs", donate=True)
     assert_near(*[run(each, each.init(model, seed=0), batches) for each in (step, plain)])
-    assert graphs_of(step) == 8
+    assert graphs_of(step) == 12
 
 
 def test_a_batch_left_on_the_host_is_named():
@@ -202,7 +213,7 @@ def test_as_loss_under_a_scaler_and_forward_match_the_module(name):
 def test_a_fused_head_matches_the_plain_loop_and_never_waits(
     backend, loss_fn, precision, monkeypatch
 ):
-    for name, value in {"_MOST_ROWS": 4, "_LEAST_ROWS": 8, "_MOST_BYTES": 0}.items():
+    for name, value in {"_MOST_ROWS": 4, "_LEAST_ROWS": (8, 8), "_MOST_BYTES": 0}.items():
         monkeypatch.setattr(chunked, name, value)
     model, batches = padded.Model().cuda(), [cuda(padded.tokens(7, 3, 5)) for _ in range(7)]
     step = sf.make_step(loss_fn, optim.sgd(0.1), precision=precision, head="head")
@@ -214,3 +225,48 @@ def test_a_fused_head_matches_the_plain_loop_and_never_waits(
         model, loss_fn, batches, lambda p: torch.optim.SGD(p, 0.1), autocast=autocast
     )
     assert_holds(state, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_uncompiled_adamw_matches_torchs_fused_one(dtype):
+    model, loss_fn, make_batch = ZOO["frozen_and_unused"]()
+    model, batches = model.cuda(), [cuda(make_batch()) for _ in range(4)]
+    spoilt = batches[0][0] * torch.nan, batches[0][1]
+    precision, tolerance = ("fp32", 1e-4) if dtype == torch.float32 else ("bf16", 3e-2)
+    step = sf.make_step(loss_fn, optim.adamw(0.01, eps=1e-2), precision=precision, microbatches=2)
+    first = step.init(copy.deepcopy(model).to(dtype))
+    state, _ = run(step, first, [batches[0], spoilt, *batches[1:]])
+    expected, _ = plain_loop(
+        model, loss_fn, batches, lambda p: torch.optim.AdamW(p, 0.01, eps=1e-2, fused=True)
+    )
+    assert_near(
+        sf.to_module(state).float().state_dict(),
+        expected.state_dict(),
+        atol=tolerance,
+        rtol=tolerance,
+    )
+
+
+@pytest.mark.parametrize("trained", ["adapters", "all"])
+@on("eager", "auto")
+def test_a_language_model_with_trimming_and_a_compiled_head(backend, trained):
+    hf, peft = library("transformers"), library("peft")
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=1, use_cache=False, **sizes))
+    if trained == "adapters":
+        lora = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(model, lora)
+    batch = sf.loop.to_device(padded.tokens(900, 700, 800, 650, 750, *range(20, 200, 15)), "cuda")
+    options = {"precision": "bf16", "trim": padded.MASKS, "head": "lm_head"}
+    step = sf.compile(sf.make_step(padded.causal_loss, optim.sgd(1.0), **options), backend)
+    first = step.init(model.cuda())
+    state, metrics = step(first, batch)
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = model(**batch).loss
+    loss.backward()
+    assert metrics["loss"].item() == pytest.approx(loss.item(), rel=2e-3)
+    for name, param in model.named_parameters():
+        if param.requires_grad:
+            error = first.params[name] - state.params[name] - param.grad
+            assert error.norm() < 0.05 * param.grad.norm(), name
+    assert any(kernels._compiled.values()) and all(kernels._compiled.values())

@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 
 from stepfn import padding
+from stepfn.compat import devices
 from stepfn.core import Batch, GradFn, Grads, Level, Rules, TrainState, Traits
 from stepfn.core.batch import Microbatches
 from stepfn.core.layer import TRAITS_INSIDE
@@ -110,9 +111,15 @@ class TrimPadding(Accumulate):
 
     def __call__(self, state: TrainState, batch: Batch) -> Grads:
         given = batch.parts if isinstance(batch, Microbatches) else [batch]
-        padded = [PaddedBatch(part, self.masks) for part in given if count_examples(part)]
+        padded = [
+            PaddedBatch(part, self.masks, self.max_tokens) for part in given if count_examples(part)
+        ]
         if not padded:
             return self.inner(state, None)
+        with devices.for_changing_shapes(state.device):
+            return self._in_parts(state, batch, padded)
+
+    def _in_parts(self, state: TrainState, batch: Batch, padded: list[PaddedBatch]) -> Grads:
         executor = executor_of(state)
         executor.on_changing_shapes("trim_padding() gives each batch shapes of its own")
         parts: list[Trimmed] = []
@@ -133,7 +140,6 @@ class TrimPadding(Accumulate):
             plan = padding.cheapest(batch.lengths, self.max_tokens, state.device, sort)
             return [batch.trimmed(rows) for rows in plan]
 
-        batch.check_lengths(self.max_tokens)
         trimming = trimming_for(self, state)
         plan = cheapest(sorts := trimming.sorts)
         most = max(len(part.rows) * sum(part.widths) for part in plan)
