@@ -24,7 +24,7 @@ class Transfer:
         self._works, self._rows = works, rows
 
     def wait(self) -> Any:
-        with talking():
+        with talking(self._rows[0].is_cpu):
             for work in self._works:
                 work.wait()
         return self._rows
@@ -33,7 +33,7 @@ class Transfer:
 def gather(own: Tensor, group: Any) -> Transfer:
     """To a matrix of each rank's row."""
     wire = own.new_empty(dist.get_world_size(group), len(own))
-    with talking():
+    with talking(own.is_cpu):
         if not own.is_cpu:
             return Transfer([_ALL_GATHER(wire.view(-1), own, group, async_op=True)], wire)
         works = _swap([own] * len(wire), list(wire), group)
@@ -43,7 +43,7 @@ def gather(own: Tensor, group: Any) -> Transfer:
 
 def scatter(wire: Tensor, group: Any) -> Transfer:
     """To rows whose sum is that of the rows which all ranks have for this one."""
-    with talking():
+    with talking(wire.is_cpu):
         if not wire.is_cpu:
             total = torch.empty_like(wire[0])
             out, sent = [

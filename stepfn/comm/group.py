@@ -252,7 +252,7 @@ class RankGroup:
         if torch_private.transforming():
             apply: Callable[..., Tensor] = _SumOfEachMember.apply
             return apply(bucket, member, self.group)
-        with talking():
+        with talking(bucket.is_cpu):
             dist.all_reduce(bucket, group=self.group)
         return bucket
 

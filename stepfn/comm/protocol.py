@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from typing import TypeVar
 
-import torch
+import torch.distributed as dist
 
 from stepfn.errors import RankError
 
@@ -70,13 +70,13 @@ def can_talk_after(error: BaseException) -> bool:
 
 
 @contextlib.contextmanager
-def talking() -> Iterator[None]:
-    """Around collectives, whose faults are those of the group."""
+def talking(on_host: bool = True) -> Iterator[None]:
+    """Around collectives. Gloo's faults have no class, but NCCL's differ from a device's own."""
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
+        if not (on_host or isinstance(error, dist.DistError)):
+            raise
         raise OutOfStep(
             f"Another rank has died, or has not answered within the group's timeout: {error}\n"
             + _COLLECTIVE_IN_LOSS

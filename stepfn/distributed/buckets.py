@@ -132,7 +132,7 @@ class Reducer(RunningSum):
     def send(self, number: int) -> None:
         rows = self._rows(number)
         wire = self._narrowed(rows)
-        with talking():
+        with talking(wire.is_cpu):
             work = dist.all_reduce(wire, group=self._group, async_op=True)
         then = (lambda _: None) if wire is rows else rows.copy_
         self._under_way.append((collectives.Transfer([work], wire), then))

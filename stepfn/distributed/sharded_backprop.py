@@ -4,7 +4,7 @@ A compiler cannot trace such gathering. So the loss runs as written, and each bl
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from stepfn.compat import torch_private
 from stepfn.core import TrainState, timing
 from stepfn.core.seeding import borrow_generators
 from stepfn.distributed.buckets import blocks_of
-from stepfn.distributed.sharded_params import ParamGatherer
+from stepfn.distributed.gatherer import ParamGatherer
 from stepfn.errors import ModelError
 from stepfn.execution.accumulation import Sink
 from stepfn.execution.backward import differentiate
@@ -62,11 +62,14 @@ def _run(
     one, checks = _Pass(backprop.gatherer, inputs, model), PassChecks.of(owner, state)
     forwards: dict[str, Run] = {}
     if in_stages and hasattr(state._skeleton, "root"):
-        known = state._skeleton.fit_blocks.setdefault(owner, {})
-        if state.training not in known:
-            known[state.training] = one.blocks_fit_to_compile(state)
-        stage = functools.partial(_as_stage, owner, state)
-        forwards = {name: functools.partial(stage, m) for name, m in known[state.training].items()}
+        known, mode = (
+            state._skeleton.fit_blocks.setdefault(owner, {}),
+            (state.training, model.autocast),
+        )
+        if mode not in known:
+            known[mode] = one.blocks_fit_to_compile(state)
+        stage = functools.partial(_as_stage, owner, state, backprop.gatherer)
+        forwards = {name: functools.partial(stage, m) for name, m in known[mode].items()}
     backprop.gatherer.careful = checks.is_first
     with borrow_generators(state):
         if state.training:
@@ -97,14 +100,14 @@ class _Pass(NamedTuple):
         gatherer = self.gatherer
         layout, buffers = self.model.skeleton.layout, scratch_buffers(self.model)
         gradients: list[Tensor | None] = [None] * len(layout.names)
-        used = [False] * len(layout.names)
+        used, like = [False] * len(layout.names), pytree.leaves(layout.like)
 
         def receive(index: int, gradient: Tensor) -> None:
             used[index] = True
             if gatherer.scatter is not None:
                 (sink or gatherer.scatter).take(index, gradient, outputs.factor, False)
             else:
-                earlier = gradients[index]
+                earlier, gradient = gradients[index], gradient.to(like[index].dtype)
                 gradients[index] = gradient if earlier is None else earlier + gradient
 
         with self.bound(buffers, True, True, forwards) as bound:
@@ -142,20 +145,44 @@ class _Pass(NamedTuple):
 
     @contextmanager
     def bound(
-        self, buffers: Buffers, training: bool, taped: bool, forwards: dict[str, Run]
+        self,
+        buffers: Buffers,
+        training: bool,
+        taped: bool,
+        forwards: dict[str, Run],
+        compiled: bool = True,
     ) -> Iterator[Any]:
         skeleton = self.model.skeleton
+        casting = self._casting_forwards(forwards if compiled else ())
         fetch = functools.partial(self.gatherer.fetch, prepare=skeleton.hook if taped else None)
         with (
             torch.set_grad_enabled(taped),
-            self.gatherer.one_pass(taped),
-            skeleton.lent(fetch, buffers, training, forwards) as bound,
+            self.gatherer.one_pass(taped, self.model.autocast),
+            skeleton.lent(fetch, buffers, training, casting | forwards) as bound,
         ):
             yield bound
+
+    def _casting_forwards(self, compiled: Collection[str]) -> dict[str, Run]:
+        """For the layers whose weights autocast narrows, outside the `compiled` blocks."""
+
+        def run(module: nn.Module, weight: int, input: Tensor) -> Any:
+            with self.gatherer.casting((weight,)):
+                return type(module).forward(module, input)
+
+        skeleton: Any = self.model.skeleton
+        prefixes = tuple(f"{name}." for name in compiled)
+        weights = skeleton.cast_weights() if self.model.autocast else {}
+        modules = {name: skeleton.root.get_submodule(name) for name in weights}
+        return {
+            name: functools.partial(run, module, weights[name])
+            for name, module in modules.items()
+            if "forward" not in vars(module) and not name.startswith(prefixes)
+        }
 
     def blocks_fit_to_compile(self, state: TrainState) -> dict[str, nn.Module]:
         """Try a forward pass. A compiled block is one node to autograd, which cannot be
         differentiated twice, and would pass zeros back from an output that the loss ignores.
+        The pass also shows which weights a block reads outside their layers.
         """
         root: nn.Module = vars(self.model.skeleton)["root"]
         blocks = {
@@ -171,20 +198,27 @@ class _Pass(NamedTuple):
             return result
 
         forwards: dict[str, Run] = {n: functools.partial(watched, n, m) for n, m in blocks.items()}
-        buffers = scratch_buffers(self.model)
-        with borrow_generators(state), self.bound(buffers, state.training, True, forwards) as bound:
-            self.forward(bound)
+        bound = self.bound(scratch_buffers(self.model), state.training, True, forwards, False)
+        with borrow_generators(state), bound as model:
+            self.forward(model)
         return {} if self.gatherer.read_back else blocks
 
 
 def _as_stage(
-    owner: object, state: TrainState, model: nn.Module, /, *args: Any, **kwargs: Any
+    owner: object,
+    state: TrainState,
+    gatherer: ParamGatherer,
+    model: nn.Module,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Blocks of one class and size share their compiled code."""
     tables = [(module, torch_private.own_parameters(module)) for module in model.modules()]
     try:
-        for module, table in tables:
-            torch_private.set_own_parameters(module, dict(table.items()))
+        with gatherer.casting(range(len(state._skeleton.layout.names))):
+            for module, table in tables:
+                torch_private.set_own_parameters(module, dict(table.items()))
         key: Any = owner, type(model), state.training, tuple(p.shape for p in model.parameters())
         shapes = [tensor.shape for tensor in pytree.tensors((args, kwargs))]
         return executor_of(state).stage(block, key, model, args, kwargs, shapes=shapes)

@@ -43,7 +43,8 @@ def join(device: torch.device | str | None = None, *, timeout: float = 600.0) ->
     Args:
         device: By default this rank's GPU, if the machine has one for each of its ranks, and
             otherwise the CPU.
-        timeout: A rank that waits this many seconds for another raises `RankError`.
+        timeout: A rank that waits this many seconds for another raises `RankError`. Inside an NCCL
+            collective, torch ends its process instead.
 
     Examples:
         >>> loop.join("cpu")

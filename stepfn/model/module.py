@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor, nn
 
 from stepfn.compat import torch_private
@@ -23,6 +24,8 @@ from stepfn.tensors.sharding import shard_spec_in
 from stepfn.tensors.subclasses import is_subclass
 
 _LARGE_BYTES = 2**18
+
+_CASTING = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
 class Site(NamedTuple):
@@ -218,6 +221,17 @@ class ModuleSkeleton(Skeleton):
                 for key, value in dict.items(table):
                     if isinstance(value, nn.Parameter) and id(value) not in self._names:
                         raise _new_parameter(f"{prefix}.{key}".lstrip("."))
+
+    def cast_weights(self) -> dict[str, int]:
+        if any(self._hooks.values()):  # which would see gradients in half precision
+            return {}
+        found, tied = {}, {first for _, first in self.ties}
+        for index, like in enumerate(pytree.leaves(self.layout.like)):
+            layer, _, key = (name := self.layout.names[index]).rpartition(".")
+            is_own = key == "weight" and like.dtype == torch.float32 and name not in tied
+            if is_own and type(self._modules.get(layer)) in _CASTING:
+                found[layer] = index
+        return found
 
     def _swap(self, tensor: Callable[[str], Tensor]) -> Callable[[Any], Any]:
         return lambda x: tensor(self._names[id(x)]) if id(x) in self._names else x

@@ -77,7 +77,8 @@ class Skeleton:
         # What has been checked already for each gradient function.
         self.audited: WeakKeyDictionary[object, dict[Any, Any]] = WeakKeyDictionary()
         self.trials: WeakKeyDictionary[object, dict[Any, Any]] = WeakKeyDictionary()
-        self.fit_blocks: WeakKeyDictionary[object, dict[bool, Any]] = WeakKeyDictionary()
+        self.fit_blocks: WeakKeyDictionary[object, dict[Any, Any]] = WeakKeyDictionary()
+        self.read_exactly: set[int] = set()  # of `cast_weights`, those that other code has read too
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
@@ -182,6 +183,10 @@ class Skeleton:
     ) -> AbstractContextManager[Any]:
         """Like `bound`, with each parameter fetched by its index, as late as can be."""
         return self.bound([fetch(i) for i in range(len(self.layout.names))], buffers, training)
+
+    def cast_weights(self) -> dict[str, int]:
+        """The layers whose weight autocast narrows before any use, each with its index."""
+        return {}
 
     def buffers_after(self, buffers: Buffers) -> Buffers:
         """The buffers as a forward pass has left them. Call it inside `bound`."""

@@ -4,6 +4,7 @@ import copy
 import datetime
 import warnings
 import weakref
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -18,6 +19,7 @@ import stepfn as sf
 from optim_support import Several, lbfgs_loop
 from ranks import assert_agree, check, main, mine, shared_folder
 from stepfn import loop, optim
+from stepfn.comm import collectives
 from strategies import GRAD_LAYERS, STEP_LAYERS, Net, Stack, loss_fn, poisoned
 from support import (
     assert_holds,
@@ -303,6 +305,66 @@ def each_rank_holds_its_share_and_few_whole_blocks(rank, size):
         memory = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in leaves}
         assert sum(memory.values()) == pytest.approx(share * whole, rel=0.1)
     assert max(most) == 2
+
+
+@contextmanager
+def noting_gathers(events):
+    """Each gather adds the bytes that this rank sends."""
+    gather = collectives.gather
+    with mock.patch.object(
+        collectives, "gather", lambda own, *rest: (events.append(own.nbytes), gather(own, *rest))[1]
+    ):
+        yield
+
+
+@check
+def the_next_block_travels_while_this_one_computes(rank, size):
+    events, model = [], deep(depth=4)
+    for block in model:
+        block.register_forward_hook(lambda *_: events.append("computed"))
+    step = stepper(square, "params")
+    state, _ = step(step.init(model), x := torch.randn(2, 4))
+    events.clear()
+    with noting_gathers(events):
+        step(state, x)
+    order = "".join("c" if event == "computed" else "g" for event in events)
+    assert order.startswith("ggcgcgc"), order
+    assert order.count("g") == 4 + 2  # The last two blocks are still held for the backward pass.
+
+
+class Wide(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up = nn.LayerNorm(96), nn.Linear(96, 96)
+        self.down = nn.Linear(96, 96)
+        nn.init.normal_(self.norm.weight, 1, 0.01)
+
+    def forward(self, x):
+        return x + self.down(self.up(self.norm(x)).relu())
+
+
+@check
+def under_autocast_weights_travel_in_half_precision_and_give_the_same_gradient(rank, size):
+    model, x = nn.Sequential(*[Wide() for _ in range(4)]), torch.randn(4, 96)
+    anchor = model[1].up.weight.detach() + 1e-5  # which is far below what bf16 can tell apart
+
+    def penalised(model, x):
+        return square(model, x) + 1e4 * (model[1].up.weight - anchor).square().sum()
+
+    for name, loss in [("eager", square), ("eager", penalised), ("staged", square)]:
+        with torch.autocast("cpu", torch.bfloat16):
+            expected = torch.autograd.grad(loss(model, x), model.parameters())
+        grads, sent = reduced(sf.precision(sf.grad(loss), "bf16"), "params"), []
+        with running_on(name) as backend:
+            step = sf.compile(sf.optimize(grads, optim.sgd(1.0)), backend, verify=False)
+            step(state := step.init(model), x)
+            with noting_gathers(sent):
+                state, _ = step(state, x)
+        pairs = zip(model.parameters(), sf.to_module(state).parameters(), strict=True)
+        assert_near([old - new for old, new in pairs], [*expected], rtol=1e-4, atol=1e-6)
+        # Each of a block's four vectors fills a row of 256 fp32 numbers.
+        half, whole = [2 * 96 * 96 // size * item + 4 * 1024 for item in (2, 4)]
+        assert set(sent) == ({half, whole} if loss is penalised else {half}), sent
 
 
 @check

@@ -16,9 +16,10 @@ from stepfn.core.layer import AT_INIT, TRAITS_INSIDE, layers, rebuilt, traits_of
 from stepfn.core.state import Start
 from stepfn.distributed import meta_init, reduce_stats
 from stepfn.distributed.buckets import Bucket, Reducer, block_names, buckets_of
+from stepfn.distributed.gatherer import ParamGatherer
 from stepfn.distributed.meta_init import Initialize
 from stepfn.distributed.sharded_backprop import ShardedBackprop
-from stepfn.distributed.sharded_params import ParamGatherer, ScatterReducer, ShardedParams
+from stepfn.distributed.sharded_params import ScatterReducer, ShardedParams
 from stepfn.errors import (
     ArgumentError,
     LossError,
@@ -298,7 +299,9 @@ class Shard(AllReduce):
         blocks, moment = self._blocks[layout], reduce_stats.moment(state)
         scatter = ScatterReducer(shards, blocks, self._dtype, state.device)
         sink = None if self.inside.reads_grads else scatter
-        gatherer = ParamGatherer(shards, state._params, blocks, sink, ranks, moment)
+        gatherer = ParamGatherer(
+            shards, state._skeleton, state._params, blocks, sink, ranks, moment
+        )
         given = state._within(backprop=ShardedBackprop(gatherer))
         with ranks.reporting_failure():
             try:
