@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import stepfn as sf
 from stepfn import optim
-from stepfn.compat import torch_private
+from stepfn.compat import devices, torch_private
 from stepfn.compiler.compile import obstacle_to
 from stepfn.core import Batch
 from stepfn.loop._ranks import World
@@ -21,9 +21,7 @@ from stepfn.optim._transform import as_transform
 from stepfn.tensors import prng, pytree
 from stepfn.testing._check import LAWS, check_laws, check_step, failure
 from stepfn.testing._compare import Broken, LawError, differ, leaves
-
-Check = tuple[str, Callable[[], object]]
-
+from stepfn.testing._on_device import Check, device_checks
 
 _BACKENDS = ("eager", "inductor", "cuda_graphs")
 
@@ -173,8 +171,12 @@ def check_machine(device: str | None) -> bool:
     on_gpu = world.device.type == "cuda"
     kind = torch.cuda.get_device_name(world.device) if on_gpu else platform.machine()
     tell(f"{world.device} ({kind}), {world.size} rank{'s' * (world.size > 1)}")
-    checks = _of_ranks(world) if world.size > 1 else iter(())
-    for name, check in [*_of_backends(world.device, tell), *checks]:
+    checks = [*_of_backends(world.device, tell)]
+    if world.device.type != "cpu" and devices.workplace(world.device) == world.device:
+        checks += device_checks(world.device)
+    if world.size > 1:
+        checks += _of_ranks(world)
+    for name, check in checks:
         start = time.perf_counter()
         try:
             with warnings.catch_warnings():

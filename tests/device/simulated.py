@@ -1,18 +1,17 @@
 """A device named "sim", with real values in the host's memory and the rules of a GPU.
 
 Its tensors do not mix with the host's, its backward passes run on another thread, and it has a
-generator of its own. `LEDGER` counts what a GPU would pay for: waits of the host, launches and
-bytes. Importing this changes the whole process.
+generator of its own. `LEDGER` notes where the host waits for it. Importing this changes the whole
+process.
 
-It has no streams, caching allocator, Triton or LSTM cells. An exception in a backward pass on it
-aborts the process.
+It has no streams, caching allocator, Triton or LSTM cells: tests/stub counts kernels and memory.
+An exception in a backward pass on it aborts the process.
 """
 
 import contextlib
 import functools
 import threading
 import traceback
-import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +54,7 @@ class Launch(NamedTuple):
 
 class Ledger:
     def __init__(self):
-        self.waits, self.launches, self.bytes, self.peak_bytes = [], 0, 0, 0
+        self.waits = []
         self.capture = None  # a list of launches, while a graph is being recorded
         self.lock = threading.RLock()
 
@@ -66,21 +65,11 @@ class Ledger:
             (cause, users_line(x for x in traceback.extract_stack() if x.filename != __file__))
         )
 
-    def hold(self, count):
-        self.bytes += count
-        self.peak_bytes = max(self.peak_bytes, self.bytes)
-
     @contextlib.contextmanager
     def no_waits(self):
         start = len(self.waits)
         yield
         assert self.waits[start:] == [], self.waits[start:]
-
-    def peak_during(self, work):
-        """The most bytes that were held at once, beyond those held before."""
-        self.peak_bytes = before = self.bytes
-        work()
-        return self.peak_bytes - before
 
 
 LEDGER, GENERATOR = Ledger(), torch.Generator()
@@ -152,8 +141,6 @@ def _device_view(tensor, target=None):
     size = memory.nbytes()
     storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), DEVICE, size)
     storage.host_memory = memory
-    LEDGER.hold(size)
-    weakref.finalize(storage, LEDGER.hold, -size)
     if target is None:
         target = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
     return aten.set_.source_Storage_storage_offset.redispatch(
@@ -207,11 +194,9 @@ def _kernel(operator, *args, **kwargs):
     for tensor in written:
         if tensor.shape != on_host(tensor).shape:
             _device_view(on_host(tensor), tensor)
-    if not name.startswith(("empty", "resize")):
-        LEDGER.launches += 1
-        if LEDGER.capture is not None:
-            kept = [(tensor, old) for tensor, old in kept if old.numel()]
-            LEDGER.capture.append(launch._replace(result=result, overwritten=kept))
+    if LEDGER.capture is not None and not name.startswith(("empty", "resize")):
+        kept = [(tensor, old) for tensor, old in kept if old.numel()]
+        LEDGER.capture.append(launch._replace(result=result, overwritten=kept))
     originals = {id(view): tensor for tensor, view in views.values()}
     return pytree.tree_map_only(
         torch.Tensor, lambda x: originals[id(x)] if id(x) in originals else _device_view(x), result

@@ -46,7 +46,6 @@ class Recorder:
 
         def replay():
             REPLAYS[number] += not is_running()
-            LEDGER.launches += 1
             for launch in launches:
                 pairs = zip(tensors_in(launch.result), tensors_in(launch.run()), strict=True)
                 for target, value in pairs:
@@ -79,11 +78,8 @@ class Event:
 
 
 class Ops(DeviceOps):
-    def held_bytes(self, device):
-        return LEDGER.bytes
-
-    def peak_bytes(self, device):
-        return LEDGER.peak_bytes
+    def has_fused_adam(self, device):
+        return True
 
 
 def install():

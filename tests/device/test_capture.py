@@ -1,6 +1,5 @@
 """When a step is captured and when it is not, and that neither changes a result."""
 
-import gc
 import random
 import time
 from types import SimpleNamespace
@@ -97,16 +96,50 @@ def test_evaluation_follows_a_state_that_is_trained_in_place():
     assert sorted(REPLAYS) == [3, 8]
 
 
-def test_the_cache_of_graphs_is_bounded(monkeypatch):
-    monkeypatch.setattr(captures, "_MOST_GRAPHS", 2)
-    monkeypatch.setattr(captures.Captures, "patience", 9)
+def test_an_idle_graph_makes_room_only_for_shapes_that_keep_coming(monkeypatch):
+    for name, value in {"_MOST_GRAPHS": 2, "_IDLE": 9, "_MISSES": 4}.items():
+        monkeypatch.setattr(captures, name, value)
     step = captured(sf.make_step(dot, optim.sgd(1.0)))
     state, _ = run(step, step.init(weight()), [t(*[1] * n) for n in (2, 3, 4)] * 4)
     assert REPLAYS == [2, 2]
-    state, _ = run(step, state, [t(1, 1, 1, 1)] * 9)  # until an idle graph makes room
+    state, _ = run(step, state, [t(*[1] * n) for n in range(5, 10)] * 3)
+    assert REPLAYS == [2, 2] and "2 graphs for other shapes" in sf.compile_report(step).staged[-1]
+    state, _ = run(step, state, [t(1, 1, 1, 1)] * 5)
     assert len(REPLAYS) == 3 and len(step.chosen[DEVICE].backend._captures._graphs()) == 2
-    assert "2 graphs for other shapes" in sf.compile_report(step).staged[-1]
-    assert state.params["w"] == -21
+    assert state.params["w"] == -32
+
+
+def test_lengths_share_a_trace_unless_python_tells_them_apart():
+    config = SimpleNamespace(gain=2)
+    step = captured(uncapturable(lambda m, x: dot(m, x * config.gain if len(x) > 6 else x)))
+    batches = [t(*[1] * n) for n in range(2, 10)] * 5
+    state, _ = run(step, step.init(weight()), batches)
+    assert len(REPLAYS) == 8 and len([*step.chosen[DEVICE].backend._captures]) == 3
+    config.gain = 10
+    assert run(step, state, batches)[0].params["w"] == -5 * (5 + 3 * 2) - 5 * (5 + 3 * 10)
+
+
+def test_a_weight_and_a_metric_on_the_host_are_captured():
+    def loss_fn(model, x):
+        count = torch.tensor(len(x))
+        return sf.Loss((model["w"] * x).sum(), count, {"rows": sf.Sum(count)})
+
+    step = captured(uncapturable(loss_fn))
+    state, history = run(step, step.init(weight()), [t(1, 3), t(1, 2, 6)] * 4)
+    assert state.params["w"] == -4 * (2 + 3) and REPLAYS == [2, 2]
+    assert [metrics["rows"].item() for metrics in history] == [2, 3] * 4
+
+
+def test_a_teacher_is_followed_into_evaluation_and_to_another_dropout():
+    teacher = nn.Dropout(1.0)
+    step = captured(uncapturable(lambda m, x: dot(m, teacher(x))))
+    state, expected = step.init(weight()), 0
+    changes = [teacher.train, teacher.eval, teacher.train, lambda: setattr(teacher, "p", 0.0)]
+    for change, slope in zip(changes, [0, 1, 0, 1], strict=True):
+        change()
+        state, _ = run(step, state, [t(1)] * 4)
+        assert state.params["w"] == (expected := expected - 4 * slope)
+    assert len(REPLAYS) == 3
 
 
 def test_a_python_value_that_changes_between_calls_is_not_baked_in():
@@ -291,13 +324,6 @@ def test_other_strides_get_a_graph_of_their_own():
     assert REPLAYS == [1] and state.params["w"] == -9
 
 
-def test_a_graph_that_leaves_no_memory_is_dropped(monkeypatch):
-    monkeypatch.setattr(Recorder, "leaves_room", lambda self: False)
-    step = captured(uncapturable())
-    assert run(step, step.init(weight()), [t(1)] * 5)[0].params["w"] == -5
-    assert REPLAYS == [0] and "no memory" in sf.compile_report(step).staged[0]
-
-
 def noisy(lr):
     return sf.make_step(mse, optim.sgd(lr), microbatches=2)
 
@@ -321,55 +347,6 @@ def test_two_passes_over_one_batch_have_the_same_dropout():
     step = lenient(sf.optimize(sf.wrap(sf.grad(mse), twice), optim.sgd(0.1)))
     _, history = run(step, step.init(mlp(nn.Dropout(0.5)).to(DEVICE)), to_device([pairs()]) * 4)
     assert [metrics["gap"].item() for metrics in history] == [0] * 4
-
-
-def wide():
-    """A model of about a MiB, which is the unit of these tests, and a batch for it."""
-    return nn.Linear(512, 511).to(DEVICE), (torch.ones(2, 512).to(DEVICE), t(0))
-
-
-def held():
-    gc.collect()
-    return LEDGER.bytes / 2**20
-
-
-@pytest.mark.parametrize("donate", [False, True])
-def test_a_dropped_step_frees_its_memory(donate):
-    model, batch = wide()
-    before = held()
-    step = lenient(sf.make_step(mse, optim.adamw()), donate)
-    run(step, step.init(model), [batch] * 4)
-    del step
-    assert REPLAYS == [2] and held() - before < 0.1
-
-
-def test_graphs_keep_no_old_state_alive():
-    model, batch = wide()
-    step = captured(sf.make_step(mse, optim.adamw()))
-    state, before = step.init(model), held()
-    for _ in range(10):
-        run(step, state.clone(), [batch] * 4)
-    assert sum(REPLAYS) == 2 + 4 * 9 and held() - before < 0.1
-
-
-def test_without_donation_a_graph_holds_one_copy_of_the_state():
-    model, batch = wide()
-    step, before = captured(sf.make_step(mse, optim.adamw()), donate=False), held()
-    state, _ = run(step, step.init(model), [batch] * 4)
-    assert held() - before < 6.1
-    assert LEDGER.peak_during(lambda: step(state, batch)) < 3.1 * 2**20
-
-
-def test_the_launches_of_a_replay_do_not_grow_with_the_model():
-    def launches(depth):
-        step = captured(sf.make_step(mse, optim.adamw()))
-        model = mlp(*[nn.BatchNorm1d(5) for _ in range(depth)]).to(DEVICE)
-        state, _ = run(step, step.init(model), [batch := to_device(pairs())] * 3)
-        before = LEDGER.launches
-        step(state, batch)
-        return LEDGER.launches - before
-
-    assert launches(1) == launches(6) <= 9
 
 
 @pytest.mark.filterwarnings("ignore:The step cannot be captured")

@@ -8,12 +8,16 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
+import heads
 import padded
 import stepfn as sf
 from simulated import DEVICE, LEDGER, to_device, to_host
 from simulated_graphs import REPLAYS
-from stepfn import loop, optim
+from stepfn import loop, optim, testing
 from stepfn.demo.cli import main
+from stepfn.testing._on_device import device_checks
+from stepfn_backends.cuda_graphs import captures
+from stepfn_backends.cuda_graphs.graph import Graph
 from support import assert_near, assert_same, if_exhaustive, mse, plain_loop, run
 from zoo import mlp, pairs
 
@@ -66,7 +70,7 @@ def test_fit_resumes_to_the_same_bits_whether_or_not_it_is_captured(lr, tmp_path
     unbroken, history = fitted(9, log_every=3)
     fitted(5, checkpoint_dir=tmp_path, background=True)
     assert_same(to_host(fitted(9, checkpoint_dir=tmp_path)[0]), to_host(unbroken))
-    assert history[-1]["updates"] == 9 and history[0]["peak_device_bytes"] > 0
+    assert history[-1]["updates"] == 9
     assert (7 in REPLAYS) == (lr == 0.1)
 
 
@@ -117,3 +121,74 @@ def test_the_check_passes_with_capture(capsys, monkeypatch):
     )
     assert main(["check", "--device", "sim"]) == 0, capsys.readouterr().out
     assert "ok      cuda_graphs: Donation is loud" in capsys.readouterr().out and REPLAYS
+
+
+def failed_checks():
+    failed = []
+    for name, check in device_checks(DEVICE):
+        try:
+            check()
+        except (testing.LawError, NotImplementedError):
+            failed.append(name)
+    return failed
+
+
+def test_the_check_catches_a_stale_teacher(monkeypatch):
+    monkeypatch.setattr(captures.Captures, "place", lambda *_: None)
+    monkeypatch.setattr(Graph, "is_due", lambda *_: False)
+    assert failed_checks() == ["cuda_graphs: Follows a teacher that changes"]
+
+
+def test_the_check_catches_a_width_for_each_length(monkeypatch):
+    monkeypatch.setattr("stepfn.padding._rounded_up", lambda lengths: lengths)
+    assert failed_checks() == ["Trimmed microbatches have few shapes"]
+
+
+@pytest.mark.parametrize("kind", ["llama", "distilbert"])
+def test_a_fused_head_leaves_out_the_rows_that_the_host_knows_to_have_no_label(kind):
+    model, head, loss_fn = padded.pretrained_kind(kind)
+    batches = [padded.tokens(40, 9, 20) for _ in range(2)]
+    expected, _ = plain_loop(model, loss_fn, batches, lambda p: torch.optim.SGD(p, 0.1))
+    step = sf.make_step(loss_fn, optim.sgd(0.1), trim=padded.MASKS, max_tokens=64, head=head)
+    state, _ = step(step.init(model.to(DEVICE)), loop.to_device(batches[0], DEVICE))
+    with heads.head_products() as rows:
+        state, _ = step(state, loop.to_device(batches[1], DEVICE))
+    assert sum(rows) == (batches[1]["labels"] != -100).sum()
+    assert_near(to_host(state.params), dict(expected.named_parameters()), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("where", ["before the step", "on the host", "in the loss", "in a view"])
+def test_labels_that_are_written_to_are_not_taken_from_the_host(where):
+    def loss_fn(model, batch):
+        if where == "in the loss":
+            batch["labels"].clamp_(min=0)
+        elif where == "in a view":
+            batch["labels"].view(-1).clamp_(min=0)
+        return padded.loss_fn(model, batch)
+
+    model, batch = padded.Model(), padded.tokens(7, 3, 5)
+    written = {**batch, "labels": batch["labels"].clamp(min=0)}
+    plain, sent = sf.grad(padded.loss_fn), loop.to_device(batch, DEVICE)
+    expected = plain(plain.init(model), batch if where == "on the host" else written).sums
+    if where == "before the step":
+        sent["labels"].clamp_(min=0)
+    elif where == "on the host":
+        batch["labels"][:, 3:] = -100
+    grads = sf.fuse_head(sf.grad(loss_fn), "head")
+    assert_near(to_host(grads(grads.init(model.to(DEVICE)), sent).sums), expected)
+
+
+def test_rounded_widths_keep_within_max_tokens():
+    shapes = []
+
+    def loss_fn(model, batch):
+        shapes.append(batch["labels"].shape)
+        return padded.loss_fn(model, batch)
+
+    model, batch = padded.Model(), padded.tokens(100, 3, 20, 70, 50, width=150)
+    plain, grads = sf.grad(padded.loss_fn), sf.trim_padding(sf.grad(loss_fn), padded.MASKS, 110)
+    expected, state = plain(plain.init(model), batch).sums, grads.init(model.to(DEVICE))
+    grads(state, to_device(batch))
+    shapes.clear()
+    assert_near(to_host(grads(state, to_device(batch)).sums), expected, rtol=1e-4, atol=1e-5)
+    assert shapes == [(1, 100), (1, 70), (1, 64), (2, 32)]
