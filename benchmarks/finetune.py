@@ -2,6 +2,8 @@
 
 The batches are paragraphs of Python's help text, padded to the longest. Each entrant runs in a
 process of its own, so that its peak memory is its own.
+
+`random-lora` is for a GPU, and downloads nothing: its model and its tokens are made at random.
 """
 
 import argparse
@@ -30,7 +32,7 @@ Train = Callable[[Batch], float]
 
 
 class Workload(NamedTuple):
-    model: str
+    model: str | None  # or one made at random
     masked: bool = False  # or else causal, with the first third of each text as its prompt
     lora: bool = False
     padded: bool = True
@@ -41,15 +43,23 @@ WORKLOADS = {
     "distilbert": Workload("distilbert/distilbert-base-uncased", masked=True),
     "smollm2-lora": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", lora=True),
     "unpadded": Workload("distilbert/distilgpt2", padded=False),
+    "random-lora": Workload(None, lora=True),
 }
+# The sizes of Llama 3.2 1B.
+LLAMA: Any = {"vocab_size": 128_256, "num_hidden_layers": 16, "tie_word_embeddings": True}
+LLAMA |= {"hidden_size": 2048, "intermediate_size": 8192, "num_key_value_heads": 8}
 
 
 def load(workload: Workload) -> Any:
     """Without dropout, so that the entrants' losses can be compared."""
     torch.manual_seed(0)
     auto = hf.AutoModelForMaskedLM if workload.masked else hf.AutoModelForCausalLM
-    model = auto.from_pretrained(workload.model, dtype=torch.float32).train()
-    model.config.use_cache = False
+    if workload.model is None:
+        with DEVICE:
+            model = auto.from_config(hf.LlamaConfig(**LLAMA), dtype=torch.bfloat16)
+    else:
+        model = auto.from_pretrained(workload.model, dtype=torch.float32)
+    model.train().config.use_cache = False
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
@@ -60,14 +70,26 @@ def load(workload: Workload) -> Any:
     return model.to(DEVICE)
 
 
+def random_batch(generator: torch.Generator) -> Batch:
+    """The lengths are spread as those of chats are, around 300 tokens and up to 1,024."""
+    lengths = torch.empty(EXAMPLES, 1).log_normal_(5.7, 0.8, generator=generator).clamp(8, 1024)
+    places = torch.arange(int(lengths.max()))
+    mask = places < lengths
+    ids = torch.randint(LLAMA["vocab_size"], mask.shape, generator=generator)
+    labels = ids.masked_fill(~mask | (places <= lengths // 3), -100)
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+
+
 def batches(workload: Workload, count: int) -> list[Batch]:
+    generator, found = torch.Generator().manual_seed(0), []
+    if workload.model is None:
+        return [random_batch(generator) for _ in range(count)]
     tokenizer = hf.AutoTokenizer.from_pretrained(workload.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     paragraphs = {" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")}
     texts = sorted(
         text for text in paragraphs if len(text.split()) > (8 if workload.padded else 64)
     )
-    generator, found = torch.Generator().manual_seed(0), []
     for rows in torch.randperm(len(texts), generator=generator).split(EXAMPLES)[:count]:
         length = LONGEST if workload.padded else 64
         options = {"padding": True, "truncation": True, "max_length": length}
@@ -89,7 +111,8 @@ def count_labels(batch: Batch) -> Tensor:
 
 
 def plain(model: Any) -> Train:
-    """Two microbatches, and fused AdamW."""
+    """Two microbatches, and fused AdamW. cuDNN's attention would plan anew for each width."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
     trained = [param for param in model.parameters() if param.requires_grad]
     optimizer = torch.optim.AdamW(trained, LR, fused=True)
 
@@ -125,16 +148,18 @@ def with_stepfn(model: Any, max_tokens: int) -> Train:
     return train
 
 
-def measure(workload: Workload, entrant: str, steps: int) -> tuple[float, float, list[float]]:
-    """Seconds per step after one to warm up, the peak GiB, and the losses."""
+def measure(
+    workload: Workload, entrant: str, warm_up: int, steps: int
+) -> tuple[float, float, list[float]]:
+    """Seconds per step after those to warm up, the peak GiB, and the losses."""
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
-    first, *data = (sf.loop.to_device(batch, DEVICE) for batch in batches(workload, steps + 1))
-    model, half = load(workload), max(batch["input_ids"].numel() for batch in [first, *data]) // 2
+    data = [sf.loop.to_device(batch, DEVICE) for batch in batches(workload, warm_up + steps)]
+    model, half = load(workload), max(batch["input_ids"].numel() for batch in data) // 2
     train = plain(model) if entrant == "plain" else with_stepfn(model, half)
     del model  # which a state has no need of
-    losses, start = [train(first)], time.perf_counter()
-    losses += [train(batch) for batch in data]
+    losses, start = [train(batch) for batch in data[:warm_up]], time.perf_counter()
+    losses += [train(batch) for batch in data[warm_up:]]
     seconds = time.perf_counter() - start
     on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 2**10
     peak = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else on_host
@@ -143,22 +168,26 @@ def measure(workload: Workload, entrant: str, steps: int) -> tuple[float, float,
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"of {[*WORKLOADS]}; by default all")
+    parser.add_argument(
+        "workloads", nargs="*", help=f"of {[*WORKLOADS]}; by default, those that download"
+    )
     parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--warm-up", type=int, default=1, help="steps that are not timed")
     options = parser.parse_args()
 
     print("| Workload | Entrant | s per step | Speed | Peak GiB |\n|---|---|---|---|---|")
-    for name in options.workloads or WORKLOADS:
+    for name in options.workloads or [name for name, x in WORKLOADS.items() if x.model]:
         entrants, results = ["plain", "stepfn"], {}
         for entrant in entrants:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 results[entrant] = pool.submit(
-                    measure, WORKLOADS[name], entrant, options.steps
+                    measure, WORKLOADS[name], entrant, options.warm_up, options.steps
                 ).result()
-        check_losses({entrant: results[entrant][2] for entrant in entrants}, 1e-3)
+        tolerance = 1e-3 if WORKLOADS[name].model else 1e-2  # in bf16
+        check_losses({entrant: results[entrant][2] for entrant in entrants}, tolerance)
         for entrant, (seconds, peak, _) in results.items():
             speed = results["plain"][0] / seconds
-            print(f"| {name} | {entrant} | {seconds:.2f} | {speed:.2f} | {peak:.2f} |", flush=True)
+            print(f"| {name} | {entrant} | {seconds:.3f} | {speed:.2f} | {peak:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -137,7 +137,7 @@ def by_trl(
 
 
 def main() -> None:
-    padded = [name for name, workload in WORKLOADS.items() if workload.padded]
+    padded = [name for name, workload in WORKLOADS.items() if workload.padded and workload.model]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {padded}; by default all")
     parser.add_argument("--steps", type=int, default=24)

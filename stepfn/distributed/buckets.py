@@ -120,14 +120,14 @@ class Reducer(RunningSum):
     def finish(self) -> FlatTree:
         while self._unsent:
             self.send(self._unsent.popleft())
-        return self.received()
+        self.wait()
+        return self.sums
 
-    def received(self, but: int = 0) -> FlatTree:
-        """The sums, once all but so many of the buckets under way have arrived."""
+    def wait(self, but: int = 0) -> None:
+        """Until all but so many of the buckets under way have arrived."""
         while len(self._under_way) > but:
             transfer, then = self._under_way.popleft()
             then(transfer.wait())
-        return self.sums
 
     def send(self, number: int) -> None:
         rows = self._rows(number)

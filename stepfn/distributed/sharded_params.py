@@ -16,7 +16,7 @@ from stepfn.core import Grads
 from stepfn.distributed.buckets import Bucket, Reducer, buckets_of
 from stepfn.model.skeleton import Skeleton, Unsharded
 from stepfn.tensors import ops, pytree
-from stepfn.tensors.flat import FlatTree, Layout, layout_of
+from stepfn.tensors.flat import ROW, FlatTree, Layout, layout_of
 from stepfn.tensors.sharding import REPLICATED, shard_spec_of
 
 _GATHER_BYTES = 2**21  # of each rank
@@ -39,6 +39,9 @@ class ShardedParams(Unsharded):
 
     def own(self, tree: FlatTree) -> FlatTree:
         return tree if tree.layout is self.layout else self.part(tree)
+
+    def outline(self, tree: FlatTree) -> FlatTree:
+        return FlatTree(self.layout, [buffer[:0] for buffer in tree.buffers])
 
     def own_flags(self, flags: FlatTree) -> FlatTree:
         if flags.layout is self.layout:
@@ -149,6 +152,7 @@ class ScatterReducer(Reducer):
         super().__init__(shards.layout, buckets, shards.group, dtype, device)
         self._shards, self._pool = shards, pool
         self._wires: dict[int, Tensor] = {}
+        self._arrived: list[tuple[Bucket, Tensor]] = []
 
     def add_all(self, grads: Grads) -> None:
         for index, gradient in enumerate(grads._raw.leaves() if grads._raw else ()):
@@ -162,16 +166,23 @@ class ScatterReducer(Reducer):
 
     def send(self, number: int) -> None:
         """A bucket may be sent again, with what has been added since."""
-        rows, wire = self._rows(number).flatten(), self._wire(number)
+        wire = self._wire(number)
 
         def add(arrived: list[Tensor]) -> None:
-            for row in arrived:
-                rows.add_(row)
+            self._arrived += [(self.buckets[number], row) for row in arrived]
+            # While the wires hold the gradient of earlier microbatches, the sums would add to that.
+            if wire.is_cpu or self._sums is not None or len(self._wires) <= 1:
+                self._flush()
             if self._pool is not None:
                 self._pool[self.layout, number] = wire
 
         self._under_way.append((collectives.scatter(self._narrowed(wire), self._group), add))
-        self.received(but=1)
+        self.wait(but=1)
+
+    def _flush(self) -> None:
+        while self._arrived:
+            bucket, row = self._arrived.pop(0)
+            self._buffers().buffers[bucket.buffer][bucket.rows].view(-1).add_(row)
 
     def _wire(self, number: int) -> Tensor:
         """Take out what has been added to the bucket."""
@@ -179,4 +190,6 @@ class ScatterReducer(Reducer):
             return self._wires.pop(number)
         if self._pool and (self.layout, number) in self._pool:
             return self._pool.pop((self.layout, number)).zero_()
-        return self._rows(number).new_zeros(self._shards.size, self._rows(number).numel())
+        buffer, rows, _ = self.buckets[number]
+        shape = self._shards.size, (rows.stop - rows.start) * ROW
+        return torch.zeros(shape, dtype=ops.wide(self.layout.dtypes[buffer]), device=self.device)

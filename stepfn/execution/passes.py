@@ -111,7 +111,7 @@ def _train(
         is_small = held and (_held_bytes(params) or 0) - held < skeleton.layout.bytes
         if is_small and not (send or attached or reentrant or stage is not forward):
             packed = RunningSum(skeleton.layout, params.device, wide=False)
-            send = partial(_put, packed, ops.constant(1, torch.float32, params.device))
+            send = partial(_put, packed, torch.ones((), device=devices.HOST))
         if send is not None and outputs.objective.requires_grad and not reentrant:
             _send_as_made(send, leaves, outputs.factor)
         try:

@@ -27,6 +27,10 @@ class Unsharded:
         """The part of the parameters, or of their gradient, that this rank updates."""
         return tree
 
+    def outline(self, tree: FlatTree) -> FlatTree:
+        """`own`, for a caller that needs its layout and device but none of its values."""
+        return tree
+
     def own_flags(self, flags: FlatTree) -> FlatTree:
         return flags
 

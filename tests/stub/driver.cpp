@@ -561,12 +561,24 @@ int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, voi
 int ncclGetVersion(int* version) { return answer<int>(version, 23007); }
 int ncclCommGetAsyncError(void*, int* error) { return answer<int>(error, 0); }
 
-int ncclCommInitRank(void** communicator) {
-  make_handle(communicator);
-  return 0;
+struct Communicator {
+  int size, rank;
+};
+
+struct UniqueId {
+  char bytes[128];
+};
+
+int ncclCommInitRank(Communicator** made, int size, UniqueId, int rank) {
+  return answer<int>(made, new Communicator{size, rank});
 }
 
-int ncclCommInitRankConfig(void** communicator) { return ncclCommInitRank(communicator); }
+int ncclCommInitRankConfig(Communicator** made, int size, UniqueId id, int rank, void*) {
+  return ncclCommInitRank(made, size, id, rank);
+}
+
+int ncclCommCount(Communicator* own, int* size) { return answer<int>(size, own->size); }
+int ncclCommUserRank(Communicator* own, int* rank) { return answer<int>(rank, own->rank); }
 
 int ncclAllGather(const void*, void*, size_t count, int dtype, void*, cudaStream_t) {
   constexpr int kBytes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};  // by `ncclDataType_t`

@@ -308,19 +308,19 @@ class Shard(AllReduce):
                 grads = self._own(given, batch, ranks)
             except Exception:
                 with contextlib.suppress(RankError):
-                    scatter.received()  # A transfer that is dropped half way would break the group.
+                    scatter.wait()  # A transfer that is dropped half way would break the group.
                 raise
         with timing.section("reduce"):
             try:
                 gatherer.finish()
             finally:
-                scatter.received()
+                scatter.wait()
             raw: FlatTree | None = None
             if grads._raw is not None:
                 scatter.add_all(grads)
                 raw = scatter.finish()
             elif state.training:
-                raw = scatter.received()
+                raw = scatter.sums
             return reduce_stats.finish(grads, raw, state, ranks)
 
     def _shards(self, state: TrainState) -> ShardedParams:

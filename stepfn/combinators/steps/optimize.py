@@ -73,7 +73,6 @@ class Prepared(NamedTuple):
     """A step that is ready for its gradients."""
 
     state: TrainState  # checked, and flat
-    own: FlatTree  # the parameters that this rank updates
     settings: Settings
 
 
@@ -138,16 +137,16 @@ class Optimize(Step):
             )
         if state._trained.maker is not self:
             state = self._flat(state)
-        own = skeleton.shards.own(state._params)
-        settings = self._settings(state, own)
+        settings = self._settings(state, skeleton.shards.outline(state._params))
         # The update of a state that this step has made off the tape needs no look.
         trained = () if state._trained.maker is self else (state._params, state._opt_state)
         if ops.needs_grad(trained, settings):  # Then so may be what the loss closes over.
             state = state._within(differentiated=True)
-        return Prepared(state, own, settings)
+        return Prepared(state, settings)
 
     def apply(self, ready: Prepared, grads: Grads) -> tuple[TrainState, Metrics]:
-        (state, own, settings), scope = ready, ready.state._scope
+        (state, settings), scope = ready, ready.state._scope
+        own = state._skeleton.shards.own(state._params)  # A copy, and so made after the passes.
         optimizer = self._optimizer_for(own)
         # All that can fail comes before the update, which may write over the state and the sums.
         summed, extras = Summed.of(grads, state), grads._changed_slots(state)
@@ -239,9 +238,9 @@ class LineSearch(Optimize):
 
     def _in_python(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         assert isinstance(self.optimizer, Lbfgs)
-        state, own, settings = self.prepare(state)
+        state, settings = self.prepare(state)
         grads, settings = _search(self.optimizer, self._grads, state, settings, batch)
-        return self.apply(Prepared(state, own, settings), grads)
+        return self.apply(Prepared(state, settings), grads)
 
 
 def _require_guard(state: TrainState) -> None:
