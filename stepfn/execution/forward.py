@@ -130,7 +130,8 @@ def _detached_copy(tensor: Tensor) -> Tensor:
 
 def _watched(model: Any, inputs: LossInputs) -> tuple[object, list[Tensor]]:
     loss_fn, batch, context = inputs[1:4]
-    with Denominators() as mode:
+    mode = Denominators()
+    with mode:  # After a graph break, torch 2.11 would lose a name that `as` has bound.
         result = loss_fn(model, batch) if context is None else loss_fn(model, batch, context)
     if inputs.watch == "bare" and mode.has_slowed_attention and not isinstance(result, Tensor):
         raise WatchAgain("never")

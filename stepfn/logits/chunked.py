@@ -46,7 +46,7 @@ def slice_rows(classes: int, device: torch.device, traceable: bool = True) -> in
 
 
 def _rows_of(width: int, device: torch.device) -> int:
-    return max(_SLICE_ELEMENTS[device.type != "cpu"] // width, 4)
+    return max(_SLICE_ELEMENTS[0 if device.type == "cpu" else 1] // width, 4)
 
 
 def _block_rows(count: int, size: int, weights: Sequence[Tensor]) -> int:
