@@ -28,7 +28,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        torch: ["2.9.0", "2.11.0", "2.13.0", "2.16.0"]
+        torch: ["2.9.0", "2.11.0", "2.13.0", "2.14.1", "2.16.0"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

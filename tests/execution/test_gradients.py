@@ -7,7 +7,21 @@ from torch.utils._pytree import tree_leaves
 
 import stepfn as sf
 from stepfn import optim
-from support import assert_holds, assert_near, assert_same, dot, mse, on, plain_loop, run, t, weight
+from stepfn.tensors import ops, running_sum
+from stepfn.tensors.flat import layout_of
+from support import (
+    assert_holds,
+    assert_near,
+    assert_same,
+    dot,
+    mse,
+    on,
+    plain_loop,
+    run,
+    running_on,
+    t,
+    weight,
+)
 from zoo import mlp, pairs
 
 F64 = torch.float64
@@ -206,3 +220,20 @@ def test_a_meta_gradient_is_refused_under_donation():
     with pytest.raises(sf.StateError, match="leave donate out"):
         step(state, t(2))
     assert step(state.with_lr_scale(0.5), t(2))[0].params["w"] == -1
+
+
+@pytest.mark.parametrize("together", [0, 60, 2**26])
+@pytest.mark.parametrize("factor", [2, 0])
+@pytest.mark.parametrize("is_known", [False, True])
+def test_a_device_adds_gradients_many_at_a_time(together, factor, is_known, monkeypatch):
+    """A factor of zero leaves out even a NaN."""
+    monkeypatch.setattr(running_sum, "_TOGETHER_BYTES", together)
+    params = [torch.randn(3, 4).T, torch.randn(5).bfloat16(), torch.randn(()), torch.randn(300)]
+    total = running_sum.RunningSum(layout_of(params), device := torch.device("cpu"))
+    with running_on("blind"):
+        second = ops.constant(factor, torch.float32, device) if is_known else t(factor)[0]
+        for scale, own in (1, t(3)[0]), (1 if factor else torch.nan, second):
+            for index in (3, 2, 1, 0, 2):
+                total.take(index, params[index] * scale, own)
+        expected = [(3 + factor) * (1 + (i == 2)) * x.float() for i, x in enumerate(params)]
+        assert_near(total.sums.leaves(), expected)

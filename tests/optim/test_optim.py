@@ -1,6 +1,7 @@
 """Optimizers and schedules against `torch.optim`."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_map
 import stepfn as sf
 import strategies
 from stepfn import optim
+from stepfn.optim import _in_place
 from support import (
     assert_holds,
     assert_near,
@@ -275,3 +277,46 @@ def test_a_large_update_goes_in_slices_with_the_same_numbers(name, donate, monke
         state, _ = run(step, step.init(model), [batches[0], spoilt, *batches[1:]])
     expected, _ = plain_loop(model, loss_fn, batches, lambda p: theirs(p, **options), clip=0.1)
     assert_holds(state, expected)
+
+
+BRANCHING = {
+    "adamw": lambda: (optim.adamw(0.1), lambda p: ADAMW(p, 0.1)),
+    "adam": lambda: (
+        optim.adam(0.1, weight_decay=0.5, amsgrad=True, maximize=True),
+        lambda p: ADAM(p, 0.1, weight_decay=0.5, amsgrad=True, maximize=True),
+    ),
+    "masked": lambda: (
+        optim.adamw(0.1, weight_decay=0.5, mask=["0.weight"]),
+        lambda p: ADAMW(
+            [{"params": p[:1], "weight_decay": 0.5}, {"params": p[1:]}], 0.1, weight_decay=0
+        ),
+    ),
+    "groups": lambda: (
+        optim.groups({"0.*": optim.adamw(0.3)}, optim.adamw(0.1)),
+        lambda p: ADAMW([{"params": p[:2], "lr": 0.3}, {"params": p[2:]}], 0.1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BRANCHING)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_on_a_device_adams_kernel_moves_just_the_parameters_that_have_counted(name, dtype):
+    """Each microbatch takes one branch, and one with a weight of zero uses nothing."""
+
+    def loss_fn(model, batch):
+        branch, weight = batch
+        return sf.Loss(weight * sum(p.float().sum() for p in model[branch].parameters()), weight)
+
+    model = nn.ModuleList(nn.Linear(300, 2) for _ in range(4)).to(dtype)
+    steps = [[(0, 1), (1, 2)], [(1, 1), (2, 0)], [(0, torch.nan)], [(0, 0)], [(2, 1), (0, 3)]]
+    ours, theirs = BRANCHING[name]()
+    with running_on("blind"), mock.patch.object(_in_place, "_by_slices", None):
+        step = sf.make_step(loss_fn, ours)
+        batches = [sf.Microbatches([(i, torch.tensor(w * 1.0)) for i, w in x]) for x in steps]
+        state, _ = run(step, step.init(model), batches)
+
+    def plain(model, parts):
+        return sum(loss_fn(model, x).total for x in parts if x[1]) / sum(x[1] for x in parts)
+
+    expected, _ = plain_loop(model.float(), plain, [steps[i] for i in (0, 1, 4)], theirs)
+    assert_holds(state, expected.to(dtype))
