@@ -48,9 +48,14 @@ def as_masks(masks: Any) -> Masks:
 class PaddedBatch:
     def __init__(self, batch: Batch, masks: Masks, max_tokens: int | None = None) -> None:
         self.batch, self.size, self._max_tokens = batch, count_examples(batch), max_tokens or np.inf
-        self._leaves = dict(_keyed(batch))
+        self._leaves, aliases = dict(_keyed(batch)), dict[int, Tensor]()
         for mask, others in masks.items():
             _check(self._leaves, mask, others, self.size)
+            for key in (mask, *others):
+                # What is read here of the labels serves a fused head too.
+                if not (leaf := self._leaves[key]).is_cpu and leaf.ndim == 2:
+                    self._leaves[key] = aliases.setdefault(id(leaf), mirrors.read_on_demand(leaf))
+        self.batch = pytree.map_leaves(lambda x: aliases.get(id(x), x), batch) if aliases else batch
         self._masks = [self._leaves[mask] for mask in masks]
         self.columns = {key: i for i, mask in enumerate(masks) for key in (mask, *masks[mask])}
         self.widths = tuple(mask.shape[1] for mask in self._masks)
@@ -150,7 +155,7 @@ def _rounded_up(lengths: Lengths) -> Lengths:
 
 
 def _on_host(tensor: Tensor) -> Tensor:
-    """With no wait for the device, if `fit` or `to_device` has sent it."""
+    """With no wait for the device, if `fit` or `evaluate` has sent it."""
     values: Tensor | None = mirrors.of(tensor)
     return tensor.cpu() if values is None else values
 

@@ -110,8 +110,10 @@ class CudaGraphs(Inductor):
         except torch.OutOfMemoryError:
             if versions != [*map(torch_private.version, trained)]:
                 raise
+        self._release()
+        result = self._in_stages(step, state, batch)  # If this fails too, they were not at fault.
         self._stop("a call has run out of memory beside its graphs")
-        return self._in_stages(step, state, batch)
+        return result
 
     def _by_the_best_way(self, step: Step, state: TrainState, batch: Batch) -> Result:
         if stack_traits(step).ranks() is not None:

@@ -94,6 +94,8 @@ class CompiledStage:
             raise CannotCompile("it takes a number from Python's random module")
         if _writes_to_weight(graph, inputs):  # which the uncompiled pass then refuses
             raise CannotCompile("it writes to a parameter")
+        if self._is_block and any(isinstance(x, Tensor) and x.is_meta for x in inputs):
+            raise CannotCompile("it has begun to read a weight that travels in half precision")
         self.graphs += 1
         self._report.compiled(graph)
         dynamo.replace_inference_mode(graph)

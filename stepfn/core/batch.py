@@ -20,7 +20,6 @@ TensorFn = Callable[[Tensor], Tensor]
 
 _PLAIN = (tuple, list, dict, bool, int, float, str, type(None))
 _NO_TENSORS = (str, bytes, int, float, type(None), np.ndarray, np.generic)
-_MOST_MIRRORED = 2**22  # elements
 
 
 class BatchType(NamedTuple):
@@ -288,7 +287,15 @@ def for_step(batch: Batch, device: torch.device) -> Batch:
         leaves = batch.values() if type(batch) is dict else batch
         if all(type(x) is Tensor and x.is_cpu for x in leaves):  # which is the usual case
             return type(batch)(batch)
-    return to_device(batch, device) if devices.workplace(device) == device else batch
+    if devices.workplace(device) != device:
+        return batch
+    moved = to_device(batch, device)
+    if device != devices.HOST:
+        for source, sent in zip(batch_tensors(batch), batch_tensors(moved), strict=True):
+            if type(source) is Tensor and source.is_cpu and source.ndim == 2:  # such as a mask
+                # A loader may fill its buffer again. Floats are mostly features, too large to copy.
+                mirrors.note_copy(sent, source if source.is_floating_point() else source.clone())
+    return moved
 
 
 def to_device(batch: Batch, device: torch.device | str) -> Batch:
@@ -306,7 +313,7 @@ def to_device(batch: Batch, device: torch.device | str) -> Batch:
     """
     device = torch.device(device)
     if device.type != "cuda":
-        return map_batch(batch, lambda x: x if x.device == device else _copy_of(x, x.to(device)))
+        return map_batch(batch, lambda x: x if x.device == device else x.to(device))
     main, side = torch.cuda.current_stream(device), _side_stream(device)
 
     def send(tensor: Tensor) -> Tensor:
@@ -317,19 +324,11 @@ def to_device(batch: Batch, device: torch.device | str) -> Batch:
         with torch.cuda.stream(side):
             sent = tensor.to(device, non_blocking=True)
         sent.record_stream(main)
-        return _copy_of(tensor, sent)
+        return sent
 
     batch = map_batch(batch, send)
     main.wait_stream(side)
     return batch
-
-
-def _copy_of(source: Tensor, sent: Tensor) -> Tensor:
-    """The host keeps a matrix that may be a mask or labels, to plan the device's work by."""
-    is_matrix = type(source) is Tensor and source.is_cpu and source.ndim == 2
-    if is_matrix and source.numel() <= _MOST_MIRRORED and not torch_private.tracing():
-        mirrors.note_copy(sent, source)
-    return sent
 
 
 @functools.cache

@@ -5,7 +5,7 @@ weight of a linear layer or a convolution travels in half precision, which is al
 would use of it. Once anything else has read such a weight, its bucket travels as it is stored.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -69,7 +69,6 @@ class ParamGatherer:
         self._lent = WeakKeyDictionary[UntypedStorage, tuple[int, int]]()  # a unit and a parameter
         self._castable, self._exact = set(skeleton.cast_weights().values()), skeleton.read_exactly
         self._precision: torch.dtype | None = None
-        self._casting: Collection[int] = ()  # the weights whose reader would cast them
         self._coming: dict[int, collectives.Transfer] = {}
         self._trail = _NOTHING, _NOTHING  # the last units that this pass has gathered
         self._to_send = _NOTHING
@@ -92,23 +91,14 @@ class ParamGatherer:
             with suppress(RankError):  # A transfer that is dropped half way would break the group.
                 self._drop_guesses()
 
-    @contextmanager
-    def casting(self, weights: Collection[int]) -> Iterator[None]:
-        """Around code that gives these weights only to operators which autocast narrows."""
-        kind, outer = self.device.type, self._casting
-        if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == self._precision:
-            self._casting = weights
-        try:
-            yield
-        finally:
-            self._casting = outer
-
     def fetch(
         self, index: int, prepare: Callable[[int, Tensor, bool], object] | None = None
     ) -> Tensor:
         """A whole parameter: the same object for as long as anyone holds it, and to autograd the
         same for the whole pass. `prepare` sees each new object, and whether it is the first.
         """
+        if self._precision is not None and index in self._castable:
+            self._exact.add(index)
         unit = self._unit_for(index)
         if (known := self._handed.get(key := (index, self._dtype(unit, index)))) is not None:
             return known
@@ -121,14 +111,24 @@ class ParamGatherer:
                     prepare(leaf, tensor, first)
         return self._handed[key]
 
+    def fetch_cast(self, index: int) -> Tensor | None:
+        """One of `cast_weights` in the pass's precision, unless it travels as it is stored.
+
+        It serves one use, so that the gradients of several are not added in half precision.
+        """
+        if (unit := self._unit_for(index)) < len(self._buckets):
+            return None
+        apply: Callable[..., Tensor] = _Use.apply
+        return apply(self.anchor, self, unit, index)
+
     def _unit_for(self, index: int) -> int:
         number = self._bucket_of[index]
-        if self._precision is None:
-            return number
-        if index in self._castable and index not in self._casting:
-            self._exact.add(index)
         slots = self._buckets[number].slots
-        if self._castable.isdisjoint(slots) or not self._exact.isdisjoint(slots):
+        if (
+            self._precision is None
+            or self._castable.isdisjoint(slots)
+            or not self._exact.isdisjoint(slots)
+        ):
             return number
         return number + len(self._buckets) * _PRECISIONS.index(self._precision)
 
@@ -211,14 +211,13 @@ class ParamGatherer:
             self._lent[leaf.untyped_storage()] = unit, index
         return leaves
 
-    def give_back(self, unit: int, gradients: Sequence[Tensor | None]) -> None:
+    def give_back(self, unit: int, gradients: dict[int, Tensor | None]) -> None:
         if self.receive is None:
             raise LossError("The loss function called backward(). Use torch.autograd.grad().")
-        self.nodes.pop(unit, None)
         number = unit % len(self._buckets)
         if self._to_send not in (_NOTHING, number):
             self._request()
-        for index, gradient in zip(self._buckets[number].slots, gradients, strict=True):
+        for index, gradient in gradients.items():
             if gradient is not None:
                 self.receive(index, gradient.to_dense())
         if self.scatter is not None:
@@ -281,8 +280,9 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, gatherer: ParamGatherer, unit: int) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.gatherer, ctx.unit = gatherer, unit
-        leaves = tuple(value.detach() for value in gatherer.hold(unit).values.values())
+        values = gatherer.hold(unit).values
+        ctx.gatherer, ctx.unit, ctx.indices = gatherer, unit, [*values]
+        leaves = tuple(value.detach() for value in values.values())
         if gatherer.differentiable:
             ctx.save_for_backward(*leaves)
             gatherer.nodes[unit] = ctx
@@ -290,5 +290,19 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
-        ctx.gatherer.give_back(ctx.unit, gradients)
+        ctx.gatherer.give_back(ctx.unit, dict(zip(ctx.indices, gradients, strict=True)))
+        ctx.gatherer.nodes.pop(ctx.unit, None)
         return None, None, None
+
+
+class _Use(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, gatherer: ParamGatherer, unit: int, index: int) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.gatherer, ctx.unit, ctx.index = gatherer, unit, index
+        return gatherer.hold(unit).values[index].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, ...]:
+        ctx.gatherer.give_back(ctx.unit, {ctx.index: gradient})
+        return None, None, None, None

@@ -3,10 +3,11 @@
 A compiler cannot trace such gathering. So the loss runs as written, and each block is a stage.
 """
 
+import copy
 import functools
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +33,8 @@ from stepfn.execution.passes import (
     scratch_buffers,
     taped_if_need_be,
 )
-from stepfn.execution.stage import StageKind
+from stepfn.execution.stage import Stage, StageKind
+from stepfn.execution.staged import Staged
 from stepfn.model.skeleton import Buffers
 from stepfn.tensors import pytree
 
@@ -62,13 +64,10 @@ def _run(
     one, checks = _Pass(backprop.gatherer, inputs, model), PassChecks.of(owner, state)
     forwards: dict[str, Run] = {}
     if in_stages and hasattr(state._skeleton, "root"):
-        known, mode = (
-            state._skeleton.fit_blocks.setdefault(owner, {}),
-            (state.training, model.autocast),
-        )
-        if mode not in known:
+        known = state._skeleton.fit_blocks.setdefault(owner, {})
+        if (mode := (state.training, model.autocast)) not in known:
             known[mode] = one.blocks_fit_to_compile(state)
-        stage = functools.partial(_as_stage, owner, state, backprop.gatherer)
+        stage = functools.partial(_as_stage, owner, state)
         forwards = {name: functools.partial(stage, m) for name, m in known[mode].items()}
     backprop.gatherer.careful = checks.is_first
     with borrow_generators(state):
@@ -145,39 +144,22 @@ class _Pass(NamedTuple):
 
     @contextmanager
     def bound(
-        self,
-        buffers: Buffers,
-        training: bool,
-        taped: bool,
-        forwards: dict[str, Run],
-        compiled: bool = True,
+        self, buffers: Buffers, training: bool, taped: bool, forwards: dict[str, Run]
     ) -> Iterator[Any]:
-        skeleton = self.model.skeleton
-        casting = self._casting_forwards(forwards if compiled else ())
+        skeleton: Any = self.model.skeleton
+        forwards, precision = dict(forwards), self.model.autocast
+        for name, index in skeleton.cast_weights().items() if precision else ():
+            if "forward" not in vars(layer := skeleton.root.get_submodule(name)):
+                weight = functools.partial(self.gatherer.fetch_cast, index)
+                # A method, since of another callable Dynamo would guard the identity.
+                forwards[name] = _CastLayer(layer, precision, weight).forward
         fetch = functools.partial(self.gatherer.fetch, prepare=skeleton.hook if taped else None)
         with (
             torch.set_grad_enabled(taped),
-            self.gatherer.one_pass(taped, self.model.autocast),
-            skeleton.lent(fetch, buffers, training, casting | forwards) as bound,
+            self.gatherer.one_pass(taped, precision),
+            skeleton.lent(fetch, buffers, training, forwards) as bound,
         ):
             yield bound
-
-    def _casting_forwards(self, compiled: Collection[str]) -> dict[str, Run]:
-        """For the layers whose weights autocast narrows, outside the `compiled` blocks."""
-
-        def run(module: nn.Module, weight: int, input: Tensor) -> Any:
-            with self.gatherer.casting((weight,)):
-                return type(module).forward(module, input)
-
-        skeleton: Any = self.model.skeleton
-        prefixes = tuple(f"{name}." for name in compiled)
-        weights = skeleton.cast_weights() if self.model.autocast else {}
-        modules = {name: skeleton.root.get_submodule(name) for name in weights}
-        return {
-            name: functools.partial(run, module, weights[name])
-            for name, module in modules.items()
-            if "forward" not in vars(module) and not name.startswith(prefixes)
-        }
 
     def blocks_fit_to_compile(self, state: TrainState) -> dict[str, nn.Module]:
         """Try a forward pass. A compiled block is one node to autograd, which cannot be
@@ -198,33 +180,71 @@ class _Pass(NamedTuple):
             return result
 
         forwards: dict[str, Run] = {n: functools.partial(watched, n, m) for n, m in blocks.items()}
-        bound = self.bound(scratch_buffers(self.model), state.training, True, forwards, False)
-        with borrow_generators(state), bound as model:
-            self.forward(model)
+        buffers = scratch_buffers(self.model)
+        with borrow_generators(state), self.bound(buffers, state.training, True, forwards) as bound:
+            self.forward(bound)
         return {} if self.gatherer.read_back else blocks
 
 
+class _CastLayer:
+    """A layer whose weight may be gathered in half precision."""
+
+    def __init__(
+        self, layer: nn.Module, precision: torch.dtype | None, weight: Callable[[], Tensor | None]
+    ) -> None:
+        self.layer, self._precision, self._weight = layer, precision, weight
+        self.ready: nn.Module | None = None  # for a compiled block, which cannot fetch
+
+    def forward(self, input: Tensor) -> Any:
+        kind, layer = input.device.type, self.layer
+        if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == self._precision:
+            layer = self.with_cast_weight() if self.ready is None else self.ready
+        return type(layer).forward(layer, input)
+
+    def with_cast_weight(self) -> nn.Module:
+        """A twin, so that other code which reads the layer's weight gets all its digits."""
+        if (weight := self._weight()) is None:
+            return self.layer
+        twin = copy.copy(self.layer)
+        torch_private.set_own_parameters(twin, {"weight": weight, "bias": self.layer.bias})
+        return twin
+
+
+@contextmanager
+def _fetched(module: nn.Module) -> Iterator[None]:
+    """Where a twin has the weight, the layer has a placeholder, which no graph can compute with."""
+    table = torch_private.own_parameters(module)
+    owner = getattr(vars(module).get("forward"), "__self__", None)
+    layer = owner if isinstance(owner, _CastLayer) else None
+    if layer is not None:
+        layer.ready = layer.with_cast_weight()
+    has_twin = layer is not None and layer.ready is not module
+    found = {k: dict.get(table, k) if has_twin and k == "weight" else table[k] for k in table}
+    torch_private.set_own_parameters(module, found)
+    try:
+        yield
+    finally:
+        torch_private.set_own_parameters(module, table)
+        if layer is not None:
+            layer.ready = None
+
+
 def _as_stage(
-    owner: object,
-    state: TrainState,
-    gatherer: ParamGatherer,
-    model: nn.Module,
-    /,
-    *args: Any,
-    **kwargs: Any,
+    owner: object, state: TrainState, model: nn.Module, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Blocks of one class and size share their compiled code."""
-    tables = [(module, torch_private.own_parameters(module)) for module in model.modules()]
-    try:
-        with gatherer.casting(range(len(state._skeleton.layout.names))):
-            for module, table in tables:
-                torch_private.set_own_parameters(module, dict(table.items()))
-        key: Any = owner, type(model), state.training, tuple(p.shape for p in model.parameters())
-        shapes = [tensor.shape for tensor in pytree.tensors((args, kwargs))]
-        return executor_of(state).stage(block, key, model, args, kwargs, shapes=shapes)
-    finally:
-        for module, table in tables:
-            torch_private.set_own_parameters(module, table)
+
+    def work(stage: Stage) -> Any:
+        with ExitStack() as fetched:
+            for module in () if stage is block else model.modules():
+                fetched.enter_context(_fetched(module))
+            return stage(model, args, kwargs)
+
+    tables = map(torch_private.own_parameters, model.modules())
+    sizes = tuple(x.shape for table in tables for x in dict.values(table) if x is not None)
+    key: Any = owner, type(model), state.training, sizes
+    shapes = [tensor.shape for tensor in pytree.tensors((args, kwargs))]
+    return cast(Staged, executor_of(state)).run(block, key, work, shapes)
 
 
 @StageKind.BLOCK

@@ -33,6 +33,7 @@ class PassChecks:
         self.is_first = True  # No pass has come through yet.
         self.differentiates_in_eval = False
         self.gives_weight = False  # The last pass has returned a `Loss`.
+        self.follows_labels = True  # for a fused head, unless the loss cannot take them so
         self.has_own_dropout = False  # on each rank of a tensor-parallel model
 
     @staticmethod

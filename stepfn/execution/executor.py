@@ -15,7 +15,7 @@ A lazy device brings its own.
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar, cast
 
 import torch
@@ -37,7 +37,8 @@ from stepfn.execution.functional import Mapped, forward_only, naming_the_way_out
 from stepfn.execution.passes import Pass, PassResult, by_autograd, check_lost_state, model_of
 from stepfn.execution.stage import Key, Stage, StageKind
 from stepfn.execution.update import Trained, Update, update
-from stepfn.logits.head import warn_in_users_graph
+from stepfn.logits.head import has_fused_head, warn_in_users_graph
+from stepfn.logits.labels import WantsPlainLabels, following_labels
 from stepfn.optim._in_place import works_in_place
 from stepfn.optim._transform import Settings, Transform
 from stepfn.tensors import ops, prng
@@ -101,7 +102,15 @@ class Executor:
         return result
 
     def run_pass(self, one: Pass) -> PassResult:
-        return by_autograd(one)
+        checks = PassChecks.of(one.owner, one.state) if has_fused_head() else None
+        if checks is None or not checks.follows_labels:
+            return by_autograd(one)
+        loss_fn = functools.partial(following_labels, one.inputs.loss_fn)
+        with suppress(WantsPlainLabels):
+            return by_autograd(one._replace(inputs=one.inputs._replace(loss_fn=loss_fn)))
+        result = by_autograd(one)  # which raises, if the fault was the loss's own
+        checks.follows_labels = False
+        return result
 
     def split(self, batch: Batch, count: int) -> Parts:
         return sized_parts(batch, count)

@@ -45,9 +45,8 @@ class LossInputs(NamedTuple):
         """One whose tensors the loss function may write to, or mark as requiring grad."""
         copy = _copy if self.attached else _detached_copy
         context = None if self.context is None else self.context._mapped(copy)  # noqa: SLF001
-        return self._replace(
-            batch=map_batch(self.batch, lambda x: mirrors.mapped(copy, x)), context=context
-        )
+        batch = map_batch(self.batch, lambda x: mirrors.mapped(copy, x))
+        return self._replace(batch=batch, context=context)
 
 
 class LossOutputs(NamedTuple):

@@ -21,7 +21,6 @@ from stepfn.execution.checks import PassChecks, reaches_nothing
 from stepfn.execution.denominator import IN_PIECES
 from stepfn.execution.forward import LossInputs, LossOutputs, forward
 from stepfn.execution.stage import Stage, StageKind
-from stepfn.logits.head import with_followed_labels
 from stepfn.model.skeleton import Buffers, Skeleton
 from stepfn.tensors import ops, prng
 from stepfn.tensors.flat import FlatTree
@@ -100,7 +99,7 @@ def _train(
     with torch.enable_grad(), skeleton.bound(leaves, buffers, True) as bound:
         watch, held = checks.watch(leaves, buffers, stage is not forward), _held_bytes(params)
         with watch, pass_autocast(model), timing.section("forward"):
-            outputs = stage(bound, _own_inputs(inputs, stage))
+            outputs = stage(bound, inputs.private_copy())
         if not one.backward:
             return PassResult(
                 outputs._replace(objective=outputs.total),  # which lets go of the tape
@@ -148,18 +147,13 @@ def _evaluate(
         checks.watch(leaves, buffers, stage is not forward),
         pass_autocast(model),
     ):
-        outputs = stage(bound, _own_inputs(inputs, stage))
+        outputs = stage(bound, inputs.private_copy())
         if not model.skeleton.is_live:
             return PassResult(outputs, model.buffers)
         # Such a module may be in training mode.
         return PassResult(
             outputs, {**model.buffers, **moved_buffers(model, buffers, outputs, False)}
         )
-
-
-def _own_inputs(inputs: LossInputs, stage: Stage) -> LossInputs:
-    own = inputs.private_copy()
-    return own._replace(batch=with_followed_labels(own.batch)) if stage is forward else own
 
 
 def _with_nested(

@@ -183,7 +183,11 @@ class _Job:
         if gradients is not None:
             pairs = zip(gradients, by_row, strict=True)
             gradients = [spread(x) if flag and x is not None else x for x, flag in pairs]
-        return [spread(x) for x in results], gradients
+        results = [spread(x) for x in results]
+        if counted is not None and mirrors.of(counted) is not None:
+            # The host's count is stale after a write that raises no version, as a broadcast's.
+            results[0].masked_fill_(counted.sum() != len(kept), torch.nan)
+        return results, gradients
 
     def run_again(
         self, tensors: Sequence[Tensor], counted: Tensor | None, upstream: Upstream, first: Any

@@ -16,9 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from stepfn.compat import torch_private
-from stepfn.core.batch import Batch, map_batch
 from stepfn.errors import warn
-from stepfn.logits.labels import followed
 from stepfn.logits.lazy import Watch, hides_recipes, lazy_linear, values_of
 
 _MOST_DECODED = 1024
@@ -61,9 +59,8 @@ def deferring(layers: Sequence[nn.Linear], watch: Watch) -> Iterator[None]:
     watch.close()
 
 
-def with_followed_labels(batch: Batch) -> Batch:
-    """The batch as a loss should get it, if it runs as it is written."""
-    return map_batch(batch, followed) if _watches.get() else batch
+def has_fused_head() -> bool:
+    return bool(_watches.get())
 
 
 @torch_private.never_compiled_alone

@@ -1,9 +1,10 @@
 """What the host knows of the values of a device's tensors, and so need not wait for.
 
-That is a constant which it has made, or a matrix of a batch which it has sent. A write to the
-tensor ends the knowledge.
+That is a constant which it has made, or a matrix of a batch which it has sent or read. A write to
+the tensor ends the knowledge.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,18 @@ def note_copy(tensor: Tensor, source: Tensor) -> None:
     if not source.is_inference():
         version = torch_private.version(source)
         note(tensor, lambda: source if torch_private.version(source) == version else None)
+
+
+def forget(tensor: Tensor) -> None:
+    _known.pop(tensor, None)
+
+
+def read_on_demand(tensor: Tensor) -> Tensor:
+    """The tensor, or an alias for which the host waits once, when it is first asked for it."""
+    if torch_private.tracing() or tensor.requires_grad or _values(tensor) is not None:
+        return tensor
+    note(alias := tensor.detach(), functools.cache(tensor.cpu))
+    return alias
 
 
 def of(tensor: Tensor) -> Any:

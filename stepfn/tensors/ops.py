@@ -40,7 +40,7 @@ def constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A scalar that stays `known` on a device, which saves a kernel at each use."""
     scalar = torch.full((), value, dtype=dtype, device=device)
     if not (torch_private.tracing() or readable(scalar)) and devices.workplace(device) == device:
-        mirrors.note(scalar, lambda: value)
+        mirrors.note(scalar, torch.full((), value, dtype=dtype, device=devices.HOST).item)
     return scalar
 
 

@@ -13,6 +13,7 @@ import stepfn as sf
 from stepfn import optim
 from stepfn.compiler.compile import obstacle_to
 from stepfn.core import Batch
+from stepfn.core.batch import for_step
 from stepfn.tensors import prng
 from stepfn.testing._compare import LawError, differ, leaves
 
@@ -78,7 +79,7 @@ def _fused_head(device: torch.device) -> None:
     model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, classes)).to(device)
     labels = torch.randint(classes, (4, rows // 4))
     labels[:, ::3] = -100
-    batch = sf.loop.to_device((torch.randn(4, rows // 4, 16), labels), device)
+    batch = for_step((torch.randn(4, rows // 4, 16), labels), device)
 
     def loss_fn(model: nn.Module, batch: Batch) -> sf.Loss:
         logits, labels = model(batch[0]).float().flatten(0, 1), batch[1].flatten()
@@ -103,7 +104,7 @@ def _trimming(device: torch.device) -> None:
     state = grads.init(torch.ones(()).to(device))
     for length in range(200, 400, 5):
         mask = (torch.arange(512) < length).long().repeat(2, 1)
-        grads(state, sf.loop.to_device({"mask": mask}, device))
+        grads(state, {"mask": mask.to(device)})
     if len(widths) > 8:
         raise LawError(f"Batches of 40 lengths are trimmed to {len(widths)} widths.")
     if with_cudnn:

@@ -3,8 +3,10 @@
 import copy
 import warnings
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
@@ -14,6 +16,7 @@ import stepfn as sf
 from simulated import DEVICE, LEDGER, to_device, to_host
 from simulated_graphs import REPLAYS
 from stepfn import loop, optim, testing
+from stepfn.core.batch import for_step
 from stepfn.demo.cli import main
 from stepfn.testing._on_device import device_checks
 from stepfn_backends.cuda_graphs import captures
@@ -150,32 +153,82 @@ def test_a_fused_head_leaves_out_the_rows_that_the_host_knows_to_have_no_label(k
     batches = [padded.tokens(40, 9, 20) for _ in range(2)]
     expected, _ = plain_loop(model, loss_fn, batches, lambda p: torch.optim.SGD(p, 0.1))
     step = sf.make_step(loss_fn, optim.sgd(0.1), trim=padded.MASKS, max_tokens=64, head=head)
-    state, _ = step(step.init(model.to(DEVICE)), loop.to_device(batches[0], DEVICE))
+    state, _ = step(step.init(model.to(DEVICE)), to_device(batches[0]))
     with heads.head_products() as rows:
-        state, _ = step(state, loop.to_device(batches[1], DEVICE))
+        state, _ = step(state, to_device(batches[1]))
     assert sum(rows) == (batches[1]["labels"] != -100).sum()
     assert_near(to_host(state.params), dict(expected.named_parameters()), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("where", ["before the step", "on the host", "in the loss", "in a view"])
+@pytest.mark.parametrize(
+    "where", ["before the step", "on the host", "in the loss", "in a view", "data"]
+)
 def test_labels_that_are_written_to_are_not_taken_from_the_host(where):
     def loss_fn(model, batch):
         if where == "in the loss":
             batch["labels"].clamp_(min=0)
+        elif where == "data":
+            batch["labels"].data.clamp_(min=0)
         elif where == "in a view":
             batch["labels"].view(-1).clamp_(min=0)
         return padded.loss_fn(model, batch)
 
     model, batch = padded.Model(), padded.tokens(7, 3, 5)
     written = {**batch, "labels": batch["labels"].clamp(min=0)}
-    plain, sent = sf.grad(padded.loss_fn), loop.to_device(batch, DEVICE)
+    plain, sent = sf.grad(padded.loss_fn), for_step(batch, DEVICE)
     expected = plain(plain.init(model), batch if where == "on the host" else written).sums
     if where == "before the step":
         sent["labels"].clamp_(min=0)
     elif where == "on the host":
-        batch["labels"][:, 3:] = -100
+        batch["labels"].numpy()[:, 3:] = -100
     grads = sf.fuse_head(sf.grad(loss_fn), "head")
     assert_near(to_host(grads(grads.init(model.to(DEVICE)), sent).sums), expected)
+
+
+def test_a_write_that_the_host_cannot_know_of_spoils_the_loss():
+    sent, grads = (
+        for_step(padded.tokens(7, 3), DEVICE),
+        sf.fuse_head(sf.grad(padded.loss_fn), "head"),
+    )
+    sent["labels"].data.clamp_(min=0)
+    assert grads(grads.init(padded.Model().to(DEVICE)), sent).total.isnan()
+
+
+USES = {
+    "deepcopy": copy.deepcopy,
+    "format": lambda y: (f"{y[0, 0]:d}", y)[1],
+    "compiled": torch.compile(lambda y: F.pad(y, (1, 0))[:, 1:], fullgraph=True, backend="eager"),
+    "traced": torch.compile(lambda y: torch.where(y > -1, y, -100), backend="aot_eager"),
+    "stacked": lambda y: torch.stack(list(y)),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_followed_labels_serve_as_any_tensor(name):
+    kinds = []
+
+    def loss_fn(model, batch):
+        kinds.append(type(batch["labels"]))
+        return padded.loss_fn(model, {**batch, "labels": USES[name](batch["labels"])})
+
+    model, batch, plain = padded.Model(), padded.tokens(7, 3, 5), sf.grad(padded.loss_fn)
+    expected, grads = plain(plain.init(model), batch).sums, sf.fuse_head(sf.grad(loss_fn), "head")
+    found = grads(grads.init(model.to(DEVICE)), for_step(batch, DEVICE)).sums
+    assert_near(to_host(found), expected)
+    assert kinds[0] is not torch.Tensor and (len(kinds) == 1 or name in ("compiled", "traced"))
+
+
+def test_a_fault_of_a_loss_with_followed_labels_raises_as_itself():
+    grads = sf.fuse_head(sf.grad(lambda model, batch: batch["absent"]), "head")
+    with pytest.raises(KeyError, match="absent"):
+        grads(grads.init(padded.Model().to(DEVICE)), for_step(padded.tokens(7, 3), DEVICE))
+
+
+@pytest.mark.parametrize("count", [np.int64(1), np.float32(1), True])
+def test_a_weight_may_be_any_kind_of_number(count):
+    step = sf.make_step(lambda w, x: sf.Loss(w * x[0], count), optim.adam(0.5), microbatches=2)
+    state, metrics = step(step.init(torch.zeros((), device=DEVICE)), torch.ones(2, device=DEVICE))
+    assert state.params.item() == pytest.approx(-0.5) and metrics["weight"] == 2
 
 
 def test_rounded_widths_keep_within_max_tokens():

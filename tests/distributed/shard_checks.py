@@ -362,9 +362,45 @@ def under_autocast_weights_travel_in_half_precision_and_give_the_same_gradient(r
                 state, _ = step(state, x)
         pairs = zip(model.parameters(), sf.to_module(state).parameters(), strict=True)
         assert_near([old - new for old, new in pairs], [*expected], rtol=1e-4, atol=1e-6)
+        assert (
+            sf.compile_report(step).recompilations[1:] == ()
+        )  # The first block's input has no grad.
         # Each of a block's four vectors fills a row of 256 fp32 numbers.
         half, whole = [2 * 96 * 96 // size * item + 4 * 1024 for item in (2, 4)]
         assert set(sent) == ({half, whole} if loss is penalised else {half}), sent
+
+
+class Changing(Wide):
+    """For a batch of more than four, it does something else with a layer."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way = way
+
+    def forward(self, x):
+        if self.way == "reused":
+            return x + sum(self.up(x + turn / 99).float() for turn in range(99)) / 99
+        if len(x) <= 4:
+            return super().forward(x)
+        if self.way == "read":
+            return x + 1e5 * (self.up.weight - self.up.weight.detach().bfloat16()).square().sum()
+        with torch.autocast("cpu", enabled=False):
+            return x + self.up(x)
+
+
+@check
+def half_precision_gathers_change_nothing_whatever_a_block_comes_to_do(rank, size):
+    batches = [torch.randn(count, 96) for count in (4, 4, 6)]
+    for way, name in [("reused", "eager"), ("read", "staged"), ("in fp32", "staged")]:
+        model, found = nn.Sequential(*[Changing(way) for _ in range(4)]), []
+        for mode, own in ("buckets", "eager"), ("params", name):
+            step = sf.optimize(reduced(sf.precision(sf.grad(square), "bf16"), mode), optim.sgd(0.1))
+            with running_on(own) as backend, warnings.catch_warnings():
+                warnings.simplefilter("ignore", sf.StepfnWarning)  # The block runs uncompiled.
+                step = sf.compile(step, backend, verify=False)
+                state, history = run(step, step.init(model), batches[: 1 if way == "reused" else 3])
+            found.append((sf.to_module(state).state_dict(), history[-1]["loss"]))
+        assert_near(*found, rtol=1e-5, atol=1e-6)
 
 
 @check

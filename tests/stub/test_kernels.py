@@ -14,10 +14,12 @@ import stepfn as sf
 from counts import CUDNN_SHAPES, counted, peak_during
 from every_stack import CASES, UNCOMPILED
 from heads import head_products
-from stepfn import loop, optim, padding
+from stepfn import optim, padding
+from stepfn.core.batch import for_step
 from stepfn.logits import users_function
 from support import run
 
+CUDA = torch.device("cuda", 0)
 OTHERS = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
 
 
@@ -28,7 +30,7 @@ def test_a_warm_step_never_waits_and_leaves_no_memory(name, monkeypatch):
     check = users_function._require_same
     monkeypatch.setattr(users_function, "_require_same", lambda _, *rest: check(False, *rest))
     plain, model, make_batch = CASES[name]()
-    batches, model = [loop.to_device(make_batch(), "cuda") for _ in range(9)], model.cuda()
+    batches, model = [for_step(make_batch(), CUDA) for _ in range(9)], model.cuda()
     for compiled in [False] if name in UNCOMPILED else [False, True]:
         held = []
         for _ in range(2):  # The first run leaves constants and workspaces.
@@ -155,7 +157,7 @@ def test_a_fused_head_takes_thousands_of_labelled_rows_at_a_time_in_few_kernels(
     grads = sf.fuse_head(sf.precision(sf.grad(shifted_loss), "bf16"), "head")
     state, launches = grads.init(LanguageModel(128_000).cuda()), []
     for examples in (6, 6, 12):
-        batch = loop.to_device(padded.tokens(*[1536] * examples), "cuda")
+        batch = for_step(padded.tokens(*[1536] * examples), CUDA)
         with head_products() as rows, counted() as counts:
             peak = peak_during(lambda batch=batch: grads(state, batch))
         launches.append(counts.launches)
@@ -172,7 +174,7 @@ def test_trimmed_microbatches_have_few_widths_and_no_plans_of_cudnn(backend, mon
     monkeypatch.setattr(padding.Trimmed, "batch", lambda x: widths.add(x.widths) or batch_of(x))
     rng, model = random.Random(0), LanguageModel(64).cuda()
     lengths = [[min(2048, int(rng.lognormvariate(5.7, 0.8))) for _ in range(16)] for _ in range(60)]
-    batches = [loop.to_device(padded.tokens(*own, width=2048), "cuda") for own in lengths]
+    batches = [for_step(padded.tokens(*own, width=2048), CUDA) for own in lengths]
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *OTHERS], set_priority=True):
         for trim in (None, padded.MASKS):  # The first fills the compiler's caches.
             step = sf.make_step(shifted_loss, optim.adamw(), precision="bf16", trim=trim)

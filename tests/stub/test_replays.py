@@ -197,11 +197,13 @@ def test_a_graph_that_leaves_no_memory_is_dropped():
 
 def test_the_graphs_give_way_to_a_call_that_needs_their_memory():
     step, state = warm(square, nn.Linear(8, 1024), zeros(2**16, 8))
-    with free_memory(100):
-        state, _ = step(state, zeros(2**15, 8))
-    assert "out of memory" in sf.compile_report(step).staged[-1]
     with free_memory(100), pytest.raises(torch.OutOfMemoryError):
-        step(state, zeros(2**17, 8))
+        step(state, zeros(2**18, 8))
+    with counted() as counts:  # That batch was at fault, and not the graphs.
+        state, _ = run(step, state, [zeros(2**16, 8)] * 4)
+    with free_memory(100):
+        step(state, zeros(2**15, 8))
+    assert counts.captures == 1 and "out of memory" in sf.compile_report(step).staged[-1]
 
 
 def wide():
