@@ -287,6 +287,24 @@ def ranks_may_take_different_branches(rank, size):
 
 
 @check
+def on_a_device_adam_moves_what_any_rank_has_used(rank, size):
+    """The first rank uses nothing that the second does, and no rank uses the last layer."""
+
+    def branch(model, index):
+        return sf.Loss(model[index](torch.ones(2)).sum(), 1)
+
+    model = nn.ModuleList(nn.Linear(2, 2) for _ in range(3))
+    expected, _ = plain_loop(
+        model, lambda m, _: branch(m, 0).total + branch(m, 1).total, [None], torch.optim.AdamW
+    )
+    for mode in MODES:
+        with running_on("blind"):
+            step = sf.optimize(reduced(sf.grad(branch), mode), optim.adamw())
+            state, _ = step(step.init(model), mine(rank, 0, 1))
+        assert_near(sf.to_module(state).state_dict(), expected.state_dict())
+
+
+@check
 def each_rank_holds_its_share_and_few_whole_blocks(rank, size):
     model, alive, most = deep(96, depth=8), weakref.WeakSet(), []
 

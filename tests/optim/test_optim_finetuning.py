@@ -225,3 +225,13 @@ def test_a_checkpoint_in_which_only_one_part_has_masters_opens(tmp_path):
     sf.save(game(False)(game(False).init(first), torch.tensor(1.0))[0], tmp_path)
     opt_state = sf.load(tmp_path, game(True).init(first)).opt_state
     assert (opt_state["first"]["master"], opt_state["second"]["master"]) == (0.75, 0.5)
+
+
+@on("eager", "blind")
+def test_adams_master_follows_a_weight_that_was_set_unless_the_step_is_skipped(backend):
+    step = sf.compile(sf.make_step(lambda w, x: (w * x).sum(), optim.adam(0.5)), backend)
+    state = step.init(torch.ones(2, dtype=torch.bfloat16))
+    state = state.replace(params=torch.full((2,), 8, dtype=torch.bfloat16))
+    skipped, _ = step(state, torch.tensor([torch.nan]))
+    assert_same((skipped.params, skipped.opt_state), (state.params, state.opt_state))
+    assert step(state, torch.ones(1))[0].params.tolist() == [7.5, 7.5]
