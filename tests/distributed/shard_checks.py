@@ -402,6 +402,8 @@ class Changing(Wide):
             return super().forward(x)
         if self.way == "read":
             return x + 1e5 * (self.up.weight - self.up.weight.detach().bfloat16()).square().sum()
+        if self.way == "read alone":
+            return 2 * self.up.weight[: len(x)]
         with torch.autocast("cpu", enabled=False):
             return x + self.up(x)
 
@@ -409,7 +411,8 @@ class Changing(Wide):
 @check
 def half_precision_gathers_change_nothing_whatever_a_block_comes_to_do(rank, size):
     batches = [torch.randn(count, 96) for count in (4, 4, 6)]
-    for way, name in [("reused", "eager"), ("read", "staged"), ("in fp32", "staged")]:
+    for way in ("reused", "read", "read alone", "in fp32"):
+        name = "eager" if way == "reused" else "staged"
         model, found = nn.Sequential(*[Changing(way) for _ in range(4)]), []
         for mode, own in ("buckets", "eager"), ("params", name):
             step = sf.optimize(reduced(sf.precision(sf.grad(square), "bf16"), mode), optim.sgd(0.1))
