@@ -22,6 +22,7 @@ from torch._functorch import config as aot_config
 from torch._inductor import config as inductor_config
 from torch._inductor import exc as inductor_exc
 from torch.utils import _pytree
+from torch.utils.checkpoint import CheckpointPolicy
 
 from stepfn._backend_api import CannotCompile, torch_private, users_line
 
@@ -67,6 +68,8 @@ def compile_graph(
         "backward_pass_autocast": "off",
         "graphsafe_rng_functionalization": False,
     }
+    if torch.__version__ >= "2.15" and aot_config.joint_custom_pass is None:
+        settings["joint_custom_pass"] = _keep_random_attention
     if MEMORY_BUDGET in options:
         settings[MEMORY_BUDGET] = (options := dict(options)).pop(MEMORY_BUDGET)
     if any(map(_may_be_float, inputs)):
@@ -80,6 +83,16 @@ def compile_graph(
         else:
             compiled = torch._dynamo.lookup_backend(compiler)(graph, list(inputs))
     return compiled  # type: ignore[no-any-return]
+
+
+def _keep_random_attention(joint: torch.fx.GraphModule, _: object) -> torch.fx.GraphModule:
+    """To recompute it, torch 2.16 would run a GPU's kernel on a seed that is on the host."""
+    attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
+    for node in joint.graph.find_nodes(op="call_function", target=attention):
+        has_dropout = len(node.args) > 5 and node.args[5]
+        for kept in (node, *node.users) if has_dropout and "recompute" in node.meta else ():
+            kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return joint
 
 
 def _may_be_float(value: object) -> bool:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import padded
 import stepfn as sf
@@ -55,6 +56,19 @@ def test_the_readmes_step_is_one_replay_of_tritons_kernels():
     with counted() as counts:
         step(state, batch)
     assert (counts.replays, counts.waits) == (1, 0) and counts.launches <= 6
+
+
+def test_attention_with_dropout_in_a_checkpoint_is_captured():
+    def attend(model, x):
+        return F.scaled_dot_product_attention(model(x), x, x, dropout_p=0.1)
+
+    def loss_fn(model, x):
+        return sf.Loss(checkpoint(attend, model, x, use_reentrant=False).sum(), 1)
+
+    step = sf.compile(sf.make_step(loss_fn, optim.sgd(0.1)), donate=True, verify=False)
+    with counted() as counts:
+        run(step, step.init(nn.Linear(64, 64).cuda()), [torch.zeros(2, 2, 32, 64).cuda()] * 3)
+    assert counts.replays == 1
 
 
 def sixteen_tensors():
