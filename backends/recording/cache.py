@@ -72,6 +72,8 @@ class Recordings:
         return bool(self._entries)
 
     def clear(self) -> None:
+        for trace in self:  # A cycle or a traceback may still hold it, and so a graph's memory.
+            trace.programs.clear()
         self._entries.clear()
         self._bound.clear()
 
