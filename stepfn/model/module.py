@@ -92,6 +92,8 @@ class ModuleSkeleton(Skeleton):
         self._modules = dict(self.root.named_modules())
         self._param_sites = self._sites(torch_private.own_parameters)
         self._buffer_sites = self._sites(torch_private.own_buffers)
+        sites = enumerate(self._param_sites + self._buffer_sites)
+        self._one_a_table = tuple({id(site.table): index for index, site in sites}.values())
         attributes = [
             Holder(module, key, tuple(self._names.get(id(x)) for x in pytree.leaves(value)))
             for module in self._modules.values()
@@ -287,13 +289,14 @@ class ModuleSkeleton(Skeleton):
         if not training and self._evaluation.switches is None:
             torch_private.graph_break()
         switches = [] if training else self._evaluation.switches or []
-        before = [dict(site.table) for site in self._param_sites + self._buffer_sites]
+        sites = self._param_sites + self._buffer_sites
+        before = [(index, dict(sites[index].table)) for index in self._one_a_table]
         try:
             for module, key, _, value in switches:
                 setattr(module, key, value)
             yield
-            for index, site in enumerate(self._param_sites + self._buffer_sites):
-                is_param, saved = index < len(self._param_sites), before[index]
+            for index, saved in before:
+                is_param, site = index < len(self._param_sites), sites[index]
                 fixed = [key for key, x in saved.items() if is_param or x is None]
                 kept = [site.table.get(key) is saved[key] for key in fixed]
                 if len(site.table) != len(saved) or False in kept:

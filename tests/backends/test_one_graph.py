@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch.utils.checkpoint import checkpoint
 
 import stepfn as sf
@@ -462,3 +463,20 @@ def test_a_second_derivative_goes_through_a_custom_function(backend):
     step = sf.compile(sf.make_step(loss_fn, optim.sgd(0.1)), verify=False)
     expected, _ = plain_loop(model, loss_fn, batches, lambda p: torch.optim.SGD(p, 0.1))
     assert_holds(run(step, step.init(model), batches)[0], expected)
+
+
+@recorded
+def test_tracing_grows_no_faster_than_the_parameters_of_one_module(backend, monkeypatch):
+    def instructions(count):
+        model = nn.ParameterList(torch.ones(2) for _ in range(count))
+        step = sf.make_step(lambda model, x: torch.stack([*model]).sum() * x.mean(), SGD)
+        step, before = sf.compile(step, backend), len(traced)
+        step(step.init(model), torch.ones(3))
+        assert_graphs(step)
+        return len(traced) - before
+
+    traced, trace_one = [], InstructionTranslatorBase.step
+    monkeypatch.setattr(
+        InstructionTranslatorBase, "step", lambda x: traced.append(0) or trace_one(x)
+    )
+    assert 0 < instructions(60) < 3 * instructions(20)
