@@ -72,9 +72,12 @@ class Recordings:
         return bool(self._entries)
 
     def clear(self) -> None:
-        for trace in self:  # A cycle or a traceback may still hold it, and so a graph's memory.
-            trace.programs.clear()
-        self._entries.clear()
+        for trace in [*self]:
+            self._drop(trace)
+
+    def _drop(self, trace: Trace) -> None:
+        trace.programs.clear()  # A cycle or a traceback may still hold it, and so a graph's memory.
+        del self._entries[trace]
         self._bound.clear()
 
     def place(self, trace: Trace, packed: PackedState, scope: Arguments, donate: bool) -> Hashable:
@@ -149,8 +152,7 @@ class Recordings:
                     refusal = KeepsChanging if rivals is alike else CannotCompile
                     reason = f"it has been traced {most} times, and now {cause}"
                     raise refusal(reason, permanent=False)
-                del self._entries[oldest.trace]
-                self._bound.clear()
+                self._drop(oldest.trace)
 
     def trace(self, step: Step, state: TrainState, packed: PackedState, batch: Batch) -> Trace:
         # Each its own object, or the trace would serve only states whose tensors are one too.

@@ -109,6 +109,16 @@ def test_an_idle_graph_makes_room_only_for_shapes_that_keep_coming(monkeypatch):
     assert state.params["w"] == -32
 
 
+def test_a_trace_that_makes_room_lets_go_of_its_graphs(monkeypatch):
+    monkeypatch.setattr("stepfn_backends.recording.cache._MOST_TRACES", 1)
+    monkeypatch.setattr(captures.Captures, "may_replace", lambda *_: True)
+    step = captured(uncapturable())
+    state, _ = run(step, step.init(weight()), [t(1)] * 3)
+    (first,) = step.chosen[DEVICE].backend._captures
+    assert len(first.programs) == 1
+    assert run(step, state, [t(1, 1)] * 3)[0].params["w"] == -6 and not first.programs
+
+
 def test_lengths_share_a_trace_unless_python_tells_them_apart():
     config = SimpleNamespace(gain=2)
     step = captured(uncapturable(lambda m, x: dot(m, x * config.gain if len(x) > 6 else x)))
