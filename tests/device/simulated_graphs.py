@@ -78,6 +78,9 @@ class Event:
 
 
 class Ops(DeviceOps):
+    def peak_bytes(self, device):
+        return 1  # It counts no memory, but `fit` must log what a device tells it.
+
     def has_fused_adam(self, device):
         return True
 

@@ -73,7 +73,7 @@ def test_fit_resumes_to_the_same_bits_whether_or_not_it_is_captured(lr, tmp_path
     unbroken, history = fitted(9, log_every=3)
     fitted(5, checkpoint_dir=tmp_path, background=True)
     assert_same(to_host(fitted(9, checkpoint_dir=tmp_path)[0]), to_host(unbroken))
-    assert history[-1]["updates"] == 9
+    assert history[-1]["updates"] == 9 and history[0]["peak_device_bytes"] > 0
     assert (7 in REPLAYS) == (lr == 0.1)
 
 

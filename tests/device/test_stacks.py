@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from torch import nn
 
 import stepfn as sf
 import strategies
@@ -13,7 +14,7 @@ from simulated_graphs import REPLAYS
 from stepfn import optim
 from stepfn.trial import compare
 from strategies import GRAD_LAYERS, STEP_LAYERS
-from support import assert_near, assert_same, mse, run
+from support import assert_near, assert_same, mse, plain_loop, run
 from towers import contrast, couples, embed, towers
 from zoo import mlp, pairs
 
@@ -92,3 +93,16 @@ def test_what_runs_in_python_gives_the_cpus_numbers(name):
     expected, _ = run(step, step.init(model), batches)
     state, _ = run(step, step.init(model.to(DEVICE)), to_device(batches))
     assert_near(to_host(state.params), expected.params, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("microbatches", [1, 4])
+def test_gradients_that_are_packed_as_they_are_made_give_torchs_adamw(microbatches, monkeypatch):
+    monkeypatch.setattr("stepfn.execution.passes._held_bytes", lambda _: 1)  # as if few activations
+    model, batches = mlp(nn.Linear(5, 5)), [pairs() for _ in range(2)]
+    expected, _ = plain_loop(
+        model, mse, batches, lambda p: torch.optim.AdamW(p, eps=1e-4), clip=1.0
+    )
+    step = sf.make_step(mse, optim.adamw(eps=1e-4), microbatches=microbatches, clip=1.0)
+    step = sf.compile(step, "eager", donate=True)
+    state, _ = run(step, step.init(model.to(DEVICE)), to_device(batches))
+    assert_near(to_host(state.params), dict(expected.named_parameters()))
