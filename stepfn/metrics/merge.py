@@ -130,7 +130,7 @@ class _Rule:
 def attach_rules(metrics: Reported) -> None:
     for metric in metrics.values():
         if type(metric) is MetricValue:
-            vars(metric.value)["_stepfn_rule"] = _Rule(metric)
+            metric.value._stepfn_rule = _Rule(metric)  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 def recall(metrics: Mapping[str, Any], reports: Sequence[Reported]) -> dict[str, Any]:
