@@ -51,6 +51,18 @@ jobs:
       - run: pip install --no-cache-dir --upgrade torch -e ".[test]"
       - run: python -m stepfn check && python -m stepfn demo && pytest
 
+  lowest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.10"
+      - run: pip install uv && .ci/lowest
+        env:
+          UV_NO_CACHE: "1"
+
   xla:
     runs-on: ubuntu-latest
     timeout-minutes: 60
