@@ -1,35 +1,47 @@
 site_name: stepfn
 site_description: The training step for PyTorch as a pure function.
 theme:
-  name: readthedocs
-  highlightjs: false
-extra_css: [site.css]
+  name: material
+  font: false  # or each page would load fonts from Google
+  features:
+    - content.code.copy
+    - navigation.footer
+    - navigation.sections
+    - search.highlight
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
 nav:
-  - index.md
-  - tutorial.md
-  - Guides:
+  - Overview: index.md
+  - Getting started:
+      - tutorial.md
+      - migrating.md
       - concepts.md
-      - combinators.md
-      - compose.md
+      - examples.md
+  - Language models:
       - finetuning.md
       - trainers.md
-      - extending.md
-      - optimizers.md
+  - Building a step:
+      - combinators.md
       - models.md
+      - optimizers.md
       - metrics.md
       - faults.md
       - weights.md
+      - compose.md
       - transforms.md
+      - extending.md
+  - Running it:
       - loop.md
       - checkpoints.md
       - ranks.md
-      - trials.md
-      - testing.md
       - backends.md
       - xla.md
-      - migrating.md
-      - examples.md
-  - Facts:
+  - Checking it:
+      - trials.md
+      - testing.md
       - support.md
       - benchmarks.md
   - Reference:
@@ -38,14 +50,14 @@ nav:
       - reference/optim.md
       - reference/loop.md
       - reference/testing.md
+      - reference/format.md
 validation:
   omitted_files: warn
   unrecognized_links: warn
   anchors: warn
 markdown_extensions:
   - pymdownx.superfences
-  - pymdownx.highlight:
-      noclasses: true
+  - pymdownx.highlight
   - pymdownx.snippets:
       check_paths: true
   - toc:

@@ -48,6 +48,10 @@ def as_loss(grads: GradFn) -> "AsLoss":
     as an ordinary tensor whose backward pass adds to `.grad`. Under `no_grad` it only evaluates.
     Its method `attach(trainer)` makes it the training loss of a transformers `Trainer`.
 
+    Under `no_grad` the module keeps its own modes. If a combinator reads gradients, as
+    `cached_grad` or your own may, each call draws one seed from the global generator. In fp16, your
+    `GradScaler` skips an update only if every loss scale overflows.
+
     Args:
         grads: A gradient function, such as `trim_padding(fuse_head(grad(loss_fn), ...), ...)`.
 
@@ -187,8 +191,9 @@ class AsLoss:
             state = Focus(state, wrt).state
         if (state := set_up(self.grads, state))._extras:
             raise CompositionError(
-                f"A combinator keeps the slots {list(state._extras)}, but as_loss() has no state "
-                "that lasts.\nKeep those values in buffers of the model."
+                f"A combinator keeps the slots {list(state._extras)}, but as_loss() keeps no state "
+                "between calls.\n"
+                "Keep those values in buffers of the model."
             )
         return state
 
@@ -249,8 +254,9 @@ def _check_ranks(ranks: RankGroup, skeleton: LiveSkeleton, known: _Known) -> Non
         sums = ranks.gather({name: frozen.checksum(x) for name, x in skeleton.params.items()})
         if differing := [name for own in sums for name in own if own[name] != sums[0].get(name)]:
             raise RankError(
-                f"The parameter {differing[0]!r} differs between the ranks, and as_loss() writes "
-                "to none. Seed all ranks alike before you make the model, or broadcast it."
+                f"The parameter {differing[0]!r} differs between the ranks, and as_loss() does not "
+                "synchronize parameters. Use the same seed on all ranks before you make the model, "
+                "or broadcast it."
             )
         known.ranks_agree = True
 

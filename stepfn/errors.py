@@ -21,7 +21,9 @@ _NOT_USERS = (
 )
 
 # The remedy for a state that does not fit a step. A new one from `init` would start over.
-CONVERT = "To go on with what it has learnt, convert it: transfer(state, like=step.init(model))."
+CONVERT = (
+    "To keep its weights and continue training, convert it: transfer(state, like=step.init(model))."
+)
 
 
 class StepfnError(Exception):

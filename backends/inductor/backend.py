@@ -30,8 +30,8 @@ from .stage import CompiledStage
 T = TypeVar("T")
 
 _REPEATED = (
-    " It had begun to run, so in this one call its side effects happened twice. "
-    "backend='eager' avoids that."
+    " It had already started, so its side effects happened twice in this call. backend='eager' "
+    "avoids that."
 )
 
 
@@ -150,7 +150,7 @@ class Inductor(Backend, Staged):
             repeats = not compiled.raised or compiled.had_begun(error)
         else:
             if compiled.left_over:
-                self.on_host(f"{name.lower()} is more than its kernels: {compiled.left_over}")
+                self.on_host(f"{name.lower()} needs Python in each call: {compiled.left_over}")
             return result
         result = work(stage)  # An error in the user's own code shows here, as itself.
         self.on_host(f"{name.lower()} runs uncompiled")

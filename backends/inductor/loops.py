@@ -35,7 +35,7 @@ class Loop:
         self._program, self._plan = program, (plan := program.plan)
         self._unrolled: whole_graph.Run | None = None
         if plan.form is not None or any(rule == "Concat" for rule, *_ in plan.rules.values()):
-            raise CannotCompile("its state or its metrics change their form", permanent=False)
+            raise CannotCompile("its state or its metrics change their structure", permanent=False)
         if program.has_numpy:  # `each_row` would repeat the first row's.
             raise CannotCompile("its rows hold NumPy arrays", permanent=False)
         self._wanted = [*{*plan.metrics.values(), *[x[1] for x in plan.rules.values()]}]

@@ -46,7 +46,9 @@ class RecordedSteps(Recordings):
 
     def admit(self, shapes: Hashable, known: set[Hashable]) -> None:
         if len({shapes, *known}) > _MOST_SHAPES:
-            raise CannotCompile("the batches have more than two forms", permanent=False)
+            raise CannotCompile(
+                "the batches have more than two shapes or structures", permanent=False
+            )
         if torch.overrides.has_torch_function((torch.empty(0),)):  # It would act twice.
             raise CannotCompile("it runs under a TorchFunctionMode", permanent=False)
         if self.compiler.name == "inductor":

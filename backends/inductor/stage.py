@@ -66,7 +66,8 @@ class CompiledStage:
         if dynamo.recompile_limits_hit() > limits_hit:
             self._report.slower(
                 "has reached torch's limit on recompilations, and runs uncompiled where no graph "
-                "fits. compile_report(step) lists the causes. Make a number that changes a tensor"
+                "fits. compile_report(step) lists the causes. If a Python number keeps changing, "
+                "make it a tensor"
             )
         self.raised = False
         return result
@@ -95,7 +96,7 @@ class CompiledStage:
         if _writes_to_weight(graph, inputs):  # which the uncompiled pass then refuses
             raise CannotCompile("it writes to a parameter")
         if self._is_block and any(isinstance(x, Tensor) and x.is_meta for x in inputs):
-            raise CannotCompile("it has begun to read a weight that travels in half precision")
+            raise CannotCompile("it has begun to read a weight that is gathered in half precision")
         self.graphs += 1
         self._report.compiled(graph)
         dynamo.replace_inference_mode(graph)
@@ -199,7 +200,7 @@ def check_plain(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
         raise CannotCompile("it takes a number from Python's random module")
     marked = [n.args[0] for n in graph.graph.find_nodes(op="call_method", target="requires_grad_")]
     if len(set(marked)) < len(marked):  # Dynamo records switching it off as switching it on.
-        raise CannotCompile("it freezes a parameter as it goes")
+        raise CannotCompile("it freezes a parameter while it runs")
     if effect := dynamo.side_effect(but=is_tensor_table):
         raise CannotCompile(effect)
 

@@ -122,7 +122,9 @@ class Recordings:
         key, shapes = (form.key, traced.scaled, donate), batch_form(batch, packed.device)
         alike = [x for x in self._entries.values() if x.shapes == shapes]
         alike = [x for x in alike if x.key != key or x.trace.in_phase(packed.counts)]
-        cause = "the state has another form" if alike else "the shapes of its inputs are new"
+        cause = (
+            ("the state has a different structure") if alike else "the shapes of its inputs are new"
+        )
         for trace in [x.trace for x in alike if x.key == key]:
             if (change := trace.change({**trace.scope(form), "batch": batch})) is None:
                 break

@@ -103,7 +103,7 @@ class FlatStep:
         frozen = [outputs.add_unless_at(form.size + i, x) for i, x in enumerate(form.frozen(after))]
         values = result.metrics.items()
         if not all(isinstance(x, Tensor | MetricValue) for _, x in values):
-            raise CannotCompile("a metric is no tensor")
+            raise CannotCompile("a metric is not a tensor")
         self.plan = Plan(
             None if same_form else form,
             [locate(index, tensor) for index, tensor in enumerate(tensors)],

@@ -267,7 +267,8 @@ def pack(state: TrainState) -> PackedState:
     """It raises `CannotCompile` for a call that needs the step's Python."""
     if not is_top_level(state):
         raise CannotCompile(
-            "it is timed, may ask for more data, or is called from another layer", permanent=False
+            "it is timed, may ask for more data, or is called from another combinator",
+            permanent=False,
         )
     if isinstance(state._packed, PackedState):
         return state._packed

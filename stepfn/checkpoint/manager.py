@@ -35,6 +35,9 @@ def save(
     It takes the place of `torch.save` on the model, the optimizer and the scaler. A checkpoint that
     is at the path already stays whole until the new one is complete.
 
+    Files get the mode that the umask gives, and are synced to the disk, on macOS through its cache
+    too. The path cannot be a URL, or a symbolic link to one of a run's checkpoints.
+
     Args:
         state: The state.
         path: A directory that is new, empty or a checkpoint.
@@ -79,6 +82,9 @@ def load(path: PathLike, like: Like, *, alone: bool = False) -> Like:
 
     It equals `load_state_dict` on the model, the optimizer and the scaler. A sharded checkpoint
     loads on any count of ranks.
+
+    Master weights that the checkpoint lacks start from its weights. A stack of states loads into a
+    stack of the same size.
 
     Args:
         path: The checkpoint's directory.
@@ -135,6 +141,11 @@ class Checkpoints:
 
     It deletes only checkpoints that it made. The directory is locked against other processes during
     each save, and in a `with` block from the first save to the block's end.
+
+    - `fit` holds the lock from its resume to its last save.
+    - `directory` may be a symbolic link. A link to a checkpoint does not count toward `keep`.
+    - An old checkpoint that cannot be deleted stays, with a warning, until a later save succeeds.
+    - `resume` and `best` change no file. They load non-persistent buffers too.
 
     Args:
         directory: Each checkpoint is `directory/step-<counters.steps>`.
@@ -248,12 +259,12 @@ class Checkpoints:
                 failures.append(error)
                 continue
             for cause in failures:
-                warn(f"{cause} It is passed over, and the run resumes from {path.name}.")
+                warn(f"{cause} It is skipped, and the run resumes from {path.name}.")
             return found
         if failures:
             raise CheckpointError(
                 f"{failures[0]} No other checkpoint in {self.directory} can be loaded. To start "
-                "anew, use another directory."
+                "over, use another directory."
             )
         return None
 
@@ -289,8 +300,8 @@ class Checkpoints:
                 reader.verify(other)
                 raise CheckpointError(
                     f"{self.directory} has the later checkpoint {other.name}, which a resume would "
-                    f"take in place of {path.name}. Go on from it with resume(), save into another "
-                    "directory, or delete the checkpoints that you do not want."
+                    f"take in place of {path.name}. Continue from it with resume(), save into "
+                    "another directory, or delete the checkpoints that you do not want."
                 )
         foreign = path.is_symlink() or (_has_files(path) and marks(path) is None)
         for other in [*later, *[path] * foreign]:

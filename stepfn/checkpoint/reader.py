@@ -130,7 +130,7 @@ def _check_base(path: Path, checksums: dict[str, str], tensors: Mapping[str, Ten
             fault = "is not frozen there" if tensor is None else "differs"
             raise CheckpointError(
                 f"{path} was saved without its frozen parameters, and takes them from `like`, but "
-                f"{name!r} {fault}. Make that from the same base model, in the same dtype."
+                f"{name!r} {fault}. Make `like` from the same base model, in the same dtype."
             )
 
 
@@ -139,9 +139,10 @@ def _check_forms(
 ) -> None:
     def misfit(fault: str) -> CheckpointError:
         return CheckpointError(
-            f"{path} does not fit `like`: {fault}. Make that with the model and the step that "
-            "wrote the checkpoint, or for the weights alone, with eval_step(grads).init(model). To "
-            "go on with another model or step, give the loaded state to transfer()."
+            f"{path} does not fit `like`: {fault}. Make `like` with the model and the step that "
+            "wrote the checkpoint. To load only the weights, use like=model or "
+            "like=eval_step(grads).init(model). To continue with another model or step, give the "
+            "loaded state to transfer()."
         )
 
     for name, piece in wanted.items():

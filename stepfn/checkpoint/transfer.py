@@ -37,6 +37,14 @@ def transfer(
     Use it to unfreeze layers, or to go on with a new head or another optimizer. One warning lists
     what `old` has and the result lacks. If a state is sharded, all ranks must call this.
 
+    - Between fp32 and half precision, master weights keep all digits.
+    - If the new step is a `sequence`, each part continues the counters, unless its optimizer has
+      state only for newly trained parameters. Transfer torch optimizers into it one by one.
+    - torch's SGD and Muon keep no count of updates, so from them the counters start at 0. For a
+      scheduler, use `optim.from_scheduler`.
+    - A module counts as renamed if most of the missing tensors turn up in a new module, with the
+      same shapes and the same names inside it.
+
     Args:
         old: A state. Or a `torch.optim` optimizer over the model that `like` was made from, which
             gives its moments and its count of updates.
@@ -194,7 +202,7 @@ def _from_optimizer(optimizer: torch.optim.Optimizer, new: TrainState, lost: lis
     if not shared:
         raise ArgumentError(
             "The optimizer has none of the parameters that `like` trains. Make that state with "
-            "step.init(model), from the very model that the optimizer updates."
+            "step.init(model), from the same model object that the optimizer updates."
         )
     weights = by_name(new._params)
     for name, param in shared.items():

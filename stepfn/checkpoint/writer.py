@@ -246,5 +246,5 @@ def export_weights(state: TrainState, path: PathLike, *, frozen: bool = True) ->
 def _for_safetensors(name: str, tensor: Tensor) -> Tensor:
     plain = isinstance(tensor, Tensor) and tensor.layout == torch.strided
     if not plain or is_subclass(tensor) or not is_storable(tensor.dtype):
-        raise ArgumentError(f"safetensors cannot hold {name!r}. Let the path end in .pt.")
+        raise ArgumentError(f"safetensors cannot hold {name!r}. Use a path that ends in .pt.")
     return as_stored(tensor)

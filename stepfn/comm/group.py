@@ -43,8 +43,8 @@ _twins: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()  # how m
 NO_REDUCTION = (
     "This is one of several ranks, but the step does not reduce over them, so each would train a "
     "model of its own on its share of the data. Put all_reduce() or shard() around the gradient "
-    "function. If a model on each rank is meant, give all_reduce() a group of this rank alone, and "
-    "any loop.Sampler rank=0 and ranks=1."
+    "function. If you want a separate model on each rank, give all_reduce() a group of this rank "
+    "alone, and any loop.Sampler rank=0 and ranks=1."
 )
 # The `order` of a sampler's pass that divides the data, until the ranks next meet in a step.
 unreduced: dict[str, str] = {}

@@ -99,6 +99,6 @@ def check_purposes(codes: list[int]) -> None:
             f"rank {purposes.index(p)} in {p.value}" for p in Purpose if p in purposes
         )
         raise OutOfStep(
-            f"The ranks are at different things: {doing}. Make the same calls on all, or "
-            "save(..., alone=True) on one."
+            f"The ranks are in different calls: {doing}. Make the same calls on all, or save(..., "
+            "alone=True) on one."
         )

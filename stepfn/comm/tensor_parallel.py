@@ -40,9 +40,9 @@ def checked(spec: ShardSpec, total: Tensor, weight: Tensor, raw: FlatTree | None
                 "model together, and need the same batch: split the data by the data axis alone."
             )
         return RankError(
-            "A parameter that is not sharded gets another gradient on each rank of the model "
-            "axis, so it is applied to a sharded activation, as a norm for each head is. Put its "
-            "module into the plan, as with SequenceParallel(), which sums that gradient."
+            "A parameter that is not sharded gets a different gradient on each rank of the model "
+            "axis. That happens when it is applied to a sharded activation, as a per-head norm is. "
+            "Put its module into the plan, as with SequenceParallel(), which sums that gradient."
         )
 
     ops.require(agree.all(), fault)

@@ -70,6 +70,11 @@ class Backend:
     To plug one in, override what you need of its methods, and register the class in the entry-point
     group `stepfn.backends`.
 
+    The defaults are the eager backend. A compiled step makes one instance for each device that it
+    finds a model or a state on, and uses it for that device's `home()` too. A plug-in is always
+    `strict`. `compile_report` counts one graph per stage, and does not see your compiler's
+    recompilations.
+
     Args:
         device: The device of the state.
         strict: Whether the user asked for this backend by name, so that it must not fall back.
@@ -100,11 +105,14 @@ class Backend:
         )
 
     def call(self, step: Step, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        """Run the whole step."""
+        """Run the whole step. Override it to add a barrier, or to move the batch to the device."""
         return step(state, batch)
 
     def compile_stage(self, stage: Stage) -> Stage:
-        """A function that computes what `stage` does, gradients and writes to its inputs too."""
+        """A function that computes what `stage` does, gradients and writes to its inputs too.
+
+        This is called once for each stage, so the function must cope with changing shapes.
+        """
         return stage
 
     def warn_once(self, message: str) -> None:

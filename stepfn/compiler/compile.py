@@ -58,6 +58,9 @@ def compile(
 
     Compiling happens in the first calls, and `compile_report` tells what came of it.
 
+    A donated update delays Ctrl-C until the call ends. The same holds for SIGTERM or a timer whose
+    handler is `signal.default_int_handler`.
+
     Args:
         step: The finished step, or the result of `forward`. Nothing may go around the result.
         backend: `"eager"`, `"inductor"`, `"cuda_graphs"`, `"xla"` or a plug-in's name. `"auto"`
@@ -268,7 +271,9 @@ def _load(name: str) -> type[Backend]:
     except (ImportError, AttributeError) as error:
         raise BackendError(f"The backend {name!r} cannot be loaded: {error}") from error
     if not (isinstance(factory, type) and issubclass(factory, Backend)):
-        raise BackendError(f"The backend {name!r} is {factory!r}, no subclass of stepfn.Backend.")
+        raise BackendError(
+            f"The backend {name!r} is {factory!r}, which is not a subclass of stepfn.Backend."
+        )
     return factory
 
 

@@ -38,9 +38,13 @@ def register_batch(
 ) -> None:
     """Teach stepfn to count, copy, move and split batches of a class and its subclasses.
 
+    Built in are torch_geometric's batches, which count their graphs, and `TensorDict`, nested
+    tensors and `PackedSequence`, which count their first batch dimension. A single `Data` is one
+    example. Other objects that hold tensors are not counted until they are registered.
+
     Args:
         cls: The class, which may be the whole batch or lie anywhere in it.
-        count: `count(batch)` is its number of examples, by which a bare mean is weighted.
+        count: `count(batch)` is its number of examples, by which a scalar loss is weighted.
         map_tensors: `map_tensors(batch, fn)` is a new batch with `fn(tensor)` in place of each
             tensor. It must leave `batch` as it is. stepfn copies and moves batches with it.
         select: `select(batch, indices)` is the batch of those examples. Without it, splitting

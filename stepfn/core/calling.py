@@ -105,8 +105,8 @@ def check_slots_are_new(new: TrainState, old: TrainState, who: str) -> None:
     for name, tree in old._extras.items():
         if list(map(id, storage(new._extras.get(name)))) != list(map(id, storage(tree))):
             raise CompositionError(
-                f"{who} sets the slot {name!r}, which a layer inside keeps already.\nGive each "
-                "layer a slot of its own."
+                f"{who} sets the slot {name!r}, which a combinator inside it already uses.\n"
+                "Give each combinator a slot of its own."
             )
 
 

@@ -32,7 +32,7 @@ class Donatable:
         if self.spent:
             raise DonatedStateError(
                 "This state, or one that shares its trained tensors, was given to a step compiled "
-                "with donate=True, which writes over them. Go on with the state that the step "
+                "with donate=True, which overwrites them. Continue with the state that the step "
                 "returned, or keep a copy with state.clone() before the call."
             )
 

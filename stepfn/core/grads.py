@@ -44,14 +44,15 @@ class Guess(Protocol):
 class Grads:
     """What a gradient function returns: summed gradients, and the loss that they come from.
 
-    `mean()` is what a plain loop has in `p.grad`.
+    `mean()` is what a plain loop has in `p.grad`. To change the gradients, return
+    `replace(sums=...)`. Writing into `sums` raises an error.
 
     Attributes:
         total: The summed loss.
         weight: What it sums over.
         buffers: The buffers, as the forward pass left them.
         carry: The carry, as the forward pass left it.
-        extras: The slots of the state that a layer has changed.
+        extras: The slots of the state that a combinator has set.
 
     Examples:
         >>> grads = sf.grad(lambda w, x: sf.Loss((w * x).sum(), weight=len(x)))
@@ -214,15 +215,18 @@ class Grads:
                 )
             old, new = unpack(state._extras[name]), unpack(new)
             if fault := pytree.mismatch(f"extras[{name!r}]", new, old, dtypes=False):
-                raise StateError(f"{fault}: a slot keeps the form that init() gave it.")
+                raise StateError(
+                    f"{fault}: a slot must keep the structure, shapes and dtypes that init() gave "
+                    "it."
+                )
             slots[name] = ops.map(lambda before, after: after.to(before.dtype), old, new)
         return slots
 
     def _refuse_extras(self, layer: str, harm: str) -> None:
         if self.extras:
             raise CompositionError(
-                f"A layer inside {layer}() changes the slots {list(self.extras)}, {harm}.\nMove "
-                f"that layer outside {layer}()."
+                f"A combinator inside {layer}() changes the slots {list(self.extras)}, {harm}.\n"
+                f"Move that combinator outside {layer}()."
             )
 
     def _to_merge(self) -> "Grads":

@@ -31,6 +31,8 @@ class Loss:
     A step trains on the sum of all totals over the sum of all weights. So its gradient is that of
     `(total / weight).backward()` on the whole batch, however the batch is split.
 
+    Integer weights are summed exactly.
+
     Args:
         total: A scalar sum, such as `F.cross_entropy(..., reduction="sum")`.
         weight: The count of tokens, examples or boxes in it.
@@ -93,7 +95,7 @@ class Loss:
 
 @attrs.frozen(init=False, eq=False)
 class Context:
-    """The optional third argument of a loss function.
+    """What a loss function gets as its third parameter, if that has no default or defaults to None.
 
     Args:
         updates: The count of applied updates, as a tensor.

@@ -19,7 +19,7 @@ def seeded(state: TrainState, tag: str | int) -> AbstractContextManager[None]:
     `all_reduce` all ranks get the same, so that replicas stay equal.
 
     Args:
-        state: The state that your layer was given.
+        state: The state that your combinator was given.
         tag: Any string or int. Each gives other numbers.
 
     Examples:

@@ -47,6 +47,13 @@ class TrainState:
 
     It holds what a plain loop keeps in the model, the optimizer, the scaler and the generator.
 
+    stepfn's own slots in `extras` are `initial_carry`, `lr_scale`, `ema`, `ema.buffers`, `masks`,
+    `pending`, `spikes/...`, `master/...`, `every/calls`, and `name/...` for each part of a
+    `sequence`.
+
+    A state can be pickled if its model can and it is not sharded. Only the same version of stepfn
+    can load that pickle.
+
     Attributes:
         buffers: The module's buffers and frozen parameters, by name.
         scaler: The loss scale, as `scaler.scale`; `None` without one.
@@ -130,6 +137,9 @@ class TrainState:
         """A state whose learning rates are all multiplied by `scale`, in place of any earlier one.
 
         A stack of states takes one number, or one for each member.
+
+        The multiplier is `extras["lr_scale"]`. Adding the first one may compile or capture a step
+        once more, and changing it does not. Rprop reads its rate only once.
         """
         members, dtype = self.rng.shape[:-1], ops.precise(self.device)
         if not isinstance(scale, Tensor):
@@ -429,8 +439,8 @@ def live_state(skeleton: LiveSkeleton, seeded: bool) -> TrainState:
 def check_state(state: object) -> None:
     if not isinstance(state, TrainState):
         raise StateError(
-            f"Expected a TrainState, but got {pytree.summary(state)}. Make one with "
-            "state = step.init(model), and go on with state, metrics = step(state, batch)."
+            f"Expected a TrainState, but got {pytree.summary(state)}. Make one with state = "
+            "step.init(model), and continue with state, metrics = step(state, batch)."
         )
     state._trained.check()
 

@@ -41,7 +41,7 @@ def _demo(options: argparse.Namespace) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m stepfn")
     commands = parser.add_subparsers(dest="command", required=True)
-    check = commands.add_parser("check", help="try the laws on this machine")
+    check = commands.add_parser("check", help="check the laws on this machine")
     check.add_argument("--device", metavar="D", help="default: a GPU if there is one")
     add = commands.add_parser("demo", help="train a small byte-level GPT").add_argument
     add("--text", type=Path, metavar="FILE", help="default: Python's own help topics")

@@ -30,7 +30,8 @@ def check_division(ranks: RankGroup, data: Any, first: Batch, what: str) -> None
         raise SharedError(
             f"Several ranks have the same {what}, so each example would count more than once. Give "
             "each rank its share: DataLoader(dataset, batch_sampler=loop.Sampler(dataset, "
-            "batch_size)), or batches[rank::size] of a list. A mere placeholder can hold the rank."
+            "batch_size)), or batches[rank::size] of a list. If the batch is only a placeholder, "
+            "put the rank in it."
         )
 
 

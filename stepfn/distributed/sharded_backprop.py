@@ -138,8 +138,9 @@ class _Pass(NamedTuple):
             if "requires_grad flags of leaf" not in str(error):
                 raise
             raise ModelError(
-                "The loss sets requires_grad on a parameter, which shard(grads, 'params') has only "
-                "lent to it. Use detach() or torch.no_grad(), or shard(grads, 'optimizer')."
+                "The loss sets requires_grad on a parameter, but under shard(grads, 'params') it "
+                "sees only a temporary copy. Use detach() or torch.no_grad(), or shard(grads, "
+                "'optimizer')."
             ) from error
 
     @contextmanager

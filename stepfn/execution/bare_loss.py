@@ -38,13 +38,14 @@ _SMALL_BYTES = 2**20  # of a model that has room for two examples where it was g
 _IGNORED, _ZERO, _LENGTH = range(3)  # signs of padding, the surest first
 
 _REMEDY = (
-    "Say what the loss divides by, such as mask.sum() or the count of labels, by ending it with\n"
+    "Tell stepfn what the loss divides by, such as mask.sum() or the number of labels. End the "
+    "loss function with\n"
     "    return sf.Loss.from_mean(loss, weight=count)\n"
     "For a sum, write sf.Loss(loss, weight=count). For terms that divide by different counts, use "
-    "with_totals(). If time is the batch's first dimension, make it the second. "
-    "If the examples are meant to affect each other, as in a contrastive loss, use "
-    "cached_grad(). If they may do so within each part, as in MixUp, write the line above with the "
-    "count of examples. It is never tried."
+    "with_totals(). If time is the batch's first dimension, make it the second. If the examples "
+    "are meant to affect each other, as in a contrastive loss, use cached_grad(). If they may do "
+    "so within each microbatch, as in MixUp, write the line above with the number of examples. A "
+    "Loss is not checked."
 )
 
 
@@ -181,10 +182,11 @@ class Guess(NamedTuple):
                 record.density = count_elements(self.batch) / self.examples
             return Verdict(obstacle=str(error))
         if verdict.differing and not (self._is_excused(verdict) or self._is_time_first()):
-            by = "its cross-entropy's labels" if self.by_labels else "its examples"
+            by = "its number of labels" if self.by_labels else "its number of examples"
             raise LossError(
-                f"The loss is a bare scalar, so each part of the data counts by {by}. But two "
-                f"parts then give another result than the whole: {verdict}.\n{_REMEDY}"
+                f"The loss is a plain scalar, so each microbatch is weighted by {by}. But two "
+                f"microbatches then give a different result from the whole batch: {verdict}.\n"
+                f"{_REMEDY}"
             )
         return verdict
 
@@ -275,8 +277,8 @@ class Guess(NamedTuple):
     def _check_density(self, record: Record) -> None:
         if count_elements(self.batch) / self.examples != record.density:
             raise LossError(
-                "The loss is a bare scalar, so each part of the data counts by the rows of its "
-                "first tensor. But the batches are ragged, and cannot be split to try that. "
+                "The loss is a plain scalar, so each microbatch is weighted by the rows of its "
+                "first tensor. But the batches are ragged, and cannot be split to check that. "
                 + _REMEDY
             )
 

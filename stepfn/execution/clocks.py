@@ -62,4 +62,4 @@ class Clocks:
 
 
 def _lost() -> CannotCompile:
-    return CannotCompile("one of its layers changes the count that every() keeps")
+    return CannotCompile("one of its combinators changes the count that every() keeps")

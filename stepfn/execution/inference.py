@@ -31,6 +31,10 @@ def forward(fn: Callable[[Any, Batch], Any], training: bool = False) -> "Forward
     equals calling `fn` on `to_module(state).eval()` under `no_grad`, but copies no weight and
     leaves the state as it is. Random numbers come from the global generator, or from `seeded`.
 
+    Compiled, it is one graph on the CPU. On other devices, or if it cannot be traced whole, it is
+    compiled like a loss. If `fn` changes the model's attributes, it is run a few extra times to
+    check that no later call depends on them.
+
     Args:
         fn: `fn(model, batch)`, which may take and return anything.
         training: Run the model in the modes that it trains in, as with dropout.

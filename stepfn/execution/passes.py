@@ -165,9 +165,9 @@ def _with_nested(
         return gradients
     if were_sent:
         raise LossError(
-            "A hook calls backward() during the backward pass, when this step has passed some "
-            "gradients on already. For a loss in two passes use cached_grad(), or make that call "
-            "in the backward() of a torch.autograd.Function."
+            "A hook calls backward() during the backward pass, after this step has already "
+            "accumulated or sent some gradients. For a loss in two passes use cached_grad(), or "
+            "make that call in the backward() of a torch.autograd.Function."
         )
     pairs = zip(gradients, nested, strict=True)
     return [a if b is None else b.to_dense() if a is None else a + b for a, b in pairs]

@@ -97,7 +97,7 @@ class Recording(Compiling):
         return fused(one)
 
     def _transformed(self, one: Pass) -> PassResult:
-        raise CannotCompile("one of its layers differentiates or maps the step inside it")
+        raise CannotCompile("one of its combinators differentiates or maps the step inside it")
 
     def update(self, owner: object, job: Update, state: TrainState) -> Result:
         self.in_place = self.in_place or job.donate

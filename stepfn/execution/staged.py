@@ -322,9 +322,9 @@ def gathers(state: TrainState) -> bool:
 
 
 def mismatch(what: str, verdict: Verdict) -> str:
-    found = f"{what} gives another result compiled than uncompiled: {verdict}"
+    found = f"{what} gives different results compiled and uncompiled: {verdict}"
     if "the weight" in verdict.differing:
-        return f"{found}. If a bare loss takes its cross-entropy in a checkpoint, return a Loss"
+        return f"{found}. If a scalar loss takes its cross-entropy in a checkpoint, return a Loss"
     return found
 
 

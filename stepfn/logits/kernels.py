@@ -80,4 +80,4 @@ def _compare(
     found = first_rows(compiled(program, logits, tensors), logits)
     for own, expected in zip(found, first_rows(program(few, given), few), strict=True):
         if (own - expected).norm() > 0.05 * expected.norm() + rounding:
-            raise RuntimeError("its kernels give another result")
+            raise RuntimeError("its kernels give a different result")

@@ -24,6 +24,10 @@ def per_token(fn: Callable[..., T], logits: Tensor, *others: Tensor) -> T:
     and so do its gradients. Under `fuse_head`, `fn` is called on a few tokens at a time, and again
     in the backward pass. So it must treat each token by itself, and draw no random numbers.
 
+    The first call tests whether `fn` mixes tokens, and every backward pass checks that its results
+    are unchanged. On a GPU, a failure of that second check gives a NaN gradient instead of an
+    error. `fn` is compiled only in a compiled step.
+
     Args:
         fn: Takes logits of shape `(tokens, classes)` and the same rows of `others`. It returns a
             tensor with a row for each token, or a tuple or dict of those.

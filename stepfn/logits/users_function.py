@@ -20,14 +20,14 @@ from stepfn.tensors.pytree import Tree
 Function = Callable[..., Tree]
 
 _HAS_CHANGED = (
-    "The function of per_token() gave another result when the backward pass ran it again. It must "
-    "draw no random numbers, and what it reads must not change after the call. Pass noise as one "
-    "more tensor, and bind a loop's variable as in `lambda x, t=t: ...`."
+    "The function of per_token() gave a different result when the backward pass ran it again. It "
+    "must draw no random numbers, and what it reads must not change after the call. Pass noise as "
+    "one more tensor, and bind a loop's variable as in `lambda x, t=t: ...`."
 )
 _MIXES = (
-    "The function of per_token() gives a token another result among fewer tokens, so it cannot run "
-    "in chunks. Take a mean, a count or a quantile over the tokens outside of it, and draw any "
-    "noise there too."
+    "The function of per_token() gives a token a result that depends on the other tokens, so it "
+    "cannot run in chunks. Take a mean, a count or a quantile over the tokens outside of it, and "
+    "draw any noise there too."
 )
 
 

@@ -81,7 +81,8 @@ class RunCheckpoints(Checkpoints):
         raise CheckpointError(
             f"fit() would resume from step {int(state.counters.steps.max())} in {self.directory}, "
             f"and throw away the trained or edited state that you passed, from step {mark[0]}. To "
-            "go on from your state, give another checkpoint_dir. To resume, pass step.init(model)."
+            "continue from your state, give another checkpoint_dir. To resume, pass "
+            "step.init(model)."
         )
 
     def note_call(self, data: object) -> None:

@@ -26,9 +26,10 @@ from stepfn.tensors.prng import HostGenerators
 ResumePoint = dict[str, Any]
 
 _LOST_GENERATORS = (
-    "The data or its workers use random numbers that a checkpoint cannot hold. So the run goes on "
-    "with the same examples as an unbroken one, but with other augmentations. Draw from the global "
-    "generators, and use a loop.Sampler, which seeds them in the workers for each batch."
+    "The data or its workers use random numbers that a checkpoint cannot hold. So the run "
+    "continues with the same examples as an uninterrupted one, but with different augmentations. "
+    "Draw from the global generators, and use a loop.Sampler, which seeds them in the workers for "
+    "each batch."
 )
 
 
@@ -145,7 +146,7 @@ class Feed:
         if self.epoch and isinstance(self.data, Iterator):
             return BatchError(
                 "The data is a generator, and is used up after one epoch. Pass a list or a "
-                "DataLoader, let it go on for ever, or stop with max_epochs=1."
+                "DataLoader, make the generator endless, or stop with max_epochs=1."
             )
         return BatchError(
             f"The data is empty in epoch {self.epoch}. If it is a DataLoader with drop_last=True, "
@@ -260,7 +261,9 @@ class Feed:
             order = getattr(order := sampler_of(self.data), "sampler", order)
             known = isinstance(order, Sampler) or type(order).__module__.startswith("torch")
             if not (known and dataset_length(self.data) and self._varies(start)):
-                raise _cannot_go_on(saved, "Loaded again, the last of them is another batch")
+                raise _cannot_go_on(
+                    saved, "When they are loaded again, the last one is a different batch"
+                )
             self._seek(start, saved, same_split)
             loses_draws = True
         if loses_draws:
@@ -277,7 +280,10 @@ class Feed:
             positions = [start] if same_split else self._positions
             places = {position["examples"] for position in positions}
             if len(places) > 1:
-                warn("The ranks had drawn replacements for bad batches, so a few come again.")
+                warn(
+                    "The ranks had drawn replacements for bad batches, so a few batches will be "
+                    "repeated."
+                )
             self._skipped = min(places)
             if self._skipped:
                 self._reopen(start)
@@ -357,9 +363,9 @@ def _cannot_go_on(saved: ResumePoint, cause: str) -> CheckpointError:
     return CheckpointError(
         f"The checkpoint follows {saved['asked']} batches of epoch {saved['epoch']}. {cause}. So "
         "examples would be lost or repeated. Resume with the data as it was, or begin a new epoch: "
-        "pass loop.Checkpoints(directory).resume(like)[0] to fit(), with another checkpoint_dir. "
-        "A loop.Sampler goes on with any batch size and count of ranks, and data with an order of "
-        "its own needs state_dict() and load_state_dict()."
+        "pass loop.Checkpoints(directory).resume(like)[0] to fit(), with another checkpoint_dir. A "
+        "loop.Sampler can resume with any batch size and number of ranks. Data that shuffles "
+        "itself needs state_dict() and load_state_dict()."
     )
 
 

@@ -66,6 +66,27 @@ def fit(
     At its core is `for batch in data: state, metrics = step(state, batch)`, once for each epoch. It
     returns the last state and a `History`.
 
+    - It waits for the device only when something is due, once in `max_skips` steps, and for
+      `redraws` and `save_first_skip`.
+    - It warns once if it has applied an update that was not finite. A stack of states is still
+      saved as long as one member is finite.
+    - The end of an epoch finishes the window of `accumulate_calls`, except in a `sequence` of
+      several parts.
+    - A signal during a resume leaves the checkpoint as it is. Your own handlers for SIGHUP and
+      SIGUSR1 stay in place.
+    - If saving after an exception fails, a warning gives the cause. After `sys.exit()` the cause is
+      raised instead, so that the process does not report success. An exception loses its `state`
+      when it is pickled.
+    - A finished run counts as a different one if it is past your limit, unless an earlier call in
+      that directory had that limit. So a script that trains in phases can be restarted. Its data is
+      also compared if it is a Hugging Face `Dataset`, or has lists or arrays as public attributes.
+    - Resuming accepts a state with the number of steps and the `lr_scale` that the run began with.
+    - After copying the global generators for the data, it reseeds them from their own next numbers,
+      so that a hook does not draw the data's numbers again.
+    - Calls in several threads take turns, so each gives the result that it would give alone. One
+      that has waited for two minutes continues with a warning.
+    - Across ranks, a schedule of your own is compared by its name and its first value.
+
     Args:
         step: A training step.
         state: The first state. It is not consumed, even if the step donates.

@@ -36,6 +36,9 @@ Curves = dict[str, tuple[list[int], list[float]]]  # the updates and the values,
 class History:
     """What one call of `fit` did. Iterating over it gives its `records`.
 
+    `skips` counts calls of the step. Its key `"name/repeat"` counts those in which `repeat` skipped
+    only some of its updates.
+
     Attributes:
         records: What was logged, as dicts of Python numbers.
         validations: The result of each validation, with its `updates` and `epoch`. Only the last

@@ -74,6 +74,9 @@ class Logger:
     if you want their rate. It does not wait for the device. The end of its `with` block logs the
     steps that are left.
 
+    If you pass copies of the metrics, as from `cpu()`, it finds how to merge each by its name, in
+    the state that came with them.
+
     Args:
         sinks: Functions of a record. They run on the first rank.
         every: The steps in one record.

@@ -39,6 +39,10 @@ class Every:
 def every(when: int | str, fn: Hook) -> Every:
     """A hook for `fit` that does not run after each update.
 
+    Before a validation, `fn` gets the last step's metrics, or `{}` if there was none, and that
+    validation runs even if `fn` asks to stop. No hook runs when a resumed run validates its best
+    checkpoint again.
+
     Args:
         when: A count of updates, `"epoch"`, `"before_validation"` or `"validation"`.
         fn: `fn(state, metrics)`, which after a validation gets its result. It runs on each rank
@@ -68,7 +72,7 @@ def call_hook(hook: Every, state: TrainState, metrics: dict[str, Any]) -> bool:
     result = hook.fn(state, dict(metrics))
     if isinstance(result, TrainState):
         raise ArgumentError(
-            "A hook returned a state, which fit() would not go on with. To change the state, use "
+            "A hook returned a state, but fit() would ignore it. To change the state, use "
             "wrap(step, fn)."
         )
     is_flag = str(getattr(result, "dtype", "")).endswith("bool")  # a tensor's or NumPy's
@@ -132,7 +136,7 @@ def check_trainable(step: object, window: int, redraws: int) -> None:
     check_count("redraws", redraws, least=0)
     traits = stack_traits(step)
     if window > 1 and traits.loops:
-        raise CompositionError("scan() takes tensors, and no Microbatches.\nSet window=1.")
+        raise CompositionError("scan() takes tensors, not Microbatches.\nSet window=1.")
     if redraws and traits.composite:
         raise CompositionError(
             "A replacement would reach only one of this step's updates.\nSet redraws=0."

@@ -32,6 +32,9 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
     epoch. Its order depends only on `seed` and that epoch, so a run can resume on another count of
     ranks. A loader's workers are seeded for each batch.
 
+    The workers' seed depends on `seed`, the epoch, the rank and the batch's position. Above 2²⁵
+    examples, the order is computed in blocks and takes no memory.
+
     Args:
         dataset: The dataset, or its length.
         batch_size: The examples over all ranks, which share them as evenly as they can.

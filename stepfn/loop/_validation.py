@@ -45,6 +45,13 @@ class Validation:
 
     It covers early stopping and `ReduceLROnPlateau`.
 
+    - The validation at the end of a run can be the best, but does not count toward `patience` or
+      `lr_patience`. So a run that you extend trains as an uninterrupted one would.
+    - `restore_best` raises if the best checkpoint is gone. Resuming with another `monitor` or
+      direction restarts the comparison.
+    - It starts from the initial carry, unless you have replaced the carry by one of other shapes.
+    - With a Schedule-Free optimizer, a function gets the evaluation weights as `state.params`.
+
     Args:
         data: Batches, or a function from a state to a dict of numbers.
         every: Validate after every this many updates. By default, after each epoch.
@@ -247,8 +254,8 @@ class Validator:
         if self._settings.restore_best:
             raise CheckpointError(
                 f"fit() is to return the best state, from update {updates}, but its checkpoint in "
-                f"{self._checkpoints.directory} is missing or damaged. Put it back, or go on "
-                "without it by Validation(..., restore_best=False)."
+                f"{self._checkpoints.directory} is missing or damaged. Put it back, or continue "
+                "without it by passing Validation(..., restore_best=False)."
             )
         return None
 
@@ -279,7 +286,9 @@ class Validator:
             if (isinstance(score, list) or in_parts) and not needed:
                 return old._replace(at=at, stale=1)  # A stack or a sequence has no one best.
             numbers = list(scalars(result))
-            raise ArgumentError(f"monitor is {settings.monitor!r}, but the numbers are {numbers}.")
+            raise ArgumentError(
+                f"monitor is {settings.monitor!r}, but the validation's metrics are {numbers}."
+            )
 
         def beats(other: Record | None) -> bool:
             sign = -1 if settings.maximize else 1
@@ -328,9 +337,10 @@ def _refuse_changed_batch(layer: Any, state: TrainState, batch: Batch) -> None:
         if of_contents(list(reached.args)) != before:
             raise CompositionError(
                 f"{rules_of(layer).name}() around the step changes the batch, and validation would "
-                "leave that out.\nIf validation needs it, move it around the gradient function, or "
-                "pass Validation(data, step=wrap(eval_step(step.grads), fn)). If it is for "
-                "training only, let it hand the batch on as it is unless state.training."
+                "leave that out.\n"
+                "If validation needs it, move it around the gradient function, or pass "
+                "Validation(data, step=wrap(eval_step(step.grads), fn)). If it is for training "
+                "only, leave the batch unchanged when state.training is false."
             ) from None
     except Exception:  # It takes other batches than these, which are then meant for the loss.
         return

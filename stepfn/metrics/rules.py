@@ -85,6 +85,9 @@ class Max:
 class Concat:
     """A metric whose rows are all kept, as by `torch.cat` over microbatches, ranks and steps.
 
+    Leaving rows out, as `drop_nonfinite` does, waits for a GPU. Under `vmap` and your own
+    `torch.compile` those rows are kept.
+
     Args:
         rows: A tensor, usually with a row for each example.
         pad: If rows differ in length, shorter ones are filled up with this.

@@ -187,7 +187,7 @@ def _would_be_read(names: list[str]) -> ModelError:
         "pass would read it. A step keeps only what happens to buffers, so that pass would get the "
         "old value. Make it a buffer in __init__, with register_buffer(name, tensor) in its final "
         "shape, or pass it on as Loss.carry. The count of updates is context.updates. If it "
-        "only settles on first use, run one forward pass before step.init()."
+        "changes only on first use, run one forward pass before step.init()."
     )
 
 

@@ -202,8 +202,8 @@ class ModuleSkeleton(Skeleton):
         places = {name: index for index, name in enumerate(self.layout.names)}
         if not training and self._evaluation.touches_tensors:
             raise ModelError(
-                "The model's train() or eval() computes with its tensors, which shard(grads, "
-                "'params') only lends to it. Use shard(grads, 'optimizer')."
+                "The model's train() or eval() computes with its tensors, but under shard(grads, "
+                "'params') it sees only temporary copies. Use shard(grads, 'optimizer')."
             )
 
         def tensor(name: str) -> Tensor:

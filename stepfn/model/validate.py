@@ -51,9 +51,9 @@ def check_live_module(model: object) -> None:
         if isinstance(part, nn.DataParallel | DistributedDataParallel | torch.jit.ScriptModule):
             where = f"The submodule {name!r}" if name else "The model"
             raise ModelError(
-                f"{where} is a {type(part).__name__}, in which as_loss() cannot run. It takes a "
-                "plain module, or on several devices, with a process for each, one "
-                "DistributedDataParallel that holds all that is trained: pass that wrapper itself."
+                f"{where} is a {type(part).__name__}, in which as_loss() cannot run. Pass a plain "
+                "module. For several devices, start a process for each, wrap everything that is "
+                "trained in one DistributedDataParallel, and pass that wrapper itself."
             )
     params = dict(model.named_parameters())
     if _SHARDING.intersection(x.__name__ for x in type(model).__mro__) or any(
@@ -83,7 +83,7 @@ def _module_problem(part: nn.Module) -> str | None:
     if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.max_norm is not None:
         return (
             "has max_norm, which rewrites its weight during the forward pass. Set max_norm=None "
-            "and renormalise after the update, in stepfn.wrap()."
+            "and renormalize after the update, with stepfn.project()."
         )
     return None
 
@@ -103,7 +103,8 @@ def check_pytree(model: Any) -> None:
         if first_names.setdefault(id(leaf), name) != name and leaf.requires_grad:
             raise ModelError(
                 f"{name} and {first_names[id(leaf)]} are one tensor, but the leaves of a pytree "
-                "are trained apart. To tie them, list it once; to part them, clone it."
+                "are trained separately. To tie them, list the tensor once; to untie them, clone "
+                "it."
             )
     _check_trained(leaves, meta=False)
 
@@ -147,8 +148,9 @@ def _warn_of_eval_mode(model: nn.Module) -> None:
     if names:
         more = f" and {len(names) - 8} more" if len(names) > 8 else ""
         warn(
-            f"These modules are in eval mode and will be trained in it: {', '.join(names[:8])}"
-            f"{more}. If that is not meant, call model.train() before step.init()."
+            "These modules are in eval mode and will be trained in it: "
+            f"{', '.join(names[:8])}{more}. If you did not intend that, call model.train() before "
+            "step.init()."
         )
 
 

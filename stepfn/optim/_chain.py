@@ -46,8 +46,9 @@ def chain(*optimizers: Optimizer) -> Optimizer:
         link.check_part_of("chain")
     if len(descents := [link for link in links if link.facts.descends]) > 1:
         raise CompositionError(
-            f"{descents[1]} would take the step of {descents[0]} for a gradient, and so climb the "
-            "loss.\nKeep one of them, or give each its own parameters with groups()."
+            f"{descents[1]} would treat the update of {descents[0]} as a gradient, and so increase "
+            "the loss.\n"
+            "Keep one of them, or give each its own parameters with groups()."
         )
     return Chain(links)
 

@@ -45,6 +45,9 @@ def from_torch(cls: type[torch.optim.Optimizer], /, **kwargs: Any) -> Optimizer:
 
     Its update runs uncompiled, and cannot be differentiated, vmapped or captured in a CUDA graph.
 
+    Under your own `torch.compile` it is a graph break. `init` runs six updates to learn what the
+    class keeps. State outside `optimizer.state` is noticed only if it affects the first three.
+
     Args:
         cls: A subclass of `torch.optim.Optimizer`.
         **kwargs: Its arguments after `params`. `lr` may be a schedule.
@@ -220,7 +223,7 @@ class Form:
         values, stored = _flat(state), self.zeros(device)
         for key in values.keys() | self.kinds.keys():
             if _kind(values.get(key)) != self.kinds.get(key):
-                raise Unfit(f"its state {key!r} changes its form from step to step")
+                raise Unfit(f"its state {key!r} changes its shape or type from step to step")
             stored[key][...] = values[key]
         return stored
 
@@ -347,7 +350,7 @@ class FromTorch(Transform):
             found, opt_state = self._step(forms, grads, opt_state, found, None)
         for name, start in params.items():
             if not torch.allclose(found[name] - start, expected[name] - start, 1e-4, 0, True):
-                raise Unfit("it draws random numbers, or keeps state out of reach")
+                raise Unfit("it draws random numbers, or keeps state outside optimizer.state")
         return forms
 
     def _trial(self, params: Named) -> tuple[_Forms, Named]:

@@ -56,6 +56,11 @@ def groups(
     Each sees only its own parameters, as a dict by name. A group's name is the key of its state
     and of its rate, `lr/<name>`. One that is given none is named for the words in its patterns.
 
+    A name has up to 64 letters, digits, spaces or any of `_.-`, so that loggers accept it. The
+    pattern `"head.*"` gives the name `head`, and `("*.bias", "norm.*")` gives `bias_norm`. If that
+    would be empty, too long or taken, or the group comes from a list, it is named by its position,
+    as in `group0`.
+
     Args:
         optimizers: A dict of `patterns: optimizer` or `name: (patterns, optimizer)`. The patterns
             are one or a tuple, in which `*` stands for any text. A parameter goes to the first that
@@ -97,8 +102,9 @@ def groups(
 def _no_groups(optimizers: object) -> ArgumentError:
     return ArgumentError(
         "optimizers must be a dict from name patterns to optimizers, as in groups({'head.*': "
-        f"sgd(0.1)}}, default=sgd(0.01)), or a list of dicts that have trained parameters under "
-        f"'params', not {optimizers!r}. A generator of parameters serves only once."
+        f"sgd(0.1)}}, default=sgd(0.01)), or a list of dicts that have trained parameters "
+        f"under 'params', not {optimizers!r}. A generator of parameters "
+        "can be read only once."
     )
 
 

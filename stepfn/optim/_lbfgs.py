@@ -32,6 +32,14 @@ def lbfgs(
 ) -> Optimizer:
     """`torch.optim.LBFGS`. Give it directly to `optimize` or `make_step`, which supply the closure.
 
+    - The metrics, the new buffers and the new carry come from the first evaluation. If that is
+      empty or not finite, there is no search.
+    - If the search ends at values that are not finite, `finite` is false and `grad_norm` is NaN, so
+      `skip_nonfinite` skips the step. `explain` names the first bad evaluation.
+    - A point at which `drop_nonfinite` or `split_on_oom` drops more data has an infinite loss.
+    - As in torch, the history can change a parameter that the current batch does not use.
+    - The search waits for the device, so it cannot be captured in a CUDA graph.
+
     Args:
         lr: The step size, or a schedule of it.
         max_iter: The most iterations in one update.
@@ -43,7 +51,8 @@ def lbfgs(
         maximize: Climb the loss.
 
     Raises:
-        CompositionError: In a `chain` or `groups`, or with `shard`, `vmap` or `accumulate_calls`.
+        CompositionError: With `chain`, `groups`, a clip, `shard`, tensor parallelism, `vmap`,
+            `accumulate_calls` or `add_noise`. Also if you differentiate the step, or call `update`.
 
     Examples:
         >>> step = sf.make_step(lambda w, x: (w - x).square().mean(), optim.lbfgs())

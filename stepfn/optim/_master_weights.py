@@ -35,6 +35,9 @@ def master_weights(optimizer: Optimizer) -> Optimizer:
     A step does this by itself. Use it to call an optimizer's `update` yourself, or to keep a copy
     for only some groups, with `make_step(..., master_weights=False)`.
 
+    The optimizer's own state is `opt_state["inner"]`. A step puts the pair after any clips, and
+    inside each group. `lbfgs` has no master weights, since it searches with the model's own.
+
     Args:
         optimizer: The optimizer that sees the copy. A clip may go before this, or inside it.
 

@@ -40,6 +40,10 @@ def adafactor(
 ) -> Optimizer:
     """`torch.optim.Adafactor`, as a pure optimizer.
 
+    With sharding, each rank keeps its part of each factor, and a copy of any factor that averages
+    over the sharded dimension. An update makes up to four small all-reduces per tensor and mesh
+    axis, and gathers nothing.
+
     Args:
         lr: The learning rate: a number, or a schedule of the count of applied updates.
         beta2_decay: The newest square counts by the count of updates to this power.
@@ -160,6 +164,10 @@ def muon(
     mask: Mask | None = None,
 ) -> Optimizer:
     """`torch.optim.Muon`, for matrices. `groups` gives the rest to another optimizer.
+
+    Like torch's, it orthogonalizes in bf16, so results on different devices or under `vmap` agree
+    only to bf16 rounding. With sharding, each rank keeps its part of the momentum, gathers one
+    matrix at a time in bf16, and orthogonalizes every matrix.
 
     Args:
         lr: The learning rate: a number, or a schedule of the count of applied updates.

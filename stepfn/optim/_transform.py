@@ -260,7 +260,9 @@ class Foreign(Transform):
 
     def _conform(self, name: str, tree: Tree, like: Tree) -> Tree:
         if fault := pytree.mismatch(name, tree, like, dtypes=False):
-            raise ArgumentError(f"{self!r}.update() must keep the form of its inputs: {fault}.")
+            raise ArgumentError(
+                f"{self!r}.update() must keep the structure and shapes of its inputs: {fault}."
+            )
         return ops.map(lambda old, new: new.to(old.dtype), like, tree)
 
 
@@ -288,7 +290,7 @@ def as_mask(mask: Mask | None) -> Mask | None:
 
 def check_mask(mask: frozenset[str], model: ModelNames) -> None:
     if unknown := mask - model.keys():
-        raise ArgumentError(f"mask names {min(unknown)!r}, which is no parameter of the model.")
+        raise ArgumentError(f"mask names {min(unknown)!r}, which is not a parameter of the model.")
 
 
 def decaying(mask: Mask | None, names: list[str], ties: Ties) -> tuple[bool, ...]:

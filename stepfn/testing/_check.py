@@ -81,6 +81,9 @@ def check_step(
 
     The result names the laws that did not apply, and why. A `StepfnWarning` tells of them too.
 
+    `backends_agree` needs a `backend`, and is left out silently without one. With `ranks`, the step
+    and the model are sent to the processes with cloudpickle.
+
     Args:
         step: A step or a gradient function.
         model: What `step.init` takes. Keep it small, since each law takes many steps.
@@ -212,8 +215,8 @@ def _tell(left_out: dict[str, str], backend: str) -> None:
     if names := [name for name in left_out if name != "backends_agree" or backend != "eager"]:
         reasons = "".join(f"  {name}: {left_out[name]}\n" for name in names)
         warnings.warn(
-            f"These laws could not be tried:\n{reasons}"
-            f"To accept that, call check_step(..., exempt={names}).",
+            "These laws could not be checked:\n"
+            f"{reasons}To accept that, call check_step(..., exempt={names}).",
             StepfnWarning,
             stacklevel=3,
         )
@@ -258,7 +261,7 @@ class _Gate:
             raise self._refusal
         if not self._trains:
             why = explain(self._case.plain, self._case.first, self.taken[-1])
-            raise ArgumentError(f"No batch gives a finite gradient to try the laws on. {why}")
+            raise ArgumentError(f"No batch gives a finite gradient to check the laws on. {why}")
 
 
 @contextmanager

@@ -170,7 +170,7 @@ def test_a_third_shape_runs_in_stages(backend):
     step = compiled()
     state, _ = run(step, step.init(weight()), [torch.ones(n) for n in (2, 3, 4, 2)])
     assert state.params["w"] == -4
-    assert "more than two forms" in sf.compile_report(step).staged[0]
+    assert "more than two shapes" in sf.compile_report(step).staged[0]
 
 
 @recorded

@@ -370,7 +370,7 @@ def test_a_users_combinator_may_run_other_weights():
 
 
 def test_a_bare_loss_whose_parts_differ_from_the_whole_is_refused():
-    with pytest.raises(sf.LossError, match="bare scalar"):
+    with pytest.raises(sf.LossError, match="plain scalar"):
         halves(lambda model, batch: model(batch[0]).square().sum())(mlp(), rows())
 
 

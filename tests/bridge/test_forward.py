@@ -226,9 +226,9 @@ def test_a_wrong_graph_is_found(backend):
 
     state, x = first_state(model := nn.Linear(3, 2)), torch.ones(3)
     with mock.patch.object(recorded_forward, "lowered", wrong):
-        with pytest.raises(sf.BackendError, match="another result"):
+        with pytest.raises(sf.BackendError, match="different results"):
             sf.compile(sf.forward(call), backend)(state, x)
-        with pytest.warns(sf.StepfnWarning, match="another result"):
+        with pytest.warns(sf.StepfnWarning, match="different results"):
             assert_near(sf.compile(sf.forward(call))(state, x), model(x))
         assert_near(sf.compile(sf.forward(call), verify=False)(state, x), model(x) * 1.01)
 
@@ -236,7 +236,7 @@ def test_a_wrong_graph_is_found(backend):
 @on("aot_eager")
 def test_a_wrong_stage_is_found(backend):
     predict = sf.compile(sf.forward(lambda model, x: model(x).tanh()), backend)
-    refusal = pytest.raises(sf.BackendError, match="another result")
+    refusal = pytest.raises(sf.BackendError, match="different results")
     with miscompiling(), mock.patch("support.flat_tanh", torch.sigmoid), refusal:
         predict(first_state(nn.Linear(3, 2)), torch.ones(3))
 

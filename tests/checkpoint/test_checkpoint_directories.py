@@ -118,7 +118,7 @@ def test_a_job_keeps_others_out_until_it_is_killed(tmp_path):
             checkpoints.save(after(3))
         with pytest.raises(sf.CheckpointError, match="is in use"), checkpoints.locked():
             pass
-        with checkpoints, pytest.warns(sf.StepfnWarning, match="It is passed over"):
+        with checkpoints, pytest.warns(sf.StepfnWarning, match="It is skipped"):
             assert checkpoints.resume(after(0))[0].params["w"] == -1
             assert checkpoints.best(after(0)).params["w"] == -1
         assert contents(tmp_path / "run") == before

@@ -143,7 +143,7 @@ def test_what_has_nothing_in_common_is_refused():
     like = step.init(network())
     with pytest.raises(sf.ArgumentError, match="no weight in common"):
         sf.transfer(step.init(nn.Linear(2, 2)), like)
-    with pytest.raises(sf.ArgumentError, match="the very model"):
+    with pytest.raises(sf.ArgumentError, match="the same model object"):
         sf.transfer(torch.optim.AdamW(network().parameters()), like)
     with pytest.raises(sf.ArgumentError, match="must be a state"):
         sf.transfer({"state": {}}, like)

@@ -94,7 +94,7 @@ OWN = torch.Generator().manual_seed(0)
 @pytest.mark.parametrize(
     ("embed_fn", "message"),
     [
-        (lambda w, x: w * x * torch.rand(len(x), generator=OWN), "other rows"),
+        (lambda w, x: w * x * torch.rand(len(x), generator=OWN), "different rows"),
         (lambda w, x: (w * x).sum(), "a row for each"),
         (lambda w, x: (w * x, "text"), "a str"),
         (lambda w, x: (w * x)[:, None].expand(-1, len(x)), "Pool or pad"),

@@ -265,7 +265,7 @@ PAIR = sf.sequence(a=STEP, b=STEP)
         (lambda: sf.skip_spikes(PAIR, limit=1), r"sequence\(name=skip_spikes"),
         (lambda: sf.accumulate_calls(PAIR, 2), r"sequence\(name=accumulate_calls"),
         (lambda: sf.accumulate_calls(sf.repeat(STEP, 2), 2), r"repeat\(accumulate_calls"),
-        (lambda: sf.every(sf.every(STEP, 2), 2), "Multiply"),
+        (lambda: sf.every(sf.every(STEP, 2), 2), "product of the two"),
         (lambda: sf.repeat(sf.eval_step(STEP.grads), 2), "Leave"),
         (lambda: sf.ema(sf.ema(STEP, 0.5), 0.9), "its own name"),
         (lambda: PAIR.grads, "for each part"),

@@ -91,7 +91,7 @@ def plug(tmp_path, monkeypatch):
     [
         ("no_such_module:Mine", "'mine' cannot be loaded.*no_such_module"),
         ("json:Mine", "'mine' cannot be loaded.*Mine"),
-        ("json:loads", "'mine'.*no subclass"),
+        ("json:loads", "'mine'.*not a subclass"),
         ("test_plugins:Blocked", "mine backend cannot run on cpu: nothing is plugged in"),
         ("test_plugins:NoStage", r"compile_stage\(\) of the backend 'mine'.*None"),
         ("test_plugins:NoResult", r"call\(\) of the backend 'mine'.*None"),

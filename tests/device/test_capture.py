@@ -56,7 +56,7 @@ def test_a_graph_that_replays_wrongly_is_left_out(donate, monkeypatch):
 
     monkeypatch.setattr(Recorder, "record", record)
     step = lenient(sf.make_step(dot, optim.sgd(1.0)), donate)
-    with pytest.warns(sf.StepfnWarning, match="CUDA graph gives another result"):
+    with pytest.warns(sf.StepfnWarning, match="CUDA graph gives different results"):
         state, _ = run(step, step.init(weight()), [t(1)] * 6)
     assert state.params["w"] == -6
 

@@ -69,7 +69,7 @@ def all_reduce_serves_in_place_of_ddp(rank, size):
         loss = loss_fn(model, mine(rank, *parts))[0]
         assert_near(torch.autograd.grad(loss, model.parameters()), expected)
     torch.manual_seed(rank)
-    with pytest.raises(sf.RankError, match="Seed all ranks alike"):
+    with pytest.raises(sf.RankError, match="same seed on all ranks"):
         loss_fn(nn.Linear(3, 2), batch)
 
 

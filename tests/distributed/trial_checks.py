@@ -88,7 +88,7 @@ def all_go_on_without_a_graph_that_is_wrong_on_one(rank, size):
         return sf.Loss.from_mean(factor * mse(model, batch), len(batch[0]))
 
     model, batches = mlp(), [pairs(6) for _ in range(2)]
-    with running_on("aot_eager"), pytest.warns(sf.StepfnWarning, match="compiled than uncompiled"):
+    with running_on("aot_eager"), pytest.warns(sf.StepfnWarning, match="compiled and uncompiled"):
         step = sf.compile(sf.make_step(loss, optim.sgd(0.1)), donate=True)
         state, _ = run(step, step.init(model), [sf.split(x, size)[rank] for x in batches])
     assert_holds(state, plain_loop(model, mse, batches, sgd)[0])

@@ -64,7 +64,8 @@ def missing(graph, inputs):
 
 
 @pytest.mark.parametrize(
-    ("compiler", "cause"), [(without_a_gradient, "another result"), (missing, "BackendCompiler")]
+    ("compiler", "cause"),
+    [(without_a_gradient, "a different result"), (missing, "BackendCompiler")],
 )
 def test_kernels_that_fail_or_are_wrong_are_left_out_with_one_warning(compiler, cause):
     with using(compiler), pytest.warns(sf.StepfnWarning, match=cause) as caught:

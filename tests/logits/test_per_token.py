@@ -285,8 +285,14 @@ def writing_to_a_saved_tensor(x):
     [
         (changing_later, "bind a loop's variable"),
         (lambda x, y: sf.per_token(lambda x: F.dropout(x).sum(-1), x).sum(), "noise"),
-        (lambda x, y: sf.per_token(lambda x: x.sum(-1) / len(x), x).sum(), "among fewer tokens"),
-        (lambda x, y: sf.per_token(lambda x: (x - x.mean(0))[:, 0], x).sum(), "among fewer"),
+        (
+            lambda x, y: sf.per_token(lambda x: x.sum(-1) / len(x), x).sum(),
+            "depends on the other tokens",
+        ),
+        (
+            lambda x, y: sf.per_token(lambda x: (x - x.mean(0))[:, 0], x).sum(),
+            "depends on the other",
+        ),
         (lambda x, y: sf.per_token(lambda x: x.mean(), x), "a row for each token"),
         (lambda x, y: sf.per_token(lambda x, y: x.topk(1 + y.max() % 3)[1], x, y), "shape depends"),
     ],
@@ -301,7 +307,7 @@ def test_a_count_over_the_tokens_raises_though_the_first_slices_have_no_label(ba
     def fn(x, y):
         return F.cross_entropy(x, y, reduction="none") / (y >= 0).sum().clamp(min=1)
 
-    with pytest.raises(sf.LossError, match="among fewer tokens"):
+    with pytest.raises(sf.LossError, match="depends on the other tokens"):
         loss = with_head(lambda x, y: sf.per_token(fn, x, y).sum())
         train(Model(), loss, backend, batches=[tokens(30)])
 

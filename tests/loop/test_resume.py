@@ -257,7 +257,7 @@ def test_other_data_is_noticed(tmp_path):
     before = (tmp_path / "step-00000005" / "manifest.json").read_bytes()
     sf.fit(step, step.init(weight()), [], max_updates=0, validation=[t(1)], **options)
     assert (tmp_path / "step-00000005" / "manifest.json").read_bytes() == before
-    with pytest.raises(sf.CheckpointError, match="the last of them is another batch"):
+    with pytest.raises(sf.CheckpointError, match="the last one is a different batch"):
         sf.fit(step, step.init(weight()), iter([t(1, 1)] * 9), max_updates=9, **options)
     with pytest.raises(sf.CheckpointError, match="is one checkpoint"):
         loop.Checkpoints(tmp_path / "step-00000005")

@@ -306,13 +306,13 @@ class Jittered(Own):
 )
 def test_another_order_is_refused(make, fit):
     visits(fit, make(0), max_updates=2)
-    with pytest.raises(sf.CheckpointError, match="another batch"):
+    with pytest.raises(sf.CheckpointError, match="a different batch"):
         visits(fit, make(1), max_epochs=1)
 
 
 def test_other_augmentations_are_no_other_order(fit):
     visits(fit, DataLoader(Jittered(0), 4, True), max_updates=2)
-    with pytest.warns(sf.StepfnWarning, match="other augmentations"):
+    with pytest.warns(sf.StepfnWarning, match="different augmentations"):
         assert visits(fit, DataLoader(Jittered(1), 4, True), max_epochs=1) == [1] * 12 + [0] * 4
 
 

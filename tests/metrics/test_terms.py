@@ -168,7 +168,7 @@ def test_terms_need_with_totals_in_the_right_place():
     for outer in (sf.accumulate, sf.all_reduce, sf.drop_nonfinite):
         with pytest.raises(sf.CompositionError, match=r"Swap them: with_totals\("):
             outer(sf.with_totals(grads, counts))
-    with pytest.raises(sf.CompositionError, match="count each call apart"):
+    with pytest.raises(sf.CompositionError, match="count each call separately"):
         sf.accumulate_calls(build(), 2)
 
 

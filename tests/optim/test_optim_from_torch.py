@@ -184,7 +184,7 @@ def switches_late(self, p):
 @pytest.mark.parametrize(
     ("rule", "message"),
     [
-        (hides_an_optimizer, "out of reach"),
+        (hides_an_optimizer, "outside optimizer.state"),
         (draws, "random numbers"),
         (keeps_text, "keeps a str"),
         (keeps_a_history, r"'history\.\d' changes"),

@@ -141,7 +141,7 @@ FAULTS = {
     ),
     "a weight of one": (
         "split_invariant",
-        "no sum over",
+        "not a sum over",
         lambda: sound(lambda m, b: sf.Loss(summed(m, b).total, 1)),
     ),
     "mean of means": (
@@ -198,7 +198,7 @@ FAULTS = {
     ),
     "a schedule that moves on a skip": (
         "skip",
-        "A schedule moves|lr_scale",
+        "A schedule advances|lr_scale",
         lambda: sf.wrap(sound(), rate_by_steps, lambda s: s.with_lr_scale(1)),
     ),
     "pruning on a skip": (
@@ -374,7 +374,7 @@ def test_replicas_that_drift_on_real_ranks():
     testing.check_step(sf.skip_nonfinite(step), nn.Linear(2, 3), [torch.randn(4, 2)], ranks=2)
     if EXHAUSTIVE:
         testing.check_step(sound(), nn.Linear(2, 3), [tokens()], ranks=2)
-    with pytest.raises(testing.LawError, match="do not decide alike"):
+    with pytest.raises(testing.LawError, match="states differ after a step"):
         testing.check_step(sf.wrap(sound(), by_own_batch), nn.Linear(2, 3), [tokens()], ranks=2)
 
 

@@ -45,7 +45,7 @@ def sgd(params):
 
 
 def mismatch(names):
-    return pytest.warns(sf.StepfnWarning, match=f"compiled than uncompiled.*{names}")
+    return pytest.warns(sf.StepfnWarning, match=f"compiled and uncompiled.*{names}")
 
 
 @COMPILED
@@ -261,7 +261,7 @@ def test_what_inductor_gets_wrong_comes_out_right():
     model.register_buffer("sums", torch.ones(4, batch[1].shape[1]))
     step, wanted = sf.compile(sf.make_step(loss_fn, optim.sgd(0.1))), copy.deepcopy(model)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*compiled than uncompiled")
+        warnings.filterwarnings("ignore", ".*compiled and uncompiled")
         state, _ = step(step.init(model), batch)
     loss_fn(wanted, batch)
     assert_near(state.buffers["sums"], wanted.sums)

@@ -68,6 +68,19 @@ def trim_padding(
     in which it has only padding. The gradient is that of the whole batch. At the start, and now
     and then, a few examples are run both ways. If they differ, the padding stays, with a warning.
 
+    - The split minimizes the padded tokens, plus a fixed cost per microbatch of 64 tokens on the
+      CPU and 2,048 elsewhere. With several masks, an example's length is the sum of its lengths.
+    - If the model fails on a microbatch that is too short, the width is doubled until it works.
+    - `Concat` metrics keep the batch's order. Give them `pad=` if they have a column per token. If
+      one does not have one row per example, the examples are not sorted.
+    - On a GPU, widths are rounded up to a multiple of 16, and above 64 to a multiple of 64 or more.
+      cuDNN's attention builds a plan for each new shape, so it is not used unless you choose it
+      with `sdpa_kernel`.
+    - `fit` and `evaluate` read the lengths before the batch goes to the device. For a batch that is
+      there already, reading them waits for the device.
+    - Compiled, the changing shapes need only a few graphs. No CUDA graph is captured.
+    - Under `vmap`, your own `torch.compile` and XLA, `max_tokens` gives an even, untrimmed split.
+
     Args:
         grads: The gradient function for one microbatch.
         masks: For the key of each mask in the batch, the keys of the tensors that are trimmed with
@@ -155,6 +168,7 @@ class TrimPadding(Accumulate):
     def init_slots(self, state: TrainState) -> TrainState:
         if state.carry is not None:
             raise CompositionError(
-                "trim_padding() would hand the carry of some examples to others.\nUse accumulate()."
+                "trim_padding() reorders the examples, so they would get each other's carry.\nUse "
+                "accumulate()."
             )
         return state

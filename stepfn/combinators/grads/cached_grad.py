@@ -189,7 +189,7 @@ def _as_grads(result: PassResult, first: Tree, head: Grads) -> Grads:
 
 def _other_rows() -> LossError:
     return LossError(
-        "The embed_fn of cached_grad() gave other rows when it was run again. Take its random "
+        "The embed_fn of cached_grad() gave different rows when it was run again. Take its random "
         "numbers from the global generators, and keep what it changes in buffers."
     )
 

@@ -26,6 +26,12 @@ def fuse_head(grads: GradFn, head: Head | Sequence[Head]) -> GradFn:
     any function through `per_token`. They are then never all held at once. Any other use gets the
     full logits, and one warning names its line.
 
+    - The head may be tied or frozen, and may have a bias, an Accelerate hook or a peft LoRA
+      adapter. If the first batch does not call it, you get a warning.
+    - If a compiled loss has a graph break, the head runs between the graphs, and is still fused.
+    - On a GPU, the operations on large logits are compiled even in an uncompiled step, which takes
+      some seconds, once. If Triton fails, they run one by one, with a warning.
+
     Args:
         grads: The gradient function.
         head: The name of an `nn.Linear` in the model, such as `"lm_head"`, or of a module around

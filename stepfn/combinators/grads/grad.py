@@ -44,7 +44,7 @@ def grad(loss_fn: Callable[..., Any], wrt: str | Iterable[str] | None = None) ->
 
     Raises:
         LossError: From a call, if the loss is no scalar, has a negative weight or reaches no
-            parameter. Also if a bare scalar is merged with others, and parts do not give the whole.
+            parameter. Also if it is a scalar that cannot be merged exactly over microbatches.
 
     Examples:
         >>> grads = sf.grad(lambda w, x: sf.Loss((w * x).sum(), weight=len(x)))
@@ -101,8 +101,9 @@ class Grad(GradFn):
                 check_devices(batch, device, host_allowed=False)
             if self._wrt and "differentiated Tensors does not require grad" in str(error):
                 raise LossError(
-                    "The loss takes a gradient with respect to a tensor that only constants have "
-                    "made: all parameters outside wrt are. Call .requires_grad_() on it first."
+                    "The loss takes a gradient with respect to a tensor that does not require "
+                    "grad. Parameters outside wrt are constants, and so is what is computed from "
+                    "them alone. Call .requires_grad_() on that tensor first."
                 ) from error
             raise
         guess, counted_by = None, result.outputs.counted_by
@@ -164,13 +165,16 @@ def _next_carry(state: TrainState, outputs: LossOutputs) -> Tree:
         if state.carry is None and outputs.carry is None:
             return None
         raise LossError(
-            "The loss carries a value on, but the state was made without one. Give its first "
-            "value to step.init(model, carry=...)."
+            "The loss returns a carry, but the state was made without one. Give its first value to "
+            "step.init(model, carry=...)."
         )
     carry = state.carry
     if outputs.carry is not None:
         if fault := pytree.mismatch("Loss.carry", outputs.carry, carry, dtypes=False):
-            raise LossError(f"{fault}. A carry keeps the form that step.init() was given.")
+            raise LossError(
+                f"{fault}. A carry must keep the structure, shapes and dtypes that step.init() was "
+                "given."
+            )
         # Autocast may have narrowed it.
         carry = ops.map(lambda old, new: new.to(old.dtype), carry, outputs.carry)
     sound = outputs.total.isfinite()
@@ -182,12 +186,12 @@ def _next_carry(state: TrainState, outputs: LossOutputs) -> Tree:
 def check_pass(state: TrainState, batch: Batch) -> None:
     if isinstance(batch, Microbatches):
         raise BatchError(
-            "Got Microbatches, but the stack has no accumulate() to take them.\n"
+            "Got Microbatches, but the step has no accumulate() to take them.\n"
             "Add one: accumulate(grads)."
         )
     if state._skeleton.unsharded is not None:
         raise StateError(
-            "The state's parameters are sharded, but this stack has no shard(grads, 'params'). To "
+            "The state's parameters are sharded, but this step has no shard(grads, 'params'). To "
             "evaluate, use eval_step(step.grads)."
         )
     state._skeleton.check(state.buffers)

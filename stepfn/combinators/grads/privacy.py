@@ -160,6 +160,9 @@ def add_noise(grads: GradFn, std: float) -> GradFn:
 
     Whoever knows the state's seed can subtract the noise. Keep it and the checkpoints secret.
 
+    The step is still skipped if its weight is 0 because microbatches were dropped, or because a
+    `wrap` around `add_noise` set it to 0.
+
     Args:
         grads: The gradient function, with its `accumulate` and `all_reduce`.
         std: The standard deviation. Every parameter gets noise, and so counts as used.

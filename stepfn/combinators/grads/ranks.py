@@ -53,6 +53,10 @@ def all_reduce(
     every rank the first rank's values. A rank without data passes `None` as its batch. In a single
     process this does nothing.
 
+    Under a launcher, it raises if there is no process group. Besides the gradients, a step sends
+    the buffers, a bucket of scalars of about 1/128 of the parameters' size, and a few short
+    messages on the host. Beside an NCCL group, those messages go through a gloo group.
+
     Args:
         grads: The gradient function for one rank.
         group: A process group, or a `DeviceMesh`, whose first axis is taken. By default, all ranks.
@@ -211,6 +215,18 @@ def shard(
     It takes the place of `ZeroRedundancyOptimizer` and `fully_shard`. `init` also takes a module on
     the meta device, and then makes its values one block at a time.
 
+    Each tensor is sharded along the dimension that divides best. Under `"params"`:
+
+    - A block is a submodule that is not a container and holds at most a third of the model. Small
+      ones are joined. Each block costs two gathers, a reduce-scatter and a message on the host.
+    - Under `precision`, the weights of `nn.Linear` and convolutions are gathered in half precision,
+      which halves the bytes. That stops for a block once other code reads such a weight, as a
+      penalty does. If that begins late in a run, a compiled block continues uncompiled, with a
+      warning.
+    - Tied weights are gathered in their own dtype, and so is all of a model that has a parameter
+      hook. Autocast's copies of such weights live until the backward pass, unless the blocks are
+      checkpointed.
+
     Args:
         grads: The gradient function for one rank.
         what: `"optimizer"` shards the optimizer's state, and `"params"` the parameters too.
@@ -328,7 +344,8 @@ class Shard(AllReduce):
         if not isinstance(shards, ShardedParams) or shards.what != self.what:
             raise StateError(
                 f"The state is not from a step with shard(..., {self.what!r}). Make one with this "
-                "step's init(); to keep the values, save() it and load() it like that one."
+                "step's init(); to keep the values, save() this state and load() it with the new "
+                "one as `like`."
             )
         executor_of(state).refuse_transforms(
             "shard() cannot run under vmap(), torch.func or your own torch.compile.\nUse "

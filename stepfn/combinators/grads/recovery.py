@@ -42,7 +42,7 @@ class DropNonfinite(GradFn):
     _rules = Rules(
         "drop_nonfinite",
         Level.MICROBATCH,
-        harm="drop all microbatches for one",
+        harm="drop every microbatch if one is bad",
         once="the outer one would find nothing.\nKeep one.",
         instead="For a whole step, use skip_nonfinite(step).",
     )
@@ -165,7 +165,8 @@ class SplitOnOom(GradFn):
     def init_slots(self, state: TrainState) -> TrainState:
         if state.carry is not None:
             raise CompositionError(
-                "split_on_oom() would hand the carry of one half of a microbatch to the other.\n"
+                "split_on_oom() would give the carry of one half of a microbatch to the other "
+                "half.\n"
                 "Leave it out, and use smaller batches."
             )
         return state

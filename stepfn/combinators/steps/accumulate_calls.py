@@ -62,13 +62,14 @@ class AccumulateCalls(Step):
         once="a state has one window.\nKeep one.",
         conflicts={
             Sequence: IN_EACH_PART,
-            CachedGrad: "Under {outer}(), the loss of {inner}() would see each call apart.\n"
+            CachedGrad: "Under {outer}(), the loss of {inner}() would see each call's examples "
+            "separately.\n"
             "Pass it Microbatches([...]).",
             Repeat: IN_EACH_UPDATE,
             Every: IN_EACH_UPDATE,
             LineSearch: "Under {outer}(), lbfgs() could not go back to earlier batches." + _INSTEAD,
-            WithTotals: "Under {outer}(), {inner}() would count each call apart." + _INSTEAD,
-            AddNoise: "Under {outer}(), {inner}() would add noise to each call apart." + _INSTEAD,
+            WithTotals: "Under {outer}(), {inner}() would count each call separately." + _INSTEAD,
+            AddNoise: "Under {outer}(), {inner}() would add noise in every call." + _INSTEAD,
         },
     )
 
@@ -87,8 +88,8 @@ class AccumulateCalls(Step):
         grads = self.inner.inner(ready.state._evolve(buffers={**state.buffers, **moved}), batch)
         if grads.extras:
             raise CompositionError(
-                f"A layer changes the slots {list(grads.extras)}, which cannot wait for the update "
-                f"of accumulate_calls().{_INSTEAD}"
+                f"A combinator changes the slots {list(grads.extras)}, which cannot wait for the "
+                f"update of accumulate_calls().{_INSTEAD}"
             )
         pending = _add(pending, grads._to_merge() if self.calls > 1 else grads)
 

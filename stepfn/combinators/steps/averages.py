@@ -33,7 +33,8 @@ def ema(step: Step, decay: float | Schedule, name: str = EMA, *, buffers: bool =
         step: The step.
         decay: A number below 1, or a schedule of the count of earlier updates, which may reach 1.
         name: The average is `state.extras[name]`.
-        buffers: Average the floating-point buffers too, such as BatchNorm's statistics.
+        buffers: Average the floating-point buffers too, such as BatchNorm's statistics, in the
+            slot `"<name>.buffers"`. Otherwise `averaged` has the state's own buffers.
 
     Examples:
         >>> step = sf.ema(sf.make_step(torch.mul, optim.sgd(1.0)), 0.75)
@@ -163,7 +164,8 @@ def track(
         target: The name of the frozen one, such as a `copy.deepcopy` of the source.
         decay: From 0, which is a hard copy, to 1; or a schedule of the count of earlier updates.
         every: The target moves after every this many updates.
-        master_weights: Average a bf16 or fp16 target in an fp32 copy, so that small moves add up.
+        master_weights: Average a bf16 or fp16 target in an fp32 copy, so that small changes add up.
+            The copy is `state.extras["master/<target>"]`.
 
     Raises:
         ArgumentError: From `init`, if the target is trained or has other shapes.

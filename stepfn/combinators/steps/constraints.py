@@ -63,7 +63,8 @@ class Project(Step):
             projected = self.fn(layout.unflatten(ops.clone(params).wholes()))
         if fault := pytree.mismatch("params", projected, layout.like):
             raise CompositionError(
-                f"{name_of(self.fn)}(), given to project(), changed their form: {fault}.\n"
+                f"{name_of(self.fn)}(), given to project(), changed the parameters' structure: "
+                f"{fault}.\n"
                 "Return all the parameters, with their shapes and dtypes."
             )
         applied = metrics["applied"]

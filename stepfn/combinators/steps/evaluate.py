@@ -66,6 +66,8 @@ def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> di
     Each metric is merged by its rule, so the loss is that of all the data as one batch. The pass
     starts from the initial carry. Under `all_reduce`, every rank gets the result of all.
 
+    A batch is not moved if some of its tensors are on the device already.
+
     Args:
         eval_step: The result of `eval_step`, which may be compiled or have `derive` around it.
         state: The state, which is not changed.
@@ -74,7 +76,7 @@ def evaluate(eval_step: Step, state: TrainState, batches: Iterable[Batch]) -> di
 
     Raises:
         BatchError: If there are no batches.
-        LossError: If the loss is a bare scalar whose parts do not give the whole.
+        LossError: If the loss is a scalar that cannot be merged exactly over the batches.
         RankError: If several ranks have the same batches, which would count more than once.
 
     Examples:

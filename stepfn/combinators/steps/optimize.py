@@ -61,7 +61,7 @@ def optimize(grads: GradFn, optimizer: Optimizer, *, master_weights: bool = True
     transform = as_transform(optimizer)
     if (clip := transform.facts.bare_clip) is not None:
         raise CompositionError(
-            f"{clip} alone would add the gradient to the parameters, and so climb the loss.\n"
+            f"{clip} alone would add the gradient to the parameters, and so increase the loss.\n"
             f"Put an optimizer after it: chain({clip}, sgd(0.1))."
         )
     if isinstance(transform, Lbfgs):
@@ -206,7 +206,8 @@ class Optimize(Step):
         if not optimizer.has_lr(settings):
             raise StateError(
                 f"The state has an lr_scale, but {self.optimizer} lacks a learning rate to scale. "
-                "Let each of your own optimizers end in one that has: chain(..., sgd(lr))."
+                "Chain each of your own optimizers with one that has a learning rate: chain(..., "
+                "sgd(lr))."
             )
         return optimizer.rescale_lr(settings, state._extras[LR_SCALE])
 

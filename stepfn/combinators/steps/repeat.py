@@ -65,6 +65,9 @@ def every(step: Step, n: int) -> Step:
     It equals `if call % n == 0:` around the step. Under `vmap` or your own `torch.compile`, the
     step is computed on each call and its result is used on every n-th.
 
+    Otherwise it decides on the host, without waiting for the device. A compiled step has one graph
+    for each combination of parts that are due.
+
     Args:
         step: The step, which is usually a part of a `sequence`.
         n: It runs on calls `n`, `2 * n` and so on.
@@ -85,7 +88,11 @@ class Every(Step):
     n: int
     inside: Traits = attrs.field(init=False, default=TRAITS_INSIDE)
 
-    _rules = Rules("every", Level.UPDATE, once="a state has one count for it.\nMultiply the two.")
+    _rules = Rules(
+        "every",
+        Level.UPDATE,
+        once="a state has one count for it.\nUse one, with the product of the two counts.",
+    )
     _traits = Traits(composite=True, counts_calls=True)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
@@ -126,6 +133,10 @@ def scan(step: Step) -> Step:
 
     It equals the Python loop over that axis, and its metrics are stacked. A `Shared` value has no
     such axis. The time to compile does not grow with the length.
+
+    Where the step is one graph on the CPU, the loop runs almost no Python. From 32 rows, a tiny
+    step is also compiled four rows at a time, if that gives the same bits. Ctrl-C waits for the
+    whole call if the state is donated.
 
     Args:
         step: The step for one row. Only `compile` may go around the result.

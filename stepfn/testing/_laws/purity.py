@@ -140,7 +140,7 @@ def _check_signature(case: Case, state: TrainState) -> None:
     if changed := differ(_signature(state), case.once("signature", lambda: _signature(case.start))):
         raise Broken(
             f"after a step {changed}",
-            "A wrap changes the state's form. Add slots in its `init`, and give each value "
+            "A wrap changes the state's structure. Add slots in its `init`, and give each value "
             "the dtype and shape that it had: arithmetic with fp64 or a float may promote.",
         )
 
@@ -279,7 +279,7 @@ def _check_total(
         return
     old, new = before.counters, after.counters
     if new.steps != old.steps + case.calls or new.skipped != old.skipped + 1:
-        raise Broken(f"{when}, the counters do not count it", "A wrap hands back its old state.")
+        raise Broken(f"{when}, the counters do not count it", "A wrap returns its old state.")
 
     def next_update(state: TrainState) -> Leaves:
         found = outcome(*case.update(case.step, state, batch))
@@ -290,8 +290,8 @@ def _check_total(
     if changed := differ(next_update(as_before), next_update(before), case.exactness):
         raise Broken(
             f"in the update after a skip, {changed}",
-            "A schedule moves on a skip. Let it follow counters.updates, not counters.steps or a "
-            "count of its own.",
+            "A schedule advances on a skip. Let it follow counters.updates, not counters.steps or "
+            "a count of its own.",
         )
 
 

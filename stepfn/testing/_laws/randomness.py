@@ -74,7 +74,7 @@ def _not_baked_in(case: Case, batch: Batch) -> None:
             if not any(differ(trained(other), trained(case.start)) for other in others):
                 raise Broken(
                     f"on {case.backend!r}, the random numbers are the same for every {name}",
-                    "It has baked them in.",
+                    "The backend has compiled them in as constants.",
                 )
 
 
@@ -88,8 +88,8 @@ def check_ignores_generators(case: Case, state: TrainState, batch: Batch) -> Tra
     if changed := differ(runs[0], runs[1], case.exactness):
         raise Broken(
             f"with other global generators, {changed}",
-            "A wrap or a schedule draws outside `with seeded(state, tag):`, or a generator object "
-            "of its own moves on.",
+            "A wrap or a schedule draws outside `with seeded(state, tag):`, or uses a generator "
+            "object of its own.",
         )
     return new
 

@@ -107,7 +107,7 @@ def _exemption(state: TrainState, whole: Grads) -> str | None:
     if root is not None and any(map(torch_private.mixes_examples, root.modules())):
         return "the model normalises by statistics of the batch"
     if differ(leaves("", whole.buffers), leaves("", state.buffers)):
-        return "buffers move in eval mode too"
+        return "buffers change in eval mode too"
     finite = all(x.isfinite().all() for x in pytree.tensors((whole.total, whole.sums)))
     dropped = whole.metrics.get("dropped")
     if not finite or (dropped is not None and dropped):
@@ -192,9 +192,11 @@ def _cause(case: Case, state: TrainState, verdict: Verdict, whole: Grads, size: 
     root = getattr(state._skeleton, "root", torch.nn.Module())
     has_hooks = any(map(torch_private.module_hooks, root.modules()))
     has_users_code = not state._skeleton.traceable or any(map(is_users, layers(case.plain.grads)))
-    penalty = " A penalty on the parameters is added times the weight."
+    penalty = " Multiply a penalty on the parameters by the weight before you add it."
     if "the weight" in verdict.differing:
-        cause = "The weight is no sum over the examples. Return Loss(total, weight) with a count."
+        cause = (
+            "The weight is not a sum over the examples. Return Loss(total, weight) with a count."
+        )
     elif "the loss" not in verdict.differing and (has_hooks or has_users_code):
         cause = "A wrap or a hook clips or scales each microbatch. Move it outside accumulate()."
     elif whole.weight == size:
@@ -402,4 +404,4 @@ def _together(case: Case, batch: Batch, expected: Any, rank: int, size: int) -> 
     try:
         check_replicas(state)
     except RankError as error:
-        raise Broken("the ranks do not decide alike", str(error)) from None
+        raise Broken("the ranks' states differ after a step", str(error)) from None
