@@ -8,11 +8,7 @@ theme:
     - navigation.footer
     - navigation.sections
     - search.highlight
-  palette:
-    - media: "(prefers-color-scheme: light)"
-      scheme: default
-    - media: "(prefers-color-scheme: dark)"
-      scheme: slate
+extra_css: [site.css]
 nav:
   - Overview: index.md
   - Getting started:
