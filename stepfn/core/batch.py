@@ -38,9 +38,10 @@ def register_batch(
 ) -> None:
     """Teach stepfn to count, copy, move and split batches of a class and its subclasses.
 
-    Built in are torch_geometric's batches, which count their graphs, and `TensorDict`, nested
-    tensors and `PackedSequence`, which count their first batch dimension. A single `Data` is one
-    example. Other objects that hold tensors are not counted until they are registered.
+    Built in are torch_geometric's batches, which count their graphs, `PackedSequence`, which counts
+    its sequences, and `TensorDict` and nested tensors, which count their first batch dimension. A
+    single `Data` is one example. Other objects with tensors are not counted until they are
+    registered.
 
     Args:
         cls: The class, which may be the whole batch or lie anywhere in it.

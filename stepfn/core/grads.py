@@ -216,8 +216,7 @@ class Grads:
             old, new = unpack(state._extras[name]), unpack(new)
             if fault := pytree.mismatch(f"extras[{name!r}]", new, old, dtypes=False):
                 raise StateError(
-                    f"{fault}: a slot must keep the structure, shapes and dtypes that init() gave "
-                    "it."
+                    f"{fault}: a slot must keep the structure and shapes that init() gave it."
                 )
             slots[name] = ops.map(lambda before, after: after.to(before.dtype), old, new)
         return slots

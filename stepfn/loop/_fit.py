@@ -73,7 +73,8 @@ def fit(
     - The end of an epoch finishes the window of `accumulate_calls`, except in a `sequence` of
       several parts.
     - A signal during a resume leaves the checkpoint as it is. Your own handlers for SIGHUP and
-      SIGUSR1 stay in place.
+      SIGUSR1 stay in place. The run is saved even if the signal reaches the loader's workers too,
+      and a killed run releases its directory even if they live on.
     - If saving after an exception fails, a warning gives the cause. After `sys.exit()` the cause is
       raised instead, so that the process does not report success. An exception loses its `state`
       when it is pickled.

@@ -172,8 +172,7 @@ def _next_carry(state: TrainState, outputs: LossOutputs) -> Tree:
     if outputs.carry is not None:
         if fault := pytree.mismatch("Loss.carry", outputs.carry, carry, dtypes=False):
             raise LossError(
-                f"{fault}. A carry must keep the structure, shapes and dtypes that step.init() was "
-                "given."
+                f"{fault}. A carry must keep the structure and shapes that step.init() was given."
             )
         # Autocast may have narrowed it.
         carry = ops.map(lambda old, new: new.to(old.dtype), carry, outputs.carry)
