@@ -5,7 +5,6 @@ back holds it, and its backward pass only hands it over.
 """
 
 from collections.abc import Callable
-from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -110,31 +109,7 @@ class AsLoss:
                 "The Trainer has label smoothing or a compute_loss_func, which this loss would "
                 "replace. Leave that out, and do it in the loss function that you give to grad()."
             )
-        trainer.compute_loss = partial(self._for_trainer, trainer, trainer.compute_loss)
-
-    def _for_trainer(
-        self,
-        trainer: Any,
-        its_own: Callable[..., Any],
-        model: nn.Module,
-        inputs: Batch,
-        return_outputs: bool = False,
-        num_items_in_batch: Tensor | None = None,
-    ) -> Any:
-        """This batch's share of the update's mean, wherever the `Trainer` expects that."""
-        if return_outputs:
-            return its_own(model, inputs, True, num_items_in_batch=num_items_in_batch)
-        loss, metrics = self(model, inputs)
-        is_share = getattr(trainer, "loss_is_scaled_for_ga", None)
-        if num_items_in_batch is None or is_share is False:
-            return loss / trainer.current_gradient_accumulation_steps if is_share else loss
-        # Its count and the loss's weight may have other units, so each is divided by its like.
-        items = trainer.get_batch_samples(iter([inputs]), 1, trainer.args.device)[1]
-        loss = ops.divide(loss * items, num_items_in_batch)
-        if not trainer.args.average_tokens_across_devices:
-            return loss
-        weight = metrics["weight"].to(loss.dtype)
-        return ops.divide(loss * weight, trainer.accelerator.reduce(weight, "mean"))
+        trainer.compute_loss = _TrainerLoss(self, trainer, trainer.compute_loss)
 
     def _run(self, model: Any, batch: Batch) -> Any:
         if type(model).__name__ == "_FabricModule":  # which has no public way to its DDP
@@ -228,6 +203,54 @@ class AsLoss:
                 return found  # The fault is the batch's own.
             del found
             scale = max(scale / 4, rule.min_scale)
+
+
+@attrs.define(eq=False)
+class _TrainerLoss:
+    """A `compute_loss` that keeps `.grad` the weighted mean of the update's batches so far.
+
+    The `Trainer`'s count of labels is not used, since it need not be the loss's weight.
+    """
+
+    loss_fn: AsLoss
+    trainer: Any
+    its_own: Callable[..., Any]
+    run: object = None  # the Trainer's state, which each `train()` makes anew
+    update: int = 0
+    weight: float = 0.0
+    mean: float = 0.0
+
+    def __call__(
+        self,
+        model: nn.Module,
+        inputs: Batch,
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | None = None,
+    ) -> Any:
+        trainer = self.trainer
+        if return_outputs or not torch.is_grad_enabled():
+            return self.its_own(
+                model, inputs, return_outputs, num_items_in_batch=num_items_in_batch
+            )
+        if self.run is not trainer.state or self.update != trainer.state.global_step:
+            self.run, self.update = trainer.state, trainer.state.global_step
+            self.weight = self.mean = 0.0
+        loss, metrics = self.loss_fn(model, inputs)
+        weight = added = metrics["weight"].float()
+        if trainer.args.average_tokens_across_devices:
+            added = trainer.accelerator.reduce(weight, "mean")  # as DDP averages the ranks
+        total = self.weight + added.item()
+        kept = self.weight / total if total else 0.0
+        for param in model.parameters():
+            if param.grad is not None:
+                param.grad.mul_(kept)
+        # The Trainer logs the sum of what it gets, so it gets the change in the mean.
+        change = loss * (weight.item() / (total or 1)) - (1 - kept) * self.mean
+        self.weight, self.mean = total, self.mean + change.item()
+        is_share = getattr(trainer, "loss_is_scaled_for_ga", None)
+        if is_share is None:
+            is_share = num_items_in_batch is not None
+        return change if is_share else change * trainer.current_gradient_accumulation_steps
 
 
 @attrs.frozen

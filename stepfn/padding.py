@@ -169,7 +169,8 @@ def _check(leaves: dict[str, Any], mask: str, others: list[str], examples: int) 
         if not isinstance(leaves.get(key), Tensor):
             known = [key for key, leaf in leaves.items() if isinstance(leaf, Tensor)]
             raise BatchError(
-                f"trim_padding() needs a tensor {key!r} in the batch, whose tensors are {known}."
+                f"trim_padding() needs a tensor {key!r} in the batch, whose tensors are {known}. "
+                "Name only keys that it has, or leave trim_padding() out if it has no padding."
             )
     shape = leaves[mask].shape
     if len(shape) != 2 or shape[0] != examples:

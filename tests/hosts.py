@@ -61,7 +61,7 @@ def by_accelerate(batches, model, bridge, precision="no"):
     return model
 
 
-def by_trainer(batches, model, bridge, accumulate=2, **options):
+def by_trainer(batches, model, bridge, rows=4, **options):
     hf = library("transformers")
     library("accelerate").state.AcceleratorState._reset_state()
 
@@ -69,8 +69,8 @@ def by_trainer(batches, model, bridge, accumulate=2, **options):
     with tempfile.TemporaryDirectory() as folder:
         settings = hf.TrainingArguments(
             folder,
-            per_device_train_batch_size=4,
-            gradient_accumulation_steps=accumulate,
+            per_device_train_batch_size=rows,
+            gradient_accumulation_steps=8 // rows,
             num_train_epochs=2,
             optim="sgd",
             learning_rate=0.1,

@@ -1,5 +1,6 @@
 """Lightning, Accelerate and the `Trainer` reach their own weights with `as_loss`."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -26,9 +27,14 @@ HOSTS = pytest.mark.parametrize("host", [by_accelerate, by_trainer, by_lightning
 @pytest.mark.parametrize("kind", ["gpt2", "distilbert"])
 def test_with_accumulation_and_clipping(host, kind):
     model, _, loss_fn = padded.pretrained_kind(kind)
-    if kind == "distilbert":  # which drops the count that the Trainer gives it, unless that is told
-        model.accepts_loss_kwargs = False
-    assert_same_training(partial(host, text_batches()), model, loss_fn)
+    batches = text_batches()
+
+    def train(own, bridge):
+        # By itself, the Trainer does not accumulate DistilBERT's gradient exactly.
+        whole = {"rows": 8} if host is by_trainer and bridge is None else {}
+        host(batches, own, bridge, **whole)
+
+    assert_same_training(train, model, loss_fn)
 
 
 @HOSTS
@@ -46,13 +52,77 @@ def test_with_lora_and_checkpointing(host, reentrant):
     assert_same_training(train, with_lora(model), loss_fn)
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_the_trainers_count_may_have_another_unit_than_the_weight(accumulate):
-    def make(model, loss_fn):
-        return sf.as_loss(sf.grad(lambda m, b: sf.Loss.from_mean(m(**b).loss, weight=len(b))))
+def own_loss(model, batch):
+    return model(**batch).loss
 
-    train = partial(by_trainer, text_batches(), accumulate=accumulate)
-    assert_same_training(train, padded.pretrained_kind("gpt2")[0], None, make=make)
+
+def mean_of_examples(model, batch):
+    logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+    return sf.Loss(logits[:, 0].square().mean(1).sum(), weight=len(logits))
+
+
+def trainer_on(batch, model, folder, rows, kind=None):
+    hf = library("transformers")
+    library("accelerate").state.AcceleratorState._reset_state()
+    settings = hf.TrainingArguments(
+        folder,
+        per_device_train_batch_size=rows,
+        gradient_accumulation_steps=6 // rows,
+        max_steps=2,
+        optim="sgd",
+        learning_rate=0.1,
+        lr_scheduler_type="constant",
+        max_grad_norm=0,
+        logging_steps=1,
+        use_cpu=True,
+        save_strategy="no",
+    )
+    examples = [{key: x[row] for key, x in batch.items()} for row in range(6)]
+    return (kind or hf.Trainer)(model, settings, train_dataset=examples, eval_dataset=examples)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 6])
+@pytest.mark.parametrize(
+    ("kind", "loss_fn", "counts"),
+    [
+        ("gpt2", own_loss, True),  # The Trainer counts the first label, which GPT-2 never predicts.
+        ("gpt2", mean_of_examples, True),
+        ("distilbert", own_loss, True),
+        ("distilbert", own_loss, False),
+    ],
+)
+def test_the_trainer_accumulates_by_the_weight_of_the_loss(kind, loss_fn, counts, rows, tmp_path):
+    model, batch = padded.pretrained_kind(kind)[0], padded.tokens(12, 2, 9, 3, 2, 5)
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    model.accepts_loss_kwargs = counts
+    plain, losses = copy.deepcopy(model), []
+    optimizer = torch.optim.SGD(plain.parameters(), 0.1)
+    for _ in range(2):
+        loss = loss_fn(plain, batch)
+        loss = loss if loss_fn is own_loss else loss.total / 6
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+
+    trainer = trainer_on(batch, model, tmp_path, rows)
+    sf.as_loss(sf.grad(loss_fn)).attach(trainer)
+    trainer.train()
+
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    assert [x["loss"] for x in trainer.state.log_history[:2]] == pytest.approx(losses, abs=1e-4)
+
+
+def test_a_trainer_that_evaluates_without_outputs_keeps_its_own_loss(tmp_path):
+    class AsInTrl(library("transformers").Trainer):
+        def prediction_step(self, model, inputs, *args, **kwargs):
+            with torch.no_grad():
+                return self.compute_loss(model, inputs), None, None
+
+    model, batch = padded.pretrained_kind("gpt2")[0], padded.tokens(12, 3, 9, 3, 4, 5)
+    trainer = trainer_on(batch, model, tmp_path, 6, AsInTrl)
+    sf.as_loss(sf.grad(mean_of_examples)).attach(trainer)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(model(**batch).loss.item())
 
 
 def test_the_trainers_label_smoothing_is_not_dropped_in_silence():
