@@ -24,12 +24,14 @@ from stepfn.trial.sandbox import CannotCompare, Sandbox
 from stepfn.trial.summary import Name, Sketch, Summary, norm
 
 _ATTEMPTS = 8
-# By the narrowest dtype: the share of a tensor's norm that passes at once, and that of a nudge.
+# By the narrowest dtype: the share of a tensor's norm that passes at once, that of a nudge, and
+# what passes with sharded parameters. In fp32, GPT-2's gradient can be off by 1e-3, through sums
+# over its vocabulary. That error changes with the scale of the loss, and not with a nudge.
 _PRECISIONS = {
-    torch.bfloat16: (3e-2, 2**-8),
-    torch.float16: (5e-3, 2**-10),
-    torch.float32: (1e-4, 1e-5),
-    torch.float64: (1e-8, 1e-9),
+    torch.bfloat16: (3e-2, 2**-8, 3e-1),
+    torch.float16: (5e-3, 2**-10, 5e-2),
+    torch.float32: (1e-3, 1e-5, 1e-3),
+    torch.float64: (1e-8, 1e-9, 1e-7),
 }
 
 _suspended = ContextVar("suspended", default=False)
@@ -74,7 +76,8 @@ class Verdict(NamedTuple):
             return self.obstacle or "nothing differs"
         (first, how), *others = self.differing.items()
         names = [name for name, _ in others[:2]] + [f"{len(others) - 2} more"] * (len(others) > 2)
-        return f"{first} differs by {how}" + (f", as do {', '.join(names)}" if others else "")
+        also = f", as {'do' if len(others) > 1 else 'does'} {', '.join(names)}" if others else ""
+        return f"{first} differs by {how}{also}"
 
 
 def compare(
@@ -150,9 +153,10 @@ def _precision(sandbox: Sandbox, device: torch.device) -> tuple[float, float]:
     dtypes = {dtype.to_real() for dtype in sandbox.dtypes}
     if device.type != "cpu" and sandbox.may_use_tf32:  # which has the digits of fp16
         dtypes.add(torch.float16)
-    tolerance, nudge = _PRECISIONS[next((x for x in _PRECISIONS if x in dtypes), torch.float32)]
+    narrowest = next((x for x in _PRECISIONS if x in dtypes), torch.float32)
+    tolerance, nudge, sharded = _PRECISIONS[narrowest]
     # Parameters that lie on other ranks cannot be nudged, so their noise stays unknown.
-    return (10 * tolerance, 0.0) if sandbox.sharded else (tolerance, nudge)
+    return (sharded, 0.0) if sandbox.sharded else (tolerance, nudge)
 
 
 def _room(wanted: Summary, tolerance: float) -> Callable[[Name], float]:

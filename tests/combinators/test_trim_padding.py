@@ -242,6 +242,26 @@ def with_dropout():
     return model
 
 
+def test_the_rounding_of_a_large_vocabulary_is_no_fault():
+    """The sum over it drops tiny terms, and how many depends on the divisor of the mean."""
+    torch.manual_seed(1)
+    head, prior = torch.randn(50_000, 8) * 0.1 + 10, torch.randn(50_000) * 3
+    widths = []
+
+    def loss(weight, batch):
+        log_probs = ((batch["x"] * weight) @ head.T + prior).log_softmax(-1)
+        entropy = -(log_probs.exp() * log_probs).sum(-1)
+        gain = log_probs.gather(-1, batch["y"][..., None])[..., 0] + 0.01 * entropy
+        widths.append(gain.shape[1])
+        return sf.Loss(-(gain * batch["mask"]).sum(), batch["mask"].sum())
+
+    mask = (torch.arange(100) < torch.tensor([[100], [3], [5]])).long()
+    batch = {"x": torch.randn(3, 100, 8), "y": torch.randint(50_000, (3, 100)), "mask": mask}
+    step = trimming(loss, masks={"mask": ["x", "y"]})
+    step(step.init(torch.zeros(8)), batch)
+    assert sorted(widths[-2:]) == [5, 100]
+
+
 def test_dropout_does_not_hide_a_fault():
     with untrimmed("sees the padding"):
         (step := trimming(with_labelled_padding))(step.init(with_dropout()), tokens(*LENGTHS))
