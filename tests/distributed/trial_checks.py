@@ -108,7 +108,7 @@ class Block(nn.Module):
 def a_sharded_block_is_tried(rank, size):
     model = nn.Sequential(Block(), Block(), Block(), nn.Linear(4, 2))
     step, batch = sf.optimize(sf.shard(sf.grad(mse), "params"), optim.sgd(0.1)), pairs(6)
-    warns = pytest.warns(sf.StepfnWarning, match="A block gives another")
+    warns = pytest.warns(sf.StepfnWarning, match="A block gives different results")
     with running_on("aot_eager"), miscompiling(), warns:
         state, _ = sf.compile(step)(step.init(model), sf.split(batch, size)[rank])
     assert_trained(state, plain_loop(model, mse, [batch], sgd)[0])

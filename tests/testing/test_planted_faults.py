@@ -389,7 +389,7 @@ def test_no_model_of_the_zoo_fails(name):
     model, loss_fn, make_batch = ZOO[name]()
     step = sf.make_step(loss_fn, optim.adamw(0.01), clip=1.0)
     coupled = name in COUPLED
-    moving = pytest.warns(sf.StepfnWarning, match="split_invariant: buffers move")
+    moving = pytest.warns(sf.StepfnWarning, match="split_invariant: buffers change")
     with moving if name in MOVING else nullcontext():
         testing.check_step(
             step, model, [batch := make_batch()], exempt=["split_invariant"] * coupled
