@@ -215,7 +215,7 @@ class _TrainerLoss:
     loss_fn: AsLoss
     trainer: Any
     its_own: Callable[..., Any]
-    run: object = None  # the Trainer's state, which each `train()` makes anew
+    run: Any = None  # the Trainer's state, which each `train()` makes anew
     update: int = 0
     weight: float = 0.0
     mean: float = 0.0
