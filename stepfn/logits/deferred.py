@@ -220,8 +220,10 @@ def slopes_of(
     if not (roots and live):
         return [None] * len(inputs)
     ends, slopes = zip(*roots, strict=True)
-    found = torch.autograd.grad(
-        ends, [*live.values()], slopes, allow_unused=True, create_graph=twice
-    )
+    # A device's own thread may hold on to the results until the next slice has made its own.
+    with torch.autograd.set_multithreading_enabled(False):
+        found = torch.autograd.grad(
+            ends, [*live.values()], slopes, allow_unused=True, create_graph=twice
+        )
     by_place = dict(zip(live, found, strict=True))
     return [by_place.get(index) for index in range(len(inputs))]
