@@ -46,9 +46,9 @@ def grpo(model, batch, _):
     found, advantage = policy(model, batch), batch["advantage"][:, None]
     ratio = (found.log_prob(batch["input_ids"][:, 1:]) - batch["old"][:, 1:]).exp()
     clipped = torch.where(advantage > 0, ratio.clamp(max=1.2), ratio.clamp(min=0.8))
-    return -(clipped * advantage + 0.01 * found.entropy())[
-        batch["attention_mask"][:, 1:] == 1
-    ].mean()
+    place, prompt_lengths = torch.arange(ratio.shape[1]) + 1, torch.tensor([[1]] * 4 + [[3]] * 4)
+    is_answer = (place >= prompt_lengths) & (place < batch["attention_mask"].sum(1, keepdim=True))
+    return -(clipped * advantage + 0.01 * found.entropy())[is_answer].mean()
 
 
 def distill(model, batch, teacher):
