@@ -104,10 +104,12 @@ class AsLoss:
 
     def attach(self, trainer: Any) -> None:
         """Make this the training loss of a transformers `Trainer`. Evaluation keeps its own."""
-        if trainer.label_smoother is not None or trainer.compute_loss_func is not None:
+        is_dft = getattr(trainer.args, "loss_type", None) == "dft"  # an option of TRL's SFTTrainer
+        if is_dft or trainer.label_smoother is not None or trainer.compute_loss_func is not None:
             raise ArgumentError(
-                "The Trainer has label smoothing or a compute_loss_func, which this loss would "
-                "replace. Leave that out, and do it in the loss function that you give to grad()."
+                'The Trainer has label smoothing, a compute_loss_func or loss_type="dft", which '
+                "this loss would replace. Leave that out, and do it in the loss function that you "
+                "give to grad()."
             )
         trainer.compute_loss = _TrainerLoss(self, trainer, trainer.compute_loss)
 

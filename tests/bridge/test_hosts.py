@@ -1,6 +1,7 @@
 """Lightning, Accelerate and the `Trainer` reach their own weights with `as_loss`."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -129,6 +130,15 @@ def test_the_trainers_label_smoothing_is_not_dropped_in_silence():
     model, _, loss_fn = padded.pretrained_kind("gpt2")
     with pytest.raises(sf.ArgumentError, match="label smoothing"):
         by_trainer(text_batches(), model, sf.as_loss(sf.grad(loss_fn)), label_smoothing_factor=0.1)
+
+
+@pytest.mark.parametrize("loss_type", ["nll", "dft"])
+def test_trls_own_objective_is_not_dropped_in_silence(loss_type, tmp_path):
+    model, _, loss_fn = padded.pretrained_kind("gpt2")
+    trainer = trainer_on(padded.tokens(12, 3, 9, 3, 4, 5), model, tmp_path, 6)
+    trainer.args = library("trl").SFTConfig(tmp_path, loss_type=loss_type, use_cpu=True)
+    with pytest.raises(sf.ArgumentError, match="dft") if loss_type == "dft" else nullcontext():
+        sf.as_loss(sf.grad(loss_fn)).attach(trainer)
 
 
 def lightning_in_fp16(*args):
