@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import warnings
 from types import SimpleNamespace
 
@@ -35,10 +36,18 @@ def free_memory(mib):
         _DRIVER.stub_limit_memory(ctypes.c_size_t(0))
 
 
+def allocated():
+    """The bytes in use, once the device's autograd thread has let go of its last task."""
+    empty = torch.empty(0, device="cuda", requires_grad=True)
+    empty.backward(empty.detach())
+    gc.collect()
+    return torch.cuda.memory_allocated()
+
+
 def peak_during(work):
     """The most bytes that were held at once, beyond those held before."""
+    before = allocated()
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
     work()
     return torch.cuda.max_memory_allocated() - before
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import stepfn as sf
-from counts import counted, peak_during
+from counts import allocated, counted, peak_during
 from ranks import check, main
 from stepfn import optim
 from stepfn.testing import _machine
@@ -37,10 +37,10 @@ def warm_step(reduce):
     grads = sf.grad(lambda model, x: sf.Loss(model(x).float().square().sum(), len(x)))
     grads = reduce(sf.accumulate(sf.precision(grads, "bf16"), 2))
     step = sf.compile(sf.skip_nonfinite(sf.optimize(grads, optim.adamw())), "eager", donate=True)
-    before = torch.cuda.memory_allocated()
+    before = allocated()
     with compare.suspended():
         state, _ = run(step, step.init(model), [x] * 2)
-        held = torch.cuda.memory_allocated() - before
+        held = allocated() - before
         with counted() as counts:
             peak = peak_during(lambda: step(state, x))
     assert counts.waits == 0

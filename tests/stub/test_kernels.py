@@ -1,6 +1,5 @@
 """How many kernels a step launches, how much memory it takes, and that it never waits."""
 
-import gc
 import random
 
 import pytest
@@ -12,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import padded
 import stepfn as sf
-from counts import CUDNN_SHAPES, counted, peak_during
+from counts import CUDNN_SHAPES, allocated, counted, peak_during
 from every_stack import CASES, UNCOMPILED
 from heads import head_products
 from stepfn import optim, padding
@@ -41,8 +40,7 @@ def test_a_warm_step_never_waits_and_leaves_no_memory(name, monkeypatch):
                 run(step, state, batches[6:])
             assert counts.waits == 0 and (counts.replays >= 3) == compiled
             del step, state, _
-            gc.collect()
-            held.append(torch.cuda.memory_allocated())
+            held.append(allocated())
         assert held[1] - held[0] <= 4096
 
 

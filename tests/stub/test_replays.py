@@ -1,6 +1,5 @@
 """CUDA graphs, with torch's own allocator and capture."""
 
-import gc
 import operator
 import random
 
@@ -10,7 +9,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import stepfn as sf
-from counts import CUDNN_SHAPES, counted, free_memory, peak_during
+from counts import CUDNN_SHAPES, allocated, counted, free_memory, peak_during
 from stepfn import optim, testing
 from stepfn.compat import torch_private
 from stepfn.testing._on_device import device_checks
@@ -44,7 +43,7 @@ def warm(loss_fn, model, batch, optimizer=None, donate=True, **options):
 
 def held():
     """In MiB, with nothing cached, and without cuBLAS's workspaces."""
-    gc.collect()
+    allocated()
     torch.cuda.empty_cache()
     blocks = [block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]]
     sizes = [block["size"] / 2**20 for block in blocks if block["state"] != "inactive"]
