@@ -104,13 +104,7 @@ class AsLoss:
 
     def attach(self, trainer: Any) -> None:
         """Make this the training loss of a transformers `Trainer`. Evaluation keeps its own."""
-        is_dft = getattr(trainer.args, "loss_type", None) == "dft"  # an option of TRL's SFTTrainer
-        if is_dft or trainer.label_smoother is not None or trainer.compute_loss_func is not None:
-            raise ArgumentError(
-                'The Trainer has label smoothing, a compute_loss_func or loss_type="dft", which '
-                "this loss would replace. Leave that out, and do it in the loss function that you "
-                "give to grad()."
-            )
+        _refuse_own_objective(trainer)
         trainer.compute_loss = _TrainerLoss(self, trainer, trainer.compute_loss)
 
     def _run(self, model: Any, batch: Batch) -> Any:
@@ -205,6 +199,27 @@ class AsLoss:
                 return found  # The fault is the batch's own.
             del found
             scale = max(scale / 4, rule.min_scale)
+
+
+def _refuse_own_objective(trainer: Any) -> None:
+    """Raise if the trainer is set to change the model's loss, since `attach` would undo that."""
+    is_dft = getattr(trainer.args, "loss_type", None) == "dft"  # an option of TRL's SFTTrainer
+    if is_dft or trainer.label_smoother is not None or trainer.compute_loss_func is not None:
+        raise ArgumentError(
+            'The Trainer has label smoothing, a compute_loss_func or loss_type="dft", which this '
+            "loss would replace. Leave that out, and do it in the loss function that you give to "
+            "grad()."
+        )
+    if getattr(trainer, "aux_loss_enabled", False):  # TRL's default for a mixture of experts
+        config = trainer.model.config.get_text_config()
+        models_own = getattr(config, "router_aux_loss_coef", 0) * config.output_router_logits
+        if getattr(trainer, "router_aux_loss_coef", models_own) != models_own:
+            raise ArgumentError(
+                "The Trainer adds a load-balancing loss, which this loss would replace. Load the "
+                "model with output_router_logits=True and the same router_aux_loss_coef, so that "
+                "its own loss has that term. Or set router_aux_loss_coef=0 in the Trainer's "
+                "arguments, if your loss function adds the term or you do not want it."
+            )
 
 
 @attrs.define(eq=False)

@@ -1,7 +1,6 @@
 """Lightning, Accelerate and the `Trainer` reach their own weights with `as_loss`."""
 
 import copy
-from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -132,13 +131,44 @@ def test_the_trainers_label_smoothing_is_not_dropped_in_silence():
         by_trainer(text_batches(), model, sf.as_loss(sf.grad(loss_fn)), label_smoothing_factor=0.1)
 
 
-@pytest.mark.parametrize("loss_type", ["nll", "dft"])
-def test_trls_own_objective_is_not_dropped_in_silence(loss_type, tmp_path):
-    model, _, loss_fn = padded.pretrained_kind("gpt2")
-    trainer = trainer_on(padded.tokens(12, 3, 9, 3, 4, 5), model, tmp_path, 6)
-    trainer.args = library("trl").SFTConfig(tmp_path, loss_type=loss_type, use_cpu=True)
-    with pytest.raises(sf.ArgumentError, match="dft") if loss_type == "dft" else nullcontext():
-        sf.as_loss(sf.grad(loss_fn)).attach(trainer)
+def trl_on_experts(folder, router_logits, **options):
+    hf, trl, tokenizers = library("transformers"), library("trl"), library("tokenizers")
+    library("accelerate").state.AcceleratorState._reset_state()
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 20}
+    config = hf.MixtralConfig(head_dim=2, output_router_logits=router_logits, **sizes)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, "end"))
+    return trl.SFTTrainer(
+        hf.MixtralForCausalLM(config),
+        trl.SFTConfig(folder, use_cpu=True, bf16=False, max_steps=1, save_strategy="no", **options),
+        train_dataset=library("datasets").Dataset.from_dict({"input_ids": [[3, 4, 5], [6, 7]]}),
+        processing_class=hf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end"),
+    )
+
+
+def models_own(model, batch):
+    return model(**batch, use_cache=False).loss
+
+
+@pytest.mark.parametrize(
+    ("router_logits", "options", "cause"),
+    [
+        (True, {"loss_type": "dft"}, "dft"),
+        (False, {}, "load-balancing"),
+        (True, {"router_aux_loss_coef": 0.5}, "load-balancing"),
+    ],
+)
+def test_trls_own_objective_is_not_dropped_in_silence(router_logits, options, cause, tmp_path):
+    trainer = trl_on_experts(tmp_path, router_logits, **options)
+    with pytest.raises(sf.ArgumentError, match=cause):
+        sf.as_loss(sf.grad(models_own)).attach(trainer)
+
+
+@pytest.mark.parametrize("options", [{}, {"router_aux_loss_coef": 0.0}])
+def test_trls_loss_is_kept_where_it_is_the_models(options, tmp_path):
+    plain, trainer = (trl_on_experts(tmp_path, not options, **options) for _ in range(2))
+    sf.as_loss(sf.grad(models_own)).attach(trainer)
+    assert trainer.train().training_loss == pytest.approx(plain.train().training_loss, abs=1e-5)
 
 
 def lightning_in_fp16(*args):
